@@ -1,0 +1,1 @@
+"""A shared store at the speed of memory and RDMA."""

@@ -1,0 +1,1 @@
+"""What travels and what is stored: messages, framing, errors, limits, quantities. No I/O."""

@@ -1,0 +1,29 @@
+"""The layout of an arena file, which DataNodes, mapped readers and RDMA peers all rely on.
+
+One page of header, then a stamp for each data page, then the data pages.
+"""
+
+import struct
+
+PAGE = 4096
+STAMP = struct.Struct("<Q")
+STAMPS_OFFSET = PAGE
+
+
+def pages_for(size: int) -> int:
+    return -(-size // PAGE)
+
+
+def stamp_offset(page: int) -> int:
+    return STAMPS_OFFSET + page * STAMP.size
+
+
+def data_offset(capacity: int) -> int:
+    """Where data page 0 lies in the arena of a DataNode with this capacity."""
+    return pages_for(stamp_offset(capacity // PAGE)) * PAGE
+
+
+def arena_size(capacity: int, granule: int = PAGE) -> int:
+    """The arena file's size, on a file system that hands out space by `granule` bytes."""
+    size = data_offset(capacity) + capacity // PAGE * PAGE
+    return -(-size // granule) * granule
