@@ -1,0 +1,1 @@
+"""Connections to DataNodes, over tcp, shm and rdma."""

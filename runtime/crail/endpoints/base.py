@@ -1,0 +1,70 @@
+"""What hides a data transport from the client."""
+
+import errno
+from typing import NamedTuple, Protocol
+
+from crail.wire.blocks import Copy
+
+
+class Access(NamedTuple):
+    """What it takes to connect to a cluster's DataNodes. `timeout` bounds each wait."""
+
+    token: str
+    cluster: str
+    timeout: float
+
+
+class Unavailable(OSError):
+    """This transport does not lead to this DataNode, and trying again will not change that."""
+
+    def __init__(self, cause: str) -> None:
+        super().__init__(errno.ENOTSUP, cause)
+
+    def __reduce__(self) -> tuple[type["Unavailable"], tuple[str | None]]:
+        return Unavailable, (self.strerror,)
+
+
+class LeaseLapsed(Exception):
+    """The DataNode takes no more writes under this lease."""
+
+
+class Lane(Protocol):
+    """One caller's transfers to one DataNode, which finish in the order in which they began.
+
+    A failure raises OSError, after which the lane is good only for `release`.
+    """
+
+    ticket: int
+    """Names the connection of a lane that writes, so that the NameNode can have it cut."""
+
+    def begin_read(self, copy: Copy, offset: int, size: int, into: memoryview | None) -> None:
+        """`into` is the buffer that `finish_read` will get, or None if that is not known yet."""
+
+    def finish_read(self, into: memoryview) -> bool:
+        """False if the stamp, read after the bytes, shows that they may not be the block's."""
+
+    def begin_write(self, copy: Copy, data: memoryview) -> None:
+        """Writes a whole copy and then its stamp. `data` stays unchanged until it is finished."""
+
+    def finish_write(self) -> None: ...
+
+    def release(self) -> None:
+        """Ends the caller's turn. Unfinished transfers touch none of its buffers afterwards."""
+
+
+class Endpoint(Protocol):
+    """One incarnation of one DataNode, over one transport. Safe across threads."""
+
+    transport: str
+
+    def read(self, copy: Copy, offset: int, into: memoryview) -> bool:
+        """One read on its own; the result is that of `Lane.finish_read`."""
+
+    def lane(self, lease: int = 0) -> Lane:
+        """A lane for reads or, with a lease, for writes to that lease's blocks."""
+
+    def is_gone(self) -> bool:
+        """Whether the DataNode is known to have hung up. It does not wait."""
+
+    def close(self) -> None:
+        """Lanes in use may fail. In a forked child, this leaves the parent's connections alone."""

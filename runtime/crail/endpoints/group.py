@@ -1,0 +1,81 @@
+"""Makes and keeps the endpoints of one client: one for each member and incarnation."""
+
+import threading
+import time
+
+from crail.endpoints import shm, tcp
+from crail.endpoints.base import Access, Endpoint, Unavailable
+from crail.wire.records import Peer
+
+TRANSPORTS = ("tcp", "shm", "rdma")
+
+_SHUN_SECONDS = 30.0
+
+
+class EndpointGroup:
+    """`transport` is one of TRANSPORTS, which is used or raises, or "auto" for the best."""
+
+    def __init__(self, transport: str, access: Access) -> None:
+        self.transport = transport
+        self.moved = dict.fromkeys(TRANSPORTS, 0)
+        self._access = access
+        self._endpoints: dict[str, tuple[int, Endpoint]] = {}
+        self._connecting: dict[str, threading.Lock] = {}
+        self._failed_at: dict[str, float] = {}
+
+    def endpoint(self, peer: Peer) -> Endpoint:
+        known = self._endpoints.get(peer.id)
+        if known is not None and known[0] >= peer.incarnation:
+            return known[1]
+        with self._connecting.setdefault(peer.id, threading.Lock()):
+            known = self._endpoints.get(peer.id)
+            if known is not None and known[0] >= peer.incarnation:
+                return known[1]
+            self._drop(peer.id)
+            self._drop_the_gone()
+            endpoint = self._connect(peer)
+            self._endpoints[peer.id] = peer.incarnation, endpoint
+            return endpoint
+
+    def failed(self, peer: Peer) -> None:
+        """The next use of this member connects anew, and other copies are preferred for a while."""
+        self._failed_at[peer.id] = time.monotonic()
+        self._drop(peer.id)
+
+    def failed_lately(self, peer: Peer) -> bool:
+        failed_at = self._failed_at.get(peer.id)
+        return failed_at is not None and time.monotonic() - failed_at < _SHUN_SECONDS
+
+    def is_mapped(self, peer: Peer) -> bool:
+        known = self._endpoints.get(peer.id)
+        return known is not None and known[1].transport == "shm"
+
+    def close(self) -> None:
+        for member in list(self._endpoints):
+            self._drop(member)
+
+    def _connect(self, peer: Peer) -> Endpoint:
+        if self.transport == "tcp":
+            return tcp.connect(peer, self._access)
+        try:
+            if self.transport == "rdma":
+                raise Unavailable("this build has no rdma endpoints")
+            return shm.connect(peer, self._access)
+        except Unavailable as error:
+            # If TCP fails too, the member is merely down, and that is the error to raise.
+            endpoint = tcp.connect(peer, self._access)
+            if self.transport == "auto":
+                return endpoint
+            endpoint.close()
+            cause = f"{self.transport} does not reach DataNode {peer.id}: {error.strerror}"
+            raise Unavailable(cause) from None
+
+    def _drop(self, member: str) -> None:
+        if known := self._endpoints.pop(member, None):
+            known[1].close()
+
+    def _drop_the_gone(self) -> None:
+        """A mapping keeps a departed member's memory in use, so it must not linger."""
+        for member, (_, endpoint) in list(self._endpoints.items()):
+            if endpoint.is_gone():
+                self._drop(member)

@@ -1,0 +1,150 @@
+"""Block bytes over a socket, straight between the caller's buffer and the arena."""
+
+import secrets
+import select
+import socket
+from collections import deque
+from collections.abc import Callable
+
+from crail.endpoints.base import Access, LeaseLapsed
+from crail.net import sockets
+from crail.rpc.channel import SocketChannel, shake_hands
+from crail.wire.addresses import parse_address
+from crail.wire.arena import STAMP
+from crail.wire.blocks import Copy
+from crail.wire.errors import ProtocolError
+from crail.wire.handshake import expect
+from crail.wire.records import Peer
+from crail.wire.transfers import Op, bind_request, transfer_request
+
+_IDLE_LANES = 8
+
+
+def greet(connection: socket.socket, peer: Peer, access: Access) -> socket.socket:
+    """Proves the token, and checks that `peer` is who answers."""
+    greeting = shake_hands(SocketChannel(connection), access.token)
+    try:
+        expect(greeting, "DataNode", access.cluster, peer.id)
+    except OSError:
+        connection.close()
+        raise
+    return connection
+
+
+def connect(peer: Peer, access: Access) -> "SocketEndpoint":
+    address = parse_address(peer.contact.address)
+    return SocketEndpoint(lambda: greet(sockets.connect(address, access.timeout), peer, access))
+
+
+class SocketLane:
+    def __init__(self, connection: socket.socket, put_back: Callable[["SocketLane"], None]) -> None:
+        self.socket = connection
+        self.lease = self.ticket = 0
+        self._put_back = put_back
+        self._stamp = memoryview(bytearray(STAMP.size))
+        # An entry goes only when its transfer has ended cleanly, so any left mean a broken stream.
+        self._generations: deque[int] = deque()
+
+    def bind(self, lease: int) -> None:
+        ticket = secrets.randbits(62) + 1
+        self._begin(1, bind_request(lease, ticket))
+        sockets.receive_all(self.socket, (self._stamp,), STAMP.size)
+        if not self._finish():
+            self.lease = 0
+            raise LeaseLapsed
+        self.lease, self.ticket = lease, ticket
+
+    def begin_read(self, copy: Copy, offset: int, size: int, into: memoryview | None) -> None:
+        self._begin(copy.generation, transfer_request(Op.READ, copy, offset, size))
+
+    def finish_read(self, into: memoryview) -> bool:
+        sockets.receive_all(self.socket, (into, self._stamp), len(into) + STAMP.size)
+        return self._finish()
+
+    def begin_write(self, copy: Copy, data: memoryview) -> None:
+        request = transfer_request(Op.WRITE, copy, 0, len(data))
+        self._generations.append(copy.generation)
+        sockets.send_all(self.socket, (request, data), len(request) + len(data))
+
+    def finish_write(self) -> None:
+        sockets.receive_all(self.socket, (self._stamp,), STAMP.size)
+        if not self._finish():
+            raise ProtocolError("the DataNode confirmed another write than the one sent")
+
+    def release(self) -> None:
+        if self._generations:
+            self.socket.close()
+        else:
+            self._put_back(self)
+
+    def hung_up(self) -> bool:
+        """An idle lane has nothing to read, unless its connection has ended."""
+        poll = select.poll()
+        poll.register(self.socket, select.POLLIN)
+        return bool(poll.poll(0))
+
+    def _begin(self, generation: int, request: bytes) -> None:
+        self._generations.append(generation)
+        try:
+            self.socket.sendall(request, socket.MSG_NOSIGNAL)
+        except BlockingIOError:
+            raise sockets.timed_out() from None
+
+    def _finish(self) -> bool:
+        stamp: int = STAMP.unpack(self._stamp)[0]
+        return stamp == self._generations.popleft()
+
+
+class SocketEndpoint:
+    """Gives each caller a connection of its own, and keeps a few for the next."""
+
+    transport = "tcp"
+
+    def __init__(self, dial: Callable[[], socket.socket]) -> None:
+        self._dial = dial
+        self._closed = False
+        self._idle = [SocketLane(dial(), self._put_back)]
+
+    def read(self, copy: Copy, offset: int, into: memoryview) -> bool:
+        lane = self.lane()
+        try:
+            lane.begin_read(copy, offset, len(into), into)
+            return lane.finish_read(into)
+        finally:
+            lane.release()
+
+    def lane(self, lease: int = 0) -> SocketLane:
+        lane = self._take_idle() or SocketLane(self._dial(), self._put_back)
+        if lease and lane.lease != lease:
+            try:
+                lane.bind(lease)
+            except BaseException:
+                lane.release()
+                raise
+        return lane
+
+    def is_gone(self) -> bool:
+        lane = self._take_idle()
+        if lane is None:
+            return False
+        try:
+            return lane.hung_up()
+        finally:
+            lane.release()
+
+    def close(self) -> None:
+        self._closed = True
+        while lane := self._take_idle():
+            lane.socket.close()
+
+    def _take_idle(self) -> SocketLane | None:
+        try:
+            return self._idle.pop()
+        except IndexError:
+            return None
+
+    def _put_back(self, lane: SocketLane) -> None:
+        if self._closed or len(self._idle) >= _IDLE_LANES:
+            lane.socket.close()
+        else:
+            self._idle.append(lane)

@@ -1,0 +1,1 @@
+"""Sockets, verbs and device discovery."""

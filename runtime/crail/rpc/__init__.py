@@ -1,0 +1,1 @@
+"""Calls between processes: one channel interface, one dispatcher, one server shell."""

@@ -1,0 +1,48 @@
+"""The RPC server group: one service, on every transport that it listens on."""
+
+import asyncio
+import errno
+
+from crail.net import sockets
+from crail.rpc.dispatcher import Dispatcher
+from crail.rpc.session import Link, Session
+from crail.rpc.tcp import TcpLink
+from crail.wire import limits
+from crail.wire.addresses import Address
+from crail.wire.handshake import Doorman, Greeting
+
+
+class RpcServer:
+    def __init__(self, dispatcher: Dispatcher, token: str, greeting: Greeting) -> None:
+        self.greeting = greeting
+        self._dispatcher = dispatcher
+        self._token = token
+        self._sessions: set[Session] = set()
+        self._listeners: list[asyncio.Server] = []
+
+    async def listen(self, address: Address, rdma: str | None = None) -> Address:
+        """Starts serving, and returns the address with the port that it got."""
+        if rdma is not None:
+            raise NotImplementedError("this build serves calls over TCP only")
+        listener = sockets.listen(address)
+        self._listeners.append(
+            await asyncio.get_running_loop().create_server(
+                lambda: TcpLink(self.open_session), sock=listener, backlog=limits.CONNECTIONS
+            )
+        )
+        return address._replace(port=listener.getsockname()[1])
+
+    def open_session(self, link: Link) -> Session:
+        doorman = Doorman(self._token, self.greeting)
+        session = Session(link, doorman, self._dispatcher, self._sessions.discard)
+        if len(self._sessions) < limits.CONNECTIONS:
+            self._sessions.add(session)
+        else:
+            session.refuse(OSError(errno.EBUSY, f"over {limits.CONNECTIONS} connections"))
+        return session
+
+    def close(self) -> None:
+        for listener in self._listeners:
+            listener.close()
+        for session in list(self._sessions):
+            session.close()

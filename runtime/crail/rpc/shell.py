@@ -1,0 +1,124 @@
+"""What every server does alike: its event loop, signals, readiness and last words."""
+
+import asyncio
+import contextlib
+import http.server
+import logging
+import resource
+import signal
+import threading
+from collections.abc import Callable, Coroutine, Iterator
+from typing import Any
+
+import uvloop
+
+from crail.net import sockets
+from crail.wire import limits
+from crail.wire.addresses import Address
+
+log = logging.getLogger(__name__)
+
+
+class Shell:
+    """Handed to a server's main coroutine. Its methods may be called from any thread."""
+
+    def __init__(self) -> None:
+        self.unready_because: str | None = "starting"
+        self._loop = asyncio.get_running_loop()
+        self._stop: asyncio.Future[None] = self._loop.create_future()
+        self._announced = False
+
+    def ready(self, address: Address) -> None:
+        """The first time, this prints the address, which is how a parent process learns it."""
+        self.unready_because = None
+        if not self._announced:
+            self._announced = True
+            print(address, flush=True)
+
+    def unready(self, reason: str) -> None:
+        if reason != self.unready_because:
+            log.warning("not ready: %s", reason)
+        self.unready_because = reason
+
+    def stop(self, error: BaseException | None = None) -> None:
+        with contextlib.suppress(RuntimeError):  # The loop has ended already.
+            self._loop.call_soon_threadsafe(self._settle, error)
+
+    async def stopped(self) -> None:
+        """Returns when the server should end, or raises the error that ends it."""
+        await self._stop
+
+    def thread(self, name: str, work: Callable[[], None]) -> None:
+        """Runs work that the server cannot do without: if it fails, so does the server."""
+
+        def run() -> None:
+            try:
+                work()
+            except BaseException as error:
+                self.stop(error)
+
+        threading.Thread(target=run, name=name, daemon=True).start()
+
+    def task(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        """As `thread`, for a coroutine. Call it on the loop, and keep the task."""
+
+        def ended(task: asyncio.Task[None]) -> None:
+            if not task.cancelled() and task.exception():
+                self._settle(task.exception())
+
+        task = self._loop.create_task(work)
+        task.add_done_callback(ended)
+        return task
+
+    def _settle(self, error: BaseException | None) -> None:
+        if self._stop.done():
+            return
+        self.unready_because = "stopping"
+        if error is None:
+            self._stop.set_result(None)
+        else:
+            self._stop.set_exception(error)
+
+
+def run(main: Callable[[Shell], Coroutine[Any, Any, None]], http: Address | None = None) -> None:
+    """Runs a server until SIGTERM or SIGINT. `http` is where it answers /readyz."""
+
+    async def serve() -> None:
+        shell = Shell()
+        for number in signal.SIGTERM, signal.SIGINT:
+            asyncio.get_running_loop().add_signal_handler(number, shell.stop)
+        with _probes(shell, http) if http else contextlib.nullcontext():
+            await main(shell)
+
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    uvloop.run(serve())
+
+
+@contextlib.contextmanager
+def _probes(shell: Shell, address: Address) -> Iterator[None]:
+    class Handler(http.server.BaseHTTPRequestHandler):
+        timeout = limits.HANDSHAKE_SECONDS
+
+        def do_GET(self) -> None:
+            reason = shell.unready_because
+            if self.path != "/readyz":
+                self.send_error(404)
+                return
+            self.send_response(503 if reason else 200)
+            self.send_header("Content-Type", "text/plain; charset=utf-8")
+            self.end_headers()
+            self.wfile.write(f"{reason or 'ready'}\n".encode())
+
+        def log_message(self, format: str, *args: Any) -> None:
+            log.debug(format, *args)
+
+    server = http.server.ThreadingHTTPServer(address, Handler, bind_and_activate=False)
+    server.socket.close()
+    server.socket = sockets.listen(address)
+    shell.thread("http", lambda: server.serve_forever(poll_interval=0.2))
+    try:
+        yield
+    finally:
+        server.shutdown()
+        server.server_close()

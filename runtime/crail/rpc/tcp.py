@@ -1,0 +1,73 @@
+"""Sessions over TCP."""
+
+import asyncio
+import typing
+from collections.abc import Callable
+
+from crail.net import sockets
+from crail.rpc.session import Link, Session
+from crail.wire.errors import ProtocolError
+from crail.wire.framing import LENGTH, Frames
+
+_JOIN_BELOW = 32 << 10
+
+
+class TcpLink(asyncio.Protocol):
+    """Stops reading while its peer does not, so a client that stalls costs bounded memory."""
+
+    def __init__(self, open_session: Callable[[Link], Session]) -> None:
+        self._open_session = open_session
+        self._frames = Frames()
+        self._clogged = False
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = typing.cast(asyncio.Transport, transport)
+        sockets.tune(transport.get_extra_info("socket"))
+        self._session = self._open_session(self)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._session.ended()
+
+    def data_received(self, data: bytes) -> None:
+        session, size = self._session, len(data) - LENGTH.size
+        is_one_message = 0 < size <= session.limit and LENGTH.unpack_from(data)[0] == size
+        if is_one_message and not (self._frames.pending or session.busy or self._clogged):
+            session.receive(memoryview(data)[LENGTH.size :])
+        else:
+            self._frames.feed(data)
+            self.resume()
+
+    def pause_writing(self) -> None:
+        self._clogged = True
+
+    def resume_writing(self) -> None:
+        self._clogged = False
+        self.resume()
+
+    def send(self, message: bytes) -> None:
+        if self._transport.is_closing():
+            return
+        if len(message) < _JOIN_BELOW:
+            self._transport.write(LENGTH.pack(len(message)) + message)
+        else:
+            self._transport.writelines((LENGTH.pack(len(message)), message))
+
+    def resume(self) -> None:
+        session, frames = self._session, self._frames
+        while not (session.busy or self._clogged):
+            frames.limit = session.limit
+            try:
+                message = frames.next()
+            except ProtocolError as error:
+                session.refuse(error)
+                return
+            if message is None:
+                self._transport.resume_reading()
+                return
+            session.receive(message)
+        # With nothing waiting it reads on, which is how it learns that the peer has gone.
+        if frames.pending:
+            self._transport.pause_reading()
+
+    def close(self) -> None:
+        self._transport.close()

@@ -1,0 +1,62 @@
+"""Where a file's bytes lie. The NameNode keeps, journals and sends blocks in their packed form."""
+
+from typing import NamedTuple
+
+import xxhash
+
+from crail.wire.arena import PAGE
+from crail.wire.framing import Bytes, decode, encode
+
+# Neighbouring pages of an arena: the first, and how many.
+Run = tuple[int, int]
+# Neighbouring bytes of an arena's data pages: the offset, and how many.
+Span = tuple[int, int]
+
+
+class Copy(NamedTuple):
+    """A block's pages on one member. They are the block's while their stamp is `generation`."""
+
+    member: int
+    generation: int
+    runs: tuple[Run, ...]
+
+    @property
+    def stamp_page(self) -> int:
+        return self.runs[0][0]
+
+    def spans(self, offset: int, size: int) -> list[Span]:
+        """Where the block's bytes from `offset` lie."""
+        if len(self.runs) == 1:
+            return [(self.runs[0][0] * PAGE + offset, size)]
+        spans = []
+        for page, pages in self.runs:
+            taken = min(size, pages * PAGE - offset)
+            if taken > 0:
+                spans.append((page * PAGE + offset, taken))
+                size -= taken
+            offset = max(0, offset - pages * PAGE)
+        return spans
+
+
+class Block(NamedTuple):
+    start: int
+    size: int
+    checksum: int
+    copies: tuple[Copy, ...]
+
+    @property
+    def key(self) -> int:
+        """What a writer calls a block that it has been given and has not yet published."""
+        return self.copies[0].generation
+
+    def pack(self) -> bytes:
+        return encode(self)
+
+
+def unpack_block(packed: bytes) -> Block:
+    start, size, checksum, copies = decode(packed)
+    return Block(start, size, checksum, tuple(map(Copy._make, copies)))
+
+
+def checksum(data: Bytes) -> int:
+    return xxhash.xxh3_64_intdigest(data)

@@ -1,0 +1,103 @@
+"""Each side proves that it holds the token, which itself never travels.
+
+client: magic, protocol version, nonce
+server: nonce
+client: proof
+server: proof, greeting
+"""
+
+import errno
+import hmac
+import secrets
+from collections.abc import Callable
+from typing import NamedTuple
+
+from crail.wire.errors import ProtocolError
+from crail.wire.framing import Bytes, decode, decode_reply, encode, encode_result
+
+MAGIC = "crail"
+PROTOCOL = 1
+_NONCE_BYTES = 16
+
+
+class Greeting(NamedTuple):
+    """What a server tells those who hold the token."""
+
+    role: str
+    cluster: str
+    member: str = ""
+    block_size: int = 0
+    rdma: str = ""
+
+
+def clean_token(token: str) -> str:
+    """Tokens come from files and Secrets, which often add a newline."""
+    if not token.strip():
+        raise ValueError("the token is empty; set CRAIL_TOKEN to the cluster's token")
+    return token.strip()
+
+
+def _proof(token: str, side: bytes, nonces: bytes) -> bytes:
+    return hmac.digest(token.encode(errors="surrogateescape"), side + nonces, "sha256")
+
+
+def introduce(token: str, exchange: Callable[[bytes], Bytes]) -> Greeting:
+    """The client's side. `exchange` sends one message and returns the answer."""
+    nonce = secrets.token_bytes(_NONCE_BYTES)
+    challenge = decode_reply(exchange(encode((MAGIC, PROTOCOL, nonce))))
+    if not isinstance(challenge, bytes):
+        raise ProtocolError("malformed challenge")
+    nonces = nonce + challenge
+    match decode_reply(exchange(encode(_proof(token, b"client", nonces)))):
+        case (bytes(proof), (str(role), str(cluster), str(member), int(size), str(rdma), *_)):
+            if not hmac.compare_digest(proof, _proof(token, b"server", nonces)):
+                raise PermissionError(errno.EACCES, "the server does not hold the token")
+            return Greeting(role, cluster, member, size, rdma)
+    raise ProtocolError("malformed greeting")
+
+
+def expect(greeting: Greeting, role: str, cluster: str = "", member: str = "") -> None:
+    """Raises unless the server is the one that was meant. An empty id accepts any."""
+    if greeting.role != role:
+        raise ProtocolError(f"expected a {role}, but a {greeting.role} answered")
+    if cluster and greeting.cluster != cluster:
+        cause = f"the {role} belongs to cluster {greeting.cluster}, not to {cluster}"
+        raise OSError(errno.ESTALE, f"{cause}; the cluster was replaced, or the address is wrong")
+    if member and greeting.member != member:
+        raise ConnectionRefusedError(
+            errno.ECONNREFUSED, f"member {greeting.member} now has the address of {member}"
+        )
+
+
+class Doorman:
+    """The server's side. It answers messages until `admitted`, and raises to refuse."""
+
+    def __init__(self, token: str, greeting: Greeting) -> None:
+        self.admitted = False
+        self._token = token
+        self._greeting = greeting
+        self._nonces = b""
+
+    def answer(self, message: Bytes) -> bytes:
+        return self._check(decode(message)) if self._nonces else self._challenge(decode(message))
+
+    def _challenge(self, hello: object) -> bytes:
+        match hello:
+            case (magic, int(version), *rest) if magic == MAGIC:
+                if version != PROTOCOL:
+                    raise ProtocolError(
+                        f"the client speaks protocol {version} and the server {PROTOCOL}; "
+                        "upgrade the older of the two"
+                    )
+                if rest and isinstance(rest[0], bytes) and len(rest[0]) == _NONCE_BYTES:
+                    challenge = secrets.token_bytes(_NONCE_BYTES)
+                    self._nonces = rest[0] + challenge
+                    return encode_result(challenge)
+        raise ProtocolError("expected Crail's handshake")
+
+    def _check(self, proof: object) -> bytes:
+        expected = _proof(self._token, b"client", self._nonces)
+        if not isinstance(proof, bytes) or not hmac.compare_digest(proof, expected):
+            raise PermissionError(errno.EACCES, "wrong token; check CRAIL_TOKEN")
+        self.admitted = True
+        return encode_result((_proof(self._token, b"server", self._nonces), self._greeting))

@@ -1,0 +1,30 @@
+"""Every bound on what a peer may send. docs/limits.md lists them for users."""
+
+MESSAGE_BYTES = 32 << 20
+HANDSHAKE_BYTES = 1024
+HANDSHAKE_SECONDS = 10.0
+CONNECTIONS = 4096
+
+PATH_BYTES = 4096
+NAME_BYTES = 255
+PATH_DEPTH = 256
+LABEL_LENGTH = 253
+
+SMALL_VALUE = 16 << 10
+BATCH = 1024
+PAGE_OF_BLOCKS = 256
+FILE_BLOCKS = 1 << 20
+# A copy's runs, and its stamp, must fit one sendmsg, which takes 1024 buffers.
+COPY_RUNS = 1000
+
+MIN_BLOCK_SIZE = 64 << 10
+MAX_BLOCK_SIZE = 64 << 20
+MIN_CAPACITY = 1 << 20
+MAX_CAPACITY = 1 << 50
+REPLICATION = 8
+TIER = 15
+TTL_SECONDS = 100 * 365 * 86400
+
+# A server remembers a call's outcome for longer than any client repeats the call.
+RETRY_SECONDS = 600.0
+REMEMBER_SECONDS = 2 * RETRY_SECONDS

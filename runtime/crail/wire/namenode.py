@@ -1,0 +1,173 @@
+"""The NameNode's calls."""
+
+# mypy: disable-error-code=empty-body
+from typing import Annotated, TypeVar
+
+from pydantic import Field
+
+from crail.wire import limits
+from crail.wire.calls import call, call_once
+from crail.wire.records import (
+    BlockPage,
+    Checksum,
+    Condition,
+    Count,
+    Endpoint,
+    Enrolment,
+    Label,
+    Opened,
+    Orders,
+    Policy,
+    Returned,
+    Stat,
+    Status,
+    Want,
+)
+
+T = TypeVar("T")
+Batch = Annotated[tuple[T, ...], Field(max_length=limits.BATCH)]
+SmallValue = Annotated[bytes, Field(max_length=limits.SMALL_VALUE)]
+Written = Annotated[tuple[tuple[Count, Checksum], ...], Field(max_length=limits.FILE_BLOCKS)]
+Value = Annotated[bytes | Opened, Field(union_mode="left_to_right")]
+
+# Reading
+
+
+@call
+def get(path: str) -> Value:
+    """A small file's bytes, or where a larger one's are."""
+
+
+@call
+def get_many(paths: Batch[str]) -> tuple[Value | None, ...]:
+    """Answers for as many of the first paths as fit one message."""
+
+
+@call
+def open_file(path: str) -> Opened: ...
+
+
+@call
+def blocks(inode: Count, offset: Count) -> BlockPage:
+    """The blocks of a file, from the one that holds `offset`."""
+
+
+@call
+def stat(path: str) -> Stat: ...
+
+
+@call
+def stat_many(paths: Batch[str]) -> tuple[Stat | None, ...]: ...
+
+
+@call
+def list_names(path: str, after: str) -> tuple[str, ...]:
+    """A directory's next names. A page that is not full is the last."""
+
+
+@call
+def list_entries(path: str, after: str) -> tuple[tuple[str, Stat], ...]: ...
+
+
+# Changing. A `policy` or `condition` of None stands for the defaults, and is quicker to check.
+
+
+@call_once
+def put(path: str, value: SmallValue, policy: Policy | None, condition: Condition | None) -> int:
+    """Keeps a small value and returns its id, or 0 if it must go to a DataNode instead."""
+
+
+@call_once
+def put_many(files: Batch[tuple[str, SmallValue]], policy: Policy | None) -> int:
+    """How many of the first files were kept; the rest must go to DataNodes."""
+
+
+@call_once
+def mkdir(path: str, policy: Policy | None) -> None: ...
+
+
+@call_once
+def rename(old: str, new: str) -> None: ...
+
+
+@call_once
+def remove(path: str, recursive: bool) -> None: ...
+
+
+# Writing blocks
+
+
+@call_once
+def open_lease() -> tuple[int, float]:
+    """A lease, and the seconds that it lasts unless it is renewed."""
+
+
+@call
+def renew(lease: Count) -> bool: ...
+
+
+@call_once
+def allocate(lease: Count, path: str, policy: Policy | None, want: Want) -> BlockPage: ...
+
+
+@call
+def give_back(lease: Count, returned: Returned) -> None: ...
+
+
+@call_once
+def publish(
+    lease: Count, path: str, written: Written, policy: Policy | None, condition: Condition | None
+) -> int:
+    """Makes a file of the written blocks, each a key and a checksum, and returns its id."""
+
+
+@call
+def suspect(inode: Count, offset: Count, generation: Count) -> None:
+    """A reader found this copy wrong. Its DataNode is told to check it."""
+
+
+# DataNodes
+
+
+@call
+def join(enrolment: Enrolment, rebooted: bool) -> int:
+    """Starts a session. After a reboot the member is not used until its audit is over."""
+
+
+@call
+def audit(session: Count) -> Orders | None:
+    """The next copies to check after a reboot, or None when all have been."""
+
+
+@call
+def heartbeat(session: Count) -> Orders:
+    """Confirms the last fences and wipes, and waits a moment for more orders."""
+
+
+@call
+def report(session: Count, outcomes: Batch[tuple[Count, bool]]) -> None:
+    """For each job, by its generation: whether the member now has a good copy."""
+
+
+@call
+def lease_is_live(lease: Count) -> bool: ...
+
+
+# ObjectServers and admins
+
+
+@call
+def announce(address: Endpoint) -> None:
+    """An ObjectServer is listed for as long as it repeats this every few seconds."""
+
+
+@call
+def object_servers() -> tuple[str, ...]: ...
+
+
+@call
+def status() -> Status: ...
+
+
+@call
+def set_draining(member: Label, draining: bool) -> None: ...

@@ -1,0 +1,155 @@
+"""The records in the NameNode's calls and replies."""
+
+from typing import Annotated, Literal, NamedTuple
+
+from pydantic import Field
+
+from crail.wire import limits
+from crail.wire.blocks import Run
+
+Count = Annotated[int, Field(ge=0, lt=1 << 63)]
+Checksum = Annotated[int, Field(ge=0)]
+Label = Annotated[str, Field(max_length=limits.LABEL_LENGTH)]
+Endpoint = Annotated[str, Field(max_length=2 * limits.LABEL_LENGTH)]
+Tier = Annotated[int, Field(ge=0, le=limits.TIER)]
+Replication = Annotated[int, Field(ge=1, le=limits.REPLICATION)]
+Ttl = Annotated[float, Field(gt=0, le=limits.TTL_SECONDS)]
+
+MemberState = Literal["live", "draining", "drained", "dead"]
+
+
+class Policy(NamedTuple):
+    """How a file is kept. None leaves the choice to the directory above."""
+
+    tier: Tier | None = None
+    replication: Replication | None = None
+    ttl: Ttl | None = None
+
+    def over(self, defaults: "Policy") -> "Policy":
+        return Policy(*(d if own is None else own for own, d in zip(self, defaults, strict=True)))  # type: ignore[arg-type]
+
+
+class Stat(NamedTuple):
+    """A file or directory. Its `id` changes with its content, and is never used again."""
+
+    id: int
+    size: int
+    is_dir: bool
+    mtime: float
+    replication: int
+
+
+class Contact(NamedTuple):
+    """How a DataNode is reached. `socket` is its unix socket; a leading @ makes it abstract."""
+
+    address: Endpoint
+    socket: Endpoint
+    rdma: Endpoint
+
+
+class Peer(NamedTuple):
+    """A DataNode as its clients know it. One that is `lost` is not worth waiting for."""
+
+    number: int
+    id: str
+    incarnation: int
+    location: str
+    contact: Contact
+    online: bool
+    lost: bool
+
+
+class BlockPage(NamedTuple):
+    blocks: tuple[bytes, ...]
+    peers: tuple[Peer, ...]
+
+
+class Opened(NamedTuple):
+    """A file to read. It begins with `head`, which the NameNode keeps; blocks hold the rest.
+
+    Appending changes `id` but not `inode`, and the bytes that were there stay where they are.
+    """
+
+    id: int
+    inode: int
+    size: int
+    head: bytes
+    page: BlockPage
+
+
+class Want(NamedTuple):
+    """A writer's request for one block of `size` bytes, and for `spare` more if room is ample."""
+
+    size: Annotated[int, Field(gt=0, le=limits.MAX_BLOCK_SIZE)]
+    spare: Annotated[int, Field(ge=0, le=limits.PAGE_OF_BLOCKS)]
+    location: Label | None
+    avoid: Annotated[tuple[Count, ...], Field(max_length=limits.BATCH)]
+
+
+class Returned(NamedTuple):
+    """Blocks that a writer gives back, by key. Bytes may still arrive over the connections in
+    `fences`, each a member's number and a ticket, so those are cut before the pages are reused."""
+
+    keys: tuple[Count, ...] = ()
+    fences: tuple[tuple[Count, Count], ...] = ()
+
+
+class Condition(NamedTuple):
+    """What a write does to a file that is there. `replaces` is that file's id, or 0 for none."""
+
+    append: bool = False
+    replaces: Count | None = None
+
+
+class Enrolment(NamedTuple):
+    """A DataNode as it describes itself."""
+
+    id: Label
+    name: Label
+    location: Label
+    rack: Label
+    tier: Tier
+    capacity: Annotated[int, Field(ge=limits.MIN_CAPACITY, le=limits.MAX_CAPACITY)]
+    incarnation: Count
+    contact: Contact
+
+
+class Job(NamedTuple):
+    """Work for a DataNode: check its copy of a block or, given a `target`, make one."""
+
+    inode: int
+    block: bytes
+    peers: tuple[Peer, ...]
+    generation: int
+    target: tuple[Run, ...]
+
+
+class Orders(NamedTuple):
+    """A DataNode cuts the `fences` (lease, ticket or 0 for all), and then wipes the stamps."""
+
+    fences: tuple[tuple[int, int], ...] = ()
+    wipes: tuple[Run, ...] = ()
+    jobs: tuple[Job, ...] = ()
+
+
+class MemberStatus(NamedTuple):
+    id: str
+    name: str
+    location: str
+    rack: str
+    tier: int
+    state: MemberState
+    capacity: int
+    used: int
+    lacking: int
+    address: str
+    transports: tuple[str, ...]
+
+
+class Status(NamedTuple):
+    cluster_id: str
+    files: int
+    under_replicated: int
+    missing: int
+    datanodes: tuple[MemberStatus, ...]
+    objectservers: tuple[str, ...]
