@@ -22,14 +22,15 @@ _PLAIN = frozenset({bytes, int, bool, tuple, list, type(None)})
 
 
 class Dispatcher:
-    """Serves `calls` with the service's methods of the same names. One may return an awaitable."""
+    """Serves each call with a service's method of the same name, which may return an awaitable."""
 
     def __init__(
-        self, calls: Iterable[Call[..., Any]], service: object, once: Once | None = None
+        self, calls: Iterable[Call[..., Any]], *services: object, once: Once | None = None
     ) -> None:
-        self._routes: dict[str, tuple[Call[..., Any], Callable[[object], Any], Handler]] = {
-            call.name: (call, call.check_arguments, getattr(service, call.name)) for call in calls
-        }
+        self._routes: dict[str, tuple[Call[..., Any], Callable[[object], Any], Handler]] = {}
+        for call in calls:
+            (handler,) = (getattr(s, call.name) for s in services if hasattr(s, call.name))
+            self._routes[call.name] = call, call.check_arguments, handler
         self._once = once
 
     def answer(self, message: Bytes) -> bytes | Awaitable[bytes]:

@@ -19,6 +19,10 @@ from crail.wire.addresses import Address
 log = logging.getLogger(__name__)
 
 
+class _Stopped(Exception):
+    """The server was told to stop before it had started."""
+
+
 class Shell:
     """Handed to a server's main coroutine. Its methods may be called from any thread."""
 
@@ -59,6 +63,20 @@ class Shell:
 
         threading.Thread(target=run, name=name, daemon=True).start()
 
+    async def wait_for(self, work: Callable[[], None]) -> None:
+        """Runs a blocking step of the start in a thread. A signal meanwhile ends the server."""
+        done = self._loop.create_future()
+
+        def run() -> None:
+            work()
+            self._loop.call_soon_threadsafe(done.set_result, None)
+
+        self.thread("start", run)
+        await asyncio.wait([done, self._stop], return_when=asyncio.FIRST_COMPLETED)
+        if self._stop.done():
+            self._stop.result()
+            raise _Stopped
+
     def task(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         """As `thread`, for a coroutine. Call it on the loop, and keep the task."""
 
@@ -87,7 +105,8 @@ def run(main: Callable[[Shell], Coroutine[Any, Any, None]], http: Address | None
         shell = Shell()
         for number in signal.SIGTERM, signal.SIGINT:
             asyncio.get_running_loop().add_signal_handler(number, shell.stop)
-        with _probes(shell, http) if http else contextlib.nullcontext():
+        probes = _probes(shell, http) if http else contextlib.nullcontext()
+        with probes, contextlib.suppress(_Stopped):
             await main(shell)
 
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)

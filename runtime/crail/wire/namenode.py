@@ -135,13 +135,13 @@ def join(enrolment: Enrolment, rebooted: bool) -> int:
 
 
 @call
-def audit(session: Count) -> Orders | None:
+def audit(session: Count, turn: Count) -> Orders | None:
     """The next copies to check after a reboot, or None when all have been."""
 
 
 @call
-def heartbeat(session: Count) -> Orders:
-    """Confirms the last fences and wipes, and waits a moment for more orders."""
+def heartbeat(session: Count, turn: Count) -> Orders:
+    """Confirms the last turn's orders, and waits a moment for more. Turns count from 0."""
 
 
 @call

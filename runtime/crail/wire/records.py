@@ -26,7 +26,11 @@ class Policy(NamedTuple):
     ttl: Ttl | None = None
 
     def over(self, defaults: "Policy") -> "Policy":
-        return Policy(*(d if own is None else own for own, d in zip(self, defaults, strict=True)))  # type: ignore[arg-type]
+        return Policy(
+            defaults.tier if self.tier is None else self.tier,
+            self.replication or defaults.replication,
+            self.ttl or defaults.ttl,
+        )
 
 
 class Stat(NamedTuple):
@@ -82,6 +86,7 @@ class Want(NamedTuple):
 
     size: Annotated[int, Field(gt=0, le=limits.MAX_BLOCK_SIZE)]
     spare: Annotated[int, Field(ge=0, le=limits.PAGE_OF_BLOCKS)]
+    append: bool
     location: Label | None
     avoid: Annotated[tuple[Count, ...], Field(max_length=limits.BATCH)]
 

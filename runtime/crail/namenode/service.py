@@ -1,0 +1,120 @@
+"""The NameNode's answers to clients. crail.wire.namenode describes each call."""
+
+import errno
+import time
+from typing import Any
+
+from crail.namenode.keeper import Keeper
+from crail.namenode.state import files, lookups, writers
+from crail.namenode.state.core import State
+from crail.wire.errors import path_error
+from crail.wire.records import BlockPage, Condition, Opened, Policy, Returned, Stat, Want
+
+_SWEEP_AT_ONCE = 500
+# The most that these take in the journal.
+_RUN_BYTES, _BLOCK_BYTES, _NAME_BYTES = 16, 64, 400
+
+
+class FileService:
+    def __init__(self, state: State, keeper: Keeper) -> None:
+        self._state = state
+        self._keeper = keeper
+
+    def get(self, path: str) -> bytes | Opened:
+        node = self._state.names.find(path)
+        if node is None:
+            raise path_error(errno.ENOENT, path)
+        return node.head if node.blocks == () else lookups.opened(self._state, node, path)
+
+    def get_many(self, paths: tuple[str, ...]) -> list[bytes | Opened | None]:
+        return lookups.values(self._state, paths)
+
+    def open_file(self, path: str) -> Opened:
+        return lookups.opened(self._state, lookups.existing(self._state, path), path)
+
+    def blocks(self, inode: int, offset: int) -> BlockPage:
+        return lookups.blocks(self._state, inode, offset)
+
+    def stat(self, path: str) -> Stat:
+        return lookups.stat(self._state, lookups.existing(self._state, path))
+
+    def stat_many(self, paths: tuple[str, ...]) -> list[Stat | None]:
+        nodes = map(self._state.names.find, paths)
+        return [lookups.stat(self._state, node) if node else None for node in nodes]
+
+    def list_names(self, path: str, after: str) -> list[str]:
+        return lookups.names(self._state, path, after)
+
+    def list_entries(self, path: str, after: str) -> list[tuple[str, Stat]]:
+        return lookups.entries(self._state, path, after)
+
+    def put(
+        self, path: str, value: bytes, policy: Policy | None, condition: Condition | None
+    ) -> int:
+        self._keeper.require_room(path)
+        return files.put(self._state, path, value, policy, condition, time.time())
+
+    def put_many(self, values: tuple[tuple[str, bytes], ...], policy: Policy | None) -> int:
+        size = sum(len(value) + _NAME_BYTES * path.count("/") for path, value in values)
+        self._keeper.require_room(values[0][0] if values else "/", size)
+        now = time.time()
+        for kept, (path, value) in enumerate(values):
+            try:
+                if not files.put(self._state, path, value, policy, None, now):
+                    return kept
+            except BlockingIOError:
+                return kept
+        return len(values)
+
+    def mkdir(self, path: str, policy: Policy | None) -> None:
+        self._keeper.require_room(path)
+        files.mkdir(self._state, path, policy, time.time())
+
+    def rename(self, old: str, new: str) -> None:
+        self._keeper.require_room(new)
+        files.rename(self._state, old, new, time.time())
+
+    def remove(self, path: str, recursive: bool) -> None:
+        self._keeper.require_room_to_remove(path, 1024 + 2 * len(path))
+        files.remove(self._state, path, recursive)
+        self._state.sweep(_SWEEP_AT_ONCE)
+
+    def open_lease(self) -> tuple[int, float]:
+        self._keeper.require_room("/")
+        return writers.open_lease(self._state), self._state.settings.lease_seconds
+
+    def renew(self, lease: int) -> bool:
+        return writers.renew(self._state, lease)
+
+    def lease_is_live(self, lease: int) -> bool:
+        return lease in self._state.leases
+
+    def allocate(self, lease: int, path: str, policy: Policy | None, want: Want) -> BlockPage:
+        self._keeper.require_room(path)
+        try:
+            return writers.allocate(self._state, lease, path, policy, want)
+        except BlockingIOError:
+            self._keeper.hurry()
+            raise
+
+    def give_back(self, lease: int, returned: Returned) -> Any:
+        self._keeper.require_room_to_remove("/", 1024 + 9 * len(returned.keys))
+        writers.give_back(self._state, lease, returned)
+        return self._keeper.acknowledge(None)
+
+    def publish(
+        self,
+        lease: int,
+        path: str,
+        written: tuple[tuple[int, int], ...],
+        policy: Policy | None,
+        condition: Condition | None,
+    ) -> int:
+        self._keeper.require_room(path, self._journal_bytes(lease, written))
+        return writers.publish(self._state, lease, path, written, policy, condition, time.time())
+
+    def _journal_bytes(self, lease: int, written: tuple[tuple[int, int], ...]) -> int:
+        held = self._state.leases.get(lease)
+        blocks = [held.blocks[key] for key, _ in written if key in held.blocks] if held else []
+        copies = [copy for block in blocks for copy in block.copies]
+        return sum(_BLOCK_BYTES + _RUN_BYTES * len(copy.runs) for copy in copies)

@@ -1,0 +1,193 @@
+"""Changes to names and files. Each is checked whole before any part of it is committed."""
+
+import errno
+import functools
+from typing import NamedTuple
+
+from crail.namenode.state import changes as c
+from crail.namenode.state.changes import Node, shared_policy
+from crail.namenode.state.core import State
+from crail.namenode.state.lookups import existing
+from crail.namenode.state.namespace import ROOT
+from crail.wire import limits
+from crail.wire.blocks import Block
+from crail.wire.errors import path_error
+from crail.wire.paths import names_of
+from crail.wire.quantities import format_size
+from crail.wire.records import Condition, Policy
+
+_EXPIRIES_AT_ONCE = 2000
+
+
+class Target(NamedTuple):
+    """Where a path leads: to `found`, or to `missing` names below the directory `above`."""
+
+    above: Node
+    missing: list[str]
+    found: Node | None
+
+
+def locate(state: State, path: str) -> Target:
+    names = names_of(path)
+    node, depth = state.names.descend(names)
+    if depth == len(names):
+        return Target(state.names.nodes[node.parent], [], node)
+    if node.blocks is not None:
+        raise path_error(errno.ENOTDIR, path, f"Not a directory: /{'/'.join(names[:depth])}")
+    return Target(node, names[depth:], None)
+
+
+def locate_file(state: State, path: str, condition: Condition | None = None) -> Target:
+    """Where a file may be written, if `condition` allows it."""
+    target = locate(state, path)
+    found = target.found
+    if found is not None and found.blocks is None:
+        raise path_error(errno.EISDIR, path)
+    if condition is not None and condition.replaces not in (None, found.id if found else 0):
+        if condition.replaces == 0:
+            raise path_error(errno.EEXIST, path)
+        now = f"is {found.id} now" if found else "has been removed"
+        raise path_error(errno.ESTALE, path, f"the file to replace, {condition.replaces}, {now}")
+    return target
+
+
+def policy_for(state: State, target: Target, asked: Policy | None, append: bool) -> Policy:
+    """A file's policy, with nothing left open but the ttl."""
+    inherited = target.found if append and target.found else target.above
+    return _resolve(asked, inherited.policy, state.settings.replication)
+
+
+@functools.lru_cache(maxsize=1024)
+def _resolve(asked: Policy | None, inherited: Policy, replication: int) -> Policy:
+    return shared_policy((asked or inherited).over(inherited).over(Policy(0, replication)))
+
+
+def put(
+    state: State,
+    path: str,
+    value: bytes,
+    policy: Policy | None,
+    condition: Condition | None,
+    now: float,
+) -> int:
+    """Keeps a small value and returns its id, or 0 if it belongs on a DataNode."""
+    target = locate_file(state, path, condition)
+    append = condition is not None and condition.append
+    growth = len(value)
+    if (old := target.found) is not None:
+        if not append:
+            growth -= len(old.head)
+        elif value and (old.blocks or old.size + len(value) > limits.SMALL_VALUE):
+            return 0
+    if growth > 0 and (
+        state.small_bytes + growth > state.settings.small_value_budget
+        or state.memory + growth > state.settings.memory
+    ):
+        return 0
+    return write(state, path, target, value, [], 0, policy, append, now)
+
+
+def write(
+    state: State,
+    path: str,
+    target: Target,
+    head: bytes,
+    blocks: list[Block],
+    lease: int,
+    policy: Policy | None,
+    append: bool,
+    now: float,
+) -> int:
+    """Makes a file, or adds to one, of `head` or of a lease's `blocks`. Returns its new id."""
+    old = target.found
+    kept = old if append else None
+    if old is None or len(blocks) > (0 if append else len(old.blocks or ())):
+        require_memory(state, path)
+    if len(blocks) + (len(kept.blocks or ()) if kept else 0) > limits.FILE_BLOCKS:
+        raise path_error(errno.EFBIG, path, f"a file may have {limits.FILE_BLOCKS} blocks")
+    size = len(head) + (kept.size if kept else 0)
+    packed = []
+    for block in blocks:
+        packed.append(block._replace(start=size).pack())
+        size += block.size
+    policy = policy_for(state, target, policy, append)
+    parent, name = (old.parent, old.name) if old else _make_parents(state, target, now)
+    id = state.new_id()
+    if kept:
+        state.commit(c.Appended(kept.inode, id, now, policy, size, head, tuple(packed), lease))
+    else:
+        node = Node(id, id, parent, name, now, policy, size, head, tuple(packed))
+        state.commit(c.Linked(node, lease))
+    return id
+
+
+def mkdir(state: State, path: str, policy: Policy | None, now: float) -> None:
+    target = locate(state, path)
+    if target.found is None:
+        require_memory(state, path)
+        own = shared_policy((policy or Policy()).over(target.above.policy))
+        _make_directory(state, *_make_parents(state, target, now), own, now)
+    elif not target.found.is_dir:
+        raise path_error(errno.EEXIST, path)
+    elif policy is not None:
+        own = shared_policy(policy.over(target.found.policy))
+        state.commit(c.PolicySet(target.found.inode, own))
+
+
+def rename(state: State, old: str, new: str, now: float) -> None:
+    node = existing(state, old)
+    if old == new:
+        return
+    if node.is_dir and (node.inode == ROOT or new.startswith(old + "/")):
+        raise path_error(errno.EINVAL, old, f"a directory cannot move into itself, to {new}")
+    target = locate(state, new)
+    if (found := target.found) is None:
+        if len(target.missing) > 1:
+            require_memory(state, new)
+        parent, name = _make_parents(state, target, now)
+    elif found.is_dir != node.is_dir:
+        raise path_error(errno.EISDIR if found.is_dir else errno.ENOTDIR, new)
+    elif found.is_dir and state.names.directories[found.inode]:
+        raise path_error(errno.ENOTEMPTY, new)
+    else:
+        parent, name = found.parent, found.name
+    state.commit(c.Moved(node.inode, parent, name))
+
+
+def remove(state: State, path: str, recursive: bool) -> None:
+    node = existing(state, path)
+    if node.inode == ROOT:
+        raise path_error(errno.EINVAL, path, "the root cannot be removed")
+    if node.is_dir and not recursive and state.names.directories[node.inode]:
+        raise path_error(errno.ENOTEMPTY, path)
+    state.commit(c.Removed(node.inode))
+
+
+def expire(state: State, now: float) -> None:
+    expiries = state.names.expiries
+    for _ in range(_EXPIRIES_AT_ONCE):
+        if not expiries or expiries[0][0] > now:
+            return
+        state.commit(c.Removed(expiries[0][1]))
+
+
+def require_memory(state: State, path: str) -> None:
+    if state.memory >= state.settings.memory:
+        if state.names.trash:
+            raise path_error(errno.EAGAIN, path, "removed files are still being freed")
+        cause = f"the NameNode's {format_size(state.settings.memory)} of memory for names is full"
+        raise path_error(errno.ENOSPC, path, f"{cause}; remove files or raise its --memory")
+
+
+def _make_parents(state: State, target: Target, now: float) -> tuple[int, str]:
+    """Makes all the missing names but the last, and returns that with its parent."""
+    parent = target.above.inode
+    for name in target.missing[:-1]:
+        parent = _make_directory(state, parent, name, target.above.policy, now)
+    return parent, target.missing[-1]
+
+
+def _make_directory(state: State, parent: int, name: str, policy: Policy, now: float) -> int:
+    id = state.new_id()
+    state.commit(c.Linked(Node(id, id, parent, name, now, policy), 0))
+    return id

@@ -1,0 +1,83 @@
+"""Questions about names and files. Nothing here changes the state."""
+
+import errno
+from collections.abc import Iterable
+
+from crail.namenode.state.changes import Node
+from crail.namenode.state.core import State, block_index
+from crail.wire import limits
+from crail.wire.errors import path_error
+from crail.wire.framing import decode
+from crail.wire.records import BlockPage, Opened, Peer, Stat
+
+_FIRST_BLOCKS = 16
+_REPLY_BYTES = 4 << 20
+_PEER_BYTES = 200
+
+
+def existing(state: State, path: str) -> Node:
+    node = state.names.find(path)
+    if node is None:
+        raise path_error(errno.ENOENT, path)
+    return node
+
+
+def values(state: State, paths: Iterable[str]) -> list[bytes | Opened | None]:
+    found: list[bytes | Opened | None] = []
+    size, find = 0, state.names.find
+    for path in paths:
+        node = find(path)
+        if node is None:
+            found.append(None)
+            continue
+        size += len(node.head)
+        if node.blocks == ():
+            found.append(node.head)
+        else:
+            found.append(file := opened(state, node, path))
+            size += sum(map(len, file.page.blocks)) + _PEER_BYTES * len(file.page.peers)
+        if size > _REPLY_BYTES:
+            break
+    return found
+
+
+def opened(state: State, node: Node, path: str) -> Opened:
+    if node.blocks is None:
+        raise path_error(errno.EISDIR, path)
+    page = page_of(state, node.blocks[:_FIRST_BLOCKS])
+    return Opened(node.id, node.inode, node.size, node.head, page)
+
+
+def blocks(state: State, inode: int, offset: int) -> BlockPage:
+    node = state.names.nodes.get(inode)
+    if node is None or node.blocks is None:
+        raise OSError(errno.ESTALE, "the file was replaced or removed while it was being read")
+    first = block_index(node, offset)
+    return page_of(state, node.blocks[first : first + limits.PAGE_OF_BLOCKS])
+
+
+def page_of(state: State, packed: tuple[bytes, ...]) -> BlockPage:
+    return BlockPage(packed, peers_of(state, packed))
+
+
+def peers_of(state: State, packed: Iterable[bytes]) -> tuple[Peer, ...]:
+    numbers = {copy[0] for block in packed for copy in decode(block)[3]}
+    return tuple([state.members[number].peer() for number in numbers])
+
+
+def stat(state: State, node: Node) -> Stat:
+    replication = node.policy.replication or state.settings.replication
+    return Stat(node.id, node.size, node.blocks is None, node.mtime, replication)
+
+
+def names(state: State, path: str, after: str) -> list[str]:
+    directory = state.names.directories.get(existing(state, path).inode)
+    if directory is None:
+        raise path_error(errno.ENOTDIR, path)
+    return directory.page(after)
+
+
+def entries(state: State, path: str, after: str) -> list[tuple[str, Stat]]:
+    page = names(state, path, after)
+    directory = state.names.directories[existing(state, path).inode]
+    return [(name, stat(state, state.names.nodes[directory[name]])) for name in page]

@@ -1,0 +1,70 @@
+"""The free pages of one arena."""
+
+from collections.abc import Iterable, Iterator
+
+from sortedcontainers import SortedList
+
+from crail.wire import limits
+from crail.wire.blocks import Run
+
+
+class Space:
+    """Gives out the run that fits best or, where none is long enough, several."""
+
+    def __init__(self) -> None:
+        self.pages = 0
+        self._by_length: SortedList[tuple[int, int]] = SortedList()
+        self._length_at: dict[int, int] = {}
+        self._start_before: dict[int, int] = {}
+
+    def __iter__(self) -> Iterator[Run]:
+        return iter(self._length_at.items())
+
+    def fits(self, pages: int) -> bool:
+        if pages > self.pages:
+            return False
+        if min(pages, len(self._by_length)) <= limits.COPY_RUNS or self._by_length[-1][0] >= pages:
+            return True
+        return sum(length for length, _ in self._by_length[-limits.COPY_RUNS :]) >= pages
+
+    def take(self, pages: int) -> tuple[Run, ...]:
+        """Pages that `fits` has said are there."""
+        runs = []
+        while pages:
+            length, start = next(self._by_length.irange((pages, 0)), None) or self._by_length[-1]
+            self._remove(start, length)
+            taken = min(length, pages)
+            if length > taken:
+                self._insert(start + taken, length - taken)
+            runs.append((start, taken))
+            pages -= taken
+        return tuple(runs)
+
+    def give(self, start: int, length: int) -> None:
+        if (before := self._start_before.get(start)) is not None:
+            self._remove(before, start - before)
+            start, length = before, start - before + length
+        if (after := self._length_at.get(start + length)) is not None:
+            self._remove(start + length, after)
+            length += after
+        self._insert(start, length)
+
+    def _insert(self, start: int, length: int) -> None:
+        self._by_length.add((length, start))
+        self._length_at[start] = length
+        self._start_before[start + length] = start
+        self.pages += length
+
+    def _remove(self, start: int, length: int) -> None:
+        self._by_length.remove((length, start))
+        del self._length_at[start], self._start_before[start + length]
+        self.pages -= length
+
+
+def gaps(owned: Iterable[Run], pages: int) -> Iterator[Run]:
+    """The runs of an arena of `pages` that are not `owned`."""
+    end = 0
+    for start, length in [*sorted(owned), (pages, 0)]:
+        if start > end:
+            yield end, start - end
+        end = start + length

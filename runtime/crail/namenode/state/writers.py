@@ -1,0 +1,128 @@
+"""Leases, and the blocks that writers hold under them until they publish a file."""
+
+import errno
+
+from crail.namenode.state import changes as c
+from crail.namenode.state import files, lookups
+from crail.namenode.state.core import Lease, State
+from crail.namenode.state.member import Member
+from crail.wire.arena import PAGE, pages_for
+from crail.wire.blocks import Block
+from crail.wire.errors import path_error
+from crail.wire.quantities import format_size
+from crail.wire.records import BlockPage, Condition, Policy, Returned, Want
+
+
+def open_lease(state: State) -> int:
+    lease = state.new_id()
+    state.commit(c.LeaseOpened(lease))
+    return lease
+
+
+def renew(state: State, lease: int) -> bool:
+    if held := state.leases.get(lease):
+        held.renewed_at = state.uptime
+    return held is not None
+
+
+def lapse_leases(state: State) -> None:
+    oldest = state.uptime - state.settings.lease_seconds
+    for lease in [lease for lease, held in state.leases.items() if held.renewed_at < oldest]:
+        state.commit(c.LeaseLapsed(lease))
+
+
+def allocate(state: State, lease: int, path: str, asked: Policy | None, want: Want) -> BlockPage:
+    _held(state, lease, path)
+    policy = files.policy_for(state, files.locate_file(state, path), asked, want.append)
+    pages = pages_for(want.size)
+    members = _choose(state, pages, policy, want)
+    if len(members) < (policy.replication or 1):
+        raise _no_room(state, path, pages, policy, len(members))
+    if not all(member.has_free(pages) for member in members):
+        raise path_error(errno.EAGAIN, path, "freed space is not usable yet")
+    blocks: list[bytes] = []
+    while True:
+        copies = tuple([member.take(pages, state.new_id()) for member in members])
+        blocks.append(Block(0, want.size, 0, copies).pack())
+        if len(blocks) > want.spare:
+            break
+        members = _choose(state, pages, policy, want)
+        # A spare may go unused, so it never takes room that another writer could be needing.
+        if len(members) < len(copies) or not all(_has_plenty(m, pages) for m in members):
+            break
+    state.commit(c.Granted(lease, tuple(blocks)))
+    return lookups.page_of(state, tuple(blocks))
+
+
+def give_back(state: State, lease: int, returned: Returned) -> None:
+    if (held := state.leases.get(lease)) is None:
+        return
+    for number, ticket in returned.fences:
+        if member := state.members.get(number):
+            member.fence(lease, ticket, state.sequence)
+    if keys := tuple(sorted(held.blocks.keys() & returned.keys)):
+        state.commit(c.GivenBack(lease, keys))
+
+
+def publish(
+    state: State,
+    lease: int,
+    path: str,
+    written: tuple[tuple[int, int], ...],
+    policy: Policy | None,
+    condition: Condition | None,
+    now: float,
+) -> int:
+    held = _held(state, lease, path).blocks
+    keys = {key for key, _ in written}
+    if len(keys) < len(written) or not keys <= held.keys():
+        raise ValueError(f"{path}: the blocks to publish are not this writer's")
+    blocks = [held[key]._replace(checksum=checksum) for key, checksum in written]
+    target = files.locate_file(state, path, condition)
+    append = condition is not None and condition.append
+    return files.write(state, path, target, b"", blocks, lease, policy, append, now)
+
+
+def _held(state: State, lease: int, path: str) -> Lease:
+    if not renew(state, lease):
+        cause = "the write's lease lapsed, because the writer stalled or a DataNode's host rebooted"
+        raise path_error(errno.ESTALE, path, f"{cause}; nothing was published")
+    return state.leases[lease]
+
+
+def _choose(state: State, pages: int, policy: Policy, want: Want) -> list[Member]:
+    members: list[Member] = []
+    for _ in range(policy.replication or 1):
+        location = None if members else want.location
+        member = state.pool.choose(pages, policy.tier or 0, members, location, want.avoid)
+        if member is None:
+            break
+        members.append(member)
+    return members
+
+
+def _has_plenty(member: Member, pages: int) -> bool:
+    free = member.space.pages if member.space else 0
+    return member.has_free(pages) and free - pages >= member.pages // 4
+
+
+def _no_room(state: State, path: str, pages: int, policy: Policy, placed: int) -> OSError:
+    """Why a block found too few members: EAGAIN if waiting may help, else ENOSPC."""
+    tier, replication = policy.tier or 0, policy.replication or 1
+    eligible = [m for m in state.members.values() if m.enrolment.tier >= tier and not m.draining]
+    away = [m for m in eligible if not m.online and not m.lost and m.will_have_free(pages)]
+    if placed + len(away) >= replication:
+        names = ", ".join(member.enrolment.id for member in away[:3])
+        return path_error(errno.EAGAIN, path, f"waiting for a DataNode that is down ({names})")
+    if state.names.trash:
+        return path_error(errno.EAGAIN, path, "removed files are still being freed")
+    live = [member for member in eligible if member.online]
+    where = f" in tier {tier} or above" if tier else ""
+    if len(live) < replication:
+        cause = f"replication={replication} needs {replication} live DataNodes{where}"
+        remedy = "add DataNodes or lower replication (`crail status` shows their states)"
+        return path_error(errno.ENOSPC, path, f"{cause}, found {len(live)}; {remedy}")
+    free = format_size(sum(member.pages - member.used_pages for member in live) * PAGE)
+    copies = f" on each of {replication} DataNodes" if replication > 1 else ""
+    cause = f"the store is full: {format_size(pages * PAGE)} more is needed{copies}{where}"
+    return path_error(errno.ENOSPC, path, f"{cause}, {free} is free; remove files or add DataNodes")

@@ -1,0 +1,24 @@
+"""What a server needs to know of the machine that it runs on."""
+
+import errno
+import fcntl
+import os
+from pathlib import Path
+
+
+def boot_id() -> str:
+    """Changes when the host reboots, and with it whatever was only in the page cache."""
+    return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+
+
+def lock_directory(directory: Path) -> int:
+    """Makes a directory this process's alone, for as long as the returned descriptor is open."""
+    directory.mkdir(mode=0o700, parents=True, exist_ok=True)
+    descriptor = os.open(directory, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        os.close(descriptor)
+        cause = "another server is using this directory; give each a --dir of its own"
+        raise OSError(errno.EBUSY, cause, str(directory)) from None
+    return descriptor
