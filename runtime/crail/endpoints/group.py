@@ -37,18 +37,16 @@ class EndpointGroup:
             self._endpoints[peer.id] = peer.incarnation, endpoint
             return endpoint
 
-    def failed(self, peer: Peer) -> None:
+    def failed(self, peer: Peer, endpoint: Endpoint | None) -> None:
         """The next use of this member connects anew, and other copies are preferred for a while."""
         self._failed_at[peer.id] = time.monotonic()
-        self._drop(peer.id)
+        known = self._endpoints.get(peer.id)
+        if known is not None and known[1] is endpoint:
+            self._drop(peer.id)
 
     def failed_lately(self, peer: Peer) -> bool:
         failed_at = self._failed_at.get(peer.id)
         return failed_at is not None and time.monotonic() - failed_at < _SHUN_SECONDS
-
-    def is_mapped(self, peer: Peer) -> bool:
-        known = self._endpoints.get(peer.id)
-        return known is not None and known[1].transport == "shm"
 
     def close(self) -> None:
         for member in list(self._endpoints):

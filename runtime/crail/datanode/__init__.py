@@ -1,0 +1,1 @@
+"""The DataNode: an arena of pages, and the ways to reach it."""

@@ -1,0 +1,81 @@
+"""A DataNode's session with its NameNode: joining, and carrying out orders."""
+
+import errno
+import itertools
+import logging
+import time
+from collections.abc import Callable
+
+from crail.datanode.arena import Arena
+from crail.datanode.gate import Gate
+from crail.datanode.jobs import Jobs
+from crail.rpc.client import RpcClient
+from crail.wire import namenode as calls
+from crail.wire.errors import describe
+from crail.wire.records import Enrolment, Orders
+
+log = logging.getLogger(__name__)
+
+_REST_SECONDS = 0.2
+_REFUSALS = (errno.EACCES, errno.EPROTO, errno.ESTALE)
+
+
+def keep_trying(attempt: Callable[[], object], on_trouble: Callable[[str], None]) -> None:
+    """Repeats `attempt` until it returns. Only a wrong token, protocol or cluster ends that."""
+    while True:
+        try:
+            attempt()
+        except OSError as error:
+            if error.errno in _REFUSALS:
+                raise
+            on_trouble(describe(error))
+            time.sleep(_REST_SECONDS)
+        else:
+            return
+
+
+class Membership:
+    def __init__(
+        self, enrolment: Enrolment, arena: Arena, gate: Gate, jobs: Jobs, namenode: RpcClient
+    ) -> None:
+        self._enrolment = enrolment
+        self._arena = arena
+        self._gate = gate
+        self._jobs = jobs
+        self._namenode = namenode
+
+    def verify(self) -> None:
+        """After a reboot the page cache is gone, and with it what had not reached the disk."""
+        log.info("the host has rebooted: verifying every block")
+        session = self._join(rebooted=True)
+        for turn in itertools.count():
+            orders = self._namenode.call(calls.audit, session, turn)
+            if orders is None:
+                break
+            outcomes = tuple((job.generation, self._jobs.do(session, job)) for job in orders.jobs)
+            self._namenode.call(calls.report, session, outcomes)
+        self._arena.mark_verified()
+
+    def serve(self, on_listed: Callable[[], None]) -> None:
+        """Runs one session. It ends only by raising."""
+        session = self._join(rebooted=False)
+        for turn in itertools.count():
+            if self._jobs.session != session:
+                raise ConnectionAbortedError(errno.ECONNABORTED, "the session has ended")
+            self._carry_out(self._namenode.call(calls.heartbeat, session, turn))
+            on_listed()
+
+    def _join(self, rebooted: bool) -> int:
+        session = self._namenode.call(calls.join, self._enrolment, rebooted)
+        self._jobs.begin_session(session)
+        # Fences ordered before this session may have been lost with it.
+        self._gate.fence()
+        return session
+
+    def _carry_out(self, orders: Orders) -> None:
+        for lease, ticket in orders.fences:
+            self._gate.fence(lease, ticket)
+        with self._jobs.lock:
+            for run in orders.wipes:
+                self._arena.wipe(run)
+        self._jobs.add(orders.jobs)

@@ -1,0 +1,112 @@
+"""Puts a DataNode together."""
+
+import contextlib
+import logging
+import socket
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from crail.datanode.arena import Arena
+from crail.datanode.gate import Gate
+from crail.datanode.jobs import Jobs
+from crail.datanode.membership import Membership, keep_trying
+from crail.datanode.streams import StreamServer
+from crail.endpoints.base import Access
+from crail.endpoints.group import EndpointGroup
+from crail.net import sockets
+from crail.rpc.client import RpcClient
+from crail.rpc.shell import Shell
+from crail.wire import namenode as calls
+from crail.wire.addresses import Address
+from crail.wire.handshake import Greeting
+from crail.wire.records import Contact, Enrolment
+
+log = logging.getLogger(__name__)
+
+_TIMEOUT = 8.0
+
+
+@dataclass(frozen=True)
+class Options:
+    listen: Address
+    directory: Path
+    capacity: int
+    namenode: Address
+    token: str
+    name: str
+    location: str
+    rack: str
+    tier: int
+    advertise: str | None
+    socket_directory: Path | None
+    repair_rate: int
+    rdma: str | None
+
+
+async def serve(options: Options, shell: Shell) -> None:
+    if options.rdma is not None:
+        raise NotImplementedError("this build serves blocks over tcp and shm only")
+    with contextlib.ExitStack() as stack:
+        tcp = stack.enter_context(sockets.listen(options.listen))
+        shell.unready_because = "preparing the arena"
+        arena = Arena(options.directory, options.capacity)
+        member = arena.header.member
+        socket_name, unix = stack.enter_context(_unix_listener(options.socket_directory, member))
+
+        namenode = RpcClient(options.namenode, options.token, "NameNode", _TIMEOUT)
+        await shell.wait_for(lambda: keep_trying(namenode.connect, shell.unready))
+        arena.belong_to(namenode.cluster)
+
+        host = options.advertise or options.listen.host
+        if Address(host, 0).is_wildcard:
+            host = namenode.local_host
+        address = Address(host, tcp.getsockname()[1])
+        enrolment = Enrolment(
+            id=member,
+            name=options.name,
+            location=options.location,
+            rack=options.rack,
+            tier=options.tier,
+            capacity=arena.capacity,
+            incarnation=arena.header.incarnation,
+            contact=Contact(str(address), socket_name, ""),
+        )
+        gate = Gate(lambda lease: namenode.call(calls.lease_is_live, lease))
+        group = EndpointGroup("auto", Access(options.token, namenode.cluster, _TIMEOUT / 2))
+        jobs = Jobs(arena, namenode, group, options.repair_rate)
+        membership = Membership(enrolment, arena, gate, jobs, namenode)
+        if arena.rebooted:
+            shell.unready("verifying its blocks after a reboot")
+            await shell.wait_for(lambda: keep_trying(membership.verify, shell.unready))
+
+        greeting = Greeting("DataNode", namenode.cluster, member)
+        streams = StreamServer(arena, gate, options.token, greeting)
+        for listener in tcp, unix:
+            stack.callback(shell.task(streams.accept(listener)).cancel)
+        log.info("DataNode %s serves at %s", member, address)
+
+        def one_session() -> None:
+            membership.serve(on_listed=lambda: shell.ready(address))
+
+        shell.thread("jobs", jobs.work)
+        shell.thread("membership", lambda: keep_trying(one_session, shell.unready))
+        await shell.stopped()
+
+
+@contextlib.contextmanager
+def _unix_listener(directory: Path | None, member: str) -> Iterator[tuple[str, socket.socket]]:
+    """An abstract socket reaches this network namespace; one in a directory, whoever mounts it."""
+    if directory is None:
+        with sockets.listen_unix(name := f"@crail/{member}") as listener:
+            yield name, listener
+        return
+    path = directory.absolute() / f"{member}.sock"
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.unlink(missing_ok=True)
+    with sockets.listen_unix(str(path)) as listener:
+        path.chmod(0o666)  # Jobs run as any user, and the token decides who gets in.
+        try:
+            yield str(path), listener
+        finally:
+            path.unlink(missing_ok=True)

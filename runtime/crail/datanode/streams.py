@@ -1,0 +1,178 @@
+"""Serves the arena over TCP and unix sockets, with a thread for each connection.
+
+The kernel moves the bytes straight between socket and arena, and no thread holds the GIL meanwhile.
+"""
+
+import asyncio
+import contextlib
+import errno
+import logging
+import socket
+import threading
+
+from crail.datanode.arena import Arena
+from crail.datanode.gate import Gate
+from crail.net import sockets
+from crail.wire import limits
+from crail.wire.arena import STAMP
+from crail.wire.errors import ProtocolError, describe
+from crail.wire.framing import LENGTH, encode_error, too_long
+from crail.wire.handshake import Doorman, Greeting
+from crail.wire.transfers import HEADER, SPAN, Op
+
+log = logging.getLogger(__name__)
+
+_ACCEPT_REST_SECONDS = 0.1
+
+
+class StreamServer:
+    def __init__(self, arena: Arena, gate: Gate, token: str, greeting: Greeting) -> None:
+        self._arena = arena
+        self._gate = gate
+        self._token = token
+        self._greeting = greeting
+        self._streams: set[_Stream] = set()
+
+    async def accept(self, listener: socket.socket) -> None:
+        loop = asyncio.get_running_loop()
+        listener.setblocking(False)
+        while True:
+            try:
+                connection, _ = await loop.sock_accept(listener)
+            except OSError as error:
+                log.warning("could not accept a connection: %s", describe(error))
+                await asyncio.sleep(_ACCEPT_REST_SECONDS)
+                continue
+            doorman = Doorman(self._token, self._greeting)
+            stream = _Stream(connection, self._arena, self._gate, doorman)
+            try:
+                self._start(stream)
+            except RuntimeError as error:
+                self._streams.discard(stream)
+                stream.refuse(OSError(errno.EBUSY, str(error)))
+                connection.close()
+            else:
+                loop.call_later(limits.HANDSHAKE_SECONDS, stream.cut_unless_admitted)
+
+    def _start(self, stream: "_Stream") -> None:
+        def serve() -> None:
+            try:
+                stream.serve()
+            finally:
+                self._streams.discard(stream)
+
+        if len(self._streams) >= limits.CONNECTIONS:
+            raise RuntimeError(f"over {limits.CONNECTIONS} connections")
+        self._streams.add(stream)
+        threading.Thread(target=serve, name="stream", daemon=True).start()
+
+
+class _Stream:
+    def __init__(self, connection: socket.socket, arena: Arena, gate: Gate, doorman: Doorman):
+        self._socket = connection
+        self._arena = arena
+        self._gate = gate
+        self._doorman = doorman
+        self._pass: tuple[int, int] | None = None
+        self._is_cut = False
+        self._writing = threading.Lock()
+        # Keeps `cut` from shutting down a descriptor that has been closed and given to another.
+        self._closing = threading.Lock()
+
+    def serve(self) -> None:
+        try:
+            self._socket.setblocking(True)
+            if self._socket.family != socket.AF_UNIX:
+                sockets.tune(self._socket)
+            if self._shake_hands():
+                self._answer_requests()
+        except ProtocolError as error:
+            log.warning("dropped a connection: %s", describe(error))
+        except OSError as error:
+            log.debug("a connection ended: %s", describe(error))
+        finally:
+            self._leave()
+            with self._closing:
+                self._socket.close()
+
+    def cut(self) -> None:
+        self._is_cut = True
+        with self._closing, contextlib.suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
+        with self._writing:
+            pass
+
+    def cut_unless_admitted(self) -> None:
+        if not self._doorman.admitted:
+            self.cut()
+
+    def refuse(self, error: OSError) -> None:
+        log.warning("refused a connection: %s", describe(error))
+        with contextlib.suppress(OSError):
+            self._send_message(encode_error(error))
+
+    def _shake_hands(self) -> bool:
+        try:
+            while not self._doorman.admitted:
+                (size,) = LENGTH.unpack(self._receive(LENGTH.size))
+                if size > limits.HANDSHAKE_BYTES:
+                    raise too_long(size, limits.HANDSHAKE_BYTES)
+                self._send_message(self._doorman.answer(self._receive(size)))
+        except (ProtocolError, PermissionError) as error:
+            self.refuse(error)
+        return self._doorman.admitted
+
+    def _answer_requests(self) -> None:
+        connection, arena = self._socket, self._arena
+        header = bytearray(HEADER.size)
+        while connection.recv_into(header, 0, socket.MSG_WAITALL) == HEADER.size:
+            op, more, page, generation, offset, size = HEADER.unpack(header)
+            spans = [(offset, size)]
+            if more:
+                if more >= limits.COPY_RUNS:
+                    raise ProtocolError(f"a transfer has more than {limits.COPY_RUNS} parts")
+                spans += SPAN.iter_unpack(self._receive(more * SPAN.size))
+                size = sum(size for _, size in spans)
+            if op == Op.READ:
+                # The kernel copies these in order, so the stamp is as it was after the bytes.
+                parts = [*arena.views(spans), arena.stamp(page)]
+                sockets.send_all(connection, parts, size + STAMP.size)
+            elif op == Op.WRITE:
+                self._write(arena.views(spans), size, arena.stamp(page), generation)
+            elif op == Op.BIND:
+                self._bind(lease=page, ticket=generation)
+            elif op == Op.MAP and connection.family == socket.AF_UNIX:
+                reply = STAMP.pack(arena.capacity)
+                socket.send_fds(connection, [reply], [arena.read_only_descriptor])
+            else:
+                raise ProtocolError(f"unknown operation {op}")
+
+    def _write(self, into: list[memoryview], size: int, stamp: memoryview, generation: int) -> None:
+        if self._pass is None:
+            raise ProtocolError("a write came without a lease")
+        with self._writing:
+            if self._is_cut:
+                raise sockets.hung_up()
+            sockets.receive_all(self._socket, into, size)
+            stamp[:] = confirmation = STAMP.pack(generation)
+        self._socket.sendall(confirmation)
+
+    def _bind(self, lease: int, ticket: int) -> None:
+        self._leave()
+        if lease < 1 << 63 and self._gate.admit(lease, ticket, self.cut):
+            self._pass = lease, ticket
+        self._socket.sendall(STAMP.pack(self._pass is not None))
+
+    def _leave(self) -> None:
+        if self._pass is not None:
+            self._gate.leave(*self._pass)
+            self._pass = None
+
+    def _receive(self, size: int) -> memoryview:
+        data = memoryview(bytearray(size))
+        if size:
+            sockets.receive_all(self._socket, [data], size)
+        return data
+
+    def _send_message(self, message: bytes) -> None:
+        self._socket.sendall(LENGTH.pack(len(message)) + message)
