@@ -1,1 +1,38 @@
-"""A shared store at the speed of memory and RDMA."""
+"""A shared store at the speed of memory and RDMA.
+
+import crail
+
+with crail.LocalCluster(datanodes=2, capacity="256Mi") as cluster:
+    fs = cluster.connect()
+    fs.put("/greeting", b"hello")
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from crail.client.client import BlockLocation, Client, connect
+    from crail.local.cluster import LocalCluster
+    from crail.wire.records import Stat
+
+__all__ = ["BlockLocation", "Client", "LocalCluster", "Stat", "connect"]
+
+# Loaded on first use, so that a process imports only the layers that it needs.
+_HOMES = {
+    "BlockLocation": "crail.client.client",
+    "Client": "crail.client.client",
+    "LocalCluster": "crail.local.cluster",
+    "Stat": "crail.wire.records",
+    "connect": "crail.client.client",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'crail' has no attribute {name!r}")
+    value = globals()[name] = getattr(importlib.import_module(_HOMES[name]), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

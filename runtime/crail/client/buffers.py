@@ -1,0 +1,25 @@
+"""Callers' buffers, as plain bytes."""
+
+from typing import Any
+
+# Anything with the buffer protocol, which has no type before Python 3.12.
+Buffer = Any
+
+
+def readable_bytes(data: Buffer) -> memoryview:
+    try:
+        view = memoryview(data)
+    except TypeError:
+        raise TypeError(f"a bytes-like object is required, not {type(data).__name__}") from None
+    if "O" in view.format.partition(":")[0]:
+        raise TypeError("an array of Python objects holds their addresses, not their bytes")
+    if not view.c_contiguous or not view.nbytes:
+        return memoryview(view.tobytes())
+    return view.cast("B")
+
+
+def writable_bytes(buffer: Buffer) -> memoryview:
+    view = memoryview(buffer)
+    if view.readonly or not view.c_contiguous:
+        raise TypeError("the buffer must be writable and contiguous")
+    return view.cast("B") if view.nbytes else memoryview(bytearray())

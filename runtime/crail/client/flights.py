@@ -1,0 +1,149 @@
+"""Keeps several reads in flight, across DataNodes."""
+
+import io
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
+
+from crail.client.link import Link
+from crail.client.source import Source
+from crail.endpoints.base import Endpoint, Lane
+from crail.endpoints.fetch import Located, in_order, is_intact
+from crail.wire.records import Peer
+
+_READS = 64
+_BYTES = 8 << 20
+_ZEROS = memoryview(bytes(64 << 10))
+
+
+class Piece(NamedTuple):
+    """Bytes of a file that lie in one block."""
+
+    source: Source
+    located: Located
+    offset: int
+    size: int
+
+
+class _Route(NamedTuple):
+    peer: Peer
+    endpoint: Endpoint
+    lane: Lane
+
+
+class Flights:
+    """Reads finish in the order in which they began. One that fails is made again on its own."""
+
+    def __init__(self, link: Link) -> None:
+        self.group = link.group
+        self.queue: deque[tuple[Piece, _Route | None]] = deque()
+        self._routes: dict[str, _Route | None] = {}
+        self._bytes = 0
+
+    @property
+    def has_room(self) -> bool:
+        count = len(self.queue)
+        return count < 2 or (count < _READS and self._bytes < _BYTES)
+
+    def begin(self, piece: Piece, into: memoryview | None) -> None:
+        route = None
+        for copy, peer in in_order(self.group, piece.located)[:1]:
+            if route := self._route(peer):
+                offset = piece.offset - piece.located.block.start
+                try:
+                    route.lane.begin_read(copy, offset, piece.size, into)
+                except OSError:
+                    self._break(route)
+        self.queue.append((piece, route))
+        self._bytes += piece.size
+
+    def finish(self, into: memoryview) -> None:
+        piece, route = self.queue.popleft()
+        self._bytes -= piece.size
+        if route is not None and self._routes.get(route.peer.id) is route:
+            try:
+                if route.lane.finish_read(into) and is_intact(piece.located.block, into):
+                    self.group.moved[route.endpoint.transport] += piece.size
+                    return
+            except OSError:
+                self._break(route)
+        piece.source.read(piece.source.at(piece.offset), piece.offset, into)
+
+    def close(self) -> None:
+        """Gives up what is in flight. It can be used again afterwards."""
+        routes, self._routes = self._routes, {}
+        self.queue.clear()
+        self._bytes = 0
+        for route in filter(None, routes.values()):
+            route.lane.release()
+
+    def _route(self, peer: Peer) -> _Route | None:
+        if peer.id not in self._routes:
+            self._routes[peer.id] = endpoint = None
+            try:
+                endpoint = self.group.endpoint(peer)
+                self._routes[peer.id] = _Route(peer, endpoint, endpoint.lane())
+            except OSError:
+                self.group.failed(peer, endpoint)
+        return self._routes[peer.id]
+
+    def _break(self, route: _Route) -> None:
+        del self._routes[route.peer.id]
+        route.lane.release()
+        self.group.failed(route.peer, route.endpoint)
+
+
+def pieces(source: Source, offset: int, into: memoryview) -> Iterator[tuple[Piece, memoryview]]:
+    """Cuts a range of a file at its blocks. What lies in the head is filled in at once."""
+    if head := source.head[offset : offset + len(into)]:
+        into[: len(head)] = head
+        offset, into = offset + len(head), into[len(head) :]
+    while into:
+        located = source.at(offset)
+        size = min(len(into), located.block.start + located.block.size - offset)
+        yield Piece(source, located, offset, size), into[:size]
+        offset, into = offset + size, into[size:]
+
+
+def read_pieces(link: Link, wanted: Iterable[tuple[Piece, memoryview]]) -> None:
+    flights, buffers = Flights(link), deque[memoryview]()
+    try:
+        for piece, into in wanted:
+            while not flights.has_room:
+                flights.finish(buffers[0])
+                buffers.popleft()
+            buffers.append(into)
+            flights.begin(piece, into)
+        while buffers:
+            flights.finish(buffers[0])
+            buffers.popleft()
+    finally:
+        flights.close()
+        for unfinished in buffers:
+            scrub(unfinished)
+
+
+def read_range(source: Source, offset: int, into: memoryview) -> None:
+    if offset >= len(source.head) and into:
+        located = source.at(offset)
+        if offset + len(into) <= located.block.start + located.block.size:
+            source.read(located, offset, into)
+            return
+    if offset + len(into) <= len(source.head):
+        into[:] = source.head[offset : offset + len(into)]
+    elif into:
+        read_pieces(source.link, pieces(source, offset, into))
+
+
+def scrub(buffer: memoryview) -> None:
+    """A failed read may have brought another file's bytes, which the caller must not find."""
+    for start in range(0, len(buffer), len(_ZEROS)):
+        part = buffer[start : start + len(_ZEROS)]
+        part[:] = _ZEROS[: len(part)]
+
+
+def filled_bytes(size: int, fill: Callable[[memoryview], object]) -> bytes:
+    """`bytes` that were filled in place: BytesIO hands its buffer over without a copy."""
+    holder = io.BytesIO(bytes(size))
+    fill(holder.getbuffer())
+    return holder.getvalue()

@@ -1,0 +1,123 @@
+"""One version of a stored file: where its blocks are, and reading them through any failure."""
+
+import bisect
+import contextlib
+import errno
+from collections.abc import Iterator
+
+from crail.client.link import Link
+from crail.endpoints.base import Unavailable
+from crail.endpoints.fetch import Located, Miss, fetch, locate
+from crail.net.patience import Patience
+from crail.wire import namenode as calls
+from crail.wire.blocks import unpack_block
+from crail.wire.errors import ProtocolError, describe, path_error
+from crail.wire.records import BlockPage, Opened
+
+_KNOWN_BLOCKS = 16384
+
+
+class Source:
+    """Safe across threads."""
+
+    def __init__(self, link: Link, path: str, opened: Opened) -> None:
+        self.link = link
+        self.path = path
+        self.id = opened.id
+        self.inode = opened.inode
+        self.size = opened.size
+        self.head = opened.head
+        # Replaced whole and never changed, so that readers need no lock.
+        self._known: tuple[list[int], dict[int, Located]] = [], {}
+        self._learn(opened.page)
+
+    def at(self, offset: int) -> Located:
+        """The block that holds `offset`. Looking one up brings those after it too."""
+        starts, blocks = self._known
+        if index := bisect.bisect_right(starts, offset):
+            located = blocks[starts[index - 1]]
+            if offset < located.block.start + located.block.size:
+                return located
+        return self.look_up(offset)
+
+    def look_up(self, offset: int) -> Located:
+        try:
+            page = self.link.ask(self.path, calls.blocks, self.inode, offset)
+        except OSError as error:
+            error.filename = self.path
+            raise
+        learnt = self._learn(page)
+        if not learnt or not 0 <= offset - learnt[0].block.start < learnt[0].block.size:
+            raise ProtocolError(f"the NameNode knows no block of {self.path} at byte {offset}")
+        return learnt[0]
+
+    def blocks(self) -> Iterator[Located]:
+        offset = len(self.head)
+        while offset < self.size:
+            yield (located := self.at(offset))
+            offset += located.block.size
+
+    def read(self, located: Located, offset: int, into: memoryview) -> None:
+        """Fills `into` from the file's `offset`, all within one block."""
+        misses: list[Miss] = []
+        if not fetch(self.link.group, located, offset - located.block.start, into, misses.append):
+            self._persist(offset, into, misses)
+        elif misses:
+            self._report(offset, misses)
+
+    def _persist(self, offset: int, into: memoryview, misses: list[Miss]) -> None:
+        """No copy served. The block may have moved, or its DataNode may be restarting."""
+        waited = any(isinstance(miss.error, TimeoutError) for miss in misses)
+        timeout = self.link.settings.timeout
+        patience = Patience(timeout * 3 / 4 if waited else timeout)
+        while True:
+            self._report(offset, misses)
+            located = self.look_up(offset)
+            tried = {miss.copy for miss in misses}
+            if all(copy in tried for copy, _ in located.routes):
+                self._raise_if_hopeless(located, misses)
+            if not patience.pause():
+                raise self.link.gave_up(self.path, _explain(misses))
+            misses = []
+            start = located.block.start
+            if fetch(self.link.group, located, offset - start, into, misses.append):
+                self._report(offset, misses)
+                return
+
+    def _raise_if_hopeless(self, located: Located, misses: list[Miss]) -> None:
+        errors = {miss.copy: miss.error for miss in misses}
+        unavailable = None
+        for copy, peer in located.routes:
+            if isinstance(errors[copy], Unavailable):
+                unavailable = errors[copy]
+            elif errors[copy] is not None and not peer.lost:
+                return
+        if unavailable is not None:
+            raise path_error(errno.ENOTSUP, self.path, unavailable.strerror)
+        cause = f"no good copy is left of the block at byte {located.block.start}"
+        details = f" ({_explain(misses)})" if misses else ""
+        raise path_error(errno.EIO, self.path, f"{cause}{details}; see `crail fsck`")
+
+    def _report(self, offset: int, misses: list[Miss]) -> None:
+        for miss in misses:
+            if miss.error is None:
+                with contextlib.suppress(OSError):
+                    self.link.namenode.call(calls.suspect, self.inode, offset, miss.copy.generation)
+
+    def _learn(self, page: BlockPage) -> list[Located]:
+        peers = {peer.number: peer for peer in page.peers}
+        location = self.link.settings.location
+        learnt = [locate(unpack_block(packed), peers, location) for packed in page.blocks]
+        known = self._known[1]
+        blocks = dict(known) if len(known) < _KNOWN_BLOCKS else {}
+        blocks.update({located.block.start: located for located in learnt})
+        self._known = sorted(blocks), blocks
+        return learnt
+
+
+def _explain(misses: list[Miss]) -> str:
+    return "; ".join(
+        f"DataNode {miss.peer.id} at {miss.peer.contact.address}: "
+        + (describe(miss.error) if miss.error else "its copy is damaged")
+        for miss in misses
+    )

@@ -1,0 +1,226 @@
+"""Sends a file's blocks to DataNodes, several at a time, and publishes them as one."""
+
+import contextlib
+import errno
+from collections import deque
+from typing import NamedTuple
+
+from crail.client.link import Link
+from crail.endpoints.base import Endpoint, Lane, LeaseLapsed, Unavailable
+from crail.net.patience import Patience
+from crail.wire import limits
+from crail.wire import namenode as calls
+from crail.wire.blocks import Block, checksum, unpack_block
+from crail.wire.errors import describe, path_error
+from crail.wire.records import Condition, Peer, Policy, Returned, Want
+
+_BYTES_IN_FLIGHT = 8 << 20
+_BLOCKS_IN_FLIGHT = 32
+_MOST_SPARES = 32
+
+
+class _Flight(NamedTuple):
+    data: memoryview
+    block: Block
+    checksum: int
+
+
+class _Broken(Exception):
+    def __init__(self, member: int, error: OSError | LeaseLapsed) -> None:
+        self.member, self.error = member, error
+
+
+class Upload:
+    """A block is written once, over one connection. If that fails it is sent anew, to new pages."""
+
+    def __init__(
+        self, link: Link, path: str, policy: Policy | None, condition: Condition | None
+    ) -> None:
+        self.block_size = link.namenode.greeting.block_size
+        self._link = link
+        self._path = path
+        self._policy = policy
+        self._condition = condition
+        self._group = link.group
+        self._leases = link.leases
+        self._holder = object()
+        self._lease = 0
+        self._window = max(2, min(_BLOCKS_IN_FLIGHT, _BYTES_IN_FLIGHT // self.block_size))
+        self._waiting: deque[memoryview] = deque()
+        self._flying: deque[_Flight] = deque()
+        self._written: list[tuple[int, int]] = []
+        self._spares: deque[Block] = deque()
+        self._peers: dict[int, Peer] = {}
+        self._lanes: dict[int, tuple[Endpoint, Lane]] = {}
+        self._avoid: set[int] = set()
+        self._patience: Patience | None = None
+        # Whether the lease holds no block that this object does not know of.
+        self._accounted = True
+
+    def add(self, data: memoryview) -> None:
+        """Sends more bytes, which must not change until `settle`. Only the last block is short."""
+        size = self.block_size
+        self._waiting += (data[start : start + size] for start in range(0, len(data), size))
+        self._pump(self._window)
+
+    def settle(self) -> None:
+        self._pump(0)
+
+    def publish(self) -> int:
+        self.settle()
+        self._give_back()
+        written = tuple(self._written)
+        id = self._link.ask(
+            self._path,
+            calls.publish,
+            self._lease,
+            self._path,
+            written,
+            self._policy,
+            self._condition,
+        )
+        self._leases.release(self._holder, self._accounted)
+        return id
+
+    def abandon(self, cause: BaseException | None = None) -> None:
+        """Publishes nothing. The space returns now or, failing that, when the lease lapses."""
+        returned = False
+        try:
+            # After a time-out, asking again would only double the wait.
+            if self._lease and not isinstance(cause, TimeoutError):
+                with contextlib.suppress(OSError, ValueError):
+                    self._give_back(*(key for key, _ in self._written))
+                    returned = True
+        finally:
+            self._release_lanes()
+            self._leases.release(self._holder, returned and self._accounted)
+
+    def forget(self) -> None:
+        """As `abandon`, for a finalizer: it waits for nothing."""
+        self._release_lanes()
+        self._leases.release(self._holder, clean=False)
+
+    def _pump(self, leave_in_flight: int) -> None:
+        while self._waiting or len(self._flying) > leave_in_flight:
+            try:
+                if self._waiting and len(self._flying) < self._window:
+                    self._begin()
+                else:
+                    self._finish()
+            except _Broken as broken:
+                self._recover(broken.member, broken.error)
+        if not self._flying:
+            self._release_lanes()
+
+    def _begin(self) -> None:
+        block = self._next_block(len(self._waiting[0]))
+        data = self._waiting.popleft()
+        self._flying.append(_Flight(data, block, checksum(data)))
+        for copy in block.copies:
+            try:
+                self._lane(copy.member).begin_write(copy, data)
+            except (OSError, LeaseLapsed) as error:
+                raise _Broken(copy.member, error) from None
+
+    def _finish(self) -> None:
+        flight = self._flying[0]
+        for copy in flight.block.copies:
+            endpoint, lane = self._lanes[copy.member]
+            try:
+                lane.finish_write()
+            except (OSError, LeaseLapsed) as error:
+                raise _Broken(copy.member, error) from None
+            self._group.moved[endpoint.transport] += len(flight.data)
+        self._written.append((flight.block.key, flight.checksum))
+        self._flying.popleft()
+        self._patience = None
+
+    def _recover(self, member: int, error: OSError | LeaseLapsed) -> None:
+        peer = self._peers[member]
+        if isinstance(error, Unavailable) and member in self._avoid:
+            raise path_error(errno.ENOTSUP, self._path, error.strerror)
+        if isinstance(error, OSError):
+            # One broken connection is no reason to shun a member: it may just have been idle.
+            if isinstance(error, Unavailable | TimeoutError) or self._group.failed_lately(peer):
+                self._avoid.add(member)
+            self._group.failed(peer, self._lanes[member][0] if member in self._lanes else None)
+        unconfirmed = [flight.data for flight in self._flying]
+        self._give_back()
+        self._waiting.extendleft(reversed(unconfirmed))
+        timeout = self._link.settings.timeout
+        waited = isinstance(error, TimeoutError)
+        self._patience = self._patience or Patience(timeout * 3 / 4 if waited else timeout)
+        if not self._patience.pause():
+            cause = f"DataNode {peer.id} at {peer.contact.address}: {describe(error)}"
+            raise self._link.gave_up(self._path, cause)
+
+    def _give_back(self, *more: int) -> None:
+        """Returns the spares and all that is in flight, and has those connections cut."""
+        busy = {copy.member for flight in self._flying for copy in flight.block.copies}
+        fences = tuple((m, lane.ticket) for m, (_, lane) in self._lanes.items() if m in busy)
+        keys = (*more, *(f.block.key for f in self._flying), *(b.key for b in self._spares))
+        self._release_lanes()
+        self._flying.clear()
+        self._spares.clear()
+        if keys:
+            accounted, self._accounted = self._accounted, False
+            self._link.ask(self._path, calls.give_back, self._lease, Returned(keys, fences))
+            self._accounted = accounted
+
+    def _next_block(self, size: int) -> Block:
+        if self._spares and size == self.block_size:
+            return self._spares.popleft()
+        if self._spares:
+            keys = tuple(block.key for block in self._spares)
+            self._link.ask(self._path, calls.give_back, self._lease, Returned(keys))
+            self._spares.clear()
+        try:
+            self._allocate(size)
+        except OSError as error:
+            # A lease that lapsed before anything was written under it costs nothing.
+            if error.errno != errno.ESTALE or self._written or self._flying:
+                raise
+            self._leases.release(self._holder, clean=False)
+            self._lease = 0
+            self._release_lanes()
+            self._allocate(size)
+        return self._spares.popleft()
+
+    def _allocate(self, size: int) -> None:
+        link, path = self._link, self._path
+        if not self._lease:
+            self._lease = self._leases.current()
+            if not self._lease:
+                self._lease, seconds = link.ask(path, calls.open_lease)
+                self._leases.opened(self._lease, seconds)
+            self._leases.hold(self._holder, self._lease, link.namenode)
+        # Asks for the blocks that are known to follow or, in a stream, as many again as so far.
+        spare = max(len(self._waiting) - 1, len(self._written) + len(self._flying))
+        want = Want(
+            size=size,
+            spare=min(spare, _MOST_SPARES) if size == self.block_size else 0,
+            append=self._condition is not None and self._condition.append,
+            location=link.settings.location,
+            avoid=tuple(self._avoid)[: limits.BATCH],
+        )
+        accounted, self._accounted = self._accounted, False
+        page = link.ask(path, calls.allocate, self._lease, path, self._policy, want)
+        self._spares += map(unpack_block, page.blocks)
+        self._peers.update({peer.number: peer for peer in page.peers})
+        self._accounted = accounted
+
+    def _lane(self, member: int) -> Lane:
+        if member not in self._lanes:
+            peer = self._peers[member]
+            endpoint = self._group.endpoint(peer)
+            try:
+                self._lanes[member] = endpoint, endpoint.lane(self._lease)
+            except OSError:
+                self._group.failed(peer, endpoint)
+                raise
+        return self._lanes[member][1]
+
+    def _release_lanes(self) -> None:
+        lanes, self._lanes = self._lanes, {}
+        for _, lane in lanes.values():
+            lane.release()

@@ -1,0 +1,118 @@
+"""LocalCluster."""
+
+import atexit
+import importlib.util
+import os
+import secrets
+import shutil
+import tempfile
+import weakref
+from pathlib import Path
+from typing import Any, Self
+
+from crail.client.client import Client, connect
+from crail.local.processes import ProcessGroup, Server
+from crail.wire import limits
+from crail.wire.arena import arena_size
+from crail.wire.quantities import format_size, parse_size
+
+_MEMORY = Path("/dev/shm")
+_JOURNAL_ROOM = 64 << 20
+_MOST_SERVERS = 64
+
+
+class LocalCluster:
+    """A NameNode and `datanodes` DataNodes of `capacity` each, as processes on loopback.
+
+    Its data lies in memory and goes with it, unless `directory` names where to keep it. It has an
+    ObjectServer when the hdf5 extra is installed. Nothing outlives it or its process.
+    """
+
+    def __init__(
+        self,
+        datanodes: int = 1,
+        capacity: str | int = "256Mi",
+        *,
+        directory: str | os.PathLike[str] | None = None,
+        replication: int = 1,
+        block_size: str | int = "1Mi",
+        objectservers: int | None = None,
+    ) -> None:
+        if objectservers is None:
+            objectservers = int(_has_hdf5())
+        for name, count in ("datanodes", datanodes), ("objectservers", objectservers):
+            if not isinstance(count, int) or not 0 <= count <= _MOST_SERVERS:
+                raise ValueError(f"{name} is a number from 0 to {_MOST_SERVERS}, not {count!r}")
+        size, block = parse_size(capacity), parse_size(block_size)
+        if size < limits.MIN_CAPACITY:
+            least = format_size(limits.MIN_CAPACITY)
+            raise ValueError(f"a capacity of {capacity!r} is too small; the least is {least}")
+
+        self.token = secrets.token_urlsafe(24)
+        scratch = None if directory else _scratch_directory(datanodes * arena_size(size))
+        self._directory = scratch or Path(directory or "").absolute()
+        self._directory.mkdir(mode=0o700, parents=True, exist_ok=True)
+        self._environment = {"CRAIL_TOKEN": self.token, "CRAIL_TRANSPORT": "auto"}
+        self._group = ProcessGroup(scratch)
+        self._clients: weakref.WeakSet[Client] = weakref.WeakSet()
+        # At exit, not at collection: a client may well outlive the last reference to its cluster.
+        atexit.register(self._group.close)
+        try:
+            settings = "--replication", str(replication), "--block-size", str(block)
+            namenode = self._start("namenode", "namenode", *self._dir("namenode"), *settings)
+            self.url = self._environment["CRAIL_URL"] = namenode.wait_until_ready().url
+            servers = [self._start_datanode(number, size) for number in range(datanodes)]
+            for number in range(objectservers):
+                servers.append(self._start("objectserver", f"objectserver-{number}"))
+            for server in servers:
+                server.wait_until_ready()
+        except BaseException:
+            self.close()
+            raise
+
+    def connect(self, **options: Any) -> Client:
+        """A client of this cluster. It takes the options of `crail.connect`."""
+        client = connect(**{"url": self.url, "token": self.token, **options})
+        self._clients.add(client)
+        return client
+
+    def close(self) -> None:
+        for client in list(self._clients):
+            client.close()
+        self._group.close()
+        atexit.unregister(self._group.close)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<crail.LocalCluster {self.url}>"
+
+    def _start_datanode(self, number: int, capacity: int) -> Server:
+        name = f"datanode-{number}"
+        # Each stands for a host of its own, so that copies and locality behave as in a cluster.
+        place = "--location", f"node{number}"
+        return self._start("datanode", name, *self._dir(name), "--capacity", str(capacity), *place)
+
+    def _start(self, role: str, name: str, *arguments: str) -> Server:
+        named = () if role == "namenode" else ("--name", name)
+        command = [role, "--listen", "127.0.0.1:0", *named, *arguments]
+        return self._group.start(command, self._environment, self._directory / f"{name}.log")
+
+    def _dir(self, name: str) -> tuple[str, str]:
+        return "--dir", str(self._directory / name)
+
+
+def _has_hdf5() -> bool:
+    modules = "h5py", "numpy", "crail.cli.commands.objectserver"
+    return all(importlib.util.find_spec(module) for module in modules)
+
+
+def _scratch_directory(size: int) -> Path:
+    """In memory where that has room, as a container's small /dev/shm may not."""
+    usable = _MEMORY.is_dir() and os.access(_MEMORY, os.W_OK)
+    fits = usable and shutil.disk_usage(_MEMORY).free > size + _JOURNAL_ROOM
+    return Path(tempfile.mkdtemp(prefix="crail-", dir=_MEMORY if fits else None))
