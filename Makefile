@@ -2,22 +2,43 @@ PYTHON ?= python3
 BIN := .venv/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: check test lint
+.PHONY: demo check test lint soak bench crds kube-demo rdma-demo rdma-hardware
 
-$(BIN)/python:
-	$(PYTHON) -m venv .venv
+demo: .venv/plain  ## Store and read back real files in an embedded cluster
+	$(BIN)/python examples/demo.py
+	$(BIN)/crail local -- $(BIN)/python examples/simulation.py
 
-.venv/dev: pyproject.toml | $(BIN)/python
-	$(BIN)/pip install --quiet --editable '.[dev]'
-	touch $@
+check: lint  ## The quick subset: static checks and unit tests
+	$(BIN)/pytest tests/unit
+
+test: lint  ## Everything: unit, real processes, RDMA in a guest, real Kubernetes
+	$(BIN)/pytest
 
 lint: .venv/dev
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+	$(BIN)/lint-imports --cache-dir .imports_cache
 
-check: lint
-	$(BIN)/pytest tests/unit
+soak: .venv/dev  ## At least 1,000 faults against real processes
+	$(BIN)/python -m tests.faults.soak
 
-test: lint
-	$(BIN)/pytest
+bench: .venv/dev  ## Every benchmark, or those named in ONLY
+	$(BIN)/python -m benchmarks $(ONLY)
+
+crds: .venv/dev  ## Rewrite what is generated from the operator's models
+	$(BIN)/python -m tests.lab.generate
+
+kube-demo rdma-demo rdma-hardware: .venv/dev
+	tests/lab/$@
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/plain: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install --quiet --editable '.[hdf5]'
+	touch $@
+
+.venv/dev: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	touch $@ .venv/plain

@@ -1,0 +1,3 @@
+from crail.cli import main
+
+main(prog_name="crail")

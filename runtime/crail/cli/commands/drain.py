@@ -1,0 +1,58 @@
+import time
+
+import click
+
+from crail.wire.quantities import format_size
+
+_LOOK_SECONDS = 0.25
+# Room that was just freed takes a moment to count, so a lack must last to be believed.
+_LACK_SECONDS = 3.0
+
+
+@click.command()
+@click.argument("member", metavar="ID")
+@click.option("--cancel", is_flag=True, help="Let the member take blocks again.")
+@click.option(
+    "--timeout",
+    type=click.FloatRange(0, min_open=True),
+    default=120.0,
+    show_default=True,
+    help="Stop waiting after this many seconds without progress.",
+)
+def drain(member: str, cancel: bool, timeout: float) -> None:
+    """Move a DataNode's blocks to the others, and wait until it holds none.
+
+    Readers and writers carry on meanwhile. If this command ends early, the drain goes on.
+    """
+    from crail.client.admin import Admin
+
+    with Admin() as admin:
+        if cancel:
+            admin.undrain(member)
+            click.echo(f"{member} takes blocks again")
+            return
+        admin.drain(member)
+        left, moved_at, shown_at = -1, time.monotonic(), 0.0
+        while True:
+            found = next((m for m in admin.status().datanodes if m.id == member), None)
+            if found is None or found.state == "drained":
+                click.echo(f"{member} is drained")
+                return
+            now = time.monotonic()
+            if found.used != left:
+                left, moved_at = found.used, now
+                if now - shown_at >= 1:
+                    shown_at = now
+                    click.echo(f"{member}: {format_size(left)} left to move", err=True)
+            if found.lacking and now - moved_at > min(_LACK_SECONDS, timeout):
+                raise click.ClickException(
+                    f"no room: the other DataNodes lack {format_size(found.lacking)} for the "
+                    f"blocks of {member}; the drain goes on once you add a DataNode or remove files"
+                )
+            if now - moved_at > timeout:
+                why = "it is dead" if found.state == "dead" else "a writer may have a file open"
+                raise click.ClickException(
+                    f"{member} has held {format_size(left)} for {timeout:g} s ({why}); "
+                    "the drain goes on"
+                )
+            time.sleep(_LOOK_SECONDS)

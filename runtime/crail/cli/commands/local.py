@@ -1,0 +1,59 @@
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import click
+
+import crail
+from crail.cli.options import Size
+from crail.wire import limits
+from crail.wire.quantities import format_size
+
+
+@click.command(context_settings={"show_default": True, "allow_interspersed_args": False})
+@click.option("--datanodes", type=click.IntRange(0, 64), default=2, help="How many.")
+@click.option("--capacity", type=Size(limits.MIN_CAPACITY), default="256Mi", help="Of each.")
+@click.option(
+    "--dir",
+    "directory",
+    type=click.Path(path_type=Path),
+    help="Keep the data here for the next run, rather than in memory.",
+)
+@click.argument("command", nargs=-1, type=click.UNPROCESSED)
+def local(datanodes: int, capacity: int, directory: Path | None, command: tuple[str, ...]) -> None:
+    """Run a cluster on this machine, until Ctrl-C or for as long as COMMAND runs.
+
+    COMMAND gets CRAIL_URL and CRAIL_TOKEN. Without one, your other commands and programs find
+    this cluster by themselves.
+    """
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM if command else 0))
+    with crail.LocalCluster(datanodes, capacity, directory=directory) as cluster:
+        if command:
+            sys.exit(_run(command, {"CRAIL_URL": cluster.url, "CRAIL_TOKEN": cluster.token}))
+        _serve(cluster, f"{datanodes} x {format_size(capacity)}")
+
+
+def _run(command: tuple[str, ...], variables: dict[str, str]) -> int:
+    with subprocess.Popen(command, env=os.environ | variables) as process:
+        # Ctrl-C reaches the command by itself, and it may need the cluster while it winds up.
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+        signal.signal(signal.SIGTERM, lambda *_: process.terminate())
+        status = process.wait()
+    return status if status >= 0 else 128 - status
+
+
+def _serve(cluster: "crail.LocalCluster", size: str) -> None:
+    from crail.client.settings import advertise_local_cluster
+
+    with advertise_local_cluster(cluster.url, cluster.token) as is_default:
+        if not is_default:
+            raise click.ClickException(
+                "another `crail local` is running; stop it, or give this one a COMMAND"
+            )
+        click.echo(f"A cluster of {size} runs at {cluster.url}. Ctrl-C stops it.")
+        with contextlib.suppress(KeyboardInterrupt):
+            while True:
+                signal.pause()

@@ -1,0 +1,78 @@
+import functools
+from pathlib import Path
+
+import click
+
+from crail.cli import serving
+from crail.cli.options import Size
+from crail.wire import limits
+from crail.wire.addresses import DEFAULT_PORT, Address
+from crail.wire.arena import PAGE
+
+_SECONDS = click.FloatRange(0.2, 3600)
+
+
+@click.command(context_settings={"show_default": True})
+@serving.server_options(DEFAULT_PORT)
+@click.option(
+    "--dir", "directory", type=click.Path(path_type=Path), required=True, help="For the journal."
+)
+@click.option(
+    "--replication",
+    type=click.IntRange(1, limits.REPLICATION),
+    default=1,
+    help="Copies of each block, unless a file or directory says otherwise.",
+)
+@click.option(
+    "--block-size",
+    type=Size(limits.MIN_BLOCK_SIZE, limits.MAX_BLOCK_SIZE, multiple_of=PAGE),
+    default="1Mi",
+    help="For new files.",
+)
+@click.option(
+    "--sync",
+    type=click.Choice(["interval", "always"]),
+    default="interval",
+    help="With `always`, a change is on disk before its reply; else within 100 ms.",
+)
+@click.option(
+    "--memory",
+    type=Size(64 << 10),
+    default="1Gi",
+    help="For names and block maps. Small values may take a quarter of it.",
+)
+@click.option("--cluster-id", help="Refuse to start unless the journal is this cluster's.")
+@click.option(
+    "--lease-time",
+    type=_SECONDS,
+    default=20.0,
+    help="Seconds after which a silent writer loses its unpublished blocks.",
+)
+@click.option(
+    "--dead-time",
+    type=_SECONDS,
+    default=10.0,
+    help="Seconds after which a silent DataNode's copies are made again.",
+)
+def namenode(
+    listen: Address,
+    rdma: str | None,
+    http: Address | None,
+    directory: Path,
+    replication: int,
+    block_size: int,
+    sync: str,
+    memory: int,
+    cluster_id: str | None,
+    lease_time: float,
+    dead_time: float,
+) -> None:
+    """Run a NameNode, which keeps the names and the block map."""
+    from crail.namenode import server
+    from crail.namenode.state.core import Settings
+
+    settings = Settings(replication, block_size, memory, lease_time, dead_time)
+    options = server.Options(
+        listen, directory, serving.token(), settings, sync == "always", cluster_id, rdma
+    )
+    serving.run(functools.partial(server.serve, options), http)

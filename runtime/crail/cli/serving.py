@@ -1,0 +1,57 @@
+"""What the server commands share."""
+
+import logging
+import os
+from collections.abc import Callable, Coroutine
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import click
+
+from crail.cli.options import HostAndPort
+from crail.wire.addresses import Address, parse_url
+
+if TYPE_CHECKING:
+    from crail.rpc.shell import Shell
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def server_options(port: int) -> Callable[[F], F]:
+    """Adds `listen`, `rdma` and `http`."""
+    options = [
+        click.option(
+            "--listen",
+            type=HostAndPort(),
+            default=f"127.0.0.1:{port}",
+            show_default=True,
+            help="Where to listen. With no host, on every address.",
+        ),
+        click.option("--rdma", metavar="IP|auto", help="Serve over RDMA too, at this address."),
+        click.option("--http", type=HostAndPort(), help="Where to answer /readyz."),
+    ]
+
+    def decorate(command: F) -> F:
+        for option in reversed(options):
+            command = option(command)
+        return command
+
+    return decorate
+
+
+def token() -> str:
+    if not (found := os.environ.get("CRAIL_TOKEN", "").strip()):
+        raise click.ClickException("a server needs the cluster's token; set CRAIL_TOKEN")
+    return found
+
+
+def namenode_address() -> Address:
+    if not (url := os.environ.get("CRAIL_URL", "").strip()):
+        raise click.ClickException("set CRAIL_URL to the NameNode's address, crail://HOST:PORT")
+    return parse_url(url)
+
+
+def run(main: Callable[["Shell"], Coroutine[Any, Any, None]], http: Address | None) -> None:
+    from crail.rpc import shell
+
+    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
+    shell.run(main, http)

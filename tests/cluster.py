@@ -1,0 +1,163 @@
+"""Real servers that a test can stop, kill and restart one by one."""
+
+import os
+import secrets
+import signal
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import crail
+from crail.client.admin import Admin
+from crail.local.processes import ProcessGroup
+from tests.waiting import until
+
+
+def flags(**options):
+    named = ((f"--{name.replace('_', '-')}", str(value)) for name, value in options.items())
+    return [part for pair in named for part in pair]
+
+
+class Member:
+    """One server, across its restarts. It keeps its directory and its port."""
+
+    def __init__(self, cluster, role, name, options, environment=None):
+        self.cluster, self.role, self.name = cluster, role, name
+        self.options, self.environment = options, environment or {}
+        self.directory = Path(options.pop("dir", cluster.directory / name))
+        self.log = cluster.directory / f"{name}.log"
+        self.address = options.pop("listen", f"{cluster.host}:0")
+        self.server = None
+
+    def start(self, wait=True):
+        own = {} if self.role == "objectserver" else {"dir": self.directory}
+        command = [self.role, *flags(listen=self.address, **own, **self.options)]
+        environment = self.cluster.environment | self.environment
+        self.server = self.cluster.group.start(command, environment, self.log)
+        return self.wait() if wait else self
+
+    def wait(self):
+        self.address = self.server.wait_until_ready(120)
+        return self
+
+    @property
+    def pid(self):
+        return self.server.process.pid
+
+    @property
+    def running(self):
+        return self.server.process.poll() is None
+
+    @property
+    def id(self):
+        return self.status.id
+
+    @property
+    def status(self):
+        return [m for m in self.cluster.status().datanodes if m.name == self.name][-1]
+
+    def kill(self, number=signal.SIGKILL):
+        self.server.process.send_signal(number)
+        return self.server.process.wait(60)
+
+    def restart(self):
+        self.kill()
+        return self.start()
+
+    def pause(self):
+        os.kill(self.pid, signal.SIGSTOP)
+        until(lambda: is_stopped(self.pid), interval=0.002)
+
+    def resume(self):
+        os.kill(self.pid, signal.SIGCONT)
+
+
+def is_stopped(pid):
+    states = (path.read_text() for path in Path(f"/proc/{pid}/task").glob("*/stat"))
+    try:
+        return all(stat.rpartition(") ")[2][0] in "TZ" for stat in states)
+    except (FileNotFoundError, ProcessLookupError):
+        return False
+
+
+class Cluster:
+    """Keyword options go to the NameNode as flags, and `each` to every DataNode."""
+
+    def __init__(self, datanodes=2, capacity="64Mi", each=None, host="127.0.0.1", **options):
+        self.host = host
+        self.directory = Path(tempfile.mkdtemp(prefix="crail-test-", dir="/dev/shm"))
+        self.group = ProcessGroup(self.directory)
+        self.token = secrets.token_hex(8)
+        self.environment = {"CRAIL_TOKEN": self.token}
+        self.datanodes, self.objectservers, self._clients = [], [], []
+        self._each = {"capacity": capacity, **(each or {})}
+        try:
+            self.namenode = Member(self, "namenode", "namenode", options).start()
+            self.url = self.environment["CRAIL_URL"] = self.namenode.address.url
+            for datanode in [self.add_datanode(wait=False) for _ in range(datanodes)]:
+                datanode.wait()
+        except BaseException:
+            self.close()
+            raise
+
+    def add_datanode(self, wait=True, environment=None, **options):
+        name = f"data{len(self.datanodes)}"
+        options = {"name": name, "location": f"host{len(self.datanodes)}", **self._each, **options}
+        self.datanodes.append(Member(self, "datanode", name, options, environment))
+        return self.datanodes[-1].start(wait)
+
+    def add_objectserver(self, wait=True, environment=None, **options):
+        name = f"object{len(self.objectservers)}"
+        self.objectservers.append(Member(self, "objectserver", name, options, environment))
+        return self.objectservers[-1].start(wait)
+
+    def connect(self, **options):
+        self._clients.append(crail.connect(**{"url": self.url, "token": self.token, **options}))
+        return self._clients[-1]
+
+    def admin(self):
+        return Admin(self.url, self.token)
+
+    def status(self):
+        with self.admin() as admin:
+            return admin.status()
+
+    def used(self):
+        return sum(member.used for member in self.status().datanodes)
+
+    def wait_until_live(self):
+        running = {datanode.name for datanode in self.datanodes if datanode.running}
+        until(lambda: running <= {m.name for m in self.status().datanodes if m.state != "dead"})
+
+    def cli(self, *arguments, **options):
+        """Runs `crail` against this cluster."""
+        return run_cli(*arguments, environment=self.environment, **options)
+
+    def close(self):
+        for client in self._clients:
+            client.close()
+        self.group.close()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, kind, *_):
+        if kind is not None:
+            self.print_logs()
+        self.close()
+
+    def print_logs(self):
+        for log in sorted(self.directory.glob("*.log")):
+            print(f"--- {log.name}", *log.read_text().splitlines()[-30:], sep="\n")
+
+
+def run_cli(*arguments, environment=None, text=True, **options):
+    return subprocess.run(
+        [sys.executable, "-m", "crail", *map(str, arguments)],
+        env=os.environ | (environment or {}),
+        capture_output=True,
+        text=text,
+        timeout=120,
+        **options,
+    )

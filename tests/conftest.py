@@ -1,0 +1,35 @@
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests.cluster import Cluster
+
+# The same examples on every run, and no time limit that a busy machine could break.
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, suppress_health_check=[HealthCheck.too_slow]
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _no_cluster_of_the_users(tmp_path_factory):
+    """Tests never reach a cluster that the environment or a running `crail local` names."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name in "URL", "TOKEN", "TRANSPORT", "LOCATION":
+            patch.delenv(f"CRAIL_{name}", raising=False)
+        patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
+        yield
+
+
+@pytest.fixture
+def make_cluster():
+    """Makes clusters that are one test's own, to break as it likes."""
+    clusters = []
+
+    def make(*arguments, **options):
+        clusters.append(Cluster(*arguments, **options))
+        return clusters[-1]
+
+    yield make
+    for cluster in clusters:
+        cluster.print_logs()
+        cluster.close()
