@@ -1,0 +1,82 @@
+"""Field types, each with the rules by which the API server refuses a bad value."""
+
+import math
+from typing import Annotated, Any
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, WithJsonSchema
+from pydantic.alias_generators import to_camel
+
+from crail.wire.quantities import parse_quantity
+from crail_operator.api.names import Manifest
+
+DNS_LABEL = "^[a-z]([-a-z0-9]*[a-z0-9])?$"
+DNS_NAME = "[a-z0-9]([-a-z0-9.]*[a-z0-9])?"
+MAX_CLUSTER_NAME = 63 - len("-namenode")  # Its Service's name is one DNS label.
+
+_QUANTITY = r"^\+?([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]{1,2})?$"
+_INT_OR_STRING: Manifest = {"x-kubernetes-int-or-string": True, "maxLength": 32}
+
+
+class Model(BaseModel):
+    model_config = ConfigDict(alias_generator=to_camel, frozen=True, use_attribute_docstrings=True)
+
+
+def rules(*pairs: tuple[str, str]) -> Manifest:
+    """Schema entries for CEL rules, each with the message that a user sees when it fails."""
+    return {"x-kubernetes-validations": [{"rule": rule, "message": text} for rule, text in pairs]}
+
+
+def immutable(remedy: str) -> Any:
+    return Field(json_schema_extra=rules(("self == oldSelf", f"cannot be changed: {remedy}")))
+
+
+def unchanged(field: str) -> str:
+    """A CEL rule that holds an optional field as it was, set or not."""
+    return (
+        f"has(self.{field}) ? has(oldSelf.{field}) && self.{field} == oldSelf.{field}"
+        f" : !has(oldSelf.{field})"
+    )
+
+
+def size_schema(least: str, most: str, *more: tuple[str, str]) -> WithJsonSchema:
+    value = "quantity(string(self))"
+    small = f"{value}.isLessThan(quantity('{least}'))"
+    checks = [
+        (
+            f"!(string(self).endsWith('m') && {small})",
+            "m means a thousandth of a byte: did you mean Mi, as in 512Mi?",
+        ),
+        (
+            f"!{small} && !{value}.isGreaterThan(quantity('{most}'))",
+            f"must be from {least} to {most}; a bare number is bytes",
+        ),
+        *more,
+    ]
+    spelling = "must be a Kubernetes quantity, such as 512Mi, 4Gi or 4G (not 4GiB or 4g)"
+    return WithJsonSchema(
+        _INT_OR_STRING
+        | rules(
+            ("isQuantity(string(self))", spelling),
+            *((f"!isQuantity(string(self)) || {rule}", text) for rule, text in checks),
+        )
+    )
+
+
+def byte_quantity(size: int) -> str:
+    """`size` exactly, in the largest binary unit that divides it."""
+    unit = ""
+    for larger in ("Ki", "Mi", "Gi", "Ti"):
+        if not size or size % 1024:
+            break
+        size, unit = size // 1024, larger
+    return f"{size}{unit}"
+
+
+Bytes = Annotated[int, BeforeValidator(lambda size: math.ceil(parse_quantity(size)))]
+Quantity = Annotated[
+    int | str, WithJsonSchema(_INT_OR_STRING | {"pattern": _QUANTITY, "minimum": 0})
+]
+ResourceList = dict[str, Quantity]
+Opaque = Annotated[
+    dict[str, Any], WithJsonSchema({"type": "object", "x-kubernetes-preserve-unknown-fields": True})
+]

@@ -1,0 +1,97 @@
+"""A NameNode, DataNode or ObjectServer resource, parsed."""
+
+from dataclasses import dataclass
+
+from crail_operator.api import names
+from crail_operator.api.names import Kind, Manifest
+from crail_operator.api.objects import Ref
+from crail_operator.api.specs import (
+    DataNodeSpec,
+    JoinerSpec,
+    MemberSpec,
+    NameNodeSpec,
+    ObjectServerSpec,
+)
+
+SPECS: dict[Kind, type[MemberSpec]] = {
+    Kind.NameNode: NameNodeSpec,
+    Kind.DataNode: DataNodeSpec,
+    Kind.ObjectServer: ObjectServerSpec,
+}
+
+
+@dataclass(frozen=True)
+class Settings:
+    """How the operator was installed."""
+
+    image: str
+    image_pull_policy: str = "IfNotPresent"
+    image_pull_secrets: tuple[str, ...] = ()
+    namespace: str = "default"
+    watch_namespaces: tuple[str, ...] = ()
+    rack_label: str = "topology.kubernetes.io/zone"
+    cluster_domain: str = "cluster.local"
+    dead_node_grace: float = 120
+
+    def watches(self, namespace: str) -> bool:
+        return not self.watch_namespaces or namespace in self.watch_namespaces
+
+
+@dataclass(frozen=True)
+class Resource:
+    ref: Ref
+    uid: str
+    spec: MemberSpec
+
+    @classmethod
+    def parse(cls, manifest: Manifest) -> "Resource":
+        ref = Ref.to(manifest)
+        spec = SPECS[ref.kind].model_validate(manifest.get("spec", {}))
+        return cls(ref, manifest["metadata"]["uid"], spec)
+
+    @property
+    def component(self) -> str:
+        return self.ref.kind.name.lower()
+
+    @property
+    def cluster(self) -> str:
+        return self.spec.name_node if isinstance(self.spec, JoinerSpec) else self.ref.name
+
+    @property
+    def replicas(self) -> int:
+        return self.spec.replicas if isinstance(self.spec, JoinerSpec) else 1
+
+    @property
+    def prefix(self) -> str:
+        return f"{self.ref.name}-{self.component}"
+
+    @property
+    def selector(self) -> dict[str, str]:
+        return {
+            names.COMPONENT: self.component,
+            names.INSTANCE: self.ref.name,
+            names.CLUSTER: self.cluster,
+        }
+
+    def member_name(self, ordinal: int) -> str:
+        """The name of a member's pod, and of its claim."""
+        return f"{self.prefix}-{ordinal}"
+
+    def beside(self, kind: Kind, name: str) -> Ref:
+        return Ref(kind, self.ref.namespace, name)
+
+    def metadata(self, name: str) -> Manifest:
+        """The metadata of an object that goes when this resource does."""
+        owner = {
+            "apiVersion": names.API_VERSION,
+            "kind": self.ref.kind.name,
+            "name": self.ref.name,
+            "uid": self.uid,
+            "controller": True,
+        }
+        return {
+            "name": name,
+            "namespace": self.ref.namespace,
+            "labels": self.selector | {names.MANAGED_BY: names.OPERATOR},
+            "ownerReferences": [owner],
+        }

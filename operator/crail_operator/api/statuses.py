@@ -1,0 +1,102 @@
+"""What the operator reports. Each docstring here is the text that `kubectl explain` shows."""
+
+from typing import Annotated, Literal
+
+from pydantic import ConfigDict, Field
+
+from crail_operator.api.fields import Model
+from crail_operator.api.names import Manifest
+
+Time = Annotated[str, Field(json_schema_extra={"format": "date-time"})]
+
+
+class Reported(Model):
+    model_config = ConfigDict(populate_by_name=True)
+
+    def manifest(self) -> Manifest:
+        return self.model_dump(by_alias=True, exclude_none=True)
+
+
+class Condition(Reported):
+    type: str
+    """`Ready`: every member runs as the spec says, and serves."""
+    status: Literal["True", "False"]
+    """Whether the condition holds."""
+    reason: str
+    """The cause in one word."""
+    message: str
+    """The cause in full."""
+    last_transition_time: Time
+    """When `status` last changed."""
+    observed_generation: int
+    """The generation of the spec that this describes."""
+
+
+class Refusal(Reported):
+    node: str
+    """The node that did not take a member."""
+    message: str
+    """What the scheduler or the kubelet said."""
+    count: int
+    """How many times in a row."""
+    retry_at: Time
+    """When the node may be tried again."""
+
+
+class MemberStatus(Reported):
+    observed_generation: int | None = None
+    """The generation of the spec that this describes."""
+    conditions: list[Condition] | None = None
+    """The `Ready` condition."""
+    replicas: int | None = None
+    """How many members have a pod."""
+    ready_replicas: int | None = None
+    """How many members serve."""
+    selector: str | None = None
+    """The label selector of the members' pods."""
+    refusals: list[Refusal] | None = None
+    """Nodes that lately refused a member."""
+
+
+class NameNodeStatus(MemberStatus):
+    url: str | None = None
+    """Where clients connect."""
+    cluster_id: str | None = None
+    """The id of the cluster's journal. The NameNode starts on no other, unless it is ephemeral."""
+
+
+class Assignment(Reported):
+    slot: int
+    """The slot's number."""
+    cluster: str
+    """The member's cluster, as `namespace/name`."""
+    pod: str
+    """The member's pod."""
+
+
+class Summary(Reported):
+    slots: str
+    """Slots in use, and in all."""
+    cpu_free: str
+    """Free CPUs."""
+    memory_free: str
+    """Free memory, rounded."""
+    rdma_free: str
+    """Free units of the resources that a `spec.rdma` names, or that have `rdma` in their name."""
+
+
+class CrailNodeStatus(Reported):
+    alive: bool
+    """Whether the Node exists and is Ready."""
+    rack: str | None = None
+    """The value of the Node's rack label."""
+    total: dict[str, str]
+    """The Node's allocatable amounts, less `spec.reserved`."""
+    used: dict[str, str]
+    """What all pods on the node request, with the members that are on their way to it."""
+    free: dict[str, str]
+    """`total` less `used`. A dead node has nothing free."""
+    assignments: list[Assignment]
+    """The members on this node."""
+    summary: Summary
+    """The columns of `kubectl get crailnodes`."""
