@@ -1,0 +1,70 @@
+"""The objects that go with the pods: Service, Secret, claims, budget and network policy."""
+
+import base64
+
+from crail_operator.api import names
+from crail_operator.api.fields import byte_quantity
+from crail_operator.api.names import Kind, Manifest
+from crail_operator.api.resource import Resource, Settings
+from crail_operator.api.specs import NetworkPolicy
+from crail_operator.manifests.servers import HTTP_PORTS, PORTS, Server
+
+
+def client_secret_name(cluster: str) -> str:
+    return f"{cluster}-client"
+
+
+def cluster_url(namenode: Resource, settings: Settings) -> str:
+    host = f"{namenode.prefix}.{namenode.ref.namespace}.svc.{settings.cluster_domain}"
+    return f"crail://{host}:{PORTS[Kind.NameNode]}"
+
+
+def secret_text(secret: Manifest | None, key: str) -> str:
+    encoded = ((secret or {}).get("data") or {}).get(key, "")
+    return base64.b64decode(encoded).decode(errors="replace").strip()
+
+
+def client_secret(namenode: Resource, settings: Settings, token: str) -> Manifest:
+    values = {"CRAIL_URL": cluster_url(namenode, settings), "CRAIL_TOKEN": token}
+    data = {key: base64.b64encode(value.encode()).decode() for key, value in values.items()}
+    return Kind.Secret.manifest(namenode.metadata(client_secret_name(namenode.cluster)), data=data)
+
+
+def service(namenode: Resource) -> Manifest:
+    port = {"name": "crail", "port": PORTS[Kind.NameNode], "targetPort": "crail"}
+    # Members and clients retry by themselves, and need not wait for the kubelet's next probe.
+    spec = {"selector": namenode.selector, "ports": [port], "publishNotReadyAddresses": True}
+    return Kind.Service.manifest(namenode.metadata(namenode.prefix), spec=spec)
+
+
+def claim(resource: Resource, server: Server, ordinal: int, notes: dict[str, str]) -> Manifest:
+    spec = {
+        "accessModes": ["ReadWriteOnce"],
+        "resources": {"requests": {"storage": byte_quantity(server.claim_size or 0)}},
+    }
+    named = {} if server.storage_class is None else {"storageClassName": server.storage_class}
+    metadata = resource.metadata(resource.member_name(ordinal)) | {"annotations": notes}
+    return Kind.PersistentVolumeClaim.manifest(metadata, spec=spec | named)
+
+
+def budget(resource: Resource, keep: int) -> Manifest:
+    """A budget that lets no eviction take the resource below `keep` pods."""
+    spec = {"selector": {"matchLabels": resource.selector}, "minAvailable": keep}
+    return Kind.PodDisruptionBudget.manifest(resource.metadata(resource.prefix), spec=spec)
+
+
+def network_policy(namenode: Resource, policy: NetworkPolicy, settings: Settings) -> Manifest:
+    members = {"matchLabels": {names.CLUSTER: namenode.cluster, names.MANAGED_BY: names.OPERATOR}}
+    operator = {
+        "namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": settings.namespace}},
+        "podSelector": {"matchLabels": {"app.kubernetes.io/name": names.OPERATOR}},
+    }
+    ingress = [
+        {
+            "from": [{"podSelector": members}, operator, *policy.clients],
+            "ports": [{"port": port} for port in PORTS.values()],
+        },
+        {"ports": [{"port": port} for port in HTTP_PORTS.values()]},
+    ]
+    spec = {"podSelector": members, "policyTypes": ["Ingress"], "ingress": ingress}
+    return Kind.NetworkPolicy.manifest(namenode.metadata(namenode.prefix), spec=spec)

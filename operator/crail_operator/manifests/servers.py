@@ -1,0 +1,110 @@
+"""What differs between the three kinds of server: arguments, memory and volumes."""
+
+import math
+from dataclasses import dataclass, field
+
+from crail.wire.arena import arena_size
+from crail.wire.quantities import format_size, parse_quantity
+from crail_operator.api.fields import byte_quantity
+from crail_operator.api.names import Kind, Manifest
+from crail_operator.api.resource import Resource
+from crail_operator.api.specs import DataNodeSpec, MemberSpec, NameNodeSpec
+
+MIB = 1 << 20
+PORTS = {Kind.NameNode: 9060, Kind.DataNode: 9061, Kind.ObjectServer: 9062}
+HTTP_PORTS = {kind: port + 10 for kind, port in PORTS.items()}
+DATA_DIR = "/var/lib/crail"
+SOCKET_DIR = "/run/crail"
+
+_PROCESS = 128 * MIB  # The least that a server needs for itself.
+_HUGE_PAGE = 2 * MIB
+
+
+@dataclass
+class Server:
+    memory: int  # The process's request and limit, unless the spec gives them.
+    least_memory: int = _PROCESS
+    args: list[str] = field(default_factory=list)
+    added: dict[str, int] = field(default_factory=dict)  # On top of the process's resources.
+    scratch: Manifest | None = None  # An emptyDir for its data, or:
+    claim_size: int | None = None
+    storage_class: str | None = None
+
+
+def server_for(resource: Resource) -> Server:
+    if isinstance(resource.spec, NameNodeSpec):
+        return _namenode(resource.spec)
+    if isinstance(resource.spec, DataNodeSpec):
+        return _datanode(resource.spec)
+    return Server(memory=512 * MIB)
+
+
+def process_memory(spec: MemberSpec, default: int) -> tuple[int, int]:
+    """The request and the limit for the server itself."""
+    request, limit = (
+        math.ceil(parse_quantity(amounts["memory"])) if "memory" in amounts else None
+        for amounts in (spec.resources.requests, spec.resources.limits)
+    )
+    limit = max(default, request or 0) if limit is None else limit
+    return limit if request is None else request, limit
+
+
+def check_memory(server: Server, limit: str | int | None) -> None:
+    """Refuse a limit under which the kernel would kill the server as its store fills."""
+    arena = server.added.get("memory", 0)
+    if limit is not None and (given := math.ceil(parse_quantity(limit))) < (
+        needed := arena + server.least_memory
+    ):
+        parts = f" ({format_size(arena)} for its capacity, the rest for itself)" if arena else ""
+        hint = "; m means a thousandth of a byte, so did you mean Mi?" * (0 <= given - arena < 1024)
+        raise ValueError(
+            f"the memory limit comes to {format_size(given)}, and the server needs"
+            f" {format_size(needed)}{parts}: raise it or leave it out{hint}"
+        )
+
+
+def _namenode(spec: NameNodeSpec) -> Server:
+    server = Server(memory=1280 * MIB + _PROCESS, least_memory=_PROCESS + 32 * MIB)
+    _, limit = process_memory(spec, server.memory)
+    budget = (limit - _PROCESS) * 4 // 5
+    server.args = [
+        f"--dir={DATA_DIR}",
+        f"--replication={spec.replication}",
+        f"--sync={spec.sync}",
+        f"--memory={budget // MIB}Mi",
+    ]
+    if spec.block_size:
+        server.args.append(f"--block-size={byte_quantity(spec.block_size)}")
+    if spec.storage.ephemeral:
+        # No sizeLimit: the kubelet would answer a full journal by evicting the pod, and all files.
+        server.scratch = {}
+    else:
+        server.claim_size, server.storage_class = spec.storage.size, spec.storage.storage_class_name
+    return server
+
+
+def _datanode(spec: DataNodeSpec) -> Server:
+    tier = int(spec.medium == "Disk") if spec.tier is None else spec.tier
+    server = Server(memory=192 * MIB)
+    server.args = [
+        f"--dir={DATA_DIR}",
+        f"--capacity={byte_quantity(spec.capacity)}",
+        f"--tier={tier}",
+        "--name=$(POD_NAME)",
+        "--location=$(NODE_NAME)",
+    ]
+    if spec.local_access:
+        server.args.append(f"--socket-dir={SOCKET_DIR}")
+    size = arena_size(spec.capacity, MIB)
+    if spec.medium == "Memory":
+        # The kernel charges the pod for the arena's page tables and page index as well.
+        server.added = {"memory": size + size // 128 // MIB * MIB}
+        server.scratch = {"medium": "Memory", "sizeLimit": byte_quantity(size + MIB)}
+    elif spec.medium == "HugePages":
+        server.added = {"hugepages-2Mi": arena_size(spec.capacity, _HUGE_PAGE)}
+        server.scratch = {"medium": "HugePages-2Mi"}
+    else:
+        # A file system keeps part of its volume for itself.
+        server.claim_size = size + (size // 16 // MIB + 32) * MIB
+        server.storage_class = spec.storage.storage_class_name
+    return server

@@ -1,0 +1,178 @@
+"""Members that must go: one at a time, and only once they hold nothing."""
+
+from enum import IntEnum
+from typing import NamedTuple
+
+from crail.wire.quantities import format_size
+from crail_operator.api import names
+from crail_operator.api.names import Kind
+from crail_operator.api.objects import annotation, dig, is_deleting, parse_time
+from crail_operator.api.specs import DataNodeSpec, NameNodeSpec
+from crail_operator.plan.actions import Notify, SetDraining, annotate
+from crail_operator.plan.draft import Draft
+from crail_operator.plan.members import Member
+
+JOIN_TIME = 15  # A running DataNode that has not joined by then is not about to.
+
+
+class Urgency(IntEnum):
+    NODE = 0
+    SURPLUS = 1
+    CHANGE = 2
+
+
+class Departure(NamedTuple):
+    member: Member
+    urgency: Urgency
+    why: str
+
+
+def plan_departures(draft: Draft) -> None:
+    waiting = []
+    for member in draft.members:
+        if member.removed or member.holder is None:
+            continue
+        if _has_other_blocks(draft, member):
+            draft.remove(member, "its blocks are of a cluster that is gone", with_claim=True)
+        elif (departure := _departure(draft, member)) is None:
+            _call_off(draft, member)
+        elif not draft.serves(member) and holds_nothing(draft, member):
+            draft.remove(member, departure.why, with_claim=_claim_is_spent(draft, member))
+        elif member.active:
+            waiting.append(departure)
+    if not waiting:
+        return
+
+    waiting.sort(
+        key=lambda d: (not _marked(d.member), d.urgency, d.member.ready, -d.member.ordinal)
+    )
+    first, *others = waiting
+    if _marked(first.member) or _may_start(draft, first):
+        _send_off(draft, first)
+    else:
+        draft.hold("Updating", f"{first.member.name} waits for its turn to go: {first.why}")
+    # An empty member never holds up its node's drain.
+    for departure in others:
+        listed = departure.member.listed
+        if departure.urgency is Urgency.NODE and listed and not listed.used:
+            _send_off(draft, departure)
+
+
+def holds_nothing(draft: Draft, member: Member) -> bool:
+    """Whether the member's pod can go, and its arena with it, without loss."""
+    spec, cluster = draft.resource.spec, draft.cluster
+    if isinstance(spec, NameNodeSpec):
+        empty = not cluster.store.files if cluster.store else not _has_run(member)
+        return empty or not spec.storage.ephemeral
+    if draft.kind is Kind.ObjectServer or not cluster.exists:
+        return True
+    if member.listed:
+        return member.listed.state == "drained"
+    if cluster.store is None:
+        return not annotation(member.holder, names.MEMBER_ID) and not _has_run(member)
+    started = member.container("state", "running", "startedAt")
+    since = parse_time(started or dig(member.pod, "metadata", "creationTimestamp"))
+    return not member.bound or draft.seen.now - max(since, cluster.up_since) > JOIN_TIME
+
+
+def node_is_lost(draft: Draft, member: Member) -> bool:
+    """Whether its node has been dead for the grace time. Kubernetes clears deleted nodes itself."""
+    node, seen = draft.seen.nodes.get(member.node), draft.seen
+    if node is None or node.dead_since is None:
+        return False
+    return seen.now - node.dead_since >= seen.settings.dead_node_grace
+
+
+def claim_capacity(draft: Draft, member: Member) -> int | None:
+    """The capacity of the arena on the member's claim, if the spec now asks for another."""
+    spec, capacity = draft.resource.spec, annotation(member.claim, names.CAPACITY)
+    if isinstance(spec, DataNodeSpec) and capacity.isdecimal() and int(capacity) != spec.capacity:
+        return int(capacity)
+    return None
+
+
+def _departure(draft: Draft, member: Member) -> Departure | None:
+    node = draft.seen.nodes.get(member.node)
+    if draft.kind is Kind.DataNode and member.active:
+        if node and node.cordoned:
+            return Departure(member, Urgency.NODE, f"{member.node} is cordoned")
+        if node_is_lost(draft, member):
+            return Departure(member, Urgency.NODE, f"{member.node} is dead")
+    if member.ordinal >= draft.resource.replicas:
+        return Departure(member, Urgency.SURPLUS, f"replicas is {draft.resource.replicas}")
+    if _claim_is_spent(draft, member):
+        return Departure(member, Urgency.CHANGE, "it needs a new claim")
+    if member.active and annotation(member.pod, names.DIGEST) != draft.template.digest:
+        return Departure(member, Urgency.CHANGE, "its pod has changed")
+    if draft.kind is Kind.NameNode and member.active and draft.cluster.journal_lost:
+        # Only a cluster's first pod can do this. The next is given the id, and refuses to start.
+        return Departure(member, Urgency.CHANGE, "it started on an empty journal")
+    return None
+
+
+def _claim_is_spent(draft: Draft, member: Member) -> bool:
+    return (
+        draft.kind is Kind.DataNode
+        and member.claim is not None
+        and (
+            member.ordinal >= draft.resource.replicas
+            or is_deleting(member.claim)
+            or claim_capacity(draft, member) is not None
+        )
+    )
+
+
+def _has_other_blocks(draft: Draft, member: Member) -> bool:
+    if draft.kind is Kind.NameNode or draft.cluster.store is None or member.connected:
+        return False
+    return annotation(member.holder, names.CLUSTER_ID) not in ("", draft.cluster.id)
+
+
+def _has_run(member: Member) -> bool:
+    return bool(member.container("containerID") or member.container("lastState"))
+
+
+def _marked(member: Member) -> bool:
+    return bool(annotation(member.holder, names.LEAVING))
+
+
+def _may_start(draft: Draft, departure: Departure) -> bool:
+    others = [member for member in draft.members if member is not departure.member]
+    if departure.urgency is Urgency.CHANGE and draft.serves(departure.member):
+        # A spec that does not work must cost one member, not all.
+        return all(map(draft.serves, others))
+    # The last one to go is awaited, unless it waits for a dead kubelet.
+    stopping = (draft.seen.nodes.get(m.node) for m in others if m.pod and not m.active)
+    return not any(node and node.dead_since is None for node in stopping)
+
+
+def _send_off(draft: Draft, departure: Departure) -> None:
+    member, _, why = departure
+    listed, must_go = member.listed, f"{member.name} must go ({why})"
+    if holds_nothing(draft, member):
+        return draft.remove(member, why)
+    if draft.kind is Kind.NameNode:
+        remedy = "undo the change, or delete the pod to lose them"
+        return draft.hold("Ephemeral", f"{must_go}, but all files would go with it: {remedy}")
+    if listed is None:
+        cause = draft.cluster.trouble or "it may be about to join"
+        return draft.hold("Draining", f"{must_go}, but cannot be drained yet: {cause}")
+    draft.drain(member, why)
+    if listed.lacking:
+        lack = f"{format_size(listed.lacking)} of its blocks have no room elsewhere"
+        return draft.hold("NoRoom", f"{must_go}, but {lack}: add DataNodes or remove files")
+    if listed.state == "dead":
+        wait = "it stays until it is back, or its blocks have copies elsewhere"
+        return draft.hold("Draining", f"{must_go}, but is not connected; {wait}")
+    return draft.hold("Draining", f"{must_go}: {format_size(listed.used)} left to move")
+
+
+def _call_off(draft: Draft, member: Member) -> None:
+    """Undo our drain of a member that is to stay after all, or is back on its claim."""
+    if member.holder and member.active and _marked(member) and draft.cluster.store:
+        if member.listed:
+            draft.actions.append(SetDraining(draft.cluster.ref, member.listed.id, False))
+        draft.actions += [
+            annotate(member.holder, {names.LEAVING: None}),
+            Notify("Undrained", f"{member.name} takes blocks again"),
+        ]

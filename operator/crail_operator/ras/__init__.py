@@ -1,0 +1,1 @@
+"""Accounting and placement, after Apache Storm's Resource Aware Scheduler."""

@@ -1,0 +1,1 @@
+"""One serial round after another: observe, plan, apply."""

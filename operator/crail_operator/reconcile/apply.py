@@ -1,0 +1,94 @@
+"""Carrying out actions."""
+
+import logging
+import time
+
+from crail_operator.api.names import GROUP, OPERATOR, Kind, Manifest
+from crail_operator.api.objects import Ref, format_time
+from crail_operator.kube.client import Kube, KubeError
+from crail_operator.kube.mirror import Mirror
+from crail_operator.plan.actions import (
+    Action,
+    Create,
+    Delete,
+    Notify,
+    Patch,
+    SetDraining,
+    SetStatus,
+)
+from crail_operator.plan.observed import Observed
+from crail_operator.reconcile.servers import admin_for
+
+_LONGEST_NOTE = 1024  # In bytes; the API server's limit.
+
+log = logging.getLogger(__name__)
+
+
+class OutOfDateError(Exception):
+    """The plan rested on an object that has since changed. The next one will not."""
+
+
+class Applier:
+    def __init__(self, kube: Kube, mirror: Mirror, identity: str) -> None:
+        self._kube = kube
+        self._mirror = mirror
+        self._identity = identity
+
+    def apply(self, action: Action, subject: Manifest, seen: Observed) -> None:
+        """Raises OSError if the action fails."""
+        if isinstance(action, Notify):
+            self._notify(subject, action)
+        elif isinstance(action, SetDraining):
+            with admin_for(action.namenode, seen) as admin:
+                (admin.drain if action.draining else admin.undrain)(action.member_id)
+            log.debug("done: %s %s", "Drain" if action.draining else "Undrain", action.member_id)
+        else:
+            ref = Ref.to(action[0])
+            try:
+                self._write(action)
+            except KubeError as error:
+                # Even a write that timed out may have happened.
+                if self._mirror.refresh(ref):
+                    raise OutOfDateError from error
+                verb = {Create: "create", Delete: "delete"}.get(type(action), "update")
+                raise KubeError(f"cannot {verb} {ref}: {error}") from None
+            log.debug("done: %s %s", type(action).__name__, ref)
+
+    def _write(self, action: Create | Patch | Delete | SetStatus) -> None:
+        # The next round must see this write, whether or not its event has come.
+        match action:
+            case Create(manifest):
+                self._mirror.remember(self._kube.create(manifest))
+            case Patch(target, changes):
+                self._mirror.remember(self._kube.patch(target, changes))
+            case SetStatus(target, status):
+                self._mirror.remember(self._kube.set_status(target, status))
+            case Delete(target, force):
+                self._kube.delete(target, force)
+                self._mirror.refresh(Ref.to(target))
+
+    def _notify(self, subject: Manifest, notice: Notify) -> None:
+        ref = Ref.to(subject)
+        level = logging.WARNING if notice.warning else logging.INFO
+        log.log(level, "%s in %s: %s", ref, ref.namespace, notice.message)
+        event = Kind.Event.manifest(
+            {"name": f"{ref.name}.{time.time_ns():x}", "namespace": ref.namespace},
+            regarding={
+                "apiVersion": ref.kind.api_version,
+                "kind": ref.kind.name,
+                "namespace": ref.namespace,
+                "name": ref.name,
+                "uid": subject["metadata"]["uid"],
+            },
+            type="Warning" if notice.warning else "Normal",
+            action="Reconcile",
+            reason=notice.reason,
+            note=notice.message.encode()[:_LONGEST_NOTE].decode(errors="ignore"),
+            eventTime=format_time(time.time(), "microseconds"),
+            reportingController=f"{GROUP}/{OPERATOR}",
+            reportingInstance=self._identity[:128],
+        )
+        try:
+            self._kube.create(event)
+        except KubeError as error:
+            log.warning("cannot record an Event for %s: %s", ref, error)

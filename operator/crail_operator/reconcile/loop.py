@@ -1,0 +1,135 @@
+"""When rounds run, and what follows a failure."""
+
+import logging
+import threading
+import time
+from typing import NamedTuple
+
+from crail_operator.api.names import Manifest
+from crail_operator.api.objects import Ref
+from crail_operator.api.resource import Settings
+from crail_operator.kube.client import Kube, KubeError
+from crail_operator.kube.lease import Lease
+from crail_operator.kube.mirror import Mirror
+from crail_operator.plan.actions import Batch, Notify, SetStatus
+from crail_operator.plan.observed import Observed
+from crail_operator.plan.round import plan
+from crail_operator.reconcile import metrics
+from crail_operator.reconcile.apply import Applier, OutOfDateError
+from crail_operator.reconcile.observe import WATCHED, Observer
+
+# The stores send no events, so they are asked this often; more often while anything is not Ready.
+_QUIET_INTERVAL = 5
+_BUSY_INTERVAL = 1
+_PAUSE = 0.2  # Between rounds, so that a burst of events makes one.
+_TURN = 2  # The seconds that one resource may take of a round before the next has its turn.
+_LONGEST_BACK_OFF = 30
+
+log = logging.getLogger(__name__)
+
+
+class _Failure(NamedTuple):
+    message: str
+    generation: int | None
+    pause: float
+    retry_at: float
+
+
+class Reconciler:
+    def __init__(self, kube: Kube, lease: Lease, settings: Settings, identity: str) -> None:
+        self.mirror = Mirror(kube, WATCHED)
+        self.last_progress = time.monotonic()
+        self._lease = lease
+        self._observer = Observer(self.mirror, settings)
+        self._applier = Applier(kube, self.mirror, identity)
+        self._gauges = metrics.ResourceGauges()
+        self._failures: dict[Ref, _Failure] = {}
+        self._term = 0
+        self._next_round = 0.0
+
+    def run(self, stop: threading.Event) -> None:
+        while not stop.wait(_PAUSE):
+            self.mirror.stirred.clear()
+            try:
+                self._step(stop)
+                self.last_progress = time.monotonic()
+            except Exception as error:
+                metrics.ERRORS.inc()
+                log.error("a round failed: %s", error, exc_info=not isinstance(error, KubeError))
+                self._next_round = 0
+                stop.wait(_BUSY_INTERVAL)
+            self.mirror.stirred.wait(min(0.5, max(0, self._next_round - time.monotonic())))
+
+    def _step(self, stop: threading.Event) -> None:
+        leading = self._lease.held
+        metrics.LEADER.set(leading)
+        if self._term != self._lease.term:
+            # The last leader's final writes may not have reached us.
+            self._term = self._lease.term
+            self.mirror.distrust()
+        changed = self.mirror.catch_up()
+        if not leading:
+            self._gauges.show([])
+        elif changed or time.monotonic() >= self._next_round:
+            with metrics.ROUNDS.time():
+                self._round(stop)
+
+    def _round(self, stop: threading.Event) -> None:
+        seen = self._observer.observe(self._failure_of)
+        batches = plan(seen)
+        self._gauges.show(batches)
+        subjects = {Ref.to(batch.subject) for batch in batches}
+        self._failures = {ref: why for ref, why in self._failures.items() if ref in subjects}
+        # CrailNodes share one turn, as a resource's pods do.
+        ledger_ends, acted = None, False
+        for batch in batches:
+            turn_ends = time.monotonic() + _TURN
+            if Ref.to(batch.subject) not in seen.resources:
+                turn_ends = ledger_ends = ledger_ends or turn_ends
+                if self._failure_of(batch.subject):
+                    continue
+            acted |= self._carry_out(batch, seen, turn_ends, stop)
+        calm = all(batch.ready for batch in batches) and not self._failures
+        interval = 0 if acted else _QUIET_INTERVAL if calm else _BUSY_INTERVAL
+        self._next_round = time.monotonic() + interval
+
+    def _carry_out(
+        self, batch: Batch, seen: Observed, turn_ends: float, stop: threading.Event
+    ) -> bool:
+        """True if another round should follow at once."""
+        ref, wrote = Ref.to(batch.subject), False
+        for action in batch.actions:
+            if stop.is_set() or not self._lease.held or self._term != self._lease.term:
+                return False
+            is_report = isinstance(action, Notify | SetStatus) and ref in seen.resources
+            if time.monotonic() > turn_ends and not is_report:
+                return True
+            try:
+                self._applier.apply(action, batch.subject, seen)
+            except OutOfDateError:
+                return True
+            except OSError as error:
+                self._fail(batch.subject, str(error))
+                return False
+            metrics.ACTIONS.labels(type(action).__name__).inc()
+            self.last_progress = time.monotonic()
+            wrote |= isinstance(action[0], dict)
+        if batch.subject["metadata"].get("uid") not in seen.failures:
+            self._failures.pop(ref, None)
+        return wrote
+
+    def _fail(self, subject: Manifest, message: str) -> None:
+        ref = Ref.to(subject)
+        metrics.ERRORS.inc()
+        log.warning("%s in %s: %s", ref, ref.namespace or "the cluster", message)
+        last = self._failures.get(ref)
+        pause = min(last.pause * 2, _LONGEST_BACK_OFF) if last else 2
+        generation = subject["metadata"].get("generation")
+        self._failures[ref] = _Failure(message, generation, pause, time.monotonic() + pause)
+
+    def _failure_of(self, subject: Manifest) -> str | None:
+        """The error after which the subject rests. A new spec ends the rest."""
+        failure = self._failures.get(Ref.to(subject))
+        if failure is None or failure.generation != subject["metadata"].get("generation"):
+            return None
+        return failure.message if time.monotonic() < failure.retry_at else None

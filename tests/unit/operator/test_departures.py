@@ -1,0 +1,114 @@
+"""When a DataNode's pod may go: the moments that are too brief to catch on a real cluster."""
+
+import pytest
+
+from crail.wire.records import MemberStatus, Status
+from crail_operator.api import names
+from crail_operator.api.names import Kind
+from crail_operator.api.objects import Ref, format_time
+from crail_operator.plan.actions import Delete, Patch, SetDraining
+from crail_operator.plan.round import plan
+from tests.lab.objects import LONG_AGO, datanode, namenode, node
+from tests.unit.operator.views import NOW, observed, template
+
+
+def running(ordinal, marked=False, recorded=True, started=LONG_AGO, ready=True):
+    pod = template(datanode()).member(ordinal, f"n{ordinal}", 0, cluster_id="c")
+    pod["spec"]["nodeName"] = f"n{ordinal}"
+    pod["metadata"]["annotations"] |= {
+        names.LEAVING: "replicas" if marked else "",
+        names.MEMBER_ID: f"id{ordinal}" if recorded else "",
+    }
+    state = {"name": "crail", "containerID": "c://1", "state": {"running": {"startedAt": started}}}
+    status = {
+        "podIPs": [{"ip": f"10.0.0.{ordinal}"}],
+        "containerStatuses": [state],
+        "conditions": [{"type": "Ready", "status": str(ready)}],
+    }
+    return pod | {"status": status}
+
+
+def listed(ordinal, state="live", used=4096, id=None):
+    name, address = f"demo-datanode-{ordinal}", f"10.0.0.{ordinal}:9061"
+    return MemberStatus(id or f"id{ordinal}", name, "", "", 0, state, 1 << 26, used, 0, address, ())
+
+
+def steps(pods, store, nodes=(), **spec):
+    """What the plan does to pods and to the store."""
+    fields = dict.fromkeys(Status._fields, 0) | {"cluster_id": "c", "datanodes": store}
+    seen = observed(
+        [namenode(), datanode(**{"replicas": len(pods)} | spec)],
+        [*(node(f"n{number}") for number in range(3)), *nodes],
+        pods,
+        stores={Ref(Kind.NameNode, "default", "demo"): Status(**fields) if store else "down"},
+    )
+    found = []
+    for action in next(b for b in plan(seen) if b.subject["kind"] == "DataNode").actions:
+        match action:
+            case Delete(target, force):
+                found.append(f"{'kill' if force else 'delete'} {target['metadata']['name'][-1]}")
+            case SetDraining(_, member_id, draining):
+                found.append(f"{'drain' if draining else 'undrain'} {member_id}")
+            case Patch(target, {"metadata": {"annotations": {names.LEAVING: why}}}):
+                found.append(f"{'mark' if why else 'unmark'} {target['metadata']['name'][-1]}")
+    return found
+
+
+@pytest.mark.parametrize(
+    ("last", "entries", "expected"),
+    [
+        (running(1), [listed(1)], ["mark 1", "drain id1"]),
+        (running(1, marked=True), [listed(1)], ["drain id1"]),
+        (running(1, marked=True), [listed(1, "draining", used=0)], []),
+        (running(1, marked=True), [listed(1, "drained", used=0)], ["delete 1"]),
+        (running(1, marked=True, ready=False), [listed(1, "dead")], ["drain id1"]),
+        # A drained forerunner of the same name and address says nothing of this one.
+        (running(1, True), [listed(1, "drained", 0, "old"), listed(1, "dead")], ["drain id1"]),
+        (
+            running(1, recorded=False),
+            [listed(1, "drained", 0, "old"), listed(1, "dead")],
+            ["mark 1", "drain id1"],
+        ),
+        (running(1, recorded=False, ready=False, started=format_time(NOW - 2)), [], []),
+        (running(1, recorded=False, ready=False), [], ["delete 1"]),
+    ],
+)
+def test_a_surplus_member_goes_only_once_it_holds_nothing(last, entries, expected):
+    assert steps([running(0), last], [listed(0), *entries], replicas=1) == expected
+
+
+def test_nothing_goes_while_the_namenode_is_silent():
+    pods = [running(0, marked=True), running(1, recorded=False), running(2)]
+    assert steps(pods, None, [node("n2", ready=False)], replicas=0) == []
+
+
+def test_one_goes_at_a_time_but_an_empty_one_never_blocks_its_node():
+    pods = [running(0), running(1), running(2, marked=True)]
+    cordoned = [node(name, unschedulable=True) for name in ("n0", "n1")]
+    store = [listed(0, used=0), listed(1), listed(2, "draining")]
+    assert steps(pods, store, cordoned, replicas=2) == ["mark 0", "drain id0"]
+
+
+def test_a_change_waits_until_the_last_replacement_serves():
+    replacement = running(1, recorded=False, ready=False, started=format_time(NOW))
+    replacement["metadata"]["annotations"][names.DIGEST] = template(datanode(tier=2)).digest
+    assert steps([running(0), replacement], [listed(0)], tier=2) == []
+    replacement["status"] = running(1)["status"]
+    assert steps([running(0), replacement], [listed(0), listed(1)], tier=2) == [
+        "mark 0",
+        "drain id0",
+    ]
+
+
+def test_our_drain_is_undone_and_an_admins_is_not():
+    pods, store = (
+        [running(0), running(1, marked=True)],
+        [listed(0, "draining"), listed(1, "drained")],
+    )
+    assert steps(pods, store) == ["undrain id1", "unmark 1"]
+
+
+def test_a_member_on_a_dead_node_is_drained_if_it_still_answers():
+    pods, dead = [running(0), running(1)], [node("n1", ready=False)]
+    assert steps(pods, [listed(0), listed(1)], dead) == ["mark 1", "drain id1"]
+    assert steps(pods, [listed(0), listed(1, "dead")], dead) == ["mark 1", "drain id1", "kill 1"]

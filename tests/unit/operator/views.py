@@ -1,0 +1,40 @@
+"""Inputs for the pure parts of the operator."""
+
+from crail_operator.api.objects import Ref
+from crail_operator.api.resource import Resource, Settings
+from crail_operator.api.specs import CrailNodeSpec
+from crail_operator.manifests.pods import PodTemplate
+from crail_operator.plan.actions import Create
+from crail_operator.plan.observed import Observed
+from crail_operator.plan.round import plan
+from crail_operator.ras.facts import NodeFacts, PodFacts
+from crail_operator.ras.nodes import RasNodes
+from tests.lab.objects import ZONE, stored
+
+SETTINGS = Settings(image="crail-operator:test")
+NOW = 1_800_000_000
+
+
+def account(nodes, pods=(), **specs):
+    specs = {name: CrailNodeSpec(**spec) for name, spec in specs.items()}
+    return RasNodes(map(NodeFacts.of, nodes), map(PodFacts.of, pods), specs, ZONE)
+
+
+def template(manifest):
+    return PodTemplate(Resource.parse(stored(manifest)), SETTINGS)
+
+
+def observed(resources, nodes, pods=(), **more):
+    return Observed(
+        SETTINGS,
+        NOW,
+        resources={Ref.to(manifest): manifest for manifest in map(stored, resources)},
+        nodes={facts.name: facts for facts in map(NodeFacts.of, nodes)},
+        pods=[PodFacts.of(stored(manifest)) for manifest in pods],
+        **more,
+    )
+
+
+def new_pods(seen):
+    created = (a.manifest for batch in plan(seen) for a in batch.actions if isinstance(a, Create))
+    return [manifest for manifest in created if manifest["kind"] == "Pod"]
