@@ -1,0 +1,48 @@
+{{- define "crail.name" -}}
+{{- if contains "crail-operator" .Release.Name }}{{ .Release.Name }}{{ else }}{{ .Release.Name }}-crail-operator{{ end -}}
+{{- end }}
+
+{{/* Cluster-wide names carry the namespace, so that releases in two namespaces do not collide. */}}
+{{- define "crail.globalName" -}}
+{{ include "crail.name" . }}-{{ .Release.Namespace }}
+{{- end }}
+
+{{- define "crail.image" -}}
+{{ .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}
+{{- end }}
+
+{{- define "crail.selector" -}}
+app.kubernetes.io/name: crail-operator
+app.kubernetes.io/instance: {{ .Release.Name | quote }}
+{{- end }}
+
+{{- define "crail.labels" -}}
+{{ include "crail.selector" . }}
+app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
+app.kubernetes.io/managed-by: {{ .Release.Service }}
+{{- end }}
+
+{{/* A role and its binding. Takes root, name, rules, and a namespace unless it is cluster-wide. */}}
+{{- define "crail.grant" -}}
+{{- $kind := ternary "Role" "ClusterRole" (hasKey . "namespace") }}
+{{- range $object := list $kind (print $kind "Binding") }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: {{ $object }}
+metadata:
+  name: {{ $.name }}
+  {{- with $.namespace }}
+  namespace: {{ quote . }}
+  {{- end }}
+  labels: {{- include "crail.labels" $.root | nindent 4 }}
+{{- if eq $object $kind }}
+rules: {{- include $.rules $.root | nindent 2 }}
+{{- else }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: {{ $kind }}, name: {{ $.name }}}
+subjects:
+  - kind: ServiceAccount
+    name: {{ include "crail.name" $.root }}
+    namespace: {{ quote $.root.Release.Namespace }}
+{{- end }}
+{{- end }}
+{{- end }}

@@ -1,0 +1,60 @@
+{{- define "crail.rules.account" -}}
+- apiGroups: [""]
+  resources: [nodes, pods, persistentvolumes, persistentvolumeclaims]
+  verbs: [get, list, watch]
+- apiGroups: [crail.dev]
+  resources: [namenodes, datanodes, objectservers]
+  verbs: [get, list, watch]
+- apiGroups: [crail.dev]
+  resources: [crailnodes]
+  verbs: [get, list, watch, create, delete]
+- apiGroups: [crail.dev]
+  resources: [crailnodes/status]
+  verbs: [patch]
+{{- end }}
+
+{{- define "crail.rules.manage" -}}
+- apiGroups: [crail.dev]
+  resources: [namenodes/status, datanodes/status, objectservers/status]
+  verbs: [patch]
+- apiGroups: [""]
+  resources: [pods, persistentvolumeclaims]
+  verbs: [create, patch, delete]
+- apiGroups: [""]
+  resources: [secrets, services]
+  verbs: [get, create, patch]
+- apiGroups: [policy]
+  resources: [poddisruptionbudgets]
+  verbs: [get, create, patch]
+- apiGroups: [networking.k8s.io]
+  resources: [networkpolicies]
+  verbs: [get, create, patch, delete]
+- apiGroups: [events.k8s.io]
+  resources: [events]
+  verbs: [create]
+{{- end }}
+
+{{- define "crail.rules.lead" -}}
+- apiGroups: [coordination.k8s.io]
+  resources: [leases]
+  verbs: [create]
+- apiGroups: [coordination.k8s.io]
+  resources: [leases]
+  resourceNames: [crail-operator]
+  verbs: [get, update]
+{{- end }}
+
+{{- $name := include "crail.globalName" . -}}
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: {{ include "crail.name" . }}
+  namespace: {{ quote .Release.Namespace }}
+  labels: {{- include "crail.labels" . | nindent 4 }}
+{{- include "crail.grant" (dict "root" . "name" (print $name "-account") "rules" "crail.rules.account") }}
+{{- include "crail.grant" (dict "root" . "name" (print $name "-lead") "rules" "crail.rules.lead" "namespace" .Release.Namespace) }}
+{{- range .Values.watchNamespaces }}
+{{- include "crail.grant" (dict "root" $ "name" (print $name "-manage") "rules" "crail.rules.manage" "namespace" .) }}
+{{- else }}
+{{- include "crail.grant" (dict "root" . "name" (print $name "-manage") "rules" "crail.rules.manage") }}
+{{- end }}

@@ -1,0 +1,35 @@
+# The image of the operator, and of every member whose spec names no other.
+image:
+  repository: crail-operator
+  # By default the chart's appVersion.
+  tag: ""
+  pullPolicy: IfNotPresent
+# Members use these too, so each Secret must be in their namespaces as well: [{name: registry}]
+imagePullSecrets: []
+
+# The namespaces in which it runs clusters and may write. Empty means all.
+watchNamespaces: []
+# The Node label that names a rack.
+rackLabel: topology.kubernetes.io/zone
+# How long a node must be dead before its DataNodes and ObjectServers are replaced elsewhere.
+deadNodeGraceSeconds: 120
+clusterDomain: cluster.local
+logLevel: info
+
+# One replica acts, under a Lease; others stand by.
+replicas: 1
+resources:
+  requests: {cpu: 100m, memory: 192Mi}
+  limits: {memory: 1Gi}
+nodeSelector: {}
+tolerations: []
+priorityClassName: ""
+
+# The first two need the CRDs of the Prometheus operator.
+monitoring:
+  podMonitor: false
+  alertRules: false
+  # A ConfigMap that Grafana's sidecar picks up.
+  dashboard: false
+  # Added to all three, for your Prometheus to select them by.
+  labels: {}

@@ -1,0 +1,18 @@
+# A small cluster. Its journal takes a claim of the default storage class.
+apiVersion: crail.dev/v1alpha1
+kind: NameNode
+metadata:
+  name: demo
+spec:
+  replication: 2
+  storage:
+    size: 2Gi
+---
+apiVersion: crail.dev/v1alpha1
+kind: DataNode
+metadata:
+  name: demo
+spec:
+  nameNode: demo
+  replicas: 3
+  capacity: 256Mi

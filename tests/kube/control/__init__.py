@@ -1,0 +1,1 @@
+"""Against a real control plane, with Nodes that the tests make and no kubelet."""

@@ -1,0 +1,79 @@
+"""What the API server refuses at `kubectl apply`, and what the chart may do."""
+
+import pytest
+
+from tests.lab.kube import CHART, ROOT, SYSTEM, CommandError
+from tests.lab.objects import datanode, namenode, objectserver
+
+DRY_RUN = ("apply", "--dry-run=server")
+
+
+@pytest.mark.parametrize(
+    ("manifest", "message"),
+    [
+        (datanode(replica=3), "unknown field"),
+        (datanode(medium="memory"), 'supported values: "Memory", "HugePages", "Disk"'),
+        (datanode(capacity="512m"), "did you mean Mi"),
+        (datanode(capacity="4GiB"), "such as 512Mi, 4Gi"),
+        (datanode(capacity="4g"), "such as 512Mi, 4Gi"),
+        (datanode(capacity=4), "a bare number is bytes"),
+        (datanode(capacity="-1Gi"), "must be from 1Mi"),
+        (datanode(replicas=-1), "greater than or equal to 0"),
+        (datanode(tier=16), "less than or equal to 15"),
+        (datanode(storage={"storageClassName": "fast"}), "only to medium: Disk"),
+        (datanode(rdma={"resourceName": "rdma_vf"}), "spec.rdma.resourceName"),
+        (datanode(resources={"limits": {"memory": "lots"}}), "spec.resources.limits.memory"),
+        (datanode("d" * 64), "at most 63 characters"),
+        (objectserver(nameNode="Demo"), "spec.nameNode"),
+        (namenode("n" * 60), "at most 54 characters"),
+        (namenode("1st"), "must start with a letter"),
+        (namenode(replication=9), "less than or equal to 8"),
+        (namenode(blockSize="100k"), "multiple of 4Ki"),
+        (namenode(blockSize="1Gi"), "from 64Ki to 64Mi"),
+        (namenode(storage={"ephemeral": True, "storageClassName": "a"}), "has no claim"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else value["kind"],
+)
+def test_a_bad_spec_is_refused_with_its_cause(cluster, manifest, message):
+    with pytest.raises(CommandError) as refusal:
+        cluster.apply(manifest, verb=DRY_RUN)
+    assert message in str(refusal.value)
+
+
+def test_good_specs_are_taken(cluster):
+    sizes = ["1.5Gi", "4G", 1 << 33, "1e9", "3060164198400m"]
+    cluster.apply(
+        *(datanode(capacity=size) for size in sizes),
+        *(namenode(blockSize=size) for size in ("64Ki", "0.5Mi", 1 << 20)),
+        {"apiVersion": "crail.dev/v1alpha1", "kind": "NameNode", "metadata": {"name": "bare"}},
+        verb=DRY_RUN,
+    )
+    assert cluster.kubectl(*DRY_RUN, "-f", ROOT / "examples/cluster.yaml").count("dry run") == 2
+    assert "each member holds" in cluster.kubectl("explain", "datanode.spec.capacity")
+
+
+def test_what_would_lose_data_cannot_be_changed(kube):
+    kube.apply(namenode(storage={}), datanode())
+    for what, spec in [
+        ("datanode/demo", {"nameNode": "other"}),
+        ("datanode/demo", {"medium": "Disk"}),
+        ("namenode/demo", {"storage": {"ephemeral": True}}),
+        ("namenode/demo", {"storage": {"storageClassName": "other"}}),
+    ]:
+        with pytest.raises(CommandError, match="cannot be changed"):
+            kube.patch(what, {"spec": spec})
+
+
+def test_the_chart_refuses_a_misspelt_value(cluster):
+    with pytest.raises(CommandError, match="watchNamespace"):
+        cluster.helm("template", CHART, "--set=watchNamespace=a")
+
+
+@pytest.mark.parametrize(
+    "request_", ["list secrets", "update datanodes", "patch namenodes", "patch nodes"]
+)
+def test_the_operator_has_no_right_that_it_does_not_need(cluster, request_):
+    account = f"--as=system:serviceaccount:{SYSTEM}:crail-operator"
+    assert cluster.kubectl("auth", "can-i", "create", "pods", account) == "yes\n"
+    with pytest.raises(CommandError, match=r"^no"):
+        cluster.kubectl("auth", "can-i", *request_.split(), account)

@@ -1,0 +1,64 @@
+"""A pod that uses a cluster as a job would."""
+
+import json
+import os
+import textwrap
+
+from tests.lab.objects import pod
+
+IMAGE = os.environ.get("CRAIL_TEST_IMAGE", "crail-operator:test")
+
+_FILES = """
+import crail, json, random
+fs = crail.connect()
+sizes = [0, 100, 20_000, 300_000, *[3_000_000] * 8]
+files = {f"/data/{n}": random.Random(n).randbytes(size) for n, size in enumerate(sizes)}
+"""
+
+
+class Client:
+    def __init__(self, kube, host, local_access=False):
+        self._kube = kube
+        self._name = f"client-{host}"
+        container = {
+            "name": "main",
+            "image": IMAGE,
+            "command": ["sleep", "infinity"],
+            "envFrom": [{"secretRef": {"name": "demo-client"}}],
+            "env": [{"name": "CRAIL_LOCATION", "value": host}],
+        }
+        spec = {"containers": [container], "terminationGracePeriodSeconds": 0}
+        if local_access:
+            container["volumeMounts"] = [{"name": "crail", "mountPath": "/run/crail"}]
+            spec["volumes"] = [{"name": "crail", "hostPath": {"path": "/run/crail"}}]
+        kube.apply(pod(self._name, host, **spec))
+        kube.kubectl("wait", "--for=condition=Ready", f"pod/{self._name}", "--timeout=90s")
+
+    def run(self, code):
+        """Runs Python with `fs` and `files` at hand."""
+        program = _FILES + textwrap.dedent(code)
+        return self._kube.kubectl("exec", self._name, "--", "python3", "-c", program)
+
+    def store(self):
+        self.run("fs.put_many(files)")
+
+    def verify(self):
+        """Checks every byte. The block bytes that each transport moved."""
+        check = """
+            for path, data in files.items():
+                assert fs.get(path) == data, path
+            print(json.dumps(fs.counters()))
+        """
+        return json.loads(self.run(check))
+
+    def status(self):
+        return json.loads(self._kube.kubectl("exec", self._name, "--", "crail", "status", "--json"))
+
+
+def on(host):
+    return {"nodeSelector": {"kubernetes.io/hostname": host}}
+
+
+def all_ready(kube, *resources):
+    for resource in resources or ("namenode/demo", "datanode/demo"):
+        kube.await_reason(resource, "Ready", timeout=150)

@@ -1,0 +1,63 @@
+import os
+
+import pytest
+
+from tests.kube.nodes.client import IMAGE
+from tests.lab.kube import ROOT, SYSTEM, Kubernetes, running_lab, why_no_lab
+from tests.lab.rigs import unavailable
+
+
+def pytest_collection_modifyitems(items):
+    # The first test also waits for the tools to be installed and the image to be built.
+    for item in items:
+        if ROOT / "tests/kube" in item.path.parents:
+            item.add_marker(pytest.mark.timeout(900))
+
+
+@pytest.fixture(scope="package")
+def bare_cluster():
+    """The cluster that the user names, or else the lab. Never the current kubeconfig."""
+    if kubeconfig := os.environ.get("CRAIL_TEST_KUBECONFIG"):
+        if "CRAIL_TEST_IMAGE" not in os.environ:
+            pytest.fail("set CRAIL_TEST_IMAGE to a repository:tag that the cluster can run")
+        yield Kubernetes(os.environ | {"KUBECONFIG": kubeconfig})
+        return
+    if reason := why_no_lab(nodes=3):
+        unavailable(reason)
+    with running_lab(nodes=3) as lab:
+        lab.control("base-image")
+        lab.control("build", ROOT, IMAGE)
+        yield lab
+
+
+@pytest.fixture(scope="package")
+def hosts(bare_cluster):
+    """Three nodes. The operator and the clients stay on the first."""
+    nodes = bare_cluster.items("nodes")
+    names = sorted(name for name, node in nodes.items() if not node["spec"].get("taints"))
+    assert len(names) == 3, f"these tests need three untainted nodes, found {names}"
+    return names
+
+
+@pytest.fixture(scope="package")
+def cluster(bare_cluster, hosts):
+    repository, _, tag = IMAGE.rpartition(":")
+    bare_cluster.kubectl("apply", "-f", ROOT / "crds")
+    bare_cluster.install(
+        f"image.repository={repository}",
+        f"image.tag={tag}",
+        "deadNodeGraceSeconds=2",
+        rf"nodeSelector.kubernetes\.io/hostname={hosts[0]}",
+    )
+    bare_cluster.within(SYSTEM).kubectl(
+        "rollout", "status", "deploy/crail-operator", "--timeout=3m"
+    )
+    yield bare_cluster
+    bare_cluster.helm("uninstall", "crail-operator")
+
+
+@pytest.fixture(scope="package")
+def lab(cluster):
+    if not cluster.lab:
+        pytest.skip("this test cuts power or reaches into nodes, which only the lab allows")
+    return cluster

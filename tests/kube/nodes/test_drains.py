@@ -1,0 +1,145 @@
+"""One copy of each block survives every planned change, with the operator killed at each step."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from crail_operator.api.objects import condition
+from tests.kube.nodes.client import IMAGE, Client, all_ready, on
+from tests.lab.kube import SYSTEM, CommandError, Operator
+from tests.lab.objects import datanode, namenode
+from tests.waiting import until
+
+
+@pytest.fixture(scope="module")
+def kube(lab, hosts):
+    lab.kubectl("create", "namespace", "crail-test-drains")
+    kube = lab.within("crail-test-drains")
+    kube.apply(namenode(storage={}, placement=on(hosts[1])), datanode(replicas=3))
+    yield kube
+    kube.kubectl("delete", "namespace", kube.namespace, "--wait=false")
+
+
+@pytest.fixture(scope="module")
+def client(kube, hosts):
+    all_ready(kube)
+    client = Client(kube, hosts[0])
+    client.store()
+    assert all(member["used"] for member in client.status()["datanodes"])
+    return client
+
+
+@pytest.fixture(scope="module")
+def mortal_operator(lab, client):
+    """A process in place of the pod, since a kubelet would wait longer after each kill."""
+    system = lab.within(SYSTEM)
+    system.kubectl("scale", "deploy/crail-operator", "--replicas=0")
+    with Operator(lab, "mortal") as operator:
+        yield operator
+    system.kubectl("scale", "deploy/crail-operator", "--replicas=1")
+
+
+@pytest.fixture
+def operator(mortal_operator, kube, client):
+    """Every test ends with all bytes verified."""
+    start = len(mortal_operator.log.read_text())
+    yield mortal_operator
+    print(mortal_operator.log.read_text()[start:], kube.kubectl("get", "crail,pods", "-o=wide"))
+    client.verify()
+
+
+def settle(kube, operator, reason="Ready", what="datanode/demo"):
+    def settled():
+        found = kube.get(what)
+        ready = condition(found, "Ready")
+        return (ready["reason"], ready["observedGeneration"]) == (
+            reason,
+            found["metadata"]["generation"],
+        )
+
+    return operator.kill_at_every_step(settled, timeout=90)
+
+
+def uids(kube):
+    return {pod["metadata"]["uid"] for pod in kube.pods().values()}
+
+
+def test_scaling_down(kube, operator):
+    kube.kubectl("scale", "datanode/demo", "--replicas=2")
+    assert settle(kube, operator) >= 2
+    assert sorted(kube.pods()) == ["demo-datanode-0", "demo-datanode-1"]
+
+
+def test_a_new_capacity(kube, operator, client):
+    before = uids(kube)
+    kube.patch("datanode/demo", {"spec": {"capacity": "48Mi"}})
+    assert settle(kube, operator) >= 4
+    assert not before & uids(kube)
+    live = [member for member in client.status()["datanodes"] if member["state"] == "live"]
+    assert [member["capacity"] for member in live] == [48 << 20] * len(before)
+
+
+def test_a_new_image_is_set_in_place_even_after_a_bad_one(kube, operator):
+    before = uids(kube)
+    kube.patch("datanode/demo", {"spec": {"image": "localhost/missing:1"}})
+    kube.await_reason("datanode/demo", "Failing", "localhost/missing:1")
+    images = [pod["spec"]["containers"][0]["image"] for pod in kube.pods().values()]
+    assert images.count("localhost/missing:1") == 1
+
+    kube.control("tag", f"docker.io/library/{IMAGE}", "localhost/crail-operator:next")
+    kube.patch("datanode/demo", {"spec": {"image": "localhost/crail-operator:next"}})
+    assert settle(kube, operator) >= 2
+    assert uids(kube) == before
+    for pod in kube.pods().values():
+        assert pod["spec"]["containers"][0]["image"] == "localhost/crail-operator:next"
+        assert pod["status"]["containerStatuses"][0]["restartCount"] == 1
+
+
+def test_the_namenode_pod_being_deleted(kube, operator, client):
+    cluster_id = kube.get("namenode/demo")["status"]["clusterId"]
+    kube.kubectl("delete", "pod/demo-namenode-0")
+    client.verify()
+    arguments = kube.get("pod/demo-namenode-0")["spec"]["containers"][0]["args"]
+    assert f"--cluster-id={cluster_id}" in arguments
+    all_ready(kube)
+
+
+def test_kubectl_drain_of_a_node_with_data_and_the_namenode(kube, operator, hosts):
+    def beside_namenode():
+        return [name for name, pod in kube.pods().items() if pod["spec"]["nodeName"] == hosts[1]]
+
+    kube.kubectl("scale", "datanode/demo", "--replicas=3")
+    all_ready(kube)
+    (member,) = beside_namenode()
+    eviction = (
+        f'{{"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {{"name": "{member}"}}}}'
+    )
+    path = f"/api/v1/namespaces/{kube.namespace}/pods/{member}/eviction"
+    with pytest.raises(CommandError, match="disruption budget"):
+        kube.kubectl("create", "--raw", path, "-f", "-", stdin=eviction)
+    Client(kube, hosts[0]).store()  # So that the newest member has blocks too.
+
+    with ThreadPoolExecutor(1) as admin:
+        drain = admin.submit(
+            kube.kubectl, "drain", hosts[1], "--delete-emptydir-data", "--timeout=2m"
+        )
+        try:
+            assert operator.kill_at_every_step(drain.done, timeout=130) >= 2
+            drain.result()
+            assert not beside_namenode()
+        finally:
+            kube.kubectl("uncordon", hosts[1])
+    kube.kubectl("wait", "--for=create", "pod/demo-namenode-0")
+    all_ready(kube)
+
+
+def test_scaling_to_zero_is_held_back_while_data_remains(kube, operator, client):
+    kube.kubectl("scale", "datanode/demo", "--replicas=0")
+    message = kube.await_reason("datanode/demo", "NoRoom")
+    assert "demo-datanode-0 must go (replicas is 0), but 23.2Mi of its blocks" in message
+    assert list(kube.pods()) == ["demo-datanode-0"]
+    client.verify()
+
+    kube.kubectl("scale", "datanode/demo", "--replicas=1")
+    settle(kube, operator)
+    until(lambda: "live" in [member["state"] for member in client.status()["datanodes"]], what="it")

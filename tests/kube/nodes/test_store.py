@@ -1,0 +1,137 @@
+"""Media, local access, tokens and failures, with the operator in its pod."""
+
+import re
+
+import pytest
+
+from crail_operator.api.objects import dig
+from tests.kube.nodes.client import Client, all_ready, on
+from tests.lab.kube import CommandError
+from tests.lab.objects import datanode, namenode, objectserver
+from tests.waiting import until
+
+
+def secret(token):
+    return {
+        "apiVersion": "v1",
+        "kind": "Secret",
+        "metadata": {"name": "mine"},
+        "stringData": {"token": token},
+    }
+
+
+def test_local_access_a_full_arena_and_a_new_token(kube, hosts):
+    kube.apply(
+        secret("a token of my own\n"),
+        namenode(storage={}, tokenSecretRef={"name": "mine", "key": "token"}),
+        datanode(capacity="256Mi", localAccess=True, placement=on(hosts[1])),
+        objectserver(),
+    )
+    all_ready(kube, "datanode/demo", "objectserver/demo")
+
+    # The DataNode, and not the first client to touch them, pays for the arena's pages.
+    script = "cd /sys/fs/cgroup; cat memory.stat || cat memory/memory.stat"
+    charged = kube.kubectl("exec", "demo-datanode-0", "--", "sh", "-c", script)
+    assert int(re.search(r"^shmem (\d+)", charged, re.MULTILINE)[1]) >= 256 << 20
+
+    near, far = Client(kube, hosts[1], local_access=True), Client(kube, hosts[0])
+    far.store()
+    assert [name for name, moved in near.verify().items() if moved] == ["shm"]
+    assert [name for name, moved in far.verify().items() if moved] == ["tcp"]
+
+    with pytest.raises(CommandError, match=r"Errno 28"):
+        far.run("for n in range(300): fs.put(f'/filler/{n}', bytes(1 << 20))")
+    before = kube.get("pod/demo-datanode-0")
+    assert before["status"]["containerStatuses"][0]["restartCount"] == 0
+
+    kube.apply(secret("another token"))
+    until(
+        lambda: kube.get("pod/demo-datanode-0")["status"]["containerStatuses"][0]["restartCount"],
+        timeout=120,
+        what="the DataNode to restart with the new token",
+    )
+    Client(kube, hosts[2]).verify()
+    with pytest.raises(CommandError, match="PermissionError"):
+        far.verify()
+
+
+def test_disk_members_keep_their_bytes_and_an_ephemeral_cluster_starts_anew(kube, hosts):
+    kube.apply(namenode(), datanode(medium="Disk", replicas=2))
+    all_ready(kube)
+    client = Client(kube, hosts[0])
+    client.store()
+
+    home = kube.get("pod/demo-datanode-1")["spec"]["nodeName"]
+    kube.kubectl("delete", "pod/demo-datanode-1")
+    client.verify()
+    assert kube.get("pod/demo-datanode-1")["spec"]["nodeName"] == home
+
+    kube.kubectl("scale", "datanode/demo", "--replicas=1")
+    all_ready(kube)
+    client.verify()
+    assert list(kube.items("pvc")) == ["demo-datanode-0"]
+
+    kube.patch("namenode/demo", {"spec": {"replication": 1, "sync": "always"}})
+    kube.await_reason("namenode/demo", "Ephemeral", "all files would go with it")
+    old_claim = kube.get("pvc/demo-datanode-0")["metadata"]["uid"]
+    kube.kubectl("delete", "pod/demo-namenode-0")
+    until(
+        lambda: dig(kube.get("pvc/demo-datanode-0"), "metadata", "uid") not in (None, old_claim),
+        what="a claim for the new cluster",
+    )
+    all_ready(kube)
+    assert client.run("print(fs.listdir('/'))") == "[]\n"
+    client.store()
+
+
+def test_a_lost_journal_is_never_replaced_by_an_empty_one(kube):
+    kube.apply(namenode(storage={}))
+    all_ready(kube, "namenode/demo")
+    cluster_id = kube.get("namenode/demo")["status"]["clusterId"]
+    kube.kubectl("delete", "pvc/demo-namenode-0", "pod/demo-namenode-0", "--wait=false")
+    kube.await_reason("namenode/demo", "Failing", cluster_id)
+    assert kube.get("namenode/demo")["status"]["clusterId"] == cluster_id
+
+
+def test_an_empty_cluster_never_blocks_a_drain(kube, hosts):
+    kube.apply(namenode(placement=on(hosts[2])), datanode(replicas=2, placement=on(hosts[2])))
+    all_ready(kube)
+    try:
+        ours = "--pod-selector=crail.dev/cluster"
+        kube.kubectl("drain", hosts[2], ours, "--delete-emptydir-data", "--timeout=90s")
+        assert not kube.pods()
+    finally:
+        kube.kubectl("uncordon", hosts[2])
+
+
+def test_two_copies_survive_a_power_cut(lab, kube, hosts):
+    kube.apply(namenode(replication=2, placement=on(hosts[0])), datanode(replicas=3))
+    all_ready(kube)
+    client = Client(kube, hosts[0])
+    client.store()
+    (victim,) = (name for name, pod in kube.pods().items() if pod["spec"]["nodeName"] == hosts[2])
+
+    lab.control("stop-node", hosts[2])
+    try:
+        until(
+            lambda: dig(kube.get(f"pod/{victim}"), "spec", "nodeName") in hosts[:2],
+            timeout=120,
+            what=f"{victim} on another node",
+        )
+        all_ready(kube)
+        client.verify()
+        until(lambda: not client.status()["under_replicated"], what="repair")
+        assert kube.get(f"crailnode/{hosts[2]}") is None
+    finally:
+        lab.control("start-node", hosts[2])
+
+    ledger = until(lambda: dig(kube.get(f"crailnode/{hosts[2]}"), "status"), what="its return")
+    assert (ledger["alive"], ledger["assignments"]) == (True, [])
+    pods = lab.lab / hosts[2] / "var/lib/kubelet/pods"
+    until(lambda: not any(pods.iterdir()), what="the kubelet to clear the old pod away")
+    status = client.status()
+    live = sorted(member["name"] for member in status["datanodes"] if member["state"] == "live")
+    assert live == sorted(kube.pods())
+    assert not any(member["used"] for member in status["datanodes"] if member["state"] != "live")
+    assert (status["missing"], status["under_replicated"]) == (0, 0)
+    client.verify()
