@@ -6,7 +6,7 @@ import pytest
 
 from crail_operator.api.objects import dig
 from tests.kube.nodes.client import Client, all_ready, on
-from tests.lab.kube import CommandError
+from tests.lab.kube import CHART, SYSTEM, CommandError
 from tests.lab.objects import datanode, namenode, objectserver
 from tests.waiting import until
 
@@ -135,3 +135,24 @@ def test_two_copies_survive_a_power_cut(lab, kube, hosts):
     assert not any(member["used"] for member in status["datanodes"] if member["state"] != "live")
     assert (status["missing"], status["under_replicated"]) == (0, 0)
     client.verify()
+
+
+def test_every_metric_that_the_chart_names_exists(kube, hosts):
+    kube.apply(namenode(), datanode())
+    all_ready(kube)
+    client = Client(kube, hosts[0])
+    client.store()
+    exposed = set()
+    for where in (kube, kube.within(SYSTEM)):
+        for pod in where.items("pods", "-l=app.kubernetes.io/managed-by").values():
+            ports = pod["spec"]["containers"][0]["ports"]
+            (port,) = (entry["containerPort"] for entry in ports if entry["name"] == "http")
+            path = f"/api/v1/namespaces/{where.namespace}/pods/{pod['metadata']['name']}:{port}"
+            text = kube.kubectl("get", "--raw", f"{path}/proxy/metrics")
+            exposed |= set(re.findall(r"^crail_\w+", text, re.MULTILINE))
+
+    parts = (f"--set=monitoring.{part}=true" for part in ("podMonitor", "alertRules", "dashboard"))
+    rendered = kube.helm("template", CHART, "--kube-version=1.34.0", *parts)
+    named = set(re.findall(r"\bcrail_\w+", rendered)) - {"crail_dev_cluster"}
+    assert len(named) > 10
+    assert named - exposed == set()

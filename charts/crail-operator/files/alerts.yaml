@@ -1,0 +1,54 @@
+groups:
+  - name: crail
+    rules:
+      - alert: CrailBlocksMissing
+        expr: crail_blocks_missing > 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $value }} blocks of {{ $labels.namespace }}/{{ $labels.crail_dev_cluster }} have no live copy"
+          description: Bring their DataNodes back. `crail fsck` names the files.
+      - alert: CrailBlocksShortOfCopies
+        expr: crail_blocks_under_replicated > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "Repair is not finishing in {{ $labels.namespace }}/{{ $labels.crail_dev_cluster }}"
+          description: It needs room on enough DataNodes. `crail status` shows them.
+      - alert: CrailNearlyFull
+        expr: |
+          sum by (namespace, crail_dev_cluster) (crail_used_bytes)
+            / sum by (namespace, crail_dev_cluster) (crail_capacity_bytes) > 0.9
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.namespace }}/{{ $labels.crail_dev_cluster }} is {{ $value | humanizePercentage }} full"
+          description: Add DataNodes or remove files. A full cluster cannot drain a member.
+      - alert: CrailNameNodeNearlyFull
+        expr: crail_namenode_memory_bytes / crail_namenode_memory_limit_bytes > 0.9
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.namespace }}/{{ $labels.pod }} has used {{ $value | humanizePercentage }} of its memory budget"
+          description: Raise the NameNode's resources.limits.memory, or remove files.
+      - alert: CrailMembersUnplaced
+        expr: crail_operator_unplaced_members > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value }} members of {{ $labels.resource_namespace }}/{{ $labels.resource }} fit on no node"
+          description: "`kubectl get crail -o wide` counts the reasons."
+      - alert: CrailResourceNotReady
+        expr: crail_operator_resource_ready == 0
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.kind }} {{ $labels.resource_namespace }}/{{ $labels.resource }} is not Ready"
+          description: "`kubectl get crail -o wide` says why."
+      - alert: CrailOperatorStopped
+        expr: absent(rate(crail_operator_round_seconds_count[5m]) > 0)
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: No replica of the Crail operator runs rounds
+          description: Clusters go on serving, but lost pods are not replaced and node drains wait.
