@@ -12,16 +12,18 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from crail.client.client import BlockLocation, Client, connect
+    from crail.client.splits import Split
     from crail.local.cluster import LocalCluster
     from crail.wire.records import Stat
 
-__all__ = ["BlockLocation", "Client", "LocalCluster", "Stat", "connect"]
+__all__ = ["BlockLocation", "Client", "LocalCluster", "Split", "Stat", "connect"]
 
 # Loaded on first use, so that a process imports only the layers that it needs.
 _HOMES = {
     "BlockLocation": "crail.client.client",
     "Client": "crail.client.client",
     "LocalCluster": "crail.local.cluster",
+    "Split": "crail.client.splits",
     "Stat": "crail.wire.records",
     "connect": "crail.client.client",
 }

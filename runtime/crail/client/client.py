@@ -4,23 +4,25 @@ import contextlib
 import errno
 import io
 import numbers
+import os
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Literal, NamedTuple, Self, overload
 
-from crail.client import batches
+from crail.client import batches, splits
 from crail.client.bag import Bag
 from crail.client.buffers import Buffer, readable_bytes
 from crail.client.link import Link
 from crail.client.reader import Reader
 from crail.client.settings import resolve
 from crail.client.source import Source
+from crail.client.splits import Split
 from crail.client.writer import Writer, store
 from crail.endpoints.group import TRANSPORTS
 from crail.wire import limits
 from crail.wire import namenode as calls
 from crail.wire.errors import path_error
 from crail.wire.paths import PathLike, join, names_of, normalize
-from crail.wire.records import Condition, Policy, Stat
+from crail.wire.records import Condition, Policy, SplitMode, Stat
 
 _CONDITIONS = {"wb": None, "xb": Condition(replaces=0), "ab": Condition(append=True)}
 _BAG_BUFFER = 256 << 10
@@ -197,6 +199,41 @@ class Client:
             places = [peer.location for _, peer in routes if peer.online]
             found.append(BlockLocation(block.start, block.size, places))
         return found
+
+    def create_splits(
+        self,
+        name: str,
+        paths: PathLike | Iterable[PathLike],
+        size: int | str | None = None,
+        mode: SplitMode = "local",
+        delimiter: bytes | None = None,
+        lease: float = 30,
+    ) -> None:
+        """Cuts files, and those below directories, into splits of `size`, or one for each file.
+
+        With a `delimiter`, every record is in exactly one split. In the mode "broadcast" every
+        worker gets every split; in "queue" each split goes to one worker; "local" is a queue that
+        prefers the worker's location. Creating again with the same arguments does nothing.
+        """
+        given = _normalize_all([paths] if isinstance(paths, str | os.PathLike) else paths)
+        plan = splits.plan(given, size, mode, delimiter, lease)
+        files: list[str] = []
+        for path, stat in zip(given, self.stat_many(given), strict=True):
+            below = self._walk(path) if stat and stat.is_dir else [(path, None)]
+            files += (file for file, found in below if not (found and found.is_dir))
+        name = splits.checked_name("the name of splits", name)
+        self._link.ask(name, calls.create_splits, name, plan, tuple(files))
+
+    def splits(self, name: str, worker: str | None = None, wait: bool = True) -> Iterator[Split]:
+        """This worker's splits. One that is not done when its worker dies or raises goes out again.
+
+        The loop ends when all splits that this worker does not hold are done or, without `wait`,
+        when none is free. `worker` defaults to one for each process.
+        """
+        return splits.Shift(self._link, name, worker).splits(wait)
+
+    def remove_splits(self, name: str) -> None:
+        self._link.ask(name, calls.remove_splits, splits.checked_name("the name of splits", name))
 
     def counters(self) -> dict[str, int]:
         """The block bytes that this client has moved in this process, by transport."""

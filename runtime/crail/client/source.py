@@ -6,12 +6,13 @@ import errno
 from collections.abc import Iterator
 
 from crail.client.link import Link
+from crail.client.trouble import trouble_with
 from crail.endpoints.base import Unavailable
 from crail.endpoints.fetch import Located, Miss, fetch, locate
 from crail.net.patience import Patience
 from crail.wire import namenode as calls
 from crail.wire.blocks import unpack_block
-from crail.wire.errors import ProtocolError, describe, path_error
+from crail.wire.errors import ProtocolError, path_error
 from crail.wire.records import BlockPage, Opened
 
 _KNOWN_BLOCKS = 16384
@@ -41,12 +42,7 @@ class Source:
         return self.look_up(offset)
 
     def look_up(self, offset: int) -> Located:
-        try:
-            page = self.link.ask(self.path, calls.blocks, self.inode, offset)
-        except OSError as error:
-            error.filename = self.path
-            raise
-        learnt = self._learn(page)
+        learnt = self._learn(self.link.ask(self.path, calls.blocks, self.path, self.inode, offset))
         if not learnt or not 0 <= offset - learnt[0].block.start < learnt[0].block.size:
             raise ProtocolError(f"the NameNode knows no block of {self.path} at byte {offset}")
         return learnt[0]
@@ -116,8 +112,4 @@ class Source:
 
 
 def _explain(misses: list[Miss]) -> str:
-    return "; ".join(
-        f"DataNode {miss.peer.id} at {miss.peer.contact.address}: "
-        + (describe(miss.error) if miss.error else "its copy is damaged")
-        for miss in misses
-    )
+    return "; ".join(trouble_with(miss.peer, miss.error) for miss in misses)

@@ -6,12 +6,13 @@ from collections import deque
 from typing import NamedTuple
 
 from crail.client.link import Link
+from crail.client.trouble import trouble_with
 from crail.endpoints.base import Endpoint, Lane, LeaseLapsed, Unavailable
 from crail.net.patience import Patience
 from crail.wire import limits
 from crail.wire import namenode as calls
 from crail.wire.blocks import Block, checksum, unpack_block
-from crail.wire.errors import describe, path_error
+from crail.wire.errors import path_error
 from crail.wire.records import Condition, Peer, Policy, Returned, Want
 
 _BYTES_IN_FLIGHT = 8 << 20
@@ -151,8 +152,7 @@ class Upload:
         waited = isinstance(error, TimeoutError)
         self._patience = self._patience or Patience(timeout * 3 / 4 if waited else timeout)
         if not self._patience.pause():
-            cause = f"DataNode {peer.id} at {peer.contact.address}: {describe(error)}"
-            raise self._link.gave_up(self._path, cause)
+            raise self._link.gave_up(self._path, trouble_with(peer, error))
 
     def _give_back(self, *more: int) -> None:
         """Returns the spares and all that is in flight, and has those connections cut."""

@@ -9,10 +9,14 @@ import errno
 import logging
 import socket
 import threading
+from collections.abc import Iterator
+
+from prometheus_client.core import CounterMetricFamily, Metric
 
 from crail.datanode.arena import Arena
 from crail.datanode.gate import Gate
 from crail.net import sockets
+from crail.rpc import metrics
 from crail.wire import limits
 from crail.wire.arena import STAMP
 from crail.wire.errors import ProtocolError, describe
@@ -23,6 +27,7 @@ from crail.wire.transfers import HEADER, SPAN, Op
 log = logging.getLogger(__name__)
 
 _ACCEPT_REST_SECONDS = 0.1
+_READ, _WRITTEN = 0, 1
 
 
 class StreamServer:
@@ -32,6 +37,9 @@ class StreamServer:
         self._token = token
         self._greeting = greeting
         self._streams: set[_Stream] = set()
+        # Bytes read and written. Mapped reads and RDMA pass this process by, so they are not here.
+        self._moved = {"tcp": [0, 0], "shm": [0, 0]}
+        metrics.watch(self._metrics)
 
     async def accept(self, listener: socket.socket) -> None:
         loop = asyncio.get_running_loop()
@@ -44,7 +52,8 @@ class StreamServer:
                 await asyncio.sleep(_ACCEPT_REST_SECONDS)
                 continue
             doorman = Doorman(self._token, self._greeting)
-            stream = _Stream(connection, self._arena, self._gate, doorman)
+            moved = self._moved["shm" if connection.family == socket.AF_UNIX else "tcp"]
+            stream = _Stream(connection, self._arena, self._gate, doorman, moved)
             try:
                 self._start(stream)
             except RuntimeError as error:
@@ -53,6 +62,15 @@ class StreamServer:
                 connection.close()
             else:
                 loop.call_later(limits.HANDSHAKE_SECONDS, stream.cut_unless_admitted)
+
+    def _metrics(self) -> Iterator[Metric]:
+        family = CounterMetricFamily(
+            "crail_block_bytes", "Block bytes through sockets.", labels=["transport", "direction"]
+        )
+        family.add_metric(["tcp", "read"], self._moved["tcp"][_READ])
+        for transport, moved in self._moved.items():
+            family.add_metric([transport, "write"], moved[_WRITTEN])
+        yield family
 
     def _start(self, stream: "_Stream") -> None:
         def serve() -> None:
@@ -68,7 +86,15 @@ class StreamServer:
 
 
 class _Stream:
-    def __init__(self, connection: socket.socket, arena: Arena, gate: Gate, doorman: Doorman):
+    def __init__(
+        self,
+        connection: socket.socket,
+        arena: Arena,
+        gate: Gate,
+        doorman: Doorman,
+        moved: list[int],
+    ) -> None:
+        self._moved = moved
         self._socket = connection
         self._arena = arena
         self._gate = gate
@@ -137,8 +163,10 @@ class _Stream:
                 # The kernel copies these in order, so the stamp is as it was after the bytes.
                 parts = [*arena.views(spans), arena.stamp(page)]
                 sockets.send_all(connection, parts, size + STAMP.size)
+                self._moved[_READ] += size
             elif op == Op.WRITE:
                 self._write(arena.views(spans), size, arena.stamp(page), generation)
+                self._moved[_WRITTEN] += size
             elif op == Op.BIND:
                 self._bind(lease=page, ticket=generation)
             elif op == Op.MAP and connection.family == socket.AF_UNIX:

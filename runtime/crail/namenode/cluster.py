@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from crail.namenode.keeper import Keeper
-from crail.namenode.state import answers, files, writers
+from crail.namenode.state import answers, files, splits, writers
 from crail.namenode.state.core import State
 from crail.namenode.state.member import Member
 from crail.namenode.state.membership import Membership
@@ -117,6 +117,7 @@ class ClusterService:
             files.expire(state, time.time())
             if ticks % _SLOW_TICKS == 0:
                 writers.lapse_leases(state)
+                splits.lapse_leases(state)
                 answers.forget_old(state)
                 self._membership.notice_silence()
             if self._keeper.has_room():

@@ -10,8 +10,10 @@ from pathlib import Path
 from crail.namenode.cluster import ClusterService
 from crail.namenode.journal import Journal
 from crail.namenode.keeper import Keeper, recover
-from crail.namenode.service import FileService
+from crail.namenode.metrics import cluster_metrics
+from crail.namenode.service import FileService, SplitService
 from crail.namenode.state.core import Settings
+from crail.rpc import metrics
 from crail.rpc.dispatcher import Dispatcher
 from crail.rpc.server import RpcServer
 from crail.rpc.shell import Shell
@@ -42,10 +44,11 @@ async def serve(options: Options, shell: Shell) -> None:
         gc.set_threshold(10_000, 10, 1 << 30)
         keeper = Keeper(state, journal, options.sync_always)
         cluster = ClusterService(state, keeper, journal.cluster)
-        services = FileService(state, keeper), cluster
+        services = FileService(state, keeper), SplitService(state, keeper), cluster
         dispatcher = Dispatcher(calls_in(calls), *services, once=keeper.once)
         greeting = Greeting("NameNode", journal.cluster, block_size=options.settings.block_size)
         server = RpcServer(dispatcher, options.token, greeting)
+        metrics.watch(lambda: cluster_metrics(cluster.status(), state, journal))
         upkeep = keeper.keep_syncing(), keeper.keep_compacting(), cluster.keep_up()
         tasks = [shell.task(work) for work in upkeep]
         try:

@@ -5,10 +5,22 @@ import time
 from typing import Any
 
 from crail.namenode.keeper import Keeper
-from crail.namenode.state import files, lookups, writers
+from crail.namenode.state import files, lookups, splits, writers
 from crail.namenode.state.core import State
+from crail.wire import limits
 from crail.wire.errors import path_error
-from crail.wire.records import BlockPage, Condition, Opened, Policy, Returned, Stat, Want
+from crail.wire.records import (
+    BlockPage,
+    Condition,
+    Handout,
+    Opened,
+    Policy,
+    Returned,
+    SplitPlan,
+    Stat,
+    Want,
+    Worker,
+)
 
 _SWEEP_AT_ONCE = 500
 # The most that these take in the journal.
@@ -32,8 +44,11 @@ class FileService:
     def open_file(self, path: str) -> Opened:
         return lookups.opened(self._state, lookups.existing(self._state, path), path)
 
-    def blocks(self, inode: int, offset: int) -> BlockPage:
-        return lookups.blocks(self._state, inode, offset)
+    def reopen(self, path: str, inode: int, offset: int) -> Opened:
+        return lookups.reopened(self._state, path, inode, offset, lookups.FIRST_BLOCKS)
+
+    def blocks(self, path: str, inode: int, offset: int) -> BlockPage:
+        return lookups.reopened(self._state, path, inode, offset, limits.PAGE_OF_BLOCKS).page
 
     def stat(self, path: str) -> Stat:
         return lookups.stat(self._state, lookups.existing(self._state, path))
@@ -118,3 +133,28 @@ class FileService:
         blocks = [held.blocks[key] for key, _ in written if key in held.blocks] if held else []
         copies = [copy for block in blocks for copy in block.copies]
         return sum(_BLOCK_BYTES + _RUN_BYTES * len(copy.runs) for copy in copies)
+
+
+class SplitService:
+    def __init__(self, state: State, keeper: Keeper) -> None:
+        self._state = state
+        self._keeper = keeper
+
+    def create_splits(self, name: str, plan: SplitPlan, paths: tuple[str, ...]) -> None:
+        self._keeper.require_room(name, sum(len(path.encode()) + 32 for path in paths))
+        splits.create(self._state, name, plan, paths)
+
+    def remove_splits(self, name: str) -> None:
+        self._keeper.require_room_to_remove(name)
+        splits.remove(self._state, name)
+
+    def take_split(self, name: str, worker: Worker, location: str | None) -> Handout | bool:
+        self._keeper.require_room(name)
+        return splits.take(self._state, name, worker, location)
+
+    def settle_split(self, id: int, worker: Worker, index: int, done: bool) -> None:
+        self._keeper.require_room_to_remove(worker.name, 2048)
+        splits.settle(self._state, id, worker, index, done)
+
+    def renew_splits(self, id: int, worker: Worker, indexes: tuple[int, ...]) -> bool:
+        return splits.renew(self._state, id, worker, indexes)

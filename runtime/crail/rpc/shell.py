@@ -13,6 +13,7 @@ from typing import Any
 import uvloop
 
 from crail.net import sockets
+from crail.rpc import metrics
 from crail.wire import limits
 from crail.wire.addresses import Address
 
@@ -99,7 +100,7 @@ class Shell:
 
 
 def run(main: Callable[[Shell], Coroutine[Any, Any, None]], http: Address | None = None) -> None:
-    """Runs a server until SIGTERM or SIGINT. `http` is where it answers /readyz."""
+    """Runs a server until SIGTERM or SIGINT. `http` is where it answers /readyz and /metrics."""
 
     async def serve() -> None:
         shell = Shell()
@@ -116,18 +117,32 @@ def run(main: Callable[[Shell], Coroutine[Any, Any, None]], http: Address | None
 
 @contextlib.contextmanager
 def _probes(shell: Shell, address: Address) -> Iterator[None]:
+    loop = asyncio.get_running_loop()
+
+    async def scrape() -> bytes:
+        return metrics.scrape()
+
     class Handler(http.server.BaseHTTPRequestHandler):
         timeout = limits.HANDSHAKE_SECONDS
 
         def do_GET(self) -> None:
-            reason = shell.unready_because
-            if self.path != "/readyz":
-                self.send_error(404)
-                return
-            self.send_response(503 if reason else 200)
-            self.send_header("Content-Type", "text/plain; charset=utf-8")
+            if self.path == "/readyz":
+                reason = shell.unready_because
+                self._reply(503 if reason else 200, f"{reason or 'ready'}\n".encode())
+            elif self.path == "/metrics":
+                scraped = asyncio.run_coroutine_threadsafe(scrape(), loop)
+                try:
+                    self._reply(200, scraped.result(self.timeout), "; version=0.0.4")
+                except TimeoutError:
+                    self._reply(503, b"busy\n")
+            else:
+                self._reply(404, b"there are /readyz and /metrics\n")
+
+        def _reply(self, status: int, body: bytes, version: str = "") -> None:
+            self.send_response(status)
+            self.send_header("Content-Type", f"text/plain{version}; charset=utf-8")
             self.end_headers()
-            self.wfile.write(f"{reason or 'ready'}\n".encode())
+            self.wfile.write(body)
 
         def log_message(self, format: str, *args: Any) -> None:
             log.debug(format, *args)

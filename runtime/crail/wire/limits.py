@@ -17,6 +17,9 @@ FILE_BLOCKS = 1 << 20
 # A copy's runs, and its stamp, must fit one sendmsg, which takes 1024 buffers.
 COPY_RUNS = 1000
 
+SPLITS = 1 << 20
+DELIMITER_BYTES = 256
+
 MIN_BLOCK_SIZE = 64 << 10
 MAX_BLOCK_SIZE = 64 << 20
 MIN_CAPACITY = 1 << 20

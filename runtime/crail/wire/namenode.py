@@ -14,20 +14,24 @@ from crail.wire.records import (
     Count,
     Endpoint,
     Enrolment,
+    Handout,
     Label,
     Opened,
     Orders,
     Policy,
     Returned,
+    SplitPlan,
     Stat,
     Status,
     Want,
+    Worker,
 )
 
 T = TypeVar("T")
 Batch = Annotated[tuple[T, ...], Field(max_length=limits.BATCH)]
 SmallValue = Annotated[bytes, Field(max_length=limits.SMALL_VALUE)]
 Written = Annotated[tuple[tuple[Count, Checksum], ...], Field(max_length=limits.FILE_BLOCKS)]
+PerSplit = Annotated[tuple[T, ...], Field(max_length=limits.SPLITS)]
 Value = Annotated[bytes | Opened, Field(union_mode="left_to_right")]
 
 # Reading
@@ -48,7 +52,12 @@ def open_file(path: str) -> Opened: ...
 
 
 @call
-def blocks(inode: Count, offset: Count) -> BlockPage:
+def reopen(path: str, inode: Count, offset: Count) -> Opened:
+    """A file that was at `path`, wherever it is now, with its blocks from `offset`."""
+
+
+@call
+def blocks(path: str, inode: Count, offset: Count) -> BlockPage:
     """The blocks of a file, from the one that holds `offset`."""
 
 
@@ -124,6 +133,31 @@ def publish(
 @call
 def suspect(inode: Count, offset: Count, generation: Count) -> None:
     """A reader found this copy wrong. Its DataNode is told to check it."""
+
+
+# Splits
+
+
+@call_once
+def create_splits(name: Label, plan: SplitPlan, paths: PerSplit[str]) -> None: ...
+
+
+@call_once
+def remove_splits(name: Label) -> None: ...
+
+
+@call_once
+def take_split(name: Label, worker: Worker, location: Label | None) -> Handout | bool:
+    """The worker's next split or, with none free, whether other workers still hold any."""
+
+
+@call_once
+def settle_split(id: Count, worker: Worker, index: Count, done: bool) -> None:
+    """Marks a split done, or hands it back."""
+
+
+@call
+def renew_splits(id: Count, worker: Worker, indexes: PerSplit[Count]) -> bool: ...
 
 
 # DataNodes

@@ -16,6 +16,7 @@ Replication = Annotated[int, Field(ge=1, le=limits.REPLICATION)]
 Ttl = Annotated[float, Field(gt=0, le=limits.TTL_SECONDS)]
 
 MemberState = Literal["live", "draining", "drained", "dead"]
+SplitMode = Literal["broadcast", "queue", "local"]
 
 
 class Policy(NamedTuple):
@@ -104,6 +105,37 @@ class Condition(NamedTuple):
 
     append: bool = False
     replaces: Count | None = None
+
+
+class SplitPlan(NamedTuple):
+    """The arguments of a set of splits, with a digest in place of the paths."""
+
+    paths_digest: Annotated[bytes, Field(max_length=16)]
+    size: Annotated[int, Field(gt=0)] | None
+    mode: SplitMode
+    delimiter: Annotated[bytes, Field(min_length=1, max_length=limits.DELIMITER_BYTES)] | None
+    lease: Annotated[float, Field(gt=0)]
+
+
+class Worker(NamedTuple):
+    """`holder` tells apart the processes that have used one name."""
+
+    name: Annotated[str, Field(min_length=1, max_length=limits.LABEL_LENGTH)]
+    holder: Count
+
+
+class Handout(NamedTuple):
+    """Split `number` of the set `id`, before its ends are moved to those of records."""
+
+    id: int
+    number: int
+    path: str
+    inode: int
+    file_size: int
+    offset: int
+    size: int
+    delimiter: bytes | None
+    lease: float
 
 
 class Enrolment(NamedTuple):

@@ -4,7 +4,10 @@ import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from crail.wire.records import Contact, Enrolment, Policy
+from crail.wire.records import Contact, Enrolment, Policy, SplitPlan
+
+# A file as it was when splits were made of it: its path, inode and size.
+Input = tuple[str, int, int]
 
 
 class Node(NamedTuple):
@@ -112,6 +115,44 @@ class Answered(NamedTuple):
     result: Any
 
 
+class SplitsCreated(NamedTuple):
+    id: int
+    name: str
+    plan: SplitPlan
+    inputs: tuple[Input, ...]
+
+
+class SplitsRemoved(NamedTuple):
+    id: int
+
+
+class SplitTaken(NamedTuple):
+    id: int
+    ledger: str
+    number: int
+    holder: int
+
+
+class SplitSettled(NamedTuple):
+    """A split is done, or else free again."""
+
+    id: int
+    ledger: str
+    number: int
+    done: bool
+
+
+class SplitsProgressed(NamedTuple):
+    """A whole ledger, in a snapshot."""
+
+    id: int
+    ledger: str
+    cursor: int
+    ahead: tuple[int, ...]
+    returned: tuple[int, ...]
+    held: tuple[tuple[int, int], ...]
+
+
 Change = tuple[Any, ...]
 
 # A kind's tag is stored, so it is kept for good and never given to another.
@@ -131,6 +172,11 @@ _KINDS: dict[int, Callable[..., Change]] = {
     13: DrainSet,
     14: Forgotten,
     15: Answered,
+    16: SplitsCreated,
+    17: SplitsRemoved,
+    18: SplitTaken,
+    19: SplitSettled,
+    20: SplitsProgressed,
 }
 _TAGS = {kind: tag for tag, kind in _KINDS.items()}
 

@@ -13,6 +13,7 @@ from crail.namenode.state.member import Member
 from crail.namenode.state.namespace import ROOT, TRASH, Namespace
 from crail.namenode.state.placement import Pool
 from crail.namenode.state.space import Space, gaps
+from crail.namenode.state.splitsets import SplitSets
 from crail.wire.arena import pages_for
 from crail.wire.blocks import Block, Run, unpack_block
 from crail.wire.framing import decode
@@ -55,6 +56,7 @@ class State:
         self.answers: OrderedDict[int, tuple[c.Answered, float]] = OrderedDict()
         self.layouts: Counter[Layout] = Counter()
         self.pool = Pool(())
+        self.splits = SplitSets(lambda: self.uptime, self._count_splits)
         self.memory = self.stored = self.small_bytes = 0
         # Seconds that this process has been serving. Leases and silences are measured by it.
         self.uptime = 0.0
@@ -78,6 +80,7 @@ class State:
             c.DrainSet: self._drain_set,
             c.Forgotten: self._forgotten,
             c.Answered: self._answered,
+            **self.splits.appliers,
         }
 
     def apply(self, change: Change) -> None:
@@ -137,6 +140,7 @@ class State:
             blocks = tuple(block.pack() for block in lease.blocks.values())
             first += c.LeaseOpened(id), c.Granted(id, blocks)
         first.append(c.PolicySet(ROOT, self.names.nodes[ROOT].policy))
+        first += self.splits.snapshot()
         answers, nodes = list(self.answers.values()), list(self.names.nodes.values())
         return itertools.chain(
             first,
@@ -284,6 +288,10 @@ class State:
         self.small_bytes += sign * head
         self.stored += sign * (size + _NODE_STORED)
         self.memory += sign * (size + _NODE_MEMORY + (node.blocks is None) * _DIRECTORY_MEMORY)
+
+    def _count_splits(self, size: int) -> None:
+        self.memory += size
+        self.stored += size // 2
 
     def _count_block(self, block: Block, node: Node, sign: int) -> None:
         self._count_pages(block, sign)

@@ -171,8 +171,8 @@ def expire(state: State, now: float) -> None:
         state.commit(c.Removed(expiries[0][1]))
 
 
-def require_memory(state: State, path: str) -> None:
-    if state.memory >= state.settings.memory:
+def require_memory(state: State, path: str, size: int = 0) -> None:
+    if state.memory + size >= state.settings.memory:
         if state.names.trash:
             raise path_error(errno.EAGAIN, path, "removed files are still being freed")
         cause = f"the NameNode's {format_size(state.settings.memory)} of memory for names is full"

@@ -5,12 +5,11 @@ from collections.abc import Iterable
 
 from crail.namenode.state.changes import Node
 from crail.namenode.state.core import State, block_index
-from crail.wire import limits
 from crail.wire.errors import path_error
 from crail.wire.framing import decode
 from crail.wire.records import BlockPage, Opened, Peer, Stat
 
-_FIRST_BLOCKS = 16
+FIRST_BLOCKS = 16
 _REPLY_BYTES = 4 << 20
 _PEER_BYTES = 200
 
@@ -44,16 +43,17 @@ def values(state: State, paths: Iterable[str]) -> list[bytes | Opened | None]:
 def opened(state: State, node: Node, path: str) -> Opened:
     if node.blocks is None:
         raise path_error(errno.EISDIR, path)
-    page = page_of(state, node.blocks[:_FIRST_BLOCKS])
+    page = page_of(state, node.blocks[:FIRST_BLOCKS])
     return Opened(node.id, node.inode, node.size, node.head, page)
 
 
-def blocks(state: State, inode: int, offset: int) -> BlockPage:
+def reopened(state: State, path: str, inode: int, offset: int, blocks: int) -> Opened:
     node = state.names.nodes.get(inode)
     if node is None or node.blocks is None:
-        raise OSError(errno.ESTALE, "the file was replaced or removed while it was being read")
+        raise path_error(errno.ESTALE, path, "the file has been replaced or removed meanwhile")
     first = block_index(node, offset)
-    return page_of(state, node.blocks[first : first + limits.PAGE_OF_BLOCKS])
+    page = page_of(state, node.blocks[first : first + blocks])
+    return Opened(node.id, node.inode, node.size, node.head, page)
 
 
 def page_of(state: State, packed: tuple[bytes, ...]) -> BlockPage:

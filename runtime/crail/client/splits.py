@@ -1,0 +1,192 @@
+"""A worker's side of splits: taking them, keeping their leases, and reading them."""
+
+import contextlib
+import functools
+import math
+import os
+import secrets
+import threading
+import time
+from collections.abc import Iterator
+from types import TracebackType
+from typing import Self
+
+import xxhash
+
+from crail.client.flights import filled_bytes, read_range
+from crail.client.link import Link
+from crail.client.reader import Reader
+from crail.client.records import next_record
+from crail.client.source import Source
+from crail.net.patience import Patience
+from crail.wire import limits
+from crail.wire import namenode as calls
+from crail.wire.framing import encode
+from crail.wire.quantities import parse_size
+from crail.wire.records import Handout, SplitMode, SplitPlan, Worker
+
+_MODES = ("broadcast", "queue", "local")
+
+
+def plan(
+    paths: list[str], size: int | str | None, mode: SplitMode, delimiter: bytes | None, lease: float
+) -> SplitPlan:
+    size = None if size is None else parse_size(size)
+    if size == 0:
+        raise ValueError("a split's size is above 0, or None for whole files")
+    if mode not in _MODES:
+        raise ValueError(f"the mode is 'broadcast', 'queue' or 'local', not {mode!r}")
+    if delimiter is not None:
+        if not isinstance(delimiter, bytes):
+            raise TypeError(f"the delimiter is bytes, such as b'\\n', not {delimiter!r}")
+        if not 0 < len(delimiter) <= limits.DELIMITER_BYTES:
+            raise ValueError(f"a delimiter has 1 to {limits.DELIMITER_BYTES} bytes")
+    if not isinstance(lease, int | float) or not 0 < lease < math.inf:
+        raise ValueError(f"the lease is a positive number of seconds, not {lease!r}")
+    return SplitPlan(xxhash.xxh3_128_digest(encode(paths)), size, mode, delimiter, float(lease))
+
+
+def checked_name(what: str, name: str) -> str:
+    if not isinstance(name, str) or not 0 < len(name) <= limits.LABEL_LENGTH:
+        raise ValueError(f"{what} is a text of 1 to {limits.LABEL_LENGTH} characters, not {name!r}")
+    return name
+
+
+class Split:
+    """A part of one file. Leaving `with` marks it done, or by an exception hands it back.
+
+    With a delimiter, `offset` and `size` are those of its whole records, and may take a read.
+    """
+
+    def __init__(self, handout: Handout, shift: "Shift") -> None:
+        self.index = handout.number
+        self.path = handout.path
+        self._handout = handout
+        self._shift = shift
+        self._settled = False
+
+    @property
+    def offset(self) -> int:
+        return self._bounds[0]
+
+    @property
+    def size(self) -> int:
+        return self._bounds[1] - self._bounds[0]
+
+    def read(self) -> bytes:
+        """Raises ESTALE if the file has been replaced or removed since the splits were made."""
+        source = self._open()
+        start, end = self._bounds
+        return filled_bytes(end - start, functools.partial(read_range, source, start))
+
+    def done(self) -> None:
+        self._settle(done=True)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        if kind is None:
+            self.done()
+        else:
+            # If this fails too, the lease does the same a little later.
+            with contextlib.suppress(OSError, ValueError):
+                self._settle(done=False)
+
+    def __repr__(self) -> str:
+        return f"<crail.Split {self.index} of {self.path!r}>"
+
+    @functools.cached_property
+    def _bounds(self) -> tuple[int, int]:
+        start, delimiter = self._handout.offset, self._handout.delimiter
+        end = start + self._handout.size
+        if delimiter is None or self._handout.size == self._handout.file_size:
+            return start, end
+        with Reader(self._open()) as file:
+            find = functools.partial(next_record, file.pread, file.size, delimiter)
+            return find(start), find(end)
+
+    def _open(self) -> Source:
+        link, handout = self._shift.link, self._handout
+        opened = link.ask(self.path, calls.reopen, self.path, handout.inode, handout.offset)
+        # What has been appended since is no part of the input.
+        size = handout.file_size
+        return Source(link, self.path, opened._replace(size=size, head=opened.head[:size]))
+
+    def _settle(self, done: bool) -> None:
+        if not self._settled:
+            self._shift.settle(self._handout, done)
+            self._settled = True
+
+
+class Shift:
+    """One loop over a set of splits. It renews the leases of those that it holds."""
+
+    def __init__(self, link: Link, name: str, worker: str | None) -> None:
+        self.link = link
+        self._name = checked_name("the name of splits", name)
+        self._worker_name = None if worker is None else checked_name("a worker", str(worker))
+        self._lock = threading.Lock()
+        self._held: set[tuple[int, int]] = set()
+        self._renewing = False
+
+    def splits(self, wait: bool) -> Iterator[Split]:
+        # Only now, since a loop may be made in one process and run in its forked child.
+        process = _process_id(os.getpid())
+        name = self._worker_name or process
+        self._worker = Worker(name, xxhash.xxh3_64_intdigest(f"{process}/{name}".encode()) >> 1)
+        location, patience = self.link.settings.location, None
+        while True:
+            reply = self.link.ask(self._name, calls.take_split, self._name, self._worker, location)
+            if isinstance(reply, Handout):
+                self._hold(reply)
+                patience = None
+                yield Split(reply, self)
+            elif reply and wait:
+                # The others' leases bound this wait: a split that they drop comes here.
+                patience = patience or Patience(math.inf)
+                patience.pause()
+            else:
+                return
+
+    def settle(self, handout: Handout, done: bool) -> None:
+        try:
+            self.link.ask(
+                self._name, calls.settle_split, handout.id, self._worker, handout.number, done
+            )
+        finally:
+            self._held.discard((handout.id, handout.number))
+
+    def _hold(self, handout: Handout) -> None:
+        with self._lock:
+            self._held.add((handout.id, handout.number))
+            if not self._renewing:
+                threading.Thread(
+                    target=self._renew, args=(handout.lease,), name="crail-splits", daemon=True
+                ).start()
+                self._renewing = True
+
+    def _renew(self, lease: float) -> None:
+        while True:
+            time.sleep(min(lease / 4, 10))
+            with self._lock:
+                held = self._held.copy()
+                if not held or self.link.closed:
+                    self._renewing = False
+                    return
+            for id in {id for id, _ in held}:
+                indexes = tuple(index for its_id, index in held if its_id == id)
+                with contextlib.suppress(OSError, ValueError):
+                    if not self.link.namenode.call(calls.renew_splits, id, self._worker, indexes):
+                        self._held -= {(id, index) for index in indexes}
+
+
+@functools.cache
+def _process_id(pid: int) -> str:
+    """Unlike a pid, this differs between pods, and between a process and its successor."""
+    return secrets.token_hex(8)

@@ -1,0 +1,16 @@
+"""Words for a DataNode that did not serve."""
+
+from crail.wire.errors import describe
+from crail.wire.records import Peer
+
+_OUT_OF_REACH = (
+    "it is up, so it may be out of this machine's reach: clients need a route to every DataNode, "
+    "which a port-forward does not give; run in a pod, for instance by `kubectl exec`"
+)
+
+
+def trouble_with(peer: Peer, error: Exception | None) -> str:
+    """Without an `error`, the DataNode answered, with the wrong bytes."""
+    cause = "its copy is damaged" if error is None else describe(error)
+    hint = f" ({_OUT_OF_REACH})" if peer.online and isinstance(error, OSError) else ""
+    return f"DataNode {peer.id} at {peer.contact.address}: {cause}{hint}"

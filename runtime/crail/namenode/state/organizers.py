@@ -1,0 +1,119 @@
+"""Which split goes to which worker: the three modes, behind one interface."""
+
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Iterable
+from typing import Protocol
+
+from sortedcontainers import SortedSet
+
+# The locations at which each split is stored, in the order of the splits.
+Locate = Callable[[], list[tuple[str, ...]]]
+
+
+class Ledger:
+    """Which of `count` splits are free, held and done. Its size follows what is held, not count."""
+
+    def __init__(self, count: int) -> None:
+        self.count = count
+        # Every split below the cursor has been handed out, and those in `ahead` too.
+        self.cursor = 0
+        self.ahead: set[int] = set()
+        self.returned: SortedSet[int] = SortedSet()
+        self.held: dict[int, int] = {}
+        self.holdings: Counter[int] = Counter()
+
+    def is_free(self, index: int) -> bool:
+        return (index >= self.cursor and index not in self.ahead) or index in self.returned
+
+    def first_free(self) -> int | None:
+        if self.returned and self.returned[0] < self.cursor:
+            return self.returned[0]
+        if self.cursor < self.count:
+            return self.cursor
+        return None
+
+    def hold(self, index: int, holder: int) -> None:
+        if index in self.returned:
+            self.returned.remove(index)
+        elif index >= self.cursor:
+            self.ahead.add(index)
+            while self.cursor in self.ahead:
+                self.ahead.remove(self.cursor)
+                self.cursor += 1
+        self.held[index] = holder
+        self.holdings[holder] += 1
+
+    def settle(self, index: int, done: bool) -> None:
+        if (holder := self.held.pop(index, None)) is not None:
+            self.holdings[holder] -= 1
+            if not self.holdings[holder]:
+                del self.holdings[holder]
+        if done:
+            self.returned.discard(index)
+        else:
+            self.returned.add(index)
+
+
+class Organizer(Protocol):
+    def ledger_name(self, worker: str) -> str:
+        """Workers with the same ledger share the splits between them."""
+
+    def pick(self, ledger: Ledger, location: str | None, locate: Locate) -> int | None:
+        """A free split, if there is one."""
+
+    def returned(self, index: int) -> None: ...
+
+
+class Queue:
+    """Each split goes to one worker, in order."""
+
+    def ledger_name(self, worker: str) -> str:
+        return ""
+
+    def pick(self, ledger: Ledger, location: str | None, locate: Locate) -> int | None:
+        return ledger.first_free()
+
+    def returned(self, index: int) -> None:
+        pass
+
+
+class Broadcast(Queue):
+    """Each worker has a queue of all the splits to itself."""
+
+    def ledger_name(self, worker: str) -> str:
+        return worker
+
+
+class Local(Queue):
+    """A queue that gives a worker the splits at its own location first."""
+
+    def __init__(self) -> None:
+        self._locations: list[tuple[str, ...]] | None = None
+        self._nearby: defaultdict[str, deque[int]] = defaultdict(deque)
+
+    def pick(self, ledger: Ledger, location: str | None, locate: Locate) -> int | None:
+        if location is not None:
+            if self._locations is None:
+                self._locations = locate()
+                self._file(range(ledger.count))
+            nearby = self._nearby.get(location)
+            while nearby:
+                if ledger.is_free(index := nearby.popleft()):
+                    return index
+        return ledger.first_free()
+
+    def returned(self, index: int) -> None:
+        self._file([index])
+
+    def _file(self, indexes: Iterable[int]) -> None:
+        if self._locations is not None:
+            for index in indexes:
+                for location in self._locations[index]:
+                    self._nearby[location].append(index)
+
+
+ORGANIZERS: dict[str, Callable[[], Organizer]] = {
+    "broadcast": Broadcast,
+    "queue": Queue,
+    "local": Local,
+}

@@ -1,0 +1,126 @@
+"""Hands out input to workers, at least once each."""
+
+import errno
+from collections import Counter
+
+from crail.namenode.state import changes as c
+from crail.namenode.state import files, lookups
+from crail.namenode.state.core import State, block_index
+from crail.namenode.state.organizers import Ledger
+from crail.namenode.state.splitsets import SplitSet, cost, count_splits
+from crail.wire import limits
+from crail.wire.blocks import unpack_block
+from crail.wire.errors import path_error
+from crail.wire.records import Handout, SplitPlan, Worker
+
+_LAPSES_AT_ONCE = 200
+
+
+def create(state: State, name: str, plan: SplitPlan, paths: tuple[str, ...]) -> None:
+    if known := state.splits.by_name.get(name):
+        if known.plan != plan:
+            raise path_error(errno.EEXIST, name, "splits of this name exist, with other arguments")
+        return
+    nodes = [lookups.existing(state, path) for path in paths]
+    for path, node in zip(paths, nodes, strict=True):
+        if node.is_dir:
+            raise path_error(errno.EISDIR, path)
+    count = sum(count_splits(node.size, plan.size) for node in nodes)
+    if count > limits.SPLITS:
+        raise ValueError(f"{count} splits are over the limit of {limits.SPLITS}; raise their size")
+    inputs = tuple((path, node.inode, node.size) for path, node in zip(paths, nodes, strict=True))
+    files.require_memory(state, name, cost(inputs, count))
+    state.commit(c.SplitsCreated(state.new_id(), name, plan, inputs))
+
+
+def remove(state: State, name: str) -> None:
+    state.commit(c.SplitsRemoved(_named(state, name).id))
+
+
+def take(state: State, name: str, worker: Worker, location: str | None) -> Handout | bool:
+    """The worker's next split or, with none free, whether other workers still hold any."""
+    splits = _named(state, name)
+    ledger_name = splits.organizer.ledger_name(worker.name)
+    ledger = splits.ledgers.get(ledger_name)
+    if ledger is None:
+        files.require_memory(state, name)
+        ledger = Ledger(splits.count)
+    elif ledger_name and len(ledger.held) > ledger.holdings[worker.holder]:
+        # The worker has restarted, and goes back to where it was without waiting for a lease.
+        for index in [i for i, holder in ledger.held.items() if holder != worker.holder]:
+            state.commit(c.SplitSettled(splits.id, ledger_name, index, False))
+    picked = splits.organizer.pick(ledger, location, lambda: _locations(state, splits))
+    if picked is None:
+        return len(ledger.held) > ledger.holdings[worker.holder]
+    state.commit(c.SplitTaken(splits.id, ledger_name, picked, worker.holder))
+    (path, inode, file_size), offset, size = splits.extent(picked)
+    plan = splits.plan
+    return Handout(
+        splits.id, picked, path, inode, file_size, offset, size, plan.delimiter, plan.lease
+    )
+
+
+def settle(state: State, id: int, worker: Worker, index: int, done: bool) -> None:
+    """Work that is done counts even after its lease has lapsed."""
+    if found := _ledger(state, id, worker):
+        _, name, ledger = found
+        open_still = index in ledger.held or index in ledger.returned
+        if open_still if done else ledger.held.get(index) == worker.holder:
+            state.commit(c.SplitSettled(id, name, index, done))
+
+
+def renew(state: State, id: int, worker: Worker, indexes: tuple[int, ...]) -> bool:
+    """False once the set has been removed."""
+    if found := _ledger(state, id, worker):
+        splits, name, ledger = found
+        for index in indexes:
+            if ledger.held.get(index) == worker.holder:
+                splits.renewals[name, index] = state.uptime
+                splits.renewals.move_to_end((name, index))
+    return found is not None
+
+
+def lapse_leases(state: State) -> None:
+    left = _LAPSES_AT_ONCE
+    for splits in state.splits.by_id.values():
+        while left and splits.renewals:
+            (name, index), renewed_at = next(iter(splits.renewals.items()))
+            if renewed_at >= state.uptime - splits.plan.lease:
+                break
+            state.commit(c.SplitSettled(splits.id, name, index, False))
+            left -= 1
+
+
+def _named(state: State, name: str) -> SplitSet:
+    if name not in state.splits.by_name:
+        raise path_error(errno.ENOENT, name, "no splits have this name; see create_splits")
+    return state.splits.by_name[name]
+
+
+def _ledger(state: State, id: int, worker: Worker) -> tuple[SplitSet, str, Ledger] | None:
+    if splits := state.splits.by_id.get(id):
+        name = splits.organizer.ledger_name(worker.name)
+        if name in splits.ledgers:
+            return splits, name, splits.ledgers[name]
+    return None
+
+
+def _locations(state: State, splits: SplitSet) -> list[tuple[str, ...]]:
+    """For each split, where the largest part of it is stored."""
+    found: list[tuple[str, ...]] = []
+    for index in range(splits.count):
+        (_, inode, _), start, size = splits.extent(index)
+        node, shares = state.names.nodes.get(inode), Counter[str]()
+        blocks = node.blocks or () if node else ()
+        for position in range(block_index(node, start) if node else 0, len(blocks)):
+            block = unpack_block(blocks[position])
+            overlap = min(start + size, block.start + block.size) - max(start, block.start)
+            for location in {
+                state.members[copy.member].enrolment.location for copy in block.copies
+            }:
+                shares[location] += max(0, overlap)
+            if block.start + block.size >= start + size:
+                break
+        most = max(shares.values(), default=0)
+        found.append(tuple(location for location, share in shares.items() if share == most))
+    return found
