@@ -39,6 +39,8 @@ class Member:
 
     def wait(self):
         self.address = self.server.wait_until_ready(120)
+        if self.role == "namenode":
+            self.cluster.url = self.cluster.environment["CRAIL_URL"] = self.address.url
         return self
 
     @property
@@ -94,7 +96,6 @@ class Cluster:
         self._each = {"capacity": capacity, **(each or {})}
         try:
             self.namenode = Member(self, "namenode", "namenode", options).start()
-            self.url = self.environment["CRAIL_URL"] = self.namenode.address.url
             for datanode in [self.add_datanode(wait=False) for _ in range(datanodes)]:
                 datanode.wait()
         except BaseException:

@@ -1,9 +1,12 @@
 """Callers' buffers, as plain bytes."""
 
+import re
 from typing import Any
 
 # Anything with the buffer protocol, which has no type before Python 3.12.
 Buffer = Any
+
+_FIELD_NAME = re.compile(":[^:]*:")
 
 
 def readable_bytes(data: Buffer) -> memoryview:
@@ -11,7 +14,7 @@ def readable_bytes(data: Buffer) -> memoryview:
         view = memoryview(data)
     except TypeError:
         raise TypeError(f"a bytes-like object is required, not {type(data).__name__}") from None
-    if "O" in view.format.partition(":")[0]:
+    if view.format != "B" and "O" in _FIELD_NAME.sub("", view.format):
         raise TypeError("an array of Python objects holds their addresses, not their bytes")
     if not view.c_contiguous or not view.nbytes:
         return memoryview(view.tobytes())

@@ -67,8 +67,10 @@ class Reader(io.BufferedIOBase):
 
     def read1(self, size: int | None = -1, /) -> bytes:
         with self._lock:
-            size = self._limit(size)
-            return self.read(min(size, len(self._buffer) - self._fill())) if size else b""
+            if not (size := self._limit(size)):
+                return b""
+            start = self._fill()
+            return self.read(min(size, len(self._buffer) - start))
 
     def peek(self, size: int = 0, /) -> bytes:
         with self._lock:

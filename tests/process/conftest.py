@@ -1,0 +1,22 @@
+import secrets
+
+import pytest
+
+from tests.cluster import Cluster
+
+
+@pytest.fixture(scope="session")
+def calm_cluster():
+    """For tests that break nothing. Its small blocks put many boundaries into little data."""
+    with Cluster(datanodes=2, capacity="128Mi", block_size="64Ki") as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def home(calm_cluster):
+    """A directory of `calm_cluster` that is this test's own."""
+    path = f"/test-{secrets.token_hex(4)}"
+    with calm_cluster.connect() as fs:
+        fs.mkdir(path)
+        yield path
+        fs.remove(path, recursive=True)

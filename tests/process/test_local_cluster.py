@@ -1,0 +1,64 @@
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import crail
+from tests.data import MIB, noise
+from tests.waiting import until
+
+PARENT = """
+import crail, os, signal
+cluster = crail.LocalCluster(datanodes=2, capacity="8Mi", objectservers=0)
+pids = [server.process.pid for server in cluster._group.servers]
+os.kill(pids[-1], signal.SIGSTOP)
+print(cluster._directory, cluster._group._janitor.pid, *pids, flush=True)
+input()
+"""
+
+
+def is_running(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] != "Z"
+    except (FileNotFoundError, ProcessLookupError):
+        return False
+
+
+@pytest.mark.parametrize("ending", ["killed", "group killed", "exits without closing"])
+def test_nothing_outlives_its_parent(ending):
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", PARENT], process_group=0, **pipes) as parent:
+        directory, *pids = parent.stdout.readline().decode().split()
+        assert (len(pids), all(map(is_running, pids))) == (4, True)
+        if ending == "exits without closing":
+            parent.communicate(b"\n")
+        else:
+            (os.kill if ending == "killed" else os.killpg)(parent.pid, signal.SIGKILL)
+    until(lambda: not any(map(is_running, pids)) and not Path(directory).exists())
+
+
+def test_a_directory_keeps_the_data_for_the_next_cluster(tmp_path):
+    options = {"directory": tmp_path, "objectservers": 0, "replication": 2}
+    with crail.LocalCluster(2, "8Mi", **options) as cluster:
+        cluster.connect().put("/f", noise(MIB))
+    with crail.LocalCluster(2, "8MiB", **options) as cluster:
+        fs = cluster.connect(transport="tcp")
+        assert fs.get("/f") == noise(MIB)
+        assert sorted(fs.locations("/f")[0].locations) == ["node0", "node1"]
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"capacity": "lots"}, "'lots' is not a size"),
+        ({"capacity": 256}, "too small"),
+        ({"datanodes": -1}, "datanodes is a number"),
+        ({"block_size": "1Ki"}, "--block-size"),
+    ],
+)
+def test_bad_arguments_are_named(options, cause):
+    with pytest.raises((ValueError, OSError), match=cause):
+        crail.LocalCluster(**options)
