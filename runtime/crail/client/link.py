@@ -11,6 +11,7 @@ from crail.client.settings import Settings
 from crail.endpoints.base import Access
 from crail.endpoints.group import EndpointGroup
 from crail.net.patience import Patience
+from crail.rpc.choice import Choice
 from crail.rpc.client import RpcClient, Unreachable
 from crail.wire.calls import Call
 from crail.wire.errors import path_error
@@ -33,6 +34,7 @@ class Link:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.closed = False
+        self._choice = Choice(settings.transport)
         self._start(cluster="")
         _links.add(self)
 
@@ -47,7 +49,7 @@ class Link:
             timeout = min(settings.timeout, max(settings.timeout / 4, 2.0))
             access = Access(settings.token, self.namenode.greeting.cluster, timeout)
             with self._lock:
-                group = self._group = self._group or EndpointGroup(settings.transport, access)
+                group = self._group = self._group or EndpointGroup(self._choice, access)
                 self.moved = group.moved
         return group
 
@@ -79,7 +81,7 @@ class Link:
         settings = self.settings
         self.pid = os.getpid()
         self.namenode = RpcClient(
-            settings.address, settings.token, "NameNode", settings.timeout, cluster
+            settings.address, settings.token, "NameNode", settings.timeout, cluster, self._choice
         )
         self.leases = Leases()
         self.moved = {}

@@ -11,11 +11,15 @@ from crail.datanode.arena import Arena
 from crail.datanode.gate import Gate
 from crail.datanode.jobs import Jobs
 from crail.datanode.membership import Membership, keep_trying
+from crail.datanode.rdma import ArenaServer
 from crail.datanode.streams import StreamServer
 from crail.endpoints.base import Access
 from crail.endpoints.group import EndpointGroup
 from crail.net import sockets
+from crail.net.rdma.settings import GroupSettings
+from crail.rpc.choice import Choice
 from crail.rpc.client import RpcClient
+from crail.rpc.rdma import RdmaListener
 from crail.rpc.shell import Shell
 from crail.wire import namenode as calls
 from crail.wire.addresses import Address
@@ -45,14 +49,21 @@ class Options:
 
 
 async def serve(options: Options, shell: Shell) -> None:
+    rdma_host = None
     if options.rdma is not None:
-        raise NotImplementedError("this build serves blocks over tcp and shm only")
+        shell.unready_because = "looking for its RDMA device"
+        GroupSettings.from_environment()  # Repairs use them, and a bad one should show now.
+        rdma_host = await RdmaListener.find_host(options.rdma)
     with contextlib.ExitStack() as stack:
         tcp = stack.enter_context(sockets.listen(options.listen))
         shell.unready_because = "preparing the arena"
         arena = Arena(options.directory, options.capacity)
         member = arena.header.member
         socket_name, unix = stack.enter_context(_unix_listener(options.socket_directory, member))
+        port, one_sided = tcp.getsockname()[1], None
+        if rdma_host is not None:
+            one_sided = ArenaServer(rdma_host, port, arena)
+            stack.callback(one_sided.close)
 
         namenode = RpcClient(options.namenode, options.token, "NameNode", _TIMEOUT)
         await shell.wait_for(lambda: keep_trying(namenode.connect, shell.unready))
@@ -61,7 +72,7 @@ async def serve(options: Options, shell: Shell) -> None:
         host = options.advertise or options.listen.host
         if Address(host, 0).is_wildcard:
             host = namenode.local_host
-        address = Address(host, tcp.getsockname()[1])
+        address = Address(host, port)
         enrolment = Enrolment(
             id=member,
             name=options.name,
@@ -70,10 +81,11 @@ async def serve(options: Options, shell: Shell) -> None:
             tier=options.tier,
             capacity=arena.capacity,
             incarnation=arena.header.incarnation,
-            contact=Contact(str(address), socket_name, ""),
+            contact=Contact(str(address), socket_name, str(one_sided.address) if one_sided else ""),
         )
         gate = Gate(lambda lease: namenode.call(calls.lease_is_live, lease))
-        group = EndpointGroup("auto", Access(options.token, namenode.cluster, _TIMEOUT / 2))
+        access = Access(options.token, namenode.cluster, _TIMEOUT / 2)
+        group = EndpointGroup(Choice("auto"), access)
         jobs = Jobs(arena, namenode, group, options.repair_rate)
         membership = Membership(enrolment, arena, gate, jobs, namenode)
         if arena.rebooted:
@@ -84,6 +96,8 @@ async def serve(options: Options, shell: Shell) -> None:
         streams = StreamServer(arena, gate, options.token, greeting)
         for listener in tcp, unix:
             stack.callback(shell.task(streams.accept(listener)).cancel)
+        if one_sided:
+            one_sided.serve(gate, options.token, greeting)
         log.info("DataNode %s serves at %s", member, address)
 
         def one_session() -> None:

@@ -1,22 +1,32 @@
 """Makes and keeps the endpoints of one client: one for each member and incarnation."""
 
+import errno
 import threading
 import time
+from typing import TYPE_CHECKING
 
 from crail.endpoints import shm, tcp
 from crail.endpoints.base import Access, Endpoint, Unavailable
+from crail.rpc.choice import Choice
+from crail.wire.errors import describe
 from crail.wire.records import Peer
+
+if TYPE_CHECKING:
+    from crail.endpoints.rdma.endpoint import RdmaGroup
 
 TRANSPORTS = ("tcp", "shm", "rdma")
 
 _SHUN_SECONDS = 30.0
+# If the member answers over TCP, these say that the transport does not lead there.
+_LASTING = (errno.ENOTSUP, errno.EHOSTUNREACH, errno.ENETUNREACH, errno.ENODEV)
 
 
 class EndpointGroup:
-    """`transport` is one of TRANSPORTS, which is used or raises, or "auto" for the best."""
+    """Its transport is one of TRANSPORTS, which is used or raises, or "auto" for the best."""
 
-    def __init__(self, transport: str, access: Access) -> None:
-        self.transport = transport
+    def __init__(self, choice: Choice, access: Access) -> None:
+        self.rdma: RdmaGroup | None = None
+        self._choice = choice
         self.moved = dict.fromkeys(TRANSPORTS, 0)
         self._access = access
         self._endpoints: dict[str, tuple[int, Endpoint]] = {}
@@ -51,22 +61,43 @@ class EndpointGroup:
     def close(self) -> None:
         for member in list(self._endpoints):
             self._drop(member)
+        if self.rdma:
+            self.rdma.close()
 
     def _connect(self, peer: Peer) -> Endpoint:
-        if self.transport == "tcp":
+        transport = self._choice.transport
+        if transport == "tcp":
             return tcp.connect(peer, self._access)
         try:
-            if self.transport == "rdma":
-                raise Unavailable("this build has no rdma endpoints")
-            return shm.connect(peer, self._access)
-        except Unavailable as error:
+            return self._connect_best(peer)
+        except OSError as error:
+            may_fall_back = transport == "auto" and peer.contact.rdma
+            if not (may_fall_back or error.errno in _LASTING):
+                raise
             # If TCP fails too, the member is merely down, and that is the error to raise.
             endpoint = tcp.connect(peer, self._access)
-            if self.transport == "auto":
-                return endpoint
-            endpoint.close()
-            cause = f"{self.transport} does not reach DataNode {peer.id}: {error.strerror}"
-            raise Unavailable(cause) from None
+            if transport != "auto":
+                endpoint.close()
+                cause = f"{transport} does not reach DataNode {peer.id}: {describe(error)}"
+                raise Unavailable(cause) from None
+            if peer.contact.rdma:
+                self._choice.pass_over_rdma(f"DataNode {peer.id}", error)
+            return endpoint
+
+    def _connect_best(self, peer: Peer) -> Endpoint:
+        transport = self._choice.transport
+        if transport != "rdma":
+            try:
+                return shm.connect(peer, self._access)
+            except Unavailable:
+                if transport == "shm" or not peer.contact.rdma:
+                    raise
+        with self._connecting.setdefault("", threading.Lock()):
+            if self.rdma is None:
+                from crail.endpoints.rdma.endpoint import RdmaGroup
+
+                self.rdma = RdmaGroup(self._access)
+        return self.rdma.connect(peer)
 
     def _drop(self, member: str) -> None:
         if known := self._endpoints.pop(member, None):

@@ -12,8 +12,9 @@ import pydantic
 from crail.net import sockets
 from crail.net.patience import Patience
 from crail.rpc.channel import Channel, SocketChannel, shake_hands
+from crail.rpc.choice import Choice
 from crail.wire import limits
-from crail.wire.addresses import Address
+from crail.wire.addresses import Address, parse_address
 from crail.wire.calls import Call
 from crail.wire.errors import describe
 from crail.wire.framing import Bytes, decode_reply, encode
@@ -52,7 +53,13 @@ class RpcClient:
     """Calls one server, from any number of threads, through its restarts and lost replies."""
 
     def __init__(
-        self, address: Address, token: str, role: str, timeout: float, cluster: str = ""
+        self,
+        address: Address,
+        token: str,
+        role: str,
+        timeout: float,
+        cluster: str = "",
+        choice: Choice | None = None,
     ) -> None:
         self.address = address
         self.token = token
@@ -65,6 +72,8 @@ class RpcClient:
         self._try_seconds = min(self.timeout, max(self.timeout / 4, 2.0))
         self._idle: list[_Line] = []
         self._closed = False
+        self._choice = choice or Choice("tcp")
+        self._rdma_address = self._passed_over = ""
 
     @property
     def greeting(self) -> Greeting:
@@ -72,6 +81,7 @@ class RpcClient:
 
     def connect(self, seconds: float = _FIRST_CONTACT_SECONDS) -> Greeting:
         """Makes contact now, and gives up early on an address at which nobody listens."""
+        self._choice.check()
         patience = Patience(min(seconds, self.timeout))
         line = _Line()
         while line.channel is None:
@@ -166,8 +176,44 @@ class RpcClient:
                 raise
 
     def _dial(self, timeout: float) -> Channel:
-        channel = SocketChannel(sockets.connect(self.address, timeout))
-        self.local_host = channel.socket.getsockname()[0]
+        """TCP makes the first contact, and carries the calls unless RDMA is wanted and offered."""
+        choice = self._choice
+        if known := self._rdma_address:
+            try:
+                return self._dial_rdma(known, timeout)
+            except OSError as error:
+                # The server may have moved, and TCP will tell where.
+                self._rdma_address = ""
+                if isinstance(error, TimeoutError):
+                    raise
+        tcp = SocketChannel(sockets.connect(self.address, timeout))
+        self.local_host = tcp.socket.getsockname()[0]
+        offered = self._greet(tcp).rdma
+        if not offered or choice.transport not in ("rdma", "auto") or offered == self._passed_over:
+            return tcp
+        try:
+            channel = self._dial_rdma(offered, timeout)
+        except BaseException as error:
+            if choice.transport == "auto" and isinstance(error, OSError):
+                self._passed_over = offered
+                choice.pass_over_rdma(self._name, error)
+                return tcp
+            tcp.close()
+            raise
+        tcp.close()
+        self._rdma_address = offered
+        return channel
+
+    def _dial_rdma(self, address: str, timeout: float) -> Channel:
+        from crail.net.rdma.settings import GroupSettings
+        from crail.rpc.rdma_channel import RdmaChannel
+
+        timeout = min(timeout, GroupSettings.from_environment().connect_timeout)
+        channel = RdmaChannel(parse_address(address), timeout)
+        self._greet(channel)
+        return channel
+
+    def _greet(self, channel: Channel) -> Greeting:
         greeting = shake_hands(channel, self.token)
         try:
             expect(greeting, self.role, self.cluster)
@@ -176,7 +222,7 @@ class RpcClient:
             raise
         self.cluster, self._greeting = greeting.cluster, greeting
         channel.set_timeout(self._try_seconds)
-        return channel
+        return greeting
 
     @staticmethod
     def _result(call: Call[..., R], reply: Bytes) -> R:

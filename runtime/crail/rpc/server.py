@@ -2,9 +2,12 @@
 
 import asyncio
 import errno
+import os
 
 from crail.net import sockets
+from crail.net.rdma.settings import RpcSettings
 from crail.rpc.dispatcher import Dispatcher
+from crail.rpc.rdma import RdmaListener
 from crail.rpc.session import Link, Session
 from crail.rpc.tcp import TcpLink
 from crail.wire import limits
@@ -18,19 +21,34 @@ class RpcServer:
         self._dispatcher = dispatcher
         self._token = token
         self._sessions: set[Session] = set()
-        self._listeners: list[asyncio.Server] = []
+        self._listeners: list[asyncio.Server | RdmaListener] = []
+        self._settings = RpcSettings.from_environment()
 
     async def listen(self, address: Address, rdma: str | None = None) -> Address:
-        """Starts serving, and returns the address with the port that it got."""
-        if rdma is not None:
-            raise NotImplementedError("this build serves calls over TCP only")
+        """Starts serving, and returns the address with the port that it got.
+
+        `rdma` is an IP address or "auto". Clients learn the RDMA address from the greeting.
+        """
+        rdma_host = None if rdma is None else await RdmaListener.find_host(rdma)
+        if self._settings.affinity:
+            os.sched_setaffinity(0, self._settings.affinity)
         listener = sockets.listen(address)
+        address = address._replace(port=listener.getsockname()[1])
+        if rdma_host is not None:
+            try:
+                verbs = RdmaListener(rdma_host, address.port, self._settings)
+            except BaseException:
+                listener.close()
+                raise
+            self._listeners.append(verbs)
+            self.greeting = self.greeting._replace(rdma=str(verbs.address))
+            verbs.serve(self.open_session)
         self._listeners.append(
             await asyncio.get_running_loop().create_server(
                 lambda: TcpLink(self.open_session), sock=listener, backlog=limits.CONNECTIONS
             )
         )
-        return address._replace(port=listener.getsockname()[1])
+        return address
 
     def open_session(self, link: Link) -> Session:
         doorman = Doorman(self._token, self.greeting)

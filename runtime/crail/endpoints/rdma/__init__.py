@@ -1,0 +1,1 @@
+"""One-sided READ and WRITE against a DataNode's registered arena."""

@@ -1,0 +1,314 @@
+"""One caller's one-sided transfers, on a connection of their own."""
+
+import contextlib
+import secrets
+from collections import deque
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+from crail.endpoints.base import LeaseLapsed
+from crail.endpoints.rdma.memory import POOL_BUFFER, Memory
+from crail.endpoints.rdma.waker import Waker
+from crail.net.rdma.connection import FENCE, READ, SIGNALED, WRITE, Segment
+from crail.net.rdma.settings import GroupSettings
+from crail.net.rdma.verbs import Region, closed_error
+from crail.rpc.rdma_channel import ONE_SIDED, RdmaChannel
+from crail.wire import grants
+from crail.wire.arena import STAMP, data_offset, stamp_offset
+from crail.wire.blocks import Copy
+from crail.wire.calls import Call
+from crail.wire.errors import ProtocolError
+from crail.wire.framing import decode_reply, encode
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+# The most that one request moves, so that a large block needs no more locked memory than this.
+_PIECE = 1 << 20
+# Below this, copying costs less than registering.
+_IN_PLACE_FROM = 128 << 10
+# The lane's own buffer: for small transfers, and to get on when no other memory is to be had.
+_OWN_BYTES = 20 << 10
+
+# The requests that follow a block's bytes, the last first. The fence holds a read of the stamp
+# back until earlier reads are done; after writes, any read shows that they have landed.
+_AFTER_READ = ((READ, FENCE),)
+_AFTER_WRITE = ((READ, 0), (WRITE, 0))
+
+
+class _Transfer:
+    __slots__ = (
+        "copy",
+        "last",
+        "operation",
+        "posted",
+        "spans",
+        "stamp",
+        "steps",
+        "view",
+        "waiting",
+    )
+
+    def __init__(
+        self, operation: int, copy: Copy, offset: int, size: int, view: memoryview | None
+    ) -> None:
+        self.operation, self.copy, self.view = operation, copy, view
+        self.spans = deque(copy.spans(offset, size) if size else ())
+        self.steps = list(_AFTER_READ if operation == READ else _AFTER_WRITE)
+        self.posted = 0
+        # The count of its last request, once that is posted.
+        self.last = 0
+        self.stamp: int | None = None
+        # Pieces that were read before the caller named its buffer.
+        self.waiting: list[_Piece] = []
+
+
+class _Piece:
+    """The local memory of one request: the caller's own, or buffers to copy through."""
+
+    __slots__ = ("buffers", "in_place", "size", "start")
+
+    def __init__(
+        self, start: int, size: int, buffers: list[Region], in_place: Region | None = None
+    ) -> None:
+        self.start, self.buffers, self.in_place = start, buffers, in_place
+        self.size = size if in_place else min(size, len(buffers) * POOL_BUFFER)
+
+    def segments(self) -> list[Segment]:
+        if self.in_place:
+            return [(self.in_place.address, self.size, self.in_place.key)]
+        return [
+            (buffer.address, min(POOL_BUFFER, self.size - index * POOL_BUFFER), buffer.key)
+            for index, buffer in enumerate(self.buffers)
+        ]
+
+    def copy(self, view: memoryview, operation: int) -> None:
+        start, end = self.start, self.start + self.size
+        for buffer in self.buffers:
+            size = min(POOL_BUFFER, end - start)
+            if operation == READ:
+                view[start : start + size] = buffer.view[:size]
+            else:
+                buffer.view[:size] = view[start : start + size]
+            start += size
+
+
+class RdmaLane:
+    """Posts what `max_wr` and its memory allow, and the rest as earlier requests complete."""
+
+    _usable = False
+
+    def __init__(
+        self,
+        channel: RdmaChannel,
+        memory: Memory,
+        settings: GroupSettings,
+        waker: Waker | None,
+        put_back: Callable[["RdmaLane"], None],
+    ) -> None:
+        self.lease = self.ticket = 0
+        self._channel, self._memory, self._settings = channel, memory, settings
+        self._put_back = put_back
+        self._begun: deque[_Transfer] = deque()
+        self._unposted: deque[_Transfer] = deque()
+        self._in_flight: deque[tuple[_Transfer, _Piece | None]] = deque()
+        self._count = 0
+        self._hang_up = channel.close
+        self._grant = self._call(grants.grant_reads)
+        self._data = self._grant.address + data_offset(self._grant.capacity)
+        # After the buffer comes a stamp for each request that can be in flight.
+        self._own = Region.allocate(channel.device, _OWN_BYTES + settings.max_wr * STAMP.size)
+        self._own_is_free = self._usable = True
+        if waker:
+            watch = waker.watch(channel)
+            self._hang_up = lambda: waker.close(watch)
+
+    def bind(self, lease: int) -> None:
+        self.lease, ticket = 0, secrets.randbits(62) + 1
+        if not self._guarded(self._call, grants.grant_writes, lease, ticket):
+            raise LeaseLapsed
+        self.lease, self.ticket = lease, ticket
+
+    def begin_read(self, copy: Copy, offset: int, size: int, into: memoryview | None) -> None:
+        self._guarded(self._begin, _Transfer(READ, copy, offset, size, into))
+
+    def finish_read(self, into: memoryview) -> bool:
+        return self._guarded(self._finish, into)
+
+    def begin_write(self, copy: Copy, data: memoryview) -> None:
+        self._guarded(self._begin, _Transfer(WRITE, copy, 0, len(data), data))
+
+    def finish_write(self) -> None:
+        if not self._guarded(self._finish, None):
+            self.close()
+            raise ProtocolError("the DataNode holds another stamp than the one written")
+
+    def release(self) -> None:
+        if self._begun and self._usable:
+            if any(transfer.operation == WRITE for transfer in self._begun):
+                self.close()
+            else:
+                # Reads in flight end sooner than a new connection is made.
+                with contextlib.suppress(OSError):
+                    self._guarded(self._abandon)
+        if self._usable:
+            self._put_back(self)
+
+    def hung_up(self) -> bool:
+        return self._channel.pair.closed or self._channel.ending() is not None
+
+    def close(self) -> None:
+        if not self._usable:
+            return
+        self._usable = False
+        self._hang_up()
+        for _, piece in self._in_flight:
+            if piece:
+                self._free(piece)
+        self._in_flight.clear()
+        self._forget_transfers()
+        self._own.close()
+
+    __del__ = close
+
+    def _guarded(self, step: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
+        """Whatever cuts a step short, the device is stopped before the caller has its buffers."""
+        try:
+            if self._channel.pair.closed:
+                raise closed_error()
+            return step(*args, **kwargs)
+        except BaseException:
+            self.close()
+            raise
+
+    def _call(self, call: Call[..., R], *arguments: Any) -> R:
+        self._channel.send(encode((call.name, arguments)))
+        return call.check_result(decode_reply(self._channel.receive()))
+
+    def _begin(self, transfer: _Transfer) -> None:
+        if any(start + size > self._grant.capacity for start, size in transfer.spans):
+            raise ProtocolError("a block lies outside its arena")
+        self._begun.append(transfer)
+        self._unposted.append(transfer)
+        self._post()
+
+    def _finish(self, into: memoryview | None) -> bool:
+        transfer = self._begun[0]
+        if transfer.view is None and into is not None:
+            transfer.view = into
+            while transfer.waiting:
+                self._land(transfer, transfer.waiting.pop())
+        while True:
+            if self._unposted:
+                self._post()
+            if transfer.stamp is not None:
+                self._begun.popleft()
+                return transfer.stamp == transfer.copy.generation
+            self._retire()
+
+    def _abandon(self) -> None:
+        self._unposted.clear()
+        while self._in_flight:
+            self._retire()
+        self._forget_transfers()
+
+    def _forget_transfers(self) -> None:
+        self._unposted.clear()
+        while self._begun:
+            for piece in self._begun.pop().waiting:
+                self._free(piece)
+
+    def _post(self) -> None:
+        unposted, most = self._unposted, self._settings.max_wr
+        while unposted and len(self._in_flight) < most:
+            transfer = unposted[0]
+            if transfer.spans:
+                if not self._post_piece(transfer):
+                    return
+            else:
+                self._post_stamp(transfer)
+                if not transfer.steps:
+                    transfer.last = self._count
+                    unposted.popleft()
+
+    def _post_piece(self, transfer: _Transfer) -> bool:
+        start, size = transfer.spans[0]
+        piece = self._find_memory(transfer, min(size, _PIECE))
+        if piece is None:
+            return False
+        self._in_flight.append((transfer, piece))
+        if transfer.operation == WRITE and transfer.view is not None:
+            piece.copy(transfer.view, WRITE)
+        transfer.posted += piece.size
+        if piece.size < size:
+            transfer.spans[0] = start + piece.size, size - piece.size
+        else:
+            transfer.spans.popleft()
+        self._request(transfer, transfer.operation, 0, piece.segments(), self._data + start)
+        return True
+
+    def _post_stamp(self, transfer: _Transfer) -> None:
+        operation, flags = transfer.steps.pop()
+        own, place = self._own, self._stamp_place(self._count + 1)
+        STAMP.pack_into(own.view, place, transfer.copy.generation if operation == WRITE else 0)
+        self._in_flight.append((transfer, None))
+        remote = self._grant.address + stamp_offset(transfer.copy.stamp_page)
+        segment = own.address + place, STAMP.size, own.key
+        self._request(transfer, operation, flags, [segment], remote)
+
+    def _request(
+        self, transfer: _Transfer, operation: int, flags: int, segments: list[Segment], remote: int
+    ) -> None:
+        # A completion stands for all requests before it, so none is asked for if a stamp is next.
+        if transfer.spans or not transfer.steps or len(self._in_flight) == self._settings.max_wr:
+            flags |= SIGNALED
+        self._count += 1
+        work_id = ONE_SIDED | self._count
+        self._channel.pair.post(work_id, operation, flags, segments, self._grant.key, remote)
+
+    def _find_memory(self, transfer: _Transfer, size: int) -> _Piece | None:
+        view, start, memory = transfer.view, transfer.posted, self._memory
+        may_use_own = view is not None and self._own_is_free
+        if size > _OWN_BYTES or not may_use_own:
+            in_place = view is not None and size >= _IN_PLACE_FROM
+            if in_place and view and (region := memory.register(view[start : start + size])):
+                return _Piece(start, size, [], region)
+            if buffers := memory.borrow(min(-(-size // POOL_BUFFER), self._settings.max_sge)):
+                return _Piece(start, size, buffers)
+            if not may_use_own or self._in_flight:
+                return None
+        self._own_is_free = False
+        return _Piece(start, min(size, _OWN_BYTES), [self._own])
+
+    def _retire(self) -> None:
+        """Waits for a completion, and settles every request up to it."""
+        channel, in_flight = self._channel, self._in_flight
+        channel.advance()
+        for count in range(self._count - len(in_flight) + 1, channel.completed + 1):
+            transfer, piece = in_flight.popleft()
+            if piece is None:
+                if count == transfer.last:
+                    transfer.stamp = STAMP.unpack_from(self._own.view, self._stamp_place(count))[0]
+            elif transfer.view is None:
+                transfer.waiting.append(piece)
+            else:
+                self._land(transfer, piece)
+
+    def _land(self, transfer: _Transfer, piece: _Piece) -> None:
+        try:
+            if transfer.operation == READ and transfer.view is not None:
+                piece.copy(transfer.view, READ)
+        finally:
+            self._free(piece)
+
+    def _free(self, piece: _Piece) -> None:
+        if piece.in_place:
+            self._memory.unregister(piece.in_place)
+        for buffer in piece.buffers:
+            if buffer is self._own:
+                self._own_is_free = True
+            else:
+                self._memory.give_back(buffer)
+
+    def _stamp_place(self, count: int) -> int:
+        return _OWN_BYTES + count % self._settings.max_wr * STAMP.size

@@ -1,0 +1,157 @@
+"""An endpoint group's registered memory: callers' own buffers, and a pool to copy through."""
+
+import sys
+import threading
+import weakref
+from collections import OrderedDict
+
+from crail.net.rdma import library, locking
+from crail.net.rdma.verbs import LOCAL_WRITE, Device, Region
+
+POOL_BUFFER = 256 << 10
+
+_BUDGET = 256 << 20
+_POOL_BYTES = 32 << 20
+
+# An owner's id, an address, a length and whether the memory may be written.
+_Key = tuple[int, int, int, bool]
+
+
+class Memory:
+    """Keeps no more than `budget` bytes registered. Safe across threads.
+
+    A registration pins pages, not addresses: it goes stale, without a sign, when its memory is
+    freed and the address used again. So one is kept after use only if the memory belongs to a
+    NumPy array, which cannot move it while weakly referenced, and only while that array lives.
+    """
+
+    def __init__(self, device: Device) -> None:
+        limit = locking.limit()
+        # Connections need locked memory too.
+        self.budget = _BUDGET if limit is None else min(_BUDGET, limit // 2)
+        self.registered = 0
+        self._device = device
+        # Reentrant, because the garbage collector may close a lane at any moment.
+        self._lock = threading.RLock()
+        self._cached: OrderedDict[_Key, tuple[Region, weakref.ref[object]]] = OrderedDict()
+        self._free_buffers: list[Region] = []
+        self._pooled = 0
+        self._closed = False
+        device.hoards.add(self)
+
+    def register(self, view: memoryview) -> Region | None:
+        """The caller's own memory, until `unregister`. None if it cannot be had now."""
+        if self._cached and (owner := _lasting_owner(view)) is not None:
+            with self._lock:
+                region, known = self._cached.pop(_key(owner, view), (None, None))
+                if region and known and known() is owner:
+                    region.view = view
+                    return region
+                if region:
+                    self._drop(region)
+        with self._lock:
+            if not self._reserve(len(view)):
+                return None
+            try:
+                return Region(self._device, view, 0 if view.readonly else LOCAL_WRITE)
+            except OSError:
+                # Some memory cannot be pinned, such as a mapped file's.
+                self.registered -= len(view)
+                return None
+
+    def unregister(self, region: Region) -> None:
+        if region.closed:
+            return
+        owner = _lasting_owner(region.view)
+        with self._lock:
+            key = None if owner is None or self._closed else _key(owner, region.view)
+            if key is None or key in self._cached:
+                self._drop(region)
+                return
+            self._cached[key] = region, weakref.ref(owner, lambda _: self._forget(key))
+            region.let_go()
+
+    def borrow(self, count: int) -> list[Region]:
+        """Up to `count` buffers of POOL_BUFFER bytes, until `give_back`."""
+        with self._lock:
+            buffers: list[Region] = []
+            while len(buffers) < count and (buffer := self._take_buffer()):
+                buffers.append(buffer)
+            return buffers
+
+    def give_back(self, buffer: Region) -> None:
+        if not buffer.closed:
+            self._free_buffers.append(buffer)
+            if self._closed:
+                self.shrink()
+
+    def shrink(self) -> None:
+        # Whoever holds the lock may be waiting to shrink the caller's own memory.
+        if self._device.closed or not self._lock.acquire(timeout=0.1):
+            return
+        try:
+            while self._cached:
+                self._evict()
+            while self._free_buffers:
+                self._pooled -= POOL_BUFFER
+                self._drop(self._free_buffers.pop())
+        finally:
+            self._lock.release()
+
+    def close(self) -> None:
+        """What is in use goes when it is given back."""
+        self._closed = True
+        if not self._device.closed:
+            with self._lock:
+                self.shrink()
+
+    def _take_buffer(self) -> Region | None:
+        if self._free_buffers:
+            return self._free_buffers.pop()
+        if self._pooled >= min(_POOL_BYTES, self.budget // 2) or not self._reserve(POOL_BUFFER):
+            return None
+        try:
+            buffer = Region.allocate(self._device, POOL_BUFFER)
+        except OSError:
+            self.registered -= POOL_BUFFER
+            return None
+        self._pooled += POOL_BUFFER
+        return buffer
+
+    def _reserve(self, size: int) -> bool:
+        while self.registered + size > self.budget:
+            if not self._cached:
+                return False
+            self._evict()
+        self.registered += size
+        return True
+
+    def _evict(self) -> None:
+        self._drop(self._cached.popitem(last=False)[1][0])
+
+    def _forget(self, key: _Key) -> None:
+        """Runs in whichever thread frees the array, so it never waits. Eviction gets the rest."""
+        if not self._device.closed and self._lock.acquire(blocking=False):
+            try:
+                if entry := self._cached.pop(key, None):
+                    self._drop(entry[0])
+            finally:
+                self._lock.release()
+
+    def _drop(self, region: Region) -> None:
+        self.registered -= region.size
+        region.close()
+
+
+def _key(owner: object, view: memoryview) -> _Key:
+    return id(owner), library.address_of(view), len(view), view.readonly
+
+
+def _lasting_owner(view: memoryview) -> object | None:
+    numpy = sys.modules.get("numpy")
+    array = view.obj
+    while isinstance(array, getattr(numpy, "ndarray", ())):
+        if array.flags.owndata:  # type: ignore[attr-defined]
+            return array
+        array = array.base  # type: ignore[attr-defined]
+    return None

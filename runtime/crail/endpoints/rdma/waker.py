@@ -1,0 +1,108 @@
+"""Active mode: one thread waits on the completion events of all of a group's connections."""
+
+import os
+import queue
+import select
+import threading
+from typing import Any
+
+from crail.net import sockets
+from crail.net.rdma.verbs import closed_error
+from crail.rpc.rdma_channel import RdmaChannel
+
+_POLL_SIZE = 64
+
+
+class Watch:
+    """One connection's completions, on their way from the thread to the caller."""
+
+    def __init__(self, channel: RdmaChannel) -> None:
+        self.channel = channel
+        self.descriptors = channel.completions.descriptor, channel.events.descriptor
+        self.lock = threading.RLock()
+        self._news: queue.SimpleQueue[list[Any] | OSError] = queue.SimpleQueue()
+        self._error: OSError | None = None
+
+    def wait(self) -> list[Any]:
+        if self.channel.pair.closed:
+            raise closed_error()
+        try:
+            news = self._error or self._news.get(timeout=self.channel.timeout)
+        except queue.Empty:
+            raise sockets.timed_out() from None
+        if isinstance(news, OSError):
+            self._error = news
+            raise news
+        return news
+
+    def collect(self) -> None:
+        completions = self.channel.completions
+        with self.lock:
+            if completions.closed:
+                return
+            try:
+                ending = self.channel.ending()
+                completions.take_event()
+                if not completions.armed:
+                    completions.arm()
+                while batch := completions.poll(_POLL_SIZE):
+                    self._news.put(batch)
+            except OSError as error:
+                ending = error
+            if ending:
+                self._news.put(ending)
+
+
+class Waker:
+    """Its thread runs while there is a connection to watch."""
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self._watches: dict[int, Watch] = {}
+        self._epoll: select.epoll | None = None
+        self._bell = -1
+
+    def watch(self, channel: RdmaChannel) -> Watch:
+        watch = Watch(channel)
+        channel.wait = watch.wait
+        watch.collect()
+        with self._lock:
+            epoll = self._epoll or self._start()
+            for descriptor in watch.descriptors:
+                self._watches[descriptor] = watch
+            for descriptor in watch.descriptors:
+                epoll.register(descriptor, select.EPOLLIN | select.EPOLLET)
+        return watch
+
+    def close(self, watch: Watch) -> None:
+        """Closes the connection, out of the thread's way."""
+        if watch.channel.pair.closed:
+            return
+        with self._lock:
+            for descriptor in watch.descriptors:
+                del self._watches[descriptor]
+                if self._epoll:
+                    self._epoll.unregister(descriptor)
+            if not self._watches:
+                os.eventfd_write(self._bell, 1)
+                self._epoll = None
+        with watch.lock:
+            watch.channel.wait = None
+            watch.channel.close()
+
+    def _start(self) -> select.epoll:
+        self._epoll, self._bell = select.epoll(), os.eventfd(0)
+        self._epoll.register(self._bell, select.EPOLLIN)
+        arguments = self._epoll, self._bell
+        threading.Thread(target=self._run, args=arguments, name="crail-rdma", daemon=True).start()
+        return self._epoll
+
+    def _run(self, epoll: select.epoll, bell: int) -> None:
+        with epoll:
+            while True:
+                for descriptor, _ in epoll.poll():
+                    if descriptor == bell:
+                        os.close(bell)
+                        return
+                    if watch := self._watches.get(descriptor):
+                        watch.collect()

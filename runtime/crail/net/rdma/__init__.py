@@ -1,0 +1,1 @@
+"""RDMA through pyverbs and rdma_cm. Importing these modules does not import pyverbs."""

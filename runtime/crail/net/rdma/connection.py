@@ -1,0 +1,308 @@
+"""Reliable connections: rdma_cm sets them up, and the queue pair is ours."""
+
+import contextlib
+import enum
+import errno
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from crail.net.rdma import library
+from crail.net.rdma.library import pyverbs
+from crail.net.rdma.verbs import (
+    REMOTE_READ,
+    Completions,
+    Device,
+    Resource,
+    closed_error,
+    failure,
+    trying_to,
+)
+from crail.wire.addresses import Address
+
+WRITE, SEND, READ = 0, 2, 4
+FENCE, SIGNALED, INLINE = 1, 2, 8
+
+_RELIABLE, _PORT_SPACE, _PASSIVE = 2, 0x106, 1
+_INIT, _READY_TO_RECEIVE, _READY_TO_SEND = 1, 2, 3
+_ACCESS_MASK = 1 << 3
+_READS_IN_FLIGHT = 16
+# Eight tries of 4.096 us * 2**17 each: a dead peer is given up after about four seconds.
+_ACK_TIMEOUT, _RETRIES = 17, 7
+_BACKLOG = 1024
+
+# Registered bytes: their address, their length and the key.
+Segment = tuple[int, int, int]
+
+
+class Happened(enum.IntEnum):
+    """The values of rdma_cm_event_type that call for more than giving up."""
+
+    ADDR_RESOLVED = 0
+    ROUTE_RESOLVED = 2
+    CONNECT_REQUEST = 4
+    CONNECT_RESPONSE = 5
+    REJECTED = 8
+    ESTABLISHED = 9
+    DEVICE_REMOVAL = 11
+
+
+class Event(NamedTuple):
+    kind: int
+    name: str
+    subject: int
+    data: bytes
+    caller: "Identity | None"
+
+
+class Events(Resource):
+    """The channel on which rdma_cm reports. `descriptor` is readable while an event waits."""
+
+    def __init__(self) -> None:
+        try:
+            with trying_to("open /dev/infiniband/rdma_cm"):
+                self.channel = pyverbs().CMEventChannel()
+        except OSError as error:
+            if error.errno not in (errno.ENODEV, errno.ENOENT, errno.EACCES, errno.EPERM):
+                raise
+            remedy = "load rdma_ucm, and give this process access to /dev/infiniband"
+            raise library.unsupported(f"{error.strerror}; {remedy}") from None
+        self.descriptor = library.event_channel_descriptor(self.channel)
+        self._opened()
+
+    def next(self) -> Event | None:
+        """A request to connect comes with a `caller`, which must be closed in the end."""
+        if self.closed:
+            raise closed_error()
+        try:
+            event = pyverbs().CMEvent(self.channel)
+        except pyverbs().PyverbsError:
+            return None
+        try:
+            kind, caller = event.event_type, None
+            if kind == Happened.CONNECT_REQUEST:
+                # When it closes, an accepted id clears its listen_id's domain: give it a blank.
+                caller = Identity(pyverbs().CMID(creator=event, listen_id=pyverbs().CMID()))
+            name = event.event_str().removeprefix("RDMA_CM_EVENT_")
+            return Event(kind, name, library.event_subject(event), event.private_data, caller)
+        finally:
+            event.ack_cm_event()
+
+    def _free(self) -> None:
+        self.channel.close()
+
+
+class Identity(Resource):
+    """An rdma_cm id: a listener, or one end of a connection. Closing it tells the peer."""
+
+    def __init__(self, cmid: Any) -> None:
+        self.cmid = cmid
+        self.subject = library.c_struct(cmid)
+        self._opened()
+
+    @classmethod
+    def on(cls, events: Events) -> "Identity":
+        with trying_to("make an rdma_cm id"):
+            return cls(pyverbs().CMID(creator=events.channel, port_space=_PORT_SPACE))
+
+    @property
+    def device_name(self) -> str:
+        return str(self.cmid.dev_name)
+
+    def listen(self, address: Address) -> None:
+        with trying_to(f"listen for RDMA on {address}"):
+            self.cmid.bind_addr(
+                pyverbs().AddrInfo(
+                    src=address.host,
+                    src_service=str(address.port),
+                    port_space=_PORT_SPACE,
+                    flags=_PASSIVE,
+                )
+            )
+            self.cmid.listen(_BACKLOG)
+
+    def resolve_address(self, address: Address, source: str | None, seconds: float) -> None:
+        with trying_to(f"find an RDMA device that leads to {address.host}"):
+            route = pyverbs().AddrInfo(
+                src=source, dst=address.host, dst_service=str(address.port), port_space=_PORT_SPACE
+            )
+            self.cmid.resolve_addr(route, max(1, int(seconds * 1000)))
+
+    def resolve_route(self, seconds: float) -> None:
+        with trying_to("resolve an RDMA route"):
+            self.cmid.resolve_route(max(1, int(seconds * 1000)))
+
+    def reject(self, reason: bytes) -> None:
+        with trying_to("refuse an RDMA connection"):
+            self.cmid.reject(reason)
+
+    def _free(self) -> None:
+        self.cmid.close()
+
+
+class Capacity(NamedTuple):
+    sends: int
+    receives: int
+    segments: int = 1
+    inline: int = 0
+
+
+class _Request:
+    """A work request that is filled in anew for each post. Making one costs twenty times more."""
+
+    def __init__(self) -> None:
+        self.segment = pyverbs().SGE(0, 0, 0)
+        self.work = pyverbs().SendWR(num_sge=1, sg=[self.segment])
+        self.work.sg_list = self.segment
+
+
+# pyverbs cannot free one of these whole, so they pass from connection to connection.
+_spare_requests: list[_Request] = []
+
+
+class QueuePair(Resource):
+    """One thread posts at a time. Once `close` returns, the device moves no more bytes for it."""
+
+    def __init__(self, device: Device, completions: Completions, capacity: Capacity) -> None:
+        classes = pyverbs()
+        self._errors = classes.PyverbsError
+        self._device = device
+        with trying_to(f"make a queue pair on {device.name}"):
+            shape = classes.QPCap(
+                max_send_wr=capacity.sends,
+                max_recv_wr=capacity.receives,
+                max_send_sge=capacity.segments,
+                max_inline_data=capacity.inline,
+            )
+            queue = completions.queue
+            self._pair = classes.QP(
+                device.domain,
+                classes.QPInitAttr(_RELIABLE, scq=queue, rcq=queue, cap=shape, sq_sig_all=0),
+            )
+        self._receives: dict[int, Any] = {}
+        try:
+            self._request = _spare_requests.pop()
+        except IndexError:
+            self._request = _Request()
+        self._opened()
+
+    def prepare(self, identity: Identity) -> None:
+        """After this, receives may be posted. The peer has no access to memory."""
+        self._move(identity, _INIT)
+
+    def connect(self, identity: Identity, data: bytes) -> None:
+        with trying_to("connect over RDMA"):
+            identity.cmid.connect(self._parameters(data))
+
+    def establish(self, identity: Identity) -> None:
+        """The caller's last step, once the listener has accepted."""
+        self._move(identity, _INIT, _READY_TO_RECEIVE, _READY_TO_SEND)
+        # For the listener's `probe`. No memory in a caller's domain is open to peers.
+        self.allow(REMOTE_READ)
+        with trying_to("establish an RDMA connection"):
+            identity.cmid.establish()
+
+    def accept(self, identity: Identity, data: bytes) -> None:
+        self._move(identity, _READY_TO_RECEIVE, _READY_TO_SEND)
+        with trying_to("accept an RDMA connection"):
+            identity.cmid.accept(self._parameters(data))
+
+    def allow(self, access: int) -> None:
+        """Sets what the peer may do on this connection, whichever keys it knows."""
+        if self.closed:
+            raise closed_error()
+        with trying_to("change a connection's access"):
+            attributes = pyverbs().QPAttr()
+            attributes.qp_access_flags = access
+            self._pair.modify(attributes, _ACCESS_MASK)
+
+    def receive(self, work_id: int, segment: Segment) -> None:
+        """Posts a receive buffer. An id always stands for the same one."""
+        if self.closed:
+            raise closed_error()
+        work = self._receives.get(work_id)
+        if work is None:
+            with pyverbs().SGE(*segment) as entry:
+                work = self._receives[work_id] = pyverbs().RecvWR(work_id, 1, [entry])
+        try:
+            self._pair.post_recv(work)
+        except self._errors as error:
+            raise failure("post a receive", error) from None
+
+    def post(
+        self,
+        work_id: int,
+        operation: int,
+        flags: int,
+        segments: Sequence[Segment],
+        remote_key: int = 0,
+        remote_address: int = 0,
+    ) -> None:
+        if self.closed:
+            raise closed_error()
+        work = self._request.work
+        if len(segments) > 1:
+            with contextlib.ExitStack() as made:
+                entries = [made.enter_context(pyverbs().SGE(*segment)) for segment in segments]
+                work = pyverbs().SendWR(num_sge=len(entries), sg=entries)
+        else:
+            work.num_sge = len(segments)
+            entry = self._request.segment
+            entry.addr, entry.length, entry.lkey = segments[0] if segments else (0, 0, 0)
+        try:
+            work.wr_id, work.opcode, work.send_flags = work_id, operation, flags
+            work.set_wr_rdma(remote_key, remote_address)
+            self._pair.post_send(work)
+        except self._errors as error:
+            raise failure("post a request", error) from None
+        finally:
+            if len(segments) > 1:
+                work.close()
+
+    def probe(self, work_id: int) -> None:
+        """Reads nothing from the peer. Its device answers, or the request fails."""
+        self.post(work_id, READ, SIGNALED, ())
+
+    def _move(self, identity: Identity, *states: int) -> None:
+        limits = self._device.limits
+        with trying_to("set up a queue pair"):
+            for state in states:
+                attributes, mask = identity.cmid.init_qp_attr(state)
+                attributes.qp_access_flags = 0
+                attributes.timeout = _ACK_TIMEOUT
+                attributes.max_rd_atomic = min(attributes.max_rd_atomic, limits.max_qp_init_rd_atom)
+                attributes.max_dest_rd_atomic = min(
+                    attributes.max_dest_rd_atomic, limits.max_qp_rd_atom
+                )
+                self._pair.modify(attributes, mask)
+
+    def _parameters(self, data: bytes) -> Any:
+        limits = self._device.limits
+        parameters = pyverbs().ConnParam(
+            resources=min(_READS_IN_FLIGHT, limits.max_qp_rd_atom),
+            depth=min(_READS_IN_FLIGHT, limits.max_qp_init_rd_atom),
+            retry=_RETRIES,
+            # Credits see to it that a buffer is always there. If none is, that is a fault.
+            rnr_retry=0,
+            qp_num=self._pair.qp_num,
+            data_len=len(data),
+        )
+        parameters.set_private_data(data)
+        return parameters
+
+    def _free(self) -> None:
+        self._pair.close()
+        for work in self._receives.values():
+            work.close()
+        _spare_requests.append(self._request)
+
+
+def event_error(event: Event) -> OSError:
+    """Why a connection was not made, or has ended."""
+    if event.kind == Happened.REJECTED:
+        reason = event.data.rstrip(b"\0").decode(errors="replace")
+        if reason.isprintable() and reason:
+            return ConnectionRefusedError(errno.ECONNREFUSED, f"RDMA connection refused: {reason}")
+        return ConnectionRefusedError(errno.ECONNREFUSED, "RDMA connection refused")
+    if event.name == "DISCONNECTED":
+        return ConnectionResetError(errno.ECONNRESET, "the peer closed the RDMA connection")
+    return OSError(errno.EHOSTUNREACH, f"no RDMA path to the peer (rdma_cm reports {event.name})")

@@ -1,0 +1,217 @@
+"""Devices, registered memory and completion queues, with explicit lifetimes that survive `fork`."""
+
+import contextlib
+import errno
+import mmap
+import os
+import re
+import weakref
+from collections.abc import Iterator
+from typing import Any, Protocol
+
+from crail.net.rdma import library, locking
+from crail.net.rdma.library import pyverbs, unsupported
+
+# Values of the C interface. The Python modules that name them differ between releases.
+LOCAL_WRITE, REMOTE_WRITE, REMOTE_READ = 1, 2, 4
+
+_open: set["Resource"] = set()
+_shared: dict[str, "Device"] = {}
+# At exit the kernel frees all of it, in an order that the garbage collector does not know.
+library.keep_forever(_open)
+
+
+class Resource:
+    """Lives until `close`. To a forked child it is closed from the start.
+
+    The child shares the parent's queues and registrations, so it must neither use nor free them.
+    """
+
+    closed = True
+    descriptor = -1
+
+    def close(self) -> None:
+        if not self.closed:
+            self.closed = True
+            _open.discard(self)
+            self._free()
+
+    def _opened(self) -> None:
+        self.closed = False
+        _open.add(self)
+
+    def _free(self) -> None:
+        raise NotImplementedError
+
+
+def _disown() -> None:
+    library.keep_forever(list(_open))
+    for resource in _open:
+        resource.closed = True
+        # Left open, it would keep the parent's connections up after the parent's death.
+        if resource.descriptor >= 0:
+            os.close(resource.descriptor)
+    _open.clear()
+    _shared.clear()
+
+
+os.register_at_fork(after_in_child=_disown)
+
+
+def failure(action: str, error: Exception) -> OSError:
+    """A built-in error for one of pyverbs'."""
+    match = re.search(r"Errno: (\d+)", str(error))
+    code = int(match[1]) if match else 0
+    return OSError(code or errno.EIO, f"cannot {action}: {os.strerror(code) if code else error}")
+
+
+@contextlib.contextmanager
+def trying_to(action: str) -> Iterator[None]:
+    errors = pyverbs().PyverbsError
+    try:
+        yield
+    except errors as error:
+        raise failure(action, error) from None
+
+
+def closed_error() -> OSError:
+    return ConnectionAbortedError(errno.ECONNABORTED, "the RDMA connection is closed")
+
+
+class Hoard(Protocol):
+    def shrink(self) -> None:
+        """Gives up the registrations that are not in use."""
+
+
+class Device(Resource):
+    """An open device and one protection domain, whose keys work only on its own connections."""
+
+    def __init__(self, name: str) -> None:
+        try:
+            with trying_to(f"open the RDMA device {name}"):
+                self.context = pyverbs().Context(name=name)
+                self.limits = self.context.query_device()
+                self.domain = pyverbs().PD(self.context)
+        except OSError as error:
+            raise unsupported(f"{error.strerror}; `crail doctor` checks the set-up") from None
+        self.name = name
+        self.hoards: weakref.WeakSet[Hoard] = weakref.WeakSet()
+        self._opened()
+
+    @staticmethod
+    def shared(name: str) -> "Device":
+        """The one that this process's outgoing connections use. It is never closed."""
+        if name not in _shared:
+            device = Device(name)
+            if _shared.setdefault(name, device) is not device:
+                device.close()
+        return _shared[name]
+
+    def require(self, setting: str, needed: int, limit: str) -> None:
+        """Refuses a setting that needs more than the device's attribute `limit`."""
+        most = getattr(self.limits, limit)
+        if needed > most:
+            cause = f"{setting} needs {limit} of {needed}, and {self.name} has {most}"
+            raise ValueError(f"{cause}; lower it")
+
+    def _free(self) -> None:
+        self.context.close()
+
+
+class Region(Resource):
+    """Memory that the device may use. It holds `view` open, unless `let_go` is called."""
+
+    def __init__(self, device: Device, view: memoryview, access: int) -> None:
+        if device.closed:
+            raise closed_error()
+        self.address, self.size = library.address_of(view), len(view)
+        try:
+            self._register(device, access)
+        except OSError:
+            for hoard in list(device.hoards):
+                hoard.shrink()
+            self._register(device, access)
+        self.view = view
+        self.key: int = self._region.lkey
+        self.remote_key: int = self._region.rkey
+        self._opened()
+
+    @classmethod
+    def allocate(cls, device: Device, size: int) -> "Region":
+        # A shared mapping is never copied on write, so a fork cannot part it from its pages.
+        return cls(device, memoryview(mmap.mmap(-1, size)), LOCAL_WRITE)
+
+    def let_go(self) -> None:
+        self.view = memoryview(b"")
+
+    def _register(self, device: Device, access: int) -> None:
+        try:
+            self._region = pyverbs().MR(device.domain, self.size, access, address=self.address)
+        except pyverbs().PyverbsError as error:
+            refusal = failure(f"register {self.size} bytes with {device.name}", error)
+            if refusal.errno in (errno.ENOMEM, errno.EPERM) and locking.limit() is not None:
+                refusal = OSError(errno.ENOMEM, f"{refusal.strerror}; {locking.advice()}")
+            raise refusal from None
+
+    def _free(self) -> None:
+        self._region.close()
+        self.let_go()
+
+
+class Completions(Resource):
+    """A completion queue. After `arm`, its next completion makes `descriptor` readable."""
+
+    def __init__(self, device: Device, size: int) -> None:
+        self._errors = pyverbs().PyverbsError
+        with trying_to(f"make a completion queue of {size} entries on {device.name}"):
+            self._channel = pyverbs().CompChannel(device.context)
+            self.descriptor = library.completion_channel_descriptor(self._channel)
+            self.queue = pyverbs().CQ(device.context, size, None, self._channel)
+        self.armed = False
+        self._opened()
+
+    def poll(self, most: int) -> list[Any]:
+        if self.closed:
+            raise closed_error()
+        try:
+            completions: list[Any] = self.queue.poll(most)[1]
+        except self._errors as error:
+            raise failure("poll a completion queue", error) from None
+        return completions
+
+    def arm(self) -> None:
+        """Poll once more after this: what completed before it wakes nobody."""
+        try:
+            self.queue.req_notify()
+        except self._errors as error:
+            raise failure("arm a completion queue", error) from None
+        self.armed = True
+
+    def take_event(self) -> None:
+        try:
+            self._channel.get_cq_event(self.queue)
+        except self._errors:
+            return  # The event went with the connection that caused it.
+        self.queue.ack_events(1)
+        self.armed = False
+
+    def _free(self) -> None:
+        self.queue.close()
+        self._channel.close()
+
+
+_STATUSES = {
+    1: "a message was longer than its buffer",
+    4: "local memory was not registered",
+    5: "the connection had failed",
+    9: "the peer refused the request",
+    10: "the peer refused access to its memory",
+    11: "the peer could not carry out the request",
+    12: "the peer does not answer",
+    13: "the peer had no receive buffer",
+}
+
+
+def completion_error(status: int) -> OSError:
+    cause = _STATUSES.get(status, "a request failed")
+    return ConnectionResetError(errno.ECONNRESET, f"{cause} (RDMA completion status {status})")

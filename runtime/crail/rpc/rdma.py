@@ -1,0 +1,305 @@
+"""Sessions over RDMA send and receive, served by the event loop."""
+
+import asyncio
+import contextlib
+import errno
+import itertools
+import logging
+from collections.abc import Callable
+from typing import Any
+
+from crail.net.rdma import library
+from crail.net.rdma.connection import Event, Events, Happened, Identity, QueuePair
+from crail.net.rdma.discovery import Host
+from crail.net.rdma.messages import NUMBER_SHIFT, Messenger, Queues, read_hello
+from crail.net.rdma.settings import RPC_BUFFER, RpcSettings
+from crail.net.rdma.verbs import Completions, Device
+from crail.rpc.session import Session
+from crail.wire import limits
+from crail.wire.addresses import Address
+from crail.wire.errors import ProtocolError, describe
+
+log = logging.getLogger(__name__)
+
+_LINGER_SECONDS = 1.0
+_PROBE_SECONDS = 30.0
+_EVENTS_AT_ONCE = 16
+_LONGEST_REASON = 140
+
+
+class RdmaLink:
+    """A `Link`. It takes no request while a reply waits to go out, so its memory is bounded."""
+
+    def __init__(
+        self, cluster: "_Cluster", caller: Identity, number: int, on_end: Callable[[int], object]
+    ) -> None:
+        self.number = number
+        self.subject = caller.subject
+        self._cluster, self._caller, self._on_end = cluster, caller, on_end
+        self._session: Session | None = None
+        self._lingering: asyncio.TimerHandle | None = None
+        self._resuming = False
+        device, queues = cluster.device, cluster.queues
+        self.pair = QueuePair(device, cluster.completions, queues.capacity)
+        try:
+            self._messenger = Messenger(device, self.pair, queues, number)
+        except BaseException:
+            self.pair.close()
+            raise
+        cluster.links[number] = self
+
+    def accept(self, hello: bytes, open_session: Callable[["RdmaLink"], Session]) -> None:
+        self._messenger.meet(read_hello(hello))
+        self.pair.prepare(self._caller)
+        self._messenger.listen()
+        self.pair.accept(self._caller, self._cluster.queues.hello)
+        self._session = open_session(self)
+        self._messenger.limit = self._session.limit
+
+    def complete(self, completion: Any) -> None:
+        try:
+            self._messenger.complete(completion)
+        except ProtocolError as error:
+            if self._session and not self._lingering:
+                self._session.refuse(error)
+        except OSError:
+            self.abort()
+        else:
+            self.resume()
+
+    def send(self, message: bytes) -> None:
+        self._messenger.outbox.append(message)
+        if not self._resuming:
+            self._attempt(self._messenger.flush)
+
+    def resume(self) -> None:
+        self._resuming = True
+        self._attempt(self._deliver)
+        self._resuming = False
+
+    def probe(self) -> None:
+        self._attempt(self._messenger.probe)
+
+    def close(self) -> None:
+        """The peer gets a moment to read why, and usually hangs up first."""
+        if not (self._lingering or self.pair.closed):
+            self._lingering = asyncio.get_running_loop().call_later(_LINGER_SECONDS, self.abort)
+
+    def abort(self) -> None:
+        """Once this returns, no byte moves on this connection."""
+        if self.pair.closed:
+            return
+        self.pair.close()
+        self._messenger.close()
+        self._caller.close()
+        if self._lingering:
+            self._lingering.cancel()
+        del self._cluster.links[self.number]
+        self._on_end(self.subject)
+        if session := self._session:
+            self._session = None
+            session.ended()
+
+    def _deliver(self) -> None:
+        messenger = self._messenger
+        if messenger.outbox:
+            messenger.flush()
+        while messenger.inbox and not messenger.outbox:
+            session = self._session
+            if session is None or session.busy:
+                break
+            session.receive(messenger.inbox.popleft())
+            if self.pair.closed:
+                return
+            messenger.limit = session.limit
+            messenger.flush()
+        messenger.flush()
+
+    def _attempt(self, step: Callable[[], None]) -> None:
+        if not self.pair.closed:
+            try:
+                step()
+            except OSError:
+                self.abort()
+
+
+class _Cluster:
+    """Connections that share a completion queue."""
+
+    def __init__(self, device: Device, queues: Queues, settings: RpcSettings) -> None:
+        self.device, self.queues = device, queues
+        self.links: dict[int, RdmaLink] = {}
+        self.completions = Completions(device, settings.cluster_size * queues.completions)
+        self._settings = settings
+        self._loop = asyncio.get_running_loop()
+        self._next_turn: asyncio.Handle | None = None
+        if not settings.polling:
+            self._loop.add_reader(self.completions.descriptor, self._woken)
+        self._take_turn()
+
+    def make_room(self) -> None:
+        """Clears out what departed connections left, so that a new one cannot overflow it."""
+        for _ in range(0, self.completions.queue.cqe, self._settings.poll_size):
+            if self._poll() < self._settings.poll_size:
+                return
+
+    def close(self) -> None:
+        if self.completions.closed:
+            return
+        if self._next_turn:
+            self._next_turn.cancel()
+        self._loop.remove_reader(self.completions.descriptor)
+        for link in list(self.links.values()):
+            link.abort()
+        self.completions.close()
+
+    def _woken(self) -> None:
+        self.completions.take_event()
+        if self._next_turn is None:
+            self._take_turn()
+
+    def _take_turn(self) -> None:
+        """One poll, after which the loop's other work has its turn."""
+        self._next_turn = None
+        polling = self._settings.polling
+        try:
+            if not (polling or self.completions.armed):
+                self.completions.arm()
+            is_full = self._poll() == self._settings.poll_size
+        except OSError as error:
+            log.error("dropped %d RDMA connections: %s", len(self.links), describe(error))
+            self.close()
+            return
+        if polling or is_full:
+            self._next_turn = self._loop.call_soon(self._take_turn)
+
+    def _poll(self) -> int:
+        completions = self.completions.poll(self._settings.poll_size)
+        for completion in completions:
+            if link := self.links.get(completion.wr_id >> NUMBER_SHIFT):
+                link.complete(completion)
+        return len(completions)
+
+
+class RdmaListener:
+    """Listens at `address`: on TCP's port number if that is free, so that a restart keeps it."""
+
+    def __init__(
+        self, host: str, port: int, settings: RpcSettings, buffer: int = RPC_BUFFER
+    ) -> None:
+        self._settings = settings
+        self._queues = Queues(settings.recv_queue, settings.send_queue, buffer, settings.max_inline)
+        self._clusters: list[_Cluster] = []
+        self._links: dict[int, RdmaLink] = {}
+        self._numbers = itertools.count(1)
+        self._loop = asyncio.get_running_loop()
+        with contextlib.ExitStack() as parts:
+            self._events = Events()
+            parts.callback(self._events.close)
+            self._identity = self._bind(Address(host, port))
+            parts.callback(self._identity.close)
+            self.address = Address(
+                host, library.bound_port(self._identity.cmid, self._events.channel)
+            )
+            # A domain of its own: what is registered in it is out of other connections' reach.
+            self.device = Device(self._identity.device_name)
+            parts.callback(self.device.close)
+            self._check_settings()
+            self._parts = parts.pop_all()
+
+    @staticmethod
+    async def find_host(wanted: str) -> str:
+        """The address that `--rdma` stands for."""
+        gid = await asyncio.to_thread(Host().listening_gid, wanted)
+        log.info("RDMA uses %s", gid)
+        return str(gid.address)
+
+    def serve(self, open_session: Callable[[RdmaLink], Session]) -> None:
+        self._open_session = open_session
+        self._loop.add_reader(self._events.descriptor, self._take_events)
+        self._parts.callback(self._loop.remove_reader, self._events.descriptor)
+        self._probes = self._loop.call_later(_PROBE_SECONDS, self._probe)
+        self._parts.callback(lambda: self._probes.cancel())
+
+    def hang_up(self) -> None:
+        while self._clusters:
+            self._clusters.pop().close()
+
+    def close(self) -> None:
+        self.hang_up()
+        self._parts.close()
+
+    def _bind(self, address: Address) -> Identity:
+        identity = Identity.on(self._events)
+        try:
+            identity.listen(address)
+        except OSError as error:
+            identity.close()
+            if address.port and error.errno in (errno.EADDRINUSE, errno.EADDRNOTAVAIL):
+                return self._bind(address._replace(port=0))
+            raise
+        return identity
+
+    def _check_settings(self) -> None:
+        device, capacity, settings = self.device, self._queues.capacity, self._settings
+        device.require("CRAIL_RPC_RECV_QUEUE", capacity.receives, "max_qp_wr")
+        device.require("CRAIL_RPC_SEND_QUEUE", capacity.sends, "max_qp_wr")
+        completions = settings.cluster_size * self._queues.completions
+        device.require("CRAIL_RPC_CLUSTER_SIZE, with these queues,", completions, "max_cqe")
+        # A server that cannot make one connection must not look ready.
+        with contextlib.closing(Completions(device, 1)) as trial:
+            with contextlib.closing(QueuePair(device, trial, capacity._replace(inline=0))) as pair:
+                Messenger(device, pair, self._queues).close()
+            # A device tells how much it takes inline only by refusing more.
+            try:
+                QueuePair(device, trial, capacity).close()
+            except OSError:
+                cause = f"CRAIL_RPC_MAX_INLINE={capacity.inline} is more than {device.name} takes"
+                raise ValueError(f"{cause}; lower it") from None
+
+    def _take_events(self) -> None:
+        for _ in range(_EVENTS_AT_ONCE):
+            event = self._events.next()
+            if event is None:
+                return
+            if event.caller:
+                self._answer(event, event.caller)
+            elif event.kind != Happened.ESTABLISHED and (link := self._links.get(event.subject)):
+                link.abort()
+            elif event.subject == self._identity.subject:
+                log.error("the RDMA listener on %s got %s", self.address, event.name)
+
+    def _answer(self, event: Event, caller: Identity) -> None:
+        link = None
+        try:
+            read_hello(event.data)
+            if len(self._links) >= limits.CONNECTIONS:
+                raise OSError(errno.EBUSY, f"over {limits.CONNECTIONS} connections")
+            link = RdmaLink(self._cluster_with_room(), caller, next(self._numbers), self._links.pop)
+            self._links[link.subject] = link
+            link.accept(event.data, self._open_session)
+        except OSError as error:
+            log.warning("refused an RDMA connection: %s", describe(error))
+            with contextlib.suppress(OSError):
+                caller.reject(describe(error).encode()[:_LONGEST_REASON])
+            if link:
+                link.abort()
+            caller.close()
+
+    def _cluster_with_room(self) -> _Cluster:
+        self._clusters = [each for each in self._clusters if not each.completions.closed]
+        for cluster in self._clusters:
+            if len(cluster.links) < self._settings.cluster_size:
+                cluster.make_room()
+                return cluster
+        self._clusters.append(_Cluster(self.device, self._queues, self._settings))
+        return self._clusters[-1]
+
+    def _probe(self) -> None:
+        """A connection has no keep-alive of its own, and a host that dies says nothing."""
+        self._probes = self._loop.call_later(_PROBE_SECONDS, self._probe)
+        for link in list(self._links.values()):
+            link.probe()
+        for cluster in self._clusters:
+            if not cluster.links:
+                cluster.close()

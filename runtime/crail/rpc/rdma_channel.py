@@ -1,0 +1,170 @@
+"""A client's RDMA connection: messages, and the completions of its one-sided requests."""
+
+import contextlib
+import errno
+import select
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from crail.net import sockets
+from crail.net.rdma.connection import Event, Events, Happened, Identity, QueuePair, event_error
+from crail.net.rdma.discovery import Host
+from crail.net.rdma.messages import Messenger, Queues, read_hello
+from crail.net.rdma.settings import RPC_BUFFER
+from crail.net.rdma.verbs import Completions, Device, closed_error, completion_error
+from crail.wire.addresses import Address
+from crail.wire.framing import Bytes
+
+# Marks the id of a one-sided request. The rest of the id counts them.
+ONE_SIDED = 1 << 62
+
+# A card answers sooner than a sleeping thread wakes. Spinning holds the GIL, so not for long.
+_SPIN_SECONDS = 50e-6
+_POLL_SIZE = 64
+_UNREAD_REPLIES = 64
+
+
+class Shape(NamedTuple):
+    """A connection's queues: for messages and, beyond those, for one-sided requests."""
+
+    queues: Queues
+    requests: int = 0
+    segments: int = 1
+    completions: int = 0
+
+
+FOR_CALLS = Shape(Queues(receives=6, sends=4, buffer=RPC_BUFFER))
+
+
+class RdmaChannel:
+    """A `Channel`. `completed` is the count of the last one-sided request known to have ended."""
+
+    events: Events
+
+    def __init__(self, address: Address, timeout: float, shape: Shape = FOR_CALLS) -> None:
+        self._parts = contextlib.ExitStack()
+        self._ending: OSError | None = None
+        self.completed = 0
+        self.timeout = timeout
+        # How completions are awaited. An active endpoint group puts its own way here.
+        self.wait: Callable[[], list[Any]] | None = None
+        try:
+            self._connect(address, shape)
+        except BaseException:
+            self.close()
+            raise
+
+    def send(self, message: bytes) -> None:
+        if self.pair.closed:
+            raise closed_error()
+        messenger = self._messenger
+        messenger.outbox.append(message)
+        messenger.flush()
+        while messenger.outbox:
+            self.advance()
+            messenger.flush()
+
+    def receive(self) -> Bytes:
+        messenger = self._messenger
+        while not messenger.inbox:
+            messenger.flush()
+            self.advance()
+        return messenger.inbox.popleft()
+
+    def advance(self) -> None:
+        """Waits for at least one completion, and takes in all that there are."""
+        for completion in self.wait() if self.wait else self._poll():
+            if not completion.wr_id & ONE_SIDED:
+                self._messenger.complete(completion)
+            elif completion.status:
+                raise completion_error(completion.status)
+            else:
+                self.completed = completion.wr_id ^ ONE_SIDED
+
+    def ending(self) -> OSError | None:
+        """Why the connection has ended, if rdma_cm says that it has. It does not wait."""
+        if self._ending is None and (event := self.events.next()):
+            self._ending = event_error(event)
+        return self._ending
+
+    def set_timeout(self, seconds: float) -> None:
+        self.timeout = seconds
+
+    def close(self) -> None:
+        self._parts.close()
+
+    __del__ = close
+
+    def _connect(self, address: Address, shape: Shape) -> None:
+        source = Host(status_seconds=self.timeout).source_for(address.host)
+        self.events = Events()
+        deadline = time.monotonic() + self.timeout
+        self._parts.callback(self.events.close)
+        self._waits = select.poll()
+        self._waits.register(self.events.descriptor, select.POLLIN)
+        identity = Identity.on(self.events)
+        self._parts.callback(identity.close)
+        identity.resolve_address(address, source, self.timeout)
+        self._expect(Happened.ADDR_RESOLVED, deadline)
+        identity.resolve_route(self.timeout)
+        self._expect(Happened.ROUTE_RESOLVED, deadline)
+
+        self._make_queues(Device.shared(identity.device_name), shape)
+        self.pair.prepare(identity)
+        self._messenger.listen()
+        self.pair.connect(identity, shape.queues.hello)
+        self._messenger.meet(read_hello(self._expect(Happened.CONNECT_RESPONSE, deadline).data))
+        self.pair.establish(identity)
+        self._waits.register(self.completions.descriptor, select.POLLIN)
+
+    def _make_queues(self, device: Device, shape: Shape) -> None:
+        own = shape.queues.capacity
+        capacity = own._replace(sends=own.sends + shape.requests, segments=shape.segments)
+        completions = shape.queues.completions + shape.completions
+        device.require("CRAIL_RDMA_MAX_WR", capacity.sends, "max_qp_wr")
+        device.require("CRAIL_RDMA_MAX_SGE", shape.segments, "max_sge")
+        if shape.segments > 1:
+            device.require("CRAIL_RDMA_MAX_SGE", shape.segments, "max_sge_rd")
+        device.require("CRAIL_RDMA_CQ_SIZE", completions, "max_cqe")
+        self.device = device
+        self.completions = Completions(device, completions)
+        self._parts.callback(self.completions.close)
+        self.pair = QueuePair(device, self.completions, capacity)
+        try:
+            self._messenger = Messenger(device, self.pair, shape.queues, hold=_UNREAD_REPLIES)
+            self._parts.callback(self._messenger.close)
+        finally:
+            # The first to go, so that the device is done with the buffers when they do.
+            self._parts.callback(self.pair.close)
+
+    def _expect(self, kind: Happened, deadline: float) -> Event:
+        while (event := self.events.next()) is None:
+            if not self._waits.poll(max(0, deadline - time.monotonic()) * 1000):
+                cause = f"no RDMA connection within {self.timeout:g} s"
+                raise TimeoutError(errno.ETIMEDOUT, cause)
+        if event.kind != kind:
+            raise event_error(event)
+        return event
+
+    def _poll(self) -> list[Any]:
+        queue, began = self.completions, time.monotonic()
+        while not (completions := queue.poll(_POLL_SIZE)):
+            waited = time.monotonic() - began
+            if waited < _SPIN_SECONDS:
+                continue
+            if not queue.armed:
+                queue.arm()
+                continue
+            # Only now, so that a peer's last words are not lost.
+            if self._ending:
+                raise self._ending
+            ready = self._waits.poll(max(0, self.timeout - waited) * 1000)
+            if not ready:
+                raise sockets.timed_out()
+            for descriptor, _ in ready:
+                if descriptor == queue.descriptor:
+                    queue.take_event()
+                else:
+                    self.ending()
+        return completions

@@ -1,0 +1,29 @@
+"""What runs where there is an RDMA device: in the guest, or on a machine with a card."""
+
+import os
+import re
+import sys
+from pathlib import Path
+
+from crail.net.rdma.discovery import Host
+from crail.wire.errors import describe
+from tests.cluster import Cluster
+
+ADDRESS = os.environ.get("RDMA_TEST_ADDRESS", "")
+
+
+def rdma_cluster(datanodes=1, capacity="128Mi", **options):
+    """Its TCP listeners are on loopback."""
+    return Cluster(datanodes, capacity, each={"rdma": ADDRESS}, rdma=ADDRESS, **options)
+
+
+def loopback_bytes():
+    """All that TCP has carried between this machine's processes, by the kernel's count."""
+    return int(re.search(r"\blo:\s*(\d+)", Path("/proc/net/dev").read_text())[1])
+
+
+if __name__ == "__main__":
+    try:
+        print(Host().listening_gid("auto").address)
+    except OSError as error:
+        sys.exit(f"Error: {describe(error)}\nRDMA_TEST_ADDRESS names the address to test on.")
