@@ -3,20 +3,23 @@ FROM debian:bookworm-slim AS base
 # pyverbs comes from Debian, which builds it against the same rdma-core as the drivers.
 RUN apt-get update \
  && apt-get install -y --no-install-recommends python3 python3-pyverbs ibverbs-providers libcap2-bin \
- && rm -rf /var/lib/apt/lists/* \
+ && apt-get clean && rm -rf /var/lib/apt/lists/* \
  && useradd --uid 10001 --user-group --home-dir /tmp crail
 
 FROM base AS build
 RUN apt-get update \
- && apt-get install -y --no-install-recommends python3-pip python3-venv ca-certificates \
+ && apt-get install -y --no-install-recommends python3-pip ca-certificates \
+ && apt-get clean \
  && python3 -m venv --system-site-packages --without-pip /opt/crail
 WORKDIR /src
 # The dependencies get a layer of their own, so that a change of code rebuilds in seconds.
+# The asyncio half of the kubernetes client is unused, and a quarter of their size.
 COPY pyproject.toml .
 RUN python3 -c 'import tomllib; project = tomllib.load(open("pyproject.toml", "rb"))["project"]; \
 extras = project["optional-dependencies"]; \
 print(*project["dependencies"], *extras["operator"], *extras["hdf5"], sep="\n")' >requirements.txt \
- && /opt/crail/bin/python3 -m pip install --no-cache-dir --ignore-installed -r requirements.txt
+ && /opt/crail/bin/python3 -m pip install --no-cache-dir --ignore-installed -r requirements.txt \
+ && rm -rf /opt/crail/lib/python3*/site-packages/kubernetes/aio
 COPY README.md .
 COPY runtime runtime
 COPY operator operator

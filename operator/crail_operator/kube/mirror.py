@@ -120,17 +120,21 @@ class Mirror:
         return False
 
     def _list(self, kind: Kind) -> None:
-        entries, due = {}, self._list_due[kind]
-        for version, page in self._kube.pages(kind):
-            entries.update({Ref.to(manifest): self._entry(manifest) for manifest in page})
-            listed_at = version
+        # Before it is read: a watch that begins anew meanwhile must bring another list.
+        with self._lock:
+            self._list_due[kind] = time.monotonic() + RELIST_INTERVAL
+        entries = {}
+        try:
+            for version, page in self._kube.pages(kind):
+                entries.update({Ref.to(manifest): self._entry(manifest) for manifest in page})
+                listed_at = version
+        except Exception:
+            self._list_due[kind] = 0
+            raise
         self._entries[kind], self._listed_at[kind] = entries, listed_at
         self._deleted[kind].clear()
         recent = time.monotonic() - LOOKUP_INTERVAL
         self._looked_up = {ref: seen for ref, seen in self._looked_up.items() if seen[0] > recent}
-        with self._lock:
-            if self._list_due[kind] == due:
-                self._list_due[kind] = time.monotonic() + RELIST_INTERVAL
 
     def _entry(self, manifest: Manifest) -> _Entry:
         metadata, keep = manifest["metadata"], self._watched.get(Kind[manifest["kind"]])

@@ -7,7 +7,7 @@ import pytest
 from crail_operator.api.objects import dig
 from tests.kube.nodes.client import Client, all_ready, on
 from tests.lab.kube import CHART, SYSTEM, CommandError
-from tests.lab.objects import datanode, namenode, objectserver
+from tests.lab.objects import datanode, namenode
 from tests.waiting import until
 
 
@@ -25,9 +25,8 @@ def test_local_access_a_full_arena_and_a_new_token(kube, hosts):
         secret("a token of my own\n"),
         namenode(storage={}, tokenSecretRef={"name": "mine", "key": "token"}),
         datanode(capacity="256Mi", localAccess=True, placement=on(hosts[1])),
-        objectserver(),
     )
-    all_ready(kube, "datanode/demo", "objectserver/demo")
+    all_ready(kube)
 
     # The DataNode, and not the first client to touch them, pays for the arena's pages.
     script = "cd /sys/fs/cgroup; cat memory.stat || cat memory/memory.stat"
