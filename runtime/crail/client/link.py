@@ -34,7 +34,7 @@ class Link:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.closed = False
-        self._choice = Choice(settings.transport)
+        self.choice = Choice(settings.transport)
         self._start(cluster="")
         _links.add(self)
 
@@ -49,7 +49,7 @@ class Link:
             timeout = min(settings.timeout, max(settings.timeout / 4, 2.0))
             access = Access(settings.token, self.namenode.greeting.cluster, timeout)
             with self._lock:
-                group = self._group = self._group or EndpointGroup(self._choice, access)
+                group = self._group = self._group or EndpointGroup(self.choice, access)
                 self.moved = group.moved
         return group
 
@@ -81,7 +81,7 @@ class Link:
         settings = self.settings
         self.pid = os.getpid()
         self.namenode = RpcClient(
-            settings.address, settings.token, "NameNode", settings.timeout, cluster, self._choice
+            settings.address, settings.token, "NameNode", settings.timeout, cluster, self.choice
         )
         self.leases = Leases()
         self.moved = {}
