@@ -1,0 +1,1 @@
+"""Crail for other libraries: fsspec and xarray."""

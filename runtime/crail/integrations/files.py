@@ -1,0 +1,119 @@
+"""The open files that fsspec's callers get."""
+
+import errno
+import io
+import opcode
+import sys
+from collections.abc import Callable
+from types import FrameType
+from typing import IO, Any
+
+from crail.client.buffers import Buffer
+from crail.client.reader import Reader
+from crail.client.writer import Writer
+from crail.wire.errors import path_error
+
+_LEAVING_WITH = opcode.opmap["WITH_EXCEPT_START"]
+
+
+class InputFile(Reader):
+    """It pickles, as the same version of the same file."""
+
+    def __init__(self, fs: Any, path: str, id: int | None = None, position: int = 0) -> None:
+        self._ahead = None  # The finalizer closes this object even if the file is not there.
+        super().__init__(fs.client._source(path))
+        if id not in (None, self.id):
+            raise path_error(errno.ESTALE, path, "the file has changed since it was opened")
+        self.fs, self.path = fs, path
+        self.seek(position)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.fs, self.path, self.id, self.tell())
+
+
+class OutputFile(io.BufferedIOBase):
+    """Published at `close` or, inside a transaction, at `commit`."""
+
+    def __init__(self, writer: Writer, autocommit: bool) -> None:
+        self.path = writer.name
+        self.mode = writer.mode
+        self._writer = writer
+        self._stream: Writer | IO[bytes] = writer
+        self._autocommit = autocommit
+        self._earlier_error = sys.exception()
+
+    def compress_with(self, codec: Callable[..., IO[bytes]]) -> None:
+        self._stream = codec(_KeptOpen(self._writer), mode=self.mode[0])
+
+    def writable(self) -> bool:
+        return True
+
+    def tell(self) -> int:
+        return self._stream.tell()
+
+    def write(self, data: Buffer, /) -> int:
+        if self.closed:
+            raise ValueError(f"{self.path} is closed")
+        return self._stream.write(data)
+
+    def close(self) -> None:
+        if self.closed:
+            return
+        if sys.exception() is not self._earlier_error and _is_leaving_with_by_error():
+            self.discard()
+            return
+        super().close()
+        try:
+            self._end_compression()
+        except BaseException:
+            self._writer.discard()
+            raise
+        if self._autocommit:
+            self._writer.close()
+
+    def commit(self) -> None:
+        self.close()
+        self._writer.close()
+
+    def discard(self) -> None:
+        super().close()
+        self._writer.discard()
+        self._end_compression()
+
+    def __del__(self) -> None:
+        """Dropping a file does not publish it. Its Writer gives the warning."""
+
+    def _end_compression(self) -> None:
+        stream, self._stream = self._stream, self._writer
+        if stream is not self._writer:
+            stream.close()
+
+
+class _KeptOpen(io.RawIOBase):
+    """Some codecs close the file beneath them, which would publish it."""
+
+    def __init__(self, writer: Writer) -> None:
+        self._writer = writer
+
+    def writable(self) -> bool:
+        return True
+
+    def tell(self) -> int:
+        return self._writer.tell()
+
+    def write(self, data: Buffer, /) -> int:
+        return len(data) if self._writer.closed else self._writer.write(data)
+
+
+def _is_leaving_with_by_error() -> bool:
+    """Whether the caller runs because an exception is ending some `with` block.
+
+    fsspec.open, TextIOWrapper and pandas wrap a file, and answer an exception with a plain
+    `close()`, so only the stack tells. A `close()` in an `except` clause is meant, and publishes.
+    """
+    frame: FrameType | None = sys._getframe()
+    while frame is not None:
+        if frame.f_code.co_code[frame.f_lasti] == _LEAVING_WITH:
+            return True
+        frame = frame.f_back
+    return False

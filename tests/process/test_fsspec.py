@@ -1,0 +1,319 @@
+"""The crail:// protocol, by itself and under the libraries that use it."""
+
+import contextlib
+import errno
+import gzip
+import pickle
+import random
+from pathlib import PurePosixPath
+
+import fsspec
+import pytest
+
+from crail.rpc.client import RpcClient
+from tests.cluster import Cluster
+
+DATA = random.Random(1).randbytes(300_000)
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    with Cluster(block_size="64Ki") as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def fs(cluster, monkeypatch):
+    for name, value in cluster.environment.items():
+        monkeypatch.setenv(name, value)
+    fs = fsspec.filesystem("crail")
+    yield fs
+    fs.rm(fs.ls("/", detail=False), recursive=True)
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    """The names of the calls that reach the NameNode."""
+    made, call = [], RpcClient.call
+
+    def counted(self, what, *arguments):
+        made.append(what.name)
+        return call(self, what, *arguments)
+
+    monkeypatch.setattr(RpcClient, "call", counted)
+    return made
+
+
+def test_spellings_of_one_file(fs, cluster):
+    fs.pipe("/d/a b%20#?é", b"x")
+    for start in "crail:///d", "crail:/d", f"{cluster.url}/d", "crail:////e/..//d/.":
+        assert fs.cat(f"{start}/a b%20#?é") == b"x"
+    assert fs.cat(PurePosixPath("d/a b%20#?é")) == b"x"
+    with pytest.raises(ValueError, match="write crail:///d/a for a path"):
+        fsspec.open("crail://d/a")
+
+
+def test_a_url_or_a_new_environment_names_another_cluster(fs, make_cluster, monkeypatch):
+    other = make_cluster(datanodes=0)
+    other.connect().put("/which", b"other")
+    fs.pipe("/which", b"default")
+    named, path = fsspec.url_to_fs(f"{other.url}/which", token=other.token, timeout=0.5)
+    assert named.cat(path) == b"other"
+    assert named.unstrip_protocol(path) == f"{other.url}/which"
+    with monkeypatch.context() as patch:
+        for name, value in other.environment.items():
+            patch.setenv(name, value)
+        assert fsspec.filesystem("crail").cat("/which") == b"other"
+
+    other.namenode.pause()
+    for ask in named.exists, named.isfile, named.isdir, named.find:
+        with pytest.raises(TimeoutError):
+            ask("/which")
+
+
+def test_ranges_are_slices(fs, calls):
+    files = {"/big": DATA, "/small": DATA[:100]}
+    fs.pipe(files)
+    bounds = [None, 0, 7, 65_536, 200_001, 400_000, -9, -400_000]
+    asked = [(path, start, end) for start in bounds for end in bounds for path in files]
+    expected = [files[path][start:end] for path, start, end in asked]
+    assert [fs.cat_file(*each) for each in asked] == expected
+    calls.clear()
+    assert fs.cat_ranges(*map(list, zip(*asked, strict=True))) == expected
+    assert len(calls) == 2
+
+    found, missing = fs.cat_ranges(["/big", "/missing"], 1, 3)
+    assert (found, type(missing)) == (DATA[1:3], FileNotFoundError)
+    with pytest.raises(FileNotFoundError):
+        fs.cat_ranges(["/missing"], 1, 3, on_error="raise")
+
+
+def test_round_trips_go_by_the_page_and_not_by_the_file(fs, calls):
+    files = {f"/many/{n:04}.txt": b"%d" % n for n in range(3000)}
+    sizes = [len(data) for data in files.values()]
+    for action, expected, most in [
+        (lambda: fs.pipe(files), None, 12),
+        (lambda: fs.cat(list(files)), files, 3),
+        (lambda: fs.cat("/many", recursive=True), files, 7),
+        (lambda: [info["size"] for info in fs.ls("/many")], sizes, 3),
+        (lambda: fs.sizes(list(files)), sizes, 3),
+        (lambda: fs.find("/many"), list(files), 4),
+        (lambda: fs.glob("/many/*.txt"), list(files), 4),
+        (lambda: fs.du("/many"), sum(sizes), 4),
+        (lambda: fs.mv("/many", "/moved", recursive=True), None, 2),
+        (lambda: fs.rm("/moved", recursive=True), None, 1),
+    ]:
+        calls.clear()
+        assert action() == expected
+        assert 0 < len(calls) <= most, calls
+    assert fs.ls("/") == []
+
+
+def test_cat_gives_each_file_its_own_error(fs):
+    fs.pipe({"/d/a": b"a", "/d/empty": b""})
+    paths = ["/d/a", "/d/empty", "/d/none", "/d"]
+    assert fs.cat(paths, on_error="omit") == {"/d/a": b"a", "/d/empty": b""}
+    kinds = [type(value) for value in fs.cat(paths, on_error="return").values()]
+    assert kinds == [bytes, bytes, FileNotFoundError, IsADirectoryError]
+    for missing in paths[:3], "/d/*.csv", "/d/none":
+        with pytest.raises(FileNotFoundError):
+            fs.cat(missing)
+    with pytest.raises(FileNotFoundError):
+        fs.open("/d/none")
+
+
+def test_a_name_that_exists_is_not_a_pattern(fs):
+    fs.pipe({"/x[1]": b"literal", "/x1": b"other"})
+    assert fs.cat("/x[1]") == b"literal"
+    fs.mv("/x[1]", "/x*")
+    fs.rm("/x*")
+    assert fs.find("/") == ["/x1"]
+
+
+def test_directories_and_moves(fs):
+    fs.pipe({"/a/1.txt": b"1", "/a/2.txt": b"2", "/a/b/1.txt": b"3"})
+    with pytest.raises(FileExistsError):
+        fs.mkdir("/a")
+    with pytest.raises(FileNotFoundError):
+        fs.mkdir("/no/parent", create_parents=False)
+    with pytest.raises(NotADirectoryError):
+        fs.rmdir("/a/1.txt")
+    with pytest.raises(OSError, match="not empty"):
+        fs.rm("/a")
+    with pytest.raises(ValueError, match="same name"):
+        fs.mv("/a/**/1.txt", "/c")
+    fs.mv("/a/*.txt", "/c")
+    fs.mv("/a/b", "/c", recursive=True)
+    fs.mv("/c", "/c", recursive=True)
+    assert fs.find("/") == ["/c/1.txt", "/c/2.txt", "/c/b/1.txt"]
+
+
+OPENERS = {
+    "binary": lambda fs: (fs.open("/f", "wb"), DATA),
+    "text": lambda fs: (fs.open("/f", "w"), DATA.hex()),
+    "gzip": lambda fs: (fs.open("/f", "wb", compression="gzip"), DATA),
+    "bz2 text": lambda fs: (fs.open("/f", "w", compression="bz2"), DATA.hex()),
+    "zip": lambda fs: (fs.open("/f", "wb", compression="zip"), DATA),
+    "url": lambda fs: (fsspec.open("crail:///f", "wb"), DATA),
+    "url gzip text": lambda fs: (fsspec.open("crail:///f", "w", compression="gzip"), DATA.hex()),
+}
+
+
+@pytest.mark.parametrize("name", OPENERS)
+def test_a_write_is_whole_or_absent_through_any_wrapper(fs, name):
+    fs.pipe("/f", b"old")
+    opened, data = OPENERS[name](fs)
+    with contextlib.suppress(KeyError), opened as file:
+        file.write(data)
+        raise KeyError
+    assert fs.cat("/f") == b"old"
+
+    with OPENERS[name](fs)[0] as file:
+        file.write(data)
+    codec = next((word for word in name.split() if word in fsspec.available_compressions()), None)
+    with fs.open("/f", "r" if "text" in name else "rb", compression=codec) as file:
+        assert file.read() == data
+
+
+def test_a_write_that_is_meant_is_published_while_an_error_is_handled(fs):
+    file = fs.open("/closed", "wb")
+    try:
+        raise KeyError
+    except KeyError:
+        file.close()
+    with contextlib.suppress(KeyError), contextlib.ExitStack() as stack:
+        stack.callback(fs.write_text, "/last-words", "it failed")
+        raise KeyError
+    assert fs.cat("/*") == {"/closed": b"", "/last-words": b"it failed"}
+
+
+def test_a_dropped_file_is_not_published(fs):
+    with pytest.warns(RuntimeWarning, match="never closed"):
+        fs.open("/f", "wb").write(DATA)
+    assert not fs.exists("/f")
+
+
+def test_a_transaction_defers_its_files(fs):
+    with contextlib.suppress(KeyError), fs.transaction:
+        fs.pipe({"/lost": DATA})
+        raise KeyError
+    with fs.transaction:
+        fs.pipe("/a", DATA)
+        with fs.open("/b.gz", "wb", compression="infer") as file:
+            file.write(b"b")
+        assert fs.ls("/") == []
+    assert fs.find("/") == ["/a", "/b.gz"]
+    assert (fs.cat("/a"), gzip.decompress(fs.cat("/b.gz"))) == (DATA, b"b")
+
+
+def test_options_reach_the_store(fs):
+    fsspec.filesystem("crail", replication=2).pipe("/two", DATA)
+    with fs.open("/two", "ab") as file:
+        file.write(b"!")
+    assert (fs.info("/two")["replication"], fs.cat("/two")) == (2, DATA + b"!")
+
+
+def test_an_open_file_pickles_as_that_version_and_without_the_token(fs, cluster):
+    fs.pipe("/f", DATA)
+    with fs.open("/f") as file:
+        file.seek(5)
+        pickled = pickle.dumps(file)
+    assert cluster.token.encode() not in pickled
+    assert pickle.loads(pickled).read() == DATA[5:]
+    fs.pipe("/f", b"new")
+    with pytest.raises(OSError, match="changed") as caught:
+        pickle.loads(pickled)
+    assert caught.value.errno == errno.ESTALE
+
+
+@pytest.fixture
+def frame():
+    import pandas
+
+    rows = range(30_000)
+    return pandas.DataFrame({"n": rows, "x": [n / 8 for n in rows], "part": [n % 3 for n in rows]})
+
+
+def test_pandas(fs, frame):
+    import pandas
+
+    frame.to_csv("crail:///t.csv.gz", index=False)
+    assert pandas.read_csv("crail:///t.csv.gz").equals(frame)
+    frame.to_parquet("crail:///t.parquet")
+    assert pandas.read_parquet("crail:///t.parquet").equals(frame)
+
+    class Unprintable:
+        def __str__(self):
+            raise KeyError
+
+    broken = frame.assign(last=[*range(len(frame) - 1), Unprintable()])
+    with pytest.raises(KeyError):
+        broken.to_csv("crail:///t.csv.gz", chunksize=1000)
+    assert pandas.read_csv("crail:///t.csv.gz").equals(frame)
+
+
+def test_partitioned_parquet(fs, frame):
+    import pandas
+    import pyarrow.dataset
+
+    frame.to_parquet("crail:///table", partition_cols=["part"])
+    assert fs.ls("/table", detail=False) == [f"/table/part={n}" for n in range(3)]
+    some = pandas.read_parquet("crail:///table", filters=[("part", "==", 1)])
+    assert list(some.n) == list(frame.n[frame.part == 1])
+    dataset = pyarrow.dataset.dataset("/table", filesystem=fs, partitioning="hive")
+    assert dataset.to_table().sort_by("n").to_pydict() == frame.to_dict("list")
+
+
+@pytest.mark.parametrize("shards", [None, (200, 200)])
+def test_zarr(fs, shards):
+    import numpy
+    import zarr
+
+    values = numpy.random.default_rng(0).random((400, 400))
+    for _ in range(2):  # The second replaces the first.
+        group = zarr.open_group("crail:///z", mode="w")
+        array = group.create_array(
+            "a", shape=(600, 400), dtype="f8", chunks=(100, 100), shards=shards
+        )
+        array[:400] = values
+    group = zarr.open_group("crail:///z", mode="r")
+    assert list(group) == ["a"]
+    assert (group["a"][150:330, 7:201] == values[150:330, 7:201]).all()
+    assert not group["a"][400:].any()
+
+
+def test_h5py_reads_part_of_a_stored_file(fs, tmp_path):
+    import h5py
+    import numpy
+
+    values = numpy.arange(1_000_000).reshape(1000, 1000)
+    with h5py.File(tmp_path / "f.h5", "w") as file:
+        file.create_dataset("g/values", data=values, chunks=(10, 1000)).attrs["unit"] = "m"
+    fs.put(str(tmp_path / "f.h5"), "/f.h5")
+    before = sum(fs.client.counters().values())
+    with fsspec.open("crail:///f.h5") as stored, h5py.File(stored) as file:
+        assert file["g/values"].attrs["unit"] == "m"
+        assert (file["g/values"][500:520] == values[500:520]).all()
+    assert sum(fs.client.counters().values()) - before < values.nbytes / 10
+
+
+def test_dask_with_worker_processes(fs, frame):
+    import dask.dataframe
+    import distributed
+
+    frame.to_csv("crail:///t.csv", index=False)
+    with (
+        distributed.LocalCluster(
+            n_workers=2,
+            threads_per_worker=1,
+            host="127.0.0.1",
+            dashboard_address=None,
+            scheduler_kwargs={"dashboard": False, "dashboard_address": "127.0.0.1:0"},
+        ) as workers,
+        distributed.Client(workers),
+    ):
+        table = dask.dataframe.read_csv("crail:///*.csv", blocksize=100_000)
+        table.to_parquet("crail:///out")
+        assert len(fs.ls("/out")) == table.npartitions > 2
+        sums = dask.dataframe.read_parquet("crail:///out").groupby("part").x.sum().compute()
+    assert sums.to_dict() == frame.groupby("part").x.sum().to_dict()
