@@ -1,0 +1,132 @@
+import contextlib
+import datetime
+import signal
+import sys
+import time
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import click
+
+import crail
+from crail.cli.options import json_option, store_path
+from crail.cli.output import print_json, print_table, printable
+from crail.wire.quantities import format_size
+
+if TYPE_CHECKING:
+    from crail.h5 import File
+    from crail.h5.transfers import Progress
+
+_REDRAW_SECONDS, _LOG_SECONDS = 0.1, 5.0
+
+_version_option = click.option(
+    "--version", metavar="NAME|NUMBER", help="A snapshot or a kept version.  [default: the newest]"
+)
+
+
+@click.group()
+def h5() -> None:
+    """Import, export and look into HDF5 containers."""
+
+
+@h5.command("import")
+@click.argument("file")
+@click.argument("path")
+def import_(file: str, path: str) -> None:
+    """Make a container at PATH of the HDF5 file FILE."""
+    from crail.h5.importing import import_file
+
+    with crail.connect() as fs, _progress("imported") as progress:
+        import_file(fs, file, store_path(path), progress)
+
+
+@h5.command()
+@click.argument("path")
+@click.argument("file")
+@_version_option
+def export(path: str, file: str, version: str | None) -> None:
+    """Write the container at PATH as the HDF5 file FILE."""
+    from crail.h5.exporting import export_file
+
+    with _opened(path, version) as source, _progress("exported") as progress:
+        export_file(source, file, progress)
+
+
+@h5.command()
+@click.argument("path")
+@_version_option
+@json_option
+def ls(path: str, version: str | None, as_json: bool) -> None:
+    """List every object and link in a container."""
+    from crail.h5.listing import members
+
+    with _opened(path, version) as file:
+        if as_json:
+            print_json(list(members(file)))
+            return
+        for member in members(file):
+            click.echo(printable(f"{member['kind']:9} {member['path']}{_details(member)}"))
+
+
+@h5.command()
+@click.argument("path")
+@json_option
+def log(path: str, as_json: bool) -> None:
+    """List a container's latest versions and its snapshots, newest first."""
+    from crail.h5.listing import versions
+
+    with crail.connect() as fs:
+        found = versions(fs, store_path(path))
+    if as_json:
+        print_json(found)
+        return
+    rows: list[tuple[object, ...]] = [("VERSION", "TIME", "STATE", "CHANGES", "BY", "SNAPSHOTS")]
+    for entry in found:
+        when = datetime.datetime.fromtimestamp(entry["time"]).isoformat(" ", "seconds")
+        changes = "-" if entry["changes"] is None else entry["changes"]
+        names = ", ".join(entry["snapshots"])
+        rows.append((entry["version"], when, entry["state"], changes, entry["by"] or "-", names))
+    print_table(rows)
+
+
+@contextlib.contextmanager
+def _opened(path: str, version: str | None) -> Iterator["File"]:
+    from crail.h5 import File
+
+    wanted = int(version) if version and version.isdecimal() else version
+    with crail.connect() as fs, File(store_path(path), client=fs, version=wanted) as file:
+        yield file
+
+
+def _details(member: dict[str, Any]) -> str:
+    if "target" in member:
+        return f" -> {member['file'] + ':' if 'file' in member else ''}{member['target']}"
+    shape = member.get("shape", False)
+    size = "" if shape is False else f" {'null' if shape is None else tuple(shape)}"
+    return f"{size} {member.get('dtype', '')}".rstrip()
+
+
+@contextlib.contextmanager
+def _progress(verb: str) -> Iterator["Progress"]:
+    """Redraws one line on a terminal, and adds a line now and then to a log."""
+    from crail.h5.transfers import Progress
+
+    on_terminal = sys.stderr.isatty()
+    rewind, every = ("\r\x1b[K", _REDRAW_SECONDS) if on_terminal else ("", _LOG_SECONDS)
+    shown_at = time.monotonic()
+
+    def show(progress: Progress, done: bool = False) -> None:
+        nonlocal shown_at
+        if done or time.monotonic() - shown_at > every:
+            shown_at = time.monotonic()
+            line = f"{verb} {progress.objects} objects, {format_size(progress.bytes)} of values"
+            click.echo(rewind + line, nl=done or not on_terminal, err=True)
+
+    # Ended in this way, a transfer still clears away what it has begun.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    progress = Progress(show)
+    try:
+        yield progress
+    finally:
+        click.echo(rewind, nl=False, err=True)
+    show(progress, done=True)

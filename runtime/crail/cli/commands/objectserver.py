@@ -1,0 +1,22 @@
+import functools
+
+import click
+
+from crail.cli import serving
+from crail.wire.addresses import DEFAULT_PORT, Address
+
+
+@click.command(context_settings={"show_default": True})
+@serving.server_options(DEFAULT_PORT + 2)
+@click.option("--name", default="", help="A label for this replica.")
+@click.option("--advertise", metavar="HOST", help="How clients reach it, if not by --listen.")
+def objectserver(
+    listen: Address, rdma: str | None, http: Address | None, name: str, advertise: str | None
+) -> None:
+    """Run an ObjectServer, which commits HDF5 containers for the NameNode at CRAIL_URL."""
+    from crail.objectserver import server
+
+    options = server.Options(
+        listen, serving.namenode_address(), serving.token(), name, advertise, rdma
+    )
+    serving.run(functools.partial(server.serve, options), http)

@@ -1,0 +1,1 @@
+"""How a container's versions lie in the store. docs/hdf5.md describes the format."""

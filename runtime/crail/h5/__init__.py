@@ -1,0 +1,71 @@
+"""Transactional HDF5 in the store, with h5py's high-level API.
+
+from crail import h5
+
+with h5.File("/sim/run.h5", "a") as f, f.transaction():
+    f["step/0"] = [1.0, 2.0, 3.0]
+"""
+
+# First, so that a missing extra is reported with its remedy.
+from crail.iod.conflicts import ConflictError  # isort: split
+
+from h5py import (
+    Empty,
+    ExternalLink,
+    HardLink,
+    MultiBlockSlice,
+    SoftLink,
+    check_dtype,
+    check_enum_dtype,
+    check_opaque_dtype,
+    check_ref_dtype,
+    check_string_dtype,
+    check_vlen_dtype,
+    enum_dtype,
+    get_config,
+    opaque_dtype,
+    ref_dtype,
+    regionref_dtype,
+    special_dtype,
+    string_dtype,
+    vlen_dtype,
+)
+
+from crail.h5.attributes import AttributeManager
+from crail.h5.dataset import Dataset
+from crail.h5.file import File
+from crail.h5.group import Group
+from crail.h5.objects import Datatype
+from crail.h5.references import Reference, RegionReference
+from crail.h5.session import TransactionAborted
+
+__all__ = [
+    "AttributeManager",
+    "ConflictError",
+    "Dataset",
+    "Datatype",
+    "Empty",
+    "ExternalLink",
+    "File",
+    "Group",
+    "HardLink",
+    "MultiBlockSlice",
+    "Reference",
+    "RegionReference",
+    "SoftLink",
+    "TransactionAborted",
+    "check_dtype",
+    "check_enum_dtype",
+    "check_opaque_dtype",
+    "check_ref_dtype",
+    "check_string_dtype",
+    "check_vlen_dtype",
+    "enum_dtype",
+    "get_config",
+    "opaque_dtype",
+    "ref_dtype",
+    "regionref_dtype",
+    "special_dtype",
+    "string_dtype",
+    "vlen_dtype",
+]

@@ -1,0 +1,119 @@
+"""Copies objects, within a container or between two."""
+
+import contextlib
+import functools
+from collections import deque
+from typing import NamedTuple
+
+from crail.h5 import cells, codecs, references
+from crail.h5.objects import ObjectID
+from crail.h5.session import Session
+from crail.h5.traversal import Place, is_utf8, locate
+from crail.h5.workspace import Array
+from crail.iod import operations as ops
+from crail.iod.records import ATTRIBUTES, LINKS, ROOT, Link
+from crail.iod.selections import Slab
+
+
+class CopyOptions(NamedTuple):
+    shallow: bool
+    expand_soft: bool
+    expand_external: bool
+    expand_refs: bool
+    without_attrs: bool
+
+
+class Copier:
+    """The copy is linked last: a failure leaves nothing, and a group can be copied into itself."""
+
+    def __init__(self, target: Session, options: CopyOptions) -> None:
+        self._target = target
+        self._options = options
+        self._copies: dict[tuple[str, bytes], ObjectID] = {}
+        self._unfilled: deque[tuple[Place, bytes]] = deque()
+
+    def copy(self, source: Place, parent: bytes, name: bytes) -> None:
+        workspace = self._target.to_change()
+        workspace.draft.check_free(parent, name)
+        top = self._copy_of(source)
+        while self._unfilled:
+            place, key = self._unfilled.popleft()
+            with place.session.lock:
+                self._fill(place, key, with_members=key == top or not self._options.shallow)
+        workspace.apply(ops.AddLink(parent, name, Link("hard", top, b"", is_utf8(name))))
+        # As libhdf5 does, an object that only a reference leads to gets a name in the root.
+        for key in (copy.key for copy in self._copies.values()):
+            if not workspace.draft.pad(key).links:
+                name = b"~obj_pointed_by_" + key.hex().encode()
+                workspace.apply(ops.AddLink(ROOT, name, Link("hard", key)))
+
+    def _copy_of(self, source: Place) -> bytes:
+        if copy := self._copies.get((source.session.container, source.key)):
+            return copy.key
+        view = source.session.workspace.draft
+        properties = view.pad(source.key).properties
+        properties = properties._replace(committed=self._type_of(source, properties.committed))
+        shape = None
+        if layout := properties.layout:
+            shape = view.shape(source.key)
+            if layout.fill:
+                fill = self._with_references(source, properties.type, [layout.fill])[0]
+                properties = properties._replace(layout=layout._replace(fill=fill))
+        key = self._target.create(source.key, None, properties, shape)
+        self._copies[source.session.container, source.key] = ObjectID.open(self._target, key)
+        self._unfilled.append((source, key))
+        return key
+
+    def _fill(self, source: Place, key: bytes, with_members: bool) -> None:
+        view, apply = source.session.workspace.draft, self._target.workspace.apply
+        attributes = () if self._options.without_attrs else view.scan(ATTRIBUTES, source.key)
+        for name, (attribute, _, _) in sorted(attributes, key=lambda row: row[1].order):
+            codec = codecs.described(attribute.type)
+            if cells.has_references(codec.kind):
+                stored = cells.unpack(attribute.data, codec.cell).tolist()
+                mapped = self._with_references(source, attribute.type, stored)
+                attribute = attribute._replace(data=cells.pack(cells.objects(mapped)))
+            committed = self._type_of(source, attribute.committed)
+            apply(ops.SetAttribute(key, name, attribute._replace(committed=committed)))
+        links = view.scan(LINKS, source.key) if with_members else ()
+        for name, (link, _, _) in sorted(links, key=lambda row: row[1].order):
+            apply(ops.AddLink(key, name, self._link_for(source, name, link)))
+        if view.pad(source.key).properties.layout:
+            self._copy_values(source, key)
+
+    def _link_for(self, source: Place, name: bytes, link: Link) -> Link:
+        options = self._options
+        if {"soft": options.expand_soft, "external": options.expand_external}.get(link.kind, True):
+            with contextlib.suppress(KeyError):
+                return Link("hard", self._copy_of(locate(source, name)), b"", link.utf8)
+        return link
+
+    def _copy_values(self, source: Place, key: bytes) -> None:
+        reading, writing = source.session.workspace, self._target.workspace
+        old = Array(source.key, reading.draft.pad(source.key).properties)
+        new = Array(key, writing.draft.pad(key).properties)
+        shape = reading.draft.shape(source.key) or ()
+        mapped = cells.has_references(old.codec.kind)
+        for box, tile in reading.tiles(old):
+            if reading is writing and not (mapped or any(p.region.beyond(shape) for p in tile[0])):
+                for piece in tile.pieces:
+                    writing.apply(ops.Write(key, piece))
+                continue
+            values = reading.read(old, Slab.of(box))
+            if mapped:
+                flat = self._with_references(source, old.codec.description, values.ravel().tolist())
+                values = cells.objects(flat).reshape(values.shape)
+            writing.write(new, Slab.of(box), values)
+
+    def _type_of(self, source: Place, committed: bytes | None) -> bytes | None:
+        return committed and self._copy_of(source._replace(key=committed))
+
+    def _with_references(self, source: Place, type: bytes, stored: list[bytes]) -> list[bytes]:
+        kind, change = codecs.described(type).kind, functools.partial(self._reference, source)
+        return [cells.map_references(kind, cell, change) for cell in stored]
+
+    def _reference(self, source: Place, cell: bytes) -> bytes:
+        key, area = references.split_cell(cell)
+        if self._options.expand_refs and source.session.workspace.draft.find(key):
+            return references.make_cell(self._copy_of(source._replace(key=key)), area)
+        return cell if source.session.container == self._target.container else b""

@@ -1,0 +1,148 @@
+"""The bytes of a piece: how they are packed, and how few of them a selection needs."""
+
+import functools
+import math
+import zlib
+from typing import Any
+
+import numpy as np
+
+from crail.container.data import DataFiles
+from crail.container.directory import Cache
+from crail.h5 import cells
+from crail.h5.cells import Cells
+from crail.iod.records import Extent, Layout, Piece
+from crail.iod.regions import Region
+from crail.iod.selections import Indices, Selection, Slab
+
+_INLINE_BYTES = 512
+# Reading across a gap of this size is cheaper than one more request.
+_GAP_BYTES = 1024
+_DECODED_BYTES = 32 << 20
+
+_DEFLATE, _SHUFFLE, _CHECKSUM = 1, 2, 3
+
+
+class Pieces:
+    def __init__(self, files: DataFiles) -> None:
+        self._files = files
+        self._decoded = Cache[Extent, Cells](_DECODED_BYTES)
+
+    def store(self, layout: Layout, region: Region, values: Cells) -> Piece:
+        """Whichever filter compresses a dataset in HDF5 files, here it is deflate."""
+        codes = {filter.code: filter.settings for filter in layout.filters}
+        compressed = bool(codes.keys() - {_SHUFFLE, _CHECKSUM})
+        if not (compressed or values.dtype.hasobject or values.nbytes <= _INLINE_BYTES):
+            extent, room = self._files.reserve(values.nbytes)
+            room.view(values.dtype).reshape(values.shape)[...] = values
+            return Piece(region, extent)
+        piece = Piece(region, data := cells.pack(values))
+        if compressed:
+            shuffled = _SHUFFLE in codes and not values.dtype.hasobject
+            plain = _transposed(data, values.itemsize) if shuffled else data
+            smaller = zlib.compress(plain, min((*codes.get(_DEFLATE, ()), 1)[0], 9))
+            if len(smaller) < len(data):
+                piece = Piece(region, data := smaller, "shuffle" if shuffled else "deflate")
+        return piece if len(data) <= _INLINE_BYTES else piece._replace(data=self._files.add(data))
+
+    def read(self, piece: Piece, selection: Selection, target: Cells, fill: Cells) -> None:
+        """Copies the selected elements, which lie in the piece's box, to `target`."""
+        region, data = piece.region, piece.data
+        dtype = target.dtype
+        plain = data if type(data) is Extent and piece.codec == "raw" else None
+        if dtype.hasobject:
+            plain = None
+        if data is None:
+            target[...] = fill
+        elif region.mask:
+            held = _held(region)
+            wanted = selection.offsets(region)
+            ranks = np.minimum(np.searchsorted(held, wanted), len(held) - 1)
+            present = held[ranks] == wanted
+            if plain is None:
+                target[present] = self._whole(piece, dtype)[ranks[present]]
+            elif present.any():
+                target[present] = self._elements(plain, ranks[present], dtype)
+        elif plain is None:
+            whole = self._whole(piece, dtype).reshape(region.shape)
+            target[...] = whole[selection.relative_to(region.start)]
+        elif not (isinstance(selection, Slab) and self._runs(plain, region, selection, target)):
+            target[...] = self._elements(plain, selection.offsets(region), dtype)
+
+    def _whole(self, piece: Piece, dtype: np.dtype[Any]) -> Cells:
+        extent = piece.data
+        if not isinstance(extent, Extent):
+            return _decode(extent or b"", piece.codec, dtype)
+        if (known := self._decoded.get(extent)) is not None:
+            return known
+        decoded = _decode(self._files.read(extent), piece.codec, dtype)
+        return self._decoded.add(extent, decoded, extent.size + decoded.nbytes)
+
+    def _runs(self, extent: Extent, region: Region, slab: Slab, target: Cells) -> bool:
+        """Reads a run of bytes for each combination of the first axes, unless that is wasteful."""
+        # The axis within which runs are unbroken is the one that moves the fewest bytes.
+        stride, count, best = extent.size, 1, (math.inf, 0, 0, 0)
+        for at, (axis, size) in enumerate(zip(slab.axes, region.shape, strict=True)):
+            stride //= size
+            span = int(axis[-1] - axis[0]) + 1
+            best = min(best, (count * (span * stride + _GAP_BYTES), at, span, stride))
+            count *= len(axis)
+        cost, split, span, stride = best
+        if cost > count * (target.itemsize + _GAP_BYTES):
+            return False
+        first = int(slab.axes[split][0])
+        starts = [0]
+        for axis, origin, size in zip(slab.axes[:split], region.start, region.shape, strict=False):
+            starts = [start * size + int(at) - origin for start in starts for at in axis]
+        shape = (*target.shape[:split], span, *region.shape[split + 1 :])
+        direct = shape == target.shape and target.flags.c_contiguous
+        buffer = target if direct else np.empty(shape, target.dtype)
+        memory = buffer.reshape(-1).view(np.uint8).data
+        run, step = span * stride, region.shape[split] * stride
+        base = extent.offset + (first - region.start[split]) * stride
+        ranges = [(base + s * step, memory[i * run : (i + 1) * run]) for i, s in enumerate(starts)]
+        self._files.read_into(extent.file, ranges)
+        if shape != target.shape:
+            kept = Slab((*map(range, shape[:split]), *slab.axes[split:]), ())
+            target[...] = buffer[
+                kept.relative_to((*[0] * split, first, *region.start[split + 1 :]))
+            ]
+        elif not direct:
+            target[...] = buffer
+        return True
+
+    def _elements(self, extent: Extent, offsets: Indices, dtype: np.dtype[Any]) -> Cells:
+        """Reads scattered elements, each in one run with those that lie close to it."""
+        size = dtype.itemsize
+        wanted = np.unique(offsets)
+        (gaps,) = (np.diff(wanted) > 1 + _GAP_BYTES // size).nonzero()
+        firsts = wanted[np.r_[0, gaps + 1]]
+        lengths = wanted[np.r_[gaps, -1]] - firsts + 1
+        places = np.cumsum(lengths) - lengths
+        buffer = np.empty(int(lengths.sum()), dtype)
+        memory = buffer.view(np.uint8).data
+        runs = zip(firsts.tolist(), places.tolist(), lengths.tolist(), strict=True)
+        self._files.read_into(
+            extent.file,
+            [(extent.offset + a * size, memory[at * size : (at + n) * size]) for a, at, n in runs],
+        )
+        run = np.searchsorted(firsts, offsets, side="right") - 1
+        found: Cells = buffer[places[run] + offsets - firsts[run]]
+        return found
+
+
+@functools.lru_cache(maxsize=8)
+def _held(region: Region) -> Indices:
+    return np.flatnonzero(region.bits())
+
+
+def _decode(data: bytes | memoryview, codec: str, dtype: np.dtype[Any]) -> Cells:
+    if codec != "raw":
+        data = zlib.decompress(data)
+    if codec == "shuffle":
+        data = _transposed(data, len(data) // dtype.itemsize)
+    return cells.unpack(data, dtype)
+
+
+def _transposed(data: bytes | memoryview, width: int) -> bytes:
+    return np.frombuffer(data, np.uint8).reshape(-1, width).T.tobytes()
