@@ -21,7 +21,7 @@ V = TypeVar("V")
 NODES, DATA, LEASES = "nodes", "data", "leases"
 LEASE_SECONDS = 10.0
 
-_CACHED_BYTES = 16 << 20
+_CACHED_BYTES = 8 << 20
 _NODE_OVERHEAD = 512
 _BY_NAME, _BY_NUMBER = b"n", b"v"
 
@@ -51,15 +51,13 @@ class Cache(Generic[K, V]):
 
 
 class Directory:
-    # Names are never used twice, so one cache serves every container of the process.
-    _nodes = Cache[bytes, Node](_CACHED_BYTES)
-
     def __init__(self, client: Client, path: PathLike) -> None:
         self.client = client
         self.path = normalize(path)
         if self.path == "/":
             raise ValueError("the store's root cannot be a container")
         self.head_path = f"{self.path}/head"
+        self._nodes = Cache[bytes, Node](_CACHED_BYTES)
 
     def file(self, folder: str, name: str) -> str:
         return f"{self.path}/{folder}/{name}"

@@ -112,7 +112,12 @@ class Servers:
         # Each try takes a quarter of this. A replica that still greets is busy, not gone.
         timeout = min(max(settings.timeout, 8.0), limits.RETRY_SECONDS)
         return _Replica(
-            parse_address(address), settings.token, ROLE, timeout, link.namenode.cluster
+            parse_address(address),
+            settings.token,
+            ROLE,
+            timeout,
+            link.namenode.cluster,
+            link.choice,
         )
 
     def _ranked(self, path: str) -> list[_Replica]:
