@@ -11,6 +11,7 @@ from pathlib import Path
 import crail
 from crail.client.admin import Admin
 from crail.local.processes import ProcessGroup
+from crail.wire.addresses import parse_address
 from tests.waiting import until
 
 
@@ -38,7 +39,9 @@ class Member:
         return self.wait() if wait else self
 
     def wait(self):
-        self.address = self.server.wait_until_ready(120)
+        # It prints the host that it advertises, which need not be the one that it listens on.
+        port = self.server.wait_until_ready(120).port
+        self.address = parse_address(str(self.address))._replace(port=port)
         if self.role == "namenode":
             self.cluster.url = self.cluster.environment["CRAIL_URL"] = self.address.url
         return self

@@ -186,7 +186,7 @@ def test_a_writer_whose_lease_lapsed_never_touches_another_file(make_cluster, tr
 
 def test_a_write_that_is_delivered_late_lands_nowhere(make_cluster):
     cluster = make_cluster(1, "1Mi", each={"advertise": "127.0.0.2"})
-    address = cluster.datanodes[0].address._replace(host="127.0.0.1")
+    address = cluster.datanodes[0].address
     with Proxy(address, ("127.0.0.2", address.port)) as proxy:
         fs = cluster.connect(transport="tcp", timeout=8)
         fs.put("/f", noise(20 * KIB, 1))

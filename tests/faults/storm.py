@@ -1,0 +1,169 @@
+"""Real servers and clients under seeded faults, and the check of what they recorded."""
+
+import contextlib
+import itertools
+import os
+import random
+import signal
+import subprocess
+import sys
+import time
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+
+from crail.client import fsck
+from tests.cluster import Cluster
+from tests.faults import contents, history, worker
+from tests.faults.proxy import Proxy
+from tests.waiting import until
+
+ROOT = Path(__file__).parents[2]
+# DataNodes advertise this address of the loopback range, at which their proxies listen.
+PROXIED = "127.0.0.2"
+
+
+@dataclass
+class Report:
+    faults: Counter
+    outcomes: Counter
+    violations: list
+
+
+class Storm:
+    """`pace` stretches every time for a slow machine. `rdma` is the servers' RDMA address."""
+
+    def __init__(self, seed, transports=("tcp", "shm"), workers=3, pace=1.0, rdma=None):
+        self.seed, self.transports, self.pace = seed, itertools.cycle(transports), pace
+        self.dice, self.names = random.Random(seed), itertools.count()
+        self.workers, self.worker_count = [], workers
+        self.rdma = {"rdma": rdma} if rdma else {}
+        self.faults = [self.kill_namenode, self.kill_datanode, self.kill_worker]
+        self.faults += [self.stop_server, self.stop_worker]
+        if not rdma:  # No proxy sees RDMA's traffic.
+            self.faults += [self.cut, self.half_open, self.lose_replies, self.lose_replies]
+
+    def run(self, faults):
+        # The shared log only grows, so the arenas are sized to the run.
+        self.capacity = f"{16 + faults // 4}Mi"
+        with contextlib.ExitStack() as stack:
+            self.set_up(stack)
+            done = Counter()
+            for _ in range(faults):
+                fault = self.dice.choice(self.faults)
+                fault()
+                done[fault.__name__] += 1
+                self.wait_for_progress()
+            for process in self.workers:
+                process.stdin.close()
+            assert {process.wait(120 * self.pace) for process in self.workers} == {0}
+            return self.check(done)
+
+    def set_up(self, stack):
+        times = {"lease_time": 1 * self.pace, "dead_time": 1.5 * self.pace}
+        each = {"advertise": PROXIED, **self.rdma}
+        options = {"replication": 2, "block_size": "64Ki", **times, **self.rdma}
+        self.cluster = cluster = stack.enter_context(Cluster(0, self.capacity, each, **options))
+        self.front = stack.enter_context(Proxy(cluster.namenode.address))
+        # The DataNodes' sessions suffer from cut connections too.
+        self.proxied = {"CRAIL_URL": self.front.address.url}
+        self.proxies = [self.front]
+        for datanode in [cluster.add_datanode(False, self.proxied) for _ in range(3)]:
+            proxy = Proxy(datanode.wait().address, (PROXIED, datanode.address.port))
+            self.proxies.append(stack.enter_context(proxy))
+        stack.callback(self.end_workers)
+        self.workers += [self.start_worker() for _ in range(self.worker_count)]
+        self.wait_for_progress()
+
+    def start_worker(self):
+        name = f"w{next(self.names)}"
+        log = self.cluster.directory / f"{name}.history"
+        arguments = [name, self.seed, next(self.transports), 8 * self.pace, log]
+        command = [sys.executable, "-m", worker.__name__, *map(str, arguments)]
+        environment = os.environ | self.cluster.environment | self.proxied
+        return subprocess.Popen(command, cwd=ROOT, env=environment, stdin=subprocess.PIPE)
+
+    def end_workers(self):
+        for process in self.workers:
+            process.kill()
+            process.wait()
+            process.stdin.close()
+
+    def logs(self):
+        return sorted(self.cluster.directory.glob("*.history"))
+
+    def wait_for_progress(self):
+        def logged():
+            return sum(log.stat().st_size for log in self.logs())
+
+        goal = logged() + 12_000 / self.pace
+        until(lambda: logged() > goal, 120 * self.pace, "the workers to get on", interval=0.01)
+
+    def linger(self):
+        """How long a fault lasts. The longest outlast leases, sessions and a try's time-out."""
+        time.sleep(self.pace * self.dice.choice([0.02, 0.02, 0.2, 0.2, 1.3, 2.3]))
+
+    def kill_namenode(self):
+        self.cluster.namenode.restart()
+
+    def kill_datanode(self):
+        self.dice.choice(self.cluster.datanodes).restart()
+
+    def kill_worker(self):
+        process = self.workers.pop(self.dice.randrange(len(self.workers)))
+        process.kill()
+        process.wait()
+        process.stdin.close()
+        self.workers.append(self.start_worker())
+
+    def stop_server(self):
+        self.stop(self.dice.choice([self.cluster.namenode, *self.cluster.datanodes]).pid)
+
+    def stop_worker(self):
+        self.stop(self.dice.choice(self.workers).pid)
+
+    def stop(self, pid):
+        os.kill(pid, signal.SIGSTOP)
+        self.linger()
+        os.kill(pid, signal.SIGCONT)
+
+    def cut(self):
+        self.dice.choice(self.proxies).cut()
+
+    def half_open(self):
+        proxy = self.dice.choice(self.proxies)
+        proxy.hold()
+        self.linger()
+        self.dice.choice([proxy.release, proxy.release, proxy.cut])()
+
+    def lose_replies(self):
+        self.dice.choice([self.front, self.front, *self.proxies]).replies_to_lose += 4
+
+    def check(self, faults):
+        cluster, patience = self.cluster, 120 * self.pace
+        for proxy in self.proxies:
+            proxy.replies_to_lose = 0
+        cluster.wait_until_live()
+        fs = cluster.connect(transport="tcp", timeout=patience)
+        with (cluster.directory / "last.history").open("wb", buffering=0) as log:
+            last = worker.Worker("last", 0, fs, log)
+            for key in worker.KEYS:
+                last.call("read", key, lambda key=key: {"label": contents.label_of(fs.get(key))})
+        calls = history.load(self.logs())
+        (appended,) = fs.get_many(["/log"])
+        found = list(history.violations(calls, contents.labels_in(appended or b"")))
+        if not found:
+            until(lambda: cluster.status().under_replicated == 0, patience, "every copy")
+            found += [str(f) for f in fsck.check(fs, verify=True) if f.state == "damaged"]
+            for name in fs.listdir("/"):
+                fs.remove(name, recursive=True)
+            until(lambda: cluster.used() == 0, patience, "all space to return")
+            self.refill(fs)
+        return Report(faults, Counter(call.outcome for call in calls), found)
+
+    def refill(self, fs):
+        """Only filling the store shows that no page is stuck between used and free."""
+        self.cluster.wait_until_live()
+        with fs.open("/everything", "wb", replication=1) as file:
+            for _ in range(sum(m.capacity for m in self.cluster.status().datanodes) >> 20):
+                file.write(bytes(1 << 20))

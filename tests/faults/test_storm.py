@@ -1,0 +1,42 @@
+import math
+
+import pytest
+
+from tests.faults import contents
+from tests.faults.history import Call, violations
+from tests.faults.storm import Storm
+
+
+@pytest.mark.timeout(600)
+def test_the_promises_hold_under_faults():
+    report = Storm(seed=7).run(faults=40)
+    assert report.violations == []
+    assert len(report.faults) == 8
+    assert report.outcomes["ok"] > 1000
+
+
+def write(label, began, ended, outcome="ok"):
+    return Call("write", "/k", began, label, ended, outcome)
+
+
+def read(label, began):
+    return Call("read", "/k", began, label, began + 1, "ok" if label else "ENOENT")
+
+
+@pytest.mark.parametrize(
+    ("calls", "complaint"),
+    [
+        ([write("a", 0, 1), write("b", 2, 9), read("a", 3), read("b", 5)], None),
+        ([write("a", 0, math.inf, "ETIMEDOUT"), write("b", 2, 3), read("a", 5)], None),
+        ([write("a", 0, 1), write("b", 2, 3), read("a", 5)], "was lost"),
+        ([write("a", 0, 1), read(None, 5)], "was lost"),
+        ([write("a", 0, 1), read(contents.WRONG, 5)], "never written"),
+        ([write("a", 0, 1, "ESTALE"), read("a", 5)], "never written"),
+        ([Call("once", "/k", 0, None, 1, "EEXIST")], "may not happen"),
+        ([Call("append", "/log", 0, "twice", 1, "ok")], "2 times"),
+        ([Call("append", "/log", 0, "never", 1, "ok")], "0 times"),
+    ],
+)
+def test_the_checker_tells_good_histories_from_bad(calls, complaint):
+    found = list(violations(calls, appended=["twice", "twice"]))
+    assert [complaint in text for text in found] == ([True] if complaint else [])

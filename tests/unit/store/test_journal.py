@@ -1,0 +1,156 @@
+"""The journal's files, torn, damaged and interrupted."""
+
+import asyncio
+import contextlib
+import itertools
+import os
+import shutil
+import struct
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from crail.namenode import journal as journal_module
+from crail.namenode.journal import Journal
+from crail.namenode.keeper import Keeper, recover
+from crail.namenode.logfile import FIRST_ENTRY, Damaged
+from crail.namenode.state import files, lookups
+from crail.namenode.state.core import Settings
+
+ENTRIES = [b"first", b"second" * 10, b"third"]
+
+
+def write(directory, entries, sync_after=()):
+    """Writes a segment, and returns it with the offset at which each entry ends."""
+    with contextlib.closing(Journal(directory)) as journal:
+        list(journal.replay())
+        journal.begin_segment()
+        ends = []
+        for number, entry in enumerate(entries):
+            journal.append(entry)
+            ends.append(journal._segment.end)
+            if number in sync_after:
+                journal.sync()
+        return journal._segment.path, ends
+
+
+def replay(directory, cluster=None):
+    with contextlib.closing(Journal(directory, cluster)) as journal:
+        return list(journal.replay())
+
+
+def flip(path, offset):
+    data = bytearray(path.read_bytes())
+    data[offset] ^= 0x10
+    path.write_bytes(data)
+
+
+def test_a_tail_torn_at_any_byte_is_dropped(tmp_path):
+    path, ends = write(tmp_path, ENTRIES)
+    whole = path.read_bytes()
+    for length, padding in itertools.product(range(FIRST_ENTRY, len(whole)), (0, 500)):
+        path.write_bytes(whole[:length] + bytes(padding))
+        assert replay(tmp_path) == ENTRIES[: sum(end <= length for end in ends)]
+    write(tmp_path, [b"fourth"])
+    assert replay(tmp_path) == [*ENTRIES[:2], b"fourth"]
+
+
+def test_damage_at_any_byte_before_the_last_entry_is_refused(tmp_path):
+    path, ends = write(tmp_path, ENTRIES)
+    for offset in range(ends[-2]):
+        flip(path, offset)
+        with pytest.raises(Damaged):
+            replay(tmp_path)
+        flip(path, offset)
+    assert replay(tmp_path) == ENTRIES
+
+
+def test_after_power_loss_only_what_was_unsynced_may_have_holes(tmp_path, monkeypatch):
+    path, ends = write(tmp_path, [*ENTRIES, b"fourth"], sync_after=[0])
+    monkeypatch.setattr(journal_module, "boot_id", lambda: "the next boot")
+    flip(path, ends[0] - 1)
+    with pytest.raises(Damaged, match="changes follow"):
+        replay(tmp_path)
+    flip(path, ends[0] - 1)
+    flip(path, ends[1] - 1)
+    assert replay(tmp_path) == ENTRIES[:1]
+
+
+def test_a_stored_copy_of_the_journal_is_not_taken_for_entries(tmp_path):
+    other, _ = write(tmp_path / "other", ENTRIES)
+    path, ends = write(tmp_path / "journal", [b"kept", other.read_bytes() + b"end"])
+    os.truncate(path, ends[1] - 1)
+    assert replay(tmp_path / "journal") == [b"kept"]
+
+
+def test_an_earlier_segment_may_be_neither_torn_nor_missing(tmp_path):
+    first, ends = write(tmp_path, ENTRIES)
+    write(tmp_path, [b"later"])
+    flip(first, ends[-1] - 1)
+    with pytest.raises(Damaged, match="delete the later journal"):
+        replay(tmp_path)
+    first.unlink()
+    with pytest.raises(Damaged, match="missing"):
+        replay(tmp_path)
+
+
+def test_another_clusters_journal_and_a_newer_format_are_refused(tmp_path):
+    path, _ = write(tmp_path, ENTRIES)
+    with pytest.raises(Damaged, match="not 0123"):
+        replay(tmp_path, "0123")
+    with path.open("r+b") as file:
+        os.pwrite(file.fileno(), struct.pack("<I", 2), 8)
+    with pytest.raises(Damaged, match=r"format 2.*newer release"):
+        replay(tmp_path)
+
+
+@given(st.integers(0, 300), st.binary(max_size=40), st.integers(0, 40))
+def test_any_edit_gives_a_true_prefix_or_a_refusal(tmp_path_factory, offset, inserted, removed):
+    directory = tmp_path_factory.mktemp("journal")
+    path, _ = write(directory, ENTRIES)
+    data = path.read_bytes()
+    path.write_bytes(data[:offset] + inserted + data[offset + removed :])
+    with contextlib.suppress(Damaged):
+        found = replay(directory)
+        assert found == ENTRIES[: len(found)]
+
+
+def test_compaction_survives_a_crash_at_every_step(tmp_path, monkeypatch):
+    """Before each system call that changes a file, the directory is copied as a crash leaves it."""
+    live, crashes, acknowledged = tmp_path / "live", [], []
+
+    def copying(call):
+        def copy_then_call(*arguments, **options):
+            crashes.append((shutil.copytree(live, tmp_path / str(len(crashes))), [*acknowledged]))
+            return call(*arguments, **options)
+
+        return copy_then_call
+
+    async def compact_twice(state, keeper):
+        for _ in range(2):
+            compaction = asyncio.ensure_future(keeper.compact())
+            while not compaction.done():
+                files.put(state, f"/{len(acknowledged):05}", bytes(16_000), None, None, 0)
+                keeper.write()
+                acknowledged.append(f"{len(acknowledged):05}")
+                await asyncio.sleep(0)
+            compaction.result()
+
+    async def in_turn(call, *arguments):
+        await asyncio.sleep(0)
+        await asyncio.sleep(0)
+        return call(*arguments)
+
+    with contextlib.closing(Journal(live)) as journal, monkeypatch.context() as patch:
+        state = recover(journal, Settings())
+        for name in "pwrite", "rename", "unlink", "ftruncate", "posix_fallocate":
+            patch.setattr(os, name, copying(getattr(os, name)))
+        patch.setattr(asyncio, "to_thread", in_turn)
+        asyncio.run(compact_twice(state, Keeper(state, journal, sync_always=False)))
+        assert sorted(os.listdir(live)) == ["journal-00000003", "snapshot-00000003"]
+
+    assert len({tuple(sorted(os.listdir(directory))) for directory, _ in crashes}) >= 10
+    for directory, names in crashes:
+        with contextlib.closing(Journal(directory)) as journal:
+            assert lookups.names(recover(journal, Settings()), "/", "") == names

@@ -1,0 +1,351 @@
+"""Random histories of the NameNode's pure state, against a dict and simulated arenas."""
+
+import errno
+import itertools
+import random
+from dataclasses import dataclass, field
+
+import pytest
+
+from crail.namenode.state import files, lookups, splits, writers
+from crail.namenode.state.changes import from_stored, to_stored
+from crail.namenode.state.core import Settings, State
+from crail.namenode.state.membership import Membership
+from crail.namenode.state.repair import Repair
+from crail.wire.arena import PAGE
+from crail.wire.blocks import unpack_block
+from crail.wire.framing import decode, encode
+from crail.wire.records import (
+    Condition,
+    Contact,
+    Enrolment,
+    Policy,
+    Returned,
+    SplitPlan,
+    Want,
+    Worker,
+)
+from tests.unit.store.invariants import check_invariants, durable, pages_of
+
+SETTINGS = Settings(lease_seconds=3, dead_seconds=6)
+PATHS = ["/" + "/".join(p) for n in (1, 2, 3) for p in itertools.product("ab", repeat=n)] + ["/c"]
+
+
+@dataclass
+class Arena:
+    """A DataNode. A page holds a label in place of bytes."""
+
+    enrolment: Enrolment
+    up: bool = True
+    session: int = 0
+    turn: int = 0
+    pages: dict = field(default_factory=dict)
+    stamps: dict = field(default_factory=dict)
+    connected: set = field(default_factory=set)
+
+    def write(self, runs, generation, label):
+        self.pages.update(dict.fromkeys(pages_of(runs), label))
+        self.stamps[runs[0][0]] = generation
+
+    def read(self, copy):
+        """The one label on a copy's pages, or None if its stamp says not to trust them."""
+        if self.stamps.get(copy.stamp_page) != copy.generation:
+            return None
+        (label,) = {self.pages[page] for page in pages_of(copy.runs)}
+        return label
+
+
+@dataclass
+class Upload:
+    lease: int
+    path: str
+    replication: int
+    blocks: list = field(default_factory=list)
+
+
+class Reference:
+    """A path's content is a list of labels and small values, or None for a directory."""
+
+    def __init__(self):
+        self.entries, self.expiry = {}, {}
+
+    def below(self, path):
+        return [other for other in self.entries if other.startswith(path + "/")]
+
+    def refusal(self, path, directory):
+        if any(self.entries.get(parent) is not None for parent in parents(path)):
+            return errno.ENOTDIR
+        if path in self.entries and (self.entries[path] is None) != directory:
+            return errno.ENOTDIR if directory else errno.EISDIR
+        return None
+
+    def set(self, path, content, expiry=None):
+        self.entries.update(dict.fromkeys(parents(path)))
+        self.entries[path], self.expiry[path] = content, expiry
+
+    def take(self, path):
+        paths = [path, *self.below(path)]
+        return [(p[len(path) :], self.entries.pop(p), self.expiry.pop(p, None)) for p in paths]
+
+
+def parents(path):
+    return [path[:end] for end in range(1, len(path)) if path[end] == "/"]
+
+
+class World:
+    def __init__(self, seed):
+        self.dice, self.now = random.Random(seed), 1000.0
+        self.reference, self.journal, self.labels = Reference(), [], itertools.count(1)
+        self.uploads, self.abandoned, self.seen, self.ids = [], [], [], set()
+        self.arenas = [
+            Arena(Enrolment(f"m{n}", "", f"h{n % 3}", "", 0, 48 * PAGE, 1, Contact("", "", "")))
+            for n in range(4)
+        ]
+        self.state = None
+        self.crash()
+
+    def step(self):
+        weights = {
+            (self.allocate, self.heartbeat): 40,
+            (self.publish, self.tick, self.sync): 12,
+            (self.put, self.mkdir, self.rename, self.remove, self.split): 5,
+            (self.abandon, self.flip_member, self.drain): 2,
+            (self.crash, self.compact): 1,
+        }
+        self.dice.choice([step for steps, n in weights.items() for step in steps * n])()
+        self.write_journal()
+        # A writer may write at any time until it is cut off.
+        for upload in self.uploads + self.abandoned:
+            self.send(upload)
+
+    def write_journal(self):
+        self.journal.append(encode(to_stored(self.state.unwritten)))
+        self.state.unwritten.clear()
+
+    def crash(self):
+        old, self.state = self.state, State(SETTINGS)
+        for entry in self.journal:
+            for tag, fields in decode(entry):
+                self.state.apply(from_stored(tag, fields))
+        self.state.start(0)
+        if old:
+            old.sweep()
+            assert durable(self.state) == durable(old)
+        self.membership, self.repair = Membership(self.state), Repair(self.state)
+        self.sync()
+
+    def compact(self):
+        self.journal = [encode(to_stored(list(self.state.snapshot())))]
+
+    def sync(self):
+        self.synced = self.state.sequence
+
+    def attempt(self, expected, change, *arguments):
+        """True if the change was made. It is refused exactly when the reference says so."""
+        try:
+            result, code = change(self.state, *arguments), None
+        except OSError as error:
+            result, code = None, error.errno
+        assert code == expected
+        if result:
+            assert result not in self.ids
+            self.ids.add(result)
+        return code is None
+
+    def put(self):
+        path, value = self.dice.choice(PATHS), b"%d" % next(self.labels)
+        ttl, refusal = self.dice.choice([None, None, 5.0]), self.reference.refusal(path, False)
+        if self.attempt(refusal, files.put, path, value, Policy(ttl=ttl), None, self.now):
+            self.reference.set(path, [value], ttl and self.now + ttl)
+
+    def mkdir(self):
+        path = self.dice.choice(PATHS)
+        is_file = self.reference.entries.get(path) is not None
+        refusal = errno.EEXIST if is_file else self.reference.refusal(path, True)
+        if self.attempt(refusal, files.mkdir, path, None, self.now):
+            self.reference.set(path, None)
+
+    def rename(self):
+        reference, (old, new) = self.reference, self.dice.sample(PATHS, 2)
+        is_dir = reference.entries.get(old) is None
+        if old not in reference.entries:
+            refusal = errno.ENOENT
+        elif is_dir and new.startswith(old + "/"):
+            refusal = errno.EINVAL
+        else:
+            not_empty = errno.ENOTEMPTY if reference.below(new) else None
+            refusal = reference.refusal(new, is_dir) or not_empty
+        if self.attempt(refusal, files.rename, old, new, self.now):
+            for suffix, content, expiry in reference.take(old):
+                reference.set(new + suffix, content, expiry)
+
+    def remove(self):
+        path, recursive = self.dice.choice(PATHS), self.dice.random() < 0.4
+        refusal = errno.ENOTEMPTY if self.reference.below(path) and not recursive else None
+        refusal = refusal if path in self.reference.entries else errno.ENOENT
+        if self.attempt(refusal, files.remove, path, recursive):
+            self.reference.take(path)
+
+    def allocate(self):
+        if len(self.uploads) < 3 or self.dice.random() < 0.2:
+            lease = writers.open_lease(self.state)
+            self.uploads.append(Upload(lease, self.dice.choice(PATHS), self.dice.randint(1, 2)))
+        upload = self.dice.choice(self.uploads[-3:])
+        want = Want(self.dice.randint(1, 9 * PAGE), self.dice.randint(0, 1), False, None, ())
+        try:
+            policy = Policy(replication=upload.replication)
+            page = writers.allocate(self.state, upload.lease, upload.path, policy, want)
+        except OSError:
+            return
+        for block in map(unpack_block, page.blocks):
+            arenas = [self.arena_of(copy) for copy in block.copies]
+            upload.blocks.append((block, next(self.labels), arenas))
+            for arena in arenas:
+                arena.connected.add(upload.lease)
+
+    def send(self, upload):
+        for block, label, arenas in upload.blocks:
+            for copy, arena in zip(block.copies, arenas, strict=True):
+                if upload.lease in arena.connected:
+                    arena.write(copy.runs, copy.generation, label)
+
+    def publish(self):
+        if not self.uploads:
+            return
+        upload = self.uploads.pop(-self.dice.randint(1, min(4, len(self.uploads))))
+        path, append = upload.path, self.dice.random() < 0.4
+        live = upload.lease in self.state.leases
+        refusal = self.reference.refusal(path, False) if live else errno.ESTALE
+        written = tuple((block.key, label) for block, label, _ in upload.blocks)
+        policy, condition = Policy(replication=upload.replication, ttl=1e6), Condition(append)
+        arguments = upload.lease, path, written, policy, condition, self.now
+        if self.attempt(refusal, writers.publish, *arguments):
+            before = self.reference.entries.get(path, []) if append else []
+            self.reference.set(path, before + [label for _, label in written])
+
+    def abandon(self):
+        """The writer gives its blocks back, though its bytes may still be on their way."""
+        if self.uploads:
+            upload = self.uploads.pop(0)
+            blocks = [block for block, _, _ in upload.blocks]
+            fences = {(copy.member, 1) for block in blocks for copy in block.copies}
+            returned = Returned(tuple(block.key for block in blocks), tuple(fences))
+            writers.give_back(self.state, upload.lease, returned)
+            self.abandoned = [*self.abandoned[-4:], upload]
+
+    def split(self):
+        mode = self.dice.choice(["queue", "local", "broadcast"])
+        if mode not in self.state.splits.by_name:
+            paths = tuple(p for p, content in self.reference.entries.items() if content is not None)
+            splits.create(self.state, mode, SplitPlan(b"", 5 * PAGE, mode, None, 3.0), paths)
+        worker = Worker(self.dice.choice("xy"), self.dice.randint(1, 3))
+        taken = splits.take(self.state, mode, worker, self.dice.choice(["h0", "h1", None]))
+        if taken is False:
+            splits.remove(self.state, mode)
+        elif taken is not True and self.dice.random() < 0.7:
+            splits.settle(self.state, taken.id, worker, taken.number, self.dice.random() < 0.7)
+
+    def tick(self):
+        self.now += 0.5
+        self.state.uptime += 0.5
+        self.state.sweep(2)
+        files.expire(self.state, self.now)
+        for path, expiry in list(self.reference.expiry.items()):
+            if expiry and expiry <= self.now:
+                self.reference.take(path)
+        writers.lapse_leases(self.state)
+        splits.lapse_leases(self.state)
+        self.membership.notice_silence()
+        self.repair.step()
+
+    def flip_member(self):
+        arena = self.dice.choice(self.arenas)
+        arena.up = not arena.up or self.dice.random() < 0.5
+
+    def drain(self):
+        if ids := [member.enrolment.id for member in self.state.members.values()]:
+            self.membership.set_draining(self.dice.choice(ids), self.dice.random() < 0.3)
+
+    def heartbeat(self, arena=None):
+        arena = arena or self.dice.choice(self.arenas)
+        if not arena.up:
+            return
+        try:
+            member = self.membership.heartbeat(arena.session, arena.turn)
+        except ConnectionAbortedError:
+            arena.session, arena.turn = self.membership.join(arena.enrolment, False).session, 0
+            arena.connected.clear()
+            return
+        orders = member.orders(self.synced)
+        if self.dice.random() < 0.05:
+            return  # The reply was lost.
+        arena.turn += 1
+        arena.connected -= {lease for lease, _ in orders.fences}
+        for page in pages_of(orders.wipes):
+            arena.stamps.pop(page, None)
+        for job in orders.jobs:
+            block = unpack_block(job.block)
+            members = {peer.number: int(peer.id[1:]) for peer in job.peers}
+            found = {self.arenas[members[copy.member]].read(copy) for copy in block.copies}
+            if good := block.checksum in found and self.dice.random() < 0.9:
+                arena.write(job.target, job.generation, block.checksum)
+            self.repair.report(member, job.generation, good)
+
+    def arena_of(self, copy):
+        return self.arenas[int(self.state.members[copy.member].enrolment.id[1:])]
+
+    def contents(self, directory="/"):
+        for name, stat in lookups.entries(self.state, directory, ""):
+            path = f"{directory.rstrip('/')}/{name}"
+            if stat.is_dir:
+                yield path, None
+                yield from self.contents(path)
+                continue
+            node = lookups.existing(self.state, path)
+            content, end = [node.head] if node.head else [], len(node.head)
+            for block in map(unpack_block, node.blocks):
+                assert block.start == end
+                end += block.size
+                (label,) = {self.arena_of(copy).read(copy) for copy in block.copies}
+                content.append(label)
+                self.seen += [(self.arena_of(copy), copy, label) for copy in block.copies]
+            assert end == stat.size
+            yield path, content
+
+    def check(self):
+        assert dict(self.contents()) == self.reference.entries
+        self.seen = list({(id(a), copy): (a, copy, label) for a, copy, label in self.seen}.values())
+        for arena, copy, label in self.seen:  # However late a reader is.
+            assert arena.read(copy) in (label, None)
+        check_invariants(self.state)
+
+    def heal(self):
+        self.uploads.clear()
+        for member in self.state.members.values():
+            self.membership.set_draining(member.enrolment.id, False)
+        for _ in range(60):
+            self.tick()
+            self.sync()
+            for arena in self.arenas:
+                arena.up = True
+                self.heartbeat(arena)
+
+
+@pytest.mark.parametrize("seed", range(15))
+def test_random_histories(seed):
+    world = World(seed)
+    for _ in range(1000):
+        world.step()
+        world.check()
+    world.heal()
+    world.check()
+    assert len(world.seen) > 10, "the history stored too little to show anything"
+
+    for name in lookups.names(world.state, "/", ""):
+        files.remove(world.state, f"/{name}", recursive=True)
+    for name in list(world.state.splits.by_name):
+        splits.remove(world.state, name)
+    world.heal()
+    state = world.state
+    assert [member.used_pages for member in state.members.values()] == [0] * 4
+    assert (state.memory, state.stored, state.small_bytes, state.leases) == (0, 0, 0, {})
