@@ -9,6 +9,7 @@ from collections import deque
 
 from crail.endpoints import tcp
 from crail.endpoints.base import Access, Lane, Unavailable
+from crail.endpoints.pool import PooledEndpoint
 from crail.net import sockets
 from crail.wire.arena import STAMP, data_offset, stamp_offset
 from crail.wire.blocks import Copy
@@ -26,7 +27,7 @@ def connect(peer: Peer, access: Access) -> "MappedEndpoint":
         return tcp.greet(sockets.connect_unix(peer.contact.socket, access.timeout), peer, access)
 
     try:
-        return MappedEndpoint(tcp.SocketEndpoint(dial))
+        return MappedEndpoint(tcp.pooled(dial))
     except (FileNotFoundError, ConnectionRefusedError, PermissionError) as error:
         raise Unavailable(
             f"its socket {peer.contact.socket} is out of reach ({describe(error)}); shm needs the "
@@ -37,7 +38,7 @@ def connect(peer: Peer, access: Access) -> "MappedEndpoint":
 class MappedEndpoint:
     transport = "shm"
 
-    def __init__(self, writes: tcp.SocketEndpoint) -> None:
+    def __init__(self, writes: PooledEndpoint[tcp.SocketLane]) -> None:
         self._writes = writes
         lane = writes.lane()
         try:

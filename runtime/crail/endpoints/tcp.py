@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Callable
 
 from crail.endpoints.base import Access, LeaseLapsed
+from crail.endpoints.pool import PooledEndpoint
 from crail.net import sockets
 from crail.rpc.channel import SocketChannel, shake_hands
 from crail.wire.addresses import parse_address
@@ -16,8 +17,6 @@ from crail.wire.errors import ProtocolError
 from crail.wire.handshake import expect
 from crail.wire.records import Peer
 from crail.wire.transfers import Op, bind_request, transfer_request
-
-_IDLE_LANES = 8
 
 
 def greet(connection: socket.socket, peer: Peer, access: Access) -> socket.socket:
@@ -31,9 +30,13 @@ def greet(connection: socket.socket, peer: Peer, access: Access) -> socket.socke
     return connection
 
 
-def connect(peer: Peer, access: Access) -> "SocketEndpoint":
+def connect(peer: Peer, access: Access) -> "PooledEndpoint[SocketLane]":
     address = parse_address(peer.contact.address)
-    return SocketEndpoint(lambda: greet(sockets.connect(address, access.timeout), peer, access))
+    return pooled(lambda: greet(sockets.connect(address, access.timeout), peer, access))
+
+
+def pooled(dial: Callable[[], socket.socket]) -> "PooledEndpoint[SocketLane]":
+    return PooledEndpoint("tcp", lambda put_back: SocketLane(dial(), put_back))
 
 
 class SocketLane:
@@ -77,6 +80,9 @@ class SocketLane:
         else:
             self._put_back(self)
 
+    def close(self) -> None:
+        self.socket.close()
+
     def hung_up(self) -> bool:
         """An idle lane has nothing to read, unless its connection has ended."""
         poll = select.poll()
@@ -93,58 +99,3 @@ class SocketLane:
     def _finish(self) -> bool:
         stamp: int = STAMP.unpack(self._stamp)[0]
         return stamp == self._generations.popleft()
-
-
-class SocketEndpoint:
-    """Gives each caller a connection of its own, and keeps a few for the next."""
-
-    transport = "tcp"
-
-    def __init__(self, dial: Callable[[], socket.socket]) -> None:
-        self._dial = dial
-        self._closed = False
-        self._idle = [SocketLane(dial(), self._put_back)]
-
-    def read(self, copy: Copy, offset: int, into: memoryview) -> bool:
-        lane = self.lane()
-        try:
-            lane.begin_read(copy, offset, len(into), into)
-            return lane.finish_read(into)
-        finally:
-            lane.release()
-
-    def lane(self, lease: int = 0) -> SocketLane:
-        lane = self._take_idle() or SocketLane(self._dial(), self._put_back)
-        if lease and lane.lease != lease:
-            try:
-                lane.bind(lease)
-            except BaseException:
-                lane.release()
-                raise
-        return lane
-
-    def is_gone(self) -> bool:
-        lane = self._take_idle()
-        if lane is None:
-            return False
-        try:
-            return lane.hung_up()
-        finally:
-            lane.release()
-
-    def close(self) -> None:
-        self._closed = True
-        while lane := self._take_idle():
-            lane.socket.close()
-
-    def _take_idle(self) -> SocketLane | None:
-        try:
-            return self._idle.pop()
-        except IndexError:
-            return None
-
-    def _put_back(self, lane: SocketLane) -> None:
-        if self._closed or len(self._idle) >= _IDLE_LANES:
-            lane.socket.close()
-        else:
-            self._idle.append(lane)

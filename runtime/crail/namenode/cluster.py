@@ -14,7 +14,7 @@ from crail.namenode.state.member import Member
 from crail.namenode.state.membership import Membership
 from crail.namenode.state.repair import Repair
 from crail.wire import limits
-from crail.wire.records import Enrolment, Orders, Status
+from crail.wire.records import Enrolment, Orders, Peer, Status
 
 log = logging.getLogger(__name__)
 
@@ -86,6 +86,9 @@ class ClusterService:
         oldest = self._state.uptime - _ANNOUNCEMENT_SECONDS
         self._object_servers = {a: at for a, at in self._object_servers.items() if at >= oldest}
         return tuple(sorted(self._object_servers))
+
+    def peers(self) -> list[Peer]:
+        return [member.peer() for member in self._state.members.values()]
 
     def status(self) -> Status:
         names = self._state.names

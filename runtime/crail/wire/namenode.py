@@ -18,6 +18,7 @@ from crail.wire.records import (
     Label,
     Opened,
     Orders,
+    Peer,
     Policy,
     Returned,
     SplitPlan,
@@ -197,6 +198,10 @@ def announce(address: Endpoint) -> None:
 
 @call
 def object_servers() -> tuple[str, ...]: ...
+
+
+@call
+def peers() -> tuple[Peer, ...]: ...
 
 
 @call
