@@ -20,6 +20,7 @@ ROOT = Path(__file__).parents[2]
 KUBE_LAB = str(ROOT / "tests/lab/kube-lab")
 CHART = str(ROOT / "charts/crail-operator")
 SYSTEM = "crail-system"
+IMAGE = os.environ.get("CRAIL_TEST_IMAGE", "crail-operator:test")
 
 _FETCH = "import sys, urllib.request as u; sys.stdout.buffer.write(u.urlopen(sys.argv[1]).read())"
 
@@ -159,7 +160,7 @@ class Operator:
             *("env", f"KUBECONFIG={self._kubeconfig}", f"POD_ID={identity}"),
             Path(sys.executable).with_name("crail-operator"),
             *(f"--health-port={port}", f"--metrics-port={port + 1}", f"--namespace={SYSTEM}"),
-            *("--image=crail-operator:test", "--log-level=debug", *options),
+            *(f"--image={IMAGE}", "--log-level=debug", *options),
         )
         self.process = None
 

@@ -1,12 +1,10 @@
 """A pod that uses a cluster as a job would."""
 
 import json
-import os
 import textwrap
 
+from tests.lab.kube import IMAGE
 from tests.lab.objects import pod
-
-IMAGE = os.environ.get("CRAIL_TEST_IMAGE", "crail-operator:test")
 
 _FILES = """
 import crail, json, random

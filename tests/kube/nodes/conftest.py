@@ -2,20 +2,12 @@ import os
 
 import pytest
 
-from tests.kube.nodes.client import IMAGE
-from tests.lab.kube import ROOT, SYSTEM, Kubernetes, running_lab, why_no_lab
+from tests.lab.kube import IMAGE, ROOT, SYSTEM, Kubernetes, running_lab, why_no_lab
 from tests.lab.rigs import unavailable
 
 
-def pytest_collection_modifyitems(items):
-    # The first test also waits for the tools to be installed and the image to be built.
-    for item in items:
-        if ROOT / "tests/kube" in item.path.parents:
-            item.add_marker(pytest.mark.timeout(900))
-
-
 @pytest.fixture(scope="package")
-def bare_cluster():
+def bare_cluster(image_build):
     """The cluster that the user names, or else the lab. Never the current kubeconfig."""
     if kubeconfig := os.environ.get("CRAIL_TEST_KUBECONFIG"):
         if "CRAIL_TEST_IMAGE" not in os.environ:
@@ -24,8 +16,8 @@ def bare_cluster():
         return
     if reason := why_no_lab(nodes=3):
         unavailable(reason)
+    image_build()
     with running_lab(nodes=3) as lab:
-        lab.control("base-image")
         lab.control("build", ROOT, IMAGE)
         yield lab
 

@@ -5,8 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from crail_operator.api.objects import condition
-from tests.kube.nodes.client import IMAGE, Client, all_ready, on
-from tests.lab.kube import SYSTEM, CommandError, Operator
+from tests.kube.nodes.client import Client, all_ready, on
+from tests.lab.kube import IMAGE, SYSTEM, CommandError, Operator
 from tests.lab.objects import datanode, namenode
 from tests.waiting import until
 
