@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from crail.cli import commands
-from crail.cli.output import printable
+from crail.cli.failures import one_line_errors
 
 
 class _Commands(click.Group):
@@ -21,20 +21,26 @@ class _Commands(click.Group):
         command: click.Command = getattr(module, cmd_name)
         return command
 
-    def invoke(self, ctx: click.Context) -> Any:
-        try:
-            return super().invoke(ctx)
-        except BrokenPipeError:
-            raise  # click ends quietly when the reader of a pipe has had enough.
-        except (OSError, ValueError, ImportError, NotImplementedError) as error:
-            from crail.wire.errors import describe
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        with one_line_errors():
+            return super().parse_args(ctx, args)
 
-            raise click.ClickException(printable(describe(error))) from None
+    def invoke(self, ctx: click.Context) -> Any:
+        with one_line_errors():
+            return super().invoke(ctx)
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.option(
+    "--timeout",
+    type=click.FloatRange(0, min_open=True),
+    default=30.0,
+    show_default=True,
+    metavar="SECONDS",
+    help="Give up after this long without progress.",
+)
 @click.version_option(package_name="crail-operator")
-def main() -> None:
+def main(timeout: float) -> None:
     """A shared store at the speed of memory and RDMA.
 
     Commands find the cluster by CRAIL_URL and CRAIL_TOKEN, or use the running `crail local`.

@@ -1,11 +1,16 @@
 """Kinds of argument that several commands take."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import click
 
-from crail.wire.addresses import SCHEME, Address, parse_address
+from crail.integrations.urls import split_url
+from crail.wire import limits
+from crail.wire.addresses import Address, parse_address
 from crail.wire.quantities import format_size, parse_size
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 
 class Size(click.ParamType):  # type: ignore[type-arg]
@@ -40,21 +45,23 @@ class HostAndPort(click.ParamType):  # type: ignore[type-arg]
             self.fail(str(error))
 
 
-def is_in_store(argument: str) -> bool:
-    return argument.lower().startswith(SCHEME)
-
-
 def store_path(argument: str) -> str:
-    """The path in `crail:///path`, or in a bare `/path`."""
-    if not is_in_store(argument):
-        return argument
-    path = argument[len(SCHEME) :]
-    if path and not path.startswith("/"):
-        raise ValueError(
-            f"{argument!r} has two slashes, which makes {path.split('/')[0]!r} a host; write "
-            f"crail:///{path} for a path, and name the cluster in CRAIL_URL"
-        )
-    return path or "/"
+    """The path in `crail:///path`, or in a bare `/path`, for a command of the default cluster."""
+    url, path = split_url(argument)
+    if url is not None:
+        raise ValueError(f"name the cluster in CRAIL_URL={url}, and write the path as {path}")
+    return path
+
+
+def policy_options(command: F) -> F:
+    """Adds `tier`, `replication` and `ttl`."""
+    for name, kind, metavar, text in (
+        ("--ttl", click.FloatRange(0, limits.TTL_SECONDS, True), "SECONDS", "How long files live."),
+        ("--replication", click.IntRange(1, limits.REPLICATION), "N", "Copies of each block."),
+        ("--tier", click.IntRange(0, limits.TIER), "N", "The first tier to try."),
+    ):
+        command = click.option(name, type=kind, metavar=metavar, help=text)(command)
+    return command
 
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, for programs.")

@@ -1,24 +1,62 @@
 """What the commands print."""
 
 import json
-from collections.abc import Sequence
+import re
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from datetime import datetime
 
 import click
+
+# Controls, line separators, the marks that reorder text, and bytes that were not UTF-8.
+_STEERING = re.compile(
+    r"[\x00-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff]"
+)
 
 
 def printable(text: str) -> str:
     """Control characters are shown, so that a name cannot steer the terminal."""
-    if text.isprintable():
-        return text
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+    return _STEERING.sub(_escape, text)
+
+
+def on_terminal() -> bool:
+    return sys.stdout.isatty()
 
 
 def print_json(value: object) -> None:
     click.echo(json.dumps(value, indent=2))
 
 
+def print_lines(rows: Iterable[Sequence[object]]) -> None:
+    """A line for each row, with tabs between its cells."""
+    for row in rows:
+        sys.stdout.write("\t".join(printable(str(cell)) for cell in row) + "\n")
+
+
 def print_table(rows: Sequence[Sequence[object]]) -> None:
+    """Columns under their headings, the first row. No cell is cut short, so each can be copied."""
+    measure: Callable[[str], int] = len
+    if on_terminal():
+        from rich.cells import cell_len
+
+        measure = cell_len
     cells = [[printable(str(cell)) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    for row in cells:
-        click.echo("  ".join(map(str.ljust, row, widths)).rstrip())
+    widths = [max(map(measure, column)) for column in zip(*cells, strict=True)]
+    for number, row in enumerate(cells):
+        padded = (c + " " * (width - measure(c)) for c, width in zip(row, widths, strict=True))
+        line = "  ".join(padded).rstrip()
+        click.echo(line if number else click.style(line, bold=True))
+
+
+def format_time(seconds: float) -> str:
+    return datetime.fromtimestamp(seconds).astimezone().isoformat(timespec="seconds")
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def _escape(match: re.Match[str]) -> str:
+    if "\udc80" <= match[0] <= "\udcff":
+        return f"\\x{ord(match[0]) - 0xDC00:02x}"
+    return match[0].encode("unicode_escape").decode()

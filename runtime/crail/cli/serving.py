@@ -1,19 +1,16 @@
 """What the server commands share."""
 
-import logging
 import os
 from collections.abc import Callable, Coroutine
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 import click
 
-from crail.cli.options import HostAndPort
+from crail.cli.options import F, HostAndPort
 from crail.wire.addresses import Address, parse_url
 
 if TYPE_CHECKING:
     from crail.rpc.shell import Shell
-
-F = TypeVar("F", bound=Callable[..., Any])
 
 
 def server_options(port: int) -> Callable[[F], F]:
@@ -27,7 +24,7 @@ def server_options(port: int) -> Callable[[F], F]:
             help="Where to listen. With no host, on every address.",
         ),
         click.option("--rdma", metavar="IP|auto", help="Serve over RDMA too, at this address."),
-        click.option("--http", type=HostAndPort(), help="Where to answer /readyz."),
+        click.option("--http", type=HostAndPort(), help="Where to answer /readyz and /metrics."),
     ]
 
     def decorate(command: F) -> F:
@@ -51,7 +48,8 @@ def namenode_address() -> Address:
 
 
 def run(main: Callable[["Shell"], Coroutine[Any, Any, None]], http: Address | None) -> None:
+    from crail.cli import logs
     from crail.rpc import shell
 
-    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
+    logs.configure(token())
     shell.run(main, http)

@@ -3,16 +3,16 @@ import sys
 
 import click
 
-import crail
-from crail.cli.options import store_path
+from crail.cli import store
+from crail.cli.failures import Problems
 
 
 @click.command()
-@click.argument("paths", metavar="PATH...", nargs=-1, required=True)
-def cat(paths: tuple[str, ...]) -> None:
+@click.argument("arguments", metavar="PATH...", type=store.PATH, nargs=-1, required=True)
+def cat(arguments: tuple[str, ...]) -> None:
     """Write files to standard output."""
-    with crail.connect() as fs:
-        for path in paths:
-            with fs.open(store_path(path)) as file:
+    with Problems() as problems:
+        for argument in arguments:
+            fs, path = store.locate(argument)
+            with problems.noted(), fs.open(path) as file:
                 shutil.copyfileobj(file, sys.stdout.buffer, 1 << 20)
-    sys.stdout.buffer.flush()

@@ -1,70 +1,70 @@
-import errno
-import os
-import secrets
-import shutil
-from pathlib import Path, PurePosixPath
+import signal
+import sys
+from typing import Any
 
 import click
 
-import crail
-from crail.cli.options import is_in_store, store_path
-from crail.wire.paths import join, normalize
-
-_CHUNK = 8 << 20
+from crail.cli import store
+from crail.cli.failures import Exit, Problems
+from crail.cli.options import policy_options
+from crail.cli.output import counted
+from crail.integrations.urls import is_url
 
 
 @click.command()
-@click.option("-r", "--recursive", is_flag=True, help="Copy a directory with all that it holds.")
-@click.argument("source", metavar="SRC")
-@click.argument("target", metavar="DST")
-def cp(recursive: bool, source: str, target: str) -> None:
-    """Copy to or from the store, whose side is written crail:///path.
+@click.argument("sources", metavar="SRC...", type=store.PATH_OR_LOCAL, nargs=-1, required=True)
+@click.argument("target", metavar="DST", type=store.PATH_OR_LOCAL)
+@click.option(
+    "-r", "-R", "--recursive", is_flag=True, help="Copy a directory with all that it holds."
+)
+@click.option(
+    "-P", "--skip-links", is_flag=True, help="Leave out symbolic links, rather than follow them."
+)
+@click.option(
+    "-j",
+    "--jobs",
+    type=click.IntRange(1, 64),
+    default=4,
+    show_default=True,
+    metavar="N",
+    help="Copies under way at once.",
+)
+@click.option("-q", "--quiet", is_flag=True, help="Print errors only.")
+@policy_options
+def cp(
+    sources: tuple[str, ...],
+    target: str,
+    recursive: bool,
+    skip_links: bool,
+    jobs: int,
+    quiet: bool,
+    **policy: Any,
+) -> None:
+    """Copy to, from or within the store, whose side is written crail:///path.
 
-    As with cp, SRC goes inside DST if that is a directory.
+    The other side is a local path, - for standard input or output, or any fsspec URL. As with cp,
+    SRC goes inside DST if that is a directory, and SRC/. stands for what SRC holds.
+
+    Each file appears whole or not at all. The store has no symbolic links, so they are followed.
+    Special files, broken links, cycles and names that are not UTF-8 are reported and left out,
+    and the exit code is then 1.
     """
-    if is_in_store(source) == is_in_store(target):
-        raise click.UsageError("one of SRC and DST must be in the store, as crail:///path")
-    with crail.connect() as fs:
-        if is_in_store(target):
-            path = normalize(store_path(target))
-            (found,) = fs.stat_many([path])
-            if found and found.is_dir:
-                path = join(path, os.path.basename(source.rstrip("/")))
-            _upload(fs, Path(source), path, recursive)
-        else:
-            path, local = normalize(store_path(source)), Path(target)
-            _download(
-                fs, path, local / PurePosixPath(path).name if local.is_dir() else local, recursive
-            )
+    from crail.cli.copying.plan import Plan
+    from crail.cli.copying.progress import shown_progress
+    from crail.cli.copying.sides import side_of
+    from crail.cli.copying.transfer import transfer
 
-
-def _upload(fs: crail.Client, local: Path, path: str, recursive: bool) -> None:
-    if local.is_dir():
-        _require(recursive, str(local))
-        fs.mkdir(path)
-        for child in local.iterdir():
-            _upload(fs, child, join(path, child.name), recursive)
-    else:
-        with local.open("rb") as reader, fs.open(path, "wb") as writer:
-            shutil.copyfileobj(reader, writer, _CHUNK)
-
-
-def _download(fs: crail.Client, path: str, local: Path, recursive: bool) -> None:
-    if fs.stat(path).is_dir:
-        _require(recursive, path)
-        local.mkdir(parents=True, exist_ok=True)
-        for name in fs.listdir(path):
-            _download(fs, join(path, name), local / name, recursive)
-        return
-    partial = local.with_name(f".crail-{secrets.token_hex(6)}")
-    try:
-        with fs.open(path) as reader, partial.open("xb") as writer:
-            shutil.copyfileobj(reader, writer, _CHUNK)
-        partial.replace(local)
-    finally:
-        partial.unlink(missing_ok=True)
-
-
-def _require(recursive: bool, directory: str) -> None:
-    if not recursive:
-        raise IsADirectoryError(errno.EISDIR, "Is a directory; copy it with -r", directory)
+    if not is_url(target):
+        if not all(map(is_url, sources)):
+            raise click.UsageError("SRC or DST must be in the store, written as crail:///path")
+        if any(value is not None for value in policy.values()):
+            raise click.UsageError("--tier, --replication and --ttl are for copies into the store")
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(Exit.TERMINATED))
+    with Problems() as problems:
+        plan = Plan(side_of(target, policy), recursive, skip_links, problems)
+        plan.add([side_of(source, {}) for source in sources])
+        with shown_progress(plan.size, len(plan.files), quiet) as progress:
+            transfer(plan, jobs, progress, problems)
+        if plan.links and not quiet:
+            done = "left out" if skip_links else "followed"
+            click.echo(f"Note: {done} {counted(plan.links, 'symbolic link')}", err=True)

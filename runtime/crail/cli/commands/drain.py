@@ -2,6 +2,7 @@ import time
 
 import click
 
+from crail.cli import store
 from crail.wire.quantities import format_size
 
 _LOOK_SECONDS = 0.25
@@ -24,9 +25,7 @@ def drain(member: str, cancel: bool, timeout: float) -> None:
 
     Readers and writers carry on meanwhile. If this command ends early, the drain goes on.
     """
-    from crail.client.admin import Admin
-
-    with Admin() as admin:
+    with store.admin() as admin:
         if cancel:
             admin.undrain(member)
             click.echo(f"{member} takes blocks again")

@@ -2,29 +2,29 @@ import sys
 
 import click
 
-import crail
-from crail.cli.options import json_option, store_path
+from crail.cli import store
+from crail.cli.options import json_option
 from crail.cli.output import print_json, printable
 
 
 @click.command()
-@click.argument("path", default="/")
+@click.argument("argument", metavar="[PATH]", type=store.PATH, default="/")
 @click.option("--verify", is_flag=True, help="Read every copy, and have the bad ones replaced.")
 @json_option
-def fsck(path: str, verify: bool, as_json: bool) -> None:
+def fsck(argument: str, verify: bool, as_json: bool) -> None:
     """Name the files that are damaged or short of copies, and exit with 1 if there are any."""
     from crail.client.fsck import check
 
     files, problems = 0, []
-    with crail.connect() as fs:
-        for finding in check(fs, store_path(path), verify):
-            files += 1
-            if finding.state == "healthy":
-                continue
-            problems.append(finding._asdict() | {"state": finding.state})
-            if not as_json:
-                blocks = finding.missing or finding.short
-                click.echo(f"{printable(finding.path)}: {finding.state} (blocks: {blocks})")
+    fs, path = store.locate(argument)
+    for finding in check(fs, path, verify):
+        files += 1
+        if finding.state == "healthy":
+            continue
+        problems.append(finding._asdict() | {"state": finding.state})
+        if not as_json:
+            blocks = finding.missing or finding.short
+            click.echo(f"{printable(finding.path)}: {finding.state} (blocks: {blocks})")
     if as_json:
         print_json({"files": files, "problems": problems})
     else:

@@ -1,5 +1,6 @@
 import contextlib
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -8,9 +9,12 @@ from pathlib import Path
 import click
 
 import crail
+from crail.cli.failures import Failure
 from crail.cli.options import Size
 from crail.wire import limits
 from crail.wire.quantities import format_size
+
+_NO_COMMAND = 127  # As in a shell.
 
 
 @click.command(context_settings={"show_default": True, "allow_interspersed_args": False})
@@ -29,6 +33,8 @@ def local(datanodes: int, capacity: int, directory: Path | None, command: tuple[
     COMMAND gets CRAIL_URL and CRAIL_TOKEN. Without one, your other commands and programs find
     this cluster by themselves.
     """
+    if command and shutil.which(command[0]) is None:
+        raise Failure(f"{command[0]}: no such command, or it may not be run", _NO_COMMAND)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM if command else 0))
     with crail.LocalCluster(datanodes, capacity, directory=directory) as cluster:
         if command:

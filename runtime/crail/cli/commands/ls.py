@@ -1,15 +1,61 @@
+from collections.abc import Iterator
+
 import click
 
 import crail
-from crail.cli.options import store_path
-from crail.cli.output import printable
+from crail.cli import store
+from crail.cli.failures import Problems
+from crail.cli.options import json_option
+from crail.cli.output import format_time, on_terminal, print_json, print_lines, print_table
+from crail.wire.quantities import format_size
 
 
 @click.command()
-@click.argument("path", default="/")
-def ls(path: str) -> None:
-    """List a directory."""
-    path = store_path(path)
-    with crail.connect() as fs:
-        for name in fs.listdir(path) if fs.stat(path).is_dir else [path]:
-            click.echo(printable(name))
+@click.argument("arguments", metavar="[PATH]...", type=store.PATH, nargs=-1)
+@click.option(
+    "-l", "--long", is_flag=True, help="In a pipe too, give type, bytes, copies and time."
+)
+@click.option("-R", "-r", "--recursive", is_flag=True, help="List all that lies below.")
+@json_option
+def ls(arguments: tuple[str, ...], long: bool, recursive: bool, as_json: bool) -> None:
+    """List directories.
+
+    One directory's entries are given by name; with -R or several PATHs, by their whole paths.
+    """
+    with Problems() as problems:
+        entries = _entries(arguments or ("/",), recursive, problems)
+        if as_json:
+            print_json([store.describe_entry(path, stat) for _, path, stat in entries])
+        elif on_terminal():
+            if rows := [_table_row(name, stat) for name, _, stat in entries]:
+                print_table([("SIZE", "COPIES", "MODIFIED", "NAME"), *rows])
+        else:
+            print_lines(_long_row(name, stat) if long else [name] for name, _, stat in entries)
+
+
+def _entries(
+    arguments: tuple[str, ...], recursive: bool, problems: Problems
+) -> Iterator[tuple[str, str, "crail.Stat"]]:
+    """Each with the name to show, and its path."""
+    for argument in arguments:
+        fs, top = store.locate(argument)
+        with problems.noted():
+            if not (stat := fs.stat(top)).is_dir:
+                yield top, top, stat
+            elif recursive:
+                yield from ((path, path, stat) for path, stat in fs._walk(top))
+            else:
+                for name, stat in fs._scan(top):
+                    path = f"{top.rstrip('/')}/{name}"
+                    yield (name if len(arguments) == 1 else path), path, stat
+
+
+def _table_row(name: str, stat: "crail.Stat") -> tuple[object, ...]:
+    size = "-" if stat.is_dir else format_size(stat.size)
+    minute = format_time(stat.mtime)[:16].replace("T", " ")
+    return size, stat.replication, minute, name + "/" * stat.is_dir
+
+
+def _long_row(name: str, stat: "crail.Stat") -> tuple[object, ...]:
+    kind = "directory" if stat.is_dir else "file"
+    return kind, stat.size, stat.replication, format_time(stat.mtime), name

@@ -1,27 +1,56 @@
+from typing import TYPE_CHECKING
+
 import click
 
+from crail.cli import store
 from crail.cli.options import json_option
-from crail.cli.output import print_json, print_table
+from crail.cli.output import counted, on_terminal, print_json, print_table, printable
 from crail.wire.quantities import format_size
+
+if TYPE_CHECKING:
+    from crail.wire.records import MemberStatus
+
+_HEADINGS = "ID", "NAME", "STATE", "LOCATION", "TIER", "TRANSPORTS", "USED", "CAPACITY", "FILL"
+_BAR = 10
 
 
 @click.command()
 @json_option
 def status(as_json: bool) -> None:
     """Show the cluster's members and health."""
-    from crail.client.admin import Admin
-
-    with Admin() as admin:
+    with store.admin() as admin:
         found = admin.status()
     if as_json:
         print_json(found._asdict() | {"datanodes": [m._asdict() for m in found.datanodes]})
         return
+    live = [member for member in found.datanodes if member.state == "live"]
+    used, capacity = sum(m.used for m in live), sum(m.capacity for m in live)
     click.echo(
-        f"cluster {found.cluster_id}: {found.files} files, "
-        f"{found.under_replicated} blocks short of copies, {found.missing} missing"
+        f"cluster {found.cluster_id}: {counted(found.files, 'file')}, {format_size(used)} of "
+        f"{format_size(capacity)} used on {counted(len(live), 'live DataNode')}"
     )
-    rows = [
-        (m.id, m.name, m.state, m.location, m.tier, format_size(m.used), format_size(m.capacity))
-        for m in found.datanodes
-    ]
-    print_table([("ID", "NAME", "STATE", "LOCATION", "TIER", "USED", "CAPACITY"), *rows])
+    click.secho(
+        f"{counted(found.under_replicated, 'block')} short of copies, {found.missing} missing",
+        fg="red" if found.missing else "yellow" if found.under_replicated else "green",
+    )
+    if found.objectservers:
+        click.echo(printable(f"ObjectServers: {', '.join(found.objectservers)}"))
+    if found.datanodes:
+        members = sorted(found.datanodes, key=lambda m: (m.tier, len(m.name), m.name))
+        print_table([_HEADINGS, *map(_row, members)])
+
+
+def _row(member: "MemberStatus") -> tuple[object, ...]:
+    share = member.used / member.capacity
+    bar = ("█" * round(share * _BAR)).ljust(_BAR, "░") + " " if on_terminal() else ""
+    return (
+        member.id,
+        member.name or "-",
+        member.state,
+        member.location,
+        member.tier,
+        ",".join(member.transports) or "-",
+        format_size(member.used),
+        format_size(member.capacity),
+        f"{bar}{share:.0%}",
+    )

@@ -1,0 +1,23 @@
+from typing import Any
+
+import click
+
+from crail.cli import store
+from crail.cli.failures import Problems
+from crail.cli.options import policy_options
+
+
+@click.command()
+@click.argument("arguments", metavar="PATH...", type=store.PATH, nargs=-1, required=True)
+@click.option("-p", "--parents", is_flag=True, expose_value=False, hidden=True)
+@policy_options
+def mkdir(arguments: tuple[str, ...], **policy: Any) -> None:
+    """Make directories, with their parents.
+
+    A directory may exist already. The options become the defaults of its new children.
+    """
+    with Problems() as problems:
+        for argument in arguments:
+            fs, path = store.locate(argument)
+            with problems.noted():
+                fs.mkdir(path, **policy)

@@ -1,0 +1,33 @@
+import posixpath
+
+import click
+
+from crail.cli import store
+from crail.cli.failures import Problems
+
+
+@click.command()
+@click.argument("sources", metavar="SRC...", type=store.PATH, nargs=-1, required=True)
+@click.argument("target", metavar="DST", type=store.PATH)
+def mv(sources: tuple[str, ...], target: str) -> None:
+    """Move files or directories within the store, each in one atomic step.
+
+    SRC goes inside DST if that is a directory or ends with a slash.
+    """
+    fs, top = store.locate(target)
+    (found,) = fs.stat_many([top])
+    inside = target.endswith("/") or (found is not None and found.is_dir)
+    if len(sources) > 1 and not inside:
+        raise click.UsageError(f"{target} is not a directory, which several sources need")
+    moves: dict[str, str] = {}
+    for source in sources:
+        cluster, old = store.locate(source)
+        if cluster is not fs:
+            raise click.UsageError(f"{source} is in another cluster than {target}; use `crail cp`")
+        new = posixpath.join(top, posixpath.basename(old)) if inside else top
+        if moves.setdefault(new, old) != old:
+            raise click.UsageError(f"{moves[new]} and {old} would both become {new}")
+    with Problems() as problems:
+        for new, old in moves.items():
+            with problems.noted():
+                fs.rename(old, new)

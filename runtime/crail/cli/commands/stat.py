@@ -1,0 +1,34 @@
+from collections import Counter
+
+import click
+
+from crail.cli import store
+from crail.cli.options import json_option
+from crail.cli.output import counted, format_time, print_json, printable
+from crail.wire.quantities import format_size
+
+
+@click.command()
+@click.argument("argument", metavar="PATH", type=store.PATH)
+@json_option
+def stat(argument: str, as_json: bool) -> None:
+    """Describe a file or directory, and say where a file's blocks are."""
+    fs, path = store.locate(argument)
+    found = fs.stat(path)
+    blocks = [] if found.is_dir else fs.locations(path)
+    if as_json:
+        print_json(store.describe_entry(path, found) | {"blocks": [b._asdict() for b in blocks]})
+        return
+    facts = {
+        "path": path,
+        "type": "directory" if found.is_dir else "file",
+        "size": f"{found.size} ({format_size(found.size)})",
+        "modified": format_time(found.mtime),
+        "replication": found.replication,
+        "id": found.id,
+    }
+    if places := Counter(place for block in blocks for place in block.locations):
+        held = (f"{place} ({counted(count, 'block')})" for place, count in sorted(places.items()))
+        facts["locations"] = ", ".join(held)
+    for name, value in facts.items():
+        click.echo(printable(f"{name + ':':<13}{value}"))

@@ -1,0 +1,1 @@
+"""`crail cp`: the places that it copies between, its plan, and the transfer."""

@@ -1,0 +1,114 @@
+"""This machine's files, as one side of a copy."""
+
+import contextlib
+import errno
+import os
+import stat
+from collections.abc import Iterable, Iterator
+
+from crail.cli.copying.place import Entry, Kind, Place, chunks_of, draft_name
+from crail.wire.errors import path_error
+
+
+class Disk(Place):
+    """It writes through a link only where the user named that link as the target."""
+
+    def __init__(self, named: str) -> None:
+        self._named = named
+
+    def look(self, path: str) -> Entry | None:
+        try:
+            return _entry(os.stat(path))
+        except FileNotFoundError:
+            return None
+
+    def children(self, path: str) -> Iterable[tuple[str, Entry | None]]:
+        with os.scandir(path) as entries:
+            found = sorted(entries, key=lambda entry: entry.name)
+        for entry in found:
+            with contextlib.suppress(FileNotFoundError):  # Removed since it was listed.
+                yield entry.name, None if entry.is_symlink() else _entry(entry.stat())
+
+    def read(self, path: str) -> Iterator[bytes]:
+        with _naming(path), open(path, "rb") as file:
+            yield from chunks_of(file)
+
+    def write(self, path: str, chunks: Iterable[bytes]) -> None:
+        if path == self._named:
+            if (found := self.look(path)) and found.kind is Kind.SPECIAL:
+                with open(path, "wb") as device:
+                    device.writelines(chunks)
+                return
+            path = os.path.realpath(path)
+        directory, name = os.path.split(path)
+        with contextlib.ExitStack() as stack:
+            with _naming(path):
+                parent = os.open(directory or ".", os.O_PATH | os.O_DIRECTORY)
+                stack.callback(os.close, parent)
+                draft = stack.enter_context(contextlib.closing(_Draft(parent)))
+            for chunk in chunks:
+                with _naming(path):
+                    draft.write(chunk)
+            with _naming(path):
+                draft.publish(name)
+
+    def mkdir(self, path: str) -> None:
+        if path != self._named and os.path.islink(path):
+            raise path_error(errno.ELOOP, path, "a symbolic link, which may lead out of the target")
+        os.makedirs(path, exist_ok=True)
+
+
+class _Draft:
+    """A file with no name yet, where the file system has those, so that even a kill leaves none."""
+
+    def __init__(self, directory: int) -> None:
+        self._directory = directory
+        self._name = draft_name()
+        self._is_named = not os.path.isdir("/proc/self/fd")
+        if not self._is_named:
+            try:
+                self._file = os.open(".", os.O_WRONLY | os.O_TMPFILE, 0o666, dir_fd=directory)
+            except OSError:
+                self._is_named = True
+        if self._is_named:
+            flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
+            self._file = os.open(self._name, flags, 0o666, dir_fd=directory)
+
+    def write(self, data: bytes) -> None:
+        rest = memoryview(data)
+        while rest:
+            rest = rest[os.write(self._file, rest) :]
+
+    def publish(self, name: str) -> None:
+        directory = self._directory
+        with contextlib.suppress(FileNotFoundError):
+            if stat.S_ISREG(mode := os.lstat(name, dir_fd=directory).st_mode):
+                os.fchmod(self._file, mode & 0o777)
+        if not self._is_named:
+            self._is_named = True
+            os.link(f"/proc/self/fd/{self._file}", self._name, dst_dir_fd=directory)
+        # A network file system reports a failed write only when a descriptor is closed.
+        os.close(os.dup(self._file))
+        os.replace(self._name, name, src_dir_fd=directory, dst_dir_fd=directory)
+        self._is_named = False
+
+    def close(self) -> None:
+        if self._is_named:
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(self._name, dir_fd=self._directory)
+        os.close(self._file)
+
+
+@contextlib.contextmanager
+def _naming(path: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        error.filename = path
+        raise
+
+
+def _entry(found: os.stat_result) -> Entry:
+    if stat.S_ISDIR(found.st_mode):
+        return Entry(Kind.DIRECTORY, identity=(found.st_dev, found.st_ino))
+    return Entry(Kind.FILE, found.st_size) if stat.S_ISREG(found.st_mode) else Entry(Kind.SPECIAL)

@@ -1,0 +1,51 @@
+"""How far a copy has come. On a terminal that is a bar, and a summary at the end."""
+
+import contextlib
+import sys
+import threading
+import time
+from collections.abc import Iterator
+
+from crail.cli.output import counted
+from crail.wire.quantities import format_size
+
+
+class Progress:
+    def __init__(self) -> None:
+        self.size = self.files = 0
+        self._lock = threading.Lock()
+
+    def advance(self, size: int = 0, files: int = 0) -> None:
+        with self._lock:
+            self.size += size
+            self.files += files
+
+
+@contextlib.contextmanager
+def shown_progress(size: int | None, files: int, quiet: bool) -> Iterator[Progress]:
+    progress, began = Progress(), time.monotonic()
+    if quiet or not sys.stderr.isatty():
+        yield progress
+        return
+
+    from rich.console import Console
+    from rich.live import Live
+    from rich.progress_bar import ProgressBar
+    from rich.table import Table
+
+    def amount() -> str:
+        rate = format_size(int(progress.size / max(time.monotonic() - began, 1e-3)))
+        return f"{format_size(progress.size)} at {rate}/s"
+
+    def render() -> Table:
+        row = Table.grid(padding=(0, 2))
+        bar = ProgressBar(size, progress.size, width=30)
+        row.add_row(bar, f"{progress.files:,} of {counted(files, 'file')}", amount())
+        return row
+
+    # Errors are printed above the bar by this console, and the names in them are not markup.
+    console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
+    with Live(console=console, get_renderable=render, transient=True, redirect_stdout=False):
+        yield progress
+    if progress.files:
+        sys.stderr.write(f"Copied {counted(progress.files, 'file')}, {amount()}\n")

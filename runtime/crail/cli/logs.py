@@ -1,0 +1,58 @@
+"""The servers' logs: one line an event, as text or JSON, and never with the token."""
+
+import json
+import logging
+import os
+import sys
+import threading
+from datetime import UTC, datetime
+
+from crail.cli.output import printable
+
+# Blanking a shorter one out of ordinary words would garble the log, and give the token away.
+_SHORTEST_HIDDEN = 6
+
+
+class OneLine(logging.Formatter):
+    def __init__(self, token: str, as_json: bool) -> None:
+        super().__init__()
+        self._as_json = as_json
+        spellings = token, repr(token)[1:-1], repr(token.encode(errors="replace"))[2:-1]
+        self._secrets = spellings if len(token) >= _SHORTEST_HIDDEN else ()
+
+    def format(self, record: logging.LogRecord) -> str:
+        event = {
+            "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
+            "level": record.levelname,
+            "logger": record.name,
+            "message": self._hidden(record.getMessage()),
+        }
+        if record.exc_info:
+            event["exception"] = self._hidden(self.formatException(record.exc_info))
+        if self._as_json:
+            return json.dumps(event)
+        del event["logger"]
+        return printable(" ".join(event.values()))
+
+    def _hidden(self, text: str) -> str:
+        for secret in self._secrets:
+            text = text.replace(secret, "[token]")
+        return text
+
+
+def configure(token: str) -> None:
+    """Sends every event to standard error, warnings and uncaught exceptions included."""
+    style = os.environ.get("CRAIL_LOG_FORMAT", "").strip().lower() or "text"
+    if style not in ("text", "json"):
+        raise ValueError(f"CRAIL_LOG_FORMAT is text or json, not {style!r}")
+    handler = logging.StreamHandler()
+    handler.setFormatter(OneLine(token, style == "json"))
+    logging.basicConfig(level=logging.INFO, handlers=[handler], force=True)
+    logging.captureWarnings(True)
+    sys.excepthook = lambda _kind, error, _traceback: _log_uncaught(error)
+    threading.excepthook = lambda event: _log_uncaught(event.exc_value)
+    sys.unraisablehook = lambda event: _log_uncaught(event.exc_value)
+
+
+def _log_uncaught(error: BaseException | None) -> None:
+    logging.getLogger("crail").critical("uncaught %r", error, exc_info=error)

@@ -1,0 +1,87 @@
+"""How commands reach the store. What they open is closed when the command ends."""
+
+import posixpath
+import re
+from typing import TYPE_CHECKING, Any
+
+import click
+from click.shell_completion import CompletionItem
+
+import crail
+from crail.integrations.urls import is_url, split_url
+
+if TYPE_CHECKING:
+    from crail.client.admin import Admin
+
+_COMPLETION_SECONDS = 1
+# bash puts a completion on the command line as it is, where `$(...)` in a name would be run.
+_NEEDS_NO_QUOTES = re.compile(r"[\w@%+=.-]+")
+
+
+def client(url: str | None = None) -> "crail.Client":
+    context = click.get_current_context()
+    clients: dict[str, crail.Client] = context.meta.setdefault(__name__, {})
+    # One client for each cluster, however it is named, so that `is` tells clusters apart.
+    address = crail.Client(url).url
+    if address not in clients:
+        clients[address] = context.with_resource(crail.connect(url, timeout=_timeout()))
+    return clients[address]
+
+
+def admin() -> "Admin":
+    from crail.client.admin import Admin
+
+    return Admin(timeout=_timeout())
+
+
+def locate(argument: str) -> tuple["crail.Client", str]:
+    """The cluster and the path that a bare path or a crail:// URL stands for."""
+    from crail.wire.paths import normalize
+
+    url, path = split_url(argument)
+    if not is_url(argument) and re.match(r"[a-zA-Z][a-zA-Z0-9+.-]*://", argument):
+        raise ValueError(f"{argument!r} is not in the store; only `crail cp` takes other URLs")
+    path = normalize(path)
+    return client(url), path
+
+
+def describe_entry(path: str, stat: "crail.Stat") -> dict[str, Any]:
+    """A file or directory as `--json` gives it."""
+    return {"path": path, **stat._asdict()}
+
+
+class _Path(click.ParamType):  # type: ignore[type-arg]
+    name = "path"
+
+    def __init__(self, bare_is_local: bool) -> None:
+        self._bare_is_local = bare_is_local
+
+    def shell_complete(
+        self, ctx: click.Context, param: click.Parameter, incomplete: str
+    ) -> list[CompletionItem]:
+        # bash ends a word at a colon, so of crail:///path it passes ///path.
+        if self._bare_is_local and not (is_url(incomplete) or incomplete.startswith("///")):
+            return [CompletionItem(incomplete, type="file")]
+        try:
+            return [CompletionItem(path) for path in _paths_that_begin(incomplete or "/")]
+        except (OSError, ValueError):
+            return []
+
+
+PATH = _Path(bare_is_local=False)
+PATH_OR_LOCAL = _Path(bare_is_local=True)
+
+
+def _paths_that_begin(typed: str) -> list[str]:
+    url, path = split_url(typed)
+    directory, start = posixpath.split(path)
+    with crail.connect(url, timeout=_COMPLETION_SECONDS) as fs:
+        return [
+            typed.removesuffix(start) + name + "/" * stat.is_dir
+            for name, stat in fs._scan(directory or "/")
+            if name.startswith(start) and _NEEDS_NO_QUOTES.fullmatch(name)
+        ]
+
+
+def _timeout() -> float:
+    return float(click.get_current_context().find_root().params["timeout"])

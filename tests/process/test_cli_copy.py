@@ -1,0 +1,269 @@
+"""`crail cp`."""
+
+import contextlib
+import functools
+import http.server
+import os
+import random
+import signal
+import subprocess
+import sys
+import threading
+import zipfile
+from pathlib import Path
+
+import fsspec
+import pytest
+
+from crail.cli.copying.remote import Remote
+from tests.cluster import Cluster
+from tests.process.terminal import on_terminal
+from tests.waiting import until
+
+DATA = random.Random(3).randbytes(9_000_000)
+TREE = {
+    "empty": b"",
+    "a b%20#*[x]": b"odd",
+    "日本語/-r": DATA[:20_000],
+    "sub/deep/large": DATA,
+    "sub/medium": DATA[:300_000],
+    **{f"many/{n}": b"%d" % n for n in range(600)},
+}
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    with Cluster(capacity="32Mi") as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def fs(cluster):
+    fs = cluster.connect()
+    for name in fs.listdir("/"):
+        fs.remove(f"/{name}", recursive=True)
+    until(lambda: cluster.used() == 0)
+    return fs
+
+
+@pytest.fixture
+def cp(cluster, fs, tmp_path):
+    def run(*arguments, code=0, **options):
+        done = cluster.cli("cp", *arguments, cwd=tmp_path, text=False, **options)
+        assert done.returncode == code, done.stderr
+        return done.stdout or done.stderr.decode().splitlines()
+
+    return run
+
+
+def plant(root, files):
+    for name, data in files.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_bytes(data)
+
+
+def on_disk(root):
+    return {str(p.relative_to(root)): p.read_bytes() for p in root.rglob("*") if p.is_file()}
+
+
+def stored(fs, root="/"):
+    files = (path for path, stat in fs._walk(root) if not stat.is_dir)
+    return {os.path.relpath(path, root): fs.get(path) for path in files}
+
+
+def start(cluster, *arguments, **options):
+    command = [sys.executable, "-m", "crail", "cp", *map(str, arguments)]
+    return subprocess.Popen(command, env=os.environ | cluster.environment, **options)
+
+
+def test_a_tree_goes_in_across_and_out(cp, fs, tmp_path):
+    plant(tmp_path / "tree", TREE)
+    (tmp_path / "tree/hollow").mkdir()
+    assert cp("-r", "--replication", "2", "tree", "crail:///one") == []
+    assert stored(fs, "/one") == TREE
+    assert {stat.replication for stat in fs.stat_many(f"/one/{name}" for name in TREE)} == {2}
+    cp("-r", "crail:///one", "crail:///two")
+    cp("-r", "crail:///two", "back")
+    assert on_disk(tmp_path / "back") == TREE
+    assert (tmp_path / "back/hollow").is_dir()
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        "src there",
+        "src/ new/",
+        "src/. there",
+        "src/a src/sub there/",
+        "src/sub/.. there",
+        "src/a old",
+    ],
+)
+def test_files_land_where_cp_puts_them(cp, fs, tmp_path, arguments):
+    *sources, target = arguments.split()
+    before = {"there/kept": b"kept", "old": b"old"}
+    plant(tmp_path, {"src/a": b"a", "src/sub/b": b"b"})
+    plant(tmp_path / "model", before)
+    fs.put_many(before)
+    subprocess.run(["cp", "-r", *sources, f"model/{target}"], cwd=tmp_path, check=True)
+    cp("-r", *sources, f"crail:///{target}")
+    assert stored(fs) == on_disk(tmp_path / "model")
+
+
+def test_streams_and_devices(cp, fs, tmp_path):
+    cp("-", "crail:///piped", input=DATA)
+    assert cp("crail:///piped", "-") == DATA
+    cp("/dev/stdin", "crail:///new/", input=b"named")
+    assert cp("crail:///new/stdin", "/dev/stdout") == b"named"
+
+
+def test_what_cannot_be_copied_is_named_and_the_rest_is_copied(cp, fs, tmp_path):
+    tree = tmp_path / "tree"
+    plant(tree, {"sub/file": b"x", os.fsdecode(b"caf\xe9"): b"", os.fsdecode(b"\xff/in"): b""})
+    links = {"to-file": "sub/file", "to-dir": "sub", "broken": "no", "up": ".", "self": "self"}
+    for name, leads_to in links.items():
+        (tree / name).symlink_to(leads_to)
+    os.mkfifo(tree / "fifo")
+    assert cp("-r", "tree", "crail:///t", code=1) == [
+        "Error: tree/broken: not copied: a broken symbolic link",
+        r"Error: tree/caf\xe9: not copied: its name is not UTF-8, which names in the store must be",
+        "Error: tree/fifo: not copied: a special file, such as a socket, pipe or device",
+        "Error: tree/self: Too many levels of symbolic links",
+        "Error: tree/up: not copied: a symbolic link that makes a cycle",
+        r"Error: tree/\xff: not copied: its name is not UTF-8, which names in the store must be",
+        "Note: followed 2 symbolic links",
+    ]
+    assert stored(fs, "/t") == {"sub/file": b"x", "to-dir/file": b"x", "to-file": b"x"}
+    assert cp("-rP", "tree", "crail:///p", code=1)[-1] == "Note: left out 5 symbolic links"
+    assert stored(fs, "/p") == {"sub/file": b"x"}
+
+
+def test_one_bad_file_does_not_lose_its_batch(cp, fs, tmp_path):
+    plant(tmp_path / "tree", {"a": b"a", "b": b"b", "c": b"c"})
+    fs.mkdir("/t/b")
+    assert cp("-r", "tree/.", "crail:///t", code=1) == ["Error: /t/b: Is a directory"]
+    assert stored(fs, "/t") == {"a": b"a", "c": b"c"}
+
+
+def test_it_writes_only_under_its_target(cp, fs, tmp_path):
+    fs.put_many({"/t/dir/file": b"new", "/t/file": b"new", "/t/private": b"new"})
+    plant(tmp_path, {"outside/file": b"old", "out/t/private": b"old"})
+    (tmp_path / "out/t/private").chmod(0o600)
+    (tmp_path / "out/t/dir").symlink_to(tmp_path / "outside")
+    (tmp_path / "out/t/file").symlink_to(tmp_path / "outside/file")
+    (said,) = cp("-r", "crail:///t", "out", code=1)
+    assert "out/t/dir: a symbolic link" in said
+    assert on_disk(tmp_path / "outside") == {"file": b"old"}
+    assert (tmp_path / "out/t/file").read_bytes() == b"new"
+    assert (tmp_path / "out/t/private").stat().st_mode & 0o777 == 0o600
+
+    with zipfile.ZipFile(tmp_path / "a.zip", "w") as archive:
+        archive.writestr("top/good", "good")
+        archive.writestr("top/../escaped", "bad")
+    (said,) = cp("-r", "zip://top::a.zip", "crail:///t/dir/z", code=1)
+    assert "would lead out of the target" in said
+    assert stored(fs, "/t/dir") == {"file": b"new", "z/good": b"good"}
+
+
+def test_other_urls(cp, fs, tmp_path):
+    plant(tmp_path / "www", {"data": DATA})
+    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path / "www")
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        site = f"http://127.0.0.1:{server.server_port}"
+        said = cp(f"{site}/data", f"{site}/none", "crail:///web/", code=1)
+        server.shutdown()
+    assert said == [f"Error: {site}/none: No such file or directory"]
+    cp("-r", "crail:///web", f"local://{tmp_path}/by-fsspec")
+    cp("-r", "crail:///web", f"file://{tmp_path}/by-file")
+    assert on_disk(tmp_path / "by-fsspec") == on_disk(tmp_path / "by-file") == {"data": DATA}
+
+
+@pytest.mark.parametrize("protocol", ["memory", "local"])
+def test_a_failed_copy_to_another_file_system_keeps_the_old_file(protocol, tmp_path):
+    def chunks():
+        yield DATA
+        raise KeyboardInterrupt
+
+    other, path = fsspec.filesystem(protocol), str(tmp_path / "[a]/file")
+    Remote(other).mkdir(str(tmp_path / "[a]"))
+    Remote(other).write(path, [b"old"])
+    with pytest.raises(KeyboardInterrupt):
+        Remote(other).write(path, chunks())
+    assert (other.find(str(tmp_path)), other.cat_file(path)) == ([path], b"old")
+
+
+@pytest.mark.parametrize(("number", "code"), [(signal.SIGINT, 130), (signal.SIGTERM, 143)])
+def test_an_interrupted_upload_publishes_nothing(cluster, fs, number, code):
+    fs.put("/f", b"old")
+    with start(cluster, "-", "crail:///f", stdin=subprocess.PIPE, stderr=subprocess.PIPE) as copy:
+        copy.stdin.write(DATA)
+        copy.stdin.flush()
+        until(cluster.used)
+        copy.send_signal(number)
+        assert (copy.wait(60), copy.stderr.read()) == (code, b"")
+    assert fs.get("/f") == b"old"
+    until(lambda: cluster.used() == 0)
+
+
+def test_a_killed_download_leaves_no_partial_file(cluster, fs, tmp_path):
+    def has_begun():
+        with contextlib.suppress(FileNotFoundError):
+            links = map(os.readlink, Path(f"/proc/{copy.pid}/fd").iterdir())
+            return sum(link.startswith(f"{tmp_path}/") for link in links) == 2
+
+    fs.put_many({"/d/a": DATA, "/d/b": DATA})
+    plant(tmp_path, {"a": b"old"})
+    for datanode in cluster.datanodes:
+        datanode.pause()
+    try:
+        with start(cluster, "-r", "crail:///d/.", tmp_path) as copy:
+            until(has_begun)
+            copy.kill()
+    finally:
+        for datanode in cluster.datanodes:
+            datanode.resume()
+    assert on_disk(tmp_path) == {"a": b"old"}
+
+
+def test_a_full_cluster_ends_the_copy_with_one_line(cp, fs, tmp_path):
+    for name in "abc":
+        with open(tmp_path / name, "wb") as file:
+            file.truncate(80 << 20)
+    (said,) = cp("-r", ".", "crail:///full", code=1)
+    assert "/full/" in said
+    assert stored(fs) == {}
+
+
+def test_a_terminal_gets_a_bar_and_a_summary(cluster, fs, tmp_path):
+    plant(tmp_path, {"a": DATA, "[red]:smile:\x1b[2J": b""})
+    fs.mkdir("/t/[red]:smile:\x1b[2J")
+    shown = on_terminal(cluster, "cp", "-r", f"{tmp_path}/.", "crail:///t")
+    assert "━" in shown
+    assert "Copied 1 file, 8.6Mi at" in shown
+    assert r"Error: /t/[red]:smile:\x1b[2J: Is a directory" in shown
+
+
+@pytest.mark.parametrize(
+    ("arguments", "code", "words"),
+    [
+        ("file /d", 2, "must be in the store"),
+        (". crail:///x", 1, "copy it with -r"),
+        ("none crail:///x", 1, "none: No such file"),
+        ("file crail://d/x", 1, "write crail:///d/x"),
+        ("file file crail:///x", 2, "is not a directory"),
+        ("file crail:///d/f/", 1, "Not a directory"),
+        ("- crail:///d", 1, "standard input has no name"),
+        ("-r crail:///d crail:///d/in", 1, "into itself"),
+        ("-r crail:///d -", 1, "a directory cannot be copied here"),
+        ("crail:///d/f no/dir", 1, "no/dir: No such file"),
+        ("nosuch://x crail:///x", 1, "Protocol not known"),
+        ("zip://x::./file crail:///x", 1, "not a zip file"),
+    ],
+)
+def test_bad_input_gives_one_line_and_changes_nothing(cp, fs, tmp_path, arguments, code, words):
+    plant(tmp_path, {"file": b"local"})
+    fs.put("/d/f", b"stored")
+    (said,) = cp(*arguments.split(), code=code)
+    assert words in said
+    assert (stored(fs), on_disk(tmp_path)) == ({"d/f": b"stored"}, {"file": b"local"})
