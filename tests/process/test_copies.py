@@ -162,7 +162,8 @@ def test_a_drain_without_room_says_how_much_is_lacking_and_goes_on_later(make_cl
 LAPSING_WRITER = """
 import crail, os, signal
 with crail.connect().open("/lapsed", "wb") as file:
-    file.write(bytearray(b"w" * (2 << 20)))
+    for _ in range(4):  # By now it holds spare blocks, which it fills without asking again.
+        file.write(bytearray(b"w" * (1 << 20)))
     os.kill(os.getpid(), signal.SIGSTOP)
     file.write(b"w" * (4 << 20))
 """

@@ -1,0 +1,64 @@
+"""The least that moving bytes can cost in Python: a bare socket, and a copy out of a mapping."""
+
+import contextlib
+import mmap
+import multiprocessing
+import socket
+from collections.abc import Iterator
+
+CHUNK = 1 << 20
+
+
+def mapping_of(data: bytes) -> memoryview:
+    """Shared memory that holds `data`, as an arena would."""
+    mapping = mmap.mmap(-1, len(data))
+    mapping[:] = data
+    return memoryview(mapping)
+
+
+def copy_out(mapping: memoryview, buffer: memoryview) -> None:
+    for start in range(0, len(mapping), CHUNK):
+        buffer[:] = mapping[start : start + CHUNK]
+
+
+class BareSocket:
+    def __init__(self, connection: socket.socket, size: int) -> None:
+        self._socket, self._size = connection, size
+
+    def read(self, buffer: memoryview) -> None:
+        self._socket.sendall(b"r")
+        for _ in range(self._size // CHUNK):
+            self._socket.recv_into(buffer, 0, socket.MSG_WAITALL)
+
+    def write(self, data: memoryview) -> None:
+        self._socket.sendall(b"w")
+        for start in range(0, self._size, CHUNK):
+            self._socket.sendall(data[start : start + CHUNK])
+        self._socket.recv(1)
+
+
+@contextlib.contextmanager
+def bare_socket(mapping: memoryview) -> Iterator[BareSocket]:
+    """Another process sends the mapping's bytes, or receives into it, with no framing or checks."""
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        server = multiprocessing.get_context("fork").Process(
+            target=_serve, args=(listener, mapping), daemon=True
+        )
+        server.start()
+        with socket.create_connection(listener.getsockname()) as connection:
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            yield BareSocket(connection, len(mapping))
+    server.kill()
+
+
+def _serve(listener: socket.socket, mapping: memoryview) -> None:
+    connection, _ = listener.accept()
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    while request := connection.recv(1):
+        for start in range(0, len(mapping), CHUNK):
+            if request == b"r":
+                connection.sendall(mapping[start : start + CHUNK])
+            else:
+                connection.recv_into(mapping[start : start + CHUNK], 0, socket.MSG_WAITALL)
+        if request == b"w":
+            connection.sendall(b".")

@@ -1,0 +1,139 @@
+"""Installs and starts the stores that ours is measured beside. Each has put, get and clear."""
+
+import contextlib
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from types import SimpleNamespace
+
+from tests.waiting import until
+
+CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "crail-bench"
+LIBRARIES = CACHE / f"peers-{sys.implementation.cache_tag}"
+VALKEY = CACHE / "valkey" / "bin" / "valkey-server"
+PACKAGES = "mooncake-transfer-engine-non-cuda==0.3.13.post1", "vineyard==0.24.2", "matplotlib"
+
+_ISOLATED = "BENCHMARK_IS_ISOLATED"
+_MOONCAKE_MASTER = "127.0.0.1:50051"
+_MOONCAKE_HOLDER = f"""
+import sys
+from mooncake.store import MooncakeDistributedStore
+store = MooncakeDistributedStore()
+assert store.setup("127.0.0.1", "P2PHANDSHAKE", 512 << 20, 0, "tcp", "", "{_MOONCAKE_MASTER}") == 0
+open(sys.argv[1], "w").close()
+sys.stdin.read()
+"""
+
+
+def install_and_isolate() -> None:
+    """Starts this program again where there is only loopback: two peers listen on every address."""
+    if _ISOLATED in os.environ:
+        if [name for _, name in socket.if_nameindex() if name.startswith(("e", "w"))]:
+            sys.exit("the benchmark's network namespace is not its own")
+        subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
+        sys.path.append(str(LIBRARIES))
+        return
+    if not VALKEY.exists():
+        if not shutil.which("micromamba"):
+            sys.exit("Valkey comes from conda-forge: install micromamba, and run this again")
+        create = ["micromamba", "create", "-qy", "-p", VALKEY.parents[1], "-c", "conda-forge"]
+        subprocess.run([*create, "valkey-server"], check=True)
+    if not LIBRARIES.exists():
+        pip = [sys.executable, "-m", "pip", "install", "--quiet", "--target", LIBRARIES]
+        subprocess.run([*pip, *PACKAGES], check=True)
+    unshare = ["unshare", "--net", *(["--map-root-user"] if os.geteuid() else [])]
+    os.execvpe("unshare", [*unshare, *sys.orig_argv], os.environ | {_ISOLATED: "1"})
+
+
+@contextlib.contextmanager
+def valkey() -> Iterator[SimpleNamespace]:
+    import redis
+
+    with _running([VALKEY, "--bind", "127.0.0.1", "--port", "6390", "--save", ""]):
+        until(lambda: _listens(6390))
+        client = redis.Redis("127.0.0.1", 6390)
+        assert redis.utils.HIREDIS_AVAILABLE
+        yield SimpleNamespace(
+            put=client.set, get=client.get, get_many=client.mget, clear=client.delete
+        )
+
+
+@contextlib.contextmanager
+def mooncake() -> Iterator[SimpleNamespace]:
+    """A process of its own holds the memory, so that every byte crosses TCP, as ours do."""
+    os.environ |= {
+        "MC_TCP_ENABLE_CONNECTION_POOL": "1",
+        "GLOG_minloglevel": "3",
+        "MC_LOG_LEVEL": "ERROR",
+    }
+    from mooncake.store import MooncakeDistributedStore
+
+    master = LIBRARIES / "mooncake" / "mooncake_master"
+    master.chmod(0o755)
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        _running([master, "-rpc_address=127.0.0.1", "-enable_metric_reporting=false"]),
+    ):
+        until(lambda: _listens(50051))
+        ready = Path(scratch, "ready")
+        with _running([sys.executable, "-c", _MOONCAKE_HOLDER, ready]):
+            until(ready.exists)
+            store = MooncakeDistributedStore()
+            assert not store.setup(
+                "127.0.0.1", "P2PHANDSHAKE", 0, 64 << 20, "tcp", "", _MOONCAKE_MASTER
+            )
+            yield SimpleNamespace(
+                put=store.put, get=store.get, clear=lambda key: store.remove(key, True)
+            )
+            store.close()
+
+
+@contextlib.contextmanager
+def vineyard() -> Iterator[SimpleNamespace]:
+    """Raw blobs in shared memory, copied out as ours are. It is spared the lookup of a name."""
+    import vineyard
+
+    def put(key: str, value: bytes) -> None:
+        blob = client.create_blob(len(value))
+        blob.copy(0, value)
+        ids[key] = blob.seal(client).id
+
+    ids = {}
+    with tempfile.TemporaryDirectory() as scratch:
+        path = Path(scratch, "socket")
+        options = ["--socket", path, "--size=512M", "--meta=local", "--rpc=false"]
+        with _running(
+            [LIBRARIES / "vineyard" / "bdist" / "vineyardd", *options, "--reserve_memory"]
+        ):
+            until(path.exists)
+            client = vineyard.connect(str(path))
+            yield SimpleNamespace(
+                put=put,
+                get=lambda key: bytes(memoryview(client.get_blob(ids[key]))),
+                clear=lambda key: client.delete(ids.pop(key)),
+            )
+
+
+@contextlib.contextmanager
+def _running(command: list[object]) -> Iterator[None]:
+    with subprocess.Popen(
+        [str(part) for part in command],
+        env=os.environ | {"PYTHONPATH": str(LIBRARIES)},
+        stdin=subprocess.PIPE,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+    ) as process:
+        try:
+            yield
+        finally:
+            process.kill()
+
+
+def _listens(port: int) -> bool:
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
