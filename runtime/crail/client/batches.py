@@ -1,13 +1,12 @@
 """Whole files, one or many, in as few round trips as the limits on a message allow."""
 
 import errno
-import functools
 import io
 import itertools
 from collections.abc import Iterable, Iterator
 from typing import TypeVar
 
-from crail.client.flights import filled_bytes, pieces, read_pieces, read_range
+from crail.client.flights import pieces, read_bytes, read_pieces
 from crail.client.link import Link
 from crail.client.reader import Reader
 from crail.client.source import Source
@@ -29,7 +28,7 @@ def read_whole(link: Link, path: str, value: bytes | Opened) -> bytes:
     while isinstance(value, Opened):
         source = Source(link, path, value)
         try:
-            return filled_bytes(source.size, functools.partial(read_range, source, 0))
+            return read_bytes(source, 0, source.size)
         except OSError as error:
             patience = patience or Patience(link.settings.timeout)
             if error.errno != errno.ESTALE or patience.left <= 0:

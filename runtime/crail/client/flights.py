@@ -1,5 +1,6 @@
 """Keeps several reads in flight, across DataNodes."""
 
+import functools
 import io
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -8,11 +9,12 @@ from typing import NamedTuple
 from crail.client.link import Link
 from crail.client.source import Source
 from crail.endpoints.base import Endpoint, Lane
-from crail.endpoints.fetch import Located, in_order, is_intact
+from crail.endpoints.fetch import Located, fetch_mapped, in_order, is_intact
 from crail.wire.records import Peer
 
 _READS = 64
 _BYTES = 8 << 20
+_PLAIN_COPY_BELOW = 32 << 10
 _ZEROS = memoryview(bytes(64 << 10))
 
 
@@ -133,6 +135,21 @@ def read_range(source: Source, offset: int, into: memoryview) -> None:
         into[:] = source.head[offset : offset + len(into)]
     elif into:
         read_pieces(source.link, pieces(source, offset, into))
+
+
+def read_bytes(source: Source, offset: int, size: int) -> bytes:
+    """As `read_range`, into new `bytes`."""
+    if offset >= len(source.head) and size:
+        located = source.at(offset)
+        within = offset - located.block.start
+        if within + size <= located.block.size:
+            if data := fetch_mapped(source.link.group, located, within, size):
+                return data
+            if size < _PLAIN_COPY_BELOW:
+                buffer = bytearray(size)
+                source.read(located, offset, memoryview(buffer))
+                return bytes(buffer)
+    return filled_bytes(size, functools.partial(read_range, source, offset))
 
 
 def scrub(buffer: memoryview) -> None:

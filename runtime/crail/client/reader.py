@@ -8,11 +8,18 @@ from collections.abc import Iterable
 
 from crail.client.ahead import ReadAhead
 from crail.client.buffers import Buffer, writable_bytes
-from crail.client.flights import Piece, filled_bytes, pieces, read_pieces, read_range, scrub
+from crail.client.flights import (
+    Piece,
+    filled_bytes,
+    pieces,
+    read_bytes,
+    read_pieces,
+    read_range,
+    scrub,
+)
 from crail.client.source import Source
 
 _SMALLEST_FILL = 8 << 10
-_PLAIN_COPY_BELOW = 32 << 10
 
 
 class Reader(io.BufferedIOBase):
@@ -110,12 +117,9 @@ class Reader(io.BufferedIOBase):
         if self.closed or size < 0 or offset < 0:
             self._check_open()
             raise ValueError(f"the size and offset may not be negative: {size}, {offset}")
-        size = max(0, min(size, self.size - offset))
-        if size >= _PLAIN_COPY_BELOW:
-            return filled_bytes(size, lambda into: read_range(self._source, offset, into))
-        data = bytearray(size)
-        read_range(self._source, offset, memoryview(data))
-        return bytes(data)
+        if offset + size > self.size:
+            size = max(0, self.size - offset)
+        return read_bytes(self._source, offset, size)
 
     def read_ranges(self, ranges: Iterable[tuple[int, memoryview]]) -> None:
         """Fills each view of bytes from its offset, with many reads in flight."""

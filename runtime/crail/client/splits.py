@@ -13,7 +13,7 @@ from typing import Self
 
 import xxhash
 
-from crail.client.flights import filled_bytes, read_range
+from crail.client.flights import read_bytes
 from crail.client.link import Link
 from crail.client.reader import Reader
 from crail.client.records import next_record
@@ -77,7 +77,7 @@ class Split:
         """Raises ESTALE if the file has been replaced or removed since the splits were made."""
         source = self._open()
         start, end = self._bounds
-        return filled_bytes(end - start, functools.partial(read_range, source, start))
+        return read_bytes(source, start, end - start)
 
     def done(self) -> None:
         self._settle(done=True)

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from crail.endpoints.group import EndpointGroup
 from crail.wire.blocks import Block, Copy, checksum
+from crail.wire.framing import Bytes
 from crail.wire.records import Peer
 
 
@@ -40,9 +41,21 @@ def in_order(group: EndpointGroup, located: Located) -> list[tuple[Copy, Peer]]:
     return routes
 
 
-def is_intact(block: Block, data: memoryview) -> bool:
+def is_intact(block: Block, data: Bytes) -> bool:
     """Only a whole block has a checksum to be held against."""
     return len(data) != block.size or checksum(data) == block.checksum
+
+
+def fetch_mapped(group: EndpointGroup, located: Located, offset: int, size: int) -> bytes | None:
+    """A shortcut for when the first copy is in a mapped arena, and good. Else it gives None."""
+    if located.routes:
+        copy, peer = located.routes[0]
+        if endpoint := group.mapped.get(peer.id):
+            data = endpoint.read_bytes(copy, offset, size)
+            if data is not None and is_intact(located.block, data):
+                group.moved["shm"] += size
+                return data
+    return None
 
 
 def fetch(

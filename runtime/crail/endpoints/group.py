@@ -28,6 +28,8 @@ class EndpointGroup:
         self.rdma: RdmaGroup | None = None
         self._choice = choice
         self.moved = dict.fromkeys(TRANSPORTS, 0)
+        # The endpoints that have their member's arena mapped, by its id.
+        self.mapped: dict[str, shm.MappedEndpoint] = {}
         self._access = access
         self._endpoints: dict[str, tuple[int, Endpoint]] = {}
         self._connecting: dict[str, threading.Lock] = {}
@@ -45,6 +47,8 @@ class EndpointGroup:
             self._drop_the_gone()
             endpoint = self._connect(peer)
             self._endpoints[peer.id] = peer.incarnation, endpoint
+            if isinstance(endpoint, shm.MappedEndpoint):
+                self.mapped[peer.id] = endpoint
             return endpoint
 
     def failed(self, peer: Peer, endpoint: Endpoint | None) -> None:
@@ -100,6 +104,7 @@ class EndpointGroup:
         return self.rdma.connect(peer)
 
     def _drop(self, member: str) -> None:
+        self.mapped.pop(member, None)
         if known := self._endpoints.pop(member, None):
             known[1].close()
 

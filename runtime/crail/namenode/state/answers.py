@@ -23,10 +23,9 @@ def recall(state: State, call_id: CallId) -> Answered | None:
 
 def remember(state: State, answered: Answered) -> None:
     """A call that changed nothing needs no record on disk: repeating it later does no harm."""
+    state.keep_answer(answered)
     if state.unwritten:
-        state.commit(answered)
-    else:
-        state.apply(answered)
+        state.unwritten.append(answered)
 
 
 def forget_old(state: State) -> None:

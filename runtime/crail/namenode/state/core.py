@@ -122,6 +122,10 @@ class State:
         for node in itertools.islice(self.names.sweep(), most):
             self._release(node)
 
+    def keep_answer(self, answered: c.Answered) -> None:
+        self.answers[answered.caller] = answered, self.uptime
+        self.answers.move_to_end(answered.caller)
+
     def repool(self) -> None:
         self.pool = Pool(self.members.values())
 
@@ -240,8 +244,7 @@ class State:
         del self.members[number]
 
     def _answered(self, caller: int, number: int, error: Any, result: Any) -> None:
-        self.answers[caller] = c.Answered(caller, number, error, result), self.uptime
-        self.answers.move_to_end(caller)
+        self.keep_answer(c.Answered(caller, number, error, result))
 
     def _vacate(self, parent: int, name: str) -> None:
         if old := self.names.child(parent, name):
