@@ -30,7 +30,7 @@ def pyverbs() -> Any:
     try:
         from pyverbs import base, cmid, cq, device, mr, pd, pyverbs_error, qp, wr
     except ImportError as error:
-        cause = f"{sys.executable} cannot import pyverbs ({error})"
+        cause = f"RDMA needs pyverbs, which {sys.executable} cannot import ({error})"
         raise unsupported(f"{cause}; {_REMEDY}") from None
     finally:
         logging.root.removeHandler(placeholder)

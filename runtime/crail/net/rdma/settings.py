@@ -45,8 +45,8 @@ class RpcSettings:
     affinity: frozenset[int] = frozenset()
     polling: bool = False
     max_inline: int = 0
-    recv_queue: int = 16
-    send_queue: int = 16
+    recv_queue: int = 8
+    send_queue: int = 8
     poll_size: int = 32
     cluster_size: int = 128
 

@@ -16,6 +16,8 @@ from crail.net.rdma.library import pyverbs, unsupported
 LOCAL_WRITE, REMOTE_WRITE, REMOTE_READ = 1, 2, 4
 
 _open: set["Resource"] = set()
+# The process id, once for each fork that is under way.
+_forking: list[int] = []
 _shared: dict[str, "Device"] = {}
 # At exit the kernel frees all of it, in an order that the garbage collector does not know.
 library.keep_forever(_open)
@@ -27,17 +29,21 @@ class Resource:
     The child shares the parent's queues and registrations, so it must neither use nor free them.
     """
 
-    closed = True
     descriptor = -1
+
+    @property
+    def closed(self) -> bool:
+        # Other at-fork hooks, which close things, may run in the child before ours does.
+        if _forking and _forking[0] != os.getpid():
+            _disown()
+        return self not in _open
 
     def close(self) -> None:
         if not self.closed:
-            self.closed = True
-            _open.discard(self)
+            _open.remove(self)
             self._free()
 
     def _opened(self) -> None:
-        self.closed = False
         _open.add(self)
 
     def _free(self) -> None:
@@ -45,17 +51,24 @@ class Resource:
 
 
 def _disown() -> None:
-    library.keep_forever(list(_open))
-    for resource in _open:
-        resource.closed = True
+    if not _forking:
+        return
+    _forking.clear()
+    inherited = list(_open)
+    library.keep_forever(inherited)
+    _open.clear()
+    _shared.clear()
+    for resource in inherited:
         # Left open, it would keep the parent's connections up after the parent's death.
         if resource.descriptor >= 0:
             os.close(resource.descriptor)
-    _open.clear()
-    _shared.clear()
 
 
-os.register_at_fork(after_in_child=_disown)
+os.register_at_fork(
+    before=lambda: _forking.append(os.getpid()),
+    after_in_parent=lambda: _forking and _forking.pop(),
+    after_in_child=_disown,
+)
 
 
 def failure(action: str, error: Exception) -> OSError:
@@ -127,7 +140,9 @@ class Region(Resource):
         self.address, self.size = library.address_of(view), len(view)
         try:
             self._register(device, access)
-        except OSError:
+        except OSError as error:
+            if error.errno != errno.ENOMEM:
+                raise
             for hoard in list(device.hoards):
                 hoard.shrink()
             self._register(device, access)

@@ -1,0 +1,169 @@
+"""Checks this host and its way to each DataNode. Whatever fails comes with its remedy."""
+
+import contextlib
+import errno
+import os
+import re
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from crail.client.link import Link
+from crail.client.settings import resolve
+from crail.endpoints.base import Access, Unavailable
+from crail.endpoints.group import TRANSPORTS, EndpointGroup
+from crail.net.rdma import library, locking
+from crail.net.rdma.connection import Events
+from crail.net.rdma.discovery import Host
+from crail.net.rdma.settings import GroupSettings
+from crail.net.rdma.verbs import Device
+from crail.rpc.choice import Choice
+from crail.wire import namenode as calls
+from crail.wire.blocks import Copy
+from crail.wire.errors import describe
+from crail.wire.quantities import format_size
+from crail.wire.records import Peer
+
+# A note is something that this host lacks and that nothing here needs.
+State = Literal["ok", "note", "failed"]
+
+_TIMEOUT = 10.0
+_CLIENT_LOCKS = 8 << 20
+_REMEDIES = {
+    "tcp": "check that it runs, and that no firewall or NetworkPolicy blocks that port",
+    "shm": "check that it runs",
+    "rdma": "check that it runs, and that both hosts are on one RDMA network (try `rping`)",
+}
+
+
+class Finding(NamedTuple):
+    check: str
+    state: State
+    detail: str
+
+
+def examine() -> Iterator[Finding]:
+    cluster, access, peers = _meet_the_namenode()
+    rdma_matters = (
+        any(peer.contact.rdma for peer in peers)
+        or os.environ.get("CRAIL_TRANSPORT") == "rdma"
+        or "CRAIL_RDMA_RESOURCE" in os.environ
+    )
+    yield from _host(Host(status_seconds=_TIMEOUT), "failed" if rdma_matters else "note")
+    yield from cluster
+    if access:
+        for peer in peers:
+            yield from _datanode(peer, access)
+
+
+def _try(check: str, otherwise: State, look: Callable[[], str]) -> Finding:
+    try:
+        return Finding(check, "ok", look())
+    except OSError as error:
+        return Finding(check, otherwise, describe(error))
+    except ValueError as error:
+        return Finding(check, "failed", describe(error))
+
+
+def _host(host: Host, otherwise: State) -> Iterator[Finding]:
+    yield (pyverbs := _try("pyverbs", otherwise, _pyverbs))
+    # Each of these needs the one before it.
+    steps: dict[str, Callable[[], str]] = {
+        "devices": lambda: ", ".join(host.devices()),
+        "port state": lambda: ", ".join(f"{port} is ACTIVE" for port in host.active_ports()),
+        "GID": lambda: ", ".join(map(str, host.gids())),
+    }
+    if pyverbs.state == "ok":
+        steps["device access"] = lambda: _open_devices(host)
+    for check, look in steps.items():
+        yield (finding := _try(check, otherwise, look))
+        if finding.state != "ok":
+            break
+    yield _try("RDMA settings", "failed", _settings)
+    yield _try("lock limit", otherwise, _lock_limit)
+    yield _try("huge pages", "note", _huge_pages)
+
+
+def _pyverbs() -> str:
+    library.pyverbs()
+    return "it imports, and its layout is known"
+
+
+def _open_devices(host: Host) -> str:
+    Events().close()
+    names = sorted({gid.device for gid in host.gids()})
+    for name in names:
+        Device(name).close()
+    return f"rdma_cm and {', '.join(names)} open"
+
+
+def _settings() -> str:
+    settings = GroupSettings.from_environment()
+    return ", ".join(f"{name}={value}" for name, value in vars(settings).items())
+
+
+def _lock_limit() -> str:
+    limit = locking.limit()
+    if limit is None:
+        return "none"
+    if limit < _CLIENT_LOCKS:
+        need = f"an RDMA client wants {format_size(_CLIENT_LOCKS)}"
+        raise OSError(errno.ENOMEM, f"{need}, and {locking.advice()}")
+    return f"{format_size(limit)}: enough for a client; an RDMA DataNode needs its whole arena"
+
+
+def _huge_pages() -> str:
+    counts = dict(re.findall(r"^(Huge\w+):\s*(\d+)", Path("/proc/meminfo").read_text(), re.M))
+    free = int(counts.get("HugePages_Free", 0)) * int(counts.get("Hugepagesize", 0)) << 10
+    if not free:
+        remedy = "reserve some with `sysctl vm.nr_hugepages=N`"
+        raise OSError(errno.ENOMEM, f"none is free; for an arena on huge pages, {remedy}")
+    return f"{format_size(free)} free"
+
+
+def _meet_the_namenode() -> tuple[list[Finding], Access | None, tuple[Peer, ...]]:
+    try:
+        settings = resolve(None, None, "tcp", None, _TIMEOUT)
+        with contextlib.closing(Link(settings)) as link:
+            greeting = link.namenode.connect()
+            peers = link.namenode.call(calls.peers)
+    except (OSError, ValueError) as error:
+        check = "token" if isinstance(error, PermissionError) else "NameNode"
+        return [Finding(check, "failed", describe(error))], None, ()
+
+    def over_rdma() -> str:
+        with contextlib.closing(Link(settings._replace(transport="rdma"))) as link:
+            return f"answers at {link.namenode.connect().rdma}"
+
+    findings = [
+        Finding("token", "ok", f"cluster {greeting.cluster} accepts it"),
+        Finding("NameNode tcp", "ok", f"answers at {settings.address}"),
+    ]
+    if greeting.rdma:
+        findings.append(_try("NameNode rdma", "failed", over_rdma))
+    if not peers:
+        findings.append(Finding("DataNodes", "failed", "none has joined; start one"))
+    return findings, Access(settings.token, greeting.cluster, _TIMEOUT), peers
+
+
+def _datanode(peer: Peer, access: Access) -> Iterator[Finding]:
+    name, contact = f"DataNode {peer.id}", peer.contact
+    if not peer.online:
+        remedy = f"start it again on {peer.location}, and look at its log"
+        yield Finding(name, "failed", f"the NameNode does not hear from it; {remedy}")
+        return
+    places = {"tcp": contact.address, "shm": contact.socket, "rdma": contact.rdma}
+    for transport in TRANSPORTS:
+        check, place = f"{name} {transport}", places[transport]
+        try:
+            with contextlib.closing(EndpointGroup(Choice(transport), access)) as group:
+                # Whose bytes they are does not matter: it is the way to them that is tried.
+                group.endpoint(peer).read(Copy(0, 1, ((0, 1),)), 0, memoryview(bytearray(1)))
+            yield Finding(check, "ok", f"read from {place}")
+        except Unavailable as error:
+            is_offered = bool(place) and transport != "shm"
+            is_wanted = is_offered or os.environ.get("CRAIL_TRANSPORT") == transport
+            cause = describe(error).partition(": ")[2]
+            yield Finding(check, "failed" if is_wanted else "note", cause)
+        except (OSError, ValueError) as error:
+            yield Finding(check, "failed", f"{place}: {describe(error)}; {_REMEDIES[transport]}")
