@@ -10,6 +10,9 @@ from crail.wire.errors import describe
 from tests.cluster import Cluster
 
 ADDRESS = os.environ.get("RDMA_TEST_ADDRESS", "")
+IN_GUEST = "RDMA_VM_ADDR0" in os.environ
+# The guest takes minutes over the longest tests, so there they are cut short unless this is set.
+LONG = "RDMA_TEST_LONG" in os.environ or not IN_GUEST
 
 
 def rdma_cluster(datanodes=1, capacity="128Mi", **options):
