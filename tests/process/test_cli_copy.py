@@ -4,7 +4,6 @@ import contextlib
 import functools
 import http.server
 import os
-import random
 import signal
 import subprocess
 import sys
@@ -17,10 +16,11 @@ import pytest
 
 from crail.cli.copying.remote import Remote
 from tests.cluster import Cluster
+from tests.data import noise
 from tests.process.terminal import on_terminal
 from tests.waiting import until
 
-DATA = random.Random(3).randbytes(9_000_000)
+DATA = noise(9_000_000)
 TREE = {
     "empty": b"",
     "a b%20#*[x]": b"odd",
@@ -115,6 +115,10 @@ def test_streams_and_devices(cp, fs, tmp_path):
     assert cp("crail:///piped", "-") == DATA
     cp("/dev/stdin", "crail:///new/", input=b"named")
     assert cp("crail:///new/stdin", "/dev/stdout") == b"named"
+    for arguments, closed in (["-", "crail:///piped"], 0), (["crail:///piped", "-"], 1):
+        said = cp(*arguments, code=1, preexec_fn=functools.partial(os.close, closed))
+        assert said == ["Error: Bad file descriptor"]
+    assert fs.get("/piped") == DATA
 
 
 def test_what_cannot_be_copied_is_named_and_the_rest_is_copied(cp, fs, tmp_path):
@@ -174,7 +178,7 @@ def test_other_urls(cp, fs, tmp_path):
         said = cp(f"{site}/data", f"{site}/none", "crail:///web/", code=1)
         server.shutdown()
     assert said == [f"Error: {site}/none: No such file or directory"]
-    cp("-r", "crail:///web", f"local://{tmp_path}/by-fsspec")
+    cp("-r", "crail:///web", f"simplecache::file://{tmp_path}/by-fsspec")
     cp("-r", "crail:///web", f"file://{tmp_path}/by-file")
     assert on_disk(tmp_path / "by-fsspec") == on_disk(tmp_path / "by-file") == {"data": DATA}
 

@@ -2,7 +2,6 @@
 
 import json
 import os
-import random
 import socket
 import subprocess
 import sys
@@ -10,9 +9,10 @@ import sys
 import pytest
 
 from tests.cluster import Cluster, run_cli
+from tests.data import noise
 from tests.process.terminal import on_terminal
 
-DATA = random.Random(2).randbytes(300_000)
+DATA = noise(300_000)
 STEERING = "\x1b[2J\x1b]0;title\x07[bold red]a\nb\u202e"
 
 

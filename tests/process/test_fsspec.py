@@ -4,7 +4,6 @@ import contextlib
 import errno
 import gzip
 import pickle
-import random
 from pathlib import PurePosixPath
 
 import fsspec
@@ -12,8 +11,9 @@ import pytest
 
 from crail.rpc.client import RpcClient
 from tests.cluster import Cluster
+from tests.data import noise, raises_errno
 
-DATA = random.Random(1).randbytes(300_000)
+DATA = noise(300_000)
 
 
 @pytest.fixture(scope="module")
@@ -221,9 +221,8 @@ def test_an_open_file_pickles_as_that_version_and_without_the_token(fs, cluster)
     assert cluster.token.encode() not in pickled
     assert pickle.loads(pickled).read() == DATA[5:]
     fs.pipe("/f", b"new")
-    with pytest.raises(OSError, match="changed") as caught:
+    with raises_errno(errno.ESTALE):
         pickle.loads(pickled)
-    assert caught.value.errno == errno.ESTALE
 
 
 @pytest.fixture

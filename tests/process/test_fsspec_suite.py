@@ -4,23 +4,16 @@ import pytest
 from fsspec.tests import abstract
 
 from crail.integrations.fsspec import CrailFileSystem
-from tests.cluster import Cluster
-
-
-@pytest.fixture(scope="module")
-def cluster():
-    with Cluster(datanodes=1) as cluster:
-        yield cluster
 
 
 class Fixtures(abstract.AbstractFixtures):
     @pytest.fixture
-    def fs(self, cluster):
-        return CrailFileSystem(cluster.url, cluster.token)
+    def fs(self, calm_cluster):
+        return CrailFileSystem(calm_cluster.url, calm_cluster.token)
 
     @pytest.fixture
-    def fs_path(self):
-        return "/suite"
+    def fs_path(self, home):
+        return home
 
 
 class TestCopy(abstract.AbstractCopyTests, Fixtures):

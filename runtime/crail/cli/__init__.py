@@ -1,5 +1,7 @@
 """The `crail` command. Each module in `commands` is one subcommand, loaded when it is needed."""
 
+import atexit
+import gc
 import importlib
 import pkgutil
 from typing import Any
@@ -7,7 +9,7 @@ from typing import Any
 import click
 
 from crail.cli import commands
-from crail.cli.failures import one_line_errors
+from crail.cli.failures import one_line_errors, stand_in_for_closed_streams
 
 
 class _Commands(click.Group):
@@ -22,6 +24,7 @@ class _Commands(click.Group):
         return command
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        stand_in_for_closed_streams()
         with one_line_errors():
             return super().parse_args(ctx, args)
 
@@ -45,3 +48,5 @@ def main(timeout: float) -> None:
 
     Commands find the cluster by CRAIL_URL and CRAIL_TOKEN, or use the running `crail local`.
     """
+    # Collecting every module's objects at exit would take a tenth of a short command's time.
+    atexit.register(gc.freeze)

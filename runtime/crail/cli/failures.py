@@ -48,6 +48,17 @@ def one_line_errors() -> Iterator[None]:
         raise _failure(error) from None
 
 
+def stand_in_for_closed_streams() -> None:
+    """Python has None for a closed stream. These fail as one should, and keep its number taken."""
+    for name, mode, flags in (
+        ("stdin", "r", os.O_WRONLY),
+        ("stdout", "w", os.O_RDONLY),
+        ("stderr", "w", os.O_WRONLY),
+    ):
+        if getattr(sys, name) is None:
+            setattr(sys, name, os.fdopen(os.open(os.devnull, flags), mode))
+
+
 class Problems:
     """Lets a command go on to its next path after an error, as cp does, and fail at the end."""
 

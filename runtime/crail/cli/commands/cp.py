@@ -40,10 +40,11 @@ def cp(
     quiet: bool,
     **policy: Any,
 ) -> None:
-    """Copy to, from or within the store, whose side is written crail:///path.
+    """Copy to, from or within the store.
 
-    The other side is a local path, - for standard input or output, or any fsspec URL. As with cp,
-    SRC goes inside DST if that is a directory, and SRC/. stands for what SRC holds.
+    The store's side is written crail:///path. The other may be a local path, - for standard input
+    or output, or any fsspec URL. As with cp, SRC goes inside DST if that is a directory, and SRC/.
+    stands for what SRC holds.
 
     Each file appears whole or not at all. The store has no symbolic links, so they are followed.
     Special files, broken links, cycles and names that are not UTF-8 are reported and left out,

@@ -10,7 +10,9 @@ from crail.wire import limits
 from crail.wire.addresses import DEFAULT_PORT, Address
 
 
-@click.command(context_settings={"show_default": True})
+@click.command(
+    short_help="Run a DataNode, which holds blocks.", context_settings={"show_default": True}
+)
 @serving.server_options(DEFAULT_PORT + 1)
 @click.option(
     "--dir",

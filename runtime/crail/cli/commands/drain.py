@@ -10,7 +10,7 @@ _LOOK_SECONDS = 0.25
 _LACK_SECONDS = 3.0
 
 
-@click.command()
+@click.command(short_help="Move a DataNode's blocks to the others.")
 @click.argument("member", metavar="ID")
 @click.option("--cancel", is_flag=True, help="Let the member take blocks again.")
 @click.option(

@@ -7,7 +7,7 @@ from crail.cli.options import json_option
 from crail.cli.output import print_json, printable
 
 
-@click.command()
+@click.command(short_help="Name the files that are damaged or short of copies.")
 @click.argument("argument", metavar="[PATH]", type=store.PATH, default="/")
 @click.option("--verify", is_flag=True, help="Read every copy, and have the bad ones replaced.")
 @json_option

@@ -17,7 +17,10 @@ from crail.wire.quantities import format_size
 _NO_COMMAND = 127  # As in a shell.
 
 
-@click.command(context_settings={"show_default": True, "allow_interspersed_args": False})
+@click.command(
+    short_help="Run a cluster on this machine.",
+    context_settings={"show_default": True, "allow_interspersed_args": False},
+)
 @click.option("--datanodes", type=click.IntRange(0, 64), default=2, help="How many.")
 @click.option("--capacity", type=Size(limits.MIN_CAPACITY), default="256Mi", help="Of each.")
 @click.option(

@@ -6,7 +6,7 @@ from crail.cli import store
 from crail.cli.failures import Problems
 
 
-@click.command()
+@click.command(short_help="Move files or directories within the store.")
 @click.argument("sources", metavar="SRC...", type=store.PATH, nargs=-1, required=True)
 @click.argument("target", metavar="DST", type=store.PATH)
 def mv(sources: tuple[str, ...], target: str) -> None:

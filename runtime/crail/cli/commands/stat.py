@@ -8,7 +8,7 @@ from crail.cli.output import counted, format_time, print_json, printable
 from crail.wire.quantities import format_size
 
 
-@click.command()
+@click.command(short_help="Describe a file or directory.")
 @click.argument("argument", metavar="PATH", type=store.PATH)
 @json_option
 def stat(argument: str, as_json: bool) -> None:

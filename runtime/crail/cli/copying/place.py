@@ -26,6 +26,9 @@ class Entry(NamedTuple):
 class Place:
     """Its methods are called from several threads."""
 
+    # How many small files one thread takes at a time.
+    batch_size = 256
+
     def look(self, path: str) -> Entry | None:
         """What is there, through any link."""
         raise NotImplementedError
@@ -65,8 +68,8 @@ class Side(NamedTuple):
     @property
     def name(self) -> str:
         """What it is called inside a directory. As for cp, `dir/.` has no name of its own."""
-        last = posixpath.basename(self.typed.rstrip("/"))
-        return "" if last in (".", "..") else posixpath.basename(self.path.rstrip("/"))
+        typed, name = (posixpath.basename(text.rstrip("/")) for text in (self.typed, self.path))
+        return "" if {typed, name} & {".", ".."} else name
 
 
 def draft_name() -> str:

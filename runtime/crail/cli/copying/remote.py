@@ -7,7 +7,9 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import fsspec
+from fsspec.implementations.local import LocalFileSystem
 
+from crail.cli.copying.disk import Disk
 from crail.cli.copying.place import Entry, Kind, Place, Side, chunks_of, draft_name
 from crail.wire.errors import describe, path_error
 
@@ -15,10 +17,12 @@ from crail.wire.errors import describe, path_error
 def remote_side(url: str) -> Side:
     with _translated(url):
         fs, path = fsspec.url_to_fs(url)
-    return Side(url, Remote(fs), path)
+    return Side(url, Disk(path) if isinstance(fs, LocalFileSystem) else Remote(fs), path)
 
 
 class Remote(Place):
+    batch_size = 1  # Each file costs a round trip, so they are better spread over the threads.
+
     def __init__(self, fs: Any) -> None:
         self._fs = fs
         # A block size of 0 streams the body, which also suits a web server without ranges.

@@ -27,12 +27,11 @@ def side_of(argument: str, policy: dict[str, Any]) -> Side:
     if is_url(argument):
         fs, path = store.locate(argument)
         return Side(argument, Store(fs, policy), path)
-    path = argument.removeprefix("file://")
-    if _URL.match(path):
+    if _URL.match(argument):
         from crail.cli.copying.remote import remote_side
 
         return remote_side(argument)
-    return Side(argument, Disk(path), path)
+    return Side(argument, Disk(argument), argument)
 
 
 @dataclass(frozen=True)

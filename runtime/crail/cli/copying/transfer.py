@@ -10,7 +10,6 @@ from crail.cli.copying.progress import Progress
 from crail.cli.failures import Problems, concerns_every_path
 
 _SMALL_FILE = 256 << 10
-_BATCH_FILES = 256
 
 
 def transfer(plan: Plan, jobs: int, progress: Progress, problems: Problems) -> None:
@@ -23,7 +22,7 @@ def transfer(plan: Plan, jobs: int, progress: Progress, problems: Problems) -> N
         return
     pool = ThreadPoolExecutor(jobs)
     try:
-        for done in as_completed([pool.submit(copier.copy, each) for each in _batches(plan.files)]):
+        for done in as_completed([pool.submit(copier.copy, each) for each in _batches(plan)]):
             done.result()
     finally:
         copier.stopped.set()
@@ -66,17 +65,18 @@ class _Copier:
             self._progress.advance(len(chunk))
 
 
-def _batches(files: list[Copy]) -> Iterator[list[Copy]]:
+def _batches(plan: Plan) -> Iterator[list[Copy]]:
     """The files of known size. Small ones from one place go together."""
     batch: list[Copy] = []
     size = 0
-    for copy in files:
+    for copy in plan.files:
         if copy.size is None:
             continue
         if copy.size > _SMALL_FILE:
             yield [copy]
             continue
-        if batch and (len(batch) == _BATCH_FILES or size >= CHUNK or copy.place != batch[0].place):
+        most = min(copy.place.batch_size, plan.target.place.batch_size)
+        if batch and (len(batch) >= most or size >= CHUNK or copy.place != batch[0].place):
             yield batch
             batch, size = [], 0
         batch.append(copy)
