@@ -1,6 +1,8 @@
 """The objects that go with the pods: Service, Secret, claims, budget and network policy."""
 
 import base64
+import hashlib
+import json
 
 from crail_operator.api import names
 from crail_operator.api.fields import byte_quantity
@@ -8,6 +10,10 @@ from crail_operator.api.names import Kind, Manifest
 from crail_operator.api.resource import Resource, Settings
 from crail_operator.api.specs import NetworkPolicy
 from crail_operator.manifests.servers import HTTP_PORTS, PORTS, Server
+
+
+def digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
 
 
 def client_secret_name(cluster: str) -> str:
@@ -67,4 +73,6 @@ def network_policy(namenode: Resource, policy: NetworkPolicy, settings: Settings
         {"ports": [{"port": port} for port in HTTP_PORTS.values()]},
     ]
     spec = {"podSelector": members, "policyTypes": ["Ingress"], "ingress": ingress}
-    return Kind.NetworkPolicy.manifest(namenode.metadata(namenode.prefix), spec=spec)
+    # The digest shows a change that only takes something away, such as a peer's selector.
+    notes = {"annotations": {names.DIGEST: digest(spec)}}
+    return Kind.NetworkPolicy.manifest(namenode.metadata(namenode.prefix) | notes, spec=spec)

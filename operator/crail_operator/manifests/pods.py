@@ -1,8 +1,6 @@
 """The one pod builder."""
 
 import copy
-import hashlib
-import json
 from typing import Any
 
 from crail.wire.quantities import parse_quantity
@@ -12,7 +10,7 @@ from crail_operator.api.names import Kind, Manifest
 from crail_operator.api.objects import dig
 from crail_operator.api.resource import Resource, Settings
 from crail_operator.api.specs import DataNodeSpec, MemberSpec, Rdma
-from crail_operator.manifests.companions import client_secret_name
+from crail_operator.manifests.companions import client_secret_name, digest
 from crail_operator.manifests.merge import merge
 from crail_operator.manifests.servers import (
     DATA_DIR,
@@ -260,8 +258,7 @@ def _pin(spec: Manifest, node: str) -> None:
 def _digest(pod: Manifest, salt: str) -> str:
     pod = copy.deepcopy(pod)
     del main_container(pod)["image"]
-    text = json.dumps([_respelt(pod), salt], sort_keys=True)
-    return hashlib.sha256(text.encode()).hexdigest()[:16]
+    return digest([_respelt(pod), salt])
 
 
 def _respelt(value: Any, key: str = "") -> Any:

@@ -4,6 +4,7 @@ from enum import IntEnum
 from typing import NamedTuple
 
 from crail.wire.quantities import format_size
+from crail.wire.records import MemberStatus
 from crail_operator.api import names
 from crail_operator.api.names import Kind
 from crail_operator.api.objects import annotation, dig, is_deleting, parse_time
@@ -157,14 +158,25 @@ def _send_off(draft: Draft, departure: Departure) -> None:
     if listed is None:
         cause = draft.cluster.trouble or "it may be about to join"
         return draft.hold("Draining", f"{must_go}, but cannot be drained yet: {cause}")
-    draft.drain(member, why)
-    if listed.lacking:
-        lack = f"{format_size(listed.lacking)} of its blocks have no room elsewhere"
+    # A draining member takes no writes, so a drain that is sure to stick is not begun.
+    if not (lacking := _shortfall(draft, listed) if listed.state == "live" else 0):
+        draft.drain(member, why)
+    if lacking := lacking or listed.lacking:
+        lack = f"{format_size(lacking)} of its blocks have no room elsewhere"
         return draft.hold("NoRoom", f"{must_go}, but {lack}: add DataNodes or remove files")
     if listed.state == "dead":
         wait = "it stays until it is back, or its blocks have copies elsewhere"
         return draft.hold("Draining", f"{must_go}, but is not connected; {wait}")
     return draft.hold("Draining", f"{must_go}: {format_size(listed.used)} left to move")
+
+
+def _shortfall(draft: Draft, leaver: MemberStatus) -> int:
+    """Bytes that the other members are sure not to take. The NameNode may find more."""
+    members = draft.cluster.store.datanodes if draft.cluster.store else ()
+    others = [entry for entry in members if entry.state == "live" and entry is not leaver]
+    if len(others) < draft.cluster.replication:
+        return leaver.used
+    return max(0, leaver.used - sum(entry.capacity - entry.used for entry in others))
 
 
 def _call_off(draft: Draft, member: Member) -> None:

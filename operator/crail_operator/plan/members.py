@@ -32,6 +32,7 @@ class Cluster:
     trouble: str = ""  # Why there is no `store`.
     journal_lost: bool = False
     up_since: float = 0
+    replication: int = 1
 
     @classmethod
     def of(cls, resource: Resource, seen: Observed) -> "Cluster":
@@ -49,7 +50,8 @@ class Cluster:
             trouble = f"{ref} has lost the journal of cluster {recorded}"
             return cls(ref, True, recorded, trouble=trouble, journal_lost=True)
         up_since = parse_time(condition(namenode_pod(ref, seen), "Ready").get("lastTransitionTime"))
-        return cls(ref, True, answer.cluster_id, answer, up_since=up_since)
+        copies = dig(manifest, "spec", "replication") or 1
+        return cls(ref, True, answer.cluster_id, answer, up_since=up_since, replication=copies)
 
 
 @dataclass

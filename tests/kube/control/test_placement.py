@@ -200,7 +200,12 @@ def test_huge_pages_and_a_network_policy_pass_the_api_server(kube, operator):
     kube.await_reason("datanode/demo", "Unplaced", "1 has 62Mi of the 66Mi hugepages-2Mi needed")
     assert scheduled(kube, 1) == {"demo-datanode-0": "huge"}
 
-    rules = kube.get("networkpolicy/demo-namenode")["spec"]["ingress"]
-    assert {"podSelector": {}} in rules[0]["from"]
+    def last_peer():
+        return kube.get("networkpolicy/demo-namenode")["spec"]["ingress"][0]["from"][-1]
+
+    assert last_peer() == {"podSelector": {}}
+    for peer in ({"podSelector": {}, "namespaceSelector": {}}, {"podSelector": {}}):
+        kube.patch("namenode/demo", {"spec": {"networkPolicy": {"clients": [peer]}}})
+        until(lambda peer=peer: last_peer() == peer, what=f"the policy to admit {peer}")
     kube.patch("namenode/demo", {"spec": {"networkPolicy": None}})
     until(lambda: kube.get("networkpolicy/demo-namenode") is None, what="the policy to go")

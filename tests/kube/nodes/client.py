@@ -1,4 +1,4 @@
-"""A pod that uses a cluster as a job would."""
+"""A pod that uses a cluster as a job would, but with no location, so that its writes spread."""
 
 import json
 import textwrap
@@ -23,7 +23,6 @@ class Client:
             "image": IMAGE,
             "command": ["sleep", "infinity"],
             "envFrom": [{"secretRef": {"name": "demo-client"}}],
-            "env": [{"name": "CRAIL_LOCATION", "value": host}],
         }
         spec = {"containers": [container], "terminationGracePeriodSeconds": 0}
         if local_access:

@@ -8,7 +8,6 @@ from crail_operator.api.objects import condition
 from tests.kube.nodes.client import Client, all_ready, on
 from tests.lab.kube import IMAGE, SYSTEM, CommandError, Operator
 from tests.lab.objects import datanode, namenode
-from tests.waiting import until
 
 
 @pytest.fixture(scope="module")
@@ -134,12 +133,17 @@ def test_kubectl_drain_of_a_node_with_data_and_the_namenode(kube, operator, host
 
 
 def test_scaling_to_zero_is_held_back_while_data_remains(kube, operator, client):
+    client.run("fs.put('/twice', bytes(1 << 20), replication=2)")
     kube.kubectl("scale", "datanode/demo", "--replicas=0")
-    message = kube.await_reason("datanode/demo", "NoRoom")
-    assert "demo-datanode-0 must go (replicas is 0), but 23.2Mi of its blocks" in message
-    assert list(kube.pods()) == ["demo-datanode-0"]
-    client.verify()
+    kube.await_reason("datanode/demo", "NoRoom", "demo-datanode-1 must go (replicas is 0), but 1Mi")
 
-    kube.kubectl("scale", "datanode/demo", "--replicas=1")
+    kube.kubectl("scale", "datanode/demo", "--replicas=2")
     settle(kube, operator)
-    until(lambda: "live" in [member["state"] for member in client.status()["datanodes"]], what="it")
+    client.run("fs.put('/twice', bytes(1 << 20), replication=2); fs.remove('/twice')")
+
+    kube.kubectl("scale", "datanode/demo", "--replicas=0")
+    kube.await_reason(
+        "datanode/demo", "NoRoom", "demo-datanode-0 must go (replicas is 0), but 23.2Mi"
+    )
+    assert list(kube.pods()) == ["demo-datanode-0"]
+    client.store()  # The last member still takes writes.

@@ -7,7 +7,7 @@ import pytest
 from crail_operator.api.objects import dig
 from tests.kube.nodes.client import Client, all_ready, on
 from tests.lab.kube import CHART, SYSTEM, CommandError
-from tests.lab.objects import datanode, namenode
+from tests.lab.objects import datanode, namenode, objectserver
 from tests.waiting import until
 
 
@@ -136,11 +136,16 @@ def test_two_copies_survive_a_power_cut(lab, kube, hosts):
     client.verify()
 
 
-def test_every_metric_that_the_chart_names_exists(kube, hosts):
-    kube.apply(namenode(), datanode())
-    all_ready(kube)
+def test_objectservers_serve_hdf5_and_every_metric_that_the_chart_names_exists(kube, hosts):
+    kube.apply(objectserver(replicas=2), datanode(), namenode())
+    all_ready(kube, "datanode/demo", "objectserver/demo")
     client = Client(kube, hosts[0])
-    client.store()
+    opening = "from crail import h5\nwith h5.File('/run.h5', 'a') as f: "
+    client.run(f"{opening}f['grid'] = list(range(100_000))")
+    kube.kubectl("scale", "objectserver/demo", "--replicas=1")
+    all_ready(kube, "objectserver/demo")
+    assert client.run(f"{opening}print(f['grid'][:].sum())") == "4999950000\n"
+
     exposed = set()
     for where in (kube, kube.within(SYSTEM)):
         for pod in where.items("pods", "-l=app.kubernetes.io/managed-by").values():

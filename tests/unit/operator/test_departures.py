@@ -33,11 +33,11 @@ def listed(ordinal, state="live", used=4096, id=None):
     return MemberStatus(id or f"id{ordinal}", name, "", "", 0, state, 1 << 26, used, 0, address, ())
 
 
-def steps(pods, store, nodes=(), **spec):
+def steps(pods, store, nodes=(), replication=1, **spec):
     """What the plan does to pods and to the store."""
     fields = dict.fromkeys(Status._fields, 0) | {"cluster_id": "c", "datanodes": store}
     seen = observed(
-        [namenode(), datanode(**{"replicas": len(pods)} | spec)],
+        [namenode(replication=replication), datanode(**{"replicas": len(pods)} | spec)],
         [*(node(f"n{number}") for number in range(3)), *nodes],
         pods,
         stores={Ref(Kind.NameNode, "default", "demo"): Status(**fields) if store else "down"},
@@ -98,6 +98,13 @@ def test_a_change_waits_until_the_last_replacement_serves():
         "mark 0",
         "drain id0",
     ]
+
+
+def test_a_drain_that_cannot_finish_is_not_begun():
+    pods, cordoned = [running(0), running(1)], [node("n1", unschedulable=True)]
+    assert steps(pods, [listed(0, used=1 << 26), listed(1)], cordoned) == []
+    assert steps(pods, [listed(0), listed(1)], cordoned, replication=2) == []
+    assert steps(pods, [listed(0), listed(1, used=0)], cordoned, 2) == ["mark 1", "drain id1"]
 
 
 def test_our_drain_is_undone_and_an_admins_is_not():
