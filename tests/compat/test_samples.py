@@ -1,0 +1,56 @@
+"""What was stored in any version of the formats opens, whole."""
+
+import struct
+import subprocess
+
+import pytest
+
+from crail import h5
+from crail.datanode.arena import Arena
+from tests.compat.sample import GRID, PARTICLE, SAMPLES, pattern
+
+
+def unpack(name, directory):
+    subprocess.run(["tar", "-xf", SAMPLES / f"{name}.tar.xz", "-C", directory], check=True)
+
+
+@pytest.mark.parametrize("name", ["format-1"])
+def test_a_stored_cluster_opens(make_cluster, tmp_path, name):
+    unpack(name, tmp_path)
+    cluster = make_cluster(0, "2Mi", dir=tmp_path / "namenode")
+    for datanode in [cluster.add_datanode(False, dir=tmp_path / f"data{n}") for n in range(2)]:
+        datanode.wait()
+    cluster.add_objectserver()
+    fs = cluster.connect()
+    for top in "/in-snapshot", "/in-journal":
+        assert fs.listdir(top) == ["appended", "empty", "run.h5", "small", "twice"]
+        found = fs.get_many(f"{top}/{name}" for name in ("small", "empty", "twice/é", "appended"))
+        assert found == [b"value", b"", pattern(70_000), b"head" + pattern(20_000)]
+        assert [len(block.locations) for block in fs.locations(f"{top}/twice/é")] == [2, 2]
+        assert [split.read() for split in fs.splits(top)] == [b"lu", b"e"]
+        with h5.File(f"{top}/run.h5", "a", client=fs) as f:
+            assert (f["particle"].dtype, f["group/particles"][0].item()) == (PARTICLE, (1.5, 7))
+            assert (f["packed"][()] == GRID).all()
+            assert f["soft"][3, 3:7].tolist() == [-1, -1, *GRID[3, 5:7]]
+            assert f["words"].asstr()[()].tolist() == ["one", "två"]
+            assert (f.attrs["title"], f[f.attrs["grid"]].shape) == ("sample", GRID.shape)
+            f["added"] = 1
+        with h5.File(f"{top}/run.h5", version="first", client=fs) as f:
+            assert (f["grid"][()] == GRID).all()
+
+
+@pytest.mark.parametrize(
+    ("offset", "damage", "cause"),
+    [
+        (8, struct.pack("<I", 2), "format 2.*newer release"),
+        (30, b"?", "header is damaged"),
+        (0, b"PK", "not an arena"),
+    ],
+)
+def test_an_arena_that_is_newer_or_damaged_is_refused(tmp_path, offset, damage, cause):
+    unpack("format-1", tmp_path)
+    with (tmp_path / "data0" / "arena").open("r+b") as arena:
+        arena.seek(offset)
+        arena.write(damage)
+    with pytest.raises(OSError, match=cause):
+        Arena(tmp_path / "data0", 2 << 20)
