@@ -78,6 +78,17 @@ def test_a_call_whose_reply_is_lost_takes_effect_once(make_cluster):
         assert (fs.listdir("/"), fs.get("/log"), cluster.used()) == (["log"], b"line\n" * 2, 0)
 
 
+def test_pipelined_calls_ride_through_lost_replies(make_cluster):
+    cluster = make_cluster(0)
+    with Proxy(cluster.namenode.address) as proxy:
+        fs = cluster.connect(url=proxy.address.url)
+        fs.put_many({f"/{size}": bytes(size) for size in range(7)})
+        sizes = [number % 7 for number in range(5000)]
+        for lost in 1, 3:
+            proxy.replies_to_lose = lost
+            assert [stat.size for stat in fs.stat_many(f"/{size}" for size in sizes)] == sizes
+
+
 def test_a_request_that_arrives_after_its_repeat_changes_nothing(make_cluster):
     cluster = make_cluster(0)
     with Proxy(cluster.namenode.address) as proxy:

@@ -58,8 +58,8 @@ def open_each(link: Link, paths: Iterable[str]) -> Iterator[io.BufferedIOBase]:
 
 
 def stat_many(link: Link, paths: list[str]) -> list[Stat | None]:
-    batches = _batched(paths, limits.BATCH)
-    return [stat for batch in batches for stat in link.ask(batch[0], calls.stat_many, batch)]
+    batches = ((batch,) for batch in _batched(paths, limits.BATCH))
+    return list(itertools.chain.from_iterable(link.namenode.pipeline(calls.stat_many, batches)))
 
 
 def put_many(link: Link, files: dict[str, memoryview], policy: Policy | None) -> None:

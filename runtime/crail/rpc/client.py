@@ -113,7 +113,7 @@ class RpcClient:
     ) -> Iterator[R]:
         """Makes a repeatable call for each tuple of arguments, with `depth` of them under way.
 
-        The requests must be small: they wait in the socket while an answer is read.
+        Either the requests or the answers must be small enough to wait in the socket.
         """
         line = self._take()
         waiting: deque[bytes] = deque()
