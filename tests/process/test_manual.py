@@ -1,0 +1,35 @@
+"""The manual's Python runs, and its links lead somewhere."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def snippets(page):
+    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.M | re.S)
+
+
+@pytest.mark.parametrize("page", [*filter(snippets, PAGES)], ids=lambda page: page.name)
+def test_a_pages_python_runs_from_top_to_bottom(make_cluster, tmp_path, page):
+    cluster = make_cluster(2)
+    cluster.add_objectserver()
+    (tmp_path / "page.py").write_text("\n".join(snippets(page)))
+    environment = os.environ | cluster.environment
+    subprocess.run([sys.executable, "page.py"], cwd=tmp_path, env=environment, check=True)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        path = page.parent / (target or page.name)
+        assert path.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", path.read_text().lower(), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings]
