@@ -135,6 +135,8 @@ class Directory:
             return not self.client.listdir(self.path)
         except FileNotFoundError:
             return True
+        except NotADirectoryError:
+            return False
 
 
 class NewNodes:

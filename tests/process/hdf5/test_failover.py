@@ -1,0 +1,98 @@
+import signal
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from crail import h5
+from crail.container import calls
+from crail.h5 import servers
+from tests.waiting import until
+
+
+def test_killing_replicas_loses_no_version_and_shows_no_partial_one(make_cluster):
+    cluster = make_cluster(datanodes=1)
+    replicas = [replica.wait() for replica in [cluster.add_objectserver(False) for _ in range(2)]]
+    fs, stop, acknowledged = cluster.connect(), threading.Event(), [0, 0]
+    with h5.File("/run.h5", "w", client=fs) as f:
+        f.create_dataset("grid", (2, 2000), "i8")
+        f.attrs["step"] = 0
+
+    def write(rank):
+        with h5.File("/run.h5", "a", client=fs) as f:
+            while not f.attrs.get("last"):
+                step = f.attrs["step"] + 1
+                with f.transaction(f"step-{step}", peers=2, rank=rank):
+                    f["grid"][rank] = f.attrs["step"] = step
+                    if rank == 0 and stop.is_set():
+                        f.attrs["last"] = True
+                acknowledged[rank] = step
+
+    def follow():
+        with h5.File("/run.h5", client=fs) as f:
+            while not stop.wait(0.005):
+                known = max(acknowledged)
+                f.refresh()
+                assert np.unique(f["grid"]).tolist() == [f.attrs["step"]] == [f.version - 1]
+                assert f.attrs["step"] >= known
+
+    with ThreadPoolExecutor(3) as pool:
+        running = [pool.submit(write, 0), pool.submit(write, 1), pool.submit(follow)]
+
+        def progress():
+            goal = acknowledged[0] + 10
+            until(lambda: acknowledged[0] >= goal or any(task.done() for task in running))
+
+        try:
+            for replica in replicas * 2:
+                progress()
+                replica.kill()
+                progress()
+                replica.start()
+        finally:
+            stop.set()
+        for task in running:
+            task.result()
+    assert h5.File("/run.h5", client=fs).version == acknowledged[0] + 1 > 80
+
+
+def test_a_commit_whose_reply_is_lost_takes_effect_once(opened, monkeypatch):
+    original = servers._Replica.call
+
+    def lose_reply(error):
+        def call(self, call, *arguments):
+            result = original(self, call, *arguments)
+            if call is calls.commit:
+                monkeypatch.undo()
+                raise error
+            return result
+
+        monkeypatch.setattr(servers._Replica, "call", call)
+
+    with opened("w") as f:
+        f["retried"] = 1
+        lose_reply(servers._Gone())
+        f.flush()
+        f["in doubt"] = 2
+        lose_reply(TimeoutError())
+        with pytest.raises(TimeoutError):
+            f.flush()
+        f["after"] = 3
+    with opened() as f:
+        assert (f.version, len(f)) == (3, 3)
+
+
+def test_changes_outlast_a_time_without_any_objectserver(make_cluster):
+    cluster = make_cluster(datanodes=1)
+    server = cluster.add_objectserver()
+    with h5.File("/run.h5", "w", client=cluster.connect(timeout=2)) as f:
+        f["x"] = np.arange(100_000)
+        assert server.kill(signal.SIGTERM) == 0
+        with pytest.raises(TimeoutError, match="ObjectServer"):
+            f.flush()
+        assert f["x"][-1] == 99_999
+        server.start()
+        f["y"] = 1
+    with h5.File("/run.h5", client=cluster.connect()) as f:
+        assert (f.version, f["x"][-1], f["y"][()]) == (1, 99_999, 1)
