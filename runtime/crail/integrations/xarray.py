@@ -13,6 +13,8 @@ from xarray.backends import AbstractDataStore, BackendArray, BackendEntrypoint
 from xarray.backends.store import StoreBackendEntrypoint
 from xarray.core import indexing
 
+import crail
+from crail.integrations.urls import is_url, split_url
 from crail.wire.addresses import SCHEME
 
 # xarray loads every engine when it starts, so what needs h5py is imported only on use.
@@ -41,7 +43,7 @@ class CrailBackend(BackendEntrypoint):
     supports_groups = True
 
     def guess_can_open(self, filename_or_obj: Any) -> bool:
-        return isinstance(filename_or_obj, str) and filename_or_obj.startswith(f"{SCHEME}/")
+        return isinstance(filename_or_obj, str) and is_url(filename_or_obj)
 
     def open_dataset(
         self,
@@ -100,9 +102,9 @@ class _Source:
     def __init__(self, path: Any, version: int | str | None, client: "Client | None") -> None:
         from crail.h5 import File
 
-        name = os.fspath(path)
-        if name.startswith(f"{SCHEME}/"):
-            name = name.removeprefix(SCHEME)
+        url, name = split_url(os.fspath(path))
+        if url and client is None:
+            client = crail.connect(url)
         self._opened: File | None = File(name, client=client, version=version)
         self._pinned = self._opened._pinned()
         self._reopened: File | None = None

@@ -50,7 +50,9 @@ def indices(draw, shape):
             item |= st.integers(-size, size - 1) | st.just(slice(None))
         items.append(draw(item))
     start = draw(st.integers(0, len(items)))
-    return draw(st.sampled_from([(*items,), (*items[:start],), (..., *items[start:])][: 2 + (start == 0)]))
+    return draw(
+        st.sampled_from([(*items,), (*items[:start],), (..., *items[start:])][: 2 + (start == 0)])
+    )
 
 
 def assert_same(ours, theirs):
@@ -72,9 +74,13 @@ def test_indexing_agrees_with_h5py(opened, data):
     if dtype in DTYPES[:3]:
         options["fillvalue"] = 201
     with opened("w") as f, h5py.File("model", "w", driver="core", backing_store=False) as local:
-        both = ours, theirs = [file.create_dataset("x", shape, dtype, **options) for file in (f, local)]
+        both = ours, theirs = [
+            file.create_dataset("x", shape, dtype, **options) for file in (f, local)
+        ]
         for seed in range(data.draw(st.integers(1, 14))):
-            action = data.draw(st.sampled_from(["write"] * 4 + ["read", "flush", "flush", "resize"]))
+            action = data.draw(
+                st.sampled_from(["write"] * 4 + ["read", "flush", "flush", "resize"])
+            )
             index = data.draw(indices(theirs.shape))
             field = ("b",) if dtype is RECORD and data.draw(st.booleans()) else ()
             if action == "read":
@@ -134,7 +140,10 @@ def test_writers_conflict_exactly_when_their_elements_meet(opened, random, chunk
 def test_a_bad_index_raises_what_h5py_raises(opened, tmp_path, index):
     with h5py.File(tmp_path / "model", "w") as local, pytest.raises(Exception) as theirs:  # noqa: PT011
         local.create_dataset("x", (9, 9), "i4")[index]
-    with opened("w") as f, pytest.raises((theirs.type, IndexError) if index == [9] else theirs.type):
+    with (
+        opened("w") as f,
+        pytest.raises((theirs.type, IndexError) if index == [9] else theirs.type),
+    ):
         f.create_dataset("x", (9, 9), "i4")[index]
 
 
