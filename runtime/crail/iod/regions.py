@@ -124,8 +124,8 @@ def choose_tile(
         tile[axis] = min(tile[axis], max(LARGEST_TILE // row, 1))
     wanted = _SMALLEST_TILE if chunks else _PLAIN_TILE
     # What the dataset has now is a better guide to its use than what it may grow to.
-    for limits in shape, maxshape:
-        for axis in reversed(range(len(tile))):
+    for limits, axes in (shape, reversed(range(len(tile)))), (maxshape, range(len(tile))):
+        for axis in axes:
             factor = wanted // (math.prod(tile) * itemsize)
             if (limit := limits[axis]) is not None:
                 factor = min(factor, -(-limit // tile[axis]))

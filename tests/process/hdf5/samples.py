@@ -103,7 +103,8 @@ def layouts(f):
     }.items():
         f.create_dataset(name, data=data, **options)
     f.create_dataset("lossy", data=data / 7, scaleoffset=2)
-    f.create_dataset("huge chunks", (3000, 2500), "u1", chunks=(2900, 2100), compression=1)[5:] = 3
+    rows = np.arange(3000 * 2500, dtype="u1").reshape(3000, 2500)
+    f.create_dataset("huge chunks", data=rows, chunks=(2900, 2100), compression=1)
     f.create_dataset("sparse", (900, 900), "f4", chunks=(9, 9), fillvalue=-1)[500, 3:40] = 2
     f.create_dataset("never", (4,), "f4", fillvalue=3, fill_time="never")
     f.attrs["large"] = np.arange(50_000)

@@ -90,7 +90,7 @@ def test_a_type_is_seen_only_in_versions_that_have_it(opened):
 def test_a_duplicate_name_and_a_group_opened_as_a_type_are_refused(opened):
     with opened("w") as f:
         f["particle"] = PARTICLE
-        with pytest.raises(OSError, match="'particle'.*already exists"):
+        with pytest.raises(OSError, match=r"'particle'.*already exists"):
             f["particle"] = np.dtype("i4")
         with pytest.raises(ValueError, match="not the id of a datatype"):
             h5.Datatype(f.create_group("group").id)

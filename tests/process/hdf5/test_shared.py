@@ -117,12 +117,15 @@ def test_a_repeated_rank_aborts_it(together):
 
 
 def test_a_dead_peer_aborts_it_and_holds_nobody_up(hdf5_cluster, path, opened):
-    with opened("a") as f, pytest.raises(h5.TransactionAborted, match="rank 1 died"):  # noqa: PT012
-        with f.transaction("step", peers=2, rank=0):
-            command = [sys.executable, "-c", DYING_PEER, path]
-            assert subprocess.run(command, env=hdf5_cluster.environment).returncode == -9
-            with opened("a") as other:
-                other["meanwhile"] = 1
+    def meanwhile():
+        command = [sys.executable, "-c", DYING_PEER, path]
+        assert subprocess.run(command, env=hdf5_cluster.environment).returncode == -9
+        with opened("a") as other:
+            other["meanwhile"] = 1
+
+    aborted = pytest.raises(h5.TransactionAborted, match="rank 1 died")
+    with opened("a") as f, aborted, f.transaction("step", peers=2, rank=0):
+        meanwhile()
     assert list(opened()) == ["meanwhile"]
 
 
