@@ -6,7 +6,6 @@ import http.server
 import os
 import signal
 import subprocess
-import sys
 import threading
 import zipfile
 from pathlib import Path
@@ -17,7 +16,7 @@ import pytest
 from crail.cli.copying.remote import Remote
 from tests.cluster import Cluster
 from tests.data import noise
-from tests.process.terminal import on_terminal
+from tests.process.commands import emptied, on_terminal, start
 from tests.waiting import until
 
 DATA = noise(9_000_000)
@@ -39,11 +38,7 @@ def cluster():
 
 @pytest.fixture
 def fs(cluster):
-    fs = cluster.connect()
-    for name in fs.listdir("/"):
-        fs.remove(f"/{name}", recursive=True)
-    until(lambda: cluster.used() == 0)
-    return fs
+    return emptied(cluster)
 
 
 @pytest.fixture
@@ -69,11 +64,6 @@ def on_disk(root):
 def stored(fs, root="/"):
     files = (path for path, stat in fs._walk(root) if not stat.is_dir)
     return {os.path.relpath(path, root): fs.get(path) for path in files}
-
-
-def start(cluster, *arguments, **options):
-    command = [sys.executable, "-m", "crail", "cp", *map(str, arguments)]
-    return subprocess.Popen(command, env=os.environ | cluster.environment, **options)
 
 
 def test_a_tree_goes_in_across_and_out(cp, fs, tmp_path):
@@ -200,7 +190,9 @@ def test_a_failed_copy_to_another_file_system_keeps_the_old_file(protocol, tmp_p
 @pytest.mark.parametrize(("number", "code"), [(signal.SIGINT, 130), (signal.SIGTERM, 143)])
 def test_an_interrupted_upload_publishes_nothing(cluster, fs, number, code):
     fs.put("/f", b"old")
-    with start(cluster, "-", "crail:///f", stdin=subprocess.PIPE, stderr=subprocess.PIPE) as copy:
+    with start(
+        cluster, "cp", "-", "crail:///f", stdin=subprocess.PIPE, stderr=subprocess.PIPE
+    ) as copy:
         copy.stdin.write(DATA)
         copy.stdin.flush()
         until(cluster.used)
@@ -210,7 +202,8 @@ def test_an_interrupted_upload_publishes_nothing(cluster, fs, number, code):
     until(lambda: cluster.used() == 0)
 
 
-def test_a_killed_download_leaves_no_partial_file(cluster, fs, tmp_path):
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT])
+def test_an_interrupted_download_leaves_no_partial_file(cluster, fs, tmp_path, number):
     def has_begun():
         with contextlib.suppress(FileNotFoundError):
             links = map(os.readlink, Path(f"/proc/{copy.pid}/fd").iterdir())
@@ -220,14 +213,17 @@ def test_a_killed_download_leaves_no_partial_file(cluster, fs, tmp_path):
     plant(tmp_path, {"a": b"old"})
     for datanode in cluster.datanodes:
         datanode.pause()
-    try:
-        with start(cluster, "-r", "crail:///d/.", tmp_path) as copy:
+    with start(cluster, "cp", "-r", "crail:///d/.", tmp_path) as copy:
+        try:
             until(has_begun)
-            copy.kill()
-    finally:
-        for datanode in cluster.datanodes:
-            datanode.resume()
-    assert on_disk(tmp_path) == {"a": b"old"}
+            copy.send_signal(number)
+        finally:
+            for datanode in cluster.datanodes:
+                datanode.resume()
+    assert copy.returncode in (-signal.SIGKILL, 130)
+    whole = {("a", b"old"), ("a", DATA), ("b", DATA)}
+    assert set(on_disk(tmp_path).items()) <= whole
+    assert (tmp_path / "a").exists()
 
 
 def test_a_full_cluster_ends_the_copy_with_one_line(cp, fs, tmp_path):

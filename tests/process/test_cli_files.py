@@ -4,13 +4,12 @@ import json
 import os
 import socket
 import subprocess
-import sys
 
 import pytest
 
 from tests.cluster import Cluster, run_cli
 from tests.data import noise
-from tests.process.terminal import on_terminal
+from tests.process.commands import emptied, on_terminal, start
 
 DATA = noise(300_000)
 STEERING = "\x1b[2J\x1b]0;title\x07[bold red]a\nb\u202e"
@@ -24,9 +23,7 @@ def cluster():
 
 @pytest.fixture
 def fs(cluster):
-    fs = cluster.connect()
-    for name in fs.listdir("/"):
-        fs.remove(f"/{name}", recursive=True)
+    fs = emptied(cluster)
     fs.put("/d/big", DATA, replication=2)
     fs.put_many({"/d/sub/x": b"x", "/d/sub/deep/y": b"yy"})
     return fs
@@ -62,7 +59,7 @@ def test_cat_takes_every_spelling_of_a_path(crail, fs, cluster):
     name = "a b%20#*?[x] 日本語 می\u200cشود"
     fs.put(f"/d/{name}", DATA)
     starts = "/d", "d", "//d//", "/d/sub/../.", "crail:///d", "CRAIL:///d", "crail:/d"
-    paths = [f"{start}/{name}" for start in (*starts, f"{cluster.url}/d")]
+    paths = [f"{each}/{name}" for each in (*starts, f"{cluster.url}/d")]
     assert crail("cat", *paths, text=False) == DATA * len(paths)
     assert name in crail("ls", "/d/").splitlines()
 
@@ -182,10 +179,8 @@ def test_how_the_cluster_is_named(cluster, fs):
 
 def test_output_that_cannot_be_written(cluster, fs):
     def run(output, *arguments):
-        command = [sys.executable, "-m", "crail", *arguments]
-        environment = os.environ | cluster.environment
-        done = subprocess.run(command, env=environment, stdout=output, stderr=subprocess.PIPE)
-        return done.returncode, done.stderr
+        with start(cluster, *arguments, stdout=output, stderr=subprocess.PIPE) as process:
+            return process.wait(60), process.stderr.read()
 
     reader, writer = os.pipe()
     os.close(reader)
