@@ -1,0 +1,55 @@
+"""examples/shuffle-job.yaml, looked at through examples/shell-pod.yaml."""
+
+import json
+
+import yaml
+
+from tests.kube.nodes.client import IMAGE, all_ready
+from tests.lab.kube import ROOT
+from tests.lab.objects import datanode, namenode
+from tests.sales import expected_answer
+from tests.waiting import until
+
+EXAMPLES = ROOT / "examples"
+
+
+def example(name):
+    manifest = yaml.safe_load((EXAMPLES / name).read_text())
+    (container,) = manifest["spec"].get("template", manifest)["spec"]["containers"]
+    container["image"] = IMAGE
+    return manifest
+
+
+def test_the_shuffle_is_right_with_a_worker_pod_killed_half_way(kube):
+    def crail(*arguments, stdin=None):
+        attach = ["-i"] if stdin else []
+        return kube.kubectl("exec", *attach, "shell", "--", "crail", *arguments, stdin=stdin)
+
+    def workers(phase):
+        return kube.items("pods", "-l=job-name=shuffle", f"--field-selector=status.phase={phase}")
+
+    def mapped(pod):
+        return [line for line in kube.kubectl("logs", pod).splitlines() if "mapping" in line]
+
+    kube.apply(namenode(), datanode(replicas=3))
+    all_ready(kube)
+    kube.apply(example("shell-pod.yaml"))
+    kube.kubectl("wait", "--for=condition=Ready", "pod/shell", "--timeout=90s")
+    kube.kubectl("create", "configmap", "shuffle", "--from-file", EXAMPLES / "shuffle.py")
+    kube.apply(example("shuffle-job.yaml"))
+
+    victim = min(until(lambda: workers("Running"), timeout=120, what="a worker"))
+    until(lambda: len(mapped(victim)) >= 6, what="the worker to be well under way")
+    kube.kubectl("delete", "pod", victim, "--now")
+    done_by_then = len(crail("ls", "/sales/parts/0").split())
+    kube.kubectl("wait", "--for=condition=Complete", "job/shuffle", "--timeout=180s")
+    assert 5 <= done_by_then < len(crail("ls", "/sales/parts/0").split())
+    assert kube.get("job/shuffle")["status"]["failed"] == 1
+
+    days = [entry["path"] for entry in json.loads(crail("ls", "--json", "/sales/days"))]
+    sales = crail("cat", *days)
+    answers = [kube.kubectl("logs", pod).splitlines()[-1] for pod in workers("Succeeded")]
+    assert answers == [expected_answer(crail("cat", "/sales/shops"), sales)] * 3
+
+    crail("cp", "-", "crail:///from-outside", stdin=sales)
+    assert crail("cat", "/from-outside") == sales
