@@ -6,7 +6,9 @@ import socket
 import subprocess
 
 import pytest
+from click.testing import CliRunner
 
+from crail.cli import main
 from tests.cluster import Cluster, run_cli
 from tests.data import noise
 from tests.process.commands import emptied, on_terminal, start
@@ -146,8 +148,8 @@ def test_bench_moves_real_bytes_and_leaves_nothing(crail, fs):
     ids=lambda value: ascii(" ".join(value)[:20]) if isinstance(value, list) else "",
 )
 def test_bad_input_gives_one_line(cluster, fs, arguments, code, words):
-    done = cluster.cli(*arguments)
-    assert (done.returncode, done.stdout) == (code, "")
+    done = CliRunner(env=cluster.environment).invoke(main, arguments, catch_exceptions=False)
+    assert (done.exit_code, done.stdout) == (code, "")
     (line,) = done.stderr.splitlines()
     assert line.startswith("Error: ")
     assert line.isprintable()
