@@ -33,14 +33,14 @@ def fs(cluster, monkeypatch):
 
 @pytest.fixture
 def calls(monkeypatch):
-    """The names of the calls that reach the NameNode."""
-    made, call = [], RpcClient.call
+    """The names of the calls that the NameNode answers, pipelined or not."""
+    made, call = [], RpcClient._result
 
     def counted(self, what, *arguments):
         made.append(what.name)
         return call(self, what, *arguments)
 
-    monkeypatch.setattr(RpcClient, "call", counted)
+    monkeypatch.setattr(RpcClient, "_result", counted)
     return made
 
 
