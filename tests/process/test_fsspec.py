@@ -36,11 +36,11 @@ def calls(monkeypatch):
     """The names of the calls that the NameNode answers, pipelined or not."""
     made, call = [], RpcClient._result
 
-    def counted(self, what, *arguments):
+    def counted(what, reply):
         made.append(what.name)
-        return call(self, what, *arguments)
+        return call(what, reply)
 
-    monkeypatch.setattr(RpcClient, "_result", counted)
+    monkeypatch.setattr(RpcClient, "_result", staticmethod(counted))
     return made
 
 
