@@ -7,7 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from crail.client.reader import Reader
-from crail.container.directory import DATA, Cache, Directory
+from crail.container.cache import Cache
+from crail.container.directory import DATA, Directory
 from crail.iod.records import Extent
 from crail.iod.regions import LARGEST_TILE
 from crail.wire.framing import Bytes

@@ -2,52 +2,31 @@
 
 import contextlib
 import errno
+import re
 import secrets
-from collections import deque
 from collections.abc import Iterable, Iterator
-from typing import Generic, TypeVar
 
 from crail.client.client import Client
 from crail.container import head as heads
+from crail.container.cache import Cache
 from crail.container.head import Head, Version
 from crail.container.tree import Node, Tree
 from crail.wire.errors import path_error
 from crail.wire.framing import decode, encode
 from crail.wire.paths import PathLike, normalize
 
-K = TypeVar("K")
-V = TypeVar("V")
-
 NODES, DATA, LEASES = "nodes", "data", "leases"
+# Files with other names are not ours, and are never removed.
+OWN_NAMES = {
+    NODES: re.compile(r"[0-9a-f]{32}"),
+    DATA: re.compile(r"([0-9a-f]{24})-([0-9]+)"),
+    LEASES: re.compile(r"[0-9a-f]{24}"),
+}
 LEASE_SECONDS = 10.0
 
 _CACHED_BYTES = 8 << 20
 _NODE_OVERHEAD = 512
 _BY_NAME, _BY_NUMBER = b"n", b"v"
-
-
-class Cache(Generic[K, V]):
-    """Keeps the values that were added last, up to a total weight.
-
-    It has no lock, so a fork or a finalizer cannot find it held. A race only skews the total.
-    """
-
-    def __init__(self, capacity: int) -> None:
-        self._room = capacity
-        self._values: dict[K, V] = {}
-        self._added: deque[tuple[K, int]] = deque()
-        self.get = self._values.get
-
-    def add(self, key: K, value: V, weight: int = 1) -> V:
-        with contextlib.suppress(IndexError):
-            while self._room < weight:
-                oldest, freed = self._added.popleft()
-                self._values.pop(oldest, None)
-                self._room += freed
-        self._values[key] = value
-        self._added.append((key, weight))
-        self._room -= weight
-        return value
 
 
 class Directory:
@@ -75,7 +54,7 @@ class Directory:
 
     def remove_if_bare(self) -> None:
         """A late write makes the folders of a removed container anew. This takes them away."""
-        for path in *(f"{self.path}/{folder}" for folder in (NODES, DATA, LEASES)), self.path:
+        for path in *(f"{self.path}/{folder}" for folder in OWN_NAMES), self.path:
             with contextlib.suppress(OSError):
                 self.client.remove(path)
 
@@ -131,8 +110,12 @@ class Directory:
         return path_error(errno.ESTALE, self.path, cause)
 
     def _is_vacant(self) -> bool:
+        """What late writes have left of a removed container does not stand in a new one's way."""
         try:
-            return not self.client.listdir(self.path)
+            return all(
+                folder in OWN_NAMES and all(map(OWN_NAMES[folder].fullmatch, self.names(folder)))
+                for folder in self.client.listdir(self.path)
+            )
         except FileNotFoundError:
             return True
         except NotADirectoryError:

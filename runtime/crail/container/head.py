@@ -26,7 +26,7 @@ PEERS = 4096
 _MAGIC = b"crail-h5"
 _PREAMBLE = struct.Struct(">8sI")
 
-SessionId = Annotated[str, Field(pattern=r"^[0-9a-f]{16,32}$")]
+SessionId = Annotated[str, Field(pattern=r"^[0-9a-f]{24}$")]
 
 
 class Version(NamedTuple):

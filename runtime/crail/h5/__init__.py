@@ -9,6 +9,7 @@ with h5.File("/sim/run.h5", "a") as f, f.transaction():
 # First, so that a missing extra is reported with its remedy.
 from crail.iod.conflicts import ConflictError  # isort: split
 
+import h5py as _h5py
 from h5py import (
     Empty,
     ExternalLink,
@@ -36,6 +37,7 @@ from crail.h5.dataset import Dataset
 from crail.h5.file import File
 from crail.h5.group import Group
 from crail.h5.objects import Datatype
+from crail.h5.objects import Unsupported as _Unsupported
 from crail.h5.references import Reference, RegionReference
 from crail.h5.session import TransactionAborted
 
@@ -69,3 +71,9 @@ __all__ = [
     "string_dtype",
     "vlen_dtype",
 ]
+
+
+def __getattr__(name: str) -> object:
+    if not name.startswith("_") and hasattr(_h5py, name):
+        raise _Unsupported(f"h5py.{name} is not supported by crail.h5")
+    raise AttributeError(f"module 'crail.h5' has no attribute {name!r}")

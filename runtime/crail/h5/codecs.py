@@ -2,12 +2,14 @@
 
 import functools
 import math
+import pickle
 from typing import Any
 
 import numpy as np
 from h5py import h5t
 from numpy.typing import NDArray
 
+from crail.container.cache import Cache
 from crail.h5 import cells, references, typeids
 from crail.h5.cells import Cells
 from crail.h5.conversion import as_array, convert, convert_bytes
@@ -15,6 +17,8 @@ from crail.iod import types
 from crail.wire.framing import encode
 
 Values = NDArray[Any]
+
+_by_dtype: "Cache[str | bytes, Codec]" = Cache(1024)
 
 
 class Codec:
@@ -151,19 +155,13 @@ def described(description: bytes) -> Codec:
 
 
 def for_dtype(dtype: np.dtype[Any]) -> Codec:
-    # Two dtypes that differ only in their metadata are equal, so most cannot be keys.
-    if dtype.kind in "biufcS" and dtype.metadata is None:
-        return _for_plain_dtype(dtype.str)
-    return for_tid(h5t.py_create(dtype, logical=True))
+    # Two dtypes that differ only in their metadata are equal, so they cannot be keys themselves.
+    key = dtype.str if dtype.kind in "biufcS" and dtype.metadata is None else pickle.dumps(dtype)
+    return _by_dtype.get(key) or _by_dtype.add(key, for_tid(h5t.py_create(dtype, logical=True)))
 
 
 def for_tid(tid: Any) -> Codec:
     return described(typeids.description_of(tid))
-
-
-@functools.lru_cache(maxsize=1024)
-def _for_plain_dtype(name: str) -> Codec:
-    return for_tid(h5t.py_create(np.dtype(name), logical=True))
 
 
 def _codec(kind: Any) -> Codec:

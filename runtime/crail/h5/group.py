@@ -282,9 +282,12 @@ class Group(Object, MutableMapping[Any, Any]):
 
     def _visit(self, func: Callable[[Any, Link], Any], every_link: bool) -> Any:
         with self._session.lock:
-            for path, link, new in self._session.workspace.draft.walk(self._key):
-                if (new or every_link) and (result := func(to_text(path), link)) is not None:
-                    return result
+            links = self._session.workspace.draft.walk(self._key)
+            if self._session.writable:
+                links = iter(list(links))  # `func` may commit, which lets this version go.
+        for path, link, new in links:
+            if (new or every_link) and (result := func(to_text(path), link)) is not None:
+                return result
         return None
 
 

@@ -72,11 +72,11 @@ class ObjectID:
     def __getattr__(self, name: str) -> NoReturn:
         if name.startswith("__") or name in self.__slots__:
             raise AttributeError(name)
-        raise _LowLevel(f"id.{name} is part of h5py's low-level API, which is not supported")
+        raise Unsupported(f"id.{name} is part of h5py's low-level API, which is not supported")
 
 
-class _LowLevel(NotImplementedError, AttributeError):
-    pass
+class Unsupported(NotImplementedError, AttributeError):
+    """A name that h5py has and we lack. `hasattr` still works."""
 
 
 class Object:

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from crail.container.cache import Cache
 from crail.container.data import DataFiles
-from crail.container.directory import Cache
 from crail.h5 import cells
 from crail.h5.cells import Cells
 from crail.iod.records import Extent, Layout, Piece

@@ -1,16 +1,17 @@
 """Between type descriptions and h5py's type objects."""
 
 import ctypes
-import functools
 from typing import Any
 
 from h5py import h5t
 
+from crail.container.cache import Cache
 from crail.h5 import libhdf5
 from crail.iod import types
 from crail.iod.types import Type
 
 _CLASS_NAMES = {h5t.TIME: "time", h5t.REFERENCE: "HDF5 1.12 reference"}
+_descriptions = Cache[bytes, bytes](1024)
 
 
 def describe(tid: Any) -> Type:
@@ -100,25 +101,14 @@ def build(kind: Type) -> Any:
 
 
 def description_of(tid: Any) -> bytes:
-    """The packed description of a type. Equal encodings, which libhdf5 makes, save the work."""
-    return _description_of(_ByEncoding(tid))
-
-
-class _ByEncoding(bytes):
-    tid: Any
-
-    def __new__(cls, tid: Any) -> "_ByEncoding":
-        self = super().__new__(cls, tid.encode())
-        self.tid = tid.copy()
-        return self
-
-
-@functools.lru_cache(maxsize=1024)
-def _description_of(key: _ByEncoding) -> bytes:
-    description = types.pack(describe(key.tid))
+    """The packed description of a type."""
+    encoding = tid.encode()
+    if known := _descriptions.get(encoding):
+        return known
+    description = types.pack(describe(tid))
     if types.pack(describe(build(types.unpack(description)))) != description:
         raise NotImplementedError("this datatype cannot be rebuilt exactly, so it is not supported")
-    return description
+    return _descriptions.add(encoding, description)
 
 
 def _order(tid: Any) -> Any:

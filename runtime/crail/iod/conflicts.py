@@ -7,7 +7,7 @@ and a tile remembers who wrote where for as long as an open writer has not seen 
 import bisect
 import itertools
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from crail.iod import operations as ops
@@ -37,7 +37,7 @@ def replay(draft: Draft, batches: Sequence[Batch], open_versions: Sequence[int])
     applied: Counter[object] = Counter()
     for rank, batch in enumerate(batches):
         writer = _Writer(draft, batch)
-        operations = batch.operations
+        operations: Iterable[ops.Operation] = batch.operations
         if len(batches) > 1:
             operations = writer.without_repeats(applied)
         if rank > 0 or batch.number != draft.stamp - 1:
@@ -56,21 +56,22 @@ class _Writer:
         self._shared: Counter[tuple[bytes, object]] = Counter()
         self._adopted: set[bytes] = set()
 
-    def without_repeats(self, applied: Counter[object]) -> list[ops.Operation]:
-        """Leaves out what an earlier peer has done in the same way."""
+    def without_repeats(self, applied: Counter[object]) -> Iterator[ops.Operation]:
+        """Leaves out what an earlier peer has done in the same way.
+
+        It is lazy: an operation may lie over a shared one only if its own writer put it there.
+        """
         seen: Counter[object] = Counter()
-        fresh = []
         for operation in self._operations:
             identity = _identity(operation)
             seen[identity] += 1
             if seen[identity] > applied[identity]:
                 applied[identity] += 1
-                fresh.append(operation)
+                yield operation
             elif isinstance(operation, ops.Write):
                 self._shared[operation.id, operation.piece.region] += 1
             elif isinstance(operation, ops.Resize):
                 self._shared[operation.id, operation.shape] += 1
-        return fresh
 
     def admits(self, operation: ops.Operation) -> bool:
         """Raises on a conflict. False means that the operation's effect is there already."""

@@ -110,7 +110,7 @@ class Space(NamedTuple):
 class Extent(NamedTuple):
     """Bytes in one of the container's data files."""
 
-    file: Annotated[str, Field(pattern=r"^[0-9a-f]{1,32}-[0-9]{1,19}$")]
+    file: Annotated[str, Field(pattern=r"^[0-9a-f]{24}-[0-9]{1,19}$")]
     offset: Count
     size: Count
 

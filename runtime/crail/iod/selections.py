@@ -162,6 +162,8 @@ def positions(axis: Axis) -> Indices:
 
 def _expanded(index: Sequence[Any], rank: int) -> list[Any]:
     items = [item for item in index if item is not Ellipsis]
+    if any(item is None for item in items):
+        raise TypeError("a dataset cannot be indexed with None or numpy.newaxis")
     if len(index) > len(items) + 1:
         raise ValueError("an index may have only one ellipsis")
     if len(items) > rank:

@@ -7,12 +7,11 @@ the container is large, so sweeps are spaced to take a bounded share of the time
 import errno
 import logging
 import math
-import re
 import threading
 import time
 
 from crail.client.client import Client
-from crail.container.directory import DATA, LEASES, NODES, Directory, generation_of
+from crail.container.directory import DATA, LEASES, NODES, OWN_NAMES, Directory, generation_of
 from crail.container.head import Head
 from crail.iod.view import files_in
 from crail.objectserver import shared
@@ -29,9 +28,6 @@ _IDLE_SECONDS = 60.0
 _SHORTEST_REST = 0.25
 _REST_PER_MARK = 10
 _URGENT_FILES = 4
-
-_NODE = re.compile(r"[0-9a-f]{32}")
-_UPLOAD = re.compile(r"([0-9a-f]+)-([0-9]+)")
 
 
 class Ward(Keeper):
@@ -99,7 +95,7 @@ class Ward(Keeper):
 
     def _is_dead(self, node: str, head: Head) -> bool:
         return (
-            _NODE.fullmatch(node) is not None
+            OWN_NAMES[NODES].fullmatch(node) is not None
             and bytes.fromhex(node) not in self._needs
             and generation_of(node) <= head.generation
         )
@@ -107,7 +103,7 @@ class Ward(Keeper):
 
 def _settled(file: str, head: Head) -> bool:
     """Whether a data file can no longer become part of a version."""
-    if (match := _UPLOAD.fullmatch(file)) is None:
+    if (match := OWN_NAMES[DATA].fullmatch(file)) is None:
         return False
     session = head.sessions.get(match[1])
     return session is None or int(match[2]) < session.uploads

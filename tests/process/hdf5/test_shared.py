@@ -59,6 +59,7 @@ def test_identical_changes_merge_into_one_version(opened, together):
         lambda f, rank: f.attrs.create("step", rank),
         lambda f, rank: f.create_dataset("x", (rank + 1,), "i4"),
         lambda f, rank: f["grid"].__setitem__(0, rank),
+        lambda f, rank: [f["grid"].__setitem__(..., value) for value in (1, 2)[1 - rank :]],
         lambda f, rank: f["grid"].resize((9 + rank,)),
         lambda f, rank: f["grid"].__setitem__(0, 1) if rank else f.__delitem__("grid"),
         lambda f, rank: f.__delitem__("grid") if rank else f["grid"].__setitem__(0, 1),
