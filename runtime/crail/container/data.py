@@ -1,7 +1,10 @@
 """Data files. Clients write and read them at the DataNodes, past every other server."""
 
+import contextlib
 import errno
+import threading
 from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,10 +23,22 @@ _OPEN_FILES = 512
 Ranges = Sequence[tuple[int, memoryview]]
 
 
+@dataclass
+class _Pack:
+    """A data file that is still in memory."""
+
+    name: str
+    buffer: NDArray[np.uint8]
+    size: int = 0
+    sender: threading.Thread | None = None
+    stored: bool = False
+
+
 class DataFiles:
     """Reads a container's data files, and packs one session's pieces into new ones.
 
-    `make_room` is called when the store is full, before one more try.
+    One file is sent while the next is filled. If that fails, it is sent again by the next call
+    that needs it gone, which calls `make_room` if the store is full, and raises what remains.
     """
 
     def __init__(
@@ -33,18 +48,18 @@ class DataFiles:
         self._session = session
         self._make_room = make_room
         self._readers = Cache[str, Reader](_OPEN_FILES)
-        self._pack: NDArray[np.uint8] = np.empty(0, np.uint8)
-        self._filled = 0
         self.count = 0
-        self._filling = f"{session}-0"
-        # The size of each file that no version has taken over yet.
-        self.unsettled: dict[str, int] = {}
+        self._filling = _Pack(f"{session}-0", np.empty(0, np.uint8))
+        self._leaving = _Pack("", np.empty(0, np.uint8))
+        # The stored files that no version has taken over yet.
+        self.unsettled: set[str] = set()
 
     def read_into(self, file: str, ranges: Ranges) -> None:
-        if file == self._filling:
-            for offset, buffer in ranges:
-                buffer[:] = self._pack.data[offset : offset + len(buffer)]
-            return
+        for pack in self._filling, self._leaving:
+            if file == pack.name and pack.size:
+                for offset, buffer in ranges:
+                    buffer[:] = pack.buffer.data[offset : offset + len(buffer)]
+                return
         try:
             reader = self._readers.get(file)
             if reader is None:
@@ -63,12 +78,15 @@ class DataFiles:
 
     def reserve(self, size: int) -> tuple[Extent, NDArray[np.uint8]]:
         """Room in the next file, to be filled before anything else is asked of this object."""
-        if self._filled + size > len(self._pack):
-            self.upload()
-            if size > len(self._pack):
-                self._pack = np.empty(max(size, _PACK_BYTES), np.uint8)
-        start, self._filled = self._filled, self._filled + size
-        return Extent(self._filling, start, size), self._pack[start : self._filled]
+        if self._filling.size and self._filling.size + size > len(self._filling.buffer):
+            self._finish_sending()
+            self._next_file()
+            self._start_sending(self._leaving)
+        pack = self._filling
+        if size > len(pack.buffer):
+            pack.buffer = np.empty(max(size, _PACK_BYTES), np.uint8)
+        start, pack.size = pack.size, pack.size + size
+        return Extent(pack.name, start, size), pack.buffer[start : pack.size]
 
     def add(self, data: Bytes) -> Extent:
         extent, room = self.reserve(len(data))
@@ -76,31 +94,59 @@ class DataFiles:
         return extent
 
     def upload(self) -> None:
-        """Sends what has been packed. If that fails, it can be tried again."""
-        if not self._filled:
-            return
-        path, data = self._directory.file(DATA, self._filling), self._pack.data[: self._filled]
-        try:
-            self._directory.client.put(path, data)
-        except OSError as error:
-            if error.errno != errno.ENOSPC:
-                raise
-            self._make_room()
-            self._directory.client.put(path, data)
-        self.unsettled[self._filling] = self._filled
-        self._next_file()
+        """Stores all that has been packed. If that fails, it can be tried again."""
+        self._finish_sending()
+        if self._filling.size:
+            self._next_file()
+            self._finish_sending()
 
     def remove_unsettled(self, keep: Collection[str] = ()) -> None:
-        unwanted = [file for file in self.unsettled if file not in keep]
-        for file in unwanted:
-            del self.unsettled[file]
+        unwanted = self.unsettled.difference(keep)
+        self.unsettled -= unwanted
         self._directory.remove(DATA, unwanted)
 
     def discard(self) -> None:
+        if self._leaving.sender:
+            self._leaving.sender.join()
+            self.unsettled.add(self._leaving.name)
         self._next_file()
+        self._leaving.size = 0
         self.remove_unsettled()
 
     def _next_file(self) -> None:
         self.count += 1
-        self._filling = f"{self._session}-{self.count}"
-        self._filled = 0
+        spare, self._leaving = self._leaving.buffer, self._filling
+        self._filling = _Pack(f"{self._session}-{self.count}", spare)
+
+    def _start_sending(self, pack: _Pack) -> None:
+        def send() -> None:
+            with contextlib.suppress(OSError, ValueError):
+                _put(directory, pack)
+
+        directory = self._directory
+        sender = threading.Thread(target=send, name="crail-h5-upload", daemon=True)
+        with contextlib.suppress(RuntimeError):  # No thread can start while Python exits.
+            sender.start()
+            pack.sender = sender
+
+    def _finish_sending(self) -> None:
+        pack = self._leaving
+        if not pack.size:
+            return
+        if pack.sender:
+            pack.sender.join()
+        if not pack.stored:
+            try:
+                _put(self._directory, pack)
+            except OSError as error:
+                if error.errno != errno.ENOSPC:
+                    raise
+                self._make_room()
+                _put(self._directory, pack)
+        self.unsettled.add(pack.name)
+        pack.size, pack.sender = 0, None
+
+
+def _put(directory: Directory, pack: _Pack) -> None:
+    directory.client.put(directory.file(DATA, pack.name), pack.buffer.data[: pack.size])
+    pack.stored = True

@@ -61,6 +61,8 @@ class Staging:
                 self._publish()
         finally:
             with contextlib.suppress(OSError):
+                if kind is not None:
+                    self.files.discard()  # A file on its way would make the directory anew.
                 self._client.remove(self._directory.path, recursive=True)
             for emptied in self._yard, *self._new_parents:
                 with contextlib.suppress(OSError):

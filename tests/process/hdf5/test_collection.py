@@ -62,13 +62,14 @@ def test_named_and_open_versions_stay_until_they_are_let_go(fs, path, opened):
         for value in 3, 4:
             data[:] = value
             f.flush()
-        f["pending"] = np.full(5 << 17, 5)
+        f["pending"] = np.full(9 << 17, 5)
+        assert (f["pending"][::1000] == 5).all()
         collect(fs, path)
         assert (opened(version="one")["x"][-1], reader["x"][-1]) == (1, 2)
         reader.close()
         f.remove_snapshot("one")
     assert opened()["pending"][0] == 5
-    until(lambda: stored_bytes(fs, path) < 6.1 * (1 << 20))
+    until(lambda: stored_bytes(fs, path) < 10.1 * (1 << 20))
 
 
 def test_a_copy_keeps_its_values_when_the_original_goes(fs, path, opened):

@@ -51,7 +51,7 @@ OPERATIONS = [
     ops.RemoveLink(ROOT, b"x"),
     ops.SetUpRoot(ROOT, 3, 3, b""),
 ]
-HEAD = heads.Head("ab" * 8, 0, heads.Version(0, EMPTY, 0, 0.0), EMPTY, {})
+HEAD = heads.Head("ab" * 12, 0, heads.Version(0, EMPTY, 0, 0.0), EMPTY, {})
 
 
 @st.composite
