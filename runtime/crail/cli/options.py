@@ -5,7 +5,6 @@ from typing import Any, TypeVar
 
 import click
 
-from crail.integrations.urls import split_url
 from crail.wire import limits
 from crail.wire.addresses import Address, parse_address
 from crail.wire.quantities import format_size, parse_size
@@ -43,14 +42,6 @@ class HostAndPort(click.ParamType):  # type: ignore[type-arg]
             return value if isinstance(value, Address) else parse_address(value)
         except ValueError as error:
             self.fail(str(error))
-
-
-def store_path(argument: str) -> str:
-    """The path in `crail:///path`, or in a bare `/path`, for a command of the default cluster."""
-    url, path = split_url(argument)
-    if url is not None:
-        raise ValueError(f"name the cluster in CRAIL_URL={url}, and write the path as {path}")
-    return path
 
 
 def policy_options(command: F) -> F:

@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-import crail
-from crail.cli.options import json_option, store_path
+from crail.cli import store
+from crail.cli.failures import Exit
+from crail.cli.options import json_option
 from crail.cli.output import print_json, print_table, printable
 from crail.wire.quantities import format_size
 
@@ -30,19 +31,20 @@ def h5() -> None:
 
 
 @h5.command("import")
-@click.argument("file")
-@click.argument("path")
+@click.argument("file", type=click.Path(readable=False))
+@click.argument("path", type=store.PATH)
 def import_(file: str, path: str) -> None:
     """Make a container at PATH of the HDF5 file FILE."""
     from crail.h5.importing import import_file
 
-    with crail.connect() as fs, _progress("imported") as progress:
-        import_file(fs, file, store_path(path), progress)
+    fs, target = store.locate(path)
+    with _progress("imported") as progress:
+        import_file(fs, file, target, progress)
 
 
 @h5.command()
-@click.argument("path")
-@click.argument("file")
+@click.argument("path", type=store.PATH)
+@click.argument("file", type=click.Path(readable=False))
 @_version_option
 def export(path: str, file: str, version: str | None) -> None:
     """Write the container at PATH as the HDF5 file FILE."""
@@ -53,7 +55,7 @@ def export(path: str, file: str, version: str | None) -> None:
 
 
 @h5.command()
-@click.argument("path")
+@click.argument("path", type=store.PATH)
 @_version_option
 @json_option
 def ls(path: str, version: str | None, as_json: bool) -> None:
@@ -69,14 +71,13 @@ def ls(path: str, version: str | None, as_json: bool) -> None:
 
 
 @h5.command()
-@click.argument("path")
+@click.argument("path", type=store.PATH)
 @json_option
 def log(path: str, as_json: bool) -> None:
     """List a container's latest versions and its snapshots, newest first."""
     from crail.h5.listing import versions
 
-    with crail.connect() as fs:
-        found = versions(fs, store_path(path))
+    found = versions(*store.locate(path))
     if as_json:
         print_json(found)
         return
@@ -89,13 +90,12 @@ def log(path: str, as_json: bool) -> None:
     print_table(rows)
 
 
-@contextlib.contextmanager
-def _opened(path: str, version: str | None) -> Iterator["File"]:
+def _opened(argument: str, version: str | None) -> "File":
     from crail.h5 import File
 
     wanted = int(version) if version and version.isdecimal() else version
-    with crail.connect() as fs, File(store_path(path), client=fs, version=wanted) as file:
-        yield file
+    fs, path = store.locate(argument)
+    return File(path, client=fs, version=wanted)
 
 
 def _details(member: dict[str, Any]) -> str:
@@ -123,7 +123,7 @@ def _progress(verb: str) -> Iterator["Progress"]:
             click.echo(rewind + line, nl=done or not on_terminal, err=True)
 
     # Ended in this way, a transfer still clears away what it has begun.
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(Exit.TERMINATED))
     progress = Progress(show)
     try:
         yield progress
