@@ -50,9 +50,7 @@ def main() -> None:
         interleave([few, many], 5)
     rows.append(("take and finish one of 1,000 splits", duration(few.median)))
     rows.append(("take and finish one of 100,000 splits", duration(many.median)))
-    rows.append(
-        ("the slowest of those: the first, which locates them all", duration(many.samples[-1]))
-    )
+    rows.append(("the slowest of those, which locates a batch", duration(many.samples[-1])))
     print_table([("what", "measured"), *rows])
 
 

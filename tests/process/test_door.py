@@ -35,6 +35,7 @@ def dial(calm_cluster, request):
 def everything_from(connection):
     """What the server says before it hangs up."""
     received = b""
+    connection.settimeout(60)
     with connection:
         try:
             while data := connection.recv(65536):
@@ -144,6 +145,7 @@ def test_a_datanode_drops_a_transfer_that_it_may_not_make(calm_cluster, request_
 def test_the_mapped_arena_cannot_be_written(calm_cluster):
     with sockets.connect_unix(f"@crail/{calm_cluster.datanodes[0].id}", 60) as connection:
         shake_hands(SocketChannel(connection), calm_cluster.token)
+        connection.settimeout(60)
         connection.sendall(MAP_REQUEST)
         (descriptor,) = socket.recv_fds(connection, 8, 1)[1]
     with raises_errno(errno.EBADF):
@@ -163,7 +165,7 @@ def test_pipelined_calls_are_answered_in_order_and_a_stalled_reader_costs_little
     shake_hands(channel, cluster.token)
     before = resident()
     requests = b"".join(framed(encode((calls.get.name, (f"/{n % 3}",)))) for n in range(6000))
-    sender = threading.Thread(target=channel.socket.sendall, args=(requests,))
+    sender = threading.Thread(target=sockets.send, args=(channel.socket, requests))
     sender.start()
     for _ in range(200):
         fs.stat("/")

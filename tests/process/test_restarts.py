@@ -1,8 +1,11 @@
 """Acknowledged is kept, and takes effect once."""
 
 import errno
+import os
 import shutil
 import signal
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -111,6 +114,38 @@ def test_a_stopped_namenode_is_a_time_out_and_costs_writers_no_lease(make_cluste
             hasty.get("/g")
         cluster.namenode.resume()
     assert hasty.get("/f") == noise(2 * MIB)
+
+
+TICKING = """
+import crail, signal, sys
+fs = crail.connect(timeout=1)
+signal.signal(signal.SIGALRM, lambda *_: None)
+signal.setitimer(signal.ITIMER_REAL, 0.1, 0.1)
+print(flush=True), input()
+fs.stat("/")
+"""
+
+
+def test_signals_do_not_put_a_time_out_off(make_cluster):
+    cluster = make_cluster(0)
+    command, environment = [sys.executable, "-c", TICKING], os.environ | cluster.environment
+    with subprocess.Popen(command, env=environment, stdin=-1, stdout=-1, stderr=-1) as client:
+        client.stdout.readline()
+        cluster.namenode.pause()
+        try:
+            assert b"TimeoutError" in client.communicate(b"\n", timeout=60)[1]
+        finally:
+            client.kill()
+
+
+def test_shm_rides_through_a_datanodes_restart(make_cluster):
+    cluster = make_cluster(1, "256Mi")
+    cluster.connect().put("/f", noise(MIB))
+    for transport in "shm", "auto":
+        fs = cluster.connect(transport=transport, timeout=120)
+        cluster.datanodes[0].kill()
+        cluster.datanodes[0].start(wait=False)
+        assert (fs.get("/f"), fs.counters()["shm"]) == (noise(MIB), MIB)
 
 
 def test_the_journal_is_compacted(make_cluster):

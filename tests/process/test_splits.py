@@ -1,3 +1,4 @@
+import contextlib
 import errno
 import os
 import subprocess
@@ -91,6 +92,26 @@ def test_a_split_whose_worker_raises_goes_out_again_at_once(fs, home):
     with pytest.raises(KeyError), next(fs.splits(home, "clumsy")):
         raise KeyError
     assert work_through(fs.splits(home, "careful")) == [0, 1]
+
+
+def test_a_split_that_is_dropped_when_its_loop_raises_goes_out_again(fs, home):
+    def fail():
+        for _ in fs.splits(home):
+            raise KeyError
+
+    fs.put(f"{home}/f", noise(20))
+    fs.create_splits(home, [f"{home}/f"], size=10, lease=3600)
+    with contextlib.suppress(KeyError):
+        fail()
+    assert work_through(fs.splits(home)) == [0, 1]
+
+
+def test_removing_the_splits_ends_the_loops_that_still_run(fs, home):
+    fs.put(f"{home}/f", noise(20))
+    fs.create_splits(home, [f"{home}/f"], size=10)
+    next(splits := fs.splits(home)).done()
+    fs.remove_splits(home)
+    assert list(splits) == []
 
 
 HOLDER = """

@@ -117,13 +117,42 @@ def test_a_writer_that_dies_or_is_dropped_publishes_nothing(make_cluster):
         until(lambda: cluster.used() >= 5 * MIB)
         writer.send_signal(signal.SIGKILL)
     fs = cluster.connect()
-    file = fs.open("/g", "wb")
+    lasting, file = fs.open("/lasting", "wb"), fs.open("/g", "wb")
+    lasting.write(noise(MIB))
     file.write(noise(2 * MIB))
     with pytest.warns(RuntimeWarning, match="/g was never closed"):  # noqa: PT031
         del file
         gc.collect()
-    until(lambda: cluster.used() == 0)
-    assert fs.listdir("/") == []
+    until(lambda: cluster.used() == MIB)
+    lasting.close()
+    assert fs.listdir("/") == ["lasting"]
+
+
+def test_a_wrapper_that_closes_on_an_exception_publishes_nothing(fs, home):
+    def write_text(fail):
+        with fs.open(f"{home}/f", "wb") as file, io.TextIOWrapper(file) as text:
+            text.write("half" if fail else "whole")
+            if fail:
+                raise KeyError
+
+    write_text(fail=False)
+    with pytest.raises(KeyError):
+        write_text(fail=True)
+    assert fs.get(f"{home}/f") == b"whole"
+    with fs.open(f"{home}/f", "wb") as file:
+        try:
+            next(iter(()))
+        except StopIteration:
+            file.write(b"closed in a handler")
+            file.close()
+    assert fs.get(f"{home}/f") == b"closed in a handler"
+
+
+def test_offsets_may_be_numpy_integers(fs, home):
+    fs.put(f"{home}/f", data := noise(40 * BLOCK))
+    with fs.open(f"{home}/f") as file:
+        assert file.pread(numpy.uint8(200), numpy.uint16(65_500)) == data[65_500:65_700]
+        assert file.pread(10, numpy.int64(39 * BLOCK)) == data[39 * BLOCK :][:10]
 
 
 def test_exclusive_creation_is_decided_at_close(fs, home):

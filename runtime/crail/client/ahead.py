@@ -1,5 +1,7 @@
 """Reading a file in order, with the next blocks asked for before they are wanted."""
 
+import time
+
 from crail.client.flights import Flights, Piece, scrub
 from crail.client.source import Source
 
@@ -29,7 +31,7 @@ class ReadAhead:
         if until > end and not self._permitted:
             self._permitted = self._permits.acquire(blocking=False)
         until = until if self._permitted else end
-        position = offset
+        position, flights.progress_at = offset, time.monotonic()
         try:
             while position < end:
                 while self._asked_until < until and flights.has_room:

@@ -111,6 +111,10 @@ class Client:
         ttl: float | None = None,
     ) -> None:
         """Writes many files, each whole or not at all."""
+        if not isinstance(files, Mapping):
+            raise TypeError(
+                f"put_many takes a mapping of paths to data, not {type(files).__name__}"
+            )
         views = {normalize(path): readable_bytes(data) for path, data in files.items()}
         batches.put_many(self._link, views, _policy(tier, replication, ttl))
 

@@ -2,6 +2,7 @@
 
 import functools
 import io
+import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
@@ -41,6 +42,7 @@ class Flights:
         self.queue: deque[tuple[Piece, _Route | None]] = deque()
         self._routes: dict[str, _Route | None] = {}
         self._bytes = 0
+        self.progress_at = time.monotonic()
 
     @property
     def has_room(self) -> bool:
@@ -66,10 +68,12 @@ class Flights:
             try:
                 if route.lane.finish_read(into) and is_intact(piece.located.block, into):
                     self.group.moved[route.endpoint.transport] += piece.size
+                    self.progress_at = time.monotonic()
                     return
             except OSError:
                 self._break(route)
-        piece.source.read(piece.source.at(piece.offset), piece.offset, into)
+        piece.source.read(piece.source.at(piece.offset), piece.offset, into, self.progress_at)
+        self.progress_at = time.monotonic()
 
     def close(self) -> None:
         """Gives up what is in flight. It can be used again afterwards."""

@@ -3,9 +3,11 @@
 import contextlib
 import threading
 import time
+from collections import deque
 
 from crail.rpc.client import RpcClient
 from crail.wire import namenode as calls
+from crail.wire.records import Returned
 
 
 class Leases:
@@ -16,6 +18,7 @@ class Leases:
         self._seconds = 0.0
         self._used_at = 0.0
         self._in_use: dict[object, int] = {}
+        self._to_give_back: deque[tuple[int, Returned]] = deque()
         self._lock = threading.Lock()
         self._renewing = False
 
@@ -36,11 +39,13 @@ class Leases:
                 thread.start()
                 self._renewing = True
 
-    def release(self, holder: object, clean: bool) -> None:
+    def release(self, holder: object, clean: bool, returned: Returned | None = None) -> None:
         """Unless `clean`, the lease may hold blocks that nobody knows of, so it is left to lapse.
 
-        This takes no lock and makes no call, so that a finalizer may use it.
+        `returned` is given back soon. This takes no lock and makes no call, so finalizers may.
         """
+        if returned and returned.keys and holder in self._in_use:
+            self._to_give_back.append((self._in_use[holder], returned))
         lease = self._in_use.pop(holder, None)
         if lease == self._current:
             if clean:
@@ -53,9 +58,15 @@ class Leases:
             time.sleep(self._seconds / 5)
             with self._lock:
                 leases = set(self._in_use.copy().values())
-                if not leases:
+                if not leases and not self._to_give_back:
                     self._renewing = False
                     return
+            while self._to_give_back:
+                lease, returned = self._to_give_back.popleft()
+                try:
+                    namenode.call(calls.give_back, lease, returned)
+                except (OSError, ValueError):
+                    self._current = 0  # So that the lease lapses, and returns them that way.
             for lease in leases:
                 # The upload learns of a failure from its own next call.
                 with contextlib.suppress(OSError, ValueError):

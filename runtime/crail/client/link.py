@@ -10,7 +10,7 @@ from crail.client.leases import Leases
 from crail.client.settings import Settings
 from crail.endpoints.base import Access
 from crail.endpoints.group import EndpointGroup
-from crail.net.patience import Patience
+from crail.net.patience import Patience, one_try
 from crail.rpc.choice import Choice
 from crail.rpc.client import RpcClient, Unreachable
 from crail.wire.calls import Call
@@ -45,8 +45,7 @@ class Link:
             if self.closed:
                 raise ValueError("the client is closed")
             settings = self.settings
-            # One wait may not use up the time-out, since another copy may well answer.
-            timeout = min(settings.timeout, max(settings.timeout / 4, 2.0))
+            timeout = one_try(self.namenode.timeout)
             access = Access(settings.token, self.namenode.greeting.cluster, timeout)
             with self._lock:
                 group = self._group = self._group or EndpointGroup(self.choice, access)

@@ -35,7 +35,7 @@ class Reader(io.BufferedIOBase):
         self.id = source.id
         self.size = source.size
         self._source = source
-        self._lock = threading.RLock()
+        self._locks = {source.link.pid: threading.RLock()}
         self._ahead: ReadAhead | None = None
         self._position = 0
         self._buffer, self._buffer_at = source.head, 0
@@ -114,6 +114,7 @@ class Reader(io.BufferedIOBase):
 
     def pread(self, size: int, offset: int) -> bytes:
         """Up to `size` bytes from `offset`. It leaves the position alone, so threads may share."""
+        size, offset = operator.index(size), operator.index(offset)
         if self.closed or size < 0 or offset < 0:
             self._check_open()
             raise ValueError(f"the size and offset may not be negative: {size}, {offset}")
@@ -126,6 +127,7 @@ class Reader(io.BufferedIOBase):
         self._check_open()
         wanted: list[tuple[Piece, memoryview]] = []
         for offset, into in ranges:
+            offset = operator.index(offset)
             if not 0 <= offset <= self.size - len(into):
                 raise ValueError(f"{len(into)} bytes at {offset} lie outside {self.name}")
             wanted += pieces(self._source, offset, into)
@@ -138,6 +140,12 @@ class Reader(io.BufferedIOBase):
             with self._lock:
                 self._ahead.close()
         self._buffer = b""
+
+    @property
+    def _lock(self) -> threading.RLock:
+        """One for each process: a fork may have come while another thread held the parent's."""
+        pid = self._source.link.pid
+        return self._locks.get(pid) or self._locks.setdefault(pid, threading.RLock())
 
     def _read_some(self, into: memoryview) -> int:
         position = self._position

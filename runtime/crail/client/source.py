@@ -3,6 +3,7 @@
 import bisect
 import contextlib
 import errno
+import time
 from collections.abc import Iterator
 
 from crail.client.link import Link
@@ -53,19 +54,19 @@ class Source:
             yield (located := self.at(offset))
             offset += located.block.size
 
-    def read(self, located: Located, offset: int, into: memoryview) -> None:
-        """Fills `into` from the file's `offset`, all within one block."""
+    def read(self, located: Located, offset: int, into: memoryview, since: float = 0) -> None:
+        """Fills `into` from the file's `offset`, in one block. The time-out runs from `since`."""
+        since = since or time.monotonic()
         misses: list[Miss] = []
         if not fetch(self.link.group, located, offset - located.block.start, into, misses.append):
-            self._persist(offset, into, misses)
+            self._persist(offset, into, misses, Patience(self.link.settings.timeout, since))
         elif misses:
             self._report(offset, misses)
 
-    def _persist(self, offset: int, into: memoryview, misses: list[Miss]) -> None:
+    def _persist(
+        self, offset: int, into: memoryview, misses: list[Miss], patience: Patience
+    ) -> None:
         """No copy served. The block may have moved, or its DataNode may be restarting."""
-        waited = any(isinstance(miss.error, TimeoutError) for miss in misses)
-        timeout = self.link.settings.timeout
-        patience = Patience(timeout * 3 / 4 if waited else timeout)
         while True:
             self._report(offset, misses)
             located = self.look_up(offset)

@@ -7,6 +7,7 @@ import os
 import secrets
 import threading
 import time
+import weakref
 from collections.abc import Iterator
 from types import TracebackType
 from typing import Self
@@ -26,6 +27,9 @@ from crail.wire.quantities import parse_size
 from crail.wire.records import Handout, SplitMode, SplitPlan, Worker
 
 _MODES = ("broadcast", "queue", "local")
+
+_left_early: "weakref.WeakSet[Shift]" = weakref.WeakSet()
+os.register_at_fork(after_in_child=_left_early.clear)
 
 
 def plan(
@@ -98,6 +102,10 @@ class Split:
             with contextlib.suppress(OSError, ValueError):
                 self._settle(done=False)
 
+    def __del__(self) -> None:
+        if not self._settled:
+            self._shift.dropped.add((self._handout.id, self.index))
+
     def __repr__(self) -> str:
         return f"<crail.Split {self.index} of {self.path!r}>"
 
@@ -120,12 +128,16 @@ class Split:
 
     def _settle(self, done: bool) -> None:
         if not self._settled:
-            self._shift.settle(self._handout, done)
+            self._shift.settle(self._handout.id, self.index, done)
             self._settled = True
 
 
 class Shift:
-    """One loop over a set of splits. It renews the leases of those that it holds."""
+    """One loop over a set of splits. It renews the leases of those that it holds.
+
+    Once the loop is left early, by an exception say, a split that nobody refers to any more can
+    never be done, so it is handed back.
+    """
 
     def __init__(self, link: Link, name: str, worker: str | None) -> None:
         self.link = link
@@ -133,34 +145,56 @@ class Shift:
         self._worker_name = None if worker is None else checked_name("a worker", str(worker))
         self._lock = threading.Lock()
         self._held: set[tuple[int, int]] = set()
-        self._renewing = False
+        self._renewing = self._left_early = False
+        self.dropped: set[tuple[int, int]] = set()
 
     def splits(self, wait: bool) -> Iterator[Split]:
         # Only now, since a loop may be made in one process and run in its forked child.
         process = _process_id(os.getpid())
         name = self._worker_name or process
         self._worker = Worker(name, xxhash.xxh3_64_intdigest(f"{process}/{name}".encode()) >> 1)
-        location, patience = self.link.settings.location, None
-        while True:
-            reply = self.link.ask(self._name, calls.take_split, self._name, self._worker, location)
+        for earlier in list(_left_early):
+            earlier._hand_back_dropped()
+        try:
+            yield from self._take(wait)
+        except BaseException:
+            self._left_early = True
+            _left_early.add(self)
+            raise
+
+    def settle(self, id: int, index: int, done: bool) -> None:
+        try:
+            self.link.ask(self._name, calls.settle_split, id, self._worker, index, done)
+        finally:
+            self._held.discard((id, index))
+
+    def _take(self, wait: bool) -> Iterator[Split]:
+        def ask() -> Handout | bool:
+            location = self.link.settings.location
+            return self.link.ask(self._name, calls.take_split, self._name, self._worker, location)
+
+        reply, patience = ask(), None
+        while reply:
             if isinstance(reply, Handout):
                 self._hold(reply)
                 patience = None
                 yield Split(reply, self)
-            elif reply and wait:
+            elif wait:
                 # The others' leases bound this wait: a split that they drop comes here.
                 patience = patience or Patience(math.inf)
                 patience.pause()
             else:
                 return
+            try:
+                reply = ask()
+            except FileNotFoundError:
+                return  # Another worker saw the end first, and has cleared up.
 
-    def settle(self, handout: Handout, done: bool) -> None:
-        try:
-            self.link.ask(
-                self._name, calls.settle_split, handout.id, self._worker, handout.number, done
-            )
-        finally:
-            self._held.discard((handout.id, handout.number))
+    def _hand_back_dropped(self) -> None:
+        if self._left_early:
+            for id, index in self.dropped.copy() & self._held.copy():
+                with contextlib.suppress(OSError, ValueError):
+                    self.settle(id, index, done=False)
 
     def _hold(self, handout: Handout) -> None:
         with self._lock:
@@ -174,6 +208,7 @@ class Shift:
     def _renew(self, lease: float) -> None:
         while True:
             time.sleep(min(lease / 4, 10))
+            self._hand_back_dropped()
             with self._lock:
                 held = self._held.copy()
                 if not held or self.link.closed:

@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import time
 from collections import deque
 from typing import NamedTuple
 
@@ -18,6 +19,7 @@ from crail.wire.records import Condition, Peer, Policy, Returned, Want
 _BYTES_IN_FLIGHT = 8 << 20
 _BLOCKS_IN_FLIGHT = 32
 _MOST_SPARES = 32
+_MOST_GUESSED = 7
 
 
 class _Flight(NamedTuple):
@@ -37,6 +39,7 @@ class Upload:
     def __init__(
         self, link: Link, path: str, policy: Policy | None, condition: Condition | None
     ) -> None:
+        self._lease = 0
         self.block_size = link.namenode.greeting.block_size
         self._link = link
         self._path = path
@@ -45,7 +48,6 @@ class Upload:
         self._group = link.group
         self._leases = link.leases
         self._holder = object()
-        self._lease = 0
         self._window = max(2, min(_BLOCKS_IN_FLIGHT, _BYTES_IN_FLIGHT // self.block_size))
         self._waiting: deque[memoryview] = deque()
         self._flying: deque[_Flight] = deque()
@@ -54,6 +56,9 @@ class Upload:
         self._peers: dict[int, Peer] = {}
         self._lanes: dict[int, tuple[Endpoint, Lane]] = {}
         self._avoid: set[int] = set()
+        # The connections, by member and ticket, that may still deliver a block in flight.
+        self._tickets: set[tuple[int, int]] = set()
+        self._progress_at = 0.0
         self._patience: Patience | None = None
         # Whether the lease holds no block that this object does not know of.
         self._accounted = True
@@ -80,28 +85,31 @@ class Upload:
             self._policy,
             self._condition,
         )
-        self._leases.release(self._holder, self._accounted)
+        self._written.clear()
+        self._let_go()
         return id
 
     def abandon(self, cause: BaseException | None = None) -> None:
-        """Publishes nothing. The space returns now or, failing that, when the lease lapses."""
-        returned = False
+        """Publishes nothing. The space returns now or, failing that, a little later."""
         try:
             # After a time-out, asking again would only double the wait.
             if self._lease and not isinstance(cause, TimeoutError):
                 with contextlib.suppress(OSError, ValueError):
-                    self._give_back(*(key for key, _ in self._written))
-                    returned = True
+                    self._give_back(written_too=True)
         finally:
-            self._release_lanes()
-            self._leases.release(self._holder, returned and self._accounted)
+            self._let_go()
 
-    def forget(self) -> None:
-        """As `abandon`, for a finalizer: it waits for nothing."""
-        self._release_lanes()
-        self._leases.release(self._holder, clean=False)
+    def __del__(self) -> None:
+        self._let_go()
+
+    def _let_go(self) -> None:
+        if self._lease:
+            self._release_lanes()
+            self._leases.release(self._holder, self._accounted, self._unused(written_too=True))
+            self._lease = 0
 
     def _pump(self, leave_in_flight: int) -> None:
+        self._progress_at = time.monotonic()
         while self._waiting or len(self._flying) > leave_in_flight:
             try:
                 if self._waiting and len(self._flying) < self._window:
@@ -111,6 +119,7 @@ class Upload:
             except _Broken as broken:
                 self._recover(broken.member, broken.error)
         if not self._flying:
+            self._tickets.clear()
             self._release_lanes()
 
     def _begin(self) -> None:
@@ -119,7 +128,9 @@ class Upload:
         self._flying.append(_Flight(data, block, checksum(data)))
         for copy in block.copies:
             try:
-                self._lane(copy.member).begin_write(copy, data)
+                lane = self._lane(copy.member)
+                self._tickets.add((copy.member, lane.ticket))
+                lane.begin_write(copy, data)
             except (OSError, LeaseLapsed) as error:
                 raise _Broken(copy.member, error) from None
 
@@ -134,7 +145,7 @@ class Upload:
             self._group.moved[endpoint.transport] += len(flight.data)
         self._written.append((flight.block.key, flight.checksum))
         self._flying.popleft()
-        self._patience = None
+        self._progress_at, self._patience = time.monotonic(), None
 
     def _recover(self, member: int, error: OSError | LeaseLapsed) -> None:
         peer = self._peers[member]
@@ -148,24 +159,27 @@ class Upload:
         unconfirmed = [flight.data for flight in self._flying]
         self._give_back()
         self._waiting.extendleft(reversed(unconfirmed))
-        timeout = self._link.settings.timeout
-        waited = isinstance(error, TimeoutError)
-        self._patience = self._patience or Patience(timeout * 3 / 4 if waited else timeout)
+        self._patience = self._patience or Patience(self._link.settings.timeout, self._progress_at)
         if not self._patience.pause():
             raise self._link.gave_up(self._path, trouble_with(peer, error))
 
-    def _give_back(self, *more: int) -> None:
-        """Returns the spares and all that is in flight, and has those connections cut."""
-        busy = {copy.member for flight in self._flying for copy in flight.block.copies}
-        fences = tuple((m, lane.ticket) for m, (_, lane) in self._lanes.items() if m in busy)
-        keys = (*more, *(f.block.key for f in self._flying), *(b.key for b in self._spares))
+    def _unused(self, written_too: bool) -> Returned:
+        """The spares and all that is in flight, with the connections that must be cut for that."""
+        keys = [flight.block.key for flight in self._flying] + [block.key for block in self._spares]
+        if written_too:
+            keys += (key for key, _ in self._written)
+        return Returned(tuple(keys), tuple(self._tickets))
+
+    def _give_back(self, written_too: bool = False) -> None:
         self._release_lanes()
+        returned = self._unused(written_too)
+        if returned.keys:
+            self._link.ask(self._path, calls.give_back, self._lease, returned)
         self._flying.clear()
         self._spares.clear()
-        if keys:
-            accounted, self._accounted = self._accounted, False
-            self._link.ask(self._path, calls.give_back, self._lease, Returned(keys, fences))
-            self._accounted = accounted
+        self._tickets.clear()
+        if written_too:
+            self._written.clear()
 
     def _next_block(self, size: int) -> Block:
         if self._spares and size == self.block_size:
@@ -194,8 +208,9 @@ class Upload:
                 self._lease, seconds = link.ask(path, calls.open_lease)
                 self._leases.opened(self._lease, seconds)
             self._leases.hold(self._holder, self._lease, link.namenode)
-        # Asks for the blocks that are known to follow or, in a stream, as many again as so far.
-        spare = max(len(self._waiting) - 1, len(self._written) + len(self._flying))
+        # Asks for the blocks that are known to follow and, in a stream, for a few that may.
+        guess = min((len(self._written) + len(self._flying)) // 2, _MOST_GUESSED)
+        spare = max(len(self._waiting) - 1, guess)
         want = Want(
             size=size,
             spare=min(spare, _MOST_SPARES) if size == self.block_size else 0,
@@ -204,7 +219,11 @@ class Upload:
             avoid=tuple(self._avoid)[: limits.BATCH],
         )
         accounted, self._accounted = self._accounted, False
-        page = link.ask(path, calls.allocate, self._lease, path, self._policy, want)
+        try:
+            page = link.ask(path, calls.allocate, self._lease, path, self._policy, want)
+        except OSError as error:
+            self._accounted = accounted and not isinstance(error, TimeoutError)
+            raise
         self._spares += map(unpack_block, page.blocks)
         self._peers.update({peer.number: peer for peer in page.peers})
         self._accounted = accounted

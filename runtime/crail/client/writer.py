@@ -2,9 +2,11 @@
 
 import errno
 import io
+import sys
 import threading
 import warnings
 from types import TracebackType
+from typing import Self
 
 from crail.client.buffers import Buffer, readable_bytes
 from crail.client.link import Link
@@ -52,6 +54,9 @@ class Writer(io.BufferedIOBase):
         self._pending = bytearray()
         self._size = 0
         self._failure: str | None = None
+        self._ended = False
+        # Inside `with`: the exception, if any, that was already being handled on the way in.
+        self._entered: list[BaseException | None] = []
 
     def writable(self) -> bool:
         return True
@@ -62,8 +67,10 @@ class Writer(io.BufferedIOBase):
 
     def write(self, data: Buffer, /) -> int:
         view = readable_bytes(data)
-        self._check_usable()
+        if self._is_inherited:
+            raise ValueError(f"{self.name} was opened before a fork, and is the parent's to write")
         with self._lock:
+            self._check_usable()
             try:
                 self._write(view, immutable=type(view.obj) is bytes)
             except BaseException as error:
@@ -74,27 +81,21 @@ class Writer(io.BufferedIOBase):
         return len(view)
 
     def close(self) -> None:
-        if self.closed or self._is_inherited:
+        # A wrapper such as TextIOWrapper closes this on an exception too. Inside this file's own
+        # `with`, whether that exception is the end of the write is for `__exit__` to see.
+        if self._entered and sys.exception() is not self._entered[0]:
             super().close()
-            return
-        with self._lock:
-            try:
-                self._check_usable()
-                upload, self._upload = self._upload, None
-                rest, self._pending = memoryview(self._pending), bytearray()
-                if upload is None:
-                    store(self._link, self.name, rest, self._policy, self._condition)
-                else:
-                    finish(upload, rest)
-            finally:
-                super().close()
+        else:
+            self._end(publish=True)
 
     def discard(self) -> None:
         """Closes the file without publishing it."""
-        super().close()
-        if not self._is_inherited:
-            with self._lock:
-                self._drop(None)
+        self._end(publish=False)
+
+    def __enter__(self) -> Self:
+        self._check_usable()
+        self._entered = [sys.exception()]
+        return self
 
     def __exit__(
         self,
@@ -102,17 +103,32 @@ class Writer(io.BufferedIOBase):
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        if kind is None:
-            self.close()
-        else:
-            self.discard()
+        self._entered = []
+        self._end(publish=kind is None)
 
     def __del__(self) -> None:
-        if not self.closed and not self._is_inherited:
-            if self._upload is not None:
-                self._upload.forget()
+        if not self._ended and not self._is_inherited:
             message = f"{self.name} was never closed, so it was not published"
             warnings.warn(message, RuntimeWarning, stacklevel=2)
+
+    def _end(self, publish: bool) -> None:
+        super().close()
+        if self._is_inherited:
+            return
+        with self._lock:
+            if self._ended:
+                return
+            self._ended = True
+            if not publish:
+                self._drop(None)
+                return
+            self._check_unbroken()
+            upload, self._upload = self._upload, None
+            rest, self._pending = memoryview(self._pending), bytearray()
+            if upload is None:
+                store(self._link, self.name, rest, self._policy, self._condition)
+            else:
+                finish(upload, rest)
 
     def _write(self, data: memoryview, immutable: bool) -> None:
         if len(self._pending) + len(data) < limits.MIN_BLOCK_SIZE:
@@ -147,8 +163,9 @@ class Writer(io.BufferedIOBase):
     def _check_usable(self) -> None:
         if self.closed:
             raise ValueError(f"{self.name} is closed")
-        if self._is_inherited:
-            raise ValueError(f"{self.name} was opened before a fork, and is the parent's to write")
+        self._check_unbroken()
+
+    def _check_unbroken(self) -> None:
         if self._failure is not None:
             cause = f"nothing was published, because an earlier write failed ({self._failure})"
             raise path_error(errno.EIO, self.name, cause)

@@ -1,5 +1,7 @@
 """Makes and keeps the endpoints of one client: one for each member and incarnation."""
 
+import contextlib
+import copy
 import errno
 import threading
 import time
@@ -34,18 +36,27 @@ class EndpointGroup:
         self._endpoints: dict[str, tuple[int, Endpoint]] = {}
         self._connecting: dict[str, threading.Lock] = {}
         self._failed_at: dict[str, float] = {}
+        self._refusals: dict[str, tuple[float, OSError]] = {}
 
     def endpoint(self, peer: Peer) -> Endpoint:
         known = self._endpoints.get(peer.id)
         if known is not None and known[0] >= peer.incarnation:
             return known[1]
+        asked_at = time.monotonic()
         with self._connecting.setdefault(peer.id, threading.Lock()):
             known = self._endpoints.get(peer.id)
             if known is not None and known[0] >= peer.incarnation:
                 return known[1]
+            # Threads that waited for a try that failed share it, rather than queue for their own.
+            if (refusal := self._refusals.get(peer.id)) and refusal[0] > asked_at:
+                raise copy.copy(refusal[1])
             self._drop(peer.id)
             self._drop_the_gone()
-            endpoint = self._connect(peer)
+            try:
+                endpoint = self._connect(peer)
+            except OSError as error:
+                self._refusals[peer.id] = time.monotonic(), copy.copy(error)
+                raise
             self._endpoints[peer.id] = peer.incarnation, endpoint
             if isinstance(endpoint, shm.MappedEndpoint):
                 self.mapped[peer.id] = endpoint
@@ -80,6 +91,12 @@ class EndpointGroup:
                 raise
             # If TCP fails too, the member is merely down, and that is the error to raise.
             endpoint = tcp.connect(peer, self._access)
+            if transport != "rdma":
+                # It may have been starting a moment ago, with its unix socket not yet there.
+                with contextlib.suppress(OSError):
+                    mapped = shm.connect(peer, self._access)
+                    endpoint.close()
+                    return mapped
             if transport != "auto":
                 endpoint.close()
                 cause = f"{transport} does not reach DataNode {peer.id}: {describe(error)}"

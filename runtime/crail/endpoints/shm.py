@@ -4,6 +4,7 @@ import contextlib
 import errno
 import mmap
 import os
+import select
 import socket
 from collections import deque
 
@@ -23,11 +24,11 @@ _LARGE = 64 << 10
 
 
 def connect(peer: Peer, access: Access) -> "MappedEndpoint":
-    def dial() -> socket.socket:
+    def dial() -> sockets.Connection:
         return tcp.greet(sockets.connect_unix(peer.contact.socket, access.timeout), peer, access)
 
     try:
-        return MappedEndpoint(tcp.pooled(dial))
+        return MappedEndpoint(tcp.pooled("shm", dial))
     except (FileNotFoundError, ConnectionRefusedError, PermissionError) as error:
         raise Unavailable(
             f"its socket {peer.contact.socket} is out of reach ({describe(error)}); shm needs the "
@@ -42,7 +43,8 @@ class MappedEndpoint:
         self._writes = writes
         lane = writes.lane()
         try:
-            lane.socket.sendall(MAP_REQUEST, socket.MSG_NOSIGNAL)
+            sockets.send(lane.socket, MAP_REQUEST)
+            sockets.wait(lane.socket, select.POLLIN)
             reply, descriptors, _, _ = socket.recv_fds(lane.socket, STAMP.size, 1)
             if len(reply) != STAMP.size or not descriptors:
                 raise sockets.hung_up()

@@ -2,7 +2,6 @@
 
 import secrets
 import select
-import socket
 from collections import deque
 from collections.abc import Callable
 
@@ -19,7 +18,7 @@ from crail.wire.records import Peer
 from crail.wire.transfers import Op, bind_request, transfer_request
 
 
-def greet(connection: socket.socket, peer: Peer, access: Access) -> socket.socket:
+def greet(connection: sockets.Connection, peer: Peer, access: Access) -> sockets.Connection:
     """Proves the token, and checks that `peer` is who answers."""
     greeting = shake_hands(SocketChannel(connection), access.token)
     try:
@@ -32,15 +31,17 @@ def greet(connection: socket.socket, peer: Peer, access: Access) -> socket.socke
 
 def connect(peer: Peer, access: Access) -> "PooledEndpoint[SocketLane]":
     address = parse_address(peer.contact.address)
-    return pooled(lambda: greet(sockets.connect(address, access.timeout), peer, access))
+    return pooled("tcp", lambda: greet(sockets.connect(address, access.timeout), peer, access))
 
 
-def pooled(dial: Callable[[], socket.socket]) -> "PooledEndpoint[SocketLane]":
-    return PooledEndpoint("tcp", lambda put_back: SocketLane(dial(), put_back))
+def pooled(transport: str, dial: Callable[[], sockets.Connection]) -> "PooledEndpoint[SocketLane]":
+    return PooledEndpoint(transport, lambda put_back: SocketLane(dial(), put_back))
 
 
 class SocketLane:
-    def __init__(self, connection: socket.socket, put_back: Callable[["SocketLane"], None]) -> None:
+    def __init__(
+        self, connection: sockets.Connection, put_back: Callable[["SocketLane"], None]
+    ) -> None:
         self.socket = connection
         self.lease = self.ticket = 0
         self._put_back = put_back
@@ -91,10 +92,7 @@ class SocketLane:
 
     def _begin(self, generation: int, request: bytes) -> None:
         self._generations.append(generation)
-        try:
-            self.socket.sendall(request, socket.MSG_NOSIGNAL)
-        except BlockingIOError:
-            raise sockets.timed_out() from None
+        sockets.send(self.socket, request)
 
     def _finish(self) -> bool:
         stamp: int = STAMP.unpack(self._stamp)[0]

@@ -40,7 +40,7 @@ class ClusterService:
         keeper.on_synced = self._wake_members
 
     async def join(self, enrolment: Enrolment, rebooted: bool) -> int:
-        self._keeper.require_room_to_remove("/", 4096)
+        self._keeper.require_reserve("/", 4096)
         member = self._membership.join(enrolment, rebooted)
         session = member.session
         if rebooted:
@@ -67,7 +67,7 @@ class ClusterService:
 
     def report(self, session: int, outcomes: tuple[tuple[int, bool], ...]) -> Any:
         member = self._membership.heard(session)
-        self._keeper.require_room_to_remove("/", 1024 * len(outcomes))
+        self._keeper.require_reserve("/", 1024 * len(outcomes))
         for generation, good in outcomes:
             self._repair.report(member, generation, good)
         self._repair.step()
@@ -103,7 +103,7 @@ class ClusterService:
         )
 
     async def set_draining(self, member: str, draining: bool) -> None:
-        self._keeper.require_room_to_remove("/")
+        self._keeper.require_reserve("/")
         self._membership.set_draining(member, draining)
         self._keeper.write()
         await self._keeper.once_synced(None)
@@ -115,7 +115,7 @@ class ClusterService:
             now, ticks = time.monotonic(), ticks + 1
             state.uptime, last = state.uptime + min(now - last, _LONGEST_TICK), now
             state.sweep(_SWEEP_AT_ONCE)
-            if not self._keeper.has_room_to_remove(_UPKEEP_BYTES):
+            if not self._keeper.has_reserve(_UPKEEP_BYTES):
                 continue
             files.expire(state, time.time())
             if ticks % _SLOW_TICKS == 0:

@@ -12,14 +12,15 @@ from crail.namenode.logfile import Damaged, LogReader, LogWriter
 from crail.net.host import boot_id, lock_directory
 
 # Disk space is set aside ahead of the entries, so that a change is never applied and then found
-# not to fit. The last of it is for removals, which are how a full disk is mended.
+# not to fit. The last of it is a reserve for removals, which mend a full disk, and for upkeep.
 _GROWTH = 1 << 20
-_FOR_REMOVALS = 256 << 10
+_RESERVE = 256 << 10
 _LARGEST_PLAIN_ENTRY = 128 << 10
 
 _COMPACT_FROM = 32 << 20
 _COMPACT_SEGMENTS = 8
-_SNAPSHOT_END = b""
+# The last entry of a snapshot, and of a segment whose NameNode stopped in good order.
+_END = b""
 
 
 class Journal:
@@ -28,6 +29,8 @@ class Journal:
     def __init__(self, directory: Path, expected_cluster: str | None = None) -> None:
         self.directory = directory
         self.cluster = ""
+        # Whether changes that were acknowledged, but not yet synced, may be missing from it.
+        self.lost_power = False
         self._expected_cluster = expected_cluster
         self._lock = lock_directory(directory)
         self._boot = boot_id()
@@ -60,7 +63,7 @@ class Journal:
         new = LogWriter(self._path("journal", self._number + 1), self.cluster, self._boot)
         try:
             # At start any room will do: with less than usual, only removals are served.
-            size = _set_aside(new, _FOR_REMOVALS + _LARGEST_PLAIN_ENTRY, insist=old is not None)
+            size = _set_aside(new, _RESERVE + _LARGEST_PLAIN_ENTRY, insist=old is not None)
             new.install()
         except OSError:
             new.discard()
@@ -73,10 +76,10 @@ class Journal:
 
     def has_room(self, size: int, headroom: int) -> bool:
         """Whether an entry fits and leaves `headroom` on the disk, for the next snapshot."""
-        needed = self._segment.end + size + _LARGEST_PLAIN_ENTRY + _FOR_REMOVALS
+        needed = self._segment.end + size + _LARGEST_PLAIN_ENTRY + _RESERVE
         return needed <= self._allocated or self._grow(needed, headroom)
 
-    def has_room_to_remove(self, size: int = 1024) -> bool:
+    def has_reserve(self, size: int = 1024) -> bool:
         needed = self._segment.end + size
         return needed <= self._allocated or self._grow(needed, 0)
 
@@ -100,7 +103,7 @@ class Journal:
         return LogWriter(self._path("snapshot", self._number), self.cluster, self._boot)
 
     def finish_snapshot(self, snapshot: LogWriter) -> None:
-        snapshot.append(_SNAPSHOT_END)
+        snapshot.append(_END)
         snapshot.install()
         self._snapshot_size, self._closed_segments = snapshot.end, []
         self.drop_before(self._number)
@@ -113,6 +116,9 @@ class Journal:
 
     def close(self) -> None:
         if self._allocated:
+            self._segment.sync()
+            with contextlib.suppress(OSError):
+                self._segment.append(_END)
             self._segment.trim()
             self._segment.sync()
             self._segment.close()
@@ -155,7 +161,7 @@ class Journal:
     def _replay_snapshot(self, path: Path) -> Iterator[bytes]:
         with self._open(path) as reader:
             for payload in reader.entries():
-                if payload == _SNAPSHOT_END:
+                if payload == _END:
                     self._snapshot_size = reader.end
                     return
                 yield payload
@@ -163,7 +169,12 @@ class Journal:
 
     def _replay_segment(self, path: Path, last: bool) -> Iterator[bytes]:
         with self._open(path) as reader:
-            yield from reader.entries()
+            payload = None
+            for payload in reader.entries():
+                if payload != _END:
+                    yield payload
+            cut_off = reader.preamble.boot != self._boot and payload != _END
+            self.lost_power = cut_off or (self.lost_power and payload is None)
             if not (self._is_torn_tail(reader) if last else reader.is_read_whole()):
                 later = "" if last else " and delete the later journal-* files"
                 raise Damaged(

@@ -12,7 +12,14 @@ from typing import Any
 
 from crail.namenode.journal import Journal
 from crail.namenode.state import answers
-from crail.namenode.state.changes import Answered, Change, Linked, from_stored, to_stored
+from crail.namenode.state.changes import (
+    Answered,
+    Change,
+    LeaseLapsed,
+    Linked,
+    from_stored,
+    to_stored,
+)
 from crail.namenode.state.core import Settings, State
 from crail.rpc.dispatcher import Handler
 from crail.wire.calls import CallId
@@ -36,6 +43,10 @@ def recover(journal: Journal, settings: Settings) -> State:
             for tag, fields in decode(payload):
                 state.apply(from_stored(tag, fields))
         state.start(time.time())
+        if journal.lost_power:
+            # A writer may hold pages whose grant was undone, and which now count as free.
+            for lease in list(state.leases):
+                state.commit(LeaseLapsed(lease))
     finally:
         gc.freeze()
         gc.enable()
@@ -106,15 +117,15 @@ class Keeper:
     def has_room(self, size: int = 0) -> bool:
         return self._journal.has_room(size, self._state.stored + size + 1)
 
-    def has_room_to_remove(self, size: int = 1024) -> bool:
-        return self._journal.has_room_to_remove(size)
+    def has_reserve(self, size: int = 1024) -> bool:
+        return self._journal.has_reserve(size)
 
     def require_room(self, path: str, size: int = 0) -> None:
-        if not self._journal.has_room(size, self._state.stored + size + 1):
+        if not self.has_room(size):
             raise self._disk_full(path)
 
-    def require_room_to_remove(self, path: str, size: int = 1024) -> None:
-        if not self._journal.has_room_to_remove(size):
+    def require_reserve(self, path: str, size: int = 1024) -> None:
+        if not self._journal.has_reserve(size):
             raise self._disk_full(path)
 
     async def keep_syncing(self) -> None:

@@ -90,7 +90,7 @@ class FileService:
         files.rename(self._state, old, new, time.time())
 
     def remove(self, path: str, recursive: bool) -> None:
-        self._keeper.require_room_to_remove(path, 1024 + 2 * len(path))
+        self._keeper.require_reserve(path, 1024 + 2 * len(path))
         files.remove(self._state, path, recursive)
         self._state.sweep(_SWEEP_AT_ONCE)
 
@@ -113,7 +113,7 @@ class FileService:
             raise
 
     def give_back(self, lease: int, returned: Returned) -> Any:
-        self._keeper.require_room_to_remove("/", 1024 + 9 * len(returned.keys))
+        self._keeper.require_reserve("/", 1024 + 9 * len(returned.keys))
         writers.give_back(self._state, lease, returned)
         return self._keeper.acknowledge(None)
 
@@ -145,7 +145,7 @@ class SplitService:
         splits.create(self._state, name, plan, paths)
 
     def remove_splits(self, name: str) -> None:
-        self._keeper.require_room_to_remove(name)
+        self._keeper.require_reserve(name)
         splits.remove(self._state, name)
 
     def take_split(self, name: str, worker: Worker, location: str | None) -> Handout | bool:
@@ -153,7 +153,7 @@ class SplitService:
         return splits.take(self._state, name, worker, location)
 
     def settle_split(self, id: int, worker: Worker, index: int, done: bool) -> None:
-        self._keeper.require_room_to_remove(worker.name, 2048)
+        self._keeper.require_reserve(worker.name, 2048)
         splits.settle(self._state, id, worker, index, done)
 
     def renew_splits(self, id: int, worker: Worker, indexes: tuple[int, ...]) -> bool:

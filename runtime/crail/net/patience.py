@@ -26,3 +26,8 @@ class Patience:
         time.sleep(max(0, min(self._pause * random.uniform(0.5, 1), self.left)))
         self._pause = min(2 * self._pause, _LONGEST_PAUSE)
         return True
+
+
+def one_try(timeout: float) -> float:
+    """How long a single wait may last. A connection can die without a word, and another answer."""
+    return min(timeout, max(timeout / 4, 2.0))

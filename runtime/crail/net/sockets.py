@@ -1,6 +1,7 @@
 """Blocking sockets whose every wait has a bound."""
 
 import errno
+import select
 import socket
 import struct
 from collections.abc import Sequence
@@ -9,8 +10,23 @@ from crail.wire.addresses import Address
 from crail.wire.errors import describe
 from crail.wire.framing import Bytes
 
-_TIMEVAL = struct.Struct("ll")
 _BACKLOG = 1024
+_TEN_MILLISECONDS = struct.pack("ll", 0, 10_000)
+
+
+class Connection(socket.socket):
+    """A client's socket. Use it through `send_all` and `receive_all`, or `wait` on BlockingIOError.
+
+    Python's own time-outs add a `poll` to every call, and the kernel's start again at each signal.
+    So the kernel waits for a moment, which is nearly always enough, and `wait` does the rest.
+    """
+
+    def __init__(self, plain: socket.socket, seconds: float) -> None:
+        plain.settimeout(None)
+        super().__init__(fileno=plain.detach())
+        self.seconds = seconds
+        self.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, _TEN_MILLISECONDS)
+        self.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, _TEN_MILLISECONDS)
 
 
 def listen(address: Address) -> socket.socket:
@@ -38,7 +54,7 @@ def listen_unix(name: str) -> socket.socket:
     return listener
 
 
-def connect(address: Address, timeout: float) -> socket.socket:
+def connect(address: Address, timeout: float) -> Connection:
     """Connects, resolving the name anew, so that a server that has moved is followed."""
     connection = socket.create_connection(address, timeout)
     # With nobody listening on a local port, TCP can connect a socket to itself.
@@ -46,19 +62,18 @@ def connect(address: Address, timeout: float) -> socket.socket:
         connection.close()
         raise ConnectionRefusedError(errno.ECONNREFUSED, "Connection refused")
     tune(connection)
-    set_timeout(connection, timeout)
-    return connection
+    return Connection(connection, timeout)
 
 
-def connect_unix(name: str, timeout: float) -> socket.socket:
+def connect_unix(name: str, timeout: float) -> Connection:
     connection = socket.socket(socket.AF_UNIX)
     try:
-        set_timeout(connection, timeout)
+        connection.settimeout(timeout)
         connection.connect(_unix_address(name))
     except OSError:
         connection.close()
         raise
-    return connection
+    return Connection(connection, timeout)
 
 
 def tune(connection: socket.socket) -> None:
@@ -70,15 +85,12 @@ def tune(connection: socket.socket) -> None:
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPCNT, 3)
 
 
-def set_timeout(connection: socket.socket, seconds: float) -> None:
-    """Bounds waits in the kernel, which saves the `poll` that Python's time-outs add to each call.
-
-    A wait that runs out raises BlockingIOError; see `timed_out`.
-    """
-    connection.settimeout(None)
-    timeval = _TIMEVAL.pack(*divmod(max(1000, int(seconds * 1e6)), 1_000_000))
-    connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, timeval)
-    connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, timeval)
+def wait(connection: socket.socket, event: int) -> None:
+    """Waits until a `Connection` is ready, for as long as its time-out."""
+    poll = select.poll()
+    poll.register(connection, event)
+    if not poll.poll(1000 * getattr(connection, "seconds", 0)):
+        raise timed_out() from None
 
 
 def timed_out() -> TimeoutError:
@@ -89,24 +101,42 @@ def hung_up() -> ConnectionResetError:
     return ConnectionResetError(errno.ECONNRESET, "the peer closed the connection")
 
 
+def send(connection: socket.socket, data: bytes) -> None:
+    """As `send_all`, but quicker for a few bytes."""
+    try:
+        sent = connection.send(data, socket.MSG_NOSIGNAL)
+    except BlockingIOError:
+        sent = 0
+    if sent < len(data):
+        send_all(connection, (data[sent:],), len(data) - sent)
+
+
 def send_all(connection: socket.socket, parts: Sequence[Bytes], size: int) -> None:
     """Sends `parts`, which hold `size` bytes together, without joining them."""
-    try:
-        while (sent := connection.sendmsg(parts, (), socket.MSG_NOSIGNAL)) < size:
-            parts, size = _after(parts, sent), size - sent
-    except BlockingIOError:
-        raise timed_out() from None
+    while True:
+        try:
+            sent = connection.sendmsg(parts, (), socket.MSG_NOSIGNAL)
+        except BlockingIOError:
+            wait(connection, select.POLLOUT)
+            continue
+        if sent == size:
+            return
+        parts, size = _after(parts, sent), size - sent
 
 
 def receive_all(connection: socket.socket, parts: Sequence[memoryview], size: int) -> None:
     """Fills `parts`, which hold `size` bytes together."""
-    try:
-        while (received := connection.recvmsg_into(parts, 0, socket.MSG_WAITALL)[0]) < size:
-            if not received:
-                raise hung_up()
-            parts, size = _after(parts, received), size - received
-    except BlockingIOError:
-        raise timed_out() from None
+    while True:
+        try:
+            received = connection.recvmsg_into(parts, 0, socket.MSG_WAITALL)[0]
+        except BlockingIOError:
+            wait(connection, select.POLLIN)
+            continue
+        if received == size:
+            return
+        if not received:
+            raise hung_up()
+        parts, size = _after(parts, received), size - received
 
 
 def _after(parts: Sequence[Bytes], done: int) -> list[memoryview]:

@@ -1,16 +1,15 @@
 """A client's view of a connection that carries whole messages, in order."""
 
-import socket
+import select
 from typing import Protocol
 
 from crail.net import sockets
 from crail.wire import limits
 from crail.wire.errors import ProtocolError
-from crail.wire.framing import LENGTH, Bytes, too_long
+from crail.wire.framing import JOIN_BELOW, LENGTH, Bytes, too_long
 from crail.wire.handshake import Greeting, introduce
 
 _FIRST_READ = 64 << 10
-_JOIN_BELOW = 32 << 10
 
 
 class Channel(Protocol):
@@ -30,20 +29,17 @@ class Channel(Protocol):
 class SocketChannel:
     """A channel on a TCP or unix socket."""
 
-    def __init__(self, connection: socket.socket) -> None:
+    def __init__(self, connection: sockets.Connection) -> None:
         self.socket = connection
         self._buffer = memoryview(bytearray(_FIRST_READ))
         self._start = self._end = 0
 
     def send(self, message: bytes) -> None:
         size = len(message)
-        if size >= _JOIN_BELOW:
+        if size < JOIN_BELOW:
+            sockets.send(self.socket, LENGTH.pack(size) + message)
+        else:
             sockets.send_all(self.socket, (LENGTH.pack(size), message), LENGTH.size + size)
-            return
-        try:
-            self.socket.sendall(LENGTH.pack(size) + message, socket.MSG_NOSIGNAL)
-        except BlockingIOError:
-            raise sockets.timed_out() from None
 
     def receive(self) -> Bytes:
         buffer, start, end = self._buffer, self._start, self._end
@@ -64,7 +60,7 @@ class SocketChannel:
         return message
 
     def set_timeout(self, seconds: float) -> None:
-        sockets.set_timeout(self.socket, seconds)
+        self.socket.seconds = seconds
 
     def close(self) -> None:
         self.socket.close()
@@ -74,14 +70,15 @@ class SocketChannel:
         buffer, held = self._buffer, self._end - self._start
         if held:
             buffer[:held] = bytes(buffer[self._start : self._end])
-        try:
-            while held < LENGTH.size:
+        while held < LENGTH.size:
+            try:
                 received = self.socket.recv_into(buffer[held:] if held else buffer)
-                if not received:
-                    raise sockets.hung_up()
-                held += received
-        except BlockingIOError:
-            raise sockets.timed_out() from None
+            except BlockingIOError:
+                sockets.wait(self.socket, select.POLLIN)
+                continue
+            if not received:
+                raise sockets.hung_up()
+            held += received
         return held
 
 

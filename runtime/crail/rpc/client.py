@@ -10,7 +10,7 @@ from typing import Any, ParamSpec, TypeVar
 import pydantic
 
 from crail.net import sockets
-from crail.net.patience import Patience
+from crail.net.patience import Patience, one_try
 from crail.rpc.channel import Channel, SocketChannel, shake_hands
 from crail.rpc.choice import Choice
 from crail.wire import limits
@@ -68,8 +68,7 @@ class RpcClient:
         self.cluster = cluster
         self.local_host = ""
         self._greeting: Greeting | None = None
-        # A connection can die without a word, so one try may not use up the whole time-out.
-        self._try_seconds = min(self.timeout, max(self.timeout / 4, 2.0))
+        self._try_seconds = one_try(self.timeout)
         self._idle: list[_Line] = []
         self._closed = False
         self._choice = choice or Choice("tcp")

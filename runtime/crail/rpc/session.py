@@ -26,6 +26,17 @@ class Link(Protocol):
         """Ends the connection, after what was sent."""
 
 
+class _Ended:
+    def send(self, message: bytes) -> None:
+        pass
+
+    def resume(self) -> None:
+        pass
+
+    def close(self) -> None:
+        pass
+
+
 class Session:
     """Its link hands it messages of up to `limit` bytes, and none while it is `busy`."""
 
@@ -75,6 +86,8 @@ class Session:
             self._answering.cancel()
             self._answering = None
         self._on_end(self)
+        # The link holds this session, and a NameNode never looks for old cycles.
+        self._link = _Ended()
 
     def _shake_hands(self, message: Bytes) -> None:
         try:

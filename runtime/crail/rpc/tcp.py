@@ -7,9 +7,7 @@ from collections.abc import Callable
 from crail.net import sockets
 from crail.rpc.session import Link, Session
 from crail.wire.errors import ProtocolError
-from crail.wire.framing import LENGTH, Frames
-
-_JOIN_BELOW = 32 << 10
+from crail.wire.framing import JOIN_BELOW, LENGTH, Frames
 
 
 class TcpLink(asyncio.Protocol):
@@ -47,7 +45,7 @@ class TcpLink(asyncio.Protocol):
     def send(self, message: bytes) -> None:
         if self._transport.is_closing():
             return
-        if len(message) < _JOIN_BELOW:
+        if len(message) < JOIN_BELOW:
             self._transport.write(LENGTH.pack(len(message)) + message)
         else:
             self._transport.writelines((LENGTH.pack(len(message)), message))

@@ -12,12 +12,21 @@ Bytes = bytes | bytearray | memoryview
 
 LENGTH = struct.Struct(">I")
 
-# One packer serves all threads: for built-in types it runs no Python code, so it keeps the GIL.
-_packer = msgpack.Packer()
+# From this size, a copy to join a message to its length costs more than sending the two apart.
+JOIN_BELOW = 32 << 10
+
+# A packer is dear to make, and a collection can let another thread in while one is at work.
+_idle_packers: list[msgpack.Packer] = []
 
 
 def encode(message: object) -> bytes:
-    return _packer.pack(message)
+    try:
+        packer = _idle_packers.pop()
+    except IndexError:
+        packer = msgpack.Packer()
+    packed = packer.pack(message)
+    _idle_packers.append(packer)
+    return packed
 
 
 def decode(data: Bytes) -> Any:
@@ -28,11 +37,11 @@ def decode(data: Bytes) -> Any:
 
 
 def encode_result(result: object) -> bytes:
-    return _packer.pack((None, result))
+    return encode((None, result))
 
 
 def encode_error(error: Exception) -> bytes:
-    return _packer.pack((to_wire(error), None))
+    return encode((to_wire(error), None))
 
 
 def decode_reply(data: Bytes) -> Any:

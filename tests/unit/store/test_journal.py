@@ -16,12 +16,14 @@ from crail.namenode.journal import Journal
 from crail.namenode.keeper import Keeper, recover
 from crail.namenode.logfile import FIRST_ENTRY, Damaged
 from crail.namenode.state import files, lookups
+from crail.namenode.state.changes import LeaseOpened, to_stored
 from crail.namenode.state.core import Settings
+from crail.wire.framing import encode
 
 ENTRIES = [b"first", b"second" * 10, b"third"]
 
 
-def write(directory, entries, sync_after=()):
+def write(directory, entries, sync_after=(), killed=True):
     """Writes a segment, and returns it with the offset at which each entry ends."""
     with contextlib.closing(Journal(directory)) as journal:
         list(journal.replay())
@@ -32,7 +34,10 @@ def write(directory, entries, sync_after=()):
             ends.append(journal._segment.end)
             if number in sync_after:
                 journal.sync()
-        return journal._segment.path, ends
+        path = journal._segment.path
+    if killed:
+        os.truncate(path, ends[-1])
+    return path, ends
 
 
 def replay(directory, cluster=None):
@@ -75,6 +80,17 @@ def test_after_power_loss_only_what_was_unsynced_may_have_holes(tmp_path, monkey
     flip(path, ends[0] - 1)
     flip(path, ends[1] - 1)
     assert replay(tmp_path) == ENTRIES[:1]
+
+
+@pytest.mark.parametrize(("killed", "rebooted"), list(itertools.product([False, True], repeat=2)))
+def test_leases_lapse_only_when_their_grants_may_have_been_undone(
+    tmp_path, monkeypatch, killed, rebooted
+):
+    write(tmp_path, [encode(to_stored([LeaseOpened(5)]))], killed=killed)
+    if rebooted:
+        monkeypatch.setattr(journal_module, "boot_id", lambda: "the next boot")
+    with contextlib.closing(Journal(tmp_path)) as journal:
+        assert list(recover(journal, Settings()).leases) == ([] if killed and rebooted else [5])
 
 
 def test_a_stored_copy_of_the_journal_is_not_taken_for_entries(tmp_path):

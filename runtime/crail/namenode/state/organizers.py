@@ -1,13 +1,15 @@
 """Which split goes to which worker: the three modes, behind one interface."""
 
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Protocol
 
 from sortedcontainers import SortedSet
 
-# The locations at which each split is stored, in the order of the splits.
-Locate = Callable[[], list[tuple[str, ...]]]
+# The locations at which a split is stored.
+Locate = Callable[[int], tuple[str, ...]]
+
+_LOCATE_AT_ONCE = 1024
 
 
 class Ledger:
@@ -85,31 +87,37 @@ class Broadcast(Queue):
 
 
 class Local(Queue):
-    """A queue that gives a worker the splits at its own location first."""
+    """A queue that gives a worker the splits at its own location first.
+
+    Splits are located a batch at a time, when a worker has none nearby, so no call takes long.
+    """
 
     def __init__(self) -> None:
-        self._locations: list[tuple[str, ...]] | None = None
+        self._locations: list[tuple[str, ...]] = []
         self._nearby: defaultdict[str, deque[int]] = defaultdict(deque)
 
     def pick(self, ledger: Ledger, location: str | None, locate: Locate) -> int | None:
-        if location is not None:
-            if self._locations is None:
-                self._locations = locate()
-                self._file(range(ledger.count))
-            nearby = self._nearby.get(location)
-            while nearby:
-                if ledger.is_free(index := nearby.popleft()):
-                    return index
-        return ledger.first_free()
+        if location is None:
+            return ledger.first_free()
+        index = self._pick_nearby(ledger, location)
+        if index is None:
+            for later in range(len(self._locations), ledger.count)[:_LOCATE_AT_ONCE]:
+                self._locations.append(locate(later))
+                self.returned(later)
+            index = self._pick_nearby(ledger, location)
+        return ledger.first_free() if index is None else index
 
     def returned(self, index: int) -> None:
-        self._file([index])
+        if index < len(self._locations):
+            for location in self._locations[index]:
+                self._nearby[location].append(index)
 
-    def _file(self, indexes: Iterable[int]) -> None:
-        if self._locations is not None:
-            for index in indexes:
-                for location in self._locations[index]:
-                    self._nearby[location].append(index)
+    def _pick_nearby(self, ledger: Ledger, location: str) -> int | None:
+        nearby = self._nearby.get(location)
+        while nearby:
+            if ledger.is_free(index := nearby.popleft()):
+                return index
+        return None
 
 
 ORGANIZERS: dict[str, Callable[[], Organizer]] = {

@@ -1,6 +1,7 @@
 """Hands out input to workers, at least once each."""
 
 import errno
+import functools
 from collections import Counter
 
 from crail.namenode.state import changes as c
@@ -14,6 +15,7 @@ from crail.wire.errors import path_error
 from crail.wire.records import Handout, SplitPlan, Worker
 
 _LAPSES_AT_ONCE = 200
+_BLOCKS_SAMPLED = 8
 
 
 def create(state: State, name: str, plan: SplitPlan, paths: tuple[str, ...]) -> None:
@@ -49,7 +51,7 @@ def take(state: State, name: str, worker: Worker, location: str | None) -> Hando
         # The worker has restarted, and goes back to where it was without waiting for a lease.
         for index in [i for i, holder in ledger.held.items() if holder != worker.holder]:
             state.commit(c.SplitSettled(splits.id, ledger_name, index, False))
-    picked = splits.organizer.pick(ledger, location, lambda: _locations(state, splits))
+    picked = splits.organizer.pick(ledger, location, functools.partial(_locations, state, splits))
     if picked is None:
         return len(ledger.held) > ledger.holdings[worker.holder]
     state.commit(c.SplitTaken(splits.id, ledger_name, picked, worker.holder))
@@ -105,22 +107,18 @@ def _ledger(state: State, id: int, worker: Worker) -> tuple[SplitSet, str, Ledge
     return None
 
 
-def _locations(state: State, splits: SplitSet) -> list[tuple[str, ...]]:
-    """For each split, where the largest part of it is stored."""
-    found: list[tuple[str, ...]] = []
-    for index in range(splits.count):
-        (_, inode, _), start, size = splits.extent(index)
-        node, shares = state.names.nodes.get(inode), Counter[str]()
-        blocks = node.blocks or () if node else ()
-        for position in range(block_index(node, start) if node else 0, len(blocks)):
-            block = unpack_block(blocks[position])
-            overlap = min(start + size, block.start + block.size) - max(start, block.start)
-            for location in {
-                state.members[copy.member].enrolment.location for copy in block.copies
-            }:
-                shares[location] += max(0, overlap)
-            if block.start + block.size >= start + size:
-                break
-        most = max(shares.values(), default=0)
-        found.append(tuple(location for location, share in shares.items() if share == most))
-    return found
+def _locations(state: State, splits: SplitSet, index: int) -> tuple[str, ...]:
+    """Where the largest part of a split is stored, going by some of its blocks."""
+    (_, inode, _), start, size = splits.extent(index)
+    node = state.names.nodes.get(inode)
+    if node is None or not node.blocks:
+        return ()
+    first, last = block_index(node, start), block_index(node, start + size - 1)
+    stride = (last - first) // _BLOCKS_SAMPLED + 1
+    shares = Counter[str]()
+    for block in map(unpack_block, node.blocks[first : last + 1 : stride]):
+        overlap = min(start + size, block.start + block.size) - max(start, block.start)
+        for location in {state.members[copy.member].enrolment.location for copy in block.copies}:
+            shares[location] += overlap
+    most = max(shares.values(), default=0)
+    return tuple(location for location, share in shares.items() if share == most)

@@ -85,7 +85,7 @@ def publish(
 
 def _held(state: State, lease: int, path: str) -> Lease:
     if not renew(state, lease):
-        cause = "the write's lease lapsed, because the writer stalled or a DataNode's host rebooted"
+        cause = "the write's lease lapsed, because the writer stalled or a server's host rebooted"
         raise path_error(errno.ESTALE, path, f"{cause}; nothing was published")
     return state.leases[lease]
 
