@@ -15,6 +15,8 @@ rackLabel: topology.kubernetes.io/zone
 deadNodeGraceSeconds: 120
 clusterDomain: cluster.local
 logLevel: info
+# The operator's own: text or json. For a member, set CRAIL_LOG_FORMAT in its podTemplate.
+logFormat: text
 
 # One replica acts, under a Lease; others stand by.
 replicas: 1

@@ -10,6 +10,7 @@ from typing import Any
 
 import click
 
+from crail.cli import logs
 from crail_operator.api.names import GROUP, OPERATOR, Kind
 from crail_operator.api.resource import Settings
 
@@ -60,16 +61,17 @@ def main(
     health_port: int, metrics_port: int, bind: str, stall_limit: float, log_level: str, **given: Any
 ) -> None:
     """Run Crail clusters on the Kubernetes cluster of this pod, or of the kubeconfig."""
-    logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(levelname)s %(message)s")
-    logging.getLogger("crail_operator").setLevel(log_level.upper())
     settings = Settings(**given)
     # kopf reads POD_ID too, and without it fails for a user that has no passwd entry.
     identity = os.environ.setdefault("POD_ID", f"{socket.gethostname()}-{os.getpid()}")
     try:
+        logs.configure(token="")  # No cluster's token is ever given to a logger.
+        logging.getLogger().setLevel(logging.WARNING)
+        logging.getLogger("crail_operator").setLevel(log_level.upper())
         kube = Kube()
         _require_crds(kube)
         prometheus_client.start_http_server(metrics_port, bind)
-    except OSError as error:
+    except (OSError, ValueError) as error:
         raise click.ClickException(str(error)) from None
 
     lease = Lease(kube, settings.namespace, identity)

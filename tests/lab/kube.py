@@ -212,7 +212,7 @@ class Operator:
                     asked.append(asker.submit(finished))
                 return None
 
-            return until(happened, timeout=timeout, what="a step or the end") == "finish"
+            return until(happened, timeout, "a step or the end", interval=0.005) == "finish"
 
     def __enter__(self):
         return self.start()

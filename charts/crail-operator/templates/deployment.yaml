@@ -53,6 +53,7 @@ spec:
             - --log-level={{ .Values.logLevel }}
             - --bind=$(POD_IP)
           env:
+            - {name: CRAIL_LOG_FORMAT, value: {{ .Values.logFormat }}}
             - name: POD_ID
               valueFrom: {fieldRef: {fieldPath: metadata.name}}
             - name: POD_IP

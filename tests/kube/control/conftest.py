@@ -28,4 +28,4 @@ def operator(shared_operator, kube):
     yield shared_operator.start()
     print(log := shared_operator.log.read_text()[start:])
     kube.kubectl("delete", "nodes,crailnodes", "--all", "--wait=false")
-    assert not re.search(r"a round failed.*\nTraceback", log)
+    assert not re.search(r"a round failed.*Traceback", log)

@@ -146,4 +146,4 @@ def test_scaling_to_zero_is_held_back_while_data_remains(kube, operator, client)
         "datanode/demo", "NoRoom", "demo-datanode-0 must go (replicas is 0), but 23.2Mi"
     )
     assert list(kube.pods()) == ["demo-datanode-0"]
-    client.store()  # The last member still takes writes.
+    client.run("fs.put('/more', bytes(1 << 20))")  # The last member still takes writes.
