@@ -11,6 +11,7 @@ from crail.container import head as heads
 from crail.container.cache import Cache
 from crail.container.head import Head, Version
 from crail.container.tree import Node, Tree
+from crail.net.patience import Patience
 from crail.wire.errors import path_error
 from crail.wire.framing import decode, encode
 from crail.wire.paths import PathLike, normalize
@@ -23,6 +24,7 @@ OWN_NAMES = {
     LEASES: re.compile(r"[0-9a-f]{24}"),
 }
 LEASE_SECONDS = 10.0
+CONTENTION_SECONDS = 30.0
 
 _CACHED_BYTES = 8 << 20
 _NODE_OVERHEAD = 512
@@ -62,8 +64,8 @@ class Directory:
         """The head, and its file's id. An empty directory counts as no container."""
         for last_try in False, True:
             try:
-                with self.client.open(self.head_path, "rb") as file:
-                    return file.id, heads.unpack(file.read(), self.path)
+                id, data = self._read_current_head()
+                return id, heads.unpack(data, self.path)
             except (NotADirectoryError, IsADirectoryError):
                 break
             except FileNotFoundError:
@@ -108,6 +110,17 @@ class Directory:
     def stale(self) -> OSError:
         cause = "the version is gone: it was collected, or the container was removed or renamed"
         return path_error(errno.ESTALE, self.path, cause)
+
+    def _read_current_head(self) -> tuple[int, bytes]:
+        """A head that is too large for the NameNode's reply can be replaced while it is read."""
+        patience = Patience(CONTENTION_SECONDS)
+        while True:
+            try:
+                with self.client.open(self.head_path, "rb") as file:
+                    return file.id, file.read()
+            except OSError as error:
+                if error.errno != errno.ESTALE or not patience.pause():
+                    raise
 
     def _is_vacant(self) -> bool:
         """What late writes have left of a removed container does not stand in a new one's way."""

@@ -58,9 +58,19 @@ class Codec:
             values = (
                 np.ascontiguousarray(values).reshape(-1).view(np.uint8).view(raw).reshape(shape)
             )
-        if self._is_native:
-            return values.view(raw)
-        return convert_bytes(values.view(raw), h5t.py_create(self.dtype), typeids.build(self.kind))
+        stored = values.view(raw)
+        if not self._is_native:
+            stored = convert_bytes(stored, h5t.py_create(self.dtype), typeids.build(self.kind))
+        if self._padding is not None:
+            # Whatever was in memory there would make peers' equal values differ.
+            stored = stored.copy()
+            stored.reshape(-1, 1).view(np.uint8)[:, self._padding] = 0
+        return stored
+
+    @functools.cached_property
+    def _padding(self) -> NDArray[np.intp] | None:
+        found = np.fromiter(_padding_of(self.kind), np.intp)
+        return found if len(found) else None
 
     @functools.cached_property
     def _is_native(self) -> bool:
@@ -162,6 +172,23 @@ def for_dtype(dtype: np.dtype[Any]) -> Codec:
 
 def for_tid(tid: Any) -> Codec:
     return described(typeids.description_of(tid))
+
+
+def _padding_of(kind: types.Type) -> list[int]:
+    """The offsets of the bytes in an element that hold no part of its value."""
+    match kind:
+        case types.Float(size, order=h5t.ORDER_LE, precision=precision, offset=0, pad=(0, 0)):
+            return list(range(-(-precision // 8), size))
+        case types.Array(base) if inner := _padding_of(base):
+            starts = range(0, types.size_of(kind), types.size_of(base))
+            return [start + at for start in starts for at in inner]
+        case types.Compound(size, members):
+            found, end = list[int](), 0
+            for _, start, member in sorted(members, key=lambda member: member[1]):
+                found += *range(end, start), *(start + at for at in _padding_of(member))
+                end = start + types.size_of(member)
+            return [*found, *range(end, size)]
+    return []
 
 
 def _codec(kind: Any) -> Codec:

@@ -53,10 +53,9 @@ class Group(Object, MutableMapping[Any, Any]):
         """Takes h5py's options. Those that only tune libhdf5's caches have no effect."""
         with self._session.lock:
             plan = creation.plan(self._session, shape, dtype, data, options)
-            dataset: Dataset = self._create(name, plan.properties, plan.shape)
-            if plan.values is not None:
-                dataset._write_cells(dataset._select(()), plan.values)
-            return dataset
+            if name and b"/" in (path := to_bytes(name)):
+                self.require_group(split(path)[0])
+            return self._create_dataset(name, plan)
 
     def require_dataset(
         self, name: Name, shape: Any, dtype: Any, exact: bool = False, **options: Any
@@ -130,7 +129,7 @@ class Group(Object, MutableMapping[Any, Any]):
                 file = os.fsencode(value.filename)
                 self._add_link(name, Link("external", to_bytes(value.path), file))
             else:
-                self.create_dataset(name, data=value)
+                self._create_dataset(name, creation.plan(self._session, None, None, value, {}))
 
     def __delitem__(self, name: Name) -> None:
         parent, last, _ = self._link(name)
@@ -259,6 +258,12 @@ class Group(Object, MutableMapping[Any, Any]):
             link = link._replace(utf8=is_utf8(last))
             parent.session.to_change().apply(ops.AddLink(parent.key, last, link))
 
+    def _create_dataset(self, name: Name | None, plan: creation.Plan) -> Dataset:
+        dataset: Dataset = self._create(name, plan.properties, plan.shape)
+        if plan.values is not None:
+            dataset._write_cells(dataset._select(()), plan.values)
+        return dataset
+
     def _create_group(
         self, name: Name | None, properties: Properties, implicit: bool = False
     ) -> "Group":
@@ -273,7 +278,8 @@ class Group(Object, MutableMapping[Any, Any]):
             return open_object(
                 self._session, self._session.create(self._key, None, properties, shape)
             )
-        parent, last = make_parents(self._place, to_bytes(name))
+        order = properties.attribute_order if properties.kind == "group" else 0
+        parent, last = make_parents(self._place, to_bytes(name), order)
         session = parent.session
         with session.lock:
             utf8 = is_utf8(last)

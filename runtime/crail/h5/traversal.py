@@ -5,7 +5,7 @@ import posixpath
 from typing import NamedTuple
 
 from crail.h5.session import Session
-from crail.iod.records import PLAIN_GROUP, ROOT
+from crail.iod.records import ROOT, Properties, Tracking
 from crail.iod.view import LINK_HOPS, Elsewhere, names_in, shown
 
 
@@ -45,15 +45,22 @@ def split(path: bytes) -> tuple[bytes, bytes]:
     return (b"/" if path.startswith(b"/") else b"./") + b"/".join(parents), name
 
 
-def make_parents(start: Place, path: bytes) -> tuple[Place, bytes]:
-    """The group in which a path's last link belongs, made if need be, and that link's name."""
+def make_parents(start: Place, path: bytes, attribute_order: Tracking = 0) -> tuple[Place, bytes]:
+    """The group in which a path's last link belongs, made if need be, and that link's name.
+
+    As in libhdf5, a group that is made on the way tracks its links' order if its parent does.
+    """
     parents, last = split(path)
     place = Place(start.session, ROOT, b"/") if parents.startswith(b"/") else start
     for name in names_in(parents):
         session = place.session
         with session.lock:
-            if session.workspace.draft.link(place.key, name) is None:
-                session.create(place.key, name, PLAIN_GROUP, utf8=is_utf8(name), implicit=True)
+            view = session.workspace.draft
+            if view.link(place.key, name) is None:
+                made = Properties(
+                    "group", view.pad(place.key).properties.link_order, attribute_order
+                )
+                session.create(place.key, name, made, utf8=is_utf8(name), implicit=True)
         try:
             place = locate(place, name)
         except KeyError as error:

@@ -78,8 +78,8 @@ class _Writer:
         id = operation.id
         self._check_alive(id)
         match operation:
-            case ops.Create(_, properties, _, implicit) if existing := self._draft.find(id):
-                if not implicit or existing.properties != properties:
+            case ops.Create(implicit=implicit) if existing := self._draft.find(id):
+                if not implicit or existing.properties.kind != "group":
                     raise self._conflict(id, "was also created")
                 self._adopted.add(id)
                 return False

@@ -6,13 +6,12 @@ import threading
 import time
 from collections.abc import Callable
 
-from crail.container.directory import NODES, Directory, NewNodes
+from crail.container.directory import CONTENTION_SECONDS, NODES, Directory, NewNodes
 from crail.container.head import Head, Version
 from crail.container.tree import EMPTY
 from crail.net.patience import Patience
 from crail.wire.errors import path_error
 
-_CONTENTION_SECONDS = 30.0
 _LOST_RACE = (errno.ESTALE, errno.ENOENT)
 
 Change = Callable[[Head, NewNodes], Head]
@@ -47,7 +46,7 @@ class Keeper:
         """
         with self._lock:
             self.used = time.monotonic()
-            patience = Patience(_CONTENTION_SECONDS)
+            patience = Patience(CONTENTION_SECONDS)
             strays: list[str] = []
             while True:
                 guess, self._known = self._known, None

@@ -96,3 +96,24 @@ def test_changes_outlast_a_time_without_any_objectserver(make_cluster):
         f["y"] = 1
     with h5.File("/run.h5", client=cluster.connect()) as f:
         assert (f.version, f["x"][-1], f["y"][()]) == (1, 99_999, 1)
+
+
+def test_it_works_when_the_namenode_has_no_room_for_small_values(make_cluster):
+    cluster = make_cluster(datanodes=1, memory="1Mi")
+    cluster.add_objectserver()
+    fs = cluster.connect()
+    fs.put_many(
+        {f"/filler/{number}": bytes(size) for number, size in enumerate([4096] * 80 + [64] * 80)}
+    )
+
+    def write(worker):
+        with h5.File("/run.h5", "a", client=fs) as f:
+            for turn in range(40):
+                f[f"{worker}/{turn}"] = turn
+                f.refresh()
+
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(write, range(3)))
+    with h5.File("/run.h5", client=fs) as f:
+        assert [len(group) for group in f.values()] == [40] * 3
+        assert all(block.locations for block in fs.locations("/run.h5/head"))

@@ -44,6 +44,9 @@ def test_identical_changes_merge_into_one_version(opened, together):
         grid.dims[1].attach_scale(f["x"])
         grid[rank] = rank
         f[f"a/own{rank}"] = rank
+        padded = np.full(32, rank, "u1").view(np.dtype([("a", "u1"), ("b", "g")], align=True))
+        padded["a"] = padded["b"] = 1
+        f["padded"] = f.attrs["padded"] = padded
 
     assert together(work) == [None] * 4
     with opened() as f:
