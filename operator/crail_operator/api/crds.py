@@ -6,7 +6,7 @@ from crail_operator.api.fields import DNS_LABEL, MAX_CLUSTER_NAME, rules
 from crail_operator.api.names import GROUP, VERSION, Kind, Manifest
 from crail_operator.api.resource import SPECS
 from crail_operator.api.specs import CrailNodeSpec
-from crail_operator.api.statuses import CrailNodeStatus, MemberStatus, NameNodeStatus
+from crail_operator.api.statuses import CrailNodeStatus, NameNodeStatus, ResourceStatus
 
 _READY = '.status.conditions[?(@.type=="Ready")]'
 _SCALE = {
@@ -71,7 +71,7 @@ def _member_definition(kind: Kind, description: str, columns: list[Manifest]) ->
             "the name must start with a letter and have no dots, since a Service is named after it"
         )
         name_rules.append((f"self.metadata.name.matches('{DNS_LABEL}')", why))
-    schema = _schema(description, SPECS[kind], NameNodeStatus if is_cluster else MemberStatus)
+    schema = _schema(description, SPECS[kind], NameNodeStatus if is_cluster else ResourceStatus)
     columns = [
         _column("Ready", f"{_READY}.status"),
         _column("Status", f"{_READY}.reason"),

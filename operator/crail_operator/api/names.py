@@ -25,6 +25,7 @@ RESTARTING = f"{GROUP}/restarting"  # The container that a new image is to repla
 CAPACITY = f"{GROUP}/capacity"  # Of the arena on a claim.
 CLUSTER_ID = f"{GROUP}/cluster-id"  # Whose blocks an arena holds.
 MEMBER_ID = f"{GROUP}/member-id"
+SILENT_SINCE = f"{GROUP}/silent-since"  # When a member on a dead node was first missed.
 LEAVING = f"{GROUP}/leaving"  # Tells the operator's drains from an admin's.
 
 

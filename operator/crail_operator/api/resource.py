@@ -20,6 +20,11 @@ SPECS: dict[Kind, type[MemberSpec]] = {
 }
 
 
+def prefix_of(resource: Ref) -> str:
+    """What the names of a resource's objects begin with."""
+    return f"{resource.name}-{resource.kind.name.lower()}"
+
+
 @dataclass(frozen=True)
 class Settings:
     """How the operator was installed."""
@@ -63,7 +68,7 @@ class Resource:
 
     @property
     def prefix(self) -> str:
-        return f"{self.ref.name}-{self.component}"
+        return prefix_of(self.ref)
 
     @property
     def selector(self) -> dict[str, str]:

@@ -43,7 +43,7 @@ class Refusal(Reported):
     """When the node may be tried again."""
 
 
-class MemberStatus(Reported):
+class ResourceStatus(Reported):
     observed_generation: int | None = None
     """The generation of the spec that this describes."""
     conditions: list[Condition] | None = None
@@ -58,7 +58,7 @@ class MemberStatus(Reported):
     """Nodes that lately refused a member."""
 
 
-class NameNodeStatus(MemberStatus):
+class NameNodeStatus(ResourceStatus):
     url: str | None = None
     """Where clients connect."""
     cluster_id: str | None = None

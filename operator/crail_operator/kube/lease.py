@@ -23,6 +23,7 @@ class Lease:
         self._identity = identity
         self._held_until = 0.0
         self._last_change = ("", 0.0)  # Timed by our own clock: the holder's may differ.
+        self._rival = ""
         self.term = 0  # Grows whenever someone else may have acted in between.
 
     @property
@@ -48,6 +49,9 @@ class Lease:
         began, lease = time.monotonic(), self._kube.get(self._ref)
         if lease and not self._is_ours_to_take(lease):
             self._held_until = 0
+            if self._rival != (holder := lease["spec"]["holderIdentity"]):
+                self._rival = holder
+                log.info("standing by: %s holds %s", holder, self._ref)
             return
         spec = {
             "holderIdentity": self._identity,

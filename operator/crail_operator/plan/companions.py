@@ -4,15 +4,16 @@ import hashlib
 from typing import Any
 
 from crail.wire.quantities import parse_quantity
+from crail_operator.api import names
 from crail_operator.api.fields import byte_quantity
 from crail_operator.api.names import Kind, Manifest
-from crail_operator.api.objects import Ref, controller_uid, dig
+from crail_operator.api.objects import Ref, annotation, controller_uid, dig
 from crail_operator.api.resource import Resource
 from crail_operator.api.specs import NameNodeSpec
 from crail_operator.manifests import companions
 from crail_operator.manifests.companions import client_secret_name, secret_text
 from crail_operator.plan.actions import Create, Delete, Patch
-from crail_operator.plan.departures import holds_nothing
+from crail_operator.plan.departures import may_go
 from crail_operator.plan.draft import Draft
 from crail_operator.plan.members import in_the_way
 from crail_operator.plan.observed import Observed
@@ -73,10 +74,16 @@ def plan_companions(draft: Draft, token: str) -> bool:
     # DataNodes beside it need the NameNode for their drain, so it leaves its node last.
     namenode = draft.members[0]
     needed = (resource.ref.namespace, resource.cluster, namenode.node) in seen.datanode_hosts
+    if spec.storage.ephemeral and annotation(namenode.pod, names.DIGEST) not in (
+        "",
+        draft.template.digest,
+    ):
+        # That pod may have to stay, and knows only the token that it started with.
+        token = current_token(resource.ref, seen) or token
     wanted = [
         companions.client_secret(resource, seen.settings, token),
         companions.service(resource),
-        companions.budget(resource, int(needed or not holds_nothing(draft, namenode))),
+        companions.budget(resource, int(needed or not may_go(draft, namenode))),
     ]
     policy = seen.companions.get(resource.beside(Kind.NetworkPolicy, resource.prefix))
     if spec.network_policy:

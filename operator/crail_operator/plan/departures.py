@@ -37,7 +37,9 @@ def plan_departures(draft: Draft) -> None:
             draft.remove(member, "its blocks are of a cluster that is gone", with_claim=True)
         elif (departure := _departure(draft, member)) is None:
             _call_off(draft, member)
-        elif not draft.serves(member) and holds_nothing(draft, member):
+        elif not (draft.serves(member) or _may_be_waiting_for_namenode(draft, member)) and may_go(
+            draft, member
+        ):
             draft.remove(member, departure.why, with_claim=_claim_is_spent(draft, member))
         elif member.active:
             waiting.append(departure)
@@ -48,10 +50,12 @@ def plan_departures(draft: Draft) -> None:
         key=lambda d: (not _marked(d.member), d.urgency, d.member.ready, -d.member.ordinal)
     )
     first, *others = waiting
-    if _marked(first.member) or _may_start(draft, first):
-        _send_off(draft, first)
+    if not _marked(first.member) and (awaited := _awaited(draft, first)):
+        draft.hold(
+            "Updating", f"{first.member.name} must go ({first.why}), and waits for {awaited}"
+        )
     else:
-        draft.hold("Updating", f"{first.member.name} waits for its turn to go: {first.why}")
+        _send_off(draft, first)
     # An empty member never holds up its node's drain.
     for departure in others:
         listed = departure.member.listed
@@ -59,7 +63,7 @@ def plan_departures(draft: Draft) -> None:
             _send_off(draft, departure)
 
 
-def holds_nothing(draft: Draft, member: Member) -> bool:
+def may_go(draft: Draft, member: Member) -> bool:
     """Whether the member's pod can go, and its arena with it, without loss."""
     spec, cluster = draft.resource.spec, draft.cluster
     if isinstance(spec, NameNodeSpec):
@@ -69,6 +73,8 @@ def holds_nothing(draft: Draft, member: Member) -> bool:
         return True
     if member.listed:
         return member.listed.state == "drained"
+    if member.ready or any(e.used and e.state != "dead" for e in member.namesakes):
+        return False
     if cluster.store is None:
         return not annotation(member.holder, names.MEMBER_ID) and not _has_run(member)
     started = member.container("state", "running", "startedAt")
@@ -137,20 +143,42 @@ def _marked(member: Member) -> bool:
     return bool(annotation(member.holder, names.LEAVING))
 
 
-def _may_start(draft: Draft, departure: Departure) -> bool:
-    others = [member for member in draft.members if member is not departure.member]
-    if departure.urgency is Urgency.CHANGE and draft.serves(departure.member):
+def _may_be_waiting_for_namenode(draft: Draft, member: Member) -> bool:
+    """Whether an ObjectServer that does not serve may be sound all the same."""
+    cluster = draft.cluster
+    unsettled = cluster.store is None or draft.seen.now - cluster.up_since < JOIN_TIME
+    runs = draft.kind is Kind.ObjectServer and member.container("state", "running")
+    return bool(runs) and cluster.exists and unsettled
+
+
+def _awaited(draft: Draft, departure: Departure) -> str | None:
+    """The member that must be dealt with before this one starts to leave."""
+    leaver, store = departure.member, draft.cluster.store
+    others = [member for member in draft.members if member is not leaver]
+    has_blocks = leaver.listed is not None and leaver.listed.used > 0
+    if has_blocks and store:
+        # One drain at a time in the whole cluster, or two could count on each other's room.
+        if draft.cluster.ref in draft.drains_begun:
+            return "another DataNode"
+        for entry in store.datanodes:
+            if entry.state == "draining" and not entry.lacking and entry is not leaver.listed:
+                return entry.name
+    sound = has_blocks or draft.serves(leaver) or _may_be_waiting_for_namenode(draft, leaver)
+    if departure.urgency is Urgency.CHANGE and sound:
         # A spec that does not work must cost one member, not all.
-        return all(map(draft.serves, others))
+        return next((member.name for member in others if not draft.serves(member)), None)
     # The last one to go is awaited, unless it waits for a dead kubelet.
-    stopping = (draft.seen.nodes.get(m.node) for m in others if m.pod and not m.active)
-    return not any(node and node.dead_since is None for node in stopping)
+    for member in others:
+        node = draft.seen.nodes.get(member.node)
+        if member.pod and not member.active and node and node.dead_since is None:
+            return member.name
+    return None
 
 
 def _send_off(draft: Draft, departure: Departure) -> None:
     member, _, why = departure
     listed, must_go = member.listed, f"{member.name} must go ({why})"
-    if holds_nothing(draft, member):
+    if may_go(draft, member):
         return draft.remove(member, why)
     if draft.kind is Kind.NameNode:
         remedy = "undo the change, or delete the pod to lose them"
@@ -159,24 +187,40 @@ def _send_off(draft: Draft, departure: Departure) -> None:
         cause = draft.cluster.trouble or "it may be about to join"
         return draft.hold("Draining", f"{must_go}, but cannot be drained yet: {cause}")
     # A draining member takes no writes, so a drain that is sure to stick is not begun.
-    if not (lacking := _shortfall(draft, listed) if listed.state == "live" else 0):
-        draft.drain(member, why)
-    if lacking := lacking or listed.lacking:
-        lack = f"{format_size(lacking)} of its blocks have no room elsewhere"
-        return draft.hold("NoRoom", f"{must_go}, but {lack}: add DataNodes or remove files")
+    begun = listed.state == "draining" or (listed.state == "dead" and _marked(member))
+    if not begun and (shortfall := _shortfall(draft, listed)):
+        return draft.hold("NoRoom", f"{must_go}, but {shortfall}")
+    draft.drain(member, why)
+    if listed.lacking:
+        return draft.hold("NoRoom", f"{must_go}, but {_no_room(listed.lacking)}")
     if listed.state == "dead":
         wait = "it stays until it is back, or its blocks have copies elsewhere"
         return draft.hold("Draining", f"{must_go}, but is not connected; {wait}")
     return draft.hold("Draining", f"{must_go}: {format_size(listed.used)} left to move")
 
 
-def _shortfall(draft: Draft, leaver: MemberStatus) -> int:
-    """Bytes that the other members are sure not to take. The NameNode may find more."""
-    members = draft.cluster.store.datanodes if draft.cluster.store else ()
-    others = [entry for entry in members if entry.state == "live" and entry is not leaver]
-    if len(others) < draft.cluster.replication:
-        return leaver.used
-    return max(0, leaver.used - sum(entry.capacity - entry.used for entry in others))
+def _no_room(size: int) -> str:
+    return (
+        f"{format_size(size)} of its blocks have no room elsewhere: add DataNodes or remove files"
+    )
+
+
+def _shortfall(draft: Draft, leaver: MemberStatus) -> str | None:
+    """Why the other members are sure not to take its blocks. The NameNode may find more."""
+    cluster = draft.cluster
+    others = [
+        entry
+        for entry in (cluster.store.datanodes if cluster.store else ())
+        if entry.state == "live"
+        and entry is not leaver
+        and not ((node := draft.seen.nodes.get(entry.location)) and node.cordoned)
+    ]
+    if (lacking := leaver.used - sum(entry.capacity - entry.used for entry in others)) > 0:
+        return _no_room(lacking)
+    if leaver.used and len(others) < cluster.replication:
+        left = f"only {len(others)} would be left"
+        return f"replication is {cluster.replication} and {left}: add DataNodes"
+    return None
 
 
 def _call_off(draft: Draft, member: Member) -> None:

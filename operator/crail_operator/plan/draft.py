@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from crail_operator.api import names
 from crail_operator.api.names import Kind, Manifest
-from crail_operator.api.objects import annotation, dig, is_deleting
+from crail_operator.api.objects import Ref, annotation, dig, is_deleting
 from crail_operator.api.resource import Resource
 from crail_operator.api.statuses import Refusal
 from crail_operator.manifests.pods import PodTemplate
@@ -21,6 +21,7 @@ class Draft:
     template: PodTemplate
     members: list[Member]
     refusals: dict[str, Refusal]
+    drains_begun: set[Ref]  # The clusters in which this round has begun one.
     actions: list[Action] = field(default_factory=list)
     holds: list[Hold] = field(default_factory=list)
     unplaced: int = 0
@@ -53,6 +54,7 @@ class Draft:
             ]
         if member.listed.state in ("live", "dead"):
             self.actions.append(SetDraining(self.cluster.ref, member.listed.id, True))
+            self.drains_begun.add(self.cluster.ref)
 
     def remove(
         self, member: Member, why: str, *, with_claim: bool = False, force: bool = False

@@ -1,6 +1,6 @@
 """One resource's members, each seen from Kubernetes and from the store at once."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from crail.wire.records import MemberStatus, Status
@@ -61,6 +61,7 @@ class Member:
     pod: Manifest | None
     claim: Manifest | None
     obstacle: str = ""  # Something else has its name.
+    namesakes: list[MemberStatus] = field(default_factory=list)  # Itself and its forerunners.
     listed: MemberStatus | None = None
     removed: bool = False  # By this plan.
 
@@ -99,15 +100,14 @@ def container_status(pod: Manifest | None) -> Manifest | None:
 
 
 def namenode_pod(namenode: Ref, seen: Observed) -> Manifest | None:
-    pod = seen.member_pods.get((namenode.namespace, f"{namenode.name}-namenode"), {}).get(0)
+    pod = seen.pods_of(namenode).get(0)
     owned = pod and controller_uid(pod) == seen.resources[namenode]["metadata"]["uid"]
     return pod if owned else None
 
 
 def members_of(resource: Resource, cluster: Cluster, seen: Observed, claimed: bool) -> list[Member]:
     """The members that are wanted or that exist, in order."""
-    key = resource.ref.namespace, resource.prefix
-    pods, claims = seen.member_pods.get(key, {}), seen.member_claims.get(key, {}) if claimed else {}
+    pods, claims = seen.pods_of(resource.ref), seen.claims_of(resource.ref) if claimed else {}
     listed: dict[str, list[MemberStatus]] = {}
     if cluster.store and resource.ref.kind is Kind.DataNode:
         for entry in cluster.store.datanodes:
@@ -123,19 +123,24 @@ def members_of(resource: Resource, cluster: Cluster, seen: Observed, claimed: bo
         owners = {resource.uid, None} if resource.ref.kind is Kind.NameNode else {resource.uid}
         if member.claim and controller_uid(member.claim) not in owners:
             member.obstacle, member.claim = in_the_way(member.claim), None
-        member.listed = _find(member, listed.get(name, []))
+        member.namesakes = listed.get(name, [])
+        member.listed = _find(member)
         if ordinal < resource.replicas or member.holder:
             members.append(member)
     return members
 
 
-def _find(member: Member, namesakes: list[MemberStatus]) -> MemberStatus | None:
+def _find(member: Member) -> MemberStatus | None:
     """The store's entry for this member. Its forerunners may still be listed under its name."""
+    namesakes = member.namesakes
+    live = [entry for entry in namesakes if entry.state == "live"]
     addresses = {entry["ip"] for entry in dig(member.pod, "status", "podIPs") or ()}
     here = [e for e in namesakes if e.address.rpartition(":")[0].strip("[]") in addresses]
     recorded = annotation(member.holder, names.MEMBER_ID)
     candidates = [
         *(entry for entry in here if entry.state in ("live", "draining")),
+        # It may advertise another address than its pod's. A ready pod is one that is listed.
+        *(live if member.ready and len(live) == 1 else ()),
         *(entry for entry in namesakes if entry.id == recorded),
         *(entry for entry in (namesakes if member.claim else here) if entry.state == "dead"),
     ]

@@ -9,7 +9,7 @@ from crail.wire.records import Status
 from crail_operator.api import names
 from crail_operator.api.names import Manifest
 from crail_operator.api.objects import Ref
-from crail_operator.api.resource import Settings
+from crail_operator.api.resource import Settings, prefix_of
 from crail_operator.ras.facts import NodeFacts, PodFacts
 
 ByOrdinal = dict[tuple[str, str], dict[int, Manifest]]
@@ -32,12 +32,19 @@ class Observed:
     excuses: Mapping[str, str] = field(default_factory=dict)  # By a pod's uid: why it is not ready.
     failures: Mapping[str, str] = field(default_factory=dict)  # By a resource's uid: a late error.
 
+    def pods_of(self, resource: Ref) -> dict[int, Manifest]:
+        """The pods that have the names of a resource's members, whoever owns them."""
+        return self._member_pods.get((resource.namespace, prefix_of(resource)), {})
+
+    def claims_of(self, resource: Ref) -> dict[int, Manifest]:
+        return self._member_claims.get((resource.namespace, prefix_of(resource)), {})
+
     @cached_property
-    def member_pods(self) -> ByOrdinal:
+    def _member_pods(self) -> ByOrdinal:
         return by_ordinal(pod.member for pod in self.pods if pod.member)
 
     @cached_property
-    def member_claims(self) -> ByOrdinal:
+    def _member_claims(self) -> ByOrdinal:
         return by_ordinal(self.claims)
 
     @cached_property

@@ -3,7 +3,7 @@
 from crail_operator.api import names
 from crail_operator.api.names import Kind, Manifest
 from crail_operator.api.objects import annotation, condition, dig, format_time
-from crail_operator.api.statuses import Condition, MemberStatus, NameNodeStatus
+from crail_operator.api.statuses import Condition, NameNodeStatus, ResourceStatus
 from crail_operator.manifests.companions import cluster_url
 from crail_operator.plan.actions import Action, Hold, Notify, SetStatus
 from crail_operator.plan.draft import Draft
@@ -18,7 +18,7 @@ def report(draft: Draft, manifest: Manifest) -> list[Action]:
     troubles = (_trouble(draft, member) for member in draft.members if not draft.serves(member))
     draft.holds += filter(None, troubles)
     serving = sum(map(draft.serves, draft.members))
-    status = MemberStatus(
+    status = ResourceStatus(
         replicas=sum(member.pod is not None for member in draft.members),
         ready_replicas=serving,
         selector=",".join(f"{key}={value}" for key, value in resource.selector.items()),

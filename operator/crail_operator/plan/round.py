@@ -3,7 +3,7 @@
 from pydantic import ValidationError
 
 from crail_operator.api.names import Kind, Manifest
-from crail_operator.api.objects import dig, is_deleting
+from crail_operator.api.objects import Ref, dig, is_deleting
 from crail_operator.api.resource import Resource
 from crail_operator.manifests.pods import PodTemplate
 from crail_operator.plan.actions import Batch, Hold
@@ -25,12 +25,13 @@ def plan(seen: Observed) -> list[Batch]:
     # Before placing: a CrailNode shows pods that exist, not those that we hope to make.
     ledger = list(plan_crailnodes(seen, nodes))
     placer = Placer(nodes)
-    batches = []
+    batches: list[Batch] = []
+    drains_begun: set[Ref] = set()
     for manifest in sorted(seen.resources.values(), key=_precedence):
         if is_deleting(manifest):
             continue
         try:
-            batches.append(_plan_resource(manifest, seen, placer))
+            batches.append(_plan_resource(manifest, seen, placer, drains_begun))
         except ValidationError as error:
             faults = (f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors())
             batches.append(_stalled(manifest, seen, "InvalidSpec", "; ".join(faults)))
@@ -47,7 +48,9 @@ def _precedence(manifest: Manifest) -> tuple[int, bool, str, str]:
     return -(priority or 0), is_joiner, metadata["creationTimestamp"], metadata["uid"]
 
 
-def _plan_resource(manifest: Manifest, seen: Observed, placer: Placer) -> Batch:
+def _plan_resource(
+    manifest: Manifest, seen: Observed, placer: Placer, drains_begun: set[Ref]
+) -> Batch:
     resource = Resource.parse(manifest)
     if failure := seen.failures.get(resource.uid):
         return _stalled(manifest, seen, "RequestFailed", failure)
@@ -55,7 +58,8 @@ def _plan_resource(manifest: Manifest, seen: Observed, placer: Placer) -> Batch:
     template = PodTemplate(resource, seen.settings, salt=token)
     cluster = Cluster.of(resource, seen)
     members = members_of(resource, cluster, seen, claimed=bool(template.server.claim_size))
-    draft = Draft(resource, seen, cluster, template, members, recent_refusals(manifest, seen.now))
+    refusals = recent_refusals(manifest, seen.now)
+    draft = Draft(resource, seen, cluster, template, members, refusals, drains_begun)
 
     if not cluster.exists:
         draft.hold("NoNameNode", cluster.trouble)

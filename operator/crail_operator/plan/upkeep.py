@@ -2,10 +2,17 @@
 
 from crail_operator.api import names
 from crail_operator.api.names import Kind, Manifest
-from crail_operator.api.objects import annotation, condition, dig, format_time, parse_time
+from crail_operator.api.objects import (
+    annotation,
+    condition,
+    dig,
+    format_time,
+    is_deleting,
+    parse_time,
+)
 from crail_operator.api.statuses import Refusal
 from crail_operator.plan.actions import Notify, annotate
-from crail_operator.plan.departures import holds_nothing, node_is_lost
+from crail_operator.plan.departures import JOIN_TIME, may_go, node_is_lost
 from crail_operator.plan.draft import Draft
 from crail_operator.plan.members import Member, one_line
 from crail_operator.ras.fit import matches
@@ -34,6 +41,8 @@ def plan_upkeep(draft: Draft) -> None:
             _check_pending(draft, member)
         elif node_is_lost(draft, member):
             _abandon(draft, member)
+        if member.active and member.listed:
+            _record_silence(draft, member)
         if member.active and member.connected:
             _record_joining(draft, member)
 
@@ -42,6 +51,8 @@ def _check_pending(draft: Draft, member: Member) -> None:
     node = draft.seen.nodes.get(member.node)
     if node is None or node.dead_since is not None:
         return draft.remove(member, f"{member.node} died before the pod was scheduled")
+    if draft.template.server.claim_size and (member.claim is None or is_deleting(member.claim)):
+        return draft.remove(member, "its claim was deleted before the pod was scheduled")
     if not matches(draft.volume_terms(member), node):
         return draft.remove(member, f"its claim was bound to a volume away from {member.node}")
     verdict = condition(member.pod, "PodScheduled")
@@ -76,12 +87,25 @@ def _abandon(draft: Draft, member: Member) -> None:
     """Give up a pod whose kubelet will never confirm that it has stopped."""
     if draft.kind is Kind.NameNode:
         return  # It may still be running, and two on one journal would ruin it.
-    if draft.kind is Kind.DataNode and member.active and not holds_nothing(draft, member):
+    if draft.kind is Kind.DataNode and member.active and not may_go(draft, member):
         if member.connected or draft.cluster.store is None:
             return  # It can still be drained, or may yet turn out so.
+        # Every member looks dead for a moment when it or the NameNode reconnects.
+        now, grace = draft.seen.now, draft.seen.settings.dead_node_grace
+        missed = parse_time(annotation(member.pod, names.SILENT_SINCE)) or now
+        if now - missed <= grace or now - draft.cluster.up_since <= max(grace, JOIN_TIME):
+            return
         # Should it come back before its kubelet stops it, it must take no new blocks.
         draft.drain(member, f"{member.node} is dead")
     draft.remove(member, f"{member.node} is dead", force=True)
+
+
+def _record_silence(draft: Draft, member: Member) -> None:
+    node = draft.seen.nodes.get(member.node)
+    silent = not member.connected and node is not None and node.dead_since is not None
+    if member.pod and silent != bool(annotation(member.pod, names.SILENT_SINCE)):
+        since = format_time(draft.seen.now) if silent else None
+        draft.actions.append(annotate(member.pod, {names.SILENT_SINCE: since}))
 
 
 def _record_joining(draft: Draft, member: Member) -> None:

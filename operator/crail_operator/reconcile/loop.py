@@ -97,13 +97,15 @@ class Reconciler:
         self, batch: Batch, seen: Observed, turn_ends: float, stop: threading.Event
     ) -> bool:
         """True if another round should follow at once."""
-        ref, wrote = Ref.to(batch.subject), False
+        ref, wrote, late = Ref.to(batch.subject), False, False
         for action in batch.actions:
             if stop.is_set() or not self._lease.held or self._term != self._lease.term:
                 return False
-            is_report = isinstance(action, Notify | SetStatus) and ref in seen.resources
-            if time.monotonic() > turn_ends and not is_report:
-                return True
+            # A resource's status is written even when its turn is over: it remembers refusals.
+            is_status = isinstance(action, SetStatus) and ref in seen.resources
+            late = late or (time.monotonic() > turn_ends and not isinstance(action, Notify))
+            if late and not is_status:
+                continue
             try:
                 self._applier.apply(action, batch.subject, seen)
             except OutOfDateError:
@@ -116,7 +118,7 @@ class Reconciler:
             wrote |= isinstance(action[0], dict)
         if batch.subject["metadata"].get("uid") not in seen.failures:
             self._failures.pop(ref, None)
-        return wrote
+        return wrote or late
 
     def _fail(self, subject: Manifest, message: str) -> None:
         ref = Ref.to(subject)

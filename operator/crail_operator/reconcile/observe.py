@@ -89,7 +89,7 @@ class Observer:
     def _ask_unready(self, seen: Observed) -> dict[str, str]:
         questions = {}
         for ref in seen.resources:
-            pods = seen.member_pods.get((ref.namespace, f"{ref.name}-{ref.kind.name.lower()}"), {})
+            pods = seen.pods_of(ref)
             unready = [pod for _, pod in sorted(pods.items()) if _runs(pod) and not _is_ready(pod)]
             for pod in unready[:_EXCUSES_PER_RESOURCE]:
                 questions[pod["metadata"]["uid"]] = partial(excuse, ref.kind, pod)

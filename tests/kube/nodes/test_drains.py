@@ -96,7 +96,9 @@ def test_a_new_image_is_set_in_place_even_after_a_bad_one(kube, operator):
 
 def test_the_namenode_pod_being_deleted(kube, operator, client):
     cluster_id = kube.get("namenode/demo")["status"]["clusterId"]
+    operator.stop()
     kube.kubectl("delete", "pod/demo-namenode-0")
+    operator.kill_at_every_step(lambda: kube.get("pod/demo-namenode-0"), timeout=60)
     client.verify()
     arguments = kube.get("pod/demo-namenode-0")["spec"]["containers"][0]["args"]
     assert f"--cluster-id={cluster_id}" in arguments
@@ -135,6 +137,7 @@ def test_kubectl_drain_of_a_node_with_data_and_the_namenode(kube, operator, host
 def test_scaling_to_zero_is_held_back_while_data_remains(kube, operator, client):
     client.run("fs.put('/twice', bytes(1 << 20), replication=2)")
     kube.kubectl("scale", "datanode/demo", "--replicas=0")
+    assert settle(kube, operator, "NoRoom") >= 2
     kube.await_reason("datanode/demo", "NoRoom", "demo-datanode-1 must go (replicas is 0), but 1Mi")
 
     kube.kubectl("scale", "datanode/demo", "--replicas=2")

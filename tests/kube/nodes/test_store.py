@@ -54,7 +54,7 @@ def test_local_access_a_full_arena_and_a_new_token(kube, hosts):
         far.verify()
 
 
-def test_disk_members_keep_their_bytes_and_an_ephemeral_cluster_starts_anew(kube, hosts):
+def test_disk_members_survive_drains_and_an_ephemeral_cluster_starts_anew(kube, hosts):
     kube.apply(namenode(), datanode(medium="Disk", replicas=2))
     all_ready(kube)
     client = Client(kube, hosts[0])
@@ -65,10 +65,14 @@ def test_disk_members_keep_their_bytes_and_an_ephemeral_cluster_starts_anew(kube
     client.verify()
     assert kube.get("pod/demo-datanode-1")["spec"]["nodeName"] == home
 
+    old_claim = kube.get("pvc/demo-datanode-0")["metadata"]["uid"]
+    kube.patch("datanode/demo", {"spec": {"capacity": "48Mi"}})
+    all_ready(kube)
     kube.kubectl("scale", "datanode/demo", "--replicas=1")
     all_ready(kube)
     client.verify()
     assert list(kube.items("pvc")) == ["demo-datanode-0"]
+    assert kube.get("pvc/demo-datanode-0")["metadata"]["uid"] != old_claim
 
     kube.patch("namenode/demo", {"spec": {"replication": 1, "sync": "always"}})
     kube.await_reason("namenode/demo", "Ephemeral", "all files would go with it")

@@ -8,7 +8,7 @@ from crail_operator.api.names import Kind
 from crail_operator.api.objects import Ref, format_time
 from crail_operator.plan.actions import Delete, Patch, SetDraining
 from crail_operator.plan.round import plan
-from tests.lab.objects import LONG_AGO, datanode, namenode, node
+from tests.lab.objects import LONG_AGO, datanode, namenode, node, objectserver
 from tests.unit.operator.views import NOW, observed, template
 
 
@@ -118,4 +118,45 @@ def test_our_drain_is_undone_and_an_admins_is_not():
 def test_a_member_on_a_dead_node_is_drained_if_it_still_answers():
     pods, dead = [running(0), running(1)], [node("n1", ready=False)]
     assert steps(pods, [listed(0), listed(1)], dead) == ["mark 1", "drain id1"]
-    assert steps(pods, [listed(0), listed(1, "dead")], dead) == ["mark 1", "drain id1", "kill 1"]
+
+
+@pytest.mark.parametrize(("silence", "killed"), [(None, False), (5, False), (121, True)])
+def test_a_member_on_a_dead_node_is_given_up_only_after_a_long_silence(silence, killed):
+    pods, dead = [running(0), running(1, marked=True, ready=False)], [node("n1", ready=False)]
+    if silence:
+        pods[1]["metadata"]["annotations"][names.SILENT_SINCE] = format_time(NOW - silence)
+    assert ("kill 1" in steps(pods, [listed(0), listed(1, "dead")], dead)) == killed
+
+
+def test_a_member_that_advertises_another_address_is_still_drained():
+    pods = [running(0, recorded=False), running(1, recorded=False)]
+    store = [listed(number)._replace(address="192.0.2.1:9061") for number in range(2)]
+    assert steps(pods, store, tier=2) == ["mark 1", "drain id1"]
+    assert steps([running(0), running(1, recorded=False, ready=False)], store, replicas=1) == []
+
+
+def test_a_moment_without_a_connection_begins_no_drain_that_would_stick():
+    assert steps([running(0, ready=False)], [listed(0, "dead")], tier=2) == []
+
+
+def test_a_drain_waits_for_one_of_another_resource():
+    other = listed(2, "draining")._replace(name="disks-datanode-0")
+    pods, store = [running(0), running(1)], [listed(0), listed(1)]
+    assert steps(pods, [*store, other], replicas=1) == []
+    assert steps(pods, [*store, other._replace(lacking=1)], replicas=1) == ["mark 1", "drain id1"]
+
+
+def test_objectservers_are_not_all_replaced_while_the_namenode_is_away():
+    built = (template(objectserver()).member(number, "n0", number) for number in range(2))
+    pods = [pod | {"status": running(0, ready=False)["status"]} for pod in built]
+    for pod in pods:
+        pod["spec"]["nodeName"] = "n0"
+    seen = observed(
+        [namenode(), objectserver(replicas=2, rpc={"polling": True})], [node("n0")], pods
+    )
+    assert not [a for batch in plan(seen) for a in batch.actions if isinstance(a, Delete)]
+
+
+def test_a_pending_pod_whose_claim_is_gone_is_made_anew():
+    pending = template(datanode(medium="Disk")).member(0, "n0", 0)
+    assert steps([pending], None, medium="Disk") == ["delete 0"]
