@@ -26,20 +26,27 @@ DEPTH = 8
 def perftest(program):
     """Bytes a second, by its own report."""
     command = [program, "-R", "-F", "-s", str(MIB), "-t", str(DEPTH), "-n", str(2 * BLOCKS)]
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL) as server:
+    for _ in range(5):
+        report = run_both_ends(command)
+        for row in map(str.split, report.splitlines()):
+            # On a busy machine it can fail to time the CPU's clock, and then reports 0.
+            if row[:1] == [str(MIB)] and float(row[3]):
+                return float(row[3]) * MIB
+    raise SystemExit(f"{program} failed:\n{report}")
+
+
+def run_both_ends(command):
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
         try:
             # Its client does not wait for its server to listen.
-            for _ in range(20):
+            for _ in range(10):
                 run = subprocess.run([*command, ADDRESS], capture_output=True, text=True)
                 if run.returncode == 0:
                     break
                 time.sleep(0.5)
         finally:
             server.kill()
-    for row in map(str.split, run.stdout.splitlines()):
-        if row[:1] == [str(MIB)]:
-            return float(row[3]) * MIB
-    raise SystemExit(f"{program} failed: {run.stderr}")
+    return run.stdout + run.stderr
 
 
 def rate(work):

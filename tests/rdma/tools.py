@@ -54,9 +54,10 @@ def holdings(pid=None):
     held = collections.Counter(
         descriptors=len(os.listdir(f"/proc/{pid}/fd")), pinned=memory("VmPin", pid)
     )
+    threads = os.listdir(f"/proc/{pid}/task")
     for kind in "qp", "cq", "mr", "cm_id":
         listing = subprocess.check_output(["rdma", "resource", "show", kind], text=True)
-        held[kind] = listing.count(f" pid {pid} ")
+        held[kind] = sum(maker in threads for maker in re.findall(r" pid (\d+) ", listing))
     return held
 
 

@@ -38,7 +38,7 @@ class RdmaLink:
         self._cluster, self._caller, self._on_end = cluster, caller, on_end
         self._session: Session | None = None
         self._lingering: asyncio.TimerHandle | None = None
-        self._resuming = False
+        self._resuming = self._has_spoken = False
         device, queues = cluster.device, cluster.queues
         self.pair = QueuePair(device, cluster.completions, queues.capacity)
         try:
@@ -57,6 +57,7 @@ class RdmaLink:
         self._messenger.limit = self._session.limit
 
     def complete(self, completion: Any) -> None:
+        self._has_spoken = True
         try:
             self._messenger.complete(completion)
         except ProtocolError as error:
@@ -78,7 +79,9 @@ class RdmaLink:
         self._resuming = False
 
     def probe(self) -> None:
-        self._attempt(self._messenger.probe)
+        # Until then its queue pair may not be ready, and the handshake's deadline applies.
+        if self._has_spoken:
+            self._attempt(self._messenger.probe)
 
     def close(self) -> None:
         """The peer gets a moment to read why, and usually hangs up first."""

@@ -215,7 +215,7 @@ class Host:
 
 def _roce_addresses(port: Path) -> Iterator[tuple[int, str, Ip]]:
     for entry in sorted(map(int, _names(port / "gids"))):
-        if _text(port / f"gid_attrs/types/{entry}") != "RoCE v2":
+        if _text(f"{port}/gid_attrs/types/{entry}") != "RoCE v2":
             continue
         address = _ip(_text(port / f"gids/{entry}"))
         if address and not (address.is_unspecified or address.is_link_local):
@@ -256,10 +256,12 @@ def _ip(text: str) -> Ip | None:
     return getattr(address, "ipv4_mapped", None) or address
 
 
-def _text(path: Path) -> str:
+def _text(path: Path | str) -> str:
     """Empty for a file that is missing or, like an unused GID entry, cannot be read."""
     try:
-        return path.read_text(errors="replace").strip()
+        # Unbuffered, since a table may have a thousand entries.
+        with open(path, "rb", buffering=0) as file:
+            return file.read().decode(errors="replace").strip()
     except OSError:
         return ""
 

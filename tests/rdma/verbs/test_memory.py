@@ -1,0 +1,184 @@
+"""Registered memory: the cache, the pool, lock limits, forks and leaks."""
+
+import asyncio
+import gc
+import mmap
+import os
+
+import numpy
+import pytest
+
+import crail
+from crail.datanode.arena import Arena
+from crail.datanode.rdma import ArenaServer
+from crail.endpoints.base import Access
+from crail.endpoints.rdma import memory as memories
+from crail.endpoints.rdma.endpoint import RdmaGroup
+from crail.net.rdma.library import address_of
+from crail.net.rdma.verbs import Region
+from tests.data import KIB, MIB, noise
+from tests.rdma.rig import ADDRESS, LONG
+from tests.rdma.tools import Child, first_copy, holdings, limit_locking, memory
+from tests.waiting import until
+
+SHARE = 1 if LONG else 10
+
+
+def read_into(fs, buffer):
+    with fs.open("/file") as file:
+        file.readinto(buffer)
+
+
+@pytest.fixture
+def registered(watch):
+    return watch(Region, "_register", lambda _, region, *how: region.address)
+
+
+def test_bytes_land_in_the_callers_buffer_which_stays_the_callers(fs, registered):
+    fs.put("/file", data := noise(MIB))
+    buffer = bytearray(MIB)
+    read_into(fs, buffer)
+    assert (buffer, registered[-1]) == (data, address_of(memoryview(buffer)))
+    buffer.clear()  # BufferError, if anything still held it.
+
+
+def test_an_array_is_registered_once_and_let_go_when_it_dies(fs, registered):
+    fs.put("/file", data := noise(2 * MIB))
+    pinned, array = memory("VmPin"), numpy.zeros((2, MIB // 4), "f4")
+    registered.clear()
+    for _ in range(3):
+        array[:] = 0
+        read_into(fs, array)
+        fs.put("/copy", array)
+        assert array.tobytes() == data
+    assert len(registered) == 2
+    del array
+    assert memory("VmPin") == pinned
+
+
+@pytest.mark.parametrize(
+    "make",
+    [lambda size: numpy.zeros(size, "u1"), bytearray, lambda size: mmap.mmap(-1, size)],
+    ids=["array", "bytearray", "mmap"],
+)
+def test_a_reused_address_never_gets_a_stale_registration(fs, make):
+    """Reads of less than a block, so that no checksum could put a wrong one right."""
+    fs.put("/file", data := noise(MIB))
+    addresses = []
+    for _ in range(4):
+        # So large that the allocator gives it back to the kernel, and gets new pages next time.
+        buffer = make(33 * MIB)
+        with memoryview(buffer)[: 512 * KIB] as part:
+            addresses.append(address_of(part))
+            read_into(fs, part)
+            assert bytes(part) == data[: 512 * KIB]
+        del buffer
+    assert len(set(addresses)) < len(addresses)
+
+
+def test_the_cache_is_bounded(connect, monkeypatch):
+    monkeypatch.setattr(memories, "_BUDGET", 3 * MIB)
+    fs = connect()
+    fs.put("/file", data := noise(8 * MIB))
+    pinned, array = memory("VmPin"), numpy.zeros(8 * MIB, "u1")
+    read_into(fs, array)
+    assert array.tobytes() == data
+    assert 0 < memory("VmPin") - pinned <= 3 * MIB + 64 * KIB
+
+
+@pytest.mark.parametrize(("limit", "size"), [(8 * MIB, 24 * MIB), (400 * KIB, 2 * MIB)])
+def test_a_large_file_moves_under_a_lock_limit(connect, limit, size):
+    data = noise(size)
+
+    def work():
+        limit_locking(limit)
+        fs = connect()
+        fs.put("/file", data)
+        with fs.open("/file") as file:
+            assert b"".join(iter(lambda: file.read(MIB), b"")) == data
+        assert fs.counters()["rdma"] == 2 * size
+
+    connect().put("/warm", noise(MIB))  # The child may not be able to import.
+    assert Child(work).succeeds()
+
+
+def test_an_arena_over_the_lock_limit_is_explained(cluster):
+    arena = Arena(cluster.directory / "over-the-limit", 9 * MIB)
+
+    async def start():
+        limit_locking(8 * MIB)
+        need = f"register {len(arena.memory)} bytes"
+        with pytest.raises(OSError, match=f"{need}.*may lock 8388608 bytes.*IPC_LOCK"):
+            ArenaServer(ADDRESS, 0, arena)
+
+    assert Child(lambda: asyncio.run(start())).succeeds()
+
+
+@pytest.mark.parametrize("mode", ["passive", "active"])
+def test_a_forked_child_and_its_parent_both_carry_on(connect, watch, mode):
+    fs, array = connect(mode=mode), numpy.zeros(6 * MIB, "u1")
+    fs.put("/file", data := noise(6 * MIB))
+    read_into(fs, array)
+
+    def work():
+        assert file.read() == data[3 * MIB :]
+        array[:] = 0
+        read_into(fs, array)
+        fs.put("/child", array)
+        file.close()
+        fs.close()
+        gc.collect()
+
+    with fs.open("/file") as file:
+        for _ in range(3):
+            file.read(MIB)  # By now it has reads in flight.
+        connects = watch(RdmaGroup, "_dial", lambda *_: None)
+        assert Child(work).succeeds()
+        assert file.read() == data[3 * MIB :]
+    array[:] = 0
+    with fs.open("/child") as copy:
+        copy.readinto(array[: 512 * KIB])
+    assert array[: 512 * KIB].tobytes() == data[: 512 * KIB]
+    assert not connects
+
+
+def test_a_client_that_is_dropped_unclosed_leaves_nothing(cluster, configure):
+    configure("rdma", mode="active")
+    gc.collect()
+    before = holdings()
+    fs = crail.connect(cluster.url, cluster.token, "rdma")
+    fs.put("/file", noise(100 * KIB))
+    del fs
+    gc.collect()
+    until(lambda: not holdings() - before)
+
+
+@pytest.mark.timeout(1200)
+def test_connects_and_transfers_leak_nothing(cluster, fs):
+    fs.put("/file", data := noise(MIB))
+    copy, peer = first_copy(fs, "/file")
+    group = RdmaGroup(Access(cluster.token, fs._link.namenode.cluster, 60))
+    small, medium, large = (memoryview(bytearray(size)) for size in (64, 21 * KIB, 128 * KIB))
+
+    def churn(connects, transfers):
+        for _ in range(connects):
+            group.connect(peer).close()
+        endpoint = group.connect(peer)
+        lane, batch = endpoint.lane(), [large, medium, *[small] * 98]
+        for _ in range(transfers // len(batch)):
+            for into in batch:
+                lane.begin_read(copy, 0, len(into), into)
+            assert all(lane.finish_read(into) for into in batch)
+        lane.release()
+        endpoint.close()
+        gc.collect()
+
+    pids = os.getpid(), cluster.datanodes[0].pid
+    churn(10, 200)
+    held, resident = [holdings(pid) for pid in pids], [memory("RssAnon", pid) for pid in pids]
+    churn(1000 // SHARE, 100_000 // SHARE)
+    for pid, its_holdings, its_size in zip(pids, held, resident, strict=True):
+        until(lambda: not holdings(pid) - its_holdings)  # noqa: B023
+        assert memory("RssAnon", pid) - its_size < 512 * KIB
+    assert large == data[: len(large)]
+    group.close()

@@ -1,0 +1,194 @@
+"""One-sided reads and writes, through the client and through single lanes."""
+
+import contextlib
+import errno
+import logging
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from crail.endpoints.base import Access, Unavailable
+from crail.endpoints.group import EndpointGroup
+from crail.endpoints.rdma.endpoint import RdmaGroup
+from crail.endpoints.rdma.lane import RdmaLane
+from crail.net.rdma.connection import QueuePair
+from crail.net.rdma.verbs import Completions
+from crail.rpc.choice import Choice
+from crail.wire.arena import PAGE
+from tests.data import KIB, MIB, noise
+from tests.rdma.rig import loopback_bytes
+from tests.rdma.tools import allocate, first_copy
+from tests.waiting import until
+
+SIZES = 16 * KIB + 1, 100_001, MIB, 3 * MIB + 5
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{}, {"mode": "active"}, {"max_wr": 1, "max_sge": 1, "cq_size": 1}, {"max_wr": 2}],
+    ids=["passive", "active", "one request", "two requests"],
+)
+def test_files_make_the_round_trip(connect, settings):
+    fs = connect(**settings)
+    for size in SIZES:
+        data = noise(size)
+        fs.put("/file", data)
+        assert fs.get("/file") == data
+    assert fs.counters() == {"tcp": 0, "shm": 0, "rdma": 2 * sum(SIZES)}
+    with fs.open("/file") as file:
+        assert file.pread(10, MIB - 5) == data[MIB - 5 : MIB + 5]
+        assert b"".join(iter(lambda: file.read(300_000), b"")) == data
+
+
+def test_transports_see_each_others_bytes_and_rdma_puts_none_on_tcp(cluster, fs):
+    data, other = noise(4 * MIB), cluster.connect(transport="tcp")
+    other.put("/tcp", data)
+    on_tcp = loopback_bytes()
+    fs.put("/rdma", fs.get("/tcp"))
+    assert loopback_bytes() - on_tcp < MIB / 4
+    assert other.get("/rdma") == data
+
+
+def test_a_read_needs_nothing_of_the_datanodes_process(cluster, fs):
+    fs.put("/file", data := noise(3 * MIB))
+    with fs.open("/file") as file:
+        cluster.datanodes[0].pause()
+        assert file.read() == data
+
+
+def test_a_read_of_a_removed_file_is_stale(cluster, fs):
+    fs.put("/file", noise(MIB))
+    with fs.open("/file") as file:
+        fs.remove("/file")
+        until(lambda: not cluster.used())
+        fs.put("/other", noise(MIB, seed=1))
+        with pytest.raises(OSError, match="/file") as caught:
+            file.pread(100, 0)
+    assert caught.value.errno == errno.ESTALE
+
+
+def test_a_copy_in_many_runs(fs):
+    lease, whole, peer = allocate(fs, MIB)
+    first = whole.runs[0][0]
+    copy = whole._replace(runs=(*((first + 255 - 2 * n, 1) for n in range(50)), (first, 100)))
+    data, into = noise(150 * PAGE - 7), memoryview(bytearray(140 * PAGE))
+    endpoint = fs._link.group.endpoint(peer)
+    lane = endpoint.lane(lease)
+    lane.begin_write(copy, memoryview(data))
+    lane.finish_write()
+    lane.release()
+    assert endpoint.read(copy, 5000, into)
+    assert into == data[5000 : 5000 + len(into)]
+    assert not endpoint.read(copy._replace(generation=copy.generation + 1), 0, into)
+
+
+@pytest.mark.parametrize(("max_wr", "most"), [(3, 3), (32, 16)])
+def test_max_wr_bounds_the_requests_in_flight(connect, watch, max_wr, most):
+    fs = connect(max_wr=max_wr)
+    fs.put("/file", noise(8 * MIB))
+    in_flight = watch(RdmaLane, "_request", lambda _, lane, *request: len(lane._in_flight))
+    fs.get("/file")
+    assert max(in_flight) == most  # Eight blocks, each with its stamp.
+
+
+@pytest.mark.parametrize("max_sge", [1, 3])
+def test_max_sge_bounds_the_buffers_of_a_request(connect, watch, max_sge):
+    fs = connect(max_sge=max_sge)
+    fs.put("/file", data := noise(MIB))
+    copy, peer = first_copy(fs, "/file")
+    segments = watch(QueuePair, "post", lambda _, *post: len(post[4]))
+    lane, into = fs._link.group.endpoint(peer).lane(), memoryview(bytearray(MIB))
+    lane.begin_read(copy, 0, MIB, None)
+    assert lane.finish_read(into)
+    assert (into, max(segments)) == (data, max_sge)
+
+
+def test_cq_size_sizes_the_completion_queue(connect, watch):
+    sizes = watch(Completions, "__init__", lambda _, queue, *made: queue.queue.cqe)
+    connect(cq_size=1000).put("/file", noise(MIB))
+    assert max(sizes) >= 1000
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [({"max_sge": 1024}, "MAX_SGE needs max_sge"), ({"cq_size": 1 << 30}, "CQ_SIZE needs max_cqe")],
+)
+def test_settings_are_checked_against_the_device(connect, settings, cause):
+    with pytest.raises(ValueError, match=f"CRAIL_RDMA_{cause}"):
+        connect(**settings).put("/file", noise(MIB))
+
+
+@pytest.mark.parametrize("mode", ["passive", "active"])
+def test_the_mode_decides_who_polls(connect, watch, mode):
+    def waker_runs():
+        return any(thread.name == "crail-rdma" for thread in threading.enumerate())
+
+    fs = connect(mode=mode)
+    fs.put("/file", noise(MIB))
+    with fs.open("/file") as file:
+        pollers = watch(Completions, "poll", lambda *_: threading.current_thread().name)
+        file.read()
+    # The NameNode's connection is its caller's to poll in either mode, but a read needs none.
+    assert set(pollers) - {"crail-lease"} == {"crail-rdma" if mode == "active" else "MainThread"}
+    assert waker_runs() == (mode == "active")
+    fs.close()
+    until(lambda: not waker_runs())
+
+
+@pytest.mark.parametrize("mode", ["passive", "active"])
+def test_threads_share_one_endpoint(connect, watch, mode):
+    fs, endpoints = connect(mode=mode), watch(RdmaGroup, "connect", lambda made, *_: made)
+
+    def work(number):
+        for size in 30_000, MIB + number:
+            fs.put(f"/{number}", data := noise(size, number))
+            assert fs.get(f"/{number}") == data
+
+    with ThreadPoolExecutor(6) as threads:
+        list(threads.map(work, range(6)))
+    assert len(endpoints) == 1
+
+
+def test_reads_that_are_given_up_leave_the_connection_usable(fs, watch):
+    fs.put("/file", data := noise(6 * MIB))
+    connections = watch(RdmaLane, "__init__", lambda *_: None)
+    for _ in range(3):
+        with fs.open("/file") as file:
+            assert [file.read(MIB) for _ in range(3)][-1] == data[2 * MIB : 3 * MIB]
+    assert not connections
+
+
+@contextlib.contextmanager
+def group_of(cluster, fs, transport):
+    access = Access(cluster.token, fs._link.namenode.cluster, 30)
+    with contextlib.closing(EndpointGroup(Choice(transport), access)) as group:
+        yield group
+
+
+def test_auto_takes_shm_then_rdma_then_tcp(cluster, fs, caplog):
+    fs.put("/file", noise(MIB))
+    _, near = first_copy(fs, "/file")
+    far = near._replace(contact=near.contact._replace(socket="@crail/elsewhere"))
+    plain = far._replace(contact=far.contact._replace(rdma=""))
+    for peer, expected in (near, "shm"), (far, "rdma"), (plain, "tcp"):
+        with group_of(cluster, fs, "auto") as group:
+            assert group.endpoint(peer).transport == expected
+    assert not caplog.records
+    with group_of(cluster, fs, "rdma") as group, pytest.raises(Unavailable, match="without --rdma"):
+        group.endpoint(plain)
+
+
+def test_auto_says_once_why_it_passed_over_rdma(cluster, fs, caplog, monkeypatch):
+    fs.put("/file", data := noise(MIB))
+    _, peer = first_copy(fs, "/file")
+    far = peer._replace(contact=peer.contact._replace(socket="@crail/elsewhere"))
+    monkeypatch.setenv("CRAIL_RDMA_RESOURCE", "example.com/vf")
+    monkeypatch.setenv("PCIDEVICE_EXAMPLE_COM_VF", "ffff:ff:1f.7")
+    with caplog.at_level(logging.INFO), cluster.connect(transport="auto") as client:
+        assert client._link.group.endpoint(far).transport == "tcp"
+        assert client.get("/file") == data
+    (record,) = caplog.records
+    assert "offers RDMA, but TCP is used: example.com/vf gave ffff:ff:1f.7" in record.message
+    with pytest.raises(OSError, match="which has no RDMA device"):
+        cluster.connect(transport="rdma")
