@@ -16,8 +16,12 @@ from crail.iod.records import Extent
 from crail.iod.regions import LARGEST_TILE
 from crail.wire.framing import Bytes
 
-# A file stays while any of its bytes is needed, so larger ones would waste more.
+# A file stays while any of its bytes is needed. So files are small, and pieces share one only if
+# they are likely to be replaced together: they are of one dataset and size, or are mere crumbs.
 _PACK_BYTES = LARGEST_TILE
+_CRUMB_BYTES = 4 << 10
+_LARGE_BYTES = 64 << 10
+_WORTH_A_THREAD = 1 << 20
 _OPEN_FILES = 512
 
 Ranges = Sequence[tuple[int, memoryview]]
@@ -29,6 +33,7 @@ class _Pack:
 
     name: str
     buffer: NDArray[np.uint8]
+    owner: object = None
     size: int = 0
     sender: threading.Thread | None = None
     stored: bool = False
@@ -49,13 +54,15 @@ class DataFiles:
         self._make_room = make_room
         self._readers = Cache[str, Reader](_OPEN_FILES)
         self.count = 0
-        self._filling = _Pack(f"{session}-0", np.empty(0, np.uint8))
+        # One for crumbs, and one for the rest.
+        self._filling: dict[bool, _Pack] = {}
+        self._spare: NDArray[np.uint8] | None = None
         self._leaving = _Pack("", np.empty(0, np.uint8))
         # The stored files that no version has taken over yet.
         self.unsettled: set[str] = set()
 
     def read_into(self, file: str, ranges: Ranges) -> None:
-        for pack in self._filling, self._leaving:
+        for pack in *self._filling.values(), self._leaving:
             if file == pack.name and pack.size:
                 for offset, buffer in ranges:
                     buffer[:] = pack.buffer.data[offset : offset + len(buffer)]
@@ -76,28 +83,38 @@ class DataFiles:
         self.read_into(extent.file, [(extent.offset, buffer)])
         return buffer
 
-    def reserve(self, size: int) -> tuple[Extent, NDArray[np.uint8]]:
-        """Room in the next file, to be filled before anything else is asked of this object."""
-        if self._filling.size and self._filling.size + size > len(self._filling.buffer):
+    def reserve(self, size: int, dataset: bytes = b"") -> tuple[Extent, NDArray[np.uint8]]:
+        """Room in a file, to be filled before anything else is asked of this object."""
+        crumb = size < _CRUMB_BYTES
+        owner = None if crumb else (dataset, size >= _LARGE_BYTES)
+        pack = self._filling.get(crumb)
+        if pack and (pack.owner != owner or pack.size + size > len(pack.buffer)):
             self._finish_sending()
-            self._next_file()
-            self._start_sending(self._leaving)
-        pack = self._filling
-        if size > len(pack.buffer):
-            pack.buffer = np.empty(max(size, _PACK_BYTES), np.uint8)
+            self._leaving, pack = self._filling.pop(crumb), None
+            if self._leaving.size >= _WORTH_A_THREAD:
+                self._start_sending(self._leaving)
+        if pack is None:
+            buffer, self._spare = self._spare, None
+            if buffer is None or len(buffer) < size:
+                buffer = np.empty(max(size, _PACK_BYTES), np.uint8)
+            pack = self._filling[crumb] = _Pack(f"{self._session}-{self.count}", buffer, owner)
+            self.count += 1
         start, pack.size = pack.size, pack.size + size
         return Extent(pack.name, start, size), pack.buffer[start : pack.size]
 
-    def add(self, data: Bytes) -> Extent:
-        extent, room = self.reserve(len(data))
+    def add(self, data: Bytes, dataset: bytes = b"") -> Extent:
+        extent, room = self.reserve(len(data), dataset)
         room.data[:] = data
         return extent
 
-    def upload(self) -> None:
-        """Stores all that has been packed. If that fails, it can be tried again."""
+    def upload(self, last: str = "") -> None:
+        """Stores all that has been packed. If that fails, it can be tried again.
+
+        `make_room` may remove any stored file that no piece needs, so a batch's file goes `last`.
+        """
         self._finish_sending()
-        if self._filling.size:
-            self._next_file()
+        for crumb in sorted(self._filling, key=lambda crumb: self._filling[crumb].name == last):
+            self._leaving = self._filling.pop(crumb)
             self._finish_sending()
 
     def remove_unsettled(self, keep: Collection[str] = ()) -> None:
@@ -109,14 +126,9 @@ class DataFiles:
         if self._leaving.sender:
             self._leaving.sender.join()
             self.unsettled.add(self._leaving.name)
-        self._next_file()
-        self._leaving.size = 0
+        self._leaving.size, self._leaving.sender = 0, None
+        self._filling.clear()
         self.remove_unsettled()
-
-    def _next_file(self) -> None:
-        self.count += 1
-        spare, self._leaving = self._leaving.buffer, self._filling
-        self._filling = _Pack(f"{self._session}-{self.count}", spare)
 
     def _start_sending(self, pack: _Pack) -> None:
         def send() -> None:
@@ -145,6 +157,7 @@ class DataFiles:
                 _put(self._directory, pack)
         self.unsettled.add(pack.name)
         pack.size, pack.sender = 0, None
+        self._spare = pack.buffer if len(pack.buffer) == _PACK_BYTES else None
 
 
 def _put(directory: Directory, pack: _Pack) -> None:

@@ -20,7 +20,7 @@ class AttributeManager(MutableMapping[Any, Any]):
     def __init__(self, parent: Object) -> None:
         self._parent = parent
         self._session = parent._session
-        self._key = parent._key
+        self._oid = parent._oid
 
     def __getitem__(self, name: str | bytes) -> Any:
         attribute = self._find(name)
@@ -40,22 +40,20 @@ class AttributeManager(MutableMapping[Any, Any]):
         self.create(name, value)
 
     def __delitem__(self, name: str | bytes) -> None:
-        self._apply(ops.RemoveAttribute(self._key, to_bytes(name)))
+        self._apply(ops.RemoveAttribute(self._oid, to_bytes(name)))
 
     def __contains__(self, name: object) -> bool:
         return self._find(name) is not None
 
     def __len__(self) -> int:
         with self._session.lock:
-            return self._session.workspace.draft.pad(self._key).attributes
+            return self._session.workspace.draft.pad(self._oid).attributes
 
     def __iter__(self) -> Iterator[Any]:
         with self._session.lock:
             view = self._session.workspace.draft
-            found = [(entry.order, name) for name, entry in view.scan(ATTRIBUTES, self._key)]
-            if view.pad(self._key).properties.attribute_order:
-                found.sort()
-        return (to_text(name) for _, name in found)
+            tracked = view.pad(self._oid).properties.attribute_order
+            return map(to_text, view.names(ATTRIBUTES, self._oid, tracked))
 
     def __repr__(self) -> str:
         if not self._parent:
@@ -83,7 +81,7 @@ class AttributeManager(MutableMapping[Any, Any]):
                 values = np.asarray(values, codec.dtype.base)
             stored = codec.encode(values)
             attribute = Attribute(codec.description, committed, stored.shape, cells.pack(stored))
-        self._apply(ops.SetAttribute(self._key, to_bytes(name), attribute))
+        self._apply(ops.SetAttribute(self._oid, to_bytes(name), attribute))
 
     def modify(self, name: str | bytes, value: Any) -> None:
         """Changes an attribute's value, but not its type or shape. One that is absent is made."""
@@ -99,14 +97,14 @@ class AttributeManager(MutableMapping[Any, Any]):
             if stored.shape != old.shape and not stored.size == math.prod(old.shape) == 1:
                 raise TypeError(f"data of shape {stored.shape} does not suit shape {old.shape}")
             new = old._replace(data=cells.pack(stored))
-            self._apply(ops.SetAttribute(self._key, to_bytes(name), new, in_place=True))
+            self._apply(ops.SetAttribute(self._oid, to_bytes(name), new, in_place=True))
 
     def get_id(self, name: str | bytes) -> NoReturn:
         raise NotImplementedError("get_id is part of h5py's low-level API, which is not supported")
 
     def _find(self, name: object) -> Attribute | None:
         with self._session.lock:
-            entry = self._session.workspace.draft.get(ATTRIBUTES, self._key, to_bytes(name))
+            entry = self._session.workspace.draft.get(ATTRIBUTES, self._oid, to_bytes(name))
         return None if entry is None else entry.value
 
     def _apply(self, operation: ops.Operation) -> None:

@@ -36,6 +36,10 @@ def unpack(data: Bytes, dtype: np.dtype[Any]) -> Cells:
     return from_list(decode(data) if len(data) else (), dtype)
 
 
+def weight(cells: Cells) -> int:
+    return cells.nbytes + (sum(map(len, cells.flat)) if cells.dtype.hasobject else 0)
+
+
 def from_list(cells: Sequence[bytes], dtype: np.dtype[Any]) -> Cells:
     if dtype.hasobject:
         return objects(cells)

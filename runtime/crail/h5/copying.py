@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 from crail.h5 import cells, codecs, references
 from crail.h5.objects import ObjectID
-from crail.h5.session import Session
 from crail.h5.traversal import Place, is_utf8, locate
 from crail.h5.workspace import Array
 from crail.iod import operations as ops
@@ -26,60 +25,63 @@ class CopyOptions(NamedTuple):
 class Copier:
     """The copy is linked last: a failure leaves nothing, and a group can be copied into itself."""
 
-    def __init__(self, target: Session, options: CopyOptions) -> None:
-        self._target = target
+    def __init__(self, parent: Place, name: bytes, options: CopyOptions) -> None:
+        self._target = parent.session
+        self._parent = parent.oid
+        self._name = name
         self._options = options
         self._copies: dict[tuple[str, bytes], ObjectID] = {}
         self._unfilled: deque[tuple[Place, bytes]] = deque()
 
-    def copy(self, source: Place, parent: bytes, name: bytes) -> None:
+    def copy(self, source: Place) -> None:
+        parent, name = self._parent, self._name
         workspace = self._target.to_change()
         workspace.draft.check_free(parent, name)
         top = self._copy_of(source)
         while self._unfilled:
-            place, key = self._unfilled.popleft()
+            place, oid = self._unfilled.popleft()
             with place.session.lock:
-                self._fill(place, key, with_members=key == top or not self._options.shallow)
+                self._fill(place, oid, with_members=oid == top or not self._options.shallow)
         workspace.apply(ops.AddLink(parent, name, Link("hard", top, b"", is_utf8(name))))
         # As libhdf5 does, an object that only a reference leads to gets a name in the root.
-        for key in (copy.key for copy in self._copies.values()):
-            if not workspace.draft.pad(key).links:
-                name = b"~obj_pointed_by_" + key.hex().encode()
-                workspace.apply(ops.AddLink(ROOT, name, Link("hard", key)))
+        for oid in (copy.oid for copy in self._copies.values()):
+            if not workspace.draft.pad(oid).links:
+                name = b"~obj_pointed_by_" + oid.hex().encode()
+                workspace.apply(ops.AddLink(ROOT, name, Link("hard", oid)))
 
     def _copy_of(self, source: Place) -> bytes:
-        if copy := self._copies.get((source.session.container, source.key)):
-            return copy.key
+        if copy := self._copies.get((source.session.container, source.oid)):
+            return copy.oid
         view = source.session.workspace.draft
-        properties = view.pad(source.key).properties
+        properties = view.pad(source.oid).properties
         properties = properties._replace(committed=self._type_of(source, properties.committed))
         shape = None
         if layout := properties.layout:
-            shape = view.shape(source.key)
+            shape = view.shape(source.oid)
             if layout.fill:
                 fill = self._with_references(source, properties.type, [layout.fill])[0]
                 properties = properties._replace(layout=layout._replace(fill=fill))
-        key = self._target.create(source.key, None, properties, shape)
-        self._copies[source.session.container, source.key] = ObjectID.open(self._target, key)
-        self._unfilled.append((source, key))
-        return key
+        known_as = b"/".join([self._name, source.session.container.encode(), source.oid])
+        oid = self._target.create(self._parent, None, properties, shape, known_as=known_as)
+        self._copies[source.session.container, source.oid] = ObjectID.open(self._target, oid)
+        self._unfilled.append((source, oid))
+        return oid
 
-    def _fill(self, source: Place, key: bytes, with_members: bool) -> None:
+    def _fill(self, source: Place, oid: bytes, with_members: bool) -> None:
         view, apply = source.session.workspace.draft, self._target.workspace.apply
-        attributes = () if self._options.without_attrs else view.scan(ATTRIBUTES, source.key)
-        for name, (attribute, _, _) in sorted(attributes, key=lambda row: row[1].order):
+        attributes = () if self._options.without_attrs else view.by_age(ATTRIBUTES, source.oid)
+        for name, attribute in attributes:
             codec = codecs.described(attribute.type)
             if cells.has_references(codec.kind):
                 stored = cells.unpack(attribute.data, codec.cell).tolist()
                 mapped = self._with_references(source, attribute.type, stored)
                 attribute = attribute._replace(data=cells.pack(cells.objects(mapped)))
             committed = self._type_of(source, attribute.committed)
-            apply(ops.SetAttribute(key, name, attribute._replace(committed=committed)))
-        links = view.scan(LINKS, source.key) if with_members else ()
-        for name, (link, _, _) in sorted(links, key=lambda row: row[1].order):
-            apply(ops.AddLink(key, name, self._link_for(source, name, link)))
-        if view.pad(source.key).properties.layout:
-            self._copy_values(source, key)
+            apply(ops.SetAttribute(oid, name, attribute._replace(committed=committed)))
+        for name, link in view.by_age(LINKS, source.oid) if with_members else ():
+            apply(ops.AddLink(oid, name, self._link_for(source, name, link)))
+        if view.pad(source.oid).properties.layout:
+            self._copy_values(source, oid)
 
     def _link_for(self, source: Place, name: bytes, link: Link) -> Link:
         options = self._options
@@ -88,16 +90,16 @@ class Copier:
                 return Link("hard", self._copy_of(locate(source, name)), b"", link.utf8)
         return link
 
-    def _copy_values(self, source: Place, key: bytes) -> None:
+    def _copy_values(self, source: Place, oid: bytes) -> None:
         reading, writing = source.session.workspace, self._target.workspace
-        old = Array(source.key, reading.draft.pad(source.key).properties)
-        new = Array(key, writing.draft.pad(key).properties)
-        shape = reading.draft.shape(source.key) or ()
+        old = Array(source.oid, reading.draft.pad(source.oid).properties)
+        new = Array(oid, writing.draft.pad(oid).properties)
+        shape = reading.draft.shape(source.oid) or ()
         mapped = cells.has_references(old.codec.kind)
         for box, tile in reading.tiles(old):
             if reading is writing and not (mapped or any(p.region.beyond(shape) for p in tile[0])):
                 for piece in tile.pieces:
-                    writing.apply(ops.Write(key, piece))
+                    writing.apply(ops.Write(oid, piece))
                 continue
             values = reading.read(old, Slab.of(box))
             if mapped:
@@ -106,14 +108,14 @@ class Copier:
             writing.write(new, Slab.of(box), values)
 
     def _type_of(self, source: Place, committed: bytes | None) -> bytes | None:
-        return committed and self._copy_of(source._replace(key=committed))
+        return committed and self._copy_of(source._replace(oid=committed))
 
     def _with_references(self, source: Place, type: bytes, stored: list[bytes]) -> list[bytes]:
         kind, change = codecs.described(type).kind, functools.partial(self._reference, source)
         return [cells.map_references(kind, cell, change) for cell in stored]
 
     def _reference(self, source: Place, cell: bytes) -> bytes:
-        key, area = references.split_cell(cell)
-        if self._options.expand_refs and source.session.workspace.draft.find(key):
-            return references.make_cell(self._copy_of(source._replace(key=key)), area)
+        oid, area = references.split_cell(cell)
+        if self._options.expand_refs and source.session.workspace.draft.find(oid):
+            return references.make_cell(self._copy_of(source._replace(oid=oid)), area)
         return cell if source.session.container == self._target.container else b""

@@ -31,7 +31,7 @@ class Dataset(Object):
 
     def __init__(self, bind: ObjectID, _path: bytes | None = None) -> None:
         super().__init__(bind, _path)
-        self._array = Array(bind.key, bind.properties)
+        self._array = Array(bind.oid, bind.properties)
         self._layout = self._array.layout
         self._codec = self._array.codec
         self._filters = {filter.code: filter.settings for filter in self._layout.filters}
@@ -124,10 +124,10 @@ class Dataset(Object):
     def astype(self, dtype: Any) -> Any:
         return self if np.dtype(dtype) == self.dtype else views.as_type(self, np.dtype(dtype))
 
-    def asstr(self, encoding: str | None = None, errors: str = "strict") -> views.View:
+    def asstr(self, encoding: str | None = None, errors: str = "strict") -> views.Converted:
         return views.as_text(self, encoding, errors)
 
-    def fields(self, names: Any) -> views.View:
+    def fields(self, names: Any) -> views.Converted:
         return views.of_fields(self, names)
 
     def resize(self, size: Any, axis: int | None = None) -> None:
@@ -141,15 +141,15 @@ class Dataset(Object):
             shape = tuple(map(operator.index, size))
             workspace = self._session.to_change()
             if shape != self.shape:
-                workspace.apply(ops.Resize(self._key, shape))
+                workspace.apply(ops.Resize(self._oid, shape))
 
     def __getitem__(self, index: Any) -> Any:
-        names, index = _split(index)
+        names, index = views.split_index(index)
         if names:
             return self.fields(names[0] if len(names) == 1 else names)[index]
         with self._session.lock:
             workspace = self._session.workspace
-            shape = workspace.draft.shape(self._key)
+            shape = workspace.draft.shape(self._oid)
             if not shape and any(item is not ... for item in index) and not _is_region(index):
                 raise ValueError("a scalar or empty dataset takes only () or ... as its index")
             if shape is None:
@@ -160,7 +160,7 @@ class Dataset(Object):
         return values if values.ndim or (index and not shape) else values[()]
 
     def __setitem__(self, index: Any, value: Any) -> None:
-        names, index = _split(index)
+        names, index = views.split_index(index)
         dtype = self.dtype
         if names:
             if not dtype.names:
@@ -177,7 +177,7 @@ class Dataset(Object):
     def read_direct(self, dest: NDArray[Any], source_sel: Any = None, dest_sel: Any = None) -> None:
         _check_direct(self, dest)
         values = np.asarray(self[... if source_sel is None else source_sel])
-        selection = select(dest.shape, () if dest_sel is None else _split(dest_sel)[1])
+        selection = select(dest.shape, () if dest_sel is None else views.split_index(dest_sel)[1])
         dest[selection.relative_to((0,) * dest.ndim)] = broadcast(
             convert(values, dest.dtype), selection
         )
@@ -186,14 +186,16 @@ class Dataset(Object):
         self, source: NDArray[Any], source_sel: Any = None, dest_sel: Any = None
     ) -> None:
         _check_direct(self, source)
-        selection = select(source.shape, () if source_sel is None else _split(source_sel)[1])
+        selection = select(
+            source.shape, () if source_sel is None else views.split_index(source_sel)[1]
+        )
         values = source[selection.relative_to((0,) * source.ndim)].reshape(selection.shape)
         self[... if dest_sel is None else dest_sel] = values
 
     def iter_chunks(self, sel: Any = None) -> Iterator[tuple[slice, ...]]:
         if self.chunks is None:
             raise TypeError("the dataset has no chunks")
-        index = _split(() if sel is None else sel)[1]
+        index = views.split_index(() if sel is None else sel)[1]
         if sel is not None and len(index) != self.ndim:
             raise ValueError(f"the selection must have {self.ndim} dimensions")
         selection = select(self.shape, index)
@@ -242,8 +244,8 @@ class Dataset(Object):
             raise TypeError("an empty dataset has no elements")
         if not _is_region(index):
             return select(shape, index)
-        key, area = references.target_of(index[0])
-        if key != self._key or area is None:
+        oid, area = references.target_of(index[0])
+        if oid != self._oid or area is None:
             raise ValueError("the region reference is to another dataset")
         return area.selection(shape)
 
@@ -271,13 +273,6 @@ class Dataset(Object):
             except ValueError:
                 raise TypeError(f"cannot broadcast {column.shape} to {selection.shape}") from None
         return records
-
-
-def _split(index: Any) -> tuple[tuple[str, ...], tuple[Any, ...]]:
-    """An index's field names, and the rest of it."""
-    items = index if isinstance(index, tuple) else (index,)
-    names = tuple([item for item in items if isinstance(item, str)])
-    return names, tuple(item for item in items if not isinstance(item, str)) if names else items
 
 
 def _is_region(index: tuple[Any, ...]) -> bool:

@@ -9,21 +9,24 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from h5py import h5a, h5d, h5f, h5g, h5i, h5o, h5p, h5r, h5s, h5t
 
 from crail.h5 import cells, codecs, layouts, libhdf5, memory, typeids
 from crail.h5.cells import Cells
 from crail.h5.file import File
 from crail.h5.references import Area, split_cell
-from crail.h5.transfers import Progress, blamed_on, box_spaces
-from crail.h5.workspace import Array
+from crail.h5.transfers import Progress, blamed_on, box_spaces, portions
+from crail.h5.workspace import Array, stored_bytes
 from crail.iod import types
 from crail.iod.records import ATTRIBUTES, LINKS, ROOT, USER_BLOCKS, Link, Properties
-from crail.iod.regions import Region
+from crail.iod.regions import Region, tile_at, tile_key
 from crail.iod.selections import Slab
 
 # No object lies at this address, so a reference that dangled still does.
 _NOWHERE = 1
+# deflate, shuffle, fletcher32, szip, n-bit and lzf.
+_LOSSLESS = {1, 2, 3, 4, 5, 32000}
 
 
 def export_file(source: File, target: str | os.PathLike[str], progress: Progress) -> None:
@@ -60,6 +63,8 @@ def _create(path: Path, root: Properties, user_block_size: int) -> Any:
     creation.set_obj_track_times(False)
     # The format of HDF5 1.8 is the oldest that holds attributes over 64 KiB.
     access.set_libver_bounds(h5f.LIBVER_V18, h5f.LIBVER_LATEST)
+    # Each chunk is written once, and what is read back must have passed through its filters.
+    access.set_cache(0, 0, 0, 0)
     access.set_fclose_degree(h5f.CLOSE_STRONG)
     return h5f.create(os.fsencode(path), h5f.ACC_TRUNC, creation, access)
 
@@ -79,13 +84,13 @@ class _Exporter:
         self._unfilled_types: list[bytes] = []
 
     def run(self) -> None:
-        for path, key in self._objects():
+        for path, oid in self._objects():
             with blamed_on(self._source, path):
-                self._write_links(key)
-        for path, key in self._objects():
+                self._write_links(oid)
+        for path, oid in self._objects():
             with blamed_on(self._source, path):
-                if self._view.pad(key).properties.kind != "datatype":
-                    self._fill(key)
+                if self._view.pad(oid).properties.kind != "datatype":
+                    self._fill(oid)
                 while self._unfilled_types:
                     self._fill(self._unfilled_types.pop())
 
@@ -93,41 +98,41 @@ class _Exporter:
         yield b"/", ROOT
         yield from ((b"/" + path, link.target) for path, link, new in self._view.walk(ROOT) if new)
 
-    def _open(self, key: bytes) -> Any:
-        if key not in self._addresses:
-            item = self._unlinked[key] = self._make(key)
-            self._addresses[key] = libhdf5.address(item)
+    def _open(self, oid: bytes) -> Any:
+        if oid not in self._addresses:
+            item = self._unlinked[oid] = self._make(oid)
+            self._addresses[oid] = libhdf5.address(item)
             return item
-        address = ctypes.byref(ctypes.c_uint64(self._addresses[key]))
+        address = ctypes.byref(ctypes.c_uint64(self._addresses[oid]))
         arguments = self._root, libhdf5.DEFAULT, h5r.OBJECT, address
         return h5i.wrap_identifier(libhdf5.call("H5Rdereference2", *arguments, returns=libhdf5.Id))
 
-    def _make(self, key: bytes) -> Any:
-        properties = self._view.pad(key).properties
+    def _make(self, oid: bytes) -> Any:
+        properties = self._view.pad(oid).properties
         plist, layout = layouts.to_plist(properties), properties.layout
         if properties.kind == "group":
             return h5g.create(self._root, None, gcpl=plist)
         tid = self._type(properties.type, properties.committed)
         if layout is None:
             libhdf5.call("H5Tcommit_anon", self._root, tid, plist, libhdf5.DEFAULT)
-            self._unfilled_types.append(key)
+            self._unfilled_types.append(oid)
             return tid
-        array = Array(key, properties)
+        array = Array(oid, properties)
         if layout.fill_undefined:
             libhdf5.call("H5Pset_fill_value", plist, tid, None)
         with self._elements(array.codec.kind, array.fill(unwritten=False)) as fill:
             if layout.fill is not None:
                 libhdf5.call("H5Pset_fill_value", plist, tid, fill)
-            space = layouts.to_space(self._view.shape(key), layout.maxshape)
+            space = layouts.to_space(self._view.shape(oid), layout.maxshape)
             return h5d.create(self._root, None, tid, space, dcpl=plist)
 
     def _type(self, description: bytes, committed: bytes | None) -> Any:
         return self._open(committed) if committed else typeids.build(types.unpack(description))
 
-    def _write_links(self, key: bytes) -> None:
-        links = sorted(self._view.scan(LINKS, key), key=lambda row: row[1].order)
-        group = self._open(key) if links else None
-        for name, (link, _, _) in links:
+    def _write_links(self, oid: bytes) -> None:
+        links = self._view.by_age(LINKS, oid)
+        group = self._open(oid) if links else None
+        for name, link in links:
             self._write_link(group, name, link)
 
     def _write_link(self, group: Any, name: bytes, link: Link) -> None:
@@ -141,10 +146,9 @@ class _Exporter:
             h5o.link(self._open(link.target), group, name, lcpl=plist)
             self._unlinked.pop(link.target, None)
 
-    def _fill(self, key: bytes) -> None:
-        item, properties = self._open(key), self._view.pad(key).properties
-        attributes = sorted(self._view.scan(ATTRIBUTES, key), key=lambda row: row[1].order)
-        for name, (attribute, _, _) in attributes:
+    def _fill(self, oid: bytes) -> None:
+        item, properties = self._open(oid), self._view.pad(oid).properties
+        for name, attribute in self._view.by_age(ATTRIBUTES, oid):
             codec = codecs.described(attribute.type)
             tid = self._type(attribute.type, attribute.committed)
             made = h5a.create(
@@ -155,7 +159,7 @@ class _Exporter:
                 with self._elements(codec.kind, stored) as elements:
                     libhdf5.call("H5Awrite", made, tid, elements)
         if properties.layout:
-            self._write_values(item, Array(key, properties))
+            self._write_values(item, Array(oid, properties))
         self._progress.objects += 1
         self._progress.show()
 
@@ -163,14 +167,12 @@ class _Exporter:
         tid, block = dataset.get_type(), layouts.block_of(array.layout)
         whole = Region((0,) * len(block), dataset.shape or ())
         done: set[Region] = set()
-        for written, _ in self._workspace.tiles(array):
-            boxes = [written]
-            if block != array.layout.tile:
+        for written, tile in self._workspace.tiles(array):
+            variable = array.codec.cell.hasobject
+            boxes = portions(written, stored_bytes(tile.pieces) if variable else 0)
+            if block != array.layout.tile and not variable:
                 starts = (part.bounds().start for _, part in Slab.of(written).by_tile(block))
-                chunks = {
-                    Region(tuple(a - a % n for a, n in zip(s, block, strict=True)), block)
-                    for s in starts
-                }
+                chunks = {tile_at(tile_key(start, block), block) for start in starts}
                 boxes = [chunk.common_box(whole) for chunk in sorted(chunks - done)]
                 done |= chunks
             for box in boxes:
@@ -178,8 +180,22 @@ class _Exporter:
                 with self._elements(array.codec.kind, values) as elements:
                     spaces = box_spaces(dataset, box)
                     libhdf5.call("H5Dwrite", dataset, tid, *spaces, libhdf5.DEFAULT, elements)
-                self._progress.bytes += values.nbytes
+                if not variable and {f.code for f in array.layout.filters} - _LOSSLESS:
+                    self._undo_losses(dataset, array, box, values)
+                self._progress.bytes += cells.weight(values)
                 self._progress.show()
+
+    def _undo_losses(self, dataset: Any, array: Array, box: Region, values: Cells) -> None:
+        """A chunk that a lossy filter has changed is written again, with its filters skipped."""
+        found = np.empty_like(values)
+        spaces = (*box_spaces(dataset, box), libhdf5.DEFAULT)
+        libhdf5.call("H5Dread", dataset, dataset.get_type(), *spaces, memory.address_of(found))
+        chunks = array.layout.chunks or ()
+        for at, part in Slab.of(box).by_tile(chunks):
+            if found[at].tobytes() != values[at].tobytes():
+                chunk = tile_at(tile_key(part.bounds().start, chunks), chunks)
+                raw = self._workspace.read(array, Slab.of(chunk)).tobytes()
+                dataset.write_direct_chunk(chunk.start, raw, (1 << len(array.layout.filters)) - 1)
 
     @contextlib.contextmanager
     def _elements(self, kind: types.Type, stored: Cells) -> Iterator[ctypes.c_void_p]:
@@ -188,15 +204,15 @@ class _Exporter:
         yield memory.address_of(elements)
 
     def _reference(self, cell: bytes) -> bytes:
-        key, area = split_cell(cell)
+        oid, area = split_cell(cell)
         size = types.size_of(types.Reference(region=area is not None))
-        if self._view.find(key) is None:
+        if self._view.find(oid) is None:
             return _NOWHERE.to_bytes(8, sys.byteorder).ljust(size, b"\0")
         if area is None:
-            if key not in self._addresses:
-                self._open(key)
-            return self._addresses[key].to_bytes(size, sys.byteorder)
-        dataset, raw = self._open(key), ctypes.create_string_buffer(size)
+            if oid not in self._addresses:
+                self._open(oid)
+            return self._addresses[oid].to_bytes(size, sys.byteorder)
+        dataset, raw = self._open(oid), ctypes.create_string_buffer(size)
         space = _select(dataset.get_space(), area)
         libhdf5.call("H5Rcreate", raw, dataset, b".", h5r.DATASET_REGION, space)
         return raw.raw

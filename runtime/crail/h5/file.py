@@ -33,7 +33,18 @@ _MODES: dict[str, Mode] = {
     "x": "create",
 }
 # These tune how libhdf5 lays out, caches and locks a file, so they mean nothing for a container.
-_NO_EFFECT = ("libver", "swmr", "locking", "rdcc_", "fs_", "page_", "min_", "alignment_", "meta_")
+_NO_EFFECT = (
+    "track_times",
+    "libver",
+    "swmr",
+    "locking",
+    "rdcc_",
+    "fs_",
+    "page_",
+    "min_",
+    "alignment_",
+    "meta_",
+)
 _USER_BLOCK_BYTES = 64 << 20
 
 

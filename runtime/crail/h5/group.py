@@ -84,12 +84,12 @@ class Group(Object, MutableMapping[Any, Any]):
     def __getitem__(self, name: Any) -> Any:
         if not isinstance(name, h5py.Reference):
             return _open(self._locate(name))
-        key, _ = references.target_of(name)
+        oid, _ = references.target_of(name)
         with self._session.lock:
-            pad = self._session.workspace.draft.find(key)
-            if pad is None or not (pad.links or key in self._session.handles):
+            pad = self._session.workspace.draft.find(oid)
+            if pad is None or not (pad.links or oid in self._session.handles):
                 raise KeyError("the reference's object has been deleted")
-            return open_object(self._session, key)
+            return open_object(self._session, oid)
 
     def get(
         self,
@@ -122,7 +122,7 @@ class Group(Object, MutableMapping[Any, Any]):
                 codec, _ = type_for(value, self._session)
                 self._create(name, Properties("datatype", type=codec.description))
             elif isinstance(value, Object):
-                self._add_link(name, Link("hard", value._key), within=value)
+                self._add_link(name, Link("hard", value._oid), within=value)
             elif isinstance(value, h5py.SoftLink):
                 self._add_link(name, Link("soft", to_bytes(value.path)))
             elif isinstance(value, h5py.ExternalLink):
@@ -138,7 +138,7 @@ class Group(Object, MutableMapping[Any, Any]):
                 f"cannot delete {name!r}: {parent.session.path} is open for reading only"
             )
         with parent.session.lock:
-            parent.session.to_change().apply(ops.RemoveLink(parent.key, last))
+            parent.session.to_change().apply(ops.RemoveLink(parent.oid, last))
 
     def __contains__(self, name: object) -> bool:
         try:
@@ -148,15 +148,13 @@ class Group(Object, MutableMapping[Any, Any]):
 
     def __len__(self) -> int:
         with self._session.lock:
-            return self._session.workspace.draft.pad(self._key).members
+            return self._session.workspace.draft.pad(self._oid).members
 
     def __iter__(self) -> Iterator[Any]:
         with self._session.lock:
             view = self._session.workspace.draft
-            found = [(entry.order, name) for name, entry in view.scan(LINKS, self._key)]
-            if view.pad(self._key).properties.link_order:
-                found.sort()
-        return (to_text(name) for _, name in found)
+            tracked = view.pad(self._oid).properties.link_order
+            return map(to_text, view.names(LINKS, self._oid, tracked))
 
     def __reversed__(self) -> Iterator[Any]:
         return iter(list(self)[::-1])
@@ -181,7 +179,7 @@ class Group(Object, MutableMapping[Any, Any]):
             if last == b".":
                 raise ValueError(f"cannot move {source!r}, which names no link")
             self._add_link(dest, link, within=_open(parent))
-            parent.session.to_change().apply(ops.RemoveLink(parent.key, last))
+            parent.session.to_change().apply(ops.RemoveLink(parent.oid, last))
 
     def copy(
         self,
@@ -195,6 +193,10 @@ class Group(Object, MutableMapping[Any, Any]):
         without_attrs: bool = False,
     ) -> None:
         """Within one open file, the copy shares its stored values with the original."""
+        if isinstance(source, h5py.HLObject) or isinstance(dest, h5py.HLObject):
+            raise NotImplementedError(
+                "to copy from or to an HDF5 file, use `crail h5 import|export`"
+            )
         original = source if isinstance(source, Object) else self[source]
         if isinstance(dest, Group):
             path = split(to_bytes(original.name or ""))[1] if name is None else to_bytes(name)
@@ -205,8 +207,8 @@ class Group(Object, MutableMapping[Any, Any]):
         options = CopyOptions(shallow, expand_soft, expand_external, expand_refs, without_attrs)
         with dest._session.lock:
             parent, last = make_parents(dest._place, path)
-            start = Place(original._session, original._key, None)
-            Copier(parent.session, options).copy(start, parent.key, last)
+            start = Place(original._session, original._oid, None)
+            Copier(parent, last, options).copy(start)
 
     def visit(self, func: Callable[[Any], Any]) -> Any:
         return self._visit(lambda path, _: func(path), every_link=False)
@@ -231,7 +233,7 @@ class Group(Object, MutableMapping[Any, Any]):
 
     @property
     def _place(self) -> Place:
-        return Place(self._session, self._key, self._path)
+        return Place(self._session, self._oid, self._path)
 
     def _locate(self, name: object) -> Place:
         if not (path := to_bytes(name)):
@@ -243,9 +245,9 @@ class Group(Object, MutableMapping[Any, Any]):
         parents, last = split(to_bytes(name))
         parent = self._place if parents == b"." else locate(self._place, parents)
         if last == b".":
-            return parent, last, Link("hard", parent.key)
+            return parent, last, Link("hard", parent.oid)
         with parent.session.lock:
-            link = parent.session.workspace.draft.link(parent.key, last)
+            link = parent.session.workspace.draft.link(parent.oid, last)
         if link is None:
             raise KeyError(f"{shown(to_bytes(name))} does not exist")
         return parent, last, link
@@ -256,7 +258,7 @@ class Group(Object, MutableMapping[Any, Any]):
             raise OSError("a hard link cannot lead into another container; use h5py.ExternalLink")
         with parent.session.lock:
             link = link._replace(utf8=is_utf8(last))
-            parent.session.to_change().apply(ops.AddLink(parent.key, last, link))
+            parent.session.to_change().apply(ops.AddLink(parent.oid, last, link))
 
     def _create_dataset(self, name: Name | None, plan: creation.Plan) -> Dataset:
         dataset: Dataset = self._create(name, plan.properties, plan.shape)
@@ -276,19 +278,19 @@ class Group(Object, MutableMapping[Any, Any]):
     ) -> Any:
         if name is None:
             return open_object(
-                self._session, self._session.create(self._key, None, properties, shape)
+                self._session, self._session.create(self._oid, None, properties, shape)
             )
         order = properties.attribute_order if properties.kind == "group" else 0
         parent, last = make_parents(self._place, to_bytes(name), order)
         session = parent.session
         with session.lock:
             utf8 = is_utf8(last)
-            key = session.create(parent.key, last, properties, shape, utf8=utf8, implicit=implicit)
-            return open_object(session, key, parent.child_path(last))
+            oid = session.create(parent.oid, last, properties, shape, utf8=utf8, implicit=implicit)
+            return open_object(session, oid, parent.child_path(last))
 
     def _visit(self, func: Callable[[Any, Link], Any], every_link: bool) -> Any:
         with self._session.lock:
-            links = self._session.workspace.draft.walk(self._key)
+            links = self._session.workspace.draft.walk(self._oid)
             if self._session.writable:
                 links = iter(list(links))  # `func` may commit, which lets this version go.
         for path, link, new in links:

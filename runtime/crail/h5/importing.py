@@ -16,7 +16,7 @@ from crail.container.staging import Staging
 from crail.h5 import cells, codecs, layouts, libhdf5, memory
 from crail.h5.cells import Cells
 from crail.h5.references import Area, make_cell
-from crail.h5.transfers import Progress, blamed_on, box_spaces
+from crail.h5.transfers import Progress, blamed_on, box_spaces, portions
 from crail.h5.workspace import Array, Workspace
 from crail.iod import operations as ops
 from crail.iod import types
@@ -28,6 +28,7 @@ from crail.wire.paths import PathLike
 
 _OPERATIONS_IN_MEMORY = 20_000
 _ATTRIBUTE_BYTES_IN_MEMORY = 16 << 20
+_SAMPLE = 8
 _NOWHERE = b"\xff" * ID_BYTES
 _KINDS: dict[int, Kind] = {h5i.GROUP: "group", h5i.DATASET: "dataset", h5i.DATATYPE: "datatype"}
 
@@ -65,14 +66,14 @@ class _Importer:
             self._copy_attributes(self._root, ROOT)
             groups = [(b"", self._root, ROOT, _link_names(self._root))]
         while groups:
-            prefix, group, key, names = groups[-1]
+            prefix, group, oid, names = groups[-1]
             if (name := next(names, None)) is None:
                 groups.pop()
                 continue
             path = prefix + b"/" + name
             with blamed_on(self._file.filename, path):
                 link, opened = self._copy_link(group, name)
-                self._apply(ops.AddLink(key, name, link))
+                self._apply(ops.AddLink(oid, name, link))
                 if isinstance(opened, h5g.GroupID):
                     groups.append((path, opened, link.target, _link_names(opened)))
         self._save()
@@ -89,11 +90,11 @@ class _Importer:
         if info.type != h5l.TYPE_HARD:
             raise NotImplementedError("user-defined links are not supported")
         item = h5o.open(group, name)
-        key = self._key_of(item)
-        return Link("hard", key, b"", utf8), item if self._copy_object(item, key) else None
+        oid = self._oid_of(item)
+        return Link("hard", oid, b"", utf8), item if self._copy_object(item, oid) else None
 
-    def _copy_object(self, item: Any, key: bytes) -> bool:
-        if self._workspace.draft.find(key):
+    def _copy_object(self, item: Any, oid: bytes) -> bool:
+        if self._workspace.draft.find(oid):
             return False
         properties, shape = _properties(item), None
         if properties.kind == "datatype":
@@ -104,10 +105,10 @@ class _Importer:
             properties = properties._replace(
                 type=codec.description, committed=committed, layout=layout
             )
-        self._apply(ops.Create(key, properties, shape))
-        self._copy_attributes(item, key)
+        self._apply(ops.Create(oid, properties, shape))
+        self._copy_attributes(item, oid)
         if shape is not None:
-            self._copy_values(item, Array(key, properties))
+            self._copy_values(item, Array(oid, properties))
         self._progress.objects += 1
         self._progress.show()
         return True
@@ -115,7 +116,7 @@ class _Importer:
     def _type_of(self, item: Any) -> tuple[codecs.Codec, bytes | None]:
         tid, committed = item.get_type(), None
         if tid.committed():
-            self._copy_object(tid, committed := self._key_of(tid))
+            self._copy_object(tid, committed := self._oid_of(tid))
         return codecs.for_tid(tid), committed
 
     def _layout_of(self, dataset: Any, kind: types.Type) -> Layout:
@@ -126,10 +127,10 @@ class _Importer:
         fill = self._read("H5Pget_fill_value", plist, dataset.get_type(), kind, ())
         return layout._replace(fill=fill.item())
 
-    def _copy_attributes(self, item: Any, key: bytes) -> None:
+    def _copy_attributes(self, item: Any, oid: bytes) -> None:
         names: list[bytes] = []
         h5a.iterate(item, names.append)
-        if self._workspace.draft.pad(key).properties.attribute_order:
+        if self._workspace.draft.pad(oid).properties.attribute_order:
             names.sort(key=lambda name: h5a.get_info(item, name).corder)
         for name in names:
             source = h5a.open(item, name)
@@ -144,19 +145,28 @@ class _Importer:
                 codec.description, committed, shape, data, None if maxshape == shape else maxshape
             )
             self._attribute_bytes += len(data)
-            self._apply(ops.SetAttribute(key, name, attribute))
+            self._apply(ops.SetAttribute(oid, name, attribute))
 
     def _copy_values(self, dataset: Any, array: Array) -> None:
-        shape, tid = dataset.shape, dataset.get_type()
+        shape, tid, kind = dataset.shape, dataset.get_type(), array.codec.kind
         block = layouts.block_of(array.layout)
         whole = Region((0,) * len(shape), shape)
+
+        def read(box: Region) -> Cells:
+            spaces = (*box_spaces(dataset, box), libhdf5.DEFAULT)
+            return self._read("H5Dread", dataset, tid, kind, box.shape, spaces)
+
         for start in _stored_blocks(dataset, array.layout, block):
             box = Region(start, block).common_box(whole)
-            if 0 not in box.shape:
-                spaces = (*box_spaces(dataset, box), libhdf5.DEFAULT)
-                values = self._read("H5Dread", dataset, tid, array.codec.kind, box.shape, spaces)
-                self._workspace.write(array, Slab.of(box), values)
-                self._progress.bytes += values.nbytes
+            if 0 in box.shape:
+                continue
+            weight = 0
+            if shape and types.is_variable(kind):
+                sample = read(Region(start, (*[1] * (len(shape) - 1), min(box.shape[-1], _SAMPLE))))
+                weight = cells.weight(sample) * math.prod(box.shape) // sample.size
+            for portion in portions(box, weight):
+                self._workspace.write(array, Slab.of(portion), values := read(portion))
+                self._progress.bytes += cells.weight(values)
                 self._progress.show()
                 self._save_if_heavy()
 
@@ -174,21 +184,21 @@ class _Importer:
 
     def _reference(self, raw: bytes) -> bytes:
         if len(raw) == types.size_of(types.Reference(region=False)):
-            return make_cell(self._key_at(int(np.frombuffer(raw, np.uint64)[0])))
+            return make_cell(self._oid_at(int(np.frombuffer(raw, np.uint64)[0])))
         arguments = h5r.DATASET_REGION, raw
         with contextlib.suppress(OSError):
             found = libhdf5.call(
                 "H5Rdereference2", self._root, libhdf5.DEFAULT, *arguments, returns=libhdf5.Id
             )
-            key = self._key_of(h5i.wrap_identifier(found))
+            oid = self._oid_of(h5i.wrap_identifier(found))
             region = libhdf5.call("H5Rget_region", self._root, *arguments, returns=libhdf5.Id)
-            return make_cell(key, _area(h5s.SpaceID(region)))
+            return make_cell(oid, _area(h5s.SpaceID(region)))
         return make_cell(_NOWHERE, Area("none"))
 
-    def _key_of(self, item: Any) -> bytes:
-        return self._key_at(libhdf5.address(item))
+    def _oid_of(self, item: Any) -> bytes:
+        return self._oid_at(libhdf5.address(item))
 
-    def _key_at(self, address: int) -> bytes:
+    def _oid_at(self, address: int) -> bytes:
         return ROOT if address == self._root_address else address.to_bytes(ID_BYTES)
 
     def _apply(self, operation: ops.Operation) -> None:

@@ -12,7 +12,7 @@ from crail.wire.paths import PathLike
 
 def members(file: File) -> Iterator[dict[str, Any]]:
     view = file._session.workspace.draft
-    for path, link, _ in view.walk(file._key):
+    for path, link, _ in view.walk(file._oid):
         member: dict[str, Any] = {"path": _text(b"/" + path), "kind": link.kind}
         if link.kind == "hard":
             properties = view.pad(link.target).properties

@@ -19,19 +19,19 @@ if TYPE_CHECKING:
 class ObjectID:
     """An open object. It answers the few low-level calls that only describe it."""
 
-    __slots__ = ("__weakref__", "key", "properties", "session")
+    __slots__ = ("__weakref__", "oid", "properties", "session")
 
-    def __init__(self, session: Session, key: bytes, properties: Properties) -> None:
+    def __init__(self, session: Session, oid: bytes, properties: Properties) -> None:
         self.session = session
-        self.key = key
+        self.oid = oid
         self.properties = properties
 
     @classmethod
-    def open(cls, session: Session, key: bytes) -> "ObjectID":
-        properties = session.workspace.draft.pad(key).properties
+    def open(cls, session: Session, oid: bytes) -> "ObjectID":
+        properties = session.workspace.draft.pad(oid).properties
         if not session.writable:
-            return cls(session, key, properties)
-        handle: ObjectID = session.handles.setdefault(key, cls(session, key, properties))
+            return cls(session, oid, properties)
+        handle: ObjectID = session.handles.setdefault(oid, cls(session, oid, properties))
         handle.properties = properties
         return handle
 
@@ -42,7 +42,7 @@ class ObjectID:
     @property
     def shape(self) -> Shape | None:
         with self.session.lock:
-            return self.session.workspace.draft.shape(self.key)
+            return self.session.workspace.draft.shape(self.oid)
 
     @property
     def dtype(self) -> np.dtype[Any]:
@@ -63,11 +63,11 @@ class ObjectID:
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, ObjectID) and (
-            (self.session.container, self.key) == (other.session.container, other.key)
+            (self.session.container, self.oid) == (other.session.container, other.oid)
         )
 
     def __hash__(self) -> int:
-        return hash(self.key)
+        return hash(self.oid)
 
     def __getattr__(self, name: str) -> NoReturn:
         if name.startswith("__") or name in self.__slots__:
@@ -91,7 +91,7 @@ class Object:
             raise ValueError(f"{bind!r} is not the id of a {self._kind}")
         self.id = bind
         self._session = bind.session
-        self._key = bind.key
+        self._oid = bind.oid
         self._path = _path
 
     @property
@@ -102,12 +102,12 @@ class Object:
         with self._session.lock:
             view = self._session.workspace.draft
             try:
-                current = self._path is not None and view.resolve(ROOT, self._path) == self._key
+                current = self._path is not None and view.resolve(ROOT, self._path) == self._oid
             except KeyError:
                 current = False
             if not current:
-                pad = view.find(self._key)
-                self._path = view.path_of(self._key) if pad and pad.links else None
+                pad = view.find(self._oid)
+                self._path = view.path_of(self._oid) if pad and pad.links else None
         return None if self._path is None else to_text(self._path)
 
     @property
@@ -131,7 +131,7 @@ class Object:
 
     @property
     def ref(self) -> references.Reference:
-        return references.from_cell(references.make_cell(self._key), region=False)
+        return references.from_cell(references.make_cell(self._oid), region=False)
 
     def __bool__(self) -> bool:
         return not self._session.closed
@@ -140,10 +140,10 @@ class Object:
         return self.id == other.id if isinstance(other, Object) else NotImplemented
 
     def __hash__(self) -> int:
-        return hash(self._key)
+        return hash(self._oid)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _reopen, (self.file._pinned(), self._key, self._path)
+        return _reopen, (self.file._pinned(), self._oid, self._path)
 
 
 class Datatype(Object):
@@ -163,8 +163,8 @@ class Datatype(Object):
         return f"<HDF5 named type {short_name(self)} (dtype {self.dtype.str})>"
 
 
-def open_object(session: Session, key: bytes, path: bytes | None = None) -> Any:
-    handle = ObjectID.open(session, key)
+def open_object(session: Session, oid: bytes, path: bytes | None = None) -> Any:
+    handle = ObjectID.open(session, oid)
     return Object._classes[handle.properties.kind](handle, path)
 
 
@@ -172,7 +172,7 @@ def type_for(dtype: Any, session: Session) -> tuple[codecs.Codec, bytes | None]:
     """The codec for what was passed as a dtype, and the committed type that is to be shared."""
     if isinstance(dtype, Datatype):
         shared = dtype._session.container == session.container
-        return codecs.described(dtype.id.properties.type), dtype._key if shared else None
+        return codecs.described(dtype.id.properties.type), dtype._oid if shared else None
     if hasattr(dtype, "get_class"):
         return codecs.for_tid(dtype), None
     return codecs.for_dtype(np.dtype(dtype)), None
@@ -199,5 +199,5 @@ def short_name(item: Object) -> str:
     return "(anonymous)" if name is None else f'"{posixpath.basename(name)}"'
 
 
-def _reopen(pinned: "Pinned", key: bytes, path: bytes | None) -> Any:
-    return open_object(pinned.shared()._session, key, path)
+def _reopen(pinned: "Pinned", oid: bytes, path: bytes | None) -> Any:
+    return open_object(pinned.shared()._session, oid, path)

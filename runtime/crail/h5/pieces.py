@@ -18,6 +18,8 @@ from crail.iod.selections import Indices, Selection, Slab
 _INLINE_BYTES = 512
 # Reading across a gap of this size is cheaper than one more request.
 _GAP_BYTES = 1024
+_WORTH_AN_INDEX = 128 << 10
+_OFFSET = np.dtype("<i8")
 _DECODED_BYTES = 32 << 20
 
 _DEFLATE, _SHUFFLE, _CHECKSUM = 1, 2, 3
@@ -28,12 +30,14 @@ class Pieces:
         self._files = files
         self._decoded = Cache[Extent, Cells](_DECODED_BYTES)
 
-    def store(self, layout: Layout, region: Region, values: Cells) -> Piece:
+    def store(self, dataset: bytes, layout: Layout, region: Region, values: Cells) -> Piece:
         """Whichever filter compresses a dataset in HDF5 files, here it is deflate."""
+        if values.dtype.hasobject and cells.weight(values) >= _WORTH_AN_INDEX:
+            return Piece(region, self._store_indexed(dataset, values.ravel().tolist()), "indexed")
         codes = {filter.code: filter.settings for filter in layout.filters}
         compressed = bool(codes.keys() - {_SHUFFLE, _CHECKSUM})
         if not (compressed or values.dtype.hasobject or values.nbytes <= _INLINE_BYTES):
-            extent, room = self._files.reserve(values.nbytes)
+            extent, room = self._files.reserve(values.nbytes, dataset)
             room.view(values.dtype).reshape(values.shape)[...] = values
             return Piece(region, extent)
         piece = Piece(region, data := cells.pack(values))
@@ -43,7 +47,11 @@ class Pieces:
             smaller = zlib.compress(plain, min((*codes.get(_DEFLATE, ()), 1)[0], 9))
             if len(smaller) < len(data):
                 piece = Piece(region, data := smaller, "shuffle" if shuffled else "deflate")
-        return piece if len(data) <= _INLINE_BYTES else piece._replace(data=self._files.add(data))
+        return (
+            piece
+            if len(data) <= _INLINE_BYTES
+            else piece._replace(data=self._files.add(data, dataset))
+        )
 
     def read(self, piece: Piece, selection: Selection, target: Cells, fill: Cells) -> None:
         """Copies the selected elements, which lie in the piece's box, to `target`."""
@@ -51,7 +59,8 @@ class Pieces:
         dtype = target.dtype
         plain = data if type(data) is Extent and piece.codec == "raw" else None
         if dtype.hasobject:
-            plain = None
+            plain = data if type(data) is Extent and piece.codec == "indexed" else None
+        fetch = self._indexed if dtype.hasobject else self._elements
         if data is None:
             target[...] = fill
         elif region.mask:
@@ -62,12 +71,31 @@ class Pieces:
             if plain is None:
                 target[present] = self._whole(piece, dtype)[ranks[present]]
             elif present.any():
-                target[present] = self._elements(plain, ranks[present], dtype)
+                target[present] = fetch(plain, ranks[present], dtype)
         elif plain is None:
             whole = self._whole(piece, dtype).reshape(region.shape)
             target[...] = whole[selection.relative_to(region.start)]
-        elif not (isinstance(selection, Slab) and self._runs(plain, region, selection, target)):
-            target[...] = self._elements(plain, selection.offsets(region), dtype)
+        elif dtype.hasobject or not (
+            isinstance(selection, Slab) and self._runs(plain, region, selection, target)
+        ):
+            target[...] = fetch(plain, selection.offsets(region), dtype)
+
+    def _store_indexed(self, dataset: bytes, parts: list[bytes]) -> Extent:
+        offsets = np.cumsum([(len(parts) + 1) * _OFFSET.itemsize, *map(len, parts)]).astype(_OFFSET)
+        return self._files.add(b"".join([offsets.tobytes(), *parts]), dataset)
+
+    def _indexed(self, extent: Extent, places: Indices, dtype: np.dtype[Any]) -> Cells:
+        flat = np.ravel(places)
+        spans = self._elements(extent, np.stack([flat, flat + 1], axis=1), _OFFSET)
+        ends = np.cumsum(spans[:, 1] - spans[:, 0])
+        starts = np.r_[0, ends[:-1]]
+        memory = np.empty(int(ends[-1]), np.uint8).data
+        firsts = np.flatnonzero(np.r_[True, spans[1:, 0] != spans[:-1, 1]])
+        lasts = np.r_[firsts[1:] - 1, -1]
+        runs = zip(spans[firsts, 0].tolist(), starts[firsts], ends[lasts], strict=True)
+        self._files.read_into(extent.file, [(extent.offset + at, memory[a:b]) for at, a, b in runs])
+        found = [bytes(memory[a:b]) for a, b in zip(starts.tolist(), ends.tolist(), strict=True)]
+        return cells.from_list(found, dtype).reshape(np.shape(places))
 
     def _whole(self, piece: Piece, dtype: np.dtype[Any]) -> Cells:
         extent = piece.data

@@ -60,7 +60,7 @@ class Session:
         self._sequence = 0
         # Whether the server may know of a transaction whose outcome is not known here.
         self._outstanding = False
-        self._in_transaction = False
+        self._in_transaction: threading.Thread | None = None
         self.container, found = self._servers.call(
             self.path, calls.open_container, self.path, self.id, mode, version
         )
@@ -94,17 +94,22 @@ class Session:
         *,
         utf8: bool = False,
         implicit: bool = False,
+        known_as: bytes | None = None,
     ) -> bytes:
-        """Makes an object, with a link unless it has no name, and returns its id."""
+        """Makes an object, with a link unless it has no name, and returns its id.
+
+        One with no name is a peer's too only if it is `known_as` the same to both.
+        """
         workspace = self.to_change()
         if name is not None:
             workspace.draft.check_free(parent, name)
         # Any two writers give a group the same id, since either may make it on the way to a name.
         salt = b"" if name and properties.kind == "group" else self._salt
-        first = id = derive_id(parent, name or b"", salt)
+        label = name or known_as or secrets.token_bytes(16)
+        first = id = derive_id(parent, label, salt)
         while workspace.draft.is_taken(id):
             self._collisions[first] += 1
-            id = derive_id(parent, name or b"", b"%s%d" % (salt, self._collisions[first]))
+            id = derive_id(parent, label, b"%s%d" % (salt, self._collisions[first]))
         workspace.apply(ops.Create(id, properties, shape, implicit))
         if name is not None:
             workspace.apply(ops.AddLink(parent, name, Link("hard", id, b"", utf8)))
@@ -113,7 +118,13 @@ class Session:
     def flush(self, replace: bool = False) -> None:
         """Commits what is pending, unless a transaction is open."""
         with self._turn:
-            if self.writable and not self._in_transaction:
+            if self._in_transaction:
+                if self._in_transaction is not threading.current_thread():
+                    raise ValueError(
+                        f"cannot flush {self.path}: another thread is in a transaction"
+                    )
+                return
+            if self.writable:
                 workspace = self.to_change()
                 workspace.spill()
                 if workspace.operations or replace:
@@ -155,7 +166,7 @@ class Session:
             self._check_between_transactions("start a transaction")
             self.to_change()
             self.flush()
-            self._in_transaction = True
+            self._in_transaction = threading.current_thread()
         try:
             if shared:
                 self._join(shared)
@@ -169,7 +180,7 @@ class Session:
                 self._abandon(f"raised {type(error).__name__}")
             raise
         finally:
-            self._in_transaction = False
+            self._in_transaction = None
 
     def close(self) -> None:
         with self._turn:
@@ -220,7 +231,7 @@ class Session:
     def _batch(self, in_file: bool = False) -> bytes | Extent:
         packed = ops.pack(self.workspace.operations)
         batch = self._files.add(packed) if in_file or len(packed) > _INLINE_BATCH else packed
-        self._files.upload()
+        self._files.upload(last=batch.file if isinstance(batch, Extent) else "")
         return batch
 
     def _submit(
@@ -271,6 +282,8 @@ class Session:
         if self.closed or self._pid != os.getpid():
             return
         self._start_from(self.version)
+        for external in self.externals.values():
+            external._abandon(cause)
         with contextlib.suppress(OSError, ConflictError, TransactionAborted):
             path = self.path
             if not self._outstanding:

@@ -1,13 +1,15 @@
 """What import and export share."""
 
 import contextlib
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from h5py import h5s
 
-from crail.iod.regions import Region
+from crail.iod.regions import LARGEST_TILE, Region, choose_tile
+from crail.iod.selections import Slab
 from crail.iod.view import shown
 from crail.wire.errors import describe
 
@@ -48,3 +50,11 @@ def box_spaces(dataset: Any, box: Region) -> tuple[Any, Any]:
     if box.shape:
         in_file.select_hyperslab(box.start, box.shape)
     return h5s.create_simple(box.shape), in_file
+
+
+def portions(box: Region, weight: int) -> list[Region]:
+    """Cuts a box of variable-length values, which weigh about `weight` bytes, to bound memory."""
+    if weight <= LARGEST_TILE:
+        return [box]
+    step = choose_tile(box.shape, box.shape, None, -(-weight // math.prod(box.shape)))
+    return [part.bounds() for _, part in Slab.of(box).by_tile(step)]

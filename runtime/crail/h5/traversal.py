@@ -13,7 +13,7 @@ class Place(NamedTuple):
     """An object, and the path by which it was reached, if that is known."""
 
     session: Session
-    key: bytes
+    oid: bytes
     path: bytes | None
 
     def child_path(self, name: bytes) -> bytes | None:
@@ -22,14 +22,14 @@ class Place(NamedTuple):
 
 def locate(start: Place, path: bytes, write_external: bool | None = None) -> Place:
     """Raises KeyError if the path leads nowhere."""
-    session, key, hops = start.session, start.key, LINK_HOPS
+    session, oid, hops = start.session, start.oid, LINK_HOPS
     writable = session.writable if write_external is None else write_external
     while True:
         with session.lock:
-            found = session.workspace.draft.resolve(key, path, hops)
+            found = session.workspace.draft.resolve(oid, path, hops)
         if not isinstance(found, Elsewhere):
             break
-        session, key = _external(session, found.file, writable), ROOT
+        session, oid = _external(session, found.file, writable), ROOT
         path, hops = b"/" + found.path, found.hops
     names = b"/".join(names_in(path))
     if path.startswith(b"/"):
@@ -56,11 +56,11 @@ def make_parents(start: Place, path: bytes, attribute_order: Tracking = 0) -> tu
         session = place.session
         with session.lock:
             view = session.workspace.draft
-            if view.link(place.key, name) is None:
+            if view.link(place.oid, name) is None:
                 made = Properties(
-                    "group", view.pad(place.key).properties.link_order, attribute_order
+                    "group", view.pad(place.oid).properties.link_order, attribute_order
                 )
-                session.create(place.key, name, made, utf8=is_utf8(name), implicit=True)
+                session.create(place.oid, name, made, utf8=is_utf8(name), implicit=True)
         try:
             place = locate(place, name)
         except KeyError as error:

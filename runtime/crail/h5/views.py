@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 Values = NDArray[Any]
 
 
-class View:
+class Converted:
     """Reads a dataset, and changes what was read."""
 
     def __init__(
@@ -43,9 +43,8 @@ class View:
         return len(self._dataset)
 
     def __getitem__(self, index: Any) -> Any:
-        items = index if isinstance(index, tuple) else (index,)
-        names = [item for item in items if isinstance(item, str)]
-        read = self._dataset[tuple(item for item in items if not isinstance(item, str))]
+        names, index = split_index(index)
+        read = self._dataset[index]
         if isinstance(read, h5py.Empty):
             return h5py.Empty(self.dtype)
         whole = isinstance(read, np.ndarray) and read.dtype == self._dataset.dtype.base
@@ -55,7 +54,7 @@ class View:
             read = one
         values = self._change(read)
         if names:
-            values = values[names[0] if len(names) == 1 else names]
+            values = values[names[0] if len(names) == 1 else list(names)]
         return values if whole else values[()]
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Values:
@@ -63,24 +62,23 @@ class View:
         return np.asarray(self[...], dtype)
 
 
-def as_type(dataset: "Dataset", dtype: np.dtype[Any]) -> View:
+def as_type(dataset: "Dataset", dtype: np.dtype[Any]) -> Converted:
     if dtype.kind == "T":
         _string_type(dataset)
-    return View(dataset, dtype, lambda values: convert(values, dtype.base))
+    return Converted(dataset, dtype, lambda values: convert(values, dtype.base))
 
 
-def as_text(dataset: "Dataset", encoding: str | None, errors: str) -> View:
-    codec = encoding or _string_type(dataset).encoding
-    _string_type(dataset)
+def as_text(dataset: "Dataset", encoding: str | None, errors: str) -> Converted:
+    own = _string_type(dataset).encoding
 
     def decode(values: Values) -> Values:
-        texts = [value.decode(codec, errors) for value in values.flat]
+        texts = [value.decode(encoding or own, errors) for value in values.flat]
         return cells.objects(texts).reshape(values.shape)
 
-    return View(dataset, np.dtype(object), decode)
+    return Converted(dataset, np.dtype(object), decode)
 
 
-def of_fields(dataset: "Dataset", names: Any) -> View:
+def of_fields(dataset: "Dataset", names: Any) -> Converted:
     dtype = dataset.dtype
     if dtype.names is None:
         raise ValueError("only a compound dataset has fields")
@@ -88,9 +86,9 @@ def of_fields(dataset: "Dataset", names: Any) -> View:
         if name not in dtype.names:
             raise ValueError(f"{dtype} has no field {name!r}")
     if isinstance(names, str):
-        return View(dataset, dtype[names], lambda values: values[names].copy())
+        return Converted(dataset, dtype[names], lambda values: values[names].copy())
     packed = np.dtype([(name, dtype[name]) for name in names])
-    return View(dataset, packed, lambda values: convert(values, packed))
+    return Converted(dataset, packed, lambda values: convert(values, packed))
 
 
 class Regions:
@@ -101,7 +99,7 @@ class Regions:
 
     def __getitem__(self, index: Any) -> references.Reference:
         selection = self._dataset._select(index if isinstance(index, tuple) else (index,))
-        cell = references.make_cell(self._dataset._key, references.Area.of(selection))
+        cell = references.make_cell(self._dataset._oid, references.Area.of(selection))
         return references.from_cell(cell, region=True)
 
     def shape(self, reference: references.Reference) -> Any:
@@ -112,6 +110,13 @@ class Regions:
         """The shape of what the reference selects."""
         target: Dataset = self._dataset.file[reference]
         return target._select((reference,)).shape
+
+
+def split_index(index: Any) -> tuple[tuple[str, ...], tuple[Any, ...]]:
+    """An index's field names, and the rest of it."""
+    items = index if isinstance(index, tuple) else (index,)
+    names = tuple([item for item in items if isinstance(item, str)])
+    return names, tuple(item for item in items if not isinstance(item, str)) if names else items
 
 
 def refuse_no_copy(copy: bool | None) -> None:

@@ -12,13 +12,15 @@ from crail.h5.cells import Cells
 from crail.h5.pieces import Pieces
 from crail.iod import operations as ops
 from crail.iod.draft import Draft
-from crail.iod.records import TILES, Piece, Properties, Tile
+from crail.iod.records import TILES, Extent, Piece, Properties, Tile
 from crail.iod.regions import Region, bounds, tile_at, tile_key, union
 from crail.iod.selections import Selection, Slab
 
 _DIRTY_BYTES = 64 << 20
 _WORTH_A_PIECE = 64 << 10
 _LOOSE_PIECES = 8
+# Cells of any length can make a tile too large to rewrite.
+_WORTH_JOINING = 16 << 20
 _FILL_NEVER = 1
 
 
@@ -48,6 +50,7 @@ class _Dirty:
         self.values = np.empty(tile.shape, array.codec.cell)
         self.written = np.zeros(tile.shape, bool)
         self.box = first
+        self.weight = self.values.nbytes
 
     def write(self, selection: Selection, box: Region, values: Cells) -> None:
         index = selection.relative_to(self.tile.start)
@@ -99,20 +102,23 @@ class Workspace:
             key = tile_key(box.start, array.layout.tile)
             tile = tile_at(key, array.layout.tile)
             own = values[(*at, ...)]
+            weight = cells.weight(own)
             dirty = self._dirty.get((array.id, key))
             if (isinstance(part, Slab) and part.counts == box.shape) and (
-                box == tile.common_box(whole) or (not dirty and own.nbytes >= _WORTH_A_PIECE)
+                box == tile.common_box(whole) or (not dirty and weight >= _WORTH_A_PIECE)
             ):
                 self._put(array, box, own)
                 self._forget((array.id, key))
                 self._tidy(array, key)
                 continue
             if dirty is None:
-                while self._dirty_bytes > _DIRTY_BYTES:
-                    self._spill(next(iter(self._dirty)))
                 dirty = self._dirty[array.id, key] = _Dirty(array, tile, box)
                 self._dirty_bytes += dirty.values.nbytes
             dirty.write(part, box, own)
+            dirty.weight += weight - own.nbytes
+            self._dirty_bytes += weight - own.nbytes
+            while self._dirty_bytes > _DIRTY_BYTES:
+                self._spill(next(iter(self._dirty)))
 
     def spill(self, id: bytes | None = None) -> None:
         """Turns the gathered writes to one dataset, or to all, into operations."""
@@ -148,7 +154,9 @@ class Workspace:
 
     def _put(self, array: Array, region: Region, values: Cells) -> None:
         digest = xxhash.xxh3_128_digest(cells.pack(values)) if self.digests else b""
-        self.apply(ops.Write(array.id, self._pieces.store(array.layout, region, values), digest))
+        self.apply(
+            ops.Write(array.id, self._pieces.store(array.id, array.layout, region, values), digest)
+        )
 
     def _spill(self, slot: tuple[bytes, bytes]) -> None:
         dirty = self._dirty[slot]
@@ -167,17 +175,19 @@ class Workspace:
 
     def _forget(self, slot: tuple[bytes, bytes]) -> None:
         if dirty := self._dirty.pop(slot, None):
-            self._dirty_bytes -= dirty.values.nbytes
+            self._dirty_bytes -= dirty.weight
 
     def _tidy(self, array: Array, key: bytes) -> None:
         """Joins a tile's pieces when they are many, so that reading it stays cheap."""
         pieces = self._pieces_of(array, key)
         if len(pieces) <= _LOOSE_PIECES:
             return
+        if array.codec.cell.hasobject and stored_bytes(pieces) > _WORTH_JOINING:
+            return
         old = [piece for piece in pieces if piece.stamp < self.draft.stamp]
         if len(old) >= _LOOSE_PIECES and (regions := _written(old)):
             box = bounds(regions)
-            piece = self._pieces.store(array.layout, box, self._values(array, old, box))
+            piece = self._pieces.store(array.id, array.layout, box, self._values(array, old, box))
             self.apply(ops.Compact(array.id, piece, self.draft.stamp - 1))
         # This writer's own are joined without the gaps, which other writers may be filling.
         if len(regions := _written(pieces[len(old) :])) > _LOOSE_PIECES:
@@ -199,6 +209,10 @@ class Workspace:
     def _whole(self, array: Array) -> Region:
         shape = self.draft.shape(array.id) or ()
         return Region((0,) * len(shape), shape)
+
+
+def stored_bytes(pieces: Sequence[Piece]) -> int:
+    return sum(piece.data.size for piece in pieces if isinstance(piece.data, Extent))
 
 
 def _written(pieces: Sequence[Piece]) -> list[Region]:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from crail.iod import operations as ops
 from crail.iod.draft import Draft
 from crail.iod.records import ATTRIBUTES, CONTENTS, LINKS, SPACES, TILES, Table, Tile
-from crail.iod.regions import Region, tile_key, union
+from crail.iod.regions import Region, Shape, tile_key, union
 from crail.iod.view import View, shown
 
 _LOOSE_TOUCHES = 8
@@ -54,6 +54,7 @@ class _Writer:
         self._base, self._number, self._operations = batch
         # What an earlier peer did for this one too: touches by dataset, and shapes by dataset.
         self._shared: Counter[tuple[bytes, object]] = Counter()
+        self._shared_shapes: dict[bytes, Shape | None] = {}
         self._adopted: set[bytes] = set()
 
     def without_repeats(self, applied: Counter[object]) -> Iterator[ops.Operation]:
@@ -70,8 +71,9 @@ class _Writer:
                 yield operation
             elif isinstance(operation, ops.Write):
                 self._shared[operation.id, operation.piece.region] += 1
-            elif isinstance(operation, ops.Resize):
-                self._shared[operation.id, operation.shape] += 1
+            elif isinstance(operation, ops.Create | ops.Resize):
+                self._shared_shapes[operation.id] = operation.shape
+                self._shared[operation.id, operation.shape] += isinstance(operation, ops.Resize)
 
     def admits(self, operation: ops.Operation) -> bool:
         """Raises on a conflict. False means that the operation's effect is there already."""
@@ -128,6 +130,10 @@ class _Writer:
             return
         below = (child.target for _, child, new in self._base.walk(link.target) if new)
         for id in itertools.chain([link.target], below):
+            # A new link would keep alive what this writer has already let go of.
+            newest = self._draft.find(id)
+            if newest is None or newest.links != self._base.pad(id).links:
+                raise self._conflict(id, "was linked or unlinked")
             for table in CONTENTS:
                 if list(self._base.scan(table, id)) != list(self._draft.scan(table, id)):
                     raise self._conflict(id, "was changed")
@@ -137,7 +143,11 @@ class _Writer:
         read, newest = self._base.get(SPACES, id), self._draft.get(SPACES, id)
         if newest is None or newest.shape is None:
             return
-        if read and read.stamp != newest.stamp:
+        if id in self._shared_shapes:
+            resized = self._shared_shapes[id] != newest.shape
+        else:
+            resized = read is not None and read.stamp != newest.stamp
+        if resized:
             raise self._conflict(id, "was resized")
         if any(new < old for new, old in zip(shape, newest.shape, strict=False)):
             for _, tile in self._draft.scan(TILES, id):

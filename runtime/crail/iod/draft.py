@@ -40,6 +40,10 @@ from crail.wire.framing import encode
 T = TypeVar("T")
 
 
+class _OverMaxshape(ValueError, RuntimeError):
+    """h5py raises one on creation, and the other on resizing."""
+
+
 class Draft(View):
     def __init__(self, source: Source, stamp: int) -> None:
         super().__init__(source)
@@ -305,4 +309,4 @@ def _check_shape(shape: Shape, layout: Layout) -> None:
         raise TypeError(f"shape {shape} does not have the dataset's rank, {len(maxshape)}")
     for size, most in zip(shape, maxshape, strict=True):
         if not 0 <= size <= ((1 << 63) - 1 if most is None else most):
-            raise ValueError(f"shape {shape} does not fit maxshape {maxshape}")
+            raise _OverMaxshape(f"shape {shape} does not fit maxshape {maxshape}")

@@ -116,11 +116,14 @@ class Extent(NamedTuple):
 
 
 class Piece(NamedTuple):
-    """The values of a region, in row-major order. No `data` stands for the fill value."""
+    """The values of a region, in row-major order. No `data` stands for the fill value.
+
+    An `indexed` piece has cells of any length: 64-bit offsets to each and to the end, then them.
+    """
 
     region: Region
     data: bytes | Extent | None
-    codec: Literal["raw", "deflate", "shuffle"] = "raw"
+    codec: Literal["raw", "deflate", "shuffle", "indexed"] = "raw"
     stamp: Count = 0
 
 

@@ -12,6 +12,7 @@ from crail.iod.records import (
     ROOT,
     SPACES,
     TILES,
+    Entry,
     Extent,
     Link,
     Pad,
@@ -55,6 +56,14 @@ class View:
         """An object's records in one table, by name."""
         for key, value in self.source.scan(id + table.tag):
             yield key[ID_BYTES + 1 :], table.parse(decode(value))
+
+    def by_age(self, table: Table[Entry[T]], id: bytes) -> list[tuple[bytes, T]]:
+        """An object's links or attributes, in the order in which they were made."""
+        rows = sorted(self.scan(table, id), key=lambda row: row[1].order)
+        return [(name, entry.value) for name, entry in rows]
+
+    def names(self, table: Table[Entry[T]], id: bytes, tracked: int) -> list[bytes]:
+        return [name for name, _ in (self.by_age(table, id) if tracked else self.scan(table, id))]
 
     def find(self, id: bytes) -> Pad | None:
         return self.get(PADS, id) or (_BLANK_ROOT if id == ROOT else None)

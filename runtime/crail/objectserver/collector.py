@@ -35,7 +35,8 @@ class Ward(Keeper):
 
     def __init__(self, directory: Directory) -> None:
         super().__init__(directory)
-        self.sweep_at = math.inf
+        # A server that was killed may have left a sweep undone.
+        self.sweep_at = time.monotonic() + _WATCH_SECONDS
         self.watch_at = time.monotonic() + _WATCH_SECONDS
         self.new_files = 0
         self.rest = _SHORTEST_REST

@@ -48,7 +48,8 @@ def _next_version(
     replacing = any(submission.replace for submission in submissions.values())
     if replacing:
         onto, label = onto._replace(root=EMPTY, epoch=number), "replace"
-        head = head._replace(snapshots=EMPTY)
+        running = tuple(attempt for attempt in head.attempts if attempt.failure is None)
+        head = head._replace(snapshots=EMPTY, attempts=running)
     batches = []
     for id, submission in submissions.items():
         base = onto if replacing else head.sessions[id].version

@@ -193,9 +193,9 @@ def _finish(
     done = own._replace(uploads=submission.uploads, batch=submission.batch)
     peers = tuple(done if peer is own else peer for peer in attempt.peers)
     if sum(peer.batch is not None for peer in peers) < attempt.size:
-        return shared.replace(head, attempt, attempt._replace(peers=peers))
+        return shared.update(head, attempt, attempt._replace(peers=peers))
     submissions = {p.session: Submission(p.sequence, p.uploads, p.batch) for p in sorted(peers)}
-    head = shared.replace(head, attempt, None)
+    head = shared.update(head, attempt, None)
     return commits.commit(directory, head, nodes, submissions, attempt.name)
 
 

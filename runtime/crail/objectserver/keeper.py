@@ -14,7 +14,7 @@ from crail.wire.errors import path_error
 
 _LOST_RACE = (errno.ESTALE, errno.ENOENT)
 
-Change = Callable[[Head, NewNodes], Head]
+HeadChange = Callable[[Head, NewNodes], Head]
 
 
 class Keeper:
@@ -39,7 +39,7 @@ class Keeper:
             except FileExistsError:
                 return
 
-    def update(self, change: Change) -> Head:
+    def update(self, change: HeadChange) -> Head:
         """Applies a change to the head as it is now, as often as it takes, and returns the result.
 
         A change that returns its argument writes nothing.
@@ -59,7 +59,9 @@ class Keeper:
                     cause = "other ObjectServers kept changing the container"
                     raise path_error(errno.ETIMEDOUT, self.directory.path, cause)
 
-    def _try(self, change: Change, id: int, head: Head, nodes: NewNodes, sure: bool) -> Head | None:
+    def _try(
+        self, change: HeadChange, id: int, head: Head, nodes: NewNodes, sure: bool
+    ) -> Head | None:
         try:
             changed = change(head, nodes)
         except Exception:

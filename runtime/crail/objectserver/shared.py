@@ -33,7 +33,7 @@ def join(head: Head, peer: Peer, wanted: Enlistment, salt: bytes, now: float) ->
         return head._replace(attempts=(*head.attempts, new))
     deadline = min(old.deadline, now + wanted.timeout)
     new = old._replace(peers=(*old.peers, peer), deadline=deadline)
-    head = replace(head, old, new)
+    head = update(head, old, new)
     if old.size != wanted.peers:
         return abort(head, new, f"its peers expect both {old.size} and {wanted.peers} ranks")
     if _has(old, peer.rank):
@@ -65,14 +65,14 @@ def expire(head: Head, now: float) -> Head:
     return head if running == head.attempts else head._replace(attempts=running)
 
 
-def replace(head: Head, old: Attempt, new: Attempt | None) -> Head:
+def update(head: Head, old: Attempt, new: Attempt | None) -> Head:
     attempts = (new if attempt == old else attempt for attempt in head.attempts)
     return head._replace(attempts=tuple(attempt for attempt in attempts if attempt))
 
 
 def _keep(head: Head, old: Attempt, failed: Attempt) -> Head:
     all_told = {peer.rank for peer in failed.peers} >= set(range(failed.size))
-    return replace(head, old, None if all_told else failed)
+    return update(head, old, None if all_told else failed)
 
 
 def _has(attempt: Attempt, rank: int) -> bool:

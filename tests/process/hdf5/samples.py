@@ -102,6 +102,10 @@ def layouts(f):
         "tiny chunks": {"chunks": (1, 7)},
     }.items():
         f.create_dataset(name, data=data, **options)
+    noise = np.random.default_rng(0).random(5050, "f4") * 30_000
+    f.create_dataset("lossy again", data=noise, scaleoffset=3, chunks=(100,))
+    images = f.create_dataset("images", (60,), h5py.vlen_dtype("i8"))
+    images[:] = data.ravel() + np.arange(60)[:, None]
     f.create_dataset("lossy", data=data / 7, scaleoffset=2)
     rows = np.arange(3000 * 2500, dtype="u1").reshape(3000, 2500)
     f.create_dataset("huge chunks", data=rows, chunks=(2900, 2100), compression=1)

@@ -127,3 +127,14 @@ def test_opening_and_committing_touch_a_few_nodes_whatever_the_size(fs, path, op
         assert len(read) <= 8 < 200 < len(nodes)
     assert len(set(fs.listdir(f"{path}/nodes")) - nodes) <= 6
     assert fs.stat(f"{path}/head").size < 1024
+
+
+def test_what_stays_does_not_keep_what_was_written_with_it(fs, path, opened):
+    with opened("w") as f:
+        state = f.create_dataset("state", (1 << 17,), "f8")
+        for step in range(20):
+            state[:] = step
+            f[f"small/{step}"], f[f"medium/{step}"] = np.arange(100.0), np.arange(1000.0)
+            f.flush()
+    collect(fs, path)
+    assert stored_bytes(fs, path) < 1.3 * (1 << 20)

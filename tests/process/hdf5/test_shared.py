@@ -63,6 +63,7 @@ def test_identical_changes_merge_into_one_version(opened, together):
         lambda f, rank: f.create_dataset("x", (rank + 1,), "i4"),
         lambda f, rank: f["grid"].__setitem__(0, rank),
         lambda f, rank: [f["grid"].__setitem__(..., value) for value in (1, 2)[1 - rank :]],
+        lambda f, rank: f.create_dataset("x", (1,), "i4", maxshape=(9,)).resize((9 - rank,)),
         lambda f, rank: f["grid"].resize((9 + rank,)),
         lambda f, rank: f["grid"].__setitem__(0, 1) if rank else f.__delitem__("grid"),
         lambda f, rank: f.__delitem__("grid") if rank else f["grid"].__setitem__(0, 1),
@@ -146,3 +147,26 @@ def test_a_dead_peer_aborts_it_and_holds_nobody_up(hdf5_cluster, path, opened):
 def test_bad_arguments_are_refused(opened, arguments):
     with opened("a") as f, pytest.raises(ValueError, match=r"name|rank|timeout"):
         f.transaction(**arguments)
+
+
+def test_copies_and_anonymous_objects_merge_only_if_they_are_the_same(opened, together):
+    with opened("w") as f:
+        f["template"] = [0, 0]
+
+    def work(f, rank):
+        f.copy("template", "common")
+        f.copy("template", f"copy{rank}")
+        f[f"anonymous{rank}"] = f.create_dataset(None, (2,), "i8")
+        for name in "common", f"copy{rank}", f"anonymous{rank}":
+            f[name][rank] = 1
+
+    assert together(work, range(2), 2) == [None, None]
+    with opened() as f:
+        found = [f[name][:].tolist() for name in ("common", "copy0", "anonymous1")]
+    assert found == [[1, 1], [1, 0], [0, 1]]
+
+
+def test_replacing_the_container_forgets_failed_attempts(opened, together):
+    assert isinstance(together(lambda f, rank: 1 / 0, [0], 2)[0], ZeroDivisionError)
+    opened("w").close()
+    assert together(lambda f, rank: None, range(2), 2) == [None, None]

@@ -58,6 +58,7 @@ CLASHES = {
     "two appends": (resize(9), resize(9)),
     "delete above a write": (delete("g"), write(0)),
     "delete above a create": (delete("other"), create("other/inner/x")),
+    "delete and a new link": (delete("g"), lambda f: f.__setitem__("keep", f["g/grid"])),
     "shrink over a write": (resize(4), write(6)),
     "shrink, grow and a write": (shrink_and_grow, write(6)),
     "a group made anew": (recreate, create("other/x")),
@@ -157,6 +158,8 @@ def test_a_transaction_is_all_or_nothing(seeded):
         version = f.version
         with f.transaction():
             f["a"], f["b"] = 1, 2
+            with ThreadPoolExecutor(1) as pool:
+                assert "another thread" in str(pool.submit(f.flush).exception())
             with pytest.raises(ValueError, match="inside a transaction"):
                 f.snapshot("half")
         assert f.version == version + 1
@@ -283,6 +286,8 @@ def test_external_links_lead_to_containers_and_cannot_loop(fs, path, opened):
         f["out"] = h5.ExternalLink("test.h5.other", "/deep")
         f["loop"] = h5.ExternalLink("test.h5.other", "/back")
         f["out/y"] = 4
+        with pytest.raises(ZeroDivisionError), f.transaction():
+            f["out/z"] = f["out/never"] = 1 / len(f["out"].create_group("empty"))
     with opened() as f:
         assert {name: item[()] for name, item in f["out"].items()} == {"x": 3, "y": 4}
         with pytest.raises(KeyError, match="a loop"):

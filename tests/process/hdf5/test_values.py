@@ -24,6 +24,7 @@ def _everything_small(monkeypatch):
     monkeypatch.setattr(regions, "_PLAIN_TILE", 100)
     monkeypatch.setattr(pieces, "_INLINE_BYTES", 2)
     monkeypatch.setattr(pieces, "_GAP_BYTES", 8)
+    monkeypatch.setattr(pieces, "_WORTH_AN_INDEX", 30)
     monkeypatch.setattr(workspace, "_DIRTY_BYTES", 200)
     monkeypatch.setattr(workspace, "_WORTH_A_PIECE", 24)
     monkeypatch.setattr(workspace, "_LOOSE_PIECES", 2)
@@ -163,10 +164,13 @@ def test_a_small_selection_moves_about_the_bytes_that_it_needs(hdf5_cluster, pat
     with h5.File(path, "w", client=fs) as f:
         f.create_dataset("chunked", data=data, chunks=(512, 512))
         f["contiguous"] = data
+        f.create_dataset("images", (1024,), h5py.vlen_dtype("f4"))[:] = data
     mask = np.zeros(data.shape, bool)
     mask[::100, ::300] = True
     with h5.File(path, "a", client=fs) as f:
-        for dataset in f.values():
+        assert np.array_equal(f["images"][5], data[5])
+        assert fs.counters()["tcp"] - 3 * data.nbytes < 20_000
+        for dataset in f["chunked"], f["contiguous"]:
             for index in np.s_[500:516, 505:521], np.s_[:, 7], np.s_[[3, 900]], mask:
                 before = fs.counters()["tcp"]
                 assert np.array_equal(dataset[index], data[index])
