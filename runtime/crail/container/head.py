@@ -50,8 +50,8 @@ class Failure(NamedTuple):
     cause: str
 
 
-class Session(NamedTuple):
-    """An open file. It keeps its `version`, and its data files from number `uploads` on.
+class Opening(NamedTuple):
+    """A session, as the head has it. It keeps its `version`, and its data files from number `uploads` on.
 
     Each of its transactions has the next `sequence` number, and is settled once: with a
     `failure`, or without one. A repeated request finds that outcome here.
@@ -92,11 +92,11 @@ class Head(NamedTuple):
     generation: Count
     newest: Version
     snapshots: bytes
-    sessions: dict[str, Session]
+    sessions: dict[str, Opening]
     attempts: tuple[Attempt, ...] = ()
     log: tuple[LogEntry, ...] = ()
 
-    def with_sessions(self, changes: Mapping[str, Session | None]) -> "Head":
+    def with_sessions(self, changes: Mapping[str, Opening | None]) -> "Head":
         merged = {**self.sessions, **changes}
         return self._replace(sessions={id: s for id, s in merged.items() if s is not None})
 

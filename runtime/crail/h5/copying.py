@@ -8,7 +8,7 @@ from typing import NamedTuple
 from crail.h5 import cells, codecs, references
 from crail.h5.objects import ObjectID
 from crail.h5.traversal import Place, is_utf8, locate
-from crail.h5.workspace import Array
+from crail.h5.workspace import ArraySpec
 from crail.iod import operations as ops
 from crail.iod.records import ATTRIBUTES, LINKS, ROOT, Link
 from crail.iod.selections import Slab
@@ -92,8 +92,8 @@ class Copier:
 
     def _copy_values(self, source: Place, oid: bytes) -> None:
         reading, writing = source.session.workspace, self._target.workspace
-        old = Array(source.oid, reading.draft.pad(source.oid).properties)
-        new = Array(oid, writing.draft.pad(oid).properties)
+        old = ArraySpec(source.oid, reading.draft.pad(source.oid).properties)
+        new = ArraySpec(oid, writing.draft.pad(oid).properties)
         shape = reading.draft.shape(source.oid) or ()
         mapped = cells.has_references(old.codec.kind)
         for box, tile in reading.tiles(old):

@@ -15,7 +15,7 @@ from crail.h5 import dimensions, references, views
 from crail.h5.cells import Cells
 from crail.h5.conversion import as_array, convert
 from crail.h5.objects import Object, ObjectID, short_name
-from crail.h5.workspace import Array
+from crail.h5.workspace import ArraySpec
 from crail.iod import operations as ops
 from crail.iod.regions import Shape
 from crail.iod.selections import Selection, broadcast, select
@@ -31,7 +31,7 @@ class Dataset(Object):
 
     def __init__(self, bind: ObjectID, _path: bytes | None = None) -> None:
         super().__init__(bind, _path)
-        self._array = Array(bind.oid, bind.properties)
+        self._array = ArraySpec(bind.oid, bind.properties)
         self._layout = self._array.layout
         self._codec = self._array.codec
         self._filters = {filter.code: filter.settings for filter in self._layout.filters}

@@ -17,7 +17,7 @@ from crail.h5.cells import Cells
 from crail.h5.file import File
 from crail.h5.references import Area, split_cell
 from crail.h5.transfers import Progress, blamed_on, box_spaces, portions
-from crail.h5.workspace import Array, stored_bytes
+from crail.h5.workspace import ArraySpec, stored_bytes
 from crail.iod import types
 from crail.iod.records import ATTRIBUTES, LINKS, ROOT, USER_BLOCKS, Link, Properties
 from crail.iod.regions import Region, tile_at, tile_key
@@ -117,7 +117,7 @@ class _Exporter:
             libhdf5.call("H5Tcommit_anon", self._root, tid, plist, libhdf5.DEFAULT)
             self._unfilled_types.append(oid)
             return tid
-        array = Array(oid, properties)
+        array = ArraySpec(oid, properties)
         if layout.fill_undefined:
             libhdf5.call("H5Pset_fill_value", plist, tid, None)
         with self._elements(array.codec.kind, array.fill(unwritten=False)) as fill:
@@ -159,11 +159,11 @@ class _Exporter:
                 with self._elements(codec.kind, stored) as elements:
                     libhdf5.call("H5Awrite", made, tid, elements)
         if properties.layout:
-            self._write_values(item, Array(oid, properties))
+            self._write_values(item, ArraySpec(oid, properties))
         self._progress.objects += 1
         self._progress.show()
 
-    def _write_values(self, dataset: Any, array: Array) -> None:
+    def _write_values(self, dataset: Any, array: ArraySpec) -> None:
         tid, block = dataset.get_type(), layouts.block_of(array.layout)
         whole = Region((0,) * len(block), dataset.shape or ())
         done: set[Region] = set()
@@ -185,7 +185,7 @@ class _Exporter:
                 self._progress.bytes += cells.weight(values)
                 self._progress.show()
 
-    def _undo_losses(self, dataset: Any, array: Array, box: Region, values: Cells) -> None:
+    def _undo_losses(self, dataset: Any, array: ArraySpec, box: Region, values: Cells) -> None:
         """A chunk that a lossy filter has changed is written again, with its filters skipped."""
         found = np.empty_like(values)
         spaces = (*box_spaces(dataset, box), libhdf5.DEFAULT)

@@ -17,7 +17,7 @@ from crail.h5 import cells, codecs, layouts, libhdf5, memory
 from crail.h5.cells import Cells
 from crail.h5.references import Area, make_cell
 from crail.h5.transfers import Progress, blamed_on, box_spaces, portions
-from crail.h5.workspace import Array, Workspace
+from crail.h5.workspace import ArraySpec, Workspace
 from crail.iod import operations as ops
 from crail.iod import types
 from crail.iod.draft import Draft
@@ -108,7 +108,7 @@ class _Importer:
         self._apply(ops.Create(oid, properties, shape))
         self._copy_attributes(item, oid)
         if shape is not None:
-            self._copy_values(item, Array(oid, properties))
+            self._copy_values(item, ArraySpec(oid, properties))
         self._progress.objects += 1
         self._progress.show()
         return True
@@ -147,7 +147,7 @@ class _Importer:
             self._attribute_bytes += len(data)
             self._apply(ops.SetAttribute(oid, name, attribute))
 
-    def _copy_values(self, dataset: Any, array: Array) -> None:
+    def _copy_values(self, dataset: Any, array: ArraySpec) -> None:
         shape, tid, kind = dataset.shape, dataset.get_type(), array.codec.kind
         block = layouts.block_of(array.layout)
         whole = Region((0,) * len(shape), shape)

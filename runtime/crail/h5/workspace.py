@@ -24,7 +24,7 @@ _WORTH_JOINING = 16 << 20
 _FILL_NEVER = 1
 
 
-class Array:
+class ArraySpec:
     """What never changes about a dataset."""
 
     def __init__(self, id: bytes, properties: Properties) -> None:
@@ -44,7 +44,7 @@ class Array:
 class _Dirty:
     """Gathers small writes to a tile. Memory that is never written is never touched."""
 
-    def __init__(self, array: Array, tile: Region, first: Region) -> None:
+    def __init__(self, array: ArraySpec, tile: Region, first: Region) -> None:
         self.array = array
         self.tile = tile
         self.values = np.empty(tile.shape, array.codec.cell)
@@ -79,7 +79,7 @@ class Workspace:
         self.draft.apply(operation)
         self.operations.append(operation)
 
-    def read(self, array: Array, selection: Selection) -> Cells:
+    def read(self, array: ArraySpec, selection: Selection) -> Cells:
         result = np.empty(selection.counts, array.codec.cell)
         fill = array.fill()
         in_place = isinstance(selection, Slab)
@@ -94,7 +94,7 @@ class Workspace:
                 result[at] = target
         return result
 
-    def write(self, array: Array, selection: Selection, values: Cells) -> None:
+    def write(self, array: ArraySpec, selection: Selection, values: Cells) -> None:
         """`values` has the shape of the selection's counts."""
         whole = self._whole(array)
         for at, part in selection.by_tile(array.layout.tile) if values.size else ():
@@ -125,7 +125,7 @@ class Workspace:
         for slot in [slot for slot in self._dirty if id in (None, slot[0])]:
             self._spill(slot)
 
-    def tiles(self, array: Array) -> Iterator[tuple[Region, Tile]]:
+    def tiles(self, array: ArraySpec) -> Iterator[tuple[Region, Tile]]:
         """Each tile that holds values, with the box in which they lie."""
         self.spill(array.id)
         whole = self._whole(array)
@@ -152,7 +152,7 @@ class Workspace:
                 if not isinstance(selection, Slab):
                     target[part.at] = own
 
-    def _put(self, array: Array, region: Region, values: Cells) -> None:
+    def _put(self, array: ArraySpec, region: Region, values: Cells) -> None:
         digest = xxhash.xxh3_128_digest(cells.pack(values)) if self.digests else b""
         self.apply(
             ops.Write(array.id, self._pieces.store(array.id, array.layout, region, values), digest)
@@ -177,7 +177,7 @@ class Workspace:
         if dirty := self._dirty.pop(slot, None):
             self._dirty_bytes -= dirty.weight
 
-    def _tidy(self, array: Array, key: bytes) -> None:
+    def _tidy(self, array: ArraySpec, key: bytes) -> None:
         """Joins a tile's pieces when they are many, so that reading it stays cheap."""
         pieces = self._pieces_of(array, key)
         if len(pieces) <= _LOOSE_PIECES:
@@ -197,16 +197,16 @@ class Workspace:
             values = self._values(array, pieces, box)[written]
             self._put(array, Region.masked(box.start, written), values)
 
-    def _values(self, array: Array, pieces: Sequence[Piece], box: Region) -> Cells:
+    def _values(self, array: ArraySpec, pieces: Sequence[Piece], box: Region) -> Cells:
         values = np.empty(box.shape, array.codec.cell)
         self._assemble(pieces, Slab.of(box), box, values, array.fill())
         return values
 
-    def _pieces_of(self, array: Array, key: bytes) -> tuple[Piece, ...]:
+    def _pieces_of(self, array: ArraySpec, key: bytes) -> tuple[Piece, ...]:
         tile = self.draft.get(TILES, array.id, key)
         return () if tile is None else tile.pieces
 
-    def _whole(self, array: Array) -> Region:
+    def _whole(self, array: ArraySpec) -> Region:
         shape = self.draft.shape(array.id) or ()
         return Region((0,) * len(shape), shape)
 

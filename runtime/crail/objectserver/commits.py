@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from crail.container.calls import Submission
 from crail.container.data import DataFiles
 from crail.container.directory import Directory, NewNodes
-from crail.container.head import Failure, Head, Session, Version
+from crail.container.head import Failure, Head, Opening, Version
 from crail.container.tree import EMPTY
 from crail.iod import operations
 from crail.iod.conflicts import Batch, ConflictError, replay
@@ -30,7 +30,7 @@ def commit(
         failure = Failure("conflict", str(error))
     return head.with_sessions(
         {
-            id: Session(head.newest, head.sessions[id].writer, sequence, uploads, failure)
+            id: Opening(head.newest, head.sessions[id].writer, sequence, uploads, failure)
             for id, (sequence, uploads, _, _) in submissions.items()
         }
     )

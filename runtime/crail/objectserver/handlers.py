@@ -6,7 +6,7 @@ import time
 
 from crail.container.calls import Enlistment, Mode, Opened, Receipt, Submission
 from crail.container.directory import LEASES, Directory, NewNodes, snapshot_keys
-from crail.container.head import SESSIONS, Failure, Head, Peer, Session, Version
+from crail.container.head import SESSIONS, Failure, Head, Opening, Peer, Version
 from crail.iod.records import Extent
 from crail.objectserver import commits, shared
 from crail.objectserver.collector import Collector, Ward
@@ -39,7 +39,7 @@ class Handlers:
             if len(head.sessions) >= SESSIONS:
                 raise path_error(errno.EMFILE, path, f"the container is open {SESSIONS} times")
             found = _find_version(ward.directory, head, version)
-            return head.with_sessions({session: Session(found, writer=mode != "read")})
+            return head.with_sessions({session: Opening(found, writer=mode != "read")})
 
         head = ward.update(enter)
         return Opened(head.id, head.sessions[session].version)
@@ -152,7 +152,7 @@ class Handlers:
         self._collector.ward(path).sweep()
 
 
-def _session(head: Head, path: str, id: str, to_write: bool = False) -> Session:
+def _session(head: Head, path: str, id: str, to_write: bool = False) -> Opening:
     session = head.sessions.get(id)
     if session is None:
         cause = "this file is no longer open: it was closed, its lease lapsed, or it was removed"
