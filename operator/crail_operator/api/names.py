@@ -14,6 +14,7 @@ COMPONENT = "app.kubernetes.io/component"
 INSTANCE = "app.kubernetes.io/instance"
 MANAGED_BY = "app.kubernetes.io/managed-by"
 CLUSTER = f"{GROUP}/cluster"
+EVICTABLE = f"{GROUP}/evictable"  # Takes a pod out of its budget. Its value says since when.
 OPERATOR = "crail-operator"
 
 # The operator's only memory is these annotations, and the resources' status.

@@ -55,7 +55,9 @@ def claim(resource: Resource, server: Server, ordinal: int, notes: dict[str, str
 
 def budget(resource: Resource, keep: int) -> Manifest:
     """A budget that lets no eviction take the resource below `keep` pods."""
-    spec = {"selector": {"matchLabels": resource.selector}, "minAvailable": keep}
+    guarded = [{"key": names.EVICTABLE, "operator": "DoesNotExist"}]
+    selector = {"matchLabels": resource.selector, "matchExpressions": guarded}
+    spec = {"selector": selector, "minAvailable": keep}
     return Kind.PodDisruptionBudget.manifest(resource.metadata(resource.prefix), spec=spec)
 
 

@@ -9,11 +9,12 @@ from crail_operator.api import names
 from crail_operator.api.names import Kind
 from crail_operator.api.objects import annotation, dig, is_deleting, parse_time
 from crail_operator.api.specs import DataNodeSpec, NameNodeSpec
-from crail_operator.plan.actions import Notify, SetDraining, annotate
+from crail_operator.plan.actions import Notify, Patch, SetDraining, annotate
 from crail_operator.plan.draft import Draft
 from crail_operator.plan.members import Member
 
 JOIN_TIME = 15  # A running DataNode that has not joined by then is not about to.
+EVICTION_TIME = 15  # kubectl drain tries again every 5 s.
 
 
 class Urgency(IntEnum):
@@ -35,12 +36,18 @@ def plan_departures(draft: Draft) -> None:
             continue
         if _has_other_blocks(draft, member):
             draft.remove(member, "its blocks are of a cluster that is gone", with_claim=True)
-        elif (departure := _departure(draft, member)) is None:
+            continue
+        departure = _departure(draft, member)
+        idle = not (draft.serves(member) or _may_be_waiting_for_namenode(draft, member))
+        if departure and idle and may_go(draft, member):
+            _let_go(draft, departure)
+            continue
+        if member.pod and member.active and _evictable_since(member):
+            draft.actions.append(
+                Patch(member.pod, {"metadata": {"labels": {names.EVICTABLE: None}}})
+            )
+        if departure is None:
             _call_off(draft, member)
-        elif not (draft.serves(member) or _may_be_waiting_for_namenode(draft, member)) and may_go(
-            draft, member
-        ):
-            draft.remove(member, departure.why, with_claim=_claim_is_spent(draft, member))
         elif member.active:
             waiting.append(departure)
     if not waiting:
@@ -173,6 +180,28 @@ def _awaited(draft: Draft, departure: Departure) -> str | None:
         if member.pod and not member.active and node and node.dead_since is None:
             return member.name
     return None
+
+
+def _evictable_since(member: Member) -> int:
+    since = dig(member.pod, "metadata", "labels", names.EVICTABLE) or ""
+    return int(since) if since.isdecimal() else 0
+
+
+def _let_go(draft: Draft, departure: Departure) -> None:
+    """Remove a member that holds nothing, unless whoever drains its node does so first.
+
+    `kubectl drain` evicts by name. Had we replaced the pod between two of its attempts, it would
+    go on for ever against the new one, on another node.
+    """
+    member, now = departure.member, draft.seen.now
+    running = member.active and dig(member.pod, "status", "phase") == "Running"
+    if member.pod and running and departure.urgency is Urgency.NODE:
+        if not (since := _evictable_since(member)):
+            labels = {names.EVICTABLE: str(since := int(now))}
+            draft.actions.append(Patch(member.pod, {"metadata": {"labels": labels}}))
+        if now - since < EVICTION_TIME:
+            return draft.hold("Draining", f"{member.name} holds nothing, and may be evicted")
+    return draft.remove(member, departure.why, with_claim=_claim_is_spent(draft, member))
 
 
 def _send_off(draft: Draft, departure: Departure) -> None:

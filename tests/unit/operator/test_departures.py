@@ -51,6 +51,8 @@ def steps(pods, store, nodes=(), replication=1, **spec):
                 found.append(f"{'drain' if draining else 'undrain'} {member_id}")
             case Patch(target, {"metadata": {"annotations": {names.LEAVING: why}}}):
                 found.append(f"{'mark' if why else 'unmark'} {target['metadata']['name'][-1]}")
+            case Patch(_, {"metadata": {"labels": {names.EVICTABLE: since}}}):
+                found.append("release" if since else "guard")
     return found
 
 
@@ -105,6 +107,18 @@ def test_a_drain_that_cannot_finish_is_not_begun():
     assert steps(pods, [listed(0, used=1 << 26), listed(1)], cordoned) == []
     assert steps(pods, [listed(0), listed(1)], cordoned, replication=2) == []
     assert steps(pods, [listed(0), listed(1, used=0)], cordoned, 2) == ["mark 1", "drain id1"]
+
+
+def test_a_drained_member_on_a_cordoned_node_is_first_left_to_eviction():
+    pods, cordoned = [running(0), running(1, marked=True)], [node("n1", unschedulable=True)]
+    store = [listed(0), listed(1, "drained", used=0)]
+    pods[1]["status"]["phase"] = "Running"
+    assert steps(pods, store, cordoned) == ["release"]
+    pods[1]["metadata"]["labels"][names.EVICTABLE] = str(NOW - 5)
+    assert steps(pods, store, cordoned) == []
+    assert steps(pods, store) == ["guard", "undrain id1", "unmark 1"]
+    pods[1]["metadata"]["labels"][names.EVICTABLE] = str(NOW - 15)
+    assert steps(pods, store, cordoned) == ["delete 1"]
 
 
 def test_our_drain_is_undone_and_an_admins_is_not():
