@@ -12,5 +12,7 @@ _OUT_OF_REACH = (
 def trouble_with(peer: Peer, error: Exception | None) -> str:
     """Without an `error`, the DataNode answered, with the wrong bytes."""
     cause = "its copy is damaged" if error is None else describe(error)
-    hint = f" ({_OUT_OF_REACH})" if peer.online and isinstance(error, OSError) else ""
+    # RDMA's errors bring a remedy of their own.
+    unreached = peer.online and isinstance(error, OSError) and "RDMA" not in cause
+    hint = f" ({_OUT_OF_REACH})" if unreached else ""
     return f"DataNode {peer.id} at {peer.contact.address}: {cause}{hint}"
