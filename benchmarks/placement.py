@@ -36,9 +36,11 @@ def planning_time(size, per_resource, per_rack):
         for i in range(size // per_resource)
     ]
     gc.collect()
+    gc.freeze()  # The operator drops other pods' JSON, so its collector never walks this input.
     began = time.process_time()
     placed = new_pods(observed([namenode(), *resources], nodes, pods))
     took = time.process_time() - began
+    gc.unfreeze()
     if len(placed) != size + 1:
         raise SystemExit(f"only {len(placed)} of {size + 1} members were placed")
     return took
@@ -51,7 +53,7 @@ def planning():
         ("one resource, no racks", 1000, 1000),
         ("resources of 10, racks of 25", 10, 25),
     ]:
-        runs = [[planning_time(n, per_resource, per_rack) for n in (100, 1000)] for _ in range(3)]
+        runs = [[planning_time(n, per_resource, per_rack) for n in (100, 1000)] for _ in range(5)]
         small, large = map(min, zip(*runs, strict=True))
         print(f"  {shape:30} {large:6.2f} s against {small:.3f} s: {large / small:.1f}x")
 

@@ -68,6 +68,8 @@ spec:
             x-kubernetes-validations:
             - message: 'storage applies only to medium: Disk'
               rule: self.medium == 'Disk' || !has(self.storage.storageClassName)
+            - message: 'rdma needs medium: Memory or HugePages, since its writes would not reach a disk'
+              rule: self.medium != 'Disk' || !has(self.rdma)
             properties:
               image:
                 description: The servers' image; by default the operator's own. A new one is set in place.

@@ -169,7 +169,11 @@ class DataNodeSpec(JoinerSpec):
             (
                 "self.medium == 'Disk' || !has(self.storage.storageClassName)",
                 "storage applies only to medium: Disk",
-            )
+            ),
+            (
+                "self.medium != 'Disk' || !has(self.rdma)",
+                "rdma needs medium: Memory or HugePages, since its writes would not reach a disk",
+            ),
         )
     )
 

@@ -75,7 +75,10 @@ class Pool:
         branch.hold(add(branch.most, taken))
         while branch.parent:
             branch = branch.parent
+            before = branch.most, branch.least
             branch.gather()
+            if before == (branch.most, branch.least):
+                return
 
 
 class Ranking:

@@ -21,6 +21,7 @@ DRY_RUN = ("apply", "--dry-run=server")
         (datanode(replicas=-1), "greater than or equal to 0"),
         (datanode(tier=16), "less than or equal to 15"),
         (datanode(storage={"storageClassName": "fast"}), "only to medium: Disk"),
+        (datanode(medium="Disk", rdma={"resourceName": "rdma/hca"}), "rdma needs medium"),
         (datanode(rdma={"resourceName": "rdma_vf"}), "spec.rdma.resourceName"),
         (datanode(resources={"limits": {"memory": "lots"}}), "spec.resources.limits.memory"),
         (datanode("d" * 64), "at most 63 characters"),
