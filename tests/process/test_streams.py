@@ -130,7 +130,7 @@ def test_a_writer_that_dies_or_is_dropped_publishes_nothing(make_cluster):
 
 def test_a_wrapper_that_closes_on_an_exception_publishes_nothing(fs, home):
     def write_text(fail):
-        with fs.open(f"{home}/f", "wb") as file, io.TextIOWrapper(file) as text:
+        with io.TextIOWrapper(fs.open(f"{home}/f", "wb")) as text:
             text.write("half" if fail else "whole")
             if fail:
                 raise KeyError

@@ -6,10 +6,10 @@ import sys
 import threading
 import warnings
 from types import TracebackType
-from typing import Self
 
 from crail.client.buffers import Buffer, readable_bytes
 from crail.client.link import Link
+from crail.client.unwinding import is_unwinding
 from crail.client.upload import Upload
 from crail.wire import limits
 from crail.wire import namenode as calls
@@ -55,8 +55,7 @@ class Writer(io.BufferedIOBase):
         self._size = 0
         self._failure: str | None = None
         self._ended = False
-        # Inside `with`: the exception, if any, that was already being handled on the way in.
-        self._entered: list[BaseException | None] = []
+        self._earlier_error = sys.exception()
 
     def writable(self) -> bool:
         return True
@@ -81,21 +80,11 @@ class Writer(io.BufferedIOBase):
         return len(view)
 
     def close(self) -> None:
-        # A wrapper such as TextIOWrapper closes this on an exception too. Inside this file's own
-        # `with`, whether that exception is the end of the write is for `__exit__` to see.
-        if self._entered and sys.exception() is not self._entered[0]:
-            super().close()
-        else:
-            self._end(publish=True)
+        self._end(publish=not is_unwinding(self._earlier_error))
 
     def discard(self) -> None:
         """Closes the file without publishing it."""
         self._end(publish=False)
-
-    def __enter__(self) -> Self:
-        self._check_usable()
-        self._entered = [sys.exception()]
-        return self
 
     def __exit__(
         self,
@@ -103,7 +92,6 @@ class Writer(io.BufferedIOBase):
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        self._entered = []
         self._end(publish=kind is None)
 
     def __del__(self) -> None:

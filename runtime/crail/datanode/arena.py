@@ -171,7 +171,9 @@ def _read_header(path: Path, descriptor: int, capacity: int) -> Header:
         raise refusal(cause, "pass that, or drain this member and then delete its arena")
     if os.fstat(descriptor).st_size < arena_size(capacity):
         raise refusal("the arena has been cut short")
-    return Header(capacity, incarnation, *(text.rstrip(b"\0").decode() for text in texts))
+    return Header(
+        capacity, incarnation, *(text.rstrip(b"\0").decode(errors="replace") for text in texts)
+    )
 
 
 def _no_room(path: Path, size: int, error: OSError) -> OSError:

@@ -2,18 +2,15 @@
 
 import errno
 import io
-import opcode
 import sys
 from collections.abc import Callable
-from types import FrameType
 from typing import IO, Any
 
 from crail.client.buffers import Buffer
 from crail.client.reader import Reader
+from crail.client.unwinding import is_unwinding
 from crail.client.writer import Writer
 from crail.wire.errors import path_error
-
-_LEAVING_WITH = opcode.opmap["WITH_EXCEPT_START"]
 
 
 class InputFile(Reader):
@@ -59,7 +56,7 @@ class OutputFile(io.BufferedIOBase):
     def close(self) -> None:
         if self.closed:
             return
-        if sys.exception() is not self._earlier_error and _is_leaving_with_by_error():
+        if is_unwinding(self._earlier_error):
             self.discard()
             return
         super().close()
@@ -103,17 +100,3 @@ class _KeptOpen(io.RawIOBase):
 
     def write(self, data: Buffer, /) -> int:
         return len(data) if self._writer.closed else self._writer.write(data)
-
-
-def _is_leaving_with_by_error() -> bool:
-    """Whether the caller runs because an exception is ending some `with` block.
-
-    fsspec.open, TextIOWrapper and pandas wrap a file, and answer an exception with a plain
-    `close()`, so only the stack tells. A `close()` in an `except` clause is meant, and publishes.
-    """
-    frame: FrameType | None = sys._getframe()
-    while frame is not None:
-        if frame.f_code.co_code[frame.f_lasti] == _LEAVING_WITH:
-            return True
-        frame = frame.f_back
-    return False

@@ -139,7 +139,11 @@ class LogReader:
             xxhash.xxh3_64_intdigest(data[: _PREAMBLE.size])
         ):
             raise Damaged(self.path, "the file's first bytes are damaged")
-        return Preamble(salt, cluster.rstrip(b"\0").decode(), boot.rstrip(b"\0").decode())
+        return Preamble(
+            salt,
+            cluster.rstrip(b"\0").decode(errors="replace"),
+            boot.rstrip(b"\0").decode(errors="replace"),
+        )
 
 
 def sync_directory(directory: Path) -> None:
