@@ -51,7 +51,7 @@ class Failure(NamedTuple):
 
 
 class Opening(NamedTuple):
-    """A session, as the head has it. It keeps its `version`, and its data files from number `uploads` on.
+    """A session. It keeps its `version`, and its data files from number `uploads` on.
 
     Each of its transactions has the next `sequence` number, and is settled once: with a
     `failure`, or without one. A repeated request finds that outcome here.
