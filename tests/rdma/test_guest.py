@@ -26,4 +26,5 @@ def test_the_verbs_suite_passes_in_the_guest():
     if run.returncode:
         pytest.fail(f"in the guest (tests/lab/rdma-test runs it):\n{run.stdout}", pytrace=False)
     print(run.stdout)
-    assert re.search(r"= \d+ passed in ", run.stdout), "the guest skipped tests"
+    (summary,) = re.findall(r"= (\d+ passed.*) in ", run.stdout)
+    assert "skipped" not in summary

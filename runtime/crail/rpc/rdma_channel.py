@@ -56,9 +56,7 @@ class RdmaChannel:
             raise
 
     def send(self, message: bytes) -> None:
-        if self.pair.closed:
-            raise closed_error()
-        messenger = self._messenger
+        messenger = self._open_messenger()
         messenger.outbox.append(message)
         messenger.flush()
         while messenger.outbox:
@@ -66,7 +64,7 @@ class RdmaChannel:
             messenger.flush()
 
     def receive(self) -> Bytes:
-        messenger = self._messenger
+        messenger = self._open_messenger()
         while not messenger.inbox:
             messenger.flush()
             self.advance()
@@ -95,6 +93,12 @@ class RdmaChannel:
         self._parts.close()
 
     __del__ = close
+
+    def _open_messenger(self) -> Messenger:
+        """In a forked child, its buffers are still the parent's."""
+        if self.pair.closed:
+            raise closed_error()
+        return self._messenger
 
     def _connect(self, address: Address, shape: Shape) -> None:
         source = Host(status_seconds=self.timeout).source_for(address.host)
