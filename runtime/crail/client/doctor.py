@@ -99,7 +99,7 @@ def _open_devices(host: Host) -> str:
 
 def _settings() -> str:
     settings = GroupSettings.from_environment()
-    return ", ".join(f"{name}={value}" for name, value in vars(settings).items())
+    return ", ".join(f"{name}={value}" for name, value in vars(settings).items() if value)
 
 
 def _lock_limit() -> str:
@@ -126,7 +126,9 @@ def _meet_the_namenode() -> tuple[list[Finding], Access | None, tuple[Peer, ...]
         settings = resolve(None, None, "tcp", None, _TIMEOUT)
         with contextlib.closing(Link(settings)) as link:
             greeting = link.namenode.connect()
-            peers = link.namenode.call(calls.peers)
+            members = link.namenode.call(calls.status).datanodes
+            drained = {member.id for member in members if member.state == "drained"}
+            peers = tuple(p for p in link.namenode.call(calls.peers) if p.id not in drained)
     except (OSError, ValueError) as error:
         check = "token" if isinstance(error, PermissionError) else "NameNode"
         return [Finding(check, "failed", describe(error))], None, ()

@@ -55,7 +55,7 @@ class Arena:
             self._mapping = mmap.mmap(file.fileno(), 0)
         self.memory = memoryview(self._mapping)
         self.data = self.memory[data_offset(capacity) :][:capacity]
-        if _is_in_memory(self.path):
+        if is_in_memory(self.path):
             self._touch()
         self._rewrite(incarnation=self.header.incarnation + 1)
 
@@ -181,7 +181,7 @@ def _no_room(path: Path, size: int, error: OSError) -> OSError:
     return OSError(error.errno, f"{cause}; lower --capacity or give --dir more room", str(path))
 
 
-def _is_in_memory(path: Path) -> bool:
+def is_in_memory(path: Path) -> bool:
     """An arena on a disk may be far larger than memory, so only its blocks are reserved."""
     device = path.stat().st_dev
     number = f"{os.major(device)}:{os.minor(device)}"

@@ -3,10 +3,12 @@
 import asyncio
 import contextlib
 import errno
+import logging
+import os
 import threading
 from collections.abc import Awaitable
 
-from crail.datanode.arena import Arena
+from crail.datanode.arena import Arena, is_in_memory
 from crail.datanode.gate import Gate
 from crail.net.rdma.settings import RpcSettings
 from crail.net.rdma.verbs import LOCAL_WRITE, REMOTE_READ, REMOTE_WRITE, Region
@@ -18,15 +20,22 @@ from crail.wire.calls import calls_in
 from crail.wire.errors import describe
 from crail.wire.handshake import Doorman, Greeting
 
-# A connection makes a call or two in its life.
-_SETTINGS = RpcSettings(recv_queue=2, send_queue=2)
+log = logging.getLogger(__name__)
 
 
 class ArenaServer:
     """There is one key to the arena. What it opens is set on each connection: at first, nothing."""
 
-    def __init__(self, host: str, port: int, arena: Arena) -> None:
-        self._listener = RdmaListener(host, port, _SETTINGS, grants.BUFFER_BYTES)
+    def __init__(self, host: str, port: int, arena: Arena, settings: RpcSettings) -> None:
+        if os.major(arena.path.stat().st_dev):
+            # Newer kernels refuse to pin a disk's pages. Older ones do, and never write them back.
+            cause = "RDMA needs an arena in memory; put --dir on tmpfs or hugetlbfs, or drop --rdma"
+            raise OSError(errno.ENOTSUP, cause, str(arena.path))
+        if not is_in_memory(arena.path):
+            log.warning(
+                "what RDMA writes to %s may not reach a disk that lies under it", arena.path
+            )
+        self._listener = RdmaListener(host, port, settings, grants.BUFFER_BYTES)
         self.address = self._listener.address
         access = LOCAL_WRITE | REMOTE_READ | REMOTE_WRITE
         try:

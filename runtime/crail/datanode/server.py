@@ -16,7 +16,7 @@ from crail.datanode.streams import StreamServer
 from crail.endpoints.base import Access
 from crail.endpoints.group import EndpointGroup
 from crail.net import sockets
-from crail.net.rdma.settings import GroupSettings
+from crail.net.rdma.settings import GroupSettings, RpcSettings
 from crail.rpc.choice import Choice
 from crail.rpc.client import RpcClient
 from crail.rpc.rdma import RdmaListener
@@ -49,7 +49,8 @@ class Options:
 
 
 async def serve(options: Options, shell: Shell) -> None:
-    rdma_host = None
+    settings, rdma_host = RpcSettings.from_environment(), None
+    settings.take_cpus()
     if options.rdma is not None:
         shell.unready_because = "looking for its RDMA device"
         GroupSettings.from_environment()  # Repairs use them, and a bad one should show now.
@@ -62,7 +63,7 @@ async def serve(options: Options, shell: Shell) -> None:
         socket_name, unix = stack.enter_context(_unix_listener(options.socket_directory, member))
         port, one_sided = tcp.getsockname()[1], None
         if rdma_host is not None:
-            one_sided = ArenaServer(rdma_host, port, arena)
+            one_sided = ArenaServer(rdma_host, port, arena, settings)
             stack.callback(one_sided.close)
 
         namenode = RpcClient(options.namenode, options.token, "NameNode", _TIMEOUT)

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import errno
+import math
 import threading
 import time
 from typing import TYPE_CHECKING
@@ -20,7 +21,7 @@ TRANSPORTS = ("tcp", "shm", "rdma")
 
 _SHUN_SECONDS = 30.0
 # If the member answers over TCP, these say that the transport does not lead there.
-_LASTING = (errno.ENOTSUP, errno.EHOSTUNREACH, errno.ENETUNREACH, errno.ENODEV)
+_LASTING = (errno.ENOTSUP, errno.ENODEV)
 
 
 class EndpointGroup:
@@ -36,9 +37,13 @@ class EndpointGroup:
         self._endpoints: dict[str, tuple[int, Endpoint]] = {}
         self._connecting: dict[str, threading.Lock] = {}
         self._failed_at: dict[str, float] = {}
+        # Members that "auto" serves by TCP for now, and when to try their RDMA again.
+        self._rdma_from: dict[str, float] = {}
         self._refusals: dict[str, tuple[float, OSError]] = {}
 
     def endpoint(self, peer: Peer) -> Endpoint:
+        if self._rdma_from and time.monotonic() > self._rdma_from.get(peer.id, math.inf):
+            self._drop(peer.id)
         known = self._endpoints.get(peer.id)
         if known is not None and known[0] >= peer.incarnation:
             return known[1]
@@ -83,10 +88,11 @@ class EndpointGroup:
         transport = self._choice.transport
         if transport == "tcp":
             return tcp.connect(peer, self._access)
+        tries_rdma = bool(peer.contact.rdma) and self._choice.tries_rdma
         try:
-            return self._connect_best(peer)
+            return self._connect_best(peer, tries_rdma)
         except OSError as error:
-            may_fall_back = transport == "auto" and peer.contact.rdma
+            may_fall_back = transport == "auto" and tries_rdma
             if not (may_fall_back or error.errno in _LASTING):
                 raise
             # If TCP fails too, the member is merely down, and that is the error to raise.
@@ -101,17 +107,20 @@ class EndpointGroup:
                 endpoint.close()
                 cause = f"{transport} does not reach DataNode {peer.id}: {describe(error)}"
                 raise Unavailable(cause) from None
-            if peer.contact.rdma:
-                self._choice.pass_over_rdma(f"DataNode {peer.id}", error)
+            if tries_rdma:
+                name = f"DataNode {peer.id}"
+                self._rdma_from[peer.id] = self._choice.pass_over_rdma(name, error)
+            elif peer.contact.rdma:
+                self._rdma_from[peer.id] = self._choice.rdma_from
             return endpoint
 
-    def _connect_best(self, peer: Peer) -> Endpoint:
+    def _connect_best(self, peer: Peer, tries_rdma: bool) -> Endpoint:
         transport = self._choice.transport
         if transport != "rdma":
             try:
                 return shm.connect(peer, self._access)
             except Unavailable:
-                if transport == "shm" or not peer.contact.rdma:
+                if not tries_rdma:
                     raise
         with self._connecting.setdefault("", threading.Lock()):
             if self.rdma is None:
@@ -121,6 +130,7 @@ class EndpointGroup:
         return self.rdma.connect(peer)
 
     def _drop(self, member: str) -> None:
+        self._rdma_from.pop(member, None)
         self.mapped.pop(member, None)
         if known := self._endpoints.pop(member, None):
             known[1].close()

@@ -61,7 +61,14 @@ class PooledEndpoint(Generic[L]):
 
     def close(self) -> None:
         self._closed = True
-        while lane := self._take_idle():
+        self.trim(0)
+
+    @property
+    def idle(self) -> int:
+        return len(self._idle)
+
+    def trim(self, keep: int) -> None:
+        while len(self._idle) > keep and (lane := self._take_idle()):
             lane.close()
 
     def _take_idle(self) -> L | None:

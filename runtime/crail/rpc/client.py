@@ -72,7 +72,8 @@ class RpcClient:
         self._idle: list[_Line] = []
         self._closed = False
         self._choice = choice or Choice("tcp")
-        self._rdma_address = self._passed_over = ""
+        self._rdma_address = ""
+        self._rdma_from = 0.0
 
     @property
     def greeting(self) -> Greeting:
@@ -188,14 +189,13 @@ class RpcClient:
         tcp = SocketChannel(sockets.connect(self.address, timeout))
         self.local_host = tcp.socket.getsockname()[0]
         offered = self._greet(tcp).rdma
-        if not offered or choice.transport not in ("rdma", "auto") or offered == self._passed_over:
+        if not (offered and choice.tries_rdma and time.monotonic() >= self._rdma_from):
             return tcp
         try:
             channel = self._dial_rdma(offered, timeout)
         except BaseException as error:
             if choice.transport == "auto" and isinstance(error, OSError):
-                self._passed_over = offered
-                choice.pass_over_rdma(self._name, error)
+                self._rdma_from = choice.pass_over_rdma(self._name, error)
                 return tcp
             tcp.close()
             raise
@@ -255,7 +255,9 @@ class RpcClient:
         return OSError(error.errno, f"{self._name}: {describe(error)}")
 
     def _unreached(self, error: OSError) -> OSError:
-        cause = f"cannot reach {self._name}: {describe(error)}; check its address and that it runs"
+        # With a greeting it has answered, and what failed was RDMA.
+        hint = "" if self._greeting else "; check its address and that it runs"
+        cause = f"cannot reach {self._name}: {describe(error)}{hint}"
         if isinstance(error, TimeoutError):
             return Unreachable(errno.ETIMEDOUT, cause)
         return ConnectionRefusedError(errno.ECONNREFUSED, cause)

@@ -25,6 +25,9 @@ _LINGER_SECONDS = 1.0
 _PROBE_SECONDS = 30.0
 _EVENTS_AT_ONCE = 16
 _LONGEST_REASON = 140
+# For the buffers of all connections, which are locked before the token is proved.
+_BUFFER_BYTES = 256 << 20
+_FEWEST_CONNECTIONS = 16
 
 
 class RdmaLink:
@@ -249,6 +252,11 @@ class RdmaListener:
         device.require("CRAIL_RPC_SEND_QUEUE", capacity.sends, "max_qp_wr")
         completions = settings.cluster_size * self._queues.completions
         device.require("CRAIL_RPC_CLUSTER_SIZE, with these queues,", completions, "max_cqe")
+        if _FEWEST_CONNECTIONS * self._queues.locked > _BUFFER_BYTES:
+            raise ValueError(
+                f"CRAIL_RPC_RECV_QUEUE and CRAIL_RPC_SEND_QUEUE take {self._queues.locked} bytes "
+                f"for each connection, of {_BUFFER_BYTES} for all; lower them"
+            )
         # A server that cannot make one connection must not look ready.
         with contextlib.closing(Completions(device, 1)) as trial:
             with contextlib.closing(QueuePair(device, trial, capacity._replace(inline=0))) as pair:
@@ -269,15 +277,17 @@ class RdmaListener:
                 self._answer(event, event.caller)
             elif event.kind != Happened.ESTABLISHED and (link := self._links.get(event.subject)):
                 link.abort()
-            elif event.subject == self._identity.subject:
-                log.error("the RDMA listener on %s got %s", self.address, event.name)
+            elif event.kind == Happened.DEVICE_REMOVAL:
+                # The one exception that leaves an event loop. A restart finds the device anew.
+                raise SystemExit(f"Error: the RDMA device {self.device.name} was removed or reset")
 
     def _answer(self, event: Event, caller: Identity) -> None:
         link = None
         try:
             read_hello(event.data)
-            if len(self._links) >= limits.CONNECTIONS:
-                raise OSError(errno.EBUSY, f"over {limits.CONNECTIONS} connections")
+            most = min(limits.CONNECTIONS, _BUFFER_BYTES // self._queues.locked)
+            if len(self._links) >= most:
+                raise OSError(errno.EBUSY, f"over {most} connections")
             link = RdmaLink(self._cluster_with_room(), caller, next(self._numbers), self._links.pop)
             self._links[link.subject] = link
             link.accept(event.data, self._open_session)

@@ -14,6 +14,7 @@ from crail.net.rdma.messages import Messenger, Queues, read_hello
 from crail.net.rdma.settings import RPC_BUFFER
 from crail.net.rdma.verbs import Completions, Device, closed_error, completion_error
 from crail.wire.addresses import Address
+from crail.wire.errors import describe
 from crail.wire.framing import Bytes
 
 # Marks the id of a one-sided request. The rest of the id counts them.
@@ -23,6 +24,7 @@ ONE_SIDED = 1 << 62
 _SPIN_SECONDS = 50e-6
 _POLL_SIZE = 64
 _UNREAD_REPLIES = 64
+_USUAL_SEGMENTS = 4
 
 
 class Shape(NamedTuple):
@@ -30,7 +32,7 @@ class Shape(NamedTuple):
 
     queues: Queues
     requests: int = 0
-    segments: int = 1
+    segments: int | None = 1
     completions: int = 0
 
 
@@ -51,8 +53,11 @@ class RdmaChannel:
         self.wait: Callable[[], list[Any]] | None = None
         try:
             self._connect(address, shape)
-        except BaseException:
+        except BaseException as error:
             self.close()
+            if isinstance(error, OSError) and error.errno != errno.ENOTSUP:
+                cause = f"{describe(error)} (at its RDMA address {address}; see `crail doctor`)"
+                raise OSError(error.errno, cause) from None
             raise
 
     def send(self, message: bytes) -> None:
@@ -114,7 +119,13 @@ class RdmaChannel:
         identity.resolve_route(self.timeout)
         self._expect(Happened.ROUTE_RESOLVED, deadline)
 
-        self._make_queues(Device.shared(identity.device_name), shape)
+        device = Device.shared(identity.device_name)
+        try:
+            self._make_queues(device, shape)
+        except OSError as error:
+            if error.errno == errno.EIO:
+                device.forget()
+            raise
         self.pair.prepare(identity)
         self._messenger.listen()
         self.pair.connect(identity, shape.queues.hello)
@@ -124,12 +135,15 @@ class RdmaChannel:
 
     def _make_queues(self, device: Device, shape: Shape) -> None:
         own = shape.queues.capacity
-        capacity = own._replace(sends=own.sends + shape.requests, segments=shape.segments)
+        limits = device.limits
+        usual = max(1, min(_USUAL_SEGMENTS, limits.max_sge, limits.max_sge_rd))
+        self.segments: int = shape.segments or usual
+        capacity = own._replace(sends=own.sends + shape.requests, segments=self.segments)
         completions = shape.queues.completions + shape.completions
         device.require("CRAIL_RDMA_MAX_WR", capacity.sends, "max_qp_wr")
-        device.require("CRAIL_RDMA_MAX_SGE", shape.segments, "max_sge")
-        if shape.segments > 1:
-            device.require("CRAIL_RDMA_MAX_SGE", shape.segments, "max_sge_rd")
+        device.require("CRAIL_RDMA_MAX_SGE", self.segments, "max_sge")
+        if self.segments > 1:
+            device.require("CRAIL_RDMA_MAX_SGE", self.segments, "max_sge_rd")
         device.require("CRAIL_RDMA_CQ_SIZE", completions, "max_cqe")
         self.device = device
         self.completions = Completions(device, completions)

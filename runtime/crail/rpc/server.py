@@ -2,7 +2,6 @@
 
 import asyncio
 import errno
-import os
 
 from crail.net import sockets
 from crail.net.rdma.settings import RpcSettings
@@ -30,8 +29,7 @@ class RpcServer:
         `rdma` is an IP address or "auto". Clients learn the RDMA address from the greeting.
         """
         rdma_host = None if rdma is None else await RdmaListener.find_host(rdma)
-        if self._settings.affinity:
-            os.sched_setaffinity(0, self._settings.affinity)
+        self._settings.take_cpus()
         listener = sockets.listen(address)
         address = address._replace(port=listener.getsockname()[1])
         if rdma_host is not None:

@@ -12,9 +12,11 @@ import crail
 from crail.datanode.arena import Arena
 from crail.datanode.rdma import ArenaServer
 from crail.endpoints.base import Access
+from crail.endpoints.rdma import endpoint as endpoints
 from crail.endpoints.rdma import memory as memories
 from crail.endpoints.rdma.endpoint import RdmaGroup
 from crail.net.rdma.library import address_of
+from crail.net.rdma.settings import RpcSettings
 from crail.net.rdma.verbs import Region
 from tests.data import KIB, MIB, noise
 from tests.rdma.rig import ADDRESS, LONG
@@ -76,6 +78,28 @@ def test_a_reused_address_never_gets_a_stale_registration(fs, make):
     assert len(set(addresses)) < len(addresses)
 
 
+def test_an_old_kernel_never_gets_the_callers_memory(connect, registered, monkeypatch):
+    monkeypatch.setattr(os, "uname", lambda: os.uname_result(("", "", "5.4.0-216", "", "")))
+    fs, array = connect(), numpy.zeros(MIB, "u1")
+    fs.put("/file", data := noise(MIB))
+    read_into(fs, array)
+    assert array.tobytes() == data
+    assert array.ctypes.data not in registered
+
+
+def test_idle_connections_are_bounded(fs, monkeypatch):
+    monkeypatch.setattr(endpoints, "_SPARE_LANES", 2)
+    fs.put("/file", noise(MIB))
+    group, (_, peer) = RdmaGroup(fs._link.group._access), first_copy(fs, "/file")
+    first = group.connect(peer)
+    for lane in [first.lane() for _ in range(4)]:
+        lane.release()
+    assert first.idle == 4
+    group.connect(peer).close()
+    assert first.idle == 1
+    first.close()
+
+
 def test_the_cache_is_bounded(connect, monkeypatch):
     monkeypatch.setattr(memories, "_BUDGET", 3 * MIB)
     fs = connect()
@@ -109,7 +133,7 @@ def test_an_arena_over_the_lock_limit_is_explained(cluster):
         limit_locking(8 * MIB)
         need = f"register {len(arena.memory)} bytes"
         with pytest.raises(OSError, match=f"{need}.*may lock 8388608 bytes.*IPC_LOCK"):
-            ArenaServer(ADDRESS, 0, arena)
+            ArenaServer(ADDRESS, 0, arena, RpcSettings())
 
     assert Child(lambda: asyncio.run(start())).succeeds()
 

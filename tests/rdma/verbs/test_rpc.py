@@ -235,6 +235,7 @@ def test_affinity(serve):
     [
         ({"max_inline": RPC_BUFFER}, "CRAIL_RPC_MAX_INLINE=8192 is more than"),
         ({"recv_queue": 32768, "cluster_size": 1 << 20}, "CRAIL_RPC_.* needs max_"),
+        ({"recv_queue": 4000, "cluster_size": 1}, "bytes for each connection"),
         ({"cluster_size": 1 << 20}, "CRAIL_RPC_CLUSTER_SIZE.* needs max_cqe"),
     ],
 )

@@ -12,12 +12,14 @@ from crail.endpoints.base import Access, Unavailable
 from crail.endpoints.group import EndpointGroup
 from crail.endpoints.rdma.endpoint import RdmaGroup
 from crail.endpoints.rdma.lane import RdmaLane
-from crail.net.rdma.connection import QueuePair
+from crail.net.rdma.connection import FENCE, READ, SIGNALED, WRITE, QueuePair
 from crail.net.rdma.verbs import Completions
+from crail.rpc import choice
 from crail.rpc.choice import Choice
+from crail.wire.addresses import Address
 from crail.wire.arena import PAGE
 from tests.data import KIB, MIB, noise
-from tests.rdma.rig import loopback_bytes
+from tests.rdma.rig import ADDRESS, loopback_bytes
 from tests.rdma.tools import allocate, first_copy
 from tests.waiting import until
 
@@ -66,6 +68,19 @@ def test_a_read_of_a_removed_file_is_stale(cluster, fs):
         with pytest.raises(OSError, match="/file") as caught:
             file.pread(100, 0)
     assert caught.value.errno == errno.ESTALE
+
+
+def test_a_stamp_follows_its_bytes(fs, watch):
+    """Soft-RoCE keeps requests in order with or without the fence, and a card does not."""
+    lease, copy, peer = allocate(fs, MIB)
+    lane, data = fs._link.group.endpoint(peer).lane(lease), memoryview(bytearray(MIB))
+    posted = watch(QueuePair, "post", lambda _, *post: (*post[2:4], post[4][0][1]))
+    lane.begin_write(copy, data)
+    lane.finish_write()
+    lane.begin_read(copy, 0, MIB, data)
+    assert lane.finish_read(data)
+    assert posted[:3] == [(WRITE, 0, MIB), (WRITE, 0, 8), (READ, SIGNALED, 8)]
+    assert posted[3:] == [(READ, 0, MIB), (READ, FENCE | SIGNALED, 8)]
 
 
 def test_a_copy_in_many_runs(fs):
@@ -177,6 +192,17 @@ def test_auto_takes_shm_then_rdma_then_tcp(cluster, fs, caplog):
     assert not caplog.records
     with group_of(cluster, fs, "rdma") as group, pytest.raises(Unavailable, match="without --rdma"):
         group.endpoint(plain)
+
+
+def test_auto_returns_to_rdma_after_a_passing_failure(cluster, fs, monkeypatch):
+    monkeypatch.setattr(choice, "_FIRST_PAUSE", 1)
+    fs.put("/file", noise(MIB))
+    _, peer = first_copy(fs, "/file")
+    far = peer._replace(contact=peer.contact._replace(socket="@crail/elsewhere"))
+    deaf = far._replace(contact=far.contact._replace(rdma=str(Address(ADDRESS, 1))))
+    with group_of(cluster, fs, "auto") as group:
+        assert group.endpoint(deaf).transport == "tcp"
+        until(lambda: group.endpoint(far).transport == "rdma")
 
 
 def test_auto_says_once_why_it_passed_over_rdma(cluster, fs, caplog, monkeypatch):

@@ -1,5 +1,6 @@
 """Connects to DataNodes over RDMA, and keeps what a group's connections share."""
 
+import threading
 import weakref
 from collections.abc import Callable
 
@@ -10,6 +11,7 @@ from crail.endpoints.rdma.memory import Memory
 from crail.endpoints.rdma.waker import Waker
 from crail.net.rdma.messages import Queues
 from crail.net.rdma.settings import GroupSettings
+from crail.net.rdma.verbs import Device
 from crail.rpc.channel import shake_hands
 from crail.rpc.rdma_channel import RdmaChannel, Shape
 from crail.wire import grants
@@ -18,6 +20,8 @@ from crail.wire.handshake import expect
 from crail.wire.records import Peer
 
 _QUEUES = Queues(receives=2, sends=2, buffer=grants.BUFFER_BYTES)
+# Idle connections beyond one for each DataNode. Each holds locked memory and two descriptors.
+_SPARE_LANES = 48
 
 
 class RdmaGroup:
@@ -26,32 +30,48 @@ class RdmaGroup:
         self._access, self._settings = access, settings
         self._shape = Shape(_QUEUES, settings.max_wr, settings.max_sge, settings.cq_size)
         self._waker = Waker() if settings.mode == "active" else None
-        self.memories: dict[str, Memory] = {}
-        self.close = weakref.finalize(self, _close_all, self.memories)
+        self._endpoints: weakref.WeakSet[PooledEndpoint[RdmaLane]] = weakref.WeakSet()
+        self._lock = threading.RLock()
+        self._memories: dict[Device, Memory] = {}
+        self.close = weakref.finalize(self, _close_all, self._memories)
         self.close.atexit = False
 
     def connect(self, peer: Peer) -> PooledEndpoint[RdmaLane]:
         if not peer.contact.rdma:
             raise Unavailable("it was started without --rdma (spec.rdma on Kubernetes)")
-        return PooledEndpoint("rdma", lambda put_back: self._dial(peer, put_back))
+        endpoint = PooledEndpoint[RdmaLane]("rdma", lambda put_back: self._dial(peer, put_back))
+        with self._lock:
+            self._endpoints.add(endpoint)
+        return endpoint
+
+    def shrink(self) -> None:
+        for endpoint in self._all_endpoints():
+            endpoint.trim(1)
+
+    def _all_endpoints(self) -> list[PooledEndpoint[RdmaLane]]:
+        with self._lock:
+            return list(self._endpoints)
 
     def _dial(self, peer: Peer, put_back: Callable[[RdmaLane], None]) -> RdmaLane:
         access, settings = self._access, self._settings
+        if sum(max(0, each.idle - 1) for each in self._all_endpoints()) > _SPARE_LANES:
+            self.shrink()
         address = parse_address(peer.contact.rdma)
         channel = RdmaChannel(address, min(settings.connect_timeout, access.timeout), self._shape)
         try:
             channel.set_timeout(access.timeout)
             expect(shake_hands(channel, access.token), "DataNode", access.cluster, peer.id)
-            name = channel.device.name
-            memory = self.memories.get(name) or self.memories.setdefault(
-                name, Memory(channel.device)
-            )
+            device = channel.device
+            if device not in self._memories:
+                self._memories.setdefault(device, Memory(device))
+                device.hoards.add(self)
+            memory = self._memories[device]
             return RdmaLane(channel, memory, settings, self._waker, put_back)
         except BaseException:
             channel.close()
             raise
 
 
-def _close_all(memories: dict[str, Memory]) -> None:
+def _close_all(memories: dict[Device, Memory]) -> None:
     for memory in list(memories.values()):
         memory.close()

@@ -273,7 +273,7 @@ class RdmaLane:
             in_place = view is not None and size >= _IN_PLACE_FROM
             if in_place and view and (region := memory.register(view[start : start + size])):
                 return _Piece(start, size, [], region)
-            if buffers := memory.borrow(min(-(-size // POOL_BUFFER), self._settings.max_sge)):
+            if buffers := memory.borrow(min(-(-size // POOL_BUFFER), self._channel.segments)):
                 return _Piece(start, size, buffers)
             if not may_use_own or self._in_flight:
                 return None

@@ -1,5 +1,7 @@
 """An endpoint group's registered memory: callers' own buffers, and a pool to copy through."""
 
+import os
+import re
 import sys
 import threading
 import weakref
@@ -30,6 +32,8 @@ class Memory:
         # Connections need locked memory too.
         self.budget = _BUDGET if limit is None else min(_BUDGET, limit // 2)
         self.registered = 0
+        # Before Linux 5.12, a fork can part a process from the private pages that it has pinned.
+        self._in_place = tuple(map(int, re.findall(r"\d+", os.uname().release)[:2])) >= (5, 12)
         self._device = device
         # Reentrant, because the garbage collector may close a lane at any moment.
         self._lock = threading.RLock()
@@ -41,6 +45,8 @@ class Memory:
 
     def register(self, view: memoryview) -> Region | None:
         """The caller's own memory, until `unregister`. None if it cannot be had now."""
+        if not self._in_place:
+            return None
         if self._cached and (owner := _lasting_owner(view)) is not None:
             with self._lock:
                 region, known = self._cached.pop(_key(owner, view), (None, None))

@@ -43,6 +43,7 @@ class Happened(enum.IntEnum):
     CONNECT_RESPONSE = 5
     REJECTED = 8
     ESTABLISHED = 9
+    DEVICE_REMOVAL = 11
 
 
 class Event(NamedTuple):

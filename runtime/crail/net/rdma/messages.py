@@ -46,20 +46,25 @@ class Queues(NamedTuple):
         return self.capacity.sends + self.capacity.receives
 
     @property
+    def locked(self) -> int:
+        """The bytes of all its buffers."""
+        return (self.capacity.receives + self.sends) * self.buffer
+
+    @property
     def hello(self) -> bytes:
         return _HELLO.pack(_VERSION, self.receives, self.buffer)
 
 
-class Peer(NamedTuple):
+class Hello(NamedTuple):
     window: int
     buffer: int
 
 
-def read_hello(data: bytes) -> Peer:
+def read_hello(data: bytes) -> Hello:
     version, window, buffer = _HELLO.unpack_from(data.ljust(_HELLO.size, b"\0"))
     if version != _VERSION or not window or buffer < _SMALLEST_BUFFER:
         raise ProtocolError("the peer does not speak this version of Crail's RDMA protocol")
-    return Peer(window, buffer)
+    return Hello(window, buffer)
 
 
 class Messenger:
@@ -77,7 +82,7 @@ class Messenger:
         self._pair, self._queues, self._hold = pair, queues, hold
         self._id = number << NUMBER_SHIFT
         buffers = queues.capacity.receives
-        self._region = Region.allocate(device, (buffers + queues.sends) * queues.buffer)
+        self._region = Region.allocate(device, queues.locked)
         self._sends_from = buffers * queues.buffer
         self._partial = bytearray()
         self._credits = self._owed = self._fragment = self._offset = 0
@@ -88,7 +93,7 @@ class Messenger:
         for index in range(self._queues.capacity.receives):
             self._post_receive(index)
 
-    def meet(self, peer: Peer) -> None:
+    def meet(self, peer: Hello) -> None:
         self._credits = peer.window
         self._fragment = min(peer.buffer, self._queues.buffer) - _HEADER.size
 

@@ -15,7 +15,7 @@ _LONGEST_QUEUE = 1 << 15
 class GroupSettings:
     mode: str = "passive"
     max_wr: int = 32
-    max_sge: int = 4
+    max_sge: int | None = None  # Left to the device.
     cq_size: int = 64
     connect_timeout: float = 10.0
 
@@ -71,6 +71,11 @@ class RpcSettings:
                 "that cluster_size * (recv_queue + send_queue) allows; lower it"
             )
         return settings
+
+    def take_cpus(self) -> None:
+        """Binds this thread, and those that it starts, to `affinity`."""
+        if self.affinity:
+            os.sched_setaffinity(0, self.affinity)
 
 
 def _read(

@@ -41,7 +41,13 @@ class Resource:
     def close(self) -> None:
         if not self.closed:
             _open.remove(self)
-            self._free()
+            try:
+                self._free()
+            except pyverbs().PyverbsError as error:
+                # EIO means that the device has gone, and everything on it.
+                library.keep_forever(self)
+                if (refusal := failure("free an RDMA resource", error)).errno != errno.EIO:
+                    raise refusal from None
 
     def _opened(self) -> None:
         _open.add(self)
@@ -119,6 +125,11 @@ class Device(Resource):
             if _shared.setdefault(name, device) is not device:
                 device.close()
         return _shared[name]
+
+    def forget(self) -> None:
+        """A device that was reset or removed answers EIO for good, and must be opened anew."""
+        if _shared.get(self.name) is self:
+            del _shared[self.name]
 
     def require(self, setting: str, needed: int, limit: str) -> None:
         """Refuses a setting that needs more than the device's attribute `limit`."""
