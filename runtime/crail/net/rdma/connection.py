@@ -26,8 +26,9 @@ _RELIABLE, _PORT_SPACE, _PASSIVE = 2, 0x106, 1
 _INIT, _READY_TO_RECEIVE, _READY_TO_SEND = 1, 2, 3
 _ACCESS_MASK = 1 << 3
 _READS_IN_FLIGHT = 16
-# Eight tries of 4.096 us * 2**17 each: a dead peer is given up after about four seconds.
-_ACK_TIMEOUT, _RETRIES = 17, 7
+# Seven tries of 4.096 us * 2**17 each: a dead peer is given up after about four seconds.
+# Soft-RoCE takes one retry more to mean that it should never give up.
+_ACK_TIMEOUT, _RETRIES = 17, 6
 _BACKLOG = 1024
 
 # Registered bytes: their address, their length and the key.
