@@ -25,7 +25,6 @@ _MOST_GUESSED = 7
 class _Flight(NamedTuple):
     data: memoryview
     block: Block
-    checksum: int
 
 
 class _Broken(Exception):
@@ -125,7 +124,7 @@ class Upload:
     def _begin(self) -> None:
         block = self._next_block(len(self._waiting[0]))
         data = self._waiting.popleft()
-        self._flying.append(_Flight(data, block, checksum(data)))
+        self._flying.append(_Flight(data, block))
         for copy in block.copies:
             try:
                 lane = self._lane(copy.member)
@@ -133,6 +132,8 @@ class Upload:
                 lane.begin_write(copy, data)
             except (OSError, LeaseLapsed) as error:
                 raise _Broken(copy.member, error) from None
+        # Only now: sending has brought the bytes into the cache, and the DataNodes are at work.
+        self._flying[-1] = _Flight(data, block._replace(checksum=checksum(data)))
 
     def _finish(self) -> None:
         flight = self._flying[0]
@@ -143,7 +144,7 @@ class Upload:
             except (OSError, LeaseLapsed) as error:
                 raise _Broken(copy.member, error) from None
             self._group.moved[endpoint.transport] += len(flight.data)
-        self._written.append((flight.block.key, flight.checksum))
+        self._written.append((flight.block.key, flight.block.checksum))
         self._flying.popleft()
         self._progress_at, self._patience = time.monotonic(), None
 
