@@ -175,7 +175,7 @@ def draw(rows: list[Row], path: str) -> None:
     ratios = [row.ours.speed_against(row.peer) for row in rows]
     labels = [f"{row.task} / {row.peer_name}" for row in rows]
     axes.barh(labels, [ratio - 1 for ratio in ratios], left=1, color="#3b7dd8", label="measured")
-    axes.scatter([row.target for row in rows], places, 200, "black", "|", label="target")
+    axes.scatter([row.target for row in rows], places, s=200, c="black", marker="|", label="target")
     for place, ratio in zip(places, ratios, strict=True):
         axes.text(27, place, f"{ratio:.2f}", ha="right", va="center")
     axes.set(xscale="log", xlim=(0.5, 28), xlabel="our speed, as a multiple of the peer's")

@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import itertools
 import mmap
 import os
 
@@ -199,10 +200,16 @@ def test_connects_and_transfers_leak_nothing(cluster, fs):
 
     pids = os.getpid(), cluster.datanodes[0].pid
     churn(10, 200)
-    held, resident = [holdings(pid) for pid in pids], [memory("RssAnon", pid) for pid in pids]
-    churn(1000 // SHARE, 100_000 // SHARE)
-    for pid, its_holdings, its_size in zip(pids, held, resident, strict=True):
+    held, resident = [holdings(pid) for pid in pids], [[memory("RssAnon", pid)] for pid in pids]
+    for _ in range(4):
+        churn(250 // SHARE, 25_000 // SHARE)
+        for pid, sizes in zip(pids, resident, strict=True):
+            sizes.append(memory("RssAnon", pid))
+    print("resident bytes after each quarter:", resident)
+    for pid, its_holdings, sizes in zip(pids, held, resident, strict=True):
         until(lambda: not holdings(pid) - its_holdings)  # noqa: B023
-        assert memory("RssAnon", pid) - its_size < 512 * KIB
+        # A leak shows in every quarter. The interpreter's own tables grow in a single step.
+        growth = sorted(after - before for before, after in itertools.pairwise(sizes))
+        assert sum(growth[:-1]) < 384 * KIB
     assert large == data[: len(large)]
     group.close()
