@@ -94,7 +94,7 @@ def names_in_source():
     manual = list(ROOT.glob("docs/*.md"))
     for kind, pattern, paths in [
         ("metric", r'"(crail_(?!operator")[a-z_]+)"', source),
-        ("variable", r"\b(CRAIL_[A-Z_]*[A-Z])\b", source + manual),
+        ("variable", r"\b(CRAIL_(?!TEST_)[A-Z_]*[A-Z])\b", source + manual),
     ]:
         for path in paths:
             yield from (f"{kind} {name}" for name in re.findall(pattern, path.read_text()))
