@@ -2,7 +2,10 @@
 
 import contextlib
 import errno
+import gc
 import gzip
+import io
+import os
 import pickle
 from pathlib import PurePosixPath
 
@@ -53,20 +56,31 @@ def test_spellings_of_one_file(fs, cluster):
         fsspec.open("crail://d/a")
 
 
-def test_a_url_or_a_new_environment_names_another_cluster(fs, make_cluster, monkeypatch):
+def test_a_url_or_a_new_environment_names_another_cluster(fs, cluster, make_cluster, monkeypatch):
     other = make_cluster(datanodes=0)
     other.connect().put("/which", b"other")
     fs.pipe("/which", b"default")
     named, path = fsspec.url_to_fs(f"{other.url}/which", token=other.token, timeout=0.5)
-    assert named.cat(path) == b"other"
+    assert named.cat(path) == named.cat(f"{other.url}/which") == b"other"
     assert named.unstrip_protocol(path) == f"{other.url}/which"
     with monkeypatch.context() as patch:
         for name, value in other.environment.items():
             patch.setenv(name, value)
         assert fsspec.filesystem("crail").cat("/which") == b"other"
 
+    with monkeypatch.context() as patch:
+        patch.delenv("CRAIL_TOKEN")
+        assert fsspec.filesystem("crail", token=cluster.token).exists("/which")
+        patch.setenv("CRAIL_URL", other.url)
+        with pytest.raises(PermissionError):
+            fsspec.filesystem("crail", token=cluster.token)
+    for act in fs.rm, fs.cat, fs.touch, lambda url: fs.copy("/which", url):
+        with pytest.raises(ValueError, match="this connection is to"):
+            act(f"{other.url}/which")
+    assert fs.cat("/which") == b"default"
+
     other.namenode.pause()
-    for ask in named.exists, named.isfile, named.isdir, named.find:
+    for ask in named.exists, named.isfile, named.isdir, named.find, lambda p: list(named.walk(p)):
         with pytest.raises(TimeoutError):
             ask("/which")
 
@@ -141,11 +155,62 @@ def test_directories_and_moves(fs):
     with pytest.raises(OSError, match="not empty"):
         fs.rm("/a")
     with pytest.raises(ValueError, match="same name"):
-        fs.mv("/a/**/1.txt", "/c")
+        fs.mv(["/a/1.txt", "/a/b/1.txt"], "/c")
     fs.mv("/a/*.txt", "/c")
     fs.mv("/a/b", "/c", recursive=True)
     fs.mv("/c", "/c", recursive=True)
     assert fs.find("/") == ["/c/1.txt", "/c/2.txt", "/c/b/1.txt"]
+
+
+@pytest.mark.parametrize("pattern", ["/a/**", "/a/*", "/a/**/*.txt"])
+def test_a_pattern_moves_files_to_where_it_would_copy_them(fs, pattern):
+    files = {"1.txt": b"1", "b/1.txt": b"2", "b/c/2.txt": b"3"}
+    fs.pipe({f"/a/{name}": data for name, data in files.items()})
+    fs.copy(pattern, "/copied/", recursive=True)
+    fs.mv(pattern, "/moved/", recursive=True)
+    assert fs.cat("/", recursive=True) == {
+        f"/{top}/{name}": data for top in ("copied", "moved") for name, data in files.items()
+    }
+
+
+def test_a_move_with_a_depth_loses_nothing(fs):
+    fs.pipe({"/a/near": b"1", "/a/b/c/deep": b"2"})
+    with pytest.raises(ValueError, match="maxdepth"):
+        fs.mv("/a", "/moved", recursive=True, maxdepth=1)
+    assert fs.find("/") == ["/a/b/c/deep", "/a/near"]
+
+
+def test_any_collection_of_paths_will_do(fs):
+    fs.pipe(files := {"/a": b"alpha", "/b": b"beta"})
+    assert fs.cat(files.keys()) == files
+    assert fs.cat_ranges(("/a", "/b"), (0, 1), (2, 3)) == [b"al", b"et"]
+    fs.mv(("/a", "/b"), ("/c", "/d"))
+    fs.rm({"/c", "/d"})
+    assert fs.find("/") == []
+
+
+@pytest.mark.parametrize("size_later", [0, 10_000])
+def test_put_reads_to_the_end_whatever_the_size_was(fs, tmp_path, size_later):
+    class Resizing(fsspec.Callback):
+        def set_size(self, size):
+            os.truncate(tmp_path / "f", size_later)
+
+    (tmp_path / "f").write_bytes(bytes(100))
+    fs.put_file(tmp_path / "f", "/f", Resizing())
+    assert fs.cat("/f") == bytes(size_later)
+
+
+def test_of_two_that_create_a_file_the_later_is_told(fs, tmp_path):
+    class Rival(fsspec.Callback):
+        def relative_update(self, size):
+            fs.pipe("/f", b"first")
+
+    (tmp_path / "f").write_bytes(b"second")
+    with pytest.raises(FileExistsError):
+        fs.put_file(tmp_path / "f", "/f", Rival(), mode="create")
+    with pytest.raises(ValueError, match="'overwrite' or 'create'"):
+        fs.pipe({"/f": b"third"}, mode="append")
+    assert fs.cat("/f") == b"first"
 
 
 OPENERS = {
@@ -187,10 +252,24 @@ def test_a_write_that_is_meant_is_published_while_an_error_is_handled(fs):
     assert fs.cat("/*") == {"/closed": b"", "/last-words": b"it failed"}
 
 
-def test_a_dropped_file_is_not_published(fs):
+@pytest.mark.parametrize("name", sorted(OPENERS.keys() - {"zip"}))  # zipfile has its own complaint.
+def test_a_dropped_file_is_not_published(fs, name):
+    def write_and_drop():
+        opened, data = OPENERS[name](fs)
+        opened.__enter__().write(data)
+        del opened
+        gc.collect()
+
     with pytest.warns(RuntimeWarning, match="never closed"):
-        fs.open("/f", "wb").write(DATA)
+        write_and_drop()
     assert not fs.exists("/f")
+
+
+def test_a_dropped_wrapper_leaves_the_closing_to_the_files_owner(fs):
+    with fs.open("/f", "wb") as file:
+        io.TextIOWrapper(file).write("text")
+        assert not fs.exists("/f")
+    assert fs.cat("/f") == b"text"
 
 
 def test_a_transaction_defers_its_files(fs):
@@ -289,11 +368,11 @@ def test_h5py_reads_part_of_a_stored_file(fs, tmp_path):
     with h5py.File(tmp_path / "f.h5", "w") as file:
         file.create_dataset("g/values", data=values, chunks=(10, 1000)).attrs["unit"] = "m"
     fs.put(str(tmp_path / "f.h5"), "/f.h5")
-    before = sum(fs.client.counters().values())
+    before = sum(fs._client.counters().values())
     with fsspec.open("crail:///f.h5") as stored, h5py.File(stored) as file:
         assert file["g/values"].attrs["unit"] == "m"
         assert (file["g/values"][500:520] == values[500:520]).all()
-    assert sum(fs.client.counters().values()) - before < values.nbytes / 10
+    assert sum(fs._client.counters().values()) - before < values.nbytes / 10
 
 
 def test_dask_with_worker_processes(fs, frame):

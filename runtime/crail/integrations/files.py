@@ -18,7 +18,7 @@ class InputFile(Reader):
 
     def __init__(self, fs: Any, path: str, id: int | None = None, position: int = 0) -> None:
         self._ahead = None  # The finalizer closes this object even if the file is not there.
-        super().__init__(fs.client._source(path))
+        super().__init__(fs._client._source(path))
         if id not in (None, self.id):
             raise path_error(errno.ESTALE, path, "the file has changed since it was opened")
         self.fs, self.path = fs, path
@@ -38,6 +38,7 @@ class OutputFile(io.BufferedIOBase):
         self._stream: Writer | IO[bytes] = writer
         self._autocommit = autocommit
         self._earlier_error = sys.exception()
+        self._wrapper_dropped = False
 
     def compress_with(self, codec: Callable[..., IO[bytes]]) -> None:
         self._stream = codec(_KeptOpen(self._writer), mode=self.mode[0])
@@ -54,7 +55,8 @@ class OutputFile(io.BufferedIOBase):
         return self._stream.write(data)
 
     def close(self) -> None:
-        if self.closed:
+        if self.closed or self._wrapper_dropped:
+            self._wrapper_dropped = False
             return
         if is_unwinding(self._earlier_error):
             self.discard()
@@ -79,6 +81,10 @@ class OutputFile(io.BufferedIOBase):
 
     def __del__(self) -> None:
         """Dropping a file does not publish it. Its Writer gives the warning."""
+
+    def _dealloc_warn(self, _wrapper: object) -> None:
+        """A TextIOWrapper that was dropped unclosed calls this, and then a `close` nobody meant."""
+        self._wrapper_dropped = True
 
     def _end_compression(self) -> None:
         stream, self._stream = self._stream, self._writer

@@ -1,10 +1,11 @@
 """URLs of files in the store: `crail:///path`, or `crail://host:port/path`."""
 
 import contextlib
+import ipaddress
 import os
 import re
 
-from crail.wire.addresses import parse_url
+from crail.wire.addresses import Address, parse_url
 
 # Path libraries squeeze the slashes of crail:///path into one.
 _URL = re.compile(r"crail:(?://([^/]*))?(/.*|)", re.IGNORECASE | re.DOTALL)
@@ -17,8 +18,8 @@ def is_url(text: str) -> bool:
 def split_url(text: str) -> tuple[str | None, str]:
     """The cluster that a URL or bare path names, if it names one, and the path.
 
-    Nothing is unquoted: `%`, `#` and `?` belong to the name. A host needs its port, since a
-    forgotten slash must not turn a directory into a host.
+    Nothing is unquoted: `%`, `#` and `?` belong to the name. A host needs its port, or IPv6's
+    brackets, since a forgotten slash must not turn a directory into a host.
     """
     match = _URL.fullmatch(text) if is_url(text) else None
     if match is None:
@@ -26,12 +27,31 @@ def split_url(text: str) -> tuple[str | None, str]:
     host, path = match[1], match[2]
     if not host:
         return None, path or "/"
-    if not re.search(r":[0-9]+$", host) and not _is_default(host):
+    if host.startswith("[") and "]" not in host:
+        raise ValueError(
+            f"{text!r} ends inside an IPv6 address; fsspec cuts a URL at '::', so write the "
+            "address with all its zeros, or pass it as the option `url`"
+        )
+    if not re.search(r":[0-9]+$|^\[.*:.*]$", host) and not _is_default(host):
         raise ValueError(
             f"{text!r} has two slashes, which makes {host!r} a host; write "
             f"crail:///{host}{path} for a path, or crail://HOST:PORT/path to name a cluster"
         )
     return parse_url(host).url, path or "/"
+
+
+def uncut(url: str) -> str:
+    """A cluster's URL without the `::` of IPv6, at which fsspec would cut it."""
+    host, port = parse_url(url)
+    address, percent, zone = host.partition("%")
+    full = ipaddress.ip_address(address).exploded + percent + zone if ":" in host else host
+    return Address(full, port).url
+
+
+def require_cluster(text: str, url: str) -> None:
+    """Raises if a URL names another cluster, whose file must not be looked for in this one."""
+    if (named := split_url(text)[0]) not in (None, url):
+        raise ValueError(f"{text!r} is in the cluster {named}, but this connection is to {url}")
 
 
 def _is_default(host: str) -> bool:

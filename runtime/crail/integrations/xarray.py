@@ -1,6 +1,7 @@
 """The xarray engine `crail`, which opens containers that follow netCDF-4's conventions."""
 
 import contextlib
+import errno
 import os
 import posixpath
 from collections import Counter
@@ -14,8 +15,9 @@ from xarray.backends.store import StoreBackendEntrypoint
 from xarray.core import indexing
 
 import crail
-from crail.integrations.urls import is_url, split_url
+from crail.integrations.urls import is_url, require_cluster, split_url
 from crail.wire.addresses import SCHEME
+from crail.wire.errors import path_error
 
 # xarray loads every engine when it starts, so what needs h5py is imported only on use.
 if TYPE_CHECKING:
@@ -43,7 +45,9 @@ class CrailBackend(BackendEntrypoint):
     supports_groups = True
 
     def guess_can_open(self, filename_or_obj: Any) -> bool:
-        return isinstance(filename_or_obj, str) and is_url(filename_or_obj)
+        if not isinstance(filename_or_obj, str) or not is_url(filename_or_obj):
+            return False
+        return not filename_or_obj.rstrip("/").endswith(".zarr")  # zarr's engine is asked later.
 
     def open_dataset(
         self,
@@ -84,7 +88,7 @@ class CrailBackend(BackendEntrypoint):
         from crail.h5 import Group
 
         source = _Source(filename_or_obj, version, client)
-        top = source.file[group or "/"]
+        top = source.group(group or "/")
         paths = [""]
         top.visititems(lambda path, item: paths.append(path) if isinstance(item, Group) else None)
         return {f"/{p}": _decoded(source, posixpath.join(top.name, p), **decoding) for p in paths}
@@ -105,6 +109,8 @@ class _Source:
         url, name = split_url(os.fspath(path))
         if url and client is None:
             client = crail.connect(url)
+        elif client is not None:
+            require_cluster(os.fspath(path), client.url)
         self._opened: File | None = File(name, client=client, version=version)
         self._pinned = self._opened._pinned()
         self._reopened: File | None = None
@@ -115,6 +121,15 @@ class _Source:
             return self._opened
         self._reopened = self._reopened or self._pinned.shared()
         return self._reopened
+
+    def group(self, path: str) -> "Group":
+        from crail.h5 import Group
+
+        if not isinstance(found := self.file.get(path), Group):
+            name = self.file.filename
+            self.close()
+            raise path_error(errno.ENOENT, name, f"it has no group {path!r}")
+        return found
 
     def close(self) -> None:
         self._reopened = None
@@ -160,7 +175,7 @@ class _Values(BackendArray):
 class _Store(AbstractDataStore):
     def __init__(self, source: _Source, path: str) -> None:
         self._source = source
-        self._group: Group = source.file[path]
+        self._group = source.group(path)
         self._lengths: dict[Any, int] = {}
         self._phony: dict[tuple[int, int], str] = {}
 

@@ -84,3 +84,14 @@ def test_groups_make_a_tree_and_bare_datasets_get_dimensions(fs, path, opened):
     with xarray.open_datatree(path, engine="crail", client=fs) as tree:
         assert tree["square"].dims == ("phony_dim_0", "phony_dim_1")
         assert tree["deep/er/row"].values.tolist() == [1, 2]
+    for opener in xarray.open_dataset, xarray.open_datatree:
+        with pytest.raises(FileNotFoundError, match="no group 'square'"):
+            opener(path, engine="crail", client=fs, group="square")
+
+
+def test_it_claims_only_what_is_its_own(fs, path):
+    engine = xarray.backends.list_engines()["crail"]
+    claims = map(engine.guess_can_open, ["crail:///run.h5", "crail:///grid.zarr/", "/run.h5"])
+    assert list(claims) == [True, False, False]
+    with pytest.raises(ValueError, match="this connection is to"):
+        xarray.open_dataset(f"crail://127.0.0.1:1{path}", engine="crail", client=fs)
