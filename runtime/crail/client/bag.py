@@ -1,17 +1,21 @@
 """Many files as one stream."""
 
+import errno
 import io
 from collections.abc import Iterator
 
 from crail.client.buffers import Buffer
+from crail.wire.errors import describe, path_error
+
+_CHUNK = 1 << 20
 
 
 class Bag(io.RawIOBase):
     def __init__(self, name: str, files: Iterator[io.BufferedIOBase]) -> None:
         self.name = name
         self._files = files
-        self._failure: Exception | None = None
-        self._file: io.BufferedIOBase | None = None
+        self._failure: str | None = None
+        self._file: io.BufferedIOBase | None = None  # For the finalizer, should `next` raise.
         self._file = next(files, None)
 
     def readable(self) -> bool:
@@ -19,18 +23,26 @@ class Bag(io.RawIOBase):
 
     def readinto(self, buffer: Buffer, /) -> int:
         if self._failure is not None:
-            raise self._failure
-        while self._file is not None and len(buffer):
-            if size := self._file.readinto(buffer):
-                return size
-            self._file.close()
-            try:
+            cause = f"an earlier read failed ({self._failure}); open the bag again"
+            raise path_error(errno.EIO, self.name, cause)
+        try:
+            while self._file is not None and len(buffer):
+                if size := self._file.readinto(buffer):
+                    return size
+                self._file.close()
                 self._file = next(self._files, None)
-            except Exception as error:
-                # The files are lost with their generator, and must not seem to have ended.
-                self._failure = error
-                raise
+        except BaseException as error:
+            # The read that this is part of drops what it had gathered, so going on leaves a gap.
+            self._failure = describe(error)
+            raise
         return 0
+
+    def readall(self) -> bytes:
+        """The inherited one would read 8 KiB at a time."""
+        whole, chunk = io.BytesIO(), memoryview(bytearray(_CHUNK))
+        while size := self.readinto(chunk):
+            whole.write(chunk[:size])
+        return whole.getvalue()
 
     def close(self) -> None:
         if self._file is not None:
