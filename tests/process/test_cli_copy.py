@@ -1,11 +1,14 @@
 """`crail cp`."""
 
 import contextlib
+import fcntl
 import functools
 import http.server
 import os
 import signal
 import subprocess
+import sys
+import termios
 import threading
 import zipfile
 from pathlib import Path
@@ -111,6 +114,53 @@ def test_streams_and_devices(cp, fs, tmp_path):
     assert fs.get("/piped") == DATA
 
 
+def waiting_in(pipe):
+    return int.from_bytes(fcntl.ioctl(pipe, termios.FIONREAD, bytes(4)), sys.byteorder)
+
+
+def test_a_lull_in_non_blocking_input_is_not_its_end(cluster, fs):
+    theirs, ours = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+    with start(cluster, "cp", "-", "crail:///f", stdin=theirs) as copy, open(ours, "wb", 0) as pipe:
+        for part in b"one ", b"two ", b"three":
+            pipe.write(part)
+            until(lambda: not waiting_in(theirs))
+    os.close(theirs)
+    assert (copy.returncode, fs.get("/f")) == (0, b"one two three")
+
+
+@pytest.mark.parametrize("command", ["cp crail:///f -", "cp crail:///f /dev/stdout", "cat /f"])
+def test_a_slow_reader_of_non_blocking_output_gets_it_all(cluster, fs, monkeypatch, command):
+    monkeypatch.setenv("PYTHONUNBUFFERED", "1")  # As in the image.
+    fs.put("/f", DATA)
+    ours, theirs = os.pipe()
+    os.set_blocking(theirs, False)
+    with start(cluster, *command.split(), stdout=theirs) as copy, open(ours, "rb") as pipe:
+        os.close(theirs)
+        until(lambda: waiting_in(ours))
+        found = pipe.read()
+    assert (copy.returncode, found == DATA) == (0, True)
+
+
+@pytest.mark.parametrize("name", ["/dev/stdout", "/dev/fd/1"])
+def test_a_descriptor_that_leads_to_a_file_is_written_in_place(cluster, fs, tmp_path, name):
+    fs.put("/f", b"copied ")
+    with open(tmp_path / "log", "wb", buffering=0) as log:
+        log.write(b"before ")
+        assert start(cluster, "cp", "crail:///f", name, stdout=log).wait(60) == 0
+        log.write(b"after")
+    assert on_disk(tmp_path) == {"log": b"before copied after"}
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can give a file away")
+def test_a_replaced_file_keeps_its_owner(cp, fs, tmp_path):
+    fs.put("/f", b"new")
+    plant(tmp_path, {"f": b"old"})
+    os.chown(tmp_path / "f", 1234, 5678)
+    cp("crail:///f", "f")
+    found = (tmp_path / "f").stat()
+    assert (found.st_uid, found.st_gid, on_disk(tmp_path)) == (1234, 5678, {"f": b"new"})
+
+
 def test_what_cannot_be_copied_is_named_and_the_rest_is_copied(cp, fs, tmp_path):
     tree = tmp_path / "tree"
     plant(tree, {"sub/file": b"x", os.fsdecode(b"caf\xe9"): b"", os.fsdecode(b"\xff/in"): b""})
@@ -128,7 +178,8 @@ def test_what_cannot_be_copied_is_named_and_the_rest_is_copied(cp, fs, tmp_path)
         "Note: followed 2 symbolic links",
     ]
     assert stored(fs, "/t") == {"sub/file": b"x", "to-dir/file": b"x", "to-file": b"x"}
-    assert cp("-rP", "tree", "crail:///p", code=1)[-1] == "Note: left out 5 symbolic links"
+    *_, note = cp("-r", "--skip-links", "tree", "crail:///p", code=1)
+    assert note == "Note: left out 5 symbolic links"
     assert stored(fs, "/p") == {"sub/file": b"x"}
 
 

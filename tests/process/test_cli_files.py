@@ -2,8 +2,10 @@
 
 import json
 import os
+import re
 import socket
 import subprocess
+from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
@@ -80,14 +82,16 @@ def test_mkdir_mv_and_rm(crail, fs, cluster):
     crail("mkdir", "-p", "--replication", "2", "/a/b")
     assert fs.stat("/a/b").replication == 2
     crail("mv", "/d/big", "/d/sub", "/a/b")
-    crail("mv", "/a/b/big", "/renamed")
+    crail("mv", "/a/b/big", "/made/")
+    crail("mv", "/made", "/named/")
+    crail("mv", "/named/big", "/renamed")
     assert (fs.get("/renamed"), fs.listdir("/a/b")) == (DATA, ["sub"])
     done = cluster.cli("rm", "/missing", "/a", "/renamed")
     assert (done.returncode, done.stderr.splitlines()) == (
         1,
         ["Error: /missing: No such file or directory", "Error: /a: Directory not empty"],
     )
-    crail("rm", "-rf", "/missing", "/a")
+    crail("rm", "-rf", "/missing", "/a", "/named")
     assert fs.listdir("/") == ["d"]
 
 
@@ -100,6 +104,32 @@ def test_names_are_shown_and_never_obeyed(crail, fs, cluster):
     assert first.endswith(shown)
     assert (big.split()[0], sub.split()[-1]) == ("293Ki", "sub/")
     assert json.loads(crail("ls", "--json", "/d"))[0]["path"] == f"/d/{STEERING}"
+
+
+def test_a_name_that_the_locale_cannot_spell_is_escaped(cluster, fs):
+    fs.mkdir("/café")
+    done = run_cli("ls", environment=cluster.environment | {"PYTHONIOENCODING": "ascii"})
+    assert (done.returncode, done.stdout) == (0, "caf\\xe9\nd\n")
+
+
+def test_the_manual_gives_exactly_the_keys_of_json_output(cluster, fs):
+    def keys(value):
+        if isinstance(value, dict):
+            return set(value).union(*map(keys, value.values()))
+        return set().union(*map(keys, value)) if isinstance(value, list) else set()
+
+    page = (Path(__file__).parents[2] / "docs/cli.md").read_text()
+    for command, *arguments in (
+        ["ls"],
+        ["stat", "/d/big"],
+        ["du"],
+        ["status"],
+        ["doctor"],
+        ["bench", "--size", "64Ki", "--seconds", "0.001"],
+    ):
+        (row,) = re.findall(rf"^\| `{command} --json` \|(.*)", page, re.M)
+        printed = json.loads(cluster.cli(command, "--json", *arguments).stdout)
+        assert keys(printed) == set(re.findall(r"`(\w+)`", row)), command
 
 
 def test_status_and_fsck(crail, cluster):
@@ -134,7 +164,7 @@ def test_bench_moves_real_bytes_and_leaves_nothing(crail, fs):
         (["rm", "-r", "/"], 1, "the root cannot be removed"),
         (["mkdir", os.fsdecode(b"/caf\xe9")], 1, "not UTF-8"),
         (["mkdir", "/" + "n" * 256], 1, "a name may have 255 bytes"),
-        (["mkdir", "--ttl", "nan", "/a"], 1, "ttl is a positive number"),
+        (["mkdir", "--ttl", "nan", "/a"], 2, "'nan' is not from"),
         (["mv", "/d", "/d/sub"], 1, "cannot move into itself"),
         (["mv", "/d/big", "/d/sub/x", "/none"], 2, "/none is not a directory"),
         (["mv", "/d/sub/x", "/x", "/d"], 2, "would both become /d/x"),

@@ -37,6 +37,20 @@ def test_other_commands_find_a_running_local_cluster():
     assert "start one with `crail local`" in run_cli("ls").stderr
 
 
+def test_local_says_what_would_keep_other_commands_from_finding_it(tmp_path):
+    (tmp_path / "file").touch()
+    done = run_cli("local", "--datanodes", 0, environment={"XDG_STATE_HOME": f"{tmp_path}/file"})
+    assert (done.returncode, "set XDG_STATE_HOME" in done.stderr) == (1, True), done.stderr
+
+    environment = os.environ | {"CRAIL_URL": "crail://127.0.0.1:1"}
+    command = *CRAIL, "local", "--datanodes", "0"
+    with subprocess.Popen(command, env=environment, stderr=subprocess.PIPE, text=True) as local:
+        try:
+            assert "commands go to crail://127.0.0.1:1" in local.stderr.readline()
+        finally:
+            local.terminate()
+
+
 def test_a_server_says_in_one_line_why_it_cannot_start(tmp_path):
     (tmp_path / "file").touch()
     token = {"CRAIL_TOKEN": "a token"}
@@ -54,10 +68,10 @@ def test_a_server_says_in_one_line_why_it_cannot_start(tmp_path):
 def test_logs_are_one_line_an_event_and_hold_no_token(make_cluster, monkeypatch):
     cluster = make_cluster(datanodes=0)
     monkeypatch.setenv("CRAIL_LOG_FORMAT", "json")
-    cluster.add_datanode(advertise=f"a\nFORGED \x1b[2J {cluster.token}").kill(signal.SIGTERM)
+    cluster.add_datanode(advertise=f"{cluster.token}.invalid").kill(signal.SIGTERM)
     cluster.namenode.kill(signal.SIGTERM)
     text, as_json = cluster.namenode.log.read_text(), cluster.datanodes[0].log.read_text()
-    assert r"a\nFORGED \x1b[2J [token]" in text
+    assert "[token].invalid" in text
     assert all(line.isprintable() and line[:4].isdigit() for line in text.splitlines())
     events = [json.loads(line) for line in as_json.splitlines()]
     assert {tuple(event) for event in events} == {("time", "level", "logger", "message")}
@@ -87,7 +101,7 @@ def test_behind_a_port_forward_the_error_says_what_to_do(make_cluster):
         cluster.connect(transport="shm").put("/large", bytes(1 << 20))
         cluster.environment["CRAIL_TRANSPORT"] = "tcp"
         assert cluster.cli("ls").stdout == "large\n"
-        for arguments in ["cat", "/large"], ["cp", "-", "crail:///new"]:
+        for arguments in ["cat", "/large"], ["cp", "-", "crail:///new"], ["fsck", "--verify"]:
             done = cluster.cli("--timeout", "1", *arguments, input="x" * 100_000)
             (line,) = done.stderr.splitlines()
             assert done.returncode == 3, line

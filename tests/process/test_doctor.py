@@ -49,6 +49,7 @@ def test_a_healthy_cluster_without_rdma_passes(plain):
         ({"CRAIL_TOKEN": "wrong"}, "token", "check CRAIL_TOKEN"),
         ({"CRAIL_TOKEN": ""}, "token", "set CRAIL_TOKEN"),
         ({"CRAIL_URL": ""}, "NameNode", "set CRAIL_URL"),
+        ({"CRAIL_TRANSPORT": "udp"}, "transport", "auto, shm, rdma or tcp"),
         ({"CRAIL_RDMA_MODE": "eager"}, "RDMA settings", "write passive or active"),
     ],
 )
@@ -63,7 +64,7 @@ def test_missing_rdma_is_a_failure_where_it_is_wanted(plain):
 
 def test_missing_pyverbs_names_its_package(plain, tmp_path):
     (tmp_path / "pyverbs.py").write_text("raise ImportError('not here')")
-    _, failed = examine(plain, PYTHONPATH=str(tmp_path), CRAIL_TRANSPORT="rdma")
+    _, failed = examine(plain, PYTHONPATH=str(tmp_path), CRAIL_TRANSPORT="RDMA\n")
     assert "python3-pyverbs" in failed["pyverbs"]
 
 

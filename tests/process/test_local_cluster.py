@@ -44,6 +44,10 @@ def test_a_directory_keeps_the_data_for_the_next_cluster(tmp_path):
     options = {"directory": tmp_path, "objectservers": 0, "replication": 2}
     with crail.LocalCluster(2, "8Mi", **options) as cluster:
         cluster.connect().put("/f", noise(MIB))
+    with pytest.raises(ValueError, match="holds the blocks of 2 DataNodes"):
+        crail.LocalCluster(1, "8Mi", directory=tmp_path)
+    with pytest.raises(OSError, match="was made with --capacity"):
+        crail.LocalCluster(2, "16Mi", **options)
     with crail.LocalCluster(2, "8MiB", **options) as cluster:
         fs = cluster.connect(transport="tcp")
         assert fs.get("/f") == noise(MIB)
@@ -56,9 +60,10 @@ def test_a_directory_keeps_the_data_for_the_next_cluster(tmp_path):
         ({"capacity": "lots"}, "'lots' is not a size"),
         ({"capacity": 256}, "too small"),
         ({"datanodes": -1}, "datanodes is a number"),
-        ({"block_size": "1Ki"}, "--block-size"),
+        ({"replication": 0}, "replication is a number"),
+        ({"replication": 2}, "needs 2 datanodes"),
     ],
 )
 def test_bad_arguments_are_named(options, cause):
-    with pytest.raises((ValueError, OSError), match=cause):
+    with pytest.raises(ValueError, match=cause):
         crail.LocalCluster(**options)

@@ -167,7 +167,7 @@ def test_creating_again_does_nothing_unless_the_arguments_differ(fs, home):
             operation(home)
     with pytest.raises(FileNotFoundError, match="absent"):
         fs.create_splits(home, [f"{home}/absent"])
-    for bad in {"size": 0}, {"mode": "random"}, {"delimiter": b""}, {"lease": 0}:
+    for bad in {"size": 0}, {"size": "9Ei"}, {"mode": "random"}, {"delimiter": b""}, {"lease": 0}:
         with pytest.raises(ValueError, match=next(iter(bad))):
             fs.create_splits(home, [f"{home}/f"], **bad)
 

@@ -9,7 +9,9 @@ from typing import Any
 import click
 
 from crail.cli import commands
-from crail.cli.failures import one_line_errors, stand_in_for_closed_streams
+from crail.cli.failures import one_line_errors
+from crail.cli.options import Seconds
+from crail.cli.streams import prepare_streams
 
 
 class _Commands(click.Group):
@@ -24,7 +26,7 @@ class _Commands(click.Group):
         return command
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        stand_in_for_closed_streams()
+        prepare_streams()
         with one_line_errors():
             return super().parse_args(ctx, args)
 
@@ -36,10 +38,9 @@ class _Commands(click.Group):
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
 @click.option(
     "--timeout",
-    type=click.FloatRange(0, min_open=True),
+    type=Seconds(),
     default=30.0,
     show_default=True,
-    metavar="SECONDS",
     help="Give up after this long without progress.",
 )
 @click.version_option(package_name="crail-operator")

@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import os
+import signal
 import sys
 from collections.abc import Iterator
 from enum import IntEnum
@@ -43,20 +44,14 @@ def one_line_errors() -> Iterator[None]:
     except BrokenPipeError:
         _settle_output()
         raise click.exceptions.Exit(Exit.PIPE_CLOSED) from None
-    except (OSError, ValueError, ImportError, NotImplementedError) as error:
+    except (OSError, ValueError, ImportError, NotImplementedError, MemoryError) as error:
         _settle_output()
         raise _failure(error) from None
 
 
-def stand_in_for_closed_streams() -> None:
-    """Python has None for a closed stream. These fail as one should, and keep its number taken."""
-    for name, mode, flags in (
-        ("stdin", "r", os.O_WRONLY),
-        ("stdout", "w", os.O_RDONLY),
-        ("stderr", "w", os.O_WRONLY),
-    ):
-        if getattr(sys, name) is None:
-            setattr(sys, name, os.fdopen(os.open(os.devnull, flags), mode))
+def unwind_on_sigterm() -> None:
+    """Ended in this way, a command still clears away what it has begun."""
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(Exit.TERMINATED))
 
 
 class Problems:

@@ -11,11 +11,13 @@ from crail.wire.quantities import format_size, parse_size
 
 F = TypeVar("F", bound=Callable[..., Any])
 
+_NO_PORT = -1
+
 
 class Size(click.ParamType):  # type: ignore[type-arg]
     name = "size"
 
-    def __init__(self, least: int, most: int = 1 << 50, multiple_of: int = 1) -> None:
+    def __init__(self, least: int, most: int = limits.MAX_CAPACITY, multiple_of: int = 1) -> None:
         self._least, self._most, self._multiple_of = least, most, multiple_of
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> int:
@@ -23,31 +25,85 @@ class Size(click.ParamType):  # type: ignore[type-arg]
             size = parse_size(value)
         except ValueError as error:
             self.fail(str(error))
+        meant = f"{value!r} is {size:,} bytes, which"
         if not self._least <= size <= self._most:
             self.fail(
-                f"{value!r} is not from {format_size(self._least)} to {format_size(self._most)}"
+                f"{meant} is not from {format_size(self._least)} to {format_size(self._most)}"
             )
         if size % self._multiple_of:
-            self.fail(f"{value!r} is not a multiple of {format_size(self._multiple_of)}")
+            self.fail(
+                f"{meant} is not a multiple of {format_size(self._multiple_of)}; try Ki or Mi"
+            )
         return size
+
+
+class Seconds(click.ParamType):  # type: ignore[type-arg]
+    """Unlike click's FloatRange, it refuses `nan`, with which a wait would never end."""
+
+    name = "seconds"
+
+    def __init__(self, least: float = 0.001, most: float = limits.TTL_SECONDS) -> None:
+        self._least, self._most = least, most
+
+    def convert(
+        self, value: Any, param: click.Parameter | None, ctx: click.Context | None
+    ) -> float:
+        try:
+            seconds = float(value)
+        except ValueError:
+            self.fail(f"{value!r} is not a number of seconds, such as 30 or 0.5")
+        if not self._least <= seconds <= self._most:
+            self.fail(f"{value!r} is not from {self._least:,} to {self._most:,} seconds")
+        return seconds
+
+
+class Label(click.ParamType):  # type: ignore[type-arg]
+    """A server's name or place, which others must spell the same."""
+
+    name = "text"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> str:
+        label = str(value).strip()
+        if len(label) > limits.LABEL_LENGTH or not label.isprintable():
+            self.fail(f"{label[:60]!r} is not up to {limits.LABEL_LENGTH} printable characters")
+        return label
+
+
+class Host(click.ParamType):  # type: ignore[type-arg]
+    name = "host"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> str:
+        try:
+            host, port = parse_address(str(value).strip(), _NO_PORT)
+        except ValueError:
+            self.fail(f"{value!r} is not a host's name or address")
+        if port != _NO_PORT:
+            self.fail(f"{value!r} has a port; give the host alone, since the port is --listen's")
+        return host
 
 
 class HostAndPort(click.ParamType):  # type: ignore[type-arg]
     name = "host:port"
 
+    def __init__(self, default_port: int | None = None) -> None:
+        self._default_port = default_port
+
     def convert(
         self, value: Any, param: click.Parameter | None, ctx: click.Context | None
     ) -> Address:
         try:
-            return value if isinstance(value, Address) else parse_address(value)
+            address = parse_address(str(value).strip(), self._default_port or _NO_PORT)
         except ValueError as error:
             self.fail(str(error))
+        if address.port == _NO_PORT:
+            self.fail(f"{value!r} has no port; write HOST:PORT")
+        return address
 
 
 def policy_options(command: F) -> F:
     """Adds `tier`, `replication` and `ttl`."""
     for name, kind, metavar, text in (
-        ("--ttl", click.FloatRange(0, limits.TTL_SECONDS, True), "SECONDS", "How long files live."),
+        ("--ttl", Seconds(), "SECONDS", "How long files live."),
         ("--replication", click.IntRange(1, limits.REPLICATION), "N", "Copies of each block."),
         ("--tier", click.IntRange(0, limits.TIER), "N", "The first tier to try."),
     ):

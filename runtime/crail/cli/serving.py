@@ -1,12 +1,11 @@
 """What the server commands share."""
 
-import os
 from collections.abc import Callable, Coroutine
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from crail.cli.options import F, HostAndPort
+from crail.cli.options import F, Host, HostAndPort
 from crail.wire.addresses import Address, parse_url
 
 if TYPE_CHECKING:
@@ -18,7 +17,7 @@ def server_options(port: int) -> Callable[[F], F]:
     options = [
         click.option(
             "--listen",
-            type=HostAndPort(),
+            type=HostAndPort(port),
             default=f"127.0.0.1:{port}",
             show_default=True,
             help="Where to listen. With no host, on every address.",
@@ -35,14 +34,23 @@ def server_options(port: int) -> Callable[[F], F]:
     return decorate
 
 
+advertise_option = click.option(
+    "--advertise", type=Host(), help="How clients reach it, if not by --listen."
+)
+
+
 def token() -> str:
-    if not (found := os.environ.get("CRAIL_TOKEN", "").strip()):
+    from crail.client.settings import variable
+
+    if not (found := variable("CRAIL_TOKEN")):
         raise click.ClickException("a server needs the cluster's token; set CRAIL_TOKEN")
     return found
 
 
 def namenode_address() -> Address:
-    if not (url := os.environ.get("CRAIL_URL", "").strip()):
+    from crail.client.settings import variable
+
+    if not (url := variable("CRAIL_URL")):
         raise click.ClickException("set CRAIL_URL to the NameNode's address, crail://HOST:PORT")
     return parse_url(url)
 

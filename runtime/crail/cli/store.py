@@ -18,28 +18,34 @@ _COMPLETION_SECONDS = 1
 _NEEDS_NO_QUOTES = re.compile(r"[\w@%+=.-]+")
 
 
+def timeout() -> float:
+    return float(click.get_current_context().find_root().params["timeout"])
+
+
 def client(url: str | None = None) -> "crail.Client":
+    from crail.client.settings import resolve
+
     context = click.get_current_context()
     clients: dict[str, crail.Client] = context.meta.setdefault(__name__, {})
-    # One client for each cluster, however it is named, so that `is` tells clusters apart.
-    address = crail.Client(url).url
+    # One client for each address, whether it is named or the default, so that `is` compares them.
+    address = resolve(url, None, None, None, timeout()).address.url
     if address not in clients:
-        clients[address] = context.with_resource(crail.connect(url, timeout=_timeout()))
+        clients[address] = context.with_resource(crail.connect(url, timeout=timeout()))
     return clients[address]
 
 
 def admin() -> "Admin":
     from crail.client.admin import Admin
 
-    return Admin(timeout=_timeout())
+    return Admin(timeout=timeout())
 
 
 def locate(argument: str) -> tuple["crail.Client", str]:
     """The cluster and the path that a bare path or a crail:// URL stands for."""
-    from crail.wire.paths import normalize
+    from crail.wire.paths import URL_START, normalize
 
     url, path = split_url(argument)
-    if not is_url(argument) and re.match(r"[a-zA-Z][a-zA-Z0-9+.-]*://", argument):
+    if not is_url(argument) and URL_START.match(argument):
         raise ValueError(f"{argument!r} is not in the store; only `crail cp` takes other URLs")
     path = normalize(path)
     return client(url), path
@@ -81,7 +87,3 @@ def _paths_that_begin(typed: str) -> list[str]:
             for name, stat in fs._scan(directory or "/")
             if name.startswith(start) and _NEEDS_NO_QUOTES.fullmatch(name)
         ]
-
-
-def _timeout() -> float:
-    return float(click.get_current_context().find_root().params["timeout"])

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from crail.client.link import Link
-from crail.client.settings import resolve
+from crail.client.settings import chosen_transport, resolve
 from crail.endpoints.base import Access, Unavailable
 from crail.endpoints.group import TRANSPORTS, EndpointGroup
 from crail.net.rdma import library, locking
@@ -27,7 +27,7 @@ from crail.wire.records import Peer
 # A note is something that this host lacks and that nothing here needs.
 State = Literal["ok", "note", "failed"]
 
-_TIMEOUT = 10.0
+_LONGEST_CHECK = 10.0
 _CLIENT_LOCKS = 8 << 20
 _REMEDIES = {
     "tcp": "check that it runs, and that no firewall or NetworkPolicy blocks that port",
@@ -42,18 +42,21 @@ class Finding(NamedTuple):
     detail: str
 
 
-def examine() -> Iterator[Finding]:
-    cluster, access, peers = _meet_the_namenode()
+def examine(timeout: float = _LONGEST_CHECK) -> Iterator[Finding]:
+    timeout = min(timeout, _LONGEST_CHECK)
+    yield (choice := _try("transport", "failed", chosen_transport))
+    wanted = choice.detail if choice.state == "ok" else "auto"
+    cluster, access, peers = _meet_the_namenode(timeout)
     rdma_matters = (
         any(peer.contact.rdma for peer in peers)
-        or os.environ.get("CRAIL_TRANSPORT") == "rdma"
+        or wanted == "rdma"
         or "CRAIL_RDMA_RESOURCE" in os.environ
     )
-    yield from _host(Host(status_seconds=_TIMEOUT), "failed" if rdma_matters else "note")
+    yield from _host(Host(status_seconds=timeout), "failed" if rdma_matters else "note")
     yield from cluster
     if access:
         for peer in peers:
-            yield from _datanode(peer, access)
+            yield from _datanode(peer, access, wanted)
 
 
 def _try(check: str, otherwise: State, look: Callable[[], str]) -> Finding:
@@ -121,9 +124,9 @@ def _huge_pages() -> str:
     return f"{format_size(free)} free"
 
 
-def _meet_the_namenode() -> tuple[list[Finding], Access | None, tuple[Peer, ...]]:
+def _meet_the_namenode(timeout: float) -> tuple[list[Finding], Access | None, tuple[Peer, ...]]:
     try:
-        settings = resolve(None, None, "tcp", None, _TIMEOUT)
+        settings = resolve(None, None, "tcp", None, timeout)
         with contextlib.closing(Link(settings)) as link:
             greeting = link.namenode.connect()
             members = link.namenode.call(calls.status).datanodes
@@ -145,10 +148,10 @@ def _meet_the_namenode() -> tuple[list[Finding], Access | None, tuple[Peer, ...]
         findings.append(_try("NameNode rdma", "failed", over_rdma))
     if not peers:
         findings.append(Finding("DataNodes", "failed", "none has joined; start one"))
-    return findings, Access(settings.token, greeting.cluster, _TIMEOUT), peers
+    return findings, Access(settings.token, greeting.cluster, timeout), peers
 
 
-def _datanode(peer: Peer, access: Access) -> Iterator[Finding]:
+def _datanode(peer: Peer, access: Access, wanted: str) -> Iterator[Finding]:
     name, contact = f"DataNode {peer.id}", peer.contact
     if not peer.online:
         remedy = f"start it again on {peer.location}, and look at its log"
@@ -164,8 +167,7 @@ def _datanode(peer: Peer, access: Access) -> Iterator[Finding]:
             yield Finding(check, "ok", f"read from {place}")
         except Unavailable as error:
             is_offered = bool(place) and transport != "shm"
-            is_wanted = is_offered or os.environ.get("CRAIL_TRANSPORT") == transport
             cause = describe(error).partition(": ")[2]
-            yield Finding(check, "failed" if is_wanted else "note", cause)
+            yield Finding(check, "failed" if is_offered or transport == wanted else "note", cause)
         except (OSError, ValueError) as error:
             yield Finding(check, "failed", f"{place}: {describe(error)}; {_REMEDIES[transport]}")

@@ -6,14 +6,18 @@ from typing import Literal, NamedTuple
 
 from crail.client.client import Client
 from crail.client.source import Source
+from crail.client.trouble import trouble_with
+from crail.endpoints.base import Unavailable
 from crail.endpoints.fetch import Located, Miss, fetch
+from crail.net.patience import Patience
 from crail.wire import namenode as calls
+from crail.wire.errors import path_error
 from crail.wire.paths import normalize
 from crail.wire.records import Stat
 
 
-class Finding(NamedTuple):
-    """`missing` counts the blocks with no good copy in reach, `short` those with too few."""
+class Health(NamedTuple):
+    """`missing` counts a file's blocks with no good copy, `short` those with too few."""
 
     path: str
     missing: int
@@ -24,8 +28,8 @@ class Finding(NamedTuple):
         return "damaged" if self.missing else "short of copies" if self.short else "healthy"
 
 
-def check(client: Client, path: str = "/", verify: bool = False) -> Iterator[Finding]:
-    """A finding for each file. `verify` reads every copy, and has the bad ones replaced."""
+def check(client: Client, path: str = "/", verify: bool = False) -> Iterator[Health]:
+    """The health of each file. `verify` reads every copy, and has the bad ones replaced."""
     path = normalize(path)
     top = client.stat(path)
     for file, stat in client._walk(path) if top.is_dir else [(path, top)]:
@@ -38,29 +42,44 @@ def check(client: Client, path: str = "/", verify: bool = False) -> Iterator[Fin
                 raise
 
 
-def _check_file(source: Source, stat: Stat, verify: bool) -> Finding:
+def _check_file(source: Source, stat: Stat, verify: bool) -> Health:
     missing = short = 0
     for located in source.blocks():
-        good = _good_copies(source, located, verify)
-        if verify and good < stat.replication:
-            # Repair or a drain may have moved the block since it was looked up.
-            fresh = source.look_up(located.block.start)
-            if set(fresh.block.copies) - set(located.block.copies):
-                good = _good_copies(source, fresh, verify)
+        if verify:
+            good = _verified_copies(source, located, stat.replication)
+        else:
+            good = sum(peer.online for _, peer in located.routes)
         missing += good == 0
         short += 0 < good < stat.replication
-    return Finding(source.path, missing, short)
+    return Health(source.path, missing, short)
 
 
-def _good_copies(source: Source, located: Located, verify: bool) -> int:
+def _verified_copies(source: Source, located: Located, wanted: int) -> int:
+    """A copy on a DataNode that is up and out of this client's reach is neither good nor bad."""
+    link = source.link
+    patience = Patience(link.settings.timeout)
+    while True:
+        good, misses = _read_copies(source, located)
+        if good >= wanted:
+            return good
+        # Meanwhile its DataNode may have gone, or repair or a drain may have moved the block.
+        tried, located = set(located.block.copies), source.look_up(located.block.start)
+        online = {copy for copy, peer in located.routes if peer.online}
+        unread = next((miss for miss in misses if miss.error and miss.copy in online), None)
+        if unread is None and online <= tried:
+            return good
+        if unread and isinstance(unread.error, Unavailable):
+            raise path_error(errno.ENOTSUP, source.path, unread.error.strerror)
+        if unread and not patience.pause():
+            raise link.gave_up(source.path, trouble_with(unread.peer, unread.error))
+
+
+def _read_copies(source: Source, located: Located) -> tuple[int, list[Miss]]:
     block, link = located.block, source.link
-    routes = [route for route in located.routes if route[1].online]
-    if not verify:
-        return len(routes)
-
-    def on_miss(miss: Miss) -> None:
+    data, misses = memoryview(bytearray(block.size)), list[Miss]()
+    copies = (Located(block, [route]) for route in located.routes if route[1].online)
+    good = sum(fetch(link.group, copy, 0, data, misses.append) for copy in copies)
+    for miss in misses:
         if miss.error is None:
             link.ask(source.path, calls.suspect, source.inode, block.start, miss.copy.generation)
-
-    data = memoryview(bytearray(block.size))
-    return sum(fetch(link.group, Located(block, [route]), 0, data, on_miss) for route in routes)
+    return good, misses

@@ -13,7 +13,6 @@ from typing import NamedTuple
 from crail.endpoints.group import TRANSPORTS
 from crail.wire import limits
 from crail.wire.addresses import Address, parse_url
-from crail.wire.handshake import clean_token
 
 
 class Settings(NamedTuple):
@@ -30,17 +29,19 @@ class Settings(NamedTuple):
 def resolve(
     url: str | None, token: str | None, transport: str | None, location: str | None, timeout: float
 ) -> Settings:
-    url = url or _variable("CRAIL_URL")
+    named = {"url": url, "token": token, "transport": transport, "location": location}
+    for name, value in named.items():
+        if not isinstance(value, str | None):
+            raise TypeError(f"the {name} is a str, not {type(value).__name__}")
+    url = url or variable("CRAIL_URL")
     if url is None:
         local = _running_local_cluster()
         if local is None:
             raise ValueError("no cluster is named: set CRAIL_URL, or start one with `crail local`")
         url, token = local["url"], token or local["token"]
     address = parse_url(url)
-    transport = (transport or _variable("CRAIL_TRANSPORT") or "auto").strip().lower()
-    if transport not in ("auto", *TRANSPORTS):
-        raise ValueError(f"the transport is auto, shm, rdma or tcp, not {transport!r}")
-    location = location or _variable("CRAIL_LOCATION")
+    transport = chosen_transport(transport)
+    location = _tidy(location or "") or variable("CRAIL_LOCATION")
     if location is not None and len(location) > limits.LABEL_LENGTH:
         raise ValueError(f"a location may have {limits.LABEL_LENGTH} characters")
     if not isinstance(timeout, int | float) or not 0 < timeout < math.inf:
@@ -48,12 +49,30 @@ def resolve(
     return Settings(address, _token(token, address), transport, location, float(timeout))
 
 
+def chosen_transport(given: str | None = None) -> str:
+    transport = (given or variable("CRAIL_TRANSPORT") or "auto").strip().lower()
+    if transport not in ("auto", *TRANSPORTS):
+        source = "the transport" if given else "CRAIL_TRANSPORT"
+        raise ValueError(f"{source} is auto, shm, rdma or tcp, not {transport!r}")
+    return transport
+
+
+def variable(name: str) -> str | None:
+    """Values come from files and Secrets, with what their editors add. An empty one is unset."""
+    return _tidy(os.environ.get(name, "")) or None
+
+
 @contextlib.contextmanager
 def advertise_local_cluster(url: str, token: str) -> Iterator[bool]:
     """Makes this the cluster that clients find by default. False if another already is."""
     path = _notice_path()
-    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    with open(os.open(path, os.O_RDWR | os.O_CREAT, 0o600), "w") as notice:
+    try:
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+    except OSError as error:
+        remedy = "set XDG_STATE_HOME to a directory where the cluster can leave its address"
+        raise OSError(error.errno, f"{error.strerror}; {remedy}", error.filename) from None
+    with open(descriptor, "w") as notice:
         try:
             # The lock ends with this process, so a notice left by a killed one misleads nobody.
             fcntl.flock(notice, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -70,20 +89,20 @@ def advertise_local_cluster(url: str, token: str) -> Iterator[bool]:
 
 
 def _token(given: str | None, address: Address) -> str:
-    token = given if given is not None else _variable("CRAIL_TOKEN")
+    token = variable("CRAIL_TOKEN") if given is None else _tidy(given)
     if token is None and (local := _running_local_cluster()) and local["url"] == address.url:
         token = local["token"]
-    if token is None or not token.strip():
+    if not token:
         raise PermissionError(errno.EACCES, f"no token for {address.url}: set CRAIL_TOKEN")
-    return clean_token(token)
+    return token
 
 
-def _variable(name: str) -> str | None:
-    return os.environ.get(name, "").strip() or None
+def _tidy(text: str) -> str:
+    return text.removeprefix("\N{BYTE ORDER MARK}").strip()
 
 
 def _running_local_cluster() -> dict[str, str] | None:
-    with contextlib.suppress(OSError, ValueError, RuntimeError), _notice_path().open() as notice:
+    with contextlib.suppress(OSError, ValueError), _notice_path().open() as notice:
         try:
             fcntl.flock(notice, fcntl.LOCK_SH | fcntl.LOCK_NB)
         except BlockingIOError:
@@ -93,5 +112,7 @@ def _running_local_cluster() -> dict[str, str] | None:
 
 
 def _notice_path() -> Path:
-    state = os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state"
+    state = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
+    if not os.path.isabs(state):
+        raise ValueError(f"{state!r} is not an absolute path; set XDG_STATE_HOME or HOME")
     return Path(state) / "crail" / "local.json"

@@ -23,7 +23,7 @@ from crail.net.patience import Patience
 from crail.wire import limits
 from crail.wire import namenode as calls
 from crail.wire.framing import encode
-from crail.wire.quantities import parse_size
+from crail.wire.quantities import format_size, parse_size
 from crail.wire.records import Handout, SplitMode, SplitPlan, Worker
 
 _MODES = ("broadcast", "queue", "local")
@@ -36,8 +36,9 @@ def plan(
     paths: list[str], size: int | str | None, mode: SplitMode, delimiter: bytes | None, lease: float
 ) -> SplitPlan:
     size = None if size is None else parse_size(size)
-    if size == 0:
-        raise ValueError("a split's size is above 0, or None for whole files")
+    if size is not None and not 0 < size <= limits.MAX_CAPACITY:
+        most = format_size(limits.MAX_CAPACITY)
+        raise ValueError(f"a split's size is from 1 byte to {most}, or None for whole files")
     if mode not in _MODES:
         raise ValueError(f"the mode is 'broadcast', 'queue' or 'local', not {mode!r}")
     if delimiter is not None:

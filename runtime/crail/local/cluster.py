@@ -35,18 +35,21 @@ class LocalCluster:
         *,
         directory: str | os.PathLike[str] | None = None,
         replication: int = 1,
-        block_size: str | int = "1Mi",
         objectservers: int | None = None,
     ) -> None:
         if objectservers is None:
-            objectservers = int(_has_hdf5())
-        for name, count in ("datanodes", datanodes), ("objectservers", objectservers):
-            if not isinstance(count, int) or not 0 <= count <= _MOST_SERVERS:
-                raise ValueError(f"{name} is a number from 0 to {_MOST_SERVERS}, not {count!r}")
-        size, block = parse_size(capacity), parse_size(block_size)
+            objectservers = int(importlib.util.find_spec("h5py") is not None)
+        _check_count("datanodes", datanodes, 0, _MOST_SERVERS)
+        _check_count("objectservers", objectservers, 0, _MOST_SERVERS)
+        _check_count("replication", replication, 1, limits.REPLICATION)
+        if replication > max(datanodes, 1):
+            raise ValueError(f"replication={replication} needs {replication} datanodes or more")
+        size = parse_size(capacity)
         if size < limits.MIN_CAPACITY:
             least = format_size(limits.MIN_CAPACITY)
             raise ValueError(f"a capacity of {capacity!r} is too small; the least is {least}")
+        if directory and (kept := len(list(Path(directory).glob("datanode-*/arena")))) > datanodes:
+            raise ValueError(f"{directory} holds the blocks of {kept} DataNodes; start that many")
 
         self.token = secrets.token_urlsafe(24)
         scratch = None if directory else _scratch_directory(datanodes * arena_size(size))
@@ -58,7 +61,7 @@ class LocalCluster:
         # At exit, not at collection: a client may well outlive the last reference to its cluster.
         atexit.register(self._group.close)
         try:
-            settings = "--replication", str(replication), "--block-size", str(block)
+            settings = "--replication", str(replication)
             namenode = self._start("namenode", "namenode", *self._dir("namenode"), *settings)
             self.url = self._environment["CRAIL_URL"] = namenode.wait_until_ready().url
             servers = [self._start_datanode(number, size) for number in range(datanodes)]
@@ -106,9 +109,9 @@ class LocalCluster:
         return "--dir", str(self._directory / name)
 
 
-def _has_hdf5() -> bool:
-    modules = "h5py", "numpy", "crail.cli.commands.objectserver"
-    return all(importlib.util.find_spec(module) for module in modules)
+def _check_count(name: str, count: int, least: int, most: int) -> None:
+    if not isinstance(count, int) or not least <= count <= most:
+        raise ValueError(f"{name} is a number from {least} to {most}, not {count!r}")
 
 
 def _scratch_directory(size: int) -> Path:

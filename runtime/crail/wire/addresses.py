@@ -27,11 +27,13 @@ class Address(NamedTuple):
 
 
 def parse_address(text: str, default_port: int = DEFAULT_PORT) -> Address:
-    """`host:port`, where either may be left out and an IPv6 host stands in brackets."""
+    """`host:port`, of which one may be left out. An IPv6 host stands in brackets."""
     if _is_ipv6(text):
         return Address(text, default_port)
     match = _ADDRESS.fullmatch(text)
-    if not match or int(match[3] or 0) > 65535:
+    # The resolver would take a bare port for an IPv4 address: 9060 for 0.0.35.100.
+    is_host = text and match and (_is_ipv6(match[1]) if match[1] else not match[2].isdigit())
+    if not match or not is_host or int(match[3] or 0) > 65535:
         raise ValueError(f"{text!r} is not an address; write HOST:PORT, or [IPV6]:PORT")
     return Address(match[1] or match[2], int(match[3] or default_port))
 
@@ -48,7 +50,9 @@ def parse_url(url: str) -> Address:
         address = Address("", 0)
     if not address.host or not address.port:
         raise ValueError(f"{url!r} is not a cluster's URL; write crail://HOST or crail://HOST:PORT")
-    return address
+    # One spelling for each, so that URLs can be compared.
+    host = address.host
+    return address._replace(host=str(ipaddress.ip_address(host)) if ":" in host else host.lower())
 
 
 def _is_ipv6(text: str) -> bool:

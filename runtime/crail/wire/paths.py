@@ -2,11 +2,15 @@
 
 import errno
 import os
+import re
 
 from crail.wire import limits
 from crail.wire.errors import path_error
 
 PathLike = str | os.PathLike[str]
+
+# Path libraries squeeze the slashes of crail:///path into one.
+URL_START = re.compile(r"crail:/|[a-z][a-z0-9+.-]*://", re.IGNORECASE | re.ASCII)
 
 
 def normalize(path: PathLike) -> str:
@@ -16,7 +20,7 @@ def normalize(path: PathLike) -> str:
         _check_encoding(text)
     if text[:1] == "/" and text[-1] != "/" and "//" not in text and "/." not in text:
         return text
-    if text.startswith("crail://"):
+    if URL_START.match(text):
         raise ValueError(f"{text!r} is a URL; pass the path alone, as in /dir/file")
     if not text:
         raise ValueError("the path is empty; the root is /")

@@ -30,7 +30,10 @@ def parse_size(size: str | int) -> int:
     match = _SIZE.fullmatch(str(size).strip().lower())
     if not match:
         raise ValueError(f"{size!r} is not a size; write bytes, or a unit as in 512Mi or 4Gi")
-    return math.ceil(Fraction(match[1]) * _SIZE_UNITS[match[2]])
+    number = Fraction(match[1])
+    if number.denominator > 1 and not match[2]:
+        raise ValueError(f"{size!r} is not a size, since bytes are whole; add a unit, as in 1.5Gi")
+    return math.ceil(number * _SIZE_UNITS[match[2]])
 
 
 def format_size(size: int) -> str:

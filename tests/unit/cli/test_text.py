@@ -2,14 +2,16 @@ import json
 import logging
 import sys
 
+import click
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from crail.cli.logs import OneLine
-from crail.cli.options import Size
+from crail.cli.options import Host, HostAndPort, Label, Seconds, Size
 from crail.cli.output import printable
 from crail.integrations.urls import split_url
+from crail.wire.addresses import Address
 
 
 @given(st.text(st.characters()))
@@ -25,11 +27,39 @@ def test_ordinary_names_are_left_alone(name):
 
 
 @pytest.mark.parametrize(
-    ("text", "size"),
-    [("4Gi", 4 << 30), ("4GiB", 4 << 30), ("4g", 4 * 10**9), ("1.5Gi", 3 << 29), ("4096", 4096)],
+    ("kind", "text", "value"),
+    [
+        (HostAndPort(9061), "10.0.0.5", Address("10.0.0.5", 9061)),
+        (HostAndPort(9061), "::1", Address("::1", 9061)),
+        (HostAndPort(), ":0", Address("", 0)),
+        (Host(), "[::1]", "::1"),
+        (Label(), "node1\r\n", "node1"),
+        (Seconds(), "0.5", 0.5),
+    ],
 )
-def test_sizes(text, size):
-    assert Size(1).convert(text, None, None) == size
+def test_options_as_people_type_them(kind, text, value):
+    assert kind.convert(text, None, None) == value
+
+
+@pytest.mark.parametrize(
+    ("kind", "text", "cause"),
+    [
+        (Size(1 << 20), "1m", "is 1,000,000 bytes, which is not from 1Mi"),
+        (Size(1, multiple_of=4096), "1m", "not a multiple of 4Ki; try Ki or Mi"),
+        (HostAndPort(9060), "9060", "write HOST:PORT"),
+        (HostAndPort(9060), "", "write HOST:PORT"),
+        (HostAndPort(9060), "[1.2.3.4]:1", "write HOST:PORT"),
+        (HostAndPort(), "127.0.0.1", "has no port"),
+        (Host(), "host:9061", "give the host alone"),
+        (Label(), "x" * 254, "up to 253 printable"),
+        (Label(), "a\nb", "up to 253 printable"),
+        (Seconds(), "1h", "not a number of seconds"),
+        *((Seconds(), text, "is not from 0.001") for text in ("nan", "inf", "0")),
+    ],
+)
+def test_a_bad_option_is_refused_with_its_cause(kind, text, cause):
+    with pytest.raises(click.BadParameter, match=cause):
+        kind.convert(text, None, None)
 
 
 @pytest.mark.parametrize(
@@ -40,7 +70,9 @@ def test_sizes(text, size):
         ("crail:file", (None, "crail:file")),
         ("crail://host:1", ("crail://host:1", "/")),
         ("crail://[::1]:9061/a/", ("crail://[::1]:9061", "/a/")),
-        ("crail://default/a", ("crail://default:9060", "/a")),
+        ("crail://[::1]/a", ("crail://[::1]:9060", "/a")),
+        ("crail://[0:0:0:0:0:0:0:1]:1", ("crail://[::1]:1", "/")),
+        ("crail://DEFAULT/a", ("crail://default:9060", "/a")),
     ],
 )
 def test_urls(text, expected, monkeypatch):
@@ -48,7 +80,7 @@ def test_urls(text, expected, monkeypatch):
     assert split_url(text) == expected
 
 
-@pytest.mark.parametrize("text", ["crail://dir/file", "crail://data.csv", "crail://[::1]/a"])
+@pytest.mark.parametrize("text", ["crail://dir/file", "crail://data.csv", "crail://[1]/a"])
 def test_a_host_without_a_port_is_taken_for_a_missing_slash(text):
     with pytest.raises(ValueError, match="two slashes"):
         split_url(text)

@@ -42,13 +42,16 @@ def test_what_kubernetes_refuses_is_no_quantity(text):
         ("1.5Gi", 3 << 29),
         ("100B", 100),
         (4096, 4096),
+        (1.5e9, 15 * 10**8),
     ],
 )
 def test_sizes_as_people_type_them(text, size):
     assert parse_size(text) == size
 
 
-@pytest.mark.parametrize("text", ["", "lots", "-1Gi", "4Gx", "1,5Gi", "4i", None, True])
+@pytest.mark.parametrize(
+    "text", ["", "lots", "-1Gi", "4Gx", "1,5Gi", "4i", "1.5", "1.024", None, True]
+)
 def test_a_bad_size_is_quoted_in_the_error(text):
     with pytest.raises(ValueError, match=f"{text!r} is not a size"):
         parse_size(text)

@@ -12,7 +12,8 @@ import click
 
 import crail
 from crail.cli import store
-from crail.cli.options import Size, json_option
+from crail.cli.failures import unwind_on_sigterm
+from crail.cli.options import Seconds, Size, json_option
 from crail.cli.output import print_json, print_table
 from crail.wire.quantities import format_size
 
@@ -41,7 +42,7 @@ class _Result(NamedTuple):
 )
 @click.option(
     "--seconds",
-    type=click.FloatRange(0, 600, min_open=True),
+    type=Seconds(most=600),
     default=1.0,
     show_default=True,
     help="For each measurement.",
@@ -56,6 +57,7 @@ def bench(size: int | None, seconds: float, as_json: bool) -> None:
     fs = store.client()
     copies = fs.stat("/").replication
     size = size or _size_that_fits(copies)
+    unwind_on_sigterm()
     with _scratch(fs) as directory:
         results = list(_measure_all(fs, directory, size, seconds))
     moved = fs.counters()

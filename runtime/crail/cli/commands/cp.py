@@ -1,11 +1,9 @@
-import signal
-import sys
 from typing import Any
 
 import click
 
 from crail.cli import store
-from crail.cli.failures import Exit, Problems
+from crail.cli.failures import Problems, unwind_on_sigterm
 from crail.cli.options import policy_options
 from crail.cli.output import counted
 from crail.integrations.urls import is_url
@@ -18,7 +16,7 @@ from crail.integrations.urls import is_url
     "-r", "-R", "--recursive", is_flag=True, help="Copy a directory with all that it holds."
 )
 @click.option(
-    "-P", "--skip-links", is_flag=True, help="Leave out symbolic links, rather than follow them."
+    "--skip-links", is_flag=True, help="Leave out symbolic links, rather than follow them."
 )
 @click.option(
     "-j",
@@ -60,7 +58,7 @@ def cp(
             raise click.UsageError("SRC or DST must be in the store, written as crail:///path")
         if any(value is not None for value in policy.values()):
             raise click.UsageError("--tier, --replication and --ttl are for copies into the store")
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(Exit.TERMINATED))
+    unwind_on_sigterm()
     with Problems() as problems:
         plan = Plan(side_of(target, policy), recursive, skip_links, problems)
         plan.add([side_of(source, {}) for source in sources])

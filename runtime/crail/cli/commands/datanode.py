@@ -5,7 +5,7 @@ from pathlib import Path
 import click
 
 from crail.cli import serving
-from crail.cli.options import Size
+from crail.cli.options import Label, Size
 from crail.wire import limits
 from crail.wire.addresses import DEFAULT_PORT, Address
 
@@ -23,7 +23,7 @@ from crail.wire.addresses import DEFAULT_PORT, Address
 )
 @click.option(
     "--capacity",
-    type=Size(limits.MIN_CAPACITY, limits.MAX_CAPACITY),
+    type=Size(limits.MIN_CAPACITY),
     required=True,
     help="Bytes for blocks, such as 4Gi.",
 )
@@ -31,11 +31,16 @@ from crail.wire.addresses import DEFAULT_PORT, Address
     "--tier", type=click.IntRange(0, limits.TIER), default=0, help="Lower tiers fill first."
 )
 @click.option(
-    "--location", envvar="CRAIL_LOCATION", help="The host's name.  [default: from the system]"
+    "--location",
+    type=Label(),
+    envvar="CRAIL_LOCATION",
+    help="The host's name.  [default: CRAIL_LOCATION, else from the system]",
 )
-@click.option("--rack", default="", help="Copies go to different racks where they can.")
-@click.option("--name", default="", help="A label for `crail status`.")
-@click.option("--advertise", metavar="HOST", help="How clients reach it, if not by --listen.")
+@click.option(
+    "--rack", type=Label(), default="", help="Copies go to different racks where they can."
+)
+@click.option("--name", type=Label(), default="", help="A label for `crail status`.")
+@serving.advertise_option
 @click.option(
     "--socket-dir",
     type=click.Path(path_type=Path),

@@ -2,6 +2,7 @@ import sys
 
 import click
 
+from crail.cli import store
 from crail.cli.options import json_option
 from crail.cli.output import print_json, printable
 
@@ -16,7 +17,7 @@ def doctor(as_json: bool) -> None:
     from crail.client.doctor import examine
 
     findings = []
-    for finding in examine():
+    for finding in examine(store.timeout()):
         findings.append(finding)
         if not as_json:
             click.echo(printable(f"{finding.state:6}  {finding.check:26}  {finding.detail}"))

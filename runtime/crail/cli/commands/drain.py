@@ -3,6 +3,7 @@ import time
 import click
 
 from crail.cli import store
+from crail.cli.options import Label, Seconds
 from crail.wire.quantities import format_size
 
 _LOOK_SECONDS = 0.25
@@ -11,11 +12,11 @@ _LACK_SECONDS = 3.0
 
 
 @click.command(short_help="Move a DataNode's blocks to the others.")
-@click.argument("member", metavar="ID")
+@click.argument("member", metavar="ID", type=Label())
 @click.option("--cancel", is_flag=True, help="Let the member take blocks again.")
 @click.option(
     "--timeout",
-    type=click.FloatRange(0, min_open=True),
+    type=Seconds(),
     default=120.0,
     show_default=True,
     help="Stop waiting after this many seconds without progress.",

@@ -17,14 +17,14 @@ def fsck(argument: str, verify: bool, as_json: bool) -> None:
 
     files, problems = 0, []
     fs, path = store.locate(argument)
-    for finding in check(fs, path, verify):
+    for file in check(fs, path, verify):
         files += 1
-        if finding.state == "healthy":
+        if file.state == "healthy":
             continue
-        problems.append(finding._asdict() | {"state": finding.state})
+        problems.append(file._asdict() | {"state": file.state})
         if not as_json:
-            blocks = finding.missing or finding.short
-            click.echo(f"{printable(finding.path)}: {finding.state} (blocks: {blocks})")
+            blocks = file.missing or file.short
+            click.echo(f"{printable(file.path)}: {file.state} (blocks: {blocks})")
     if as_json:
         print_json({"files": files, "problems": problems})
     else:

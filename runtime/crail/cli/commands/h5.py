@@ -1,6 +1,4 @@
 import contextlib
-import datetime
-import signal
 import sys
 import time
 from collections.abc import Iterator
@@ -9,9 +7,9 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from crail.cli import store
-from crail.cli.failures import Exit
+from crail.cli.failures import unwind_on_sigterm
 from crail.cli.options import json_option
-from crail.cli.output import print_json, print_table, printable
+from crail.cli.output import counted, format_time, print_json, print_table, printable
 from crail.wire.quantities import format_size
 
 if TYPE_CHECKING:
@@ -83,7 +81,7 @@ def log(path: str, as_json: bool) -> None:
         return
     rows: list[tuple[object, ...]] = [("VERSION", "TIME", "STATE", "CHANGES", "BY", "SNAPSHOTS")]
     for entry in found:
-        when = datetime.datetime.fromtimestamp(entry["time"]).isoformat(" ", "seconds")
+        when = format_time(entry["time"])
         changes = "-" if entry["changes"] is None else entry["changes"]
         names = ", ".join(entry["snapshots"])
         rows.append((entry["version"], when, entry["state"], changes, entry["by"] or "-", names))
@@ -119,11 +117,11 @@ def _progress(verb: str) -> Iterator["Progress"]:
         nonlocal shown_at
         if done or time.monotonic() - shown_at > every:
             shown_at = time.monotonic()
-            line = f"{verb} {progress.objects} objects, {format_size(progress.bytes)} of values"
+            objects, size = counted(progress.objects, "object"), format_size(progress.bytes)
+            line = f"{verb} {objects}, {size}B of values"
             click.echo(rewind + line, nl=done or not on_terminal, err=True)
 
-    # Ended in this way, a transfer still clears away what it has begun.
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(Exit.TERMINATED))
+    unwind_on_sigterm()
     progress = Progress(show)
     try:
         yield progress

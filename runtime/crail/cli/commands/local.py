@@ -11,6 +11,7 @@ import click
 import crail
 from crail.cli.failures import Failure
 from crail.cli.options import Size
+from crail.cli.output import printable
 from crail.wire import limits
 from crail.wire.quantities import format_size
 
@@ -55,7 +56,7 @@ def _run(command: tuple[str, ...], variables: dict[str, str]) -> int:
 
 
 def _serve(cluster: "crail.LocalCluster", size: str) -> None:
-    from crail.client.settings import advertise_local_cluster
+    from crail.client.settings import advertise_local_cluster, variable
 
     with advertise_local_cluster(cluster.url, cluster.token) as is_default:
         if not is_default:
@@ -63,6 +64,9 @@ def _serve(cluster: "crail.LocalCluster", size: str) -> None:
                 "another `crail local` is running; stop it, or give this one a COMMAND"
             )
         click.echo(f"A cluster of {size} runs at {cluster.url}. Ctrl-C stops it.")
+        if other := variable("CRAIL_URL"):
+            note = f"Note: CRAIL_URL is set here, so commands go to {other} until you unset it"
+            click.echo(printable(note), err=True)
         with contextlib.suppress(KeyboardInterrupt):
             while True:
                 signal.pause()

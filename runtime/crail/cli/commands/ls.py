@@ -15,7 +15,7 @@ from crail.wire.quantities import format_size
 @click.option(
     "-l", "--long", is_flag=True, help="In a pipe too, give type, bytes, copies and time."
 )
-@click.option("-R", "-r", "--recursive", is_flag=True, help="List all that lies below.")
+@click.option("-R", "--recursive", is_flag=True, help="List all that lies below.")
 @json_option
 def ls(arguments: tuple[str, ...], long: bool, recursive: bool, as_json: bool) -> None:
     """List directories.

@@ -12,11 +12,15 @@ from crail.cli.failures import Problems
 def mv(sources: tuple[str, ...], target: str) -> None:
     """Move files or directories within the store, each in one atomic step.
 
-    SRC goes inside DST if that is a directory or ends with a slash.
+    SRC goes inside DST if that is a directory. So does a file, or each of several sources, if DST
+    ends with a slash.
     """
     fs, top = store.locate(target)
     (found,) = fs.stat_many([top])
-    inside = target.endswith("/") or (found is not None and found.is_dir)
+    inside = found is not None and found.is_dir
+    if target.endswith("/") and not inside:
+        # As with mv, `mv directory new/` makes `new` its name.
+        inside = len(sources) > 1 or not _is_directory(sources[0])
     if len(sources) > 1 and not inside:
         raise click.UsageError(f"{target} is not a directory, which several sources need")
     moves: dict[str, str] = {}
@@ -31,3 +35,8 @@ def mv(sources: tuple[str, ...], target: str) -> None:
         for new, old in moves.items():
             with problems.noted():
                 fs.rename(old, new)
+
+
+def _is_directory(argument: str) -> bool:
+    fs, path = store.locate(argument)
+    return fs.stat(path).is_dir

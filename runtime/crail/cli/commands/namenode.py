@@ -4,12 +4,12 @@ from pathlib import Path
 import click
 
 from crail.cli import serving
-from crail.cli.options import Size
+from crail.cli.options import Seconds, Size
 from crail.wire import limits
 from crail.wire.addresses import DEFAULT_PORT, Address
 from crail.wire.arena import PAGE
 
-_SECONDS = click.FloatRange(0.2, 3600)
+_SECONDS = Seconds(0.2, 3600)
 
 
 @click.command(context_settings={"show_default": True})

@@ -3,13 +3,14 @@ import functools
 import click
 
 from crail.cli import serving
+from crail.cli.options import Label
 from crail.wire.addresses import DEFAULT_PORT, Address
 
 
 @click.command(context_settings={"show_default": True})
 @serving.server_options(DEFAULT_PORT + 2)
-@click.option("--name", default="", help="A label for this replica.")
-@click.option("--advertise", metavar="HOST", help="How clients reach it, if not by --listen.")
+@click.option("--name", type=Label(), default="", help="A label for this replica.")
+@serving.advertise_option
 def objectserver(
     listen: Address, rdma: str | None, http: Address | None, name: str, advertise: str | None
 ) -> None:

@@ -12,6 +12,9 @@ if TYPE_CHECKING:
 
 _HEADINGS = "ID", "NAME", "STATE", "LOCATION", "TIER", "TRANSPORTS", "USED", "CAPACITY", "FILL"
 _BAR = 10
+# Named here, so that a new field on the wire does not become public by itself.
+_CLUSTER_KEYS = "cluster_id", "files", "under_replicated", "missing", "objectservers"
+_MEMBER_KEYS = "id", "name", "state", "location", "rack", "tier", "transports", "used", "capacity"
 
 
 @click.command()
@@ -21,7 +24,8 @@ def status(as_json: bool) -> None:
     with store.admin() as admin:
         found = admin.status()
     if as_json:
-        print_json(found._asdict() | {"datanodes": [m._asdict() for m in found.datanodes]})
+        datanodes = [{key: getattr(m, key) for key in _MEMBER_KEYS} for m in found.datanodes]
+        print_json({key: getattr(found, key) for key in _CLUSTER_KEYS} | {"datanodes": datanodes})
         return
     live = [member for member in found.datanodes if member.state == "live"]
     used, capacity = sum(m.used for m in live), sum(m.capacity for m in live)

@@ -2,12 +2,19 @@
 
 import contextlib
 import errno
+import io
 import os
+import re
 import stat
 from collections.abc import Iterable, Iterator
+from typing import BinaryIO
 
 from crail.cli.copying.place import Entry, Kind, Place, chunks_of, draft_name
+from crail.cli.streams import Descriptor
 from crail.wire.errors import path_error
+
+_STREAMS = {"/dev/stdout": "/dev/fd/1", "/dev/stderr": "/dev/fd/2"}
+_DESCRIPTOR = re.compile(r"(?:/dev|/proc/self)/fd/([0-9]{1,9})")
 
 
 class Disk(Place):
@@ -30,14 +37,17 @@ class Disk(Place):
                 yield entry.name, None if entry.is_symlink() else _entry(entry.stat())
 
     def read(self, path: str) -> Iterator[bytes]:
-        with _naming(path), open(path, "rb") as file:
+        # A buffered read of a pipe goes on waiting after Ctrl-C, if that came between its parts.
+        with _naming(path), open(path, "rb", buffering=0) as file:
             yield from chunks_of(file)
 
     def write(self, path: str, chunks: Iterable[bytes]) -> None:
         if path == self._named:
-            if (found := self.look(path)) and found.kind is Kind.SPECIAL:
-                with open(path, "wb") as device:
-                    device.writelines(chunks)
+            with _naming(path):
+                stream = self._stream(path)
+            if stream is not None:
+                with stream:
+                    stream.writelines(chunks)
                 return
             path = os.path.realpath(path)
         directory, name = os.path.split(path)
@@ -56,6 +66,13 @@ class Disk(Place):
         if path != self._named and os.path.islink(path):
             raise path_error(errno.ELOOP, path, "a symbolic link, which may lead out of the target")
         os.makedirs(path, exist_ok=True)
+
+    def _stream(self, path: str) -> BinaryIO | None:
+        """What is written in place. A descriptor may lead to a file that others write as well."""
+        if descriptor := _DESCRIPTOR.fullmatch(_STREAMS.get(path, path)):
+            return io.BufferedWriter(Descriptor(int(descriptor[1]), "w"))
+        found = self.look(path)
+        return open(path, "wb") if found and found.kind is Kind.SPECIAL else None
 
 
 class _Draft:
@@ -82,8 +99,11 @@ class _Draft:
     def publish(self, name: str) -> None:
         directory = self._directory
         with contextlib.suppress(FileNotFoundError):
-            if stat.S_ISREG(mode := os.lstat(name, dir_fd=directory).st_mode):
-                os.fchmod(self._file, mode & 0o777)
+            if stat.S_ISREG((old := os.lstat(name, dir_fd=directory)).st_mode):
+                os.fchmod(self._file, old.st_mode & 0o777)
+                with contextlib.suppress(OSError):  # Only root may give a file away.
+                    os.fchown(self._file, -1, old.st_gid)
+                    os.fchown(self._file, old.st_uid, -1)
         if not self._is_named:
             self._is_named = True
             os.link(f"/proc/self/fd/{self._file}", self._name, dst_dir_fd=directory)

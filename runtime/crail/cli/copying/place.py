@@ -1,10 +1,11 @@
 """What a copy needs of the store, the local disk, a pipe or another file system."""
 
+import io
 import posixpath
 import secrets
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from enum import Enum
-from typing import IO, NamedTuple
+from typing import NamedTuple
 
 CHUNK = 4 << 20
 
@@ -76,6 +77,6 @@ def draft_name() -> str:
     return f".crail-{secrets.token_hex(6)}"
 
 
-def chunks_of(file: IO[bytes]) -> Iterator[bytes]:
+def chunks_of(file: io.RawIOBase | io.BufferedIOBase) -> Iterator[bytes]:
     while chunk := file.read(CHUNK):
         yield chunk

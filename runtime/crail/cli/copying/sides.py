@@ -9,7 +9,8 @@ from typing import Any
 
 from crail.cli import store
 from crail.cli.copying.disk import Disk
-from crail.cli.copying.place import CHUNK, Entry, Kind, Place, Side, chunks_of
+from crail.cli.copying.place import Entry, Kind, Place, Side, chunks_of
+from crail.cli.streams import Descriptor
 from crail.client.client import Client
 from crail.integrations.urls import is_url
 from crail.wire.errors import path_error
@@ -48,8 +49,7 @@ class Store(Place):
 
     def read(self, path: str) -> Iterator[bytes]:
         with self.fs.open(path) as file:
-            while chunk := file.read(CHUNK):
-                yield chunk
+            yield from chunks_of(file)
 
     def write(self, path: str, chunks: Iterable[bytes]) -> None:
         with self.fs.open(path, "wb", **self.policy) as file:
@@ -79,7 +79,7 @@ class Streams(Place):
         return Entry(Kind.SPECIAL)
 
     def read(self, path: str) -> Iterator[bytes]:
-        return chunks_of(sys.stdin.buffer)
+        return chunks_of(Descriptor(sys.stdin.fileno(), "r"))
 
     def write(self, path: str, chunks: Iterable[bytes]) -> None:
         sys.stdout.buffer.writelines(chunks)
