@@ -1,7 +1,8 @@
 """Heat spreads over a plate. Four ranks write each step as one version, while a reader follows.
 
-crail local -- python simulation.py      # all five, as processes
-python simulation.py --rank 2            # one rank, or --follow for the reader
+By default it runs all five, as processes. With --rank or --follow it is one of them.
+
+    crail local -- python examples/simulation.py
 """
 
 import argparse
