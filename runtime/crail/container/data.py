@@ -1,8 +1,8 @@
 """Data files. Clients write and read them at the DataNodes, past every other server."""
 
-import contextlib
 import errno
-import threading
+import functools
+from collections import deque
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from crail.client.reader import Reader
 from crail.container.cache import Cache
 from crail.container.directory import DATA, Directory
+from crail.container.errand import Errand
 from crail.iod.records import Extent
 from crail.iod.regions import LARGEST_TILE
 from crail.wire.framing import Bytes
@@ -22,6 +23,8 @@ _PACK_BYTES = LARGEST_TILE
 _CRUMB_BYTES = 4 << 10
 _LARGE_BYTES = 64 << 10
 _WORTH_A_THREAD = 1 << 20
+# While one file waits for the NameNode or a DataNode, another is being sent.
+_IN_FLIGHT = 3
 _OPEN_FILES = 512
 
 Ranges = Sequence[tuple[int, memoryview]]
@@ -35,14 +38,12 @@ class _Pack:
     buffer: NDArray[np.uint8]
     owner: object = None
     size: int = 0
-    sender: threading.Thread | None = None
-    stored: bool = False
 
 
 class DataFiles:
     """Reads a container's data files, and packs one session's pieces into new ones.
 
-    One file is sent while the next is filled. If that fails, it is sent again by the next call
+    Full files are sent while the next is filled. If that fails, one is sent again by the next call
     that needs it gone, which calls `make_room` if the store is full, and raises what remains.
     """
 
@@ -57,13 +58,13 @@ class DataFiles:
         # One for crumbs, and one for the rest.
         self._filling: dict[bool, _Pack] = {}
         self._spare: NDArray[np.uint8] | None = None
-        self._leaving = _Pack("", np.empty(0, np.uint8))
+        self._leaving: deque[tuple[_Pack, Errand]] = deque()
         # The stored files that no version has taken over yet.
         self.unsettled: set[str] = set()
 
     def read_into(self, file: str, ranges: Ranges) -> None:
-        for pack in *self._filling.values(), self._leaving:
-            if file == pack.name and pack.size:
+        for pack in *self._filling.values(), *(pack for pack, _ in self._leaving):
+            if file == pack.name:
                 for offset, buffer in ranges:
                     buffer[:] = pack.buffer.data[offset : offset + len(buffer)]
                 return
@@ -89,10 +90,11 @@ class DataFiles:
         owner = None if crumb else (dataset, size >= _LARGE_BYTES)
         pack = self._filling.get(crumb)
         if pack and (pack.owner != owner or pack.size + size > len(pack.buffer)):
-            self._finish_sending()
-            self._leaving, pack = self._filling.pop(crumb), None
-            if self._leaving.size >= _WORTH_A_THREAD:
-                self._start_sending(self._leaving)
+            self._finish_sending(leave=_IN_FLIGHT - 1)
+            sending = self._send_off(crumb)
+            if pack.size >= _WORTH_A_THREAD:
+                sending.start()
+            pack = None
         if pack is None:
             buffer, self._spare = self._spare, None
             if buffer is None or len(buffer) < size:
@@ -114,7 +116,7 @@ class DataFiles:
         """
         self._finish_sending()
         for crumb in sorted(self._filling, key=lambda crumb: self._filling[crumb].name == last):
-            self._leaving = self._filling.pop(crumb)
+            self._send_off(crumb)
             self._finish_sending()
 
     def remove_unsettled(self, keep: Collection[str] = ()) -> None:
@@ -123,43 +125,30 @@ class DataFiles:
         self._directory.remove(DATA, unwanted)
 
     def discard(self) -> None:
-        if self._leaving.sender:
-            self._leaving.sender.join()
-            self.unsettled.add(self._leaving.name)
-        self._leaving.size, self._leaving.sender = 0, None
+        while self._leaving:
+            pack, sending = self._leaving.popleft()
+            sending.wait()
+            self.unsettled.add(pack.name)
         self._filling.clear()
         self.remove_unsettled()
 
-    def _start_sending(self, pack: _Pack) -> None:
-        def send() -> None:
-            with contextlib.suppress(OSError, ValueError):
-                _put(directory, pack)
+    def _send_off(self, crumb: bool) -> Errand:
+        pack, directory = self._filling.pop(crumb), self._directory
+        path, data = directory.file(DATA, pack.name), pack.buffer.data[: pack.size]
+        sending = Errand(functools.partial(directory.client.put, path, data))
+        self._leaving.append((pack, sending))
+        return sending
 
-        directory = self._directory
-        sender = threading.Thread(target=send, name="crail-h5-upload", daemon=True)
-        with contextlib.suppress(RuntimeError):  # No thread can start while Python exits.
-            sender.start()
-            pack.sender = sender
-
-    def _finish_sending(self) -> None:
-        pack = self._leaving
-        if not pack.size:
-            return
-        if pack.sender:
-            pack.sender.join()
-        if not pack.stored:
+    def _finish_sending(self, leave: int = 0) -> None:
+        while len(self._leaving) > leave:
+            pack, sending = self._leaving[0]
             try:
-                _put(self._directory, pack)
+                sending.finish()
             except OSError as error:
                 if error.errno != errno.ENOSPC:
                     raise
                 self._make_room()
-                _put(self._directory, pack)
-        self.unsettled.add(pack.name)
-        pack.size, pack.sender = 0, None
-        self._spare = pack.buffer if len(pack.buffer) == _PACK_BYTES else None
-
-
-def _put(directory: Directory, pack: _Pack) -> None:
-    directory.client.put(directory.file(DATA, pack.name), pack.buffer.data[: pack.size])
-    pack.stored = True
+                sending.finish()
+            self._leaving.popleft()
+            self.unsettled.add(pack.name)
+            self._spare = pack.buffer if len(pack.buffer) == _PACK_BYTES else None

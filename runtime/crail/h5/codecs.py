@@ -44,7 +44,7 @@ class Codec:
 
     def decode(self, stored: Cells) -> Values:
         """The result may share the cells' memory."""
-        if not self._is_native:
+        if not self.is_native:
             tids = typeids.build(self.kind), h5t.py_create(self.dtype)
             stored = convert_bytes(stored, *tids)
         if not self.dtype.shape:
@@ -59,7 +59,7 @@ class Codec:
                 np.ascontiguousarray(values).reshape(-1).view(np.uint8).view(raw).reshape(shape)
             )
         stored = values.view(raw)
-        if not self._is_native:
+        if not self.is_native:
             stored = convert_bytes(stored, h5t.py_create(self.dtype), typeids.build(self.kind))
         if self._padding is not None:
             # Whatever was in memory there would make peers' equal values differ.
@@ -73,8 +73,10 @@ class Codec:
         return found if len(found) else None
 
     @functools.cached_property
-    def _is_native(self) -> bool:
+    def is_native(self) -> bool:
         """Whether numpy's layout of an element is the stored one."""
+        if self.cell.hasobject:
+            return False
         if isinstance(self.kind, types.Opaque | types.Bitfield | types.Enum | types.Complex):
             return types.size_of(self.kind) == self.dtype.itemsize
         return typeids.describe(h5t.py_create(self.dtype, logical=True)) == self.kind

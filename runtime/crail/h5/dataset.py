@@ -1,6 +1,5 @@
 """Datasets."""
 
-import itertools
 import math
 import operator
 from collections.abc import Iterator
@@ -18,7 +17,7 @@ from crail.h5.objects import Object, ObjectID, short_name
 from crail.h5.workspace import ArraySpec
 from crail.iod import operations as ops
 from crail.iod.regions import Shape
-from crail.iod.selections import Selection, broadcast, select
+from crail.iod.selections import Selection, Slab, broadcast, select
 
 _COMPRESSORS = {h5z.FILTER_DEFLATE: "gzip", h5z.FILTER_LZF: "lzf", h5z.FILTER_SZIP: "szip"}
 _OTHER_FILTERS = {h5z.FILTER_SHUFFLE, h5z.FILTER_FLETCHER32, h5z.FILTER_SCALEOFFSET}
@@ -176,11 +175,11 @@ class Dataset(Object):
 
     def read_direct(self, dest: NDArray[Any], source_sel: Any = None, dest_sel: Any = None) -> None:
         _check_direct(self, dest)
-        values = np.asarray(self[... if source_sel is None else source_sel])
-        selection = select(dest.shape, () if dest_sel is None else views.split_index(dest_sel)[1])
-        dest[selection.relative_to((0,) * dest.ndim)] = broadcast(
-            convert(values, dest.dtype), selection
-        )
+        index = ... if source_sel is None else source_sel
+        place = select(dest.shape, () if dest_sel is None else views.split_index(dest_sel)[1])
+        if not self._read_in_place(index, dest, place):
+            values = convert(np.asarray(self[index]), dest.dtype)
+            dest[place.relative_to((0,) * dest.ndim)] = broadcast(values, place)
 
     def write_direct(
         self, source: NDArray[Any], source_sel: Any = None, dest_sel: Any = None
@@ -201,12 +200,8 @@ class Dataset(Object):
         selection = select(self.shape, index)
         if 0 in selection.counts:
             raise ValueError("the selection is empty")
-        box = selection.bounds()
-        spans = [
-            [slice(max(at, a), min(at + n, b), 1) for at in range(a - a % n, b, n)]
-            for a, b, n in zip(box.start, box.stop, self.chunks, strict=True)
-        ]
-        return itertools.product(*spans)
+        boxes = (part.bounds() for _, part in Slab.of(selection.bounds()).by_tile(self.chunks))
+        return (tuple(map(slice, box.start, box.stop, (1,) * self.ndim)) for box in boxes)
 
     def len(self) -> int:
         if not (shape := self.shape):
@@ -248,6 +243,21 @@ class Dataset(Object):
         if oid != self._oid or area is None:
             raise ValueError("the region reference is to another dataset")
         return area.selection(shape)
+
+    def _read_in_place(self, index: Any, dest: NDArray[Any], place: Selection) -> bool:
+        """Reads straight into `dest`, unless the values need converting, scattering or repeating."""
+        names, index = views.split_index(index)
+        sliced = isinstance(place, Slab) and all(isinstance(axis, range) for axis in place.axes)
+        if names or not sliced or dest.dtype != self.dtype or not self._codec.is_native:
+            return False
+        with self._session.lock:
+            selection = self._select(index)
+            if selection.shape != place.shape:
+                return False
+            # Only axes of length 1 come and go, so this is a view.
+            target = dest[place.relative_to((0,) * dest.ndim)].reshape(selection.counts)
+            self._session.workspace.read(self._array, selection, target.view(self._codec.cell))
+        return True
 
     def _write_cells(self, selection: Selection, stored: Cells) -> None:
         self._session.to_change().write(self._array, selection, stored)

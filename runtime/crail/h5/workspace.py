@@ -1,12 +1,17 @@
 """A version plus one writer's changes, with the values of its datasets."""
 
+import contextlib
+import functools
+import os
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import xxhash
+from h5py import h5d
 
 from crail.container.data import DataFiles
+from crail.container.errand import Errand
 from crail.h5 import cells, codecs
 from crail.h5.cells import Cells
 from crail.h5.pieces import Pieces
@@ -21,7 +26,8 @@ _WORTH_A_PIECE = 64 << 10
 _LOOSE_PIECES = 8
 # Cells of any length can make a tile too large to rewrite.
 _WORTH_JOINING = 16 << 20
-_FILL_NEVER = 1
+_BYTES_PER_THREAD = 4 << 20
+_MOST_THREADS = 4
 
 
 class ArraySpec:
@@ -36,7 +42,7 @@ class ArraySpec:
 
     def fill(self, unwritten: bool = True) -> Cells:
         """The fill value, or what elements read as before they are written."""
-        ignored = unwritten and self.layout.fill_time == _FILL_NEVER
+        ignored = unwritten and self.layout.fill_time == h5d.FILL_TIME_NEVER
         cell = b"" if ignored else self.layout.fill or b""
         return cells.from_list([cell], self.codec.cell).reshape(())
 
@@ -79,19 +85,25 @@ class Workspace:
         self.draft.apply(operation)
         self.operations.append(operation)
 
-    def read(self, array: ArraySpec, selection: Selection) -> Cells:
-        result = np.empty(selection.counts, array.codec.cell)
-        fill = array.fill()
-        in_place = isinstance(selection, Slab)
-        for at, part in selection.by_tile(array.layout.tile) if result.size else ():
-            box = part.bounds()
-            key = tile_key(box.start, array.layout.tile)
-            target = result[(*at, ...)] if in_place else np.empty(part.counts, result.dtype)
-            self._assemble(self._pieces_of(array, key), part, box, target, fill)
-            if dirty := self._dirty.get((array.id, key)):
-                dirty.read(part, target)
-            if not in_place:
-                result[at] = target
+    def read(self, array: ArraySpec, selection: Selection, into: Cells | None = None) -> Cells:
+        """The result, or `into`, has the shape of the selection's counts."""
+        result = np.empty(selection.counts, array.codec.cell) if into is None else into
+        # Much of a large read goes to the first touch of the result's pages, which threads share.
+        threads = 0 if result.dtype.hasobject else result.nbytes // _BYTES_PER_THREAD
+        if threads < 2 or not isinstance(selection, Slab):
+            self._read(array, selection, result)
+            return result
+        threads = min(threads, _MOST_THREADS, len(os.sched_getaffinity(0)))
+        errands = [
+            Errand(functools.partial(self._read, array, part, result[(*at, ...)]))
+            for at, part in selection.shares(array.layout.tile, threads)
+        ]
+        with contextlib.ExitStack() as running:
+            for errand in errands[1:]:
+                running.callback(errand.wait)
+                errand.start()
+            for errand in errands:
+                errand.finish()
         return result
 
     def write(self, array: ArraySpec, selection: Selection, values: Cells) -> None:
@@ -134,6 +146,19 @@ class Workspace:
                 box = bounds(regions).common_box(whole)
                 if 0 not in box.shape:
                     yield box, tile
+
+    def _read(self, array: ArraySpec, selection: Selection, result: Cells) -> None:
+        fill = array.fill()
+        in_place = isinstance(selection, Slab)
+        for at, part in selection.by_tile(array.layout.tile) if result.size else ():
+            box = part.bounds()
+            key = tile_key(box.start, array.layout.tile)
+            target = result[(*at, ...)] if in_place else np.empty(part.counts, result.dtype)
+            self._assemble(self._pieces_of(array, key), part, box, target, fill)
+            if dirty := self._dirty.get((array.id, key)):
+                dirty.read(part, target)
+            if not in_place:
+                result[at] = target
 
     def _assemble(
         self, pieces: Sequence[Piece], selection: Selection, box: Region, target: Cells, fill: Cells

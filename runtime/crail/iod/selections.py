@@ -1,6 +1,5 @@
 """Indexing, by h5py's rules: which elements an index picks, and how they fall into tiles."""
 
-import itertools
 import math
 import operator
 from collections.abc import Iterator, Sequence
@@ -40,9 +39,17 @@ class Slab(NamedTuple):
         return Part(tuple(at for at, _ in clipped), Slab(tuple(axis for _, axis in clipped), ()))
 
     def by_tile(self, tile: Shape) -> Iterator["Part"]:
-        cuts = [list(_cut(axis, side)) for axis, side in zip(self.axes, tile, strict=True)]
-        for cut in itertools.product(*cuts):
-            yield Part(tuple([at for at, _ in cut]), Slab(tuple([axis for _, axis in cut]), ()))
+        return (Part(at, Slab(axes, ())) for at, axes in _grid(self.axes, tile))
+
+    def shares(self, tile: Shape, count: int) -> list["Part"]:
+        """About `count` parts with no tile in common, cut across the first axis that allows it."""
+        box = self.bounds()
+        sides = list(box.stop)
+        for axis, side in enumerate(tile):
+            if box.start[axis] // side < (box.stop[axis] - 1) // side:
+                sides[axis] = -(-box.shape[axis] // (count * side)) * side
+                break
+        return list(self.by_tile(tuple(sides)))
 
     def bounds(self) -> Region:
         start = tuple([int(axis[0]) for axis in self.axes])
@@ -185,6 +192,8 @@ def _position(item: Any, size: int) -> int:
 
 
 def _listed(item: Any, size: int) -> Indices:
+    if isinstance(item, range) and item and not all(-size <= item[at] < size for at in (0, -1)):
+        raise IndexError(f"{item} is out of range for an axis of {size}")
     array = np.asarray(item)
     if array.ndim != 1:
         raise TypeError("an index array must have one dimension")
@@ -221,6 +230,18 @@ def _cut(axis: Axis, side: int) -> Iterator[tuple[slice, Axis]]:
         end = _before(axis, (int(axis[done]) // side + 1) * side)
         yield slice(done, end), axis[done:end]
         done = end
+
+
+def _grid(
+    axes: tuple[Axis, ...], tile: Shape
+) -> Iterator[tuple[tuple[slice, ...], tuple[Axis, ...]]]:
+    """Every combination of the axes' cuts. itertools.product would first list each axis's."""
+    if not axes:
+        yield (), ()
+        return
+    for at, axis in _cut(axes[0], tile[0]):
+        for inner_at, inner in _grid(axes[1:], tile[1:]):
+            yield (at, *inner_at), (axis, *inner)
 
 
 def _shifted(axis: Axis, origin: int) -> slice | Indices:

@@ -28,6 +28,7 @@ def _everything_small(monkeypatch):
     monkeypatch.setattr(workspace, "_DIRTY_BYTES", 200)
     monkeypatch.setattr(workspace, "_WORTH_A_PIECE", 24)
     monkeypatch.setattr(workspace, "_LOOSE_PIECES", 2)
+    monkeypatch.setattr(workspace, "_BYTES_PER_THREAD", 40)
 
 
 def values(dtype, shape, seed):
@@ -62,6 +63,14 @@ def assert_same(ours, theirs):
     assert np.array_equal(ours, theirs)
 
 
+def read_directly(dataset, index):
+    """Into every other element of an array."""
+    dest = np.zeros((*np.shape(dataset[index]), 2), dataset.dtype)
+    dataset.read_direct(dest, index, np.s_[..., 1])
+    assert np.array_equal(dest[..., 0], np.zeros_like(dest[..., 0]))
+    return dest[..., 1]
+
+
 @SHARES_FIXTURES
 @given(st.data())
 def test_indexing_agrees_with_h5py(opened, data):
@@ -86,6 +95,7 @@ def test_indexing_agrees_with_h5py(opened, data):
             field = ("b",) if dtype is RECORD and data.draw(st.booleans()) else ()
             if action == "read":
                 assert_same(ours[index + field], theirs[index + field])
+                assert_same(read_directly(ours, index), np.asarray(theirs[index], ours.dtype))
             elif action == "flush":
                 f.flush()
             elif action == "resize" and "chunks" in options:
