@@ -1,10 +1,11 @@
+import contextlib
 import itertools
 import os
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.lab.kube import IMAGE, ROOT, Kubernetes, why_no_lab
+from tests.lab.kube import IMAGE, ROOT, Kubernetes, running_lab, why_no_lab
 
 _numbers = itertools.count()
 
@@ -30,18 +31,20 @@ def kube(cluster):
 
 
 @pytest.fixture(scope="session")
-def image_build(request, tmp_path_factory):
-    """The image is built while the tests that need none run. Call this to wait for it."""
+def lab_with_nodes(request):
+    """It starts, and gets the image, while the tests that need no node run. Call this to wait."""
     wanted = any(ROOT / "tests/kube/nodes" in item.path.parents for item in request.session.items)
     if not wanted or "CRAIL_TEST_KUBECONFIG" in os.environ or why_no_lab(nodes=3):
         yield None
         return
-    no_lab = Kubernetes(os.environ | {"KUBE_LAB_DIR": str(tmp_path_factory.mktemp("no-lab"))})
-    no_lab.control("setup", "--nodes", 0)
+    tools = Kubernetes(os.environ)
+    tools.control("setup", "--nodes", 0)  # Both labs need this part, and only one may install it.
 
-    def build():
-        for step in (["setup"], ["base-image"], ["build", ROOT, IMAGE]):
-            no_lab.control(*step)
+    def start():
+        lab = running.enter_context(running_lab(nodes=3))
+        lab.control("base-image")
+        lab.control("build", ROOT, IMAGE)
+        return lab
 
-    with ThreadPoolExecutor(1) as builder:
-        yield builder.submit(build).result
+    with contextlib.ExitStack() as running, ThreadPoolExecutor(1) as starter:
+        yield starter.submit(start).result

@@ -7,7 +7,7 @@ from tests.lab.rigs import unavailable
 
 
 @pytest.fixture(scope="package")
-def cluster(image_build):
+def cluster(lab_with_nodes):
     if reason := why_no_lab(nodes=0):
         unavailable(reason)
     with running_lab(nodes=0) as lab:

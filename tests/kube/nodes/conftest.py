@@ -2,12 +2,12 @@ import os
 
 import pytest
 
-from tests.lab.kube import IMAGE, ROOT, SYSTEM, Kubernetes, running_lab, why_no_lab
+from tests.lab.kube import IMAGE, ROOT, SYSTEM, Kubernetes, why_no_lab
 from tests.lab.rigs import unavailable
 
 
 @pytest.fixture(scope="package")
-def bare_cluster(image_build):
+def bare_cluster(lab_with_nodes):
     """The cluster that the user names, or else the lab. Never the current kubeconfig."""
     if kubeconfig := os.environ.get("CRAIL_TEST_KUBECONFIG"):
         if "CRAIL_TEST_IMAGE" not in os.environ:
@@ -16,10 +16,8 @@ def bare_cluster(image_build):
         return
     if reason := why_no_lab(nodes=3):
         unavailable(reason)
-    image_build()
-    with running_lab(nodes=3) as lab:
-        lab.control("build", ROOT, IMAGE)
-        yield lab
+    yield (lab := lab_with_nodes())
+    lab.control("down")  # Now, so that it does not idle beside the other tiers.
 
 
 @pytest.fixture(scope="package")

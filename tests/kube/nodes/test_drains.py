@@ -85,7 +85,7 @@ def test_a_new_image_is_set_in_place_even_after_a_bad_one(kube, operator):
     images = [pod["spec"]["containers"][0]["image"] for pod in kube.pods().values()]
     assert images.count("localhost/missing:1") == 1
 
-    kube.control("tag", f"docker.io/library/{IMAGE}", "localhost/crail-operator:next")
+    kube.control("tag", IMAGE, "localhost/crail-operator:next")
     kube.patch("datanode/demo", {"spec": {"image": "localhost/crail-operator:next"}})
     assert settle(kube, operator) >= 2
     assert uids(kube) == before
