@@ -64,6 +64,16 @@ spec:
                   x-kubernetes-int-or-string: true
                 description: 'Amounts that members may not use, such as `memory: 8Gi`.'
                 type: object
+                x-kubernetes-validations:
+                - message: 'memory: must be a Kubernetes quantity, such as 512Mi, 4Gi or 4G (not 4GiB
+                    or 4g)'
+                  rule: '!(''memory'' in self) || string(self[''memory'']) == ''0'' || isQuantity(string(self[''memory'']))'
+                - message: 'memory: m means a thousandth of a byte: did you mean Mi, as in 512Mi?'
+                  rule: '!(''memory'' in self) || string(self[''memory'']) == ''0'' || !isQuantity(string(self[''memory'']))
+                    || !(string(self[''memory'']).endsWith(''m'') && quantity(string(self[''memory''])).isLessThan(quantity(''1Mi'')))'
+                - message: 'memory: must be from 1Mi to 1Pi; a bare number is bytes'
+                  rule: '!(''memory'' in self) || string(self[''memory'']) == ''0'' || !isQuantity(string(self[''memory'']))
+                    || !quantity(string(self[''memory''])).isLessThan(quantity(''1Mi'')) && !quantity(string(self[''memory''])).isGreaterThan(quantity(''1Pi''))'
               unschedulable:
                 default: false
                 description: Place no more members here. Those that are here stay.

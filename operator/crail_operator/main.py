@@ -12,7 +12,7 @@ import click
 
 from crail.cli import logs
 from crail_operator.api.names import GROUP, OPERATOR, Kind
-from crail_operator.api.resource import Settings
+from crail_operator.api.resource import InstallSettings
 
 try:
     import kopf
@@ -32,19 +32,23 @@ except ModuleNotFoundError as missing:
 @click.option(
     "--image-pull-policy",
     type=click.Choice(["Always", "IfNotPresent", "Never"]),
-    default=Settings.image_pull_policy,
+    default=InstallSettings.image_pull_policy,
 )
 @click.option("--image-pull-secret", "image_pull_secrets", multiple=True, help="May be repeated.")
-@click.option("--namespace", default=Settings.namespace, help="Where it runs and keeps its Lease.")
+@click.option(
+    "--namespace", default=InstallSettings.namespace, help="Where it runs and keeps its Lease."
+)
 @click.option(
     "--watch-namespace", "watch_namespaces", multiple=True, help="May be repeated; by default all."
 )
-@click.option("--rack-label", default=Settings.rack_label, help="The Node label that names a rack.")
-@click.option("--cluster-domain", default=Settings.cluster_domain)
+@click.option(
+    "--rack-label", default=InstallSettings.rack_label, help="The Node label that names a rack."
+)
+@click.option("--cluster-domain", default=InstallSettings.cluster_domain)
 @click.option(
     "--dead-node-grace",
     type=click.FloatRange(min=0),
-    default=Settings.dead_node_grace,
+    default=InstallSettings.dead_node_grace,
     help="Seconds before the members of a dead node are replaced.",
 )
 @click.option("--health-port", type=click.IntRange(1, 65535), default=8080, help="For /healthz.")
@@ -61,7 +65,7 @@ def main(
     health_port: int, metrics_port: int, bind: str, stall_limit: float, log_level: str, **given: Any
 ) -> None:
     """Run Crail clusters on the Kubernetes cluster of this pod, or of the kubeconfig."""
-    settings = Settings(**given)
+    settings = InstallSettings(**given)
     # kopf reads POD_ID too, and without it fails for a user that has no passwd entry.
     identity = os.environ.setdefault("POD_ID", f"{socket.gethostname()}-{os.getpid()}")
     try:

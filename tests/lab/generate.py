@@ -54,7 +54,7 @@ def _rows(schema, prefix) -> Iterator[str]:
         shown = f"`{str(default).lower() if isinstance(default, bool) else default}`"
         if name in schema.get("required", ()):
             shown = "required"
-        elif default in (None, {}) or isinstance(default, list) or "type" not in field:
+        elif default in (None, {}) or isinstance(default, list):
             shown = ""
         yield f"| `{prefix}{name}` | {_type(field)} | {shown} | {field['description']} |"
         yield from _rows(field, f"{prefix}{name}.")

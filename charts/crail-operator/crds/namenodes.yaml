@@ -59,8 +59,19 @@ spec:
                       minimum: 0
                       pattern: ^\+?([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]{1,2})?$
                       x-kubernetes-int-or-string: true
-                    description: What the server is sure to get.
+                    description: What the server is sure to get. Write half a CPU as `500m`, or as `"0.5"`
+                      in quotes.
                     type: object
+                    x-kubernetes-validations:
+                    - message: 'memory: must be a Kubernetes quantity, such as 512Mi, 4Gi or 4G (not 4GiB
+                        or 4g)'
+                      rule: '!(''memory'' in self) || string(self[''memory'']) == ''0'' || isQuantity(string(self[''memory'']))'
+                    - message: 'memory: m means a thousandth of a byte: did you mean Mi, as in 512Mi?'
+                      rule: '!(''memory'' in self) || string(self[''memory'']) == ''0'' || !isQuantity(string(self[''memory'']))
+                        || !(string(self[''memory'']).endsWith(''m'') && quantity(string(self[''memory''])).isLessThan(quantity(''1Mi'')))'
+                    - message: 'memory: must be from 1Mi to 1Pi; a bare number is bytes'
+                      rule: '!(''memory'' in self) || string(self[''memory'']) == ''0'' || !isQuantity(string(self[''memory'']))
+                        || !quantity(string(self[''memory''])).isLessThan(quantity(''1Mi'')) && !quantity(string(self[''memory''])).isGreaterThan(quantity(''1Pi''))'
                   limits:
                     additionalProperties:
                       maxLength: 32
@@ -69,6 +80,16 @@ spec:
                       x-kubernetes-int-or-string: true
                     description: The most that the server may use.
                     type: object
+                    x-kubernetes-validations:
+                    - message: 'memory: must be a Kubernetes quantity, such as 512Mi, 4Gi or 4G (not 4GiB
+                        or 4g)'
+                      rule: '!(''memory'' in self) || string(self[''memory'']) == ''0'' || isQuantity(string(self[''memory'']))'
+                    - message: 'memory: m means a thousandth of a byte: did you mean Mi, as in 512Mi?'
+                      rule: '!(''memory'' in self) || string(self[''memory'']) == ''0'' || !isQuantity(string(self[''memory'']))
+                        || !(string(self[''memory'']).endsWith(''m'') && quantity(string(self[''memory''])).isLessThan(quantity(''1Mi'')))'
+                    - message: 'memory: must be from 1Mi to 1Pi; a bare number is bytes'
+                      rule: '!(''memory'' in self) || string(self[''memory'']) == ''0'' || !isQuantity(string(self[''memory'']))
+                        || !quantity(string(self[''memory''])).isLessThan(quantity(''1Mi'')) && !quantity(string(self[''memory''])).isGreaterThan(quantity(''1Pi''))'
               placement:
                 description: Where members may run, and how they are spread.
                 type: object
@@ -218,9 +239,8 @@ spec:
                   rule: '!(self.ephemeral && has(self.storageClassName))'
                 properties:
                   size:
-                    default: 2147483648
-                    description: The size of the journal's claim, by default 2Gi. It can grow if its class
-                      allows.
+                    default: 2Gi
+                    description: The size of the journal's claim. It can grow if its class allows.
                     maxLength: 32
                     x-kubernetes-int-or-string: true
                     x-kubernetes-validations:
@@ -357,5 +377,4 @@ spec:
         - rule: size(self.metadata.name) <= 54
           message: the name may have at most 54 characters
         - rule: self.metadata.name.matches('^[a-z]([-a-z0-9]*[a-z0-9])?$')
-          message: the name must start with a letter and have no dots, since a Service is named after
-            it
+          message: the name must start with a letter and hold only a-z, 0-9 and -, as a Service's does

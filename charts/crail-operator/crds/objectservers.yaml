@@ -73,8 +73,19 @@ spec:
                       minimum: 0
                       pattern: ^\+?([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]{1,2})?$
                       x-kubernetes-int-or-string: true
-                    description: What the server is sure to get.
+                    description: What the server is sure to get. Write half a CPU as `500m`, or as `"0.5"`
+                      in quotes.
                     type: object
+                    x-kubernetes-validations:
+                    - message: 'memory: must be a Kubernetes quantity, such as 512Mi, 4Gi or 4G (not 4GiB
+                        or 4g)'
+                      rule: '!(''memory'' in self) || string(self[''memory'']) == ''0'' || isQuantity(string(self[''memory'']))'
+                    - message: 'memory: m means a thousandth of a byte: did you mean Mi, as in 512Mi?'
+                      rule: '!(''memory'' in self) || string(self[''memory'']) == ''0'' || !isQuantity(string(self[''memory'']))
+                        || !(string(self[''memory'']).endsWith(''m'') && quantity(string(self[''memory''])).isLessThan(quantity(''1Mi'')))'
+                    - message: 'memory: must be from 1Mi to 1Pi; a bare number is bytes'
+                      rule: '!(''memory'' in self) || string(self[''memory'']) == ''0'' || !isQuantity(string(self[''memory'']))
+                        || !quantity(string(self[''memory''])).isLessThan(quantity(''1Mi'')) && !quantity(string(self[''memory''])).isGreaterThan(quantity(''1Pi''))'
                   limits:
                     additionalProperties:
                       maxLength: 32
@@ -83,6 +94,16 @@ spec:
                       x-kubernetes-int-or-string: true
                     description: The most that the server may use.
                     type: object
+                    x-kubernetes-validations:
+                    - message: 'memory: must be a Kubernetes quantity, such as 512Mi, 4Gi or 4G (not 4GiB
+                        or 4g)'
+                      rule: '!(''memory'' in self) || string(self[''memory'']) == ''0'' || isQuantity(string(self[''memory'']))'
+                    - message: 'memory: m means a thousandth of a byte: did you mean Mi, as in 512Mi?'
+                      rule: '!(''memory'' in self) || string(self[''memory'']) == ''0'' || !isQuantity(string(self[''memory'']))
+                        || !(string(self[''memory'']).endsWith(''m'') && quantity(string(self[''memory''])).isLessThan(quantity(''1Mi'')))'
+                    - message: 'memory: must be from 1Mi to 1Pi; a bare number is bytes'
+                      rule: '!(''memory'' in self) || string(self[''memory'']) == ''0'' || !isQuantity(string(self[''memory'']))
+                        || !quantity(string(self[''memory''])).isLessThan(quantity(''1Mi'')) && !quantity(string(self[''memory''])).isGreaterThan(quantity(''1Pi''))'
               placement:
                 description: Where members may run, and how they are spread.
                 type: object

@@ -8,6 +8,9 @@
 {{- end }}
 
 {{- define "crail.image" -}}
+{{- /* YAML has made a number of it: 1.0 would become 1, and 20240101 2.0240101e+07. */ -}}
+{{- if kindIs "float64" .Values.image.tag }}{{ fail "image.tag is a number: put it in quotes" }}{{ end -}}
+{{- if regexMatch ":[^/]*$" .Values.image.repository }}{{ fail "image.repository ends in a tag: give that as image.tag" }}{{ end -}}
 {{ .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}
 {{- end }}
 

@@ -67,9 +67,7 @@ def _member_definition(kind: Kind, description: str, columns: list[Manifest]) ->
         )
     ]
     if is_cluster:
-        why = (
-            "the name must start with a letter and have no dots, since a Service is named after it"
-        )
+        why = "the name must start with a letter and hold only a-z, 0-9 and -, as a Service's does"
         name_rules.append((f"self.metadata.name.matches('{DNS_LABEL}')", why))
     schema = _schema(description, SPECS[kind], NameNodeStatus if is_cluster else ResourceStatus)
     columns = [

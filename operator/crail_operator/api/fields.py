@@ -39,27 +39,35 @@ def unchanged(field: str) -> str:
 
 
 def size_schema(least: str, most: str, *more: tuple[str, str]) -> WithJsonSchema:
-    value = "quantity(string(self))"
-    small = f"{value}.isLessThan(quantity('{least}'))"
+    return WithJsonSchema(_INT_OR_STRING | rules(*_size_rules("self", least, most, *more)))
+
+
+def _size_rules(field: str, least: str, most: str, *more: tuple[str, str]) -> list[tuple[str, str]]:
+    text = f"string({field})"
+    small = f"quantity({text}).isLessThan(quantity('{least}'))"
     checks = [
         (
-            f"!(string(self).endsWith('m') && {small})",
+            f"!({text}.endsWith('m') && {small})",
             "m means a thousandth of a byte: did you mean Mi, as in 512Mi?",
         ),
         (
-            f"!{small} && !{value}.isGreaterThan(quantity('{most}'))",
+            f"!{small} && !quantity({text}).isGreaterThan(quantity('{most}'))",
             f"must be from {least} to {most}; a bare number is bytes",
         ),
         *more,
     ]
     spelling = "must be a Kubernetes quantity, such as 512Mi, 4Gi or 4G (not 4GiB or 4g)"
-    return WithJsonSchema(
-        _INT_OR_STRING
-        | rules(
-            ("isQuantity(string(self))", spelling),
-            *((f"!isQuantity(string(self)) || {rule}", text) for rule, text in checks),
-        )
-    )
+    return [
+        (f"isQuantity({text})", spelling),
+        *((f"!isQuantity({text}) || {rule}", message) for rule, message in checks),
+    ]
+
+
+def _memory_rules() -> Manifest:
+    """Kubernetes itself takes `memory: 512m` without a word, for half a byte."""
+    none = "!('memory' in self) || string(self['memory']) == '0'"
+    checks = _size_rules("self['memory']", "1Mi", "1Pi")
+    return rules(*((f"{none} || {rule}", f"memory: {message}") for rule, message in checks))
 
 
 def byte_quantity(size: int) -> str:
@@ -76,7 +84,7 @@ Bytes = Annotated[int, BeforeValidator(lambda size: math.ceil(parse_quantity(siz
 Quantity = Annotated[
     int | str, WithJsonSchema(_INT_OR_STRING | {"pattern": _QUANTITY, "minimum": 0})
 ]
-ResourceList = dict[str, Quantity]
+ResourceList = Annotated[dict[str, Quantity], Field(json_schema_extra=_memory_rules())]
 Opaque = Annotated[
     dict[str, Any], WithJsonSchema({"type": "object", "x-kubernetes-preserve-unknown-fields": True})
 ]

@@ -26,7 +26,7 @@ def prefix_of(resource: Ref) -> str:
 
 
 @dataclass(frozen=True)
-class Settings:
+class InstallSettings:
     """How the operator was installed."""
 
     image: str

@@ -55,7 +55,7 @@ class Placement(Model):
 
 class Resources(Model):
     requests: ResourceList = Field(default_factory=dict)
-    """What the server is sure to get."""
+    """What the server is sure to get. Write half a CPU as `500m`, or as `"0.5"` in quotes."""
     limits: ResourceList = Field(default_factory=dict)
     """The most that the server may use."""
 
@@ -110,8 +110,8 @@ class JournalStorage(Model):
         )
     )
 
-    size: Annotated[Bytes, size_schema("16Mi", "1Pi")] = 2 << 30
-    """The size of the journal's claim, by default 2Gi. It can grow if its class allows."""
+    size: Annotated[Bytes, size_schema("16Mi", "1Pi")] = Field(default="2Gi", validate_default=True)
+    """The size of the journal's claim. It can grow if its class allows."""
     storage_class_name: str | None = None
     """The claim's storage class; by default the cluster's."""
     ephemeral: Annotated[bool, immutable("the journal would be lost")] = False

@@ -7,7 +7,7 @@ import json
 from crail_operator.api import names
 from crail_operator.api.fields import byte_quantity
 from crail_operator.api.names import Kind, Manifest
-from crail_operator.api.resource import Resource, Settings
+from crail_operator.api.resource import InstallSettings, Resource
 from crail_operator.api.specs import NetworkPolicy
 from crail_operator.manifests.servers import HTTP_PORTS, PORTS, Server
 
@@ -20,7 +20,7 @@ def client_secret_name(cluster: str) -> str:
     return f"{cluster}-client"
 
 
-def cluster_url(namenode: Resource, settings: Settings) -> str:
+def cluster_url(namenode: Resource, settings: InstallSettings) -> str:
     host = f"{namenode.prefix}.{namenode.ref.namespace}.svc.{settings.cluster_domain}"
     return f"crail://{host}:{PORTS[Kind.NameNode]}"
 
@@ -30,7 +30,7 @@ def secret_text(secret: Manifest | None, key: str) -> str:
     return base64.b64decode(encoded).decode(errors="replace").strip()
 
 
-def client_secret(namenode: Resource, settings: Settings, token: str) -> Manifest:
+def client_secret(namenode: Resource, settings: InstallSettings, token: str) -> Manifest:
     values = {"CRAIL_URL": cluster_url(namenode, settings), "CRAIL_TOKEN": token}
     data = {key: base64.b64encode(value.encode()).decode() for key, value in values.items()}
     return Kind.Secret.manifest(namenode.metadata(client_secret_name(namenode.cluster)), data=data)
@@ -61,7 +61,9 @@ def budget(resource: Resource, keep: int) -> Manifest:
     return Kind.PodDisruptionBudget.manifest(resource.metadata(resource.prefix), spec=spec)
 
 
-def network_policy(namenode: Resource, policy: NetworkPolicy, settings: Settings) -> Manifest:
+def network_policy(
+    namenode: Resource, policy: NetworkPolicy, settings: InstallSettings
+) -> Manifest:
     members = {"matchLabels": {names.CLUSTER: namenode.cluster, names.MANAGED_BY: names.OPERATOR}}
     operator = {
         "namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": settings.namespace}},

@@ -8,7 +8,7 @@ from crail_operator.api import names
 from crail_operator.api.fields import byte_quantity
 from crail_operator.api.names import Kind, Manifest
 from crail_operator.api.objects import dig
-from crail_operator.api.resource import Resource, Settings
+from crail_operator.api.resource import InstallSettings, Resource
 from crail_operator.api.specs import DataNodeSpec, MemberSpec, Rdma
 from crail_operator.manifests.companions import client_secret_name, digest
 from crail_operator.manifests.merge import merge
@@ -43,7 +43,7 @@ class PodTemplate:
     A change of `salt` makes the pods stale, although it shows nowhere in them.
     """
 
-    def __init__(self, resource: Resource, settings: Settings, salt: str = "") -> None:
+    def __init__(self, resource: Resource, settings: InstallSettings, salt: str = "") -> None:
         self.resource = resource
         self.server = server_for(resource)
         self.pod = _with_overrides(_base(resource, self.server, settings), resource.spec)
@@ -89,7 +89,7 @@ def main_container(pod: Manifest) -> Manifest:
     raise ValueError(f"podTemplate must keep the container {CONTAINER}")
 
 
-def _base(resource: Resource, server: Server, settings: Settings) -> Manifest:
+def _base(resource: Resource, server: Server, settings: InstallSettings) -> Manifest:
     spec, kind = resource.spec, resource.ref.kind
     args = [resource.component, f"--listen=:{PORTS[kind]}", f"--http=:{HTTP_PORTS[kind]}"]
     if kind is Kind.ObjectServer:
@@ -191,7 +191,7 @@ def _mount(name: str, path: str, **source: Manifest) -> Manifest:
     return patch
 
 
-def _with_local_access(pod: Manifest, settings: Settings) -> Manifest:
+def _with_local_access(pod: Manifest, settings: InstallSettings) -> Manifest:
     patch = _mount(
         "sockets", SOCKET_DIR, hostPath={"path": SOCKET_DIR, "type": "DirectoryOrCreate"}
     )

@@ -36,7 +36,7 @@ def server_for(resource: Resource) -> Server:
         return _namenode(resource.spec)
     if isinstance(resource.spec, DataNodeSpec):
         return _datanode(resource.spec)
-    return Server(memory=512 * MIB)
+    return Server(memory=1024 * MIB)  # One commit of 100,000 datasets takes half of it.
 
 
 def process_memory(spec: MemberSpec, default: int) -> tuple[int, int]:
@@ -58,7 +58,7 @@ def check_memory(server: Server, limit: str | int | None) -> None:
         parts = f" ({format_size(arena)} for its capacity, the rest for itself)" if arena else ""
         hint = "; m means a thousandth of a byte, so did you mean Mi?" * (0 <= given - arena < 1024)
         raise ValueError(
-            f"the memory limit comes to {format_size(given)}, and the server needs"
+            f"the memory limit is {format_size(needed - given)} too low: the server needs"
             f" {format_size(needed)}{parts}: raise it or leave it out{hint}"
         )
 

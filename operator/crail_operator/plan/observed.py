@@ -9,7 +9,7 @@ from crail.wire.records import Status
 from crail_operator.api import names
 from crail_operator.api.names import Manifest
 from crail_operator.api.objects import Ref
-from crail_operator.api.resource import Settings, prefix_of
+from crail_operator.api.resource import InstallSettings, prefix_of
 from crail_operator.ras.facts import NodeFacts, PodFacts
 
 ByOrdinal = dict[tuple[str, str], dict[int, Manifest]]
@@ -18,7 +18,7 @@ ByOrdinal = dict[tuple[str, str], dict[int, Manifest]]
 
 @dataclass(frozen=True)
 class Observed:
-    settings: Settings
+    settings: InstallSettings
     now: float
     entropy: str = ""  # The secret from which new tokens are made.
     resources: Mapping[Ref, Manifest] = field(default_factory=dict)

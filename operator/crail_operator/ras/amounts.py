@@ -13,11 +13,16 @@ Amounts = dict[str, int]
 """By resource name, in thousandths: the finest step that the API server keeps."""
 
 UNIT = 1000
+_MOST = ((1 << 63) - 1) * UNIT  # The scheduler counts no higher.
 
 
 @functools.lru_cache(maxsize=4096)
 def _thousandths(quantity: str | int | float) -> int:
-    return math.ceil(parse_quantity(quantity) * UNIT)
+    # The API server lets anybody's pod ask for 1e1002, which must not stop the accounting.
+    try:
+        return min(math.ceil(parse_quantity(quantity) * UNIT), _MOST)
+    except ValueError:
+        return _MOST
 
 
 def parse_amounts(quantities: Mapping[str, str | int | float] | None) -> Amounts:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from crail_operator.api.names import Manifest
 from crail_operator.api.objects import Ref
-from crail_operator.api.resource import Settings
+from crail_operator.api.resource import InstallSettings
 from crail_operator.kube.client import Kube, KubeError
 from crail_operator.kube.lease import Lease
 from crail_operator.kube.mirror import Mirror
@@ -36,7 +36,7 @@ class _Failure(NamedTuple):
 
 
 class Reconciler:
-    def __init__(self, kube: Kube, lease: Lease, settings: Settings, identity: str) -> None:
+    def __init__(self, kube: Kube, lease: Lease, settings: InstallSettings, identity: str) -> None:
         self.mirror = Mirror(kube, WATCHED)
         self.last_progress = time.monotonic()
         self._lease = lease

@@ -11,7 +11,7 @@ from typing import Any
 from crail.wire.records import Status
 from crail_operator.api.names import Kind, Manifest
 from crail_operator.api.objects import Ref, condition, dig, is_deleting
-from crail_operator.api.resource import SPECS, Resource, Settings
+from crail_operator.api.resource import SPECS, InstallSettings, Resource
 from crail_operator.kube.client import KubeError
 from crail_operator.kube.mirror import Mirror
 from crail_operator.plan.companions import companion_refs, current_token
@@ -36,7 +36,7 @@ WATCHED: dict[Kind, Callable[[Manifest], Any]] = {
 
 
 class Observer:
-    def __init__(self, mirror: Mirror, settings: Settings) -> None:
+    def __init__(self, mirror: Mirror, settings: InstallSettings) -> None:
         self._mirror = mirror
         self._settings = settings
         self._stores: Poll[Ref, Status] = Poll()

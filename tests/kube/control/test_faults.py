@@ -123,12 +123,13 @@ def test_broken_resources_say_why_and_stall_no_other(kube, operator):
         node("n1"),
         namenode(),
         namenode("secretless", tokenSecretRef={"name": "mine"}),
-        datanode("tight", capacity="1Gi", resources={"limits": {"memory": "512m"}}),
+        datanode("tight", capacity="1Gi", resources={"limits": {"memory": "64Mi"}}),
         datanode("misspelt", podTemplate=misspelt),
         datanode("garbled", podTemplate={"spec": {"affinity": 7}}),
         datanode("sound", capacity="1Gi"),
+        pod("absurd", None, {"cpu": "1e1002"}, nodeSelector={"no": "where"}),
     )
-    kube.await_reason("datanode/tight", "InvalidSpec", "needs 1.1Gi (1Gi for its capacity")
+    kube.await_reason("datanode/tight", "InvalidSpec", "64Mi too low: the server needs 1.1Gi (1Gi")
     kube.await_reason("datanode/misspelt", "RequestFailed", "imagePulPolicy")
     kube.await_reason("datanode/garbled", "InvalidSpec", "podTemplate")
     kube.await_reason("namenode/secretless", "NoToken", "no Secret mine")

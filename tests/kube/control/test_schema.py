@@ -2,16 +2,21 @@
 
 import pytest
 
+from crail_operator.api.names import Kind
 from tests.lab.kube import CHART, ROOT, SYSTEM, CommandError
 from tests.lab.objects import datanode, namenode, objectserver
 
 DRY_RUN = ("apply", "--dry-run=server")
 
 
+def crailnode(**spec):
+    return Kind.CrailNode.manifest({"name": "n1"}, spec=spec)
+
+
 @pytest.mark.parametrize(
     ("manifest", "message"),
     [
-        (datanode(replica=3), "unknown field"),
+        (datanode(replica=3), 'unknown field "replica"'),
         (datanode(medium="memory"), 'supported values: "Memory", "HugePages", "Disk"'),
         (datanode(capacity="512m"), "did you mean Mi"),
         (datanode(capacity="4GiB"), "such as 512Mi, 4Gi"),
@@ -24,6 +29,13 @@ DRY_RUN = ("apply", "--dry-run=server")
         (datanode(medium="Disk", rdma={"resourceName": "rdma/hca"}), "rdma needs medium"),
         (datanode(rdma={"resourceName": "rdma_vf"}), "spec.rdma.resourceName"),
         (datanode(resources={"limits": {"memory": "lots"}}), "spec.resources.limits.memory"),
+        (datanode(resources={"requests": {"memory": "512m"}}), "did you mean Mi"),
+        (namenode(resources={"limits": {"memory": "4GiB"}}), "such as 512Mi, 4Gi"),
+        (objectserver(resources={"requests": {"memory": 512}}), "a bare number is bytes"),
+        (datanode(resources={"requests": {"cpu": 0.5}}), "must be of type integer,string"),
+        (crailnode(reserved={"memory": "512m"}), "did you mean Mi"),
+        (namenode(storage={"size": "2g"}), "such as 512Mi, 4Gi"),
+        (datanode(placement={"nodeselector": {}}), 'unknown field "nodeselector"'),
         (datanode("d" * 64), "at most 63 characters"),
         (objectserver(nameNode="Demo"), "spec.nameNode"),
         (namenode("n" * 60), "at most 54 characters"),
@@ -42,9 +54,10 @@ def test_a_bad_spec_is_refused_with_its_cause(cluster, manifest, message):
 
 
 def test_good_specs_are_taken(cluster):
-    sizes = ["1.5Gi", "4G", 1 << 33, "1e9", "3060164198400m"]
+    sizes = ["4Gi", "1.5Gi", "4G", 1 << 33, "1e9", "3060164198400m"]
     cluster.apply(
         *(datanode(capacity=size) for size in sizes),
+        *(crailnode(reserved={"memory": size, "cpu": "500m"}) for size in (0, *sizes)),
         *(namenode(blockSize=size) for size in ("64Ki", "0.5Mi", 1 << 20)),
         {"apiVersion": "crail.dev/v1alpha1", "kind": "NameNode", "metadata": {"name": "bare"}},
         verb=DRY_RUN,
@@ -65,9 +78,24 @@ def test_what_would_lose_data_cannot_be_changed(kube):
             kube.patch(what, {"spec": spec})
 
 
-def test_the_chart_refuses_a_misspelt_value(cluster):
-    with pytest.raises(CommandError, match="watchNamespace"):
-        cluster.helm("template", CHART, "--set=watchNamespace=a")
+@pytest.mark.parametrize(
+    ("values", "message"),
+    [
+        ("watchNamespace: [a]", "watchNamespace"),
+        ("image: {tag: 20240101}", "put it in quotes"),
+        ("image: {tag: 1.0}", "put it in quotes"),
+        ("image: {repository: 'localhost:5000/crail:1'}", "give that as image.tag"),
+    ],
+)
+def test_the_chart_refuses_a_bad_value_with_its_cause(cluster, tmp_path, values, message):
+    (tmp_path / "values.yaml").write_text(values)
+    with pytest.raises(CommandError, match=message):
+        cluster.helm("template", CHART, "--values", tmp_path / "values.yaml")
+
+
+def test_the_chart_takes_a_port_and_a_tag_of_digits(cluster):
+    image = "--set=image.repository=localhost:5000/crail,image.tag=20240101"
+    assert 'image: "localhost:5000/crail:20240101"' in cluster.helm("template", CHART, image)
 
 
 @pytest.mark.parametrize(

@@ -114,3 +114,9 @@ def test_members_that_claim_one_slot_or_none_each_get_their_own():
         n1 = account([node("n1")], order, n1={"slots": 2})["n1"]
         assert n1.assignments == {"default/demo": {0: "b", 1: "a", 2: "c", 9: "d"}}
         assert n1.free_slots == []
+
+
+@pytest.mark.parametrize("amount", ["1e999", "1e1002", "1" + "0" * 50])
+def test_an_absurd_request_counts_as_the_largest_amount(amount):
+    requests = pod_requests(pod("p", "n", {"cpu": amount}))
+    assert exact("cpu", requests["cpu"]) == str(2**63 - 1)

@@ -1,7 +1,7 @@
 """Inputs for the pure parts of the operator."""
 
 from crail_operator.api.objects import Ref
-from crail_operator.api.resource import Resource, Settings
+from crail_operator.api.resource import InstallSettings, Resource
 from crail_operator.api.specs import CrailNodeSpec
 from crail_operator.manifests.pods import PodTemplate
 from crail_operator.plan.actions import Create
@@ -11,7 +11,7 @@ from crail_operator.ras.facts import NodeFacts, PodFacts
 from crail_operator.ras.nodes import RasNodes
 from tests.lab.objects import ZONE, stored
 
-SETTINGS = Settings(image="crail-operator:test")
+SETTINGS = InstallSettings(image="crail-operator:test")
 NOW = 1_800_000_000
 
 
