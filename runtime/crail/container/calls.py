@@ -17,7 +17,7 @@ Mode = Literal["read", "write", "write or create", "create"]
 Name = Annotated[str, Field(min_length=1, max_length=limits.LABEL_LENGTH)]
 
 
-class Opened(NamedTuple):
+class ReadContext(NamedTuple):
     container: str
     version: Version
 
@@ -49,7 +49,9 @@ class Enlistment(NamedTuple):
 
 
 @call
-def open_container(path: str, session: SessionId, mode: Mode, version: int | Name | None) -> Opened:
+def open_container(
+    path: str, session: SessionId, mode: Mode, version: int | Name | None
+) -> ReadContext:
     """Starts a read context: the version stays until the session moves on or ends."""
 
 

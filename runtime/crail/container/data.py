@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from crail.client.reader import Reader
 from crail.container.cache import Cache
-from crail.container.directory import DATA, Directory
+from crail.container.directory import DATA, ContainerDirectory
 from crail.container.errand import Errand
 from crail.iod.records import Extent
 from crail.iod.regions import LARGEST_TILE
@@ -48,7 +48,10 @@ class DataFiles:
     """
 
     def __init__(
-        self, directory: Directory, session: str, make_room: Callable[[], None] = lambda: None
+        self,
+        directory: ContainerDirectory,
+        session: str,
+        make_room: Callable[[], None] = lambda: None,
     ) -> None:
         self._directory = directory
         self._session = session
@@ -123,6 +126,14 @@ class DataFiles:
         unwanted = self.unsettled.difference(keep)
         self.unsettled -= unwanted
         self._directory.remove(DATA, unwanted)
+
+    def hand_over(self) -> None:
+        """After a commit, which took what was stored. The collector may take any file so far.
+
+        So what an abandoned transaction has left in memory must get no more pieces.
+        """
+        self.unsettled.clear()
+        self.discard()
 
     def discard(self) -> None:
         while self._leaving:

@@ -10,7 +10,7 @@ from crail.client.client import Client
 from crail.container import head as heads
 from crail.container.cache import Cache
 from crail.container.head import Head, Version
-from crail.container.tree import Node, Tree
+from crail.container.tree import Tree, TreeNode
 from crail.net.patience import Patience
 from crail.wire.errors import path_error
 from crail.wire.framing import decode, encode
@@ -31,14 +31,14 @@ _NODE_OVERHEAD = 512
 _BY_NAME, _BY_NUMBER = b"n", b"v"
 
 
-class Directory:
+class ContainerDirectory:
     def __init__(self, client: Client, path: PathLike) -> None:
         self.client = client
         self.path = normalize(path)
         if self.path == "/":
             raise ValueError("the store's root cannot be a container")
         self.head_path = f"{self.path}/head"
-        self._nodes = Cache[bytes, Node](_CACHED_BYTES)
+        self._nodes = Cache[bytes, TreeNode](_CACHED_BYTES)
 
     def file(self, folder: str, name: str) -> str:
         return f"{self.path}/{folder}/{name}"
@@ -82,16 +82,16 @@ class Directory:
     def tree(self, root: bytes) -> Tree:
         return Tree(self.node, root)
 
-    def node(self, name: bytes) -> Node:
+    def node(self, name: bytes) -> TreeNode:
         return self._nodes.get(name) or self.remember(name, self.read_node(name))
 
-    def remember(self, name: bytes, node: Node) -> Node:
+    def remember(self, name: bytes, node: TreeNode) -> TreeNode:
         weight = sum(map(len, node.keys)) + sum(map(len, node.values))
         return self._nodes.add(name, node, _NODE_OVERHEAD + weight)
 
-    def read_node(self, name: bytes) -> Node:
+    def read_node(self, name: bytes) -> TreeNode:
         try:
-            return Node(*decode(self.client.get(self.file(NODES, name.hex()))))
+            return TreeNode(*decode(self.client.get(self.file(NODES, name.hex()))))
         except FileNotFoundError:
             raise self.stale() from None
 
@@ -141,13 +141,13 @@ class NewNodes:
     A node's name begins with that generation, by which the collector knows that it may be wanted.
     """
 
-    def __init__(self, directory: Directory, generation: int) -> None:
+    def __init__(self, directory: ContainerDirectory, generation: int) -> None:
         self._directory = directory
         self._prefix = generation.to_bytes(6)
         self._unwritten: dict[str, bytes] = {}
         self.names: list[str] = []
 
-    def save(self, node: Node) -> bytes:
+    def save(self, node: TreeNode) -> bytes:
         name = self._prefix + secrets.token_bytes(10)
         self._unwritten[self._directory.file(NODES, name.hex())] = encode(node)
         self.names.append(name.hex())

@@ -64,7 +64,7 @@ class Opening(NamedTuple):
     failure: Failure | None = None
 
 
-class Peer(NamedTuple):
+class Participant(NamedTuple):
     """A rank in a shared transaction. It has a `batch` once it has finished."""
 
     rank: Count
@@ -81,7 +81,7 @@ class Attempt(NamedTuple):
     salt: bytes
     size: Count
     deadline: float
-    peers: tuple[Peer, ...] = ()
+    peers: tuple[Participant, ...] = ()
     failure: Failure | None = None
 
 

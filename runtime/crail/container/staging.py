@@ -15,7 +15,7 @@ import xxhash
 
 from crail.client.client import Client
 from crail.container.data import DataFiles
-from crail.container.directory import NODES, Directory, NewNodes
+from crail.container.directory import NODES, ContainerDirectory, NewNodes
 from crail.container.head import Head, Version
 from crail.container.tree import EMPTY, Change
 from crail.wire.errors import path_error
@@ -27,11 +27,11 @@ class Staging:
 
     def __init__(self, client: Client, path: PathLike) -> None:
         self._client = client
-        self._target = Directory(client, path).path
+        self._target = ContainerDirectory(client, path).path
         self._id = secrets.token_hex(12)
         parent, name = posixpath.split(self._target)
         self._yard = join(parent, f".importing-{xxhash.xxh3_64_hexdigest(name.encode())}")
-        self._directory = Directory(client, f"{self._yard}/{self._id}")
+        self._directory = ContainerDirectory(client, f"{self._yard}/{self._id}")
         self._new_parents: list[str] = []
         self._changes = 0
         self.tree = self._directory.tree(EMPTY)

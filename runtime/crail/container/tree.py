@@ -17,7 +17,7 @@ Row = tuple[bytes, bytes]
 Change = tuple[bytes, bytes | None]
 
 
-class Node(NamedTuple):
+class TreeNode(NamedTuple):
     """A leaf has level 0. Above it, each key is a child's first, and each value its name."""
 
     level: int
@@ -26,7 +26,7 @@ class Node(NamedTuple):
 
 
 class Tree:
-    def __init__(self, load: Callable[[bytes], Node], root: bytes) -> None:
+    def __init__(self, load: Callable[[bytes], TreeNode], root: bytes) -> None:
         self._load = load
         self.root = root
 
@@ -49,7 +49,7 @@ class Tree:
     def update(
         self,
         changes: Sequence[Change],
-        save: Callable[[Node], bytes],
+        save: Callable[[TreeNode], bytes],
         discard: Callable[[bytes], None] = lambda name: None,
     ) -> bytes:
         """The root of the tree with these changes, which are sorted; None removes a key.
@@ -80,11 +80,11 @@ class Tree:
         self,
         name: bytes,
         changes: Sequence[Change],
-        save: Callable[[Node], bytes],
+        save: Callable[[TreeNode], bytes],
         discard: Callable[[bytes], None],
     ) -> tuple[int, list[Row]]:
         """A node's level, and its rows after the changes."""
-        level, keys, values = self._load(name) if name else Node(0, (), ())
+        level, keys, values = self._load(name) if name else TreeNode(0, (), ())
         if name:
             discard(name)
         if level == 0:
@@ -106,7 +106,7 @@ class Tree:
         return level, rows
 
 
-def _saved(level: int, rows: list[Row], save: Callable[[Node], bytes]) -> list[Row]:
+def _saved(level: int, rows: list[Row], save: Callable[[TreeNode], bytes]) -> list[Row]:
     """Cuts rows into nodes of about equal size, and returns their parent's rows."""
     if not rows:
         return []
@@ -123,6 +123,6 @@ def _saved(level: int, rows: list[Row], save: Callable[[Node], bytes]) -> list[R
             stop -= 1  # A large row gets a node of its own.
         stop = max(stop, start + fewest)
         keys, values = zip(*rows[start:stop], strict=True)
-        parents.append((keys[0], save(Node(level, keys, values))))
+        parents.append((keys[0], save(TreeNode(level, keys, values))))
         start = stop
     return parents

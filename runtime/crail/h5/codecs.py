@@ -61,16 +61,15 @@ class Codec:
         stored = values.view(raw)
         if not self.is_native:
             stored = convert_bytes(stored, h5t.py_create(self.dtype), typeids.build(self.kind))
-        if self._padding is not None:
+        if self._is_padded and stored.size:
             # Whatever was in memory there would make peers' equal values differ.
             stored = stored.copy()
-            stored.reshape(-1, 1).view(np.uint8)[:, self._padding] = 0
+            _clear_padding(self.kind, stored.reshape(-1, 1).view(np.uint8))
         return stored
 
     @functools.cached_property
-    def _padding(self) -> NDArray[np.intp] | None:
-        found = np.fromiter(_padding_of(self.kind), np.intp)
-        return found if len(found) else None
+    def _is_padded(self) -> bool:
+        return _value_bytes(self.kind) < types.size_of(self.kind)
 
     @functools.cached_property
     def is_native(self) -> bool:
@@ -168,7 +167,11 @@ def described(description: bytes) -> Codec:
 
 def for_dtype(dtype: np.dtype[Any]) -> Codec:
     # Two dtypes that differ only in their metadata are equal, so they cannot be keys themselves.
-    key = dtype.str if dtype.kind in "biufcS" and dtype.metadata is None else pickle.dumps(dtype)
+    plain = dtype.kind in "biufcS" and dtype.metadata is None
+    try:
+        key = dtype.str if plain else pickle.dumps(dtype)
+    except RecursionError:
+        raise types.too_deep() from None
     return _by_dtype.get(key) or _by_dtype.add(key, for_tid(h5t.py_create(dtype, logical=True)))
 
 
@@ -176,21 +179,33 @@ def for_tid(tid: Any) -> Codec:
     return described(typeids.description_of(tid))
 
 
-def _padding_of(kind: types.Type) -> list[int]:
-    """The offsets of the bytes in an element that hold no part of its value."""
+def _value_bytes(kind: types.Type) -> int:
+    """How many of an element's bytes hold a part of its value."""
     match kind:
-        case types.Float(size, order=h5t.ORDER_LE, precision=precision, offset=0, pad=(0, 0)):
-            return list(range(-(-precision // 8), size))
-        case types.Array(base) if inner := _padding_of(base):
-            starts = range(0, types.size_of(kind), types.size_of(base))
-            return [start + at for start in starts for at in inner]
-        case types.Compound(size, members):
-            found, end = list[int](), 0
+        case types.Float(order=h5t.ORDER_LE, precision=precision, offset=0, pad=(0, 0)):
+            return -(-precision // 8)
+        case types.Array(base, shape):
+            return _value_bytes(base) * math.prod(shape)
+        case types.Compound(_, members):
+            return sum(_value_bytes(member) for _, _, member in members)
+    return types.size_of(kind)
+
+
+def _clear_padding(kind: types.Type, elements: NDArray[np.uint8]) -> None:
+    """The last axis of `elements` is one element's bytes."""
+    match kind:
+        case types.Array(base):
+            size = types.size_of(base)
+            _clear_padding(base, elements.reshape(*elements.shape[:-1], -1, size))
+        case types.Compound(_, members):
+            end = 0
             for _, start, member in sorted(members, key=lambda member: member[1]):
-                found += *range(end, start), *(start + at for at in _padding_of(member))
+                elements[..., end:start] = 0
                 end = start + types.size_of(member)
-            return [*found, *range(end, size)]
-    return []
+                _clear_padding(member, elements[..., start:end])
+            elements[..., end:] = 0
+        case _:
+            elements[..., _value_bytes(kind) :] = 0
 
 
 def _codec(kind: Any) -> Codec:

@@ -33,13 +33,15 @@ _INHERITED = (
 )
 
 
-class Plan(NamedTuple):
+class DatasetPlan(NamedTuple):
     properties: Properties
     shape: Shape | None
     values: Cells | None
 
 
-def plan(session: Session, shape: Any, dtype: Any, data: Any, options: dict[str, Any]) -> Plan:
+def plan(
+    session: Session, shape: Any, dtype: Any, data: Any, options: dict[str, Any]
+) -> DatasetPlan:
     """Raises whatever there is to raise, before anything is made."""
     options = {k: v for k, v in options.items() if v is not None and k not in _NO_EFFECT}
     shape = as_shape(shape)
@@ -71,7 +73,7 @@ def plan(session: Session, shape: Any, dtype: Any, data: Any, options: dict[str,
     if fill is not None:
         layout = layout._replace(fill=_fill_cell(codec, fill))
     properties = Properties("dataset", 0, order, times, codec.description, committed, layout)
-    return Plan(properties, shape, values)
+    return DatasetPlan(properties, shape, values)
 
 
 def options_of(other: Any) -> dict[str, Any]:

@@ -245,7 +245,7 @@ class Dataset(Object):
         return area.selection(shape)
 
     def _read_in_place(self, index: Any, dest: NDArray[Any], place: Selection) -> bool:
-        """Reads straight into `dest`, unless the values need converting, scattering or repeating."""
+        """Reads straight into `dest`, unless the values need converting or broadcasting."""
         names, index = views.split_index(index)
         sliced = isinstance(place, Slab) and all(isinstance(axis, range) for axis in place.axes)
         if names or not sliced or dest.dtype != self.dtype or not self._codec.is_native:

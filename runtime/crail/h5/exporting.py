@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from h5py import h5a, h5d, h5f, h5g, h5i, h5o, h5p, h5r, h5s, h5t
+from h5py import h5a, h5d, h5f, h5g, h5i, h5o, h5p, h5r, h5s, h5t, h5z
 
 from crail.h5 import cells, codecs, layouts, libhdf5, memory, typeids
 from crail.h5.cells import Cells
@@ -25,8 +25,14 @@ from crail.iod.selections import Slab
 
 # No object lies at this address, so a reference that dangled still does.
 _NOWHERE = 1
-# deflate, shuffle, fletcher32, szip, n-bit and lzf.
-_LOSSLESS = {1, 2, 3, 4, 5, 32000}
+_LOSSLESS = {
+    h5z.FILTER_DEFLATE,
+    h5z.FILTER_FLETCHER32,
+    h5z.FILTER_LZF,
+    h5z.FILTER_NBIT,
+    h5z.FILTER_SHUFFLE,
+    h5z.FILTER_SZIP,
+}
 
 
 def export_file(source: File, target: str | os.PathLike[str], progress: Progress) -> None:
@@ -50,6 +56,8 @@ def export_file(source: File, target: str | os.PathLike[str], progress: Progress
             file.close()
         with partial.open("r+b") as written:
             written.write(user_block)
+            written.flush()
+            os.fsync(written.fileno())  # Or a power cut could leave neither this file nor the old.
         partial.replace(target)
     finally:
         partial.unlink(missing_ok=True)

@@ -83,7 +83,11 @@ class File(Group):
                 if order or userblock_size:
                     root = ops.SetUpRoot(ROOT, order, order, bytes(userblock_size or 0))
                     session.workspace.apply(root)
-                session.flush(replace=not made)
+                try:
+                    session.flush(replace=not made)
+                except BaseException:
+                    session.close(commit=False)  # Or the old contents would get the new root.
+                    raise
         with session.lock:
             super().__init__(ObjectID.open(session, ROOT), b"/")
 

@@ -1,6 +1,8 @@
 """Groups."""
 
+import contextlib
 import os
+import posixpath
 from collections.abc import Callable, ItemsView, Iterator, KeysView, MutableMapping, ValuesView
 from typing import Any, NoReturn
 
@@ -13,8 +15,8 @@ from crail.h5.dataset import Dataset
 from crail.h5.objects import Object, open_object, to_bytes, to_text, type_for
 from crail.h5.traversal import Place, is_utf8, locate, make_parents, split
 from crail.iod import operations as ops
-from crail.iod.records import LINKS, Link, Properties
-from crail.iod.view import shown
+from crail.iod.records import LINKS, ROOT, Link, Properties
+from crail.iod.view import names_in, shown
 
 Name = str | bytes
 
@@ -178,6 +180,8 @@ class Group(Object, MutableMapping[Any, Any]):
                 raise ValueError(error.args[0]) from None
             if last == b".":
                 raise ValueError(f"cannot move {source!r}, which names no link")
+            if link.kind == "hard" and self._leads_through(dest, parent, last):
+                raise ValueError(f"cannot move {source!r} into itself, to {dest!r}")
             self._add_link(dest, link, within=_open(parent))
             parent.session.to_change().apply(ops.RemoveLink(parent.oid, last))
 
@@ -252,6 +256,17 @@ class Group(Object, MutableMapping[Any, Any]):
             raise KeyError(f"{shown(to_bytes(name))} does not exist")
         return parent, last, link
 
+    def _leads_through(self, path: Name, group: Place, name: bytes) -> bool:
+        """Whether the way from the root to a path's last link takes a group's link of this name."""
+        start = to_bytes(self.name or "/")
+        here = Place(self._session, ROOT, None)
+        with contextlib.suppress(KeyError):
+            for step in names_in(posixpath.join(start, to_bytes(path)))[:-1]:
+                if (here.session, here.oid, step) == (group.session, group.oid, name):
+                    return True
+                here = locate(here, step)
+        return False
+
     def _add_link(self, name: Name, link: Link, within: Object | None = None) -> None:
         parent, last = make_parents(self._place, to_bytes(name))
         if within is not None and within._session.container != parent.session.container:
@@ -260,7 +275,7 @@ class Group(Object, MutableMapping[Any, Any]):
             link = link._replace(utf8=is_utf8(last))
             parent.session.to_change().apply(ops.AddLink(parent.oid, last, link))
 
-    def _create_dataset(self, name: Name | None, plan: creation.Plan) -> Dataset:
+    def _create_dataset(self, name: Name | None, plan: creation.DatasetPlan) -> Dataset:
         dataset: Dataset = self._create(name, plan.properties, plan.shape)
         if plan.values is not None:
             dataset._write_cells(dataset._select(()), plan.values)

@@ -1,7 +1,6 @@
 """Makes a container of an HDF5 file, object by object."""
 
 import contextlib
-import itertools
 import math
 import os
 from collections.abc import Iterable, Iterator
@@ -15,7 +14,7 @@ from crail.client.client import Client
 from crail.container.staging import Staging
 from crail.h5 import cells, codecs, layouts, libhdf5, memory
 from crail.h5.cells import Cells
-from crail.h5.references import Area, make_cell
+from crail.h5.references import Area, check_blocks, make_cell
 from crail.h5.transfers import Progress, blamed_on, box_spaces, portions
 from crail.h5.workspace import ArraySpec, Workspace
 from crail.iod import operations as ops
@@ -254,7 +253,8 @@ def _stored_blocks(dataset: Any, layout: Layout, block: Shape) -> Iterable[Shape
             )
         )
         return sorted(starts)
-    return itertools.product(*map(range, [0] * len(shape), shape, block))
+    parts = Slab.of(Region((0,) * len(shape), shape)).by_tile(block)
+    return (part.bounds().start for _, part in parts)
 
 
 def _area(space: Any) -> Area:
@@ -262,6 +262,7 @@ def _area(space: Any) -> Area:
         case h5s.SEL_POINTS:
             return Area.listing("points", space.get_select_elem_pointlist())
         case h5s.SEL_HYPERSLABS:
+            check_blocks(space.get_select_hyper_nblocks())
             return Area.listing("blocks", space.get_select_hyper_blocklist())
         case h5s.SEL_ALL:
             return Area("all")

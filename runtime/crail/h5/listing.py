@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from crail.client.client import Client
-from crail.container.directory import Directory
+from crail.container.directory import ContainerDirectory
 from crail.h5 import codecs
 from crail.h5.file import File
 from crail.wire.paths import PathLike
@@ -29,7 +29,7 @@ def members(file: File) -> Iterator[dict[str, Any]]:
 
 
 def versions(client: Client, path: PathLike) -> list[dict[str, Any]]:
-    directory = Directory(client, path)
+    directory = ContainerDirectory(client, path)
     _, head = directory.read_head()
     entries: dict[int, dict[str, Any]] = {}
 

@@ -6,6 +6,7 @@ import zlib
 from typing import Any
 
 import numpy as np
+from h5py.h5z import FILTER_DEFLATE, FILTER_FLETCHER32, FILTER_SHUFFLE
 
 from crail.container.cache import Cache
 from crail.container.data import DataFiles
@@ -22,8 +23,6 @@ _WORTH_AN_INDEX = 128 << 10
 _OFFSET = np.dtype("<i8")
 _DECODED_BYTES = 32 << 20
 
-_DEFLATE, _SHUFFLE, _CHECKSUM = 1, 2, 3
-
 
 class Pieces:
     def __init__(self, files: DataFiles) -> None:
@@ -35,16 +34,16 @@ class Pieces:
         if values.dtype.hasobject and cells.weight(values) >= _WORTH_AN_INDEX:
             return Piece(region, self._store_indexed(dataset, values.ravel().tolist()), "indexed")
         codes = {filter.code: filter.settings for filter in layout.filters}
-        compressed = bool(codes.keys() - {_SHUFFLE, _CHECKSUM})
+        compressed = bool(codes.keys() - {FILTER_SHUFFLE, FILTER_FLETCHER32})
         if not (compressed or values.dtype.hasobject or values.nbytes <= _INLINE_BYTES):
             extent, room = self._files.reserve(values.nbytes, dataset)
             room.view(values.dtype).reshape(values.shape)[...] = values
             return Piece(region, extent)
         piece = Piece(region, data := cells.pack(values))
         if compressed:
-            shuffled = _SHUFFLE in codes and not values.dtype.hasobject
+            shuffled = FILTER_SHUFFLE in codes and not values.dtype.hasobject
             plain = _transposed(data, values.itemsize) if shuffled else data
-            smaller = zlib.compress(plain, min((*codes.get(_DEFLATE, ()), 1)[0], 9))
+            smaller = zlib.compress(plain, min((*codes.get(FILTER_DEFLATE, ()), 1)[0], 9))
             if len(smaller) < len(data):
                 piece = Piece(region, data := smaller, "shuffle" if shuffled else "deflate")
         return (

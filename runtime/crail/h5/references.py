@@ -1,6 +1,5 @@
 """References to objects and to regions of datasets. They are instances of h5py's own classes."""
 
-import itertools
 import math
 from typing import Any, Literal, NamedTuple
 
@@ -11,6 +10,8 @@ from crail.iod.records import ID_BYTES
 from crail.iod.regions import Region, Shape
 from crail.iod.selections import Axis, Indices, Points, Selection, Slab, positions
 from crail.wire.framing import decode, encode
+
+BLOCKS = 1 << 20
 
 
 class Reference(h5py.Reference):  # type: ignore[misc]
@@ -57,8 +58,11 @@ class Area(NamedTuple):
             return cls.listing("points", selection.coordinates)
         if not selection.axes:
             return cls("all")
-        blocks = np.array(list(itertools.product(*map(_runs, selection.axes))))
-        return cls.listing("blocks", blocks.swapaxes(1, 2))
+        check_blocks(math.prod(map(_count_runs, selection.axes)))
+        runs = list(map(_runs, selection.axes))
+        picks = np.unravel_index(np.arange(math.prod(map(len, runs))), list(map(len, runs)))
+        corners = [own[pick] for own, pick in zip(runs, picks, strict=True)]
+        return cls.listing("blocks", np.stack(corners, axis=-1))
 
     def rows(self, rank: int) -> Indices:
         rows = np.frombuffer(self.numbers, "<i8")
@@ -79,6 +83,12 @@ class Area(NamedTuple):
             return Slab(axes, counts)
         points = [np.argwhere(np.ones(last - first + 1, bool)) + first for first, last in rows]
         return Points(np.unique(np.concatenate(points), axis=0))
+
+
+def check_blocks(count: int) -> None:
+    """A strided region is kept block by block, so a short index can stand for very many."""
+    if count > BLOCKS:
+        raise ValueError(f"a region reference may have {BLOCKS} blocks, and this has {count}")
 
 
 def from_cell(cell: bytes, region: bool) -> Reference:
@@ -117,12 +127,17 @@ def target_of(reference: object) -> tuple[bytes, Area | None]:
     return split_cell(cell)
 
 
-def _runs(axis: Axis) -> list[tuple[int, int]]:
+def _count_runs(axis: Axis) -> int:
+    return len(axis) if isinstance(axis, range) and axis.step > 1 else len(_runs(axis))
+
+
+def _runs(axis: Axis) -> Indices:
+    """A row for each unbroken run of positions: its first, and its last."""
     if isinstance(axis, range) and axis.step == 1:
-        return [(axis[0], axis[-1])]
+        return np.array([(axis[0], axis[-1])])
     picked = positions(axis)
     (gaps,) = (np.diff(picked) > 1).nonzero()
-    return list(zip(picked[np.r_[0, gaps + 1]], picked[np.r_[gaps, -1]], strict=True))
+    return np.stack([picked[np.r_[0, gaps + 1]], picked[np.r_[gaps, -1]]], axis=1)
 
 
 def _covered(firsts: Indices, lasts: Indices) -> Axis:

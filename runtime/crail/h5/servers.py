@@ -16,7 +16,7 @@ from crail.client.link import Link
 from crail.client.settings import Settings, resolve
 from crail.container import directory as directories
 from crail.container.calls import ROLE
-from crail.container.directory import LEASES, Directory
+from crail.container.directory import LEASES, ContainerDirectory
 from crail.net.patience import Patience
 from crail.rpc.channel import Channel
 from crail.rpc.client import RpcClient, Unreachable
@@ -56,7 +56,7 @@ class Servers:
         self._replicas: dict[str, _Replica] = {}
         self._listed_at = -_LIST_SECONDS
         self._lock = threading.Lock()
-        self._leases: dict[str, Directory] = {}
+        self._leases: dict[str, ContainerDirectory] = {}
         self._renewing = False
 
     def call(self, path: str, call: Call[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
@@ -83,7 +83,7 @@ class Servers:
                 return replica.call(call, *args, **kwargs)
         return None
 
-    def hold(self, session: str, directory: Directory) -> None:
+    def hold(self, session: str, directory: ContainerDirectory) -> None:
         """Renews a session's lease from now on. One that ends soon never needs any."""
         self._leases[session] = directory
         with self._lock:
@@ -142,7 +142,7 @@ class Servers:
                     renew(directory, session)
 
 
-def renew(directory: Directory, session: str) -> None:
+def renew(directory: ContainerDirectory, session: str) -> None:
     # Writing into a container that has gone would make its directory anew.
     if directory.client.stat_many([directory.head_path])[0] is None:
         raise OSError(errno.ESTALE, "the container was removed or renamed", directory.path)

@@ -17,7 +17,7 @@ from crail.client.client import Client
 from crail.container import calls
 from crail.container.calls import Enlistment, Mode, Receipt, Submission
 from crail.container.data import DataFiles
-from crail.container.directory import Directory
+from crail.container.directory import ContainerDirectory
 from crail.container.head import Version
 from crail.h5 import servers
 from crail.h5.workspace import Workspace
@@ -45,7 +45,7 @@ class Session:
     def __init__(
         self, client: Client, path: PathLike, mode: Mode, version: int | str | None = None
     ) -> None:
-        self.directory = Directory(client, path)
+        self.directory = ContainerDirectory(client, path)
         self.path = self.directory.path
         self.writable = mode != "read"
         self.lock: Any = threading.RLock() if self.writable else contextlib.nullcontext()
@@ -182,12 +182,12 @@ class Session:
         finally:
             self._in_transaction = None
 
-    def close(self) -> None:
+    def close(self, commit: bool = True) -> None:
         with self._turn:
             if self.closed:
                 return
             try:
-                if self._pid == os.getpid():
+                if commit and self._pid == os.getpid():
                     self.flush()
             finally:
                 self._end()
@@ -264,7 +264,7 @@ class Session:
         self._outstanding = False
         self._start_from(receipt.version)
         if receipt.failure is None:
-            self._files.unsettled.clear()
+            self._files.hand_over()
             return
         self._files.discard()
         kind = ConflictError if receipt.failure.kind == "conflict" else TransactionAborted

@@ -1,6 +1,7 @@
 """What import and export share."""
 
 import contextlib
+import errno
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -31,6 +32,8 @@ def blamed_on(source: str, path: bytes) -> Iterator[None]:
     """Adds the object's path to what goes wrong while it is copied."""
     try:
         yield
+    except MemoryError:
+        raise OSError(errno.ENOMEM, f"object {shown(path)}: out of memory", source) from None
     except (OSError, KeyError, RuntimeError, TypeError, ValueError) as error:
         cause = error.args[0] if isinstance(error, KeyError) else describe(error)
         where = f"object {shown(path)}: {cause}"

@@ -1,6 +1,7 @@
 """Between type descriptions and h5py's type objects."""
 
 import ctypes
+import functools
 from typing import Any
 
 from h5py import h5t
@@ -14,8 +15,10 @@ _CLASS_NAMES = {h5t.TIME: "time", h5t.REFERENCE: "HDF5 1.12 reference"}
 _descriptions = Cache[bytes, bytes](1024)
 
 
-def describe(tid: Any) -> Type:
-    size = tid.get_size()
+def describe(tid: Any, depth: int = 1) -> Type:
+    if depth > types.NESTING:
+        raise types.too_deep()
+    size, inner = tid.get_size(), functools.partial(describe, depth=depth + 1)
     match tid.get_class():
         case h5t.INTEGER:
             return types.Integer(*_number(tid), tid.get_sign() == h5t.SGN_2)
@@ -34,14 +37,14 @@ def describe(tid: Any) -> Type:
             return types.Reference(region=tid == h5t.STD_REF_DSETREG)
         case h5t.ENUM:
             values = tuple(_enum_member(tid, i) for i in range(tid.get_nmembers()))
-            return types.Enum(describe(tid.get_super()), values)
+            return types.Enum(inner(tid.get_super()), values)
         case h5t.ARRAY:
-            return types.Array(describe(tid.get_super()), tid.get_array_dims())
+            return types.Array(inner(tid.get_super()), tid.get_array_dims())
         case h5t.VLEN:
-            return types.Sequence(describe(tid.get_super()))
+            return types.Sequence(inner(tid.get_super()))
         case h5t.COMPOUND:
             members = tuple(
-                (tid.get_member_name(i), tid.get_member_offset(i), describe(tid.get_member_type(i)))
+                (tid.get_member_name(i), tid.get_member_offset(i), inner(tid.get_member_type(i)))
                 for i in range(tid.get_nmembers())
             )
             return types.Compound(size, members)

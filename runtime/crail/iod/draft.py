@@ -23,18 +23,18 @@ from crail.iod.records import (
     SPACES,
     TILES,
     USER_BLOCKS,
+    Dataspace,
     Entry,
     Extent,
     Layout,
     Pad,
     Piece,
     Properties,
-    Space,
     Table,
     Tile,
 )
 from crail.iod.regions import LARGEST_TILE, Region, Shape, tile_at, tile_key
-from crail.iod.view import Source, View, shown
+from crail.iod.view import OrderedMap, View, shown
 from crail.wire.framing import encode
 
 T = TypeVar("T")
@@ -45,7 +45,7 @@ class _OverMaxshape(ValueError, RuntimeError):
 
 
 class Draft(View):
-    def __init__(self, source: Source, stamp: int) -> None:
+    def __init__(self, source: OrderedMap, stamp: int) -> None:
         super().__init__(source)
         self.stamp = stamp
         # By id and tag, then by name. None stands for a removed record.
@@ -137,7 +137,7 @@ class Draft(View):
             self._check_type(properties.type, properties.committed)
         if properties.layout:
             _check_layout(properties.layout, shape, types.unpack(properties.type))
-            self.put(SPACES, id, b"", Space(shape, self.stamp))
+            self.put(SPACES, id, b"", Dataspace(shape, self.stamp))
         self._count(properties.committed, +1)
         self.put(PADS, id, b"", Pad(properties, self.stamp))
         self._unlinked.add(id)
@@ -215,7 +215,7 @@ class Draft(View):
                     tile = _overlay(tile, Piece(box, None, stamp=self.stamp))
                 if outside:
                     self.put(TILES, id, key, None if whole in outside else tile)
-        self.put(SPACES, id, b"", Space(shape, self.stamp, cuts))
+        self.put(SPACES, id, b"", Dataspace(shape, self.stamp, cuts))
 
     def _write(self, id: bytes, piece: Piece) -> None:
         key = self._key_for(id, piece)

@@ -99,7 +99,7 @@ class Entry(NamedTuple, Generic[T]):
     stamp: int
 
 
-class Space(NamedTuple):
+class Dataspace(NamedTuple):
     """A dataset's shape, and the `cuts` that made it smaller, for as long as they may conflict."""
 
     shape: Shape | None
@@ -160,7 +160,7 @@ def _tile(fields: Any) -> Tile:
 
 
 PADS = Table(b"0", _pad)
-SPACES = Table(b"1", Space._make)
+SPACES = Table(b"1", Dataspace._make)
 ATTRIBUTES = Table(b"a", lambda entry: Entry(Attribute(*entry[0]), entry[1], entry[2]))
 LINKS = Table(b"l", lambda entry: Entry(Link(*entry[0]), entry[1], entry[2]))
 TILES = Table(b"t", _tile)

@@ -9,6 +9,7 @@ import math
 from collections.abc import Callable
 from typing import Annotated, Any, Literal, NamedTuple, TypeAlias
 
+import msgpack
 import pydantic
 from pydantic import Field
 
@@ -19,6 +20,8 @@ from crail.wire.framing import decode, encode
 NESTING = 32
 RANK = 32
 ELEMENT_BYTES = (1 << 31) - 1
+# An HDF5 file has 64 KiB for a type, in a terser form.
+DESCRIPTION_BYTES = 1 << 20
 
 Size = Annotated[int, Field(gt=0, le=ELEMENT_BYTES)]
 Offset = Annotated[int, Field(ge=0, le=ELEMENT_BYTES)]
@@ -157,10 +160,20 @@ def pack(kind: Type) -> bytes:
 @functools.lru_cache(maxsize=1024)
 def unpack(description: bytes) -> Type:
     """The type that was packed. Raises ValueError for one that libhdf5 could not hold."""
+    if len(description) > DESCRIPTION_BYTES:
+        raise ValueError(f"a datatype's description may have {DESCRIPTION_BYTES} bytes")
+    # Decoding makes room for each list that is announced, so first see that the lists are there.
+    scout = msgpack.Unpacker(max_buffer_size=DESCRIPTION_BYTES, read_size=len(description))
+    scout.feed(description)
     try:
-        return _parse(decode(description), NESTING)
-    except (ProtocolError, pydantic.ValidationError) as error:
+        scout.skip()
+        return _parse(decode(description), depth=1)
+    except (msgpack.UnpackException, ProtocolError, pydantic.ValidationError) as error:
         raise ValueError(f"malformed datatype: {describe(error)}") from None
+
+
+def too_deep() -> ValueError:
+    return ValueError(f"a datatype may nest {NESTING} deep")
 
 
 def _flatten(kind: Type) -> tuple[str, Type]:
@@ -172,17 +185,17 @@ def _flatten(kind: Type) -> tuple[str, Type]:
 
 
 def _parse(flat: object, depth: int) -> Type:
-    if depth == 0:
-        raise ValueError(f"a datatype may nest {NESTING} deep")
+    if depth > NESTING:
+        raise too_deep()
     match flat:
         case (str(name), tuple(fields)) if name in _CLASSES:
             kind: Type = _validator(_CLASSES[name])(fields)
         case _:
             raise ValueError("malformed datatype: unknown class")
     if isinstance(kind, Enum | Array | Sequence):
-        kind = kind._replace(base=_parse(kind.base, depth - 1))
+        kind = kind._replace(base=_parse(kind.base, depth + 1))
     elif isinstance(kind, Compound):
-        members = tuple((n, at, _parse(t, depth - 1)) for n, at, t in kind.members)
+        members = tuple((n, at, _parse(t, depth + 1)) for n, at, t in kind.members)
         kind = kind._replace(members=members)
     if fault := _fault(kind):
         raise ValueError(f"malformed {name} datatype: {fault}")

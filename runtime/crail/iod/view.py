@@ -28,7 +28,7 @@ LINK_HOPS = 16
 _BLANK_ROOT = Pad(PLAIN_GROUP, born=0, links=1)
 
 
-class Source(Protocol):
+class OrderedMap(Protocol):
     """An ordered map that never changes."""
 
     def get(self, key: bytes) -> bytes | None: ...
@@ -45,7 +45,7 @@ class Elsewhere(NamedTuple):
 
 
 class View:
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: OrderedMap) -> None:
         self.source = source
 
     def get(self, table: Table[T], id: bytes, name: bytes = b"") -> T | None:

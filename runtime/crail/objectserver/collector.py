@@ -11,11 +11,18 @@ import threading
 import time
 
 from crail.client.client import Client
-from crail.container.directory import DATA, LEASES, NODES, OWN_NAMES, Directory, generation_of
+from crail.container.directory import (
+    DATA,
+    LEASES,
+    NODES,
+    OWN_NAMES,
+    ContainerDirectory,
+    generation_of,
+)
 from crail.container.head import Head
 from crail.iod.view import files_in
 from crail.objectserver import shared
-from crail.objectserver.keeper import Keeper
+from crail.objectserver.keeper import HeadKeeper
 from crail.wire.errors import describe
 from crail.wire.paths import normalize
 
@@ -30,10 +37,10 @@ _REST_PER_MARK = 10
 _URGENT_FILES = 4
 
 
-class Ward(Keeper):
+class Ward(HeadKeeper):
     """A container in the collector's care."""
 
-    def __init__(self, directory: Directory) -> None:
+    def __init__(self, directory: ContainerDirectory) -> None:
         super().__init__(directory)
         # A server that was killed may have left a sweep undone.
         self.sweep_at = time.monotonic() + _WATCH_SECONDS
@@ -120,7 +127,7 @@ class Collector:
         path = normalize(path)
         ward = self._wards.get(path)
         if ward is None:
-            ward = self._wards.setdefault(path, Ward(Directory(self._client, path)))
+            ward = self._wards.setdefault(path, Ward(ContainerDirectory(self._client, path)))
         return ward
 
     def expect_garbage(self, ward: Ward, new_files: int = 0) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from crail.container.calls import Submission
 from crail.container.data import DataFiles
-from crail.container.directory import Directory, NewNodes
+from crail.container.directory import ContainerDirectory, NewNodes
 from crail.container.head import Failure, Head, Opening, Version
 from crail.container.tree import EMPTY
 from crail.iod import operations
@@ -16,7 +16,7 @@ from crail.iod.view import View
 
 
 def commit(
-    directory: Directory,
+    directory: ContainerDirectory,
     head: Head,
     nodes: NewNodes,
     submissions: Mapping[str, Submission],
@@ -37,7 +37,7 @@ def commit(
 
 
 def _next_version(
-    directory: Directory,
+    directory: ContainerDirectory,
     head: Head,
     nodes: NewNodes,
     submissions: Mapping[str, Submission],
@@ -71,7 +71,9 @@ def _next_version(
     return head.with_version(version, sum(len(batch.operations) for batch in batches), label)
 
 
-def _operations(directory: Directory, batch: bytes | Extent | None) -> list[operations.Operation]:
+def _operations(
+    directory: ContainerDirectory, batch: bytes | Extent | None
+) -> list[operations.Operation]:
     if isinstance(batch, Extent):
         batch = bytes(DataFiles(directory, session="").read(batch))
     return [] if batch is None else operations.unpack(batch)

@@ -4,9 +4,9 @@ import errno
 import secrets
 import time
 
-from crail.container.calls import Enlistment, Mode, Opened, Receipt, Submission
-from crail.container.directory import LEASES, Directory, NewNodes, snapshot_keys
-from crail.container.head import SESSIONS, Failure, Head, Opening, Peer, Version
+from crail.container.calls import Enlistment, Mode, ReadContext, Receipt, Submission
+from crail.container.directory import LEASES, ContainerDirectory, NewNodes, snapshot_keys
+from crail.container.head import SESSIONS, Failure, Head, Opening, Participant, Version
 from crail.iod.records import Extent
 from crail.objectserver import commits, shared
 from crail.objectserver.collector import Collector, Ward
@@ -24,7 +24,7 @@ class Handlers:
 
     def open_container(
         self, path: str, session: str, mode: Mode, version: int | str | None
-    ) -> Opened:
+    ) -> ReadContext:
         ward = self._collector.ward(path)
         if mode != "read" and version is not None:
             raise ValueError("only the newest version can be written")
@@ -42,7 +42,7 @@ class Handlers:
             return head.with_sessions({session: Opening(found, writer=mode != "read")})
 
         head = ward.update(enter)
-        return Opened(head.id, head.sessions[session].version)
+        return ReadContext(head.id, head.sessions[session].version)
 
     def close_container(self, path: str, session: str) -> None:
         ward = self._collector.ward(path)
@@ -86,7 +86,7 @@ class Handlers:
             own = _session(head, path, session, to_write=True)
             if own.sequence >= sequence or shared.attempt_of(head, session):
                 return head
-            peer = Peer(enlistment.rank, session, sequence)
+            peer = Participant(enlistment.rank, session, sequence)
             return shared.join(head, peer, enlistment, secrets.token_bytes(8), time.time())
 
         head = self._collector.ward(path).update(enter)
@@ -167,7 +167,7 @@ def _receipt(head: Head, session: str, sequence: int) -> Receipt | None:
     return Receipt(own.version, own.failure) if own.sequence >= sequence else None
 
 
-def _find_version(directory: Directory, head: Head, wanted: int | str | None) -> Version:
+def _find_version(directory: ContainerDirectory, head: Head, wanted: int | str | None) -> Version:
     if wanted is None:
         return head.newest
     if isinstance(wanted, int) and not 0 <= wanted <= head.newest.number:
@@ -183,7 +183,7 @@ def _find_version(directory: Directory, head: Head, wanted: int | str | None) ->
 
 
 def _finish(
-    directory: Directory, head: Head, nodes: NewNodes, session: str, submission: Submission
+    directory: ContainerDirectory, head: Head, nodes: NewNodes, session: str, submission: Submission
 ) -> Head:
     """Notes a peer's batch. The last one to finish commits them all, in the same swap."""
     found = shared.attempt_of(head, session)

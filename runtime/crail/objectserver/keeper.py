@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import Callable
 
-from crail.container.directory import CONTENTION_SECONDS, NODES, Directory, NewNodes
+from crail.container.directory import CONTENTION_SECONDS, NODES, ContainerDirectory, NewNodes
 from crail.container.head import Head, Version
 from crail.container.tree import EMPTY
 from crail.net.patience import Patience
@@ -17,10 +17,10 @@ _LOST_RACE = (errno.ESTALE, errno.ENOENT)
 HeadChange = Callable[[Head, NewNodes], Head]
 
 
-class Keeper:
+class HeadKeeper:
     """Its memory only saves work: another replica may change the head at any time."""
 
-    def __init__(self, directory: Directory) -> None:
+    def __init__(self, directory: ContainerDirectory) -> None:
         self.directory = directory
         self.used = time.monotonic()
         self._lock = threading.Lock()

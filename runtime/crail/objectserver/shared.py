@@ -3,12 +3,12 @@
 from collections.abc import Collection
 
 from crail.container.calls import Enlistment
-from crail.container.head import Attempt, Failure, Head, Peer
+from crail.container.head import Attempt, Failure, Head, Participant
 
 ATTEMPTS = 1024
 
 
-def attempt_of(head: Head, session: str) -> tuple[Attempt, Peer] | None:
+def attempt_of(head: Head, session: str) -> tuple[Attempt, Participant] | None:
     """The open attempt that a session takes part in, and its place there."""
     for attempt in head.attempts:
         for peer in attempt.peers if attempt.failure is None else ():
@@ -17,7 +17,7 @@ def attempt_of(head: Head, session: str) -> tuple[Attempt, Peer] | None:
     return None
 
 
-def join(head: Head, peer: Peer, wanted: Enlistment, salt: bytes, now: float) -> Head:
+def join(head: Head, peer: Participant, wanted: Enlistment, salt: bytes, now: float) -> Head:
     """A rank's nth entry under a name belongs to the nth attempt, so attempts never mix."""
     head = expire(head, now)
     named = [attempt for attempt in head.attempts if attempt.name == wanted.name]
@@ -79,7 +79,7 @@ def _has(attempt: Attempt, rank: int) -> bool:
     return any(peer.rank == rank for peer in attempt.peers)
 
 
-def _settle(head: Head, peers: Collection[Peer], failure: Failure) -> Head:
+def _settle(head: Head, peers: Collection[Participant], failure: Failure) -> Head:
     return head.with_sessions(
         {
             peer.session: session._replace(sequence=peer.sequence, failure=failure)

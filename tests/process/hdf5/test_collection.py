@@ -8,7 +8,7 @@ import pytest
 
 from crail import h5
 from crail.container import calls
-from crail.container.directory import Directory
+from crail.container.directory import ContainerDirectory
 from crail.h5.servers import servers_of
 from crail.objectserver.collector import GRACE_SECONDS, Ward
 from tests.waiting import until
@@ -90,8 +90,8 @@ def test_a_session_whose_lease_has_lapsed_gets_estale_not_other_bytes(fs, path, 
     data = silent["x"]
     with opened("a") as f:
         f["x"][:] = 2
-    Directory(fs, path).remove("leases", [silent._session.id])
-    ward, now = Ward(Directory(fs, path)), time.monotonic()
+    ContainerDirectory(fs, path).remove("leases", [silent._session.id])
+    ward, now = Ward(ContainerDirectory(fs, path)), time.monotonic()
     ward.watch(now)
     ward.sweep()
     assert data[0] == 1
@@ -119,8 +119,8 @@ def test_opening_and_committing_touch_a_few_nodes_whatever_the_size(fs, path, op
             f.snapshot(f"s{turn}")
     collect(fs, path)
     nodes = set(fs.listdir(f"{path}/nodes"))
-    read, original = [], Directory.read_node
-    monkeypatch.setattr(Directory, "read_node", lambda *a: read.append(a) or original(*a))
+    read, original = [], ContainerDirectory.read_node
+    monkeypatch.setattr(ContainerDirectory, "read_node", lambda *a: read.append(a) or original(*a))
     with opened("a") as f:
         assert len(f["g777"]) == 0
         f.attrs["turn"] = -1

@@ -1,3 +1,5 @@
+import contextlib
+import gc
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -96,6 +98,42 @@ def test_changes_outlast_a_time_without_any_objectserver(make_cluster):
         f["y"] = 1
     with h5.File("/run.h5", client=cluster.connect()) as f:
         assert (f.version, f["x"][-1], f["y"][()]) == (1, 99_999, 1)
+
+
+def test_what_an_abandoned_transaction_leaves_in_memory_costs_no_later_write(
+    fs, path, opened, monkeypatch
+):
+    with opened("w") as f:
+        with monkeypatch.context() as patch:
+            patch.setattr(servers.Servers, "tell", lambda *_: None)  # The withdrawal is lost.
+            with contextlib.suppress(EOFError), f.transaction("step", peers=2, rank=0):
+                f["dropped"] = np.arange(100)
+                raise EOFError
+        with opened("a") as other:
+            other["news"] = 1
+        f.refresh()
+        f["kept"] = np.arange(100)
+        f._session._files.upload()  # A sweep comes between the upload and the commit.
+        servers.servers_of(fs).call(path, calls.collect, path)
+    assert opened()["kept"][-1] == 99
+
+
+def test_a_replacement_that_fails_changes_nothing(opened, monkeypatch):
+    original = servers._Replica.call
+
+    def lose_commit(self, call, *arguments):
+        if call is calls.commit:
+            monkeypatch.undo()
+            raise TimeoutError
+        return original(self, call, *arguments)
+
+    with opened("w", userblock_size=512) as f:
+        f["old"] = 1
+    monkeypatch.setattr(servers._Replica, "call", lose_commit)
+    with pytest.raises(TimeoutError):
+        opened("w", track_order=True)
+    gc.collect()
+    assert (list(opened()), opened().userblock_size) == (["old"], 512)
 
 
 def test_it_works_when_the_namenode_has_no_room_for_small_values(make_cluster):

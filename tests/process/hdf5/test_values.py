@@ -1,6 +1,7 @@
 """Random reads, writes and resizes give what h5py gives, or what a simple model does."""
 
 import contextlib
+import tracemalloc
 
 import h5py
 import numpy as np
@@ -189,3 +190,41 @@ def test_a_small_selection_moves_about_the_bytes_that_it_needs(hdf5_cluster, pat
         f["chunked"][5:9, 5:9] = 0
         f.flush()
         assert fs.counters()["tcp"] == before
+
+
+def test_read_direct_needs_no_array_of_its_own(opened, monkeypatch):
+    monkeypatch.undo()
+    data = values("f4", (2048, 2048), 0)
+    dest = np.zeros((2, *data.shape), "f4")
+    with opened("w") as f:
+        f.create_dataset("x", data=data, chunks=(256, 256))
+    with opened() as f:
+        tracemalloc.start()
+        try:
+            f["x"].read_direct(dest, dest_sel=1)
+            assert tracemalloc.get_traced_memory()[1] < data.nbytes / 4
+        finally:
+            tracemalloc.stop()
+        assert np.array_equal(dest[1], data)
+        assert np.array_equal(f["x"][3:, 1::2], data[3:, 1::2])
+
+
+def test_padding_is_stored_as_zeros(opened):
+    inner = np.dtype([("a", "u1"), ("b", "<u2")], align=True)
+    spaced = np.dtype(
+        {"names": ["pair", "c"], "formats": [(inner, 2), "u1"], "offsets": [2, 0], "itemsize": 11}
+    )
+    with opened("w") as f:
+        f["x"] = np.frombuffer(bytes(range(1, 12)) * 2, spaced)
+        assert list(f["x"][:].tobytes()) == [1, 0, 3, 0, 5, 6, 7, 0, 9, 10, 0] * 2
+
+
+def test_a_group_cannot_be_moved_into_itself(opened):
+    with opened("w") as f:
+        f["a/b/x"] = 1
+        for group, source, dest in (f, "a", "a/new/a"), (f["a/b"], "/a", "a"), (f["a"], "b", "b/c"):
+            with pytest.raises(ValueError, match="into itself"):
+                group.move(source, dest)
+        f["twin"] = f["a"]
+        f.move("a", "twin/a")
+    assert (list(opened()["twin"]), opened()["twin/a/b/x"][()]) == (["a", "b"], 1)

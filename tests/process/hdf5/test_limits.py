@@ -1,0 +1,13 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+
+def test_oversized_types_and_selections_end_quickly_under_a_cap_on_memory(
+    hdf5_cluster, path, opened, tmp_path
+):
+    program = [sys.executable, Path(__file__).with_name("oversized.py"), path]
+    environment = os.environ | hdf5_cluster.environment
+    subprocess.run(program, cwd=tmp_path, env=environment, check=True)
+    assert opened()["after"][()] == 1
