@@ -214,8 +214,8 @@ def _check(
             raise ValueError("a version can be opened for reading only")
         if isinstance(version, str):
             _label(version)
-        else:
-            operator.index(version)  # type: ignore[arg-type]
+        elif not 0 <= operator.index(version) < 1 << 63:  # type: ignore[arg-type]
+            raise ValueError(f"a version's number is from 0 to 2**63 - 1, not {version}")
     size = userblock_size or 0
     if size and (not 512 <= size <= _USER_BLOCK_BYTES or size & (size - 1)):
         raise ValueError(f"a user block's size is a power of two, from 512 to {_USER_BLOCK_BYTES}")
