@@ -7,7 +7,7 @@ from crail.cli.options import json_option
 from crail.cli.output import print_json, printable
 
 
-@click.command()
+@click.command(short_help="Check this host and its way to the cluster.")
 @json_option
 def doctor(as_json: bool) -> None:
     """Check this host's RDMA, the token, and each DataNode by each transport.

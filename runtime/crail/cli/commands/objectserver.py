@@ -7,7 +7,9 @@ from crail.cli.options import Label
 from crail.wire.addresses import DEFAULT_PORT, Address
 
 
-@click.command(context_settings={"show_default": True})
+@click.command(
+    short_help="Run an ObjectServer, for HDF5 containers.", context_settings={"show_default": True}
+)
 @serving.server_options(DEFAULT_PORT + 2)
 @click.option("--name", type=Label(), default="", help="A label for this replica.")
 @serving.advertise_option
