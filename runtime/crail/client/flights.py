@@ -10,7 +10,8 @@ from typing import NamedTuple
 from crail.client.link import Link
 from crail.client.source import Source
 from crail.endpoints.base import Endpoint, Lane
-from crail.endpoints.fetch import Located, fetch_mapped, in_order, is_intact
+from crail.endpoints.fetch import Located, fetch_mapped, in_order
+from crail.wire.blocks import matches
 from crail.wire.records import Peer
 
 _READS = 64
@@ -66,7 +67,8 @@ class Flights:
         self._bytes -= piece.size
         if route is not None and self._routes.get(route.peer.id) is route:
             try:
-                if route.lane.finish_read(into) and is_intact(piece.located.block, into):
+                checksum = piece.located.block.checksum_for(piece.size)
+                if route.lane.finish_read(into) and matches(into, checksum):
                     self.group.moved[route.endpoint.transport] += piece.size
                     self.progress_at = time.monotonic()
                     return
@@ -88,7 +90,9 @@ class Flights:
             self._routes[peer.id] = endpoint = None
             try:
                 endpoint = self.group.endpoint(peer)
-                self._routes[peer.id] = _Route(peer, endpoint, endpoint.lane())
+                # Nothing is in flight in memory: a mapped piece is read when it is finished.
+                if peer.id not in self.group.mapped:
+                    self._routes[peer.id] = _Route(peer, endpoint, endpoint.lane())
             except OSError:
                 self.group.failed(peer, endpoint)
         return self._routes[peer.id]

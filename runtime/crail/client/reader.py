@@ -18,6 +18,7 @@ from crail.client.flights import (
     scrub,
 )
 from crail.client.source import Source
+from crail.endpoints.fetch import mapped
 
 _SMALLEST_FILL = 8 << 10
 
@@ -148,10 +149,9 @@ class Reader(io.BufferedIOBase):
         return self._locks.get(pid) or self._locks.setdefault(pid, threading.RLock())
 
     def _read_some(self, into: memoryview) -> int:
-        position = self._position
-        if position < len(self._source.head) or 0 <= position - self._buffer_at < len(self._buffer):
-            size = 0
-        else:
+        position, size = self._position, 0
+        is_buffered = 0 <= position - self._buffer_at < len(self._buffer)
+        if position >= len(self._source.head) and not is_buffered:
             size = self._direct_size(len(into))
         if size:
             self._fetch(into[:size])
@@ -194,9 +194,11 @@ class Reader(io.BufferedIOBase):
         position, end = self._position, self._position + len(into)
         if position != self._run_end:
             self._run_start = position
-        last = self._source.at(end - 1).block
-        run = position - self._run_start
-        if end == last.start + last.size and run >= last.size:
+        source, run = self._source, position - self._run_start
+        last = (located := source.at(end - 1)).block
+        if position >= last.start and mapped(source.link.group, located):
+            source.read(located, position, into)
+        elif end == last.start + last.size and run >= last.size:
             if self._ahead is None or not self._ahead.is_current:
                 if self._ahead is not None:
                     self._ahead.close()

@@ -19,7 +19,7 @@ from crail.wire.records import Condition, Peer, Policy, Returned, Want
 _BYTES_IN_FLIGHT = 8 << 20
 _BLOCKS_IN_FLIGHT = 32
 _MOST_SPARES = 32
-_MOST_GUESSED = 7
+_MOST_GUESSED = 31
 
 
 class _Flight(NamedTuple):

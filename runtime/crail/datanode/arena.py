@@ -12,6 +12,7 @@ from typing import NamedTuple
 import xxhash
 
 from crail.net.host import boot_id, lock_directory
+from crail.net.mapping import Mapping, prefer_huge_pages
 from crail.wire.arena import PAGE, STAMP, arena_size, data_offset, stamp_offset
 from crail.wire.blocks import Copy, Run, Span
 from crail.wire.errors import ProtocolError, describe
@@ -52,8 +53,8 @@ class Arena:
         self.read_only_descriptor = os.open(self.path, os.O_RDONLY)
         self.header = _read_header(self.path, self.read_only_descriptor, capacity)
         with self.path.open("r+b") as file:
-            self._mapping = mmap.mmap(file.fileno(), 0)
-        self.memory = memoryview(self._mapping)
+            self._mapping = Mapping(file.fileno(), writable=True)
+        self.memory = self._mapping.view
         self.data = self.memory[data_offset(capacity) :][:capacity]
         if is_in_memory(self.path):
             self._touch()
@@ -121,12 +122,12 @@ class Arena:
         self.header = self.header._replace(**fields)  # type: ignore[arg-type]
         packed = self.header.pack()
         self.memory[: len(packed)] = packed
-        self._mapping.flush(0, PAGE)
+        self._mapping.flush(PAGE)
 
     def _touch(self) -> None:
         """A first touch is slow, and charges the page to whoever makes it. So all are made here."""
         try:
-            self._mapping.madvise(_MADV_POPULATE_WRITE)
+            self._mapping.advise(_MADV_POPULATE_WRITE)
         except OSError as error:
             if error.errno != errno.EINVAL:
                 raise _no_room(self.path, len(self.memory), error) from None
@@ -140,6 +141,8 @@ def _create(path: Path, capacity: int) -> None:
     unfinished = path.with_suffix(".tmp")
     descriptor = os.open(unfinished, os.O_RDWR | os.O_CREAT | os.O_TRUNC, 0o600)
     try:
+        if is_in_memory(unfinished):
+            prefer_huge_pages(descriptor, size)
         os.posix_fallocate(descriptor, 0, size)
         # hugetlbfs takes writes only through a mapping.
         with mmap.mmap(descriptor, size) as mapping:

@@ -16,6 +16,7 @@ from prometheus_client.core import CounterMetricFamily, Metric
 from crail.datanode.arena import Arena
 from crail.datanode.gate import Gate
 from crail.net import sockets
+from crail.net.spin import SocketSpin
 from crail.rpc import metrics
 from crail.wire import limits
 from crail.wire.arena import STAMP
@@ -150,7 +151,7 @@ class _Stream:
 
     def _answer_requests(self) -> None:
         connection, arena = self._socket, self._arena
-        header = bytearray(HEADER.size)
+        header, spin = bytearray(HEADER.size), SocketSpin(connection.fileno())
         while connection.recv_into(header, 0, socket.MSG_WAITALL) == HEADER.size:
             op, more, page, generation, offset, size = HEADER.unpack(header)
             spans = [(offset, size)]
@@ -174,6 +175,7 @@ class _Stream:
                 socket.send_fds(connection, [reply], [arena.read_only_descriptor])
             else:
                 raise ProtocolError(f"unknown operation {op}")
+            spin()
 
     def _write(self, into: list[memoryview], size: int, stamp: memoryview, generation: int) -> None:
         if self._pass is None:

@@ -57,11 +57,11 @@ class Endpoint(Protocol):
 
     transport: str
 
-    def read(self, copy: Copy, offset: int, into: memoryview) -> bool:
-        """One read on its own; the result is that of `Lane.finish_read`."""
+    def read(self, copy: Copy, offset: int, into: memoryview, checksum: int | None = None) -> bool:
+        """One read on its own. False if the stamp or the checksum shows that it may be wrong."""
 
     def lane(self, lease: int = 0) -> Lane:
-        """A lane for reads or, with a lease, for writes to that lease's blocks."""
+        """A lane for reads or, with a lease, for writes to that lease's blocks too."""
 
     def is_gone(self) -> bool:
         """Whether the DataNode is known to have hung up. It does not wait."""

@@ -4,8 +4,8 @@ from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from crail.endpoints.group import EndpointGroup
-from crail.wire.blocks import Block, Copy, checksum
-from crail.wire.framing import Bytes
+from crail.endpoints.shm import MappedEndpoint
+from crail.wire.blocks import Block, Copy
 from crail.wire.records import Peer
 
 
@@ -41,20 +41,18 @@ def in_order(group: EndpointGroup, located: Located) -> list[tuple[Copy, Peer]]:
     return routes
 
 
-def is_intact(block: Block, data: Bytes) -> bool:
-    """Only a whole block has a checksum to be held against."""
-    return len(data) != block.size or checksum(data) == block.checksum
+def mapped(group: EndpointGroup, located: Located) -> MappedEndpoint | None:
+    """The endpoint of the first copy, if that lies in an arena that is mapped."""
+    return group.mapped.get(located.routes[0][1].id) if located.routes else None
 
 
 def fetch_mapped(group: EndpointGroup, located: Located, offset: int, size: int) -> bytes | None:
-    """A shortcut for when the first copy is in a mapped arena, and good. Else it gives None."""
-    if located.routes:
-        copy, peer = located.routes[0]
-        if endpoint := group.mapped.get(peer.id):
-            data = endpoint.read_bytes(copy, offset, size)
-            if data is not None and is_intact(located.block, data):
-                group.moved["shm"] += size
-                return data
+    """A shortcut for when the first copy is mapped, and good. Else it gives None."""
+    if endpoint := mapped(group, located):
+        checksum = located.block.checksum_for(size)
+        if data := endpoint.read_bytes(located.routes[0][0], offset, size, checksum):
+            group.moved["shm"] += size
+            return data
     return None
 
 
@@ -66,11 +64,12 @@ def fetch(
     on_miss: Callable[[Miss], None],
 ) -> bool:
     """Fills `into` from `offset` in the block. If no copy serves, what it holds is garbage."""
+    checksum = located.block.checksum_for(len(into))
     for copy, peer in in_order(group, located):
         endpoint = None
         try:
             endpoint = group.endpoint(peer)
-            if endpoint.read(copy, offset, into) and is_intact(located.block, into):
+            if endpoint.read(copy, offset, into, checksum):
                 group.moved[endpoint.transport] += len(into)
                 return True
         except OSError as error:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Generic, Protocol, TypeVar
 
 from crail.endpoints.base import Lane
-from crail.wire.blocks import Copy
+from crail.wire.blocks import Copy, matches
 
 _IDLE_LANES = 8
 
@@ -32,11 +32,11 @@ class PooledEndpoint(Generic[L]):
         self._closed = False
         self._idle = [dial(self._put_back)]
 
-    def read(self, copy: Copy, offset: int, into: memoryview) -> bool:
+    def read(self, copy: Copy, offset: int, into: memoryview, checksum: int | None = None) -> bool:
         lane = self.lane()
         try:
             lane.begin_read(copy, offset, len(into), into)
-            return lane.finish_read(into)
+            return lane.finish_read(into) and matches(into, checksum)
         finally:
             lane.release()
 

@@ -62,6 +62,7 @@ class SocketLane:
         self._begin(copy.generation, transfer_request(Op.READ, copy, offset, size))
 
     def finish_read(self, into: memoryview) -> bool:
+        self.socket.spin()
         sockets.receive_all(self.socket, (into, self._stamp), len(into) + STAMP.size)
         return self._finish()
 
@@ -71,6 +72,7 @@ class SocketLane:
         sockets.send_all(self.socket, (request, data), len(request) + len(data))
 
     def finish_write(self) -> None:
+        self.socket.spin()
         sockets.receive_all(self.socket, (self._stamp,), STAMP.size)
         if not self._finish():
             raise ProtocolError("the DataNode confirmed another write than the one sent")

@@ -6,6 +6,7 @@ import socket
 import struct
 from collections.abc import Sequence
 
+from crail.net.spin import SocketSpin
 from crail.wire.addresses import Address
 from crail.wire.errors import describe
 from crail.wire.framing import Bytes
@@ -25,6 +26,7 @@ class Connection(socket.socket):
         plain.settimeout(None)
         super().__init__(fileno=plain.detach())
         self.seconds = seconds
+        self.spin = SocketSpin(self.fileno())
         self.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, _TEN_MILLISECONDS)
         self.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, _TEN_MILLISECONDS)
 

@@ -70,6 +70,7 @@ class SocketChannel:
         buffer, held = self._buffer, self._end - self._start
         if held:
             buffer[:held] = bytes(buffer[self._start : self._end])
+        self.socket.spin()
         while held < LENGTH.size:
             try:
                 received = self.socket.recv_into(buffer[held:] if held else buffer)

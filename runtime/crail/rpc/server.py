@@ -5,6 +5,7 @@ import errno
 
 from crail.net import sockets
 from crail.net.rdma.settings import RpcSettings
+from crail.net.spin import LoopSpin
 from crail.rpc.dispatcher import Dispatcher
 from crail.rpc.rdma import RdmaListener
 from crail.rpc.session import Link, Session
@@ -41,9 +42,11 @@ class RpcServer:
             self._listeners.append(verbs)
             self.greeting = self.greeting._replace(rdma=str(verbs.address))
             verbs.serve(self.open_session)
+        loop = asyncio.get_running_loop()
+        spin = LoopSpin(loop.call_soon)
         self._listeners.append(
-            await asyncio.get_running_loop().create_server(
-                lambda: TcpLink(self.open_session), sock=listener, backlog=limits.CONNECTIONS
+            await loop.create_server(
+                lambda: TcpLink(self.open_session, spin), sock=listener, backlog=limits.CONNECTIONS
             )
         )
         return address

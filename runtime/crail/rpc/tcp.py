@@ -5,6 +5,7 @@ import typing
 from collections.abc import Callable
 
 from crail.net import sockets
+from crail.net.spin import LoopSpin
 from crail.rpc.session import Link, Session
 from crail.wire.errors import ProtocolError
 from crail.wire.framing import JOIN_BELOW, LENGTH, Frames
@@ -13,8 +14,9 @@ from crail.wire.framing import JOIN_BELOW, LENGTH, Frames
 class TcpLink(asyncio.Protocol):
     """Stops reading while its peer does not, so a client that stalls costs bounded memory."""
 
-    def __init__(self, open_session: Callable[[Link], Session]) -> None:
+    def __init__(self, open_session: Callable[[Link], Session], spin: LoopSpin) -> None:
         self._open_session = open_session
+        self._spin = spin
         self._frames = Frames()
         self._clogged = False
 
@@ -31,6 +33,7 @@ class TcpLink(asyncio.Protocol):
         is_one_message = 0 < size <= session.limit and LENGTH.unpack_from(data)[0] == size
         if is_one_message and not (self._frames.pending or session.busy or self._clogged):
             session.receive(memoryview(data)[LENGTH.size :])
+            self._spin()
         else:
             self._frames.feed(data)
             self.resume()

@@ -1,6 +1,8 @@
 """Where a file's bytes lie. The NameNode keeps, journals and sends blocks in their packed form."""
 
-from typing import NamedTuple
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import xxhash
 
@@ -49,14 +51,26 @@ class Block(NamedTuple):
         """What a writer calls a block that it has been given and has not yet published."""
         return self.copies[0].generation
 
+    def checksum_for(self, size: int) -> int | None:
+        """What a read of `size` bytes must match. Only a whole block has a checksum."""
+        return self.checksum if size == self.size else None
+
     def pack(self) -> bytes:
         return encode(self)
 
 
+# Twice as quick as the named tuples' own constructors, which are written in Python.
+_as_copy: Callable[[Any], Any] = functools.partial(tuple.__new__, Copy)
+
+
 def unpack_block(packed: bytes) -> Block:
     start, size, checksum, copies = decode(packed)
-    return Block(start, size, checksum, tuple(map(Copy._make, copies)))
+    return tuple.__new__(Block, (start, size, checksum, tuple(map(_as_copy, copies))))
 
 
 def checksum(data: Bytes) -> int:
     return xxhash.xxh3_64_intdigest(data)
+
+
+def matches(data: Bytes, expected: int | None) -> bool:
+    return expected is None or xxhash.xxh3_64_intdigest(data) == expected

@@ -16,7 +16,7 @@ from crail.endpoints.base import Access
 from crail.endpoints.rdma import endpoint as endpoints
 from crail.endpoints.rdma import memory as memories
 from crail.endpoints.rdma.endpoint import RdmaGroup
-from crail.net.rdma.library import address_of
+from crail.net.mapping import address_of
 from crail.net.rdma.settings import RpcSettings
 from crail.net.rdma.verbs import Region
 from tests.data import KIB, MIB, noise

@@ -7,7 +7,8 @@ import threading
 import weakref
 from collections import OrderedDict
 
-from crail.net.rdma import library, locking
+from crail.net.mapping import address_of
+from crail.net.rdma import locking
 from crail.net.rdma.verbs import LOCAL_WRITE, Device, Region
 
 POOL_BUFFER = 256 << 10
@@ -150,7 +151,7 @@ class Memory:
 
 
 def _key(owner: object, view: memoryview) -> _Key:
-    return id(owner), library.address_of(view), len(view), view.readonly
+    return id(owner), address_of(view), len(view), view.readonly
 
 
 def _lasting_owner(view: memoryview) -> object | None:

@@ -92,22 +92,5 @@ def _unknown_layout() -> OSError:
     return unsupported("this release of pyverbs is laid out in an unknown way; use release 44")
 
 
-# A Py_buffer, which is 80 bytes and begins with the address.
-_PyBuffer = ctypes.c_size_t * 16
-_get_buffer = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, _PyBuffer, ctypes.c_int)(
-    ("PyObject_GetBuffer", ctypes.pythonapi)
-)
-_release_buffer = ctypes.PYFUNCTYPE(None, _PyBuffer)(("PyBuffer_Release", ctypes.pythonapi))
-
-
-def address_of(view: memoryview) -> int:
-    """Where a contiguous view's bytes lie, for as long as the view is held."""
-    buffer = _PyBuffer()
-    _get_buffer(view, buffer, 0)
-    address: int = buffer[0]
-    _release_buffer(buffer)
-    return address
-
-
 def keep_forever(value: object) -> None:
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))

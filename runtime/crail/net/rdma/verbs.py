@@ -9,6 +9,7 @@ import weakref
 from collections.abc import Iterator
 from typing import Any, Protocol
 
+from crail.net.mapping import address_of
 from crail.net.rdma import library, locking
 from crail.net.rdma.library import pyverbs, unsupported
 
@@ -148,7 +149,7 @@ class Region(Resource):
     def __init__(self, device: Device, view: memoryview, access: int) -> None:
         if device.closed:
             raise closed_error()
-        self.address, self.size = library.address_of(view), len(view)
+        self.address, self.size = address_of(view), len(view)
         try:
             self._register(device, access)
         except OSError as error:

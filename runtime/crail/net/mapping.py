@@ -1,0 +1,76 @@
+"""An arena in memory: made of huge pages where the kernel gives them, and mapped to match.
+
+A huge page takes one fault and one TLB entry where small ones take 512.
+"""
+
+import contextlib
+import ctypes
+import mmap
+import os
+
+_HUGE_PAGE = 2 << 20
+_MAP_FIXED, _MAP_NORESERVE = 0x10, 0x4000
+_MADV_COLLAPSE = 25
+
+# A Py_buffer, which is 80 bytes and begins with the address.
+_PyBuffer = ctypes.c_size_t * 16
+_get_buffer = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, _PyBuffer, ctypes.c_int)(
+    ("PyObject_GetBuffer", ctypes.pythonapi)
+)
+_release_buffer = ctypes.PYFUNCTYPE(None, _PyBuffer)(("PyBuffer_Release", ctypes.pythonapi))
+_mmap = ctypes.CFUNCTYPE(
+    ctypes.c_size_t, *[ctypes.c_size_t] * 2, *[ctypes.c_int] * 3, ctypes.c_long, use_errno=True
+)(("mmap", ctypes.CDLL(None)))
+
+
+class Mapping:
+    """A whole file, shared, as `view`. It is unmapped when the last view of it goes."""
+
+    def __init__(self, descriptor: int, writable: bool) -> None:
+        access = mmap.PROT_READ | (mmap.PROT_WRITE if writable else 0)
+        status = os.fstat(descriptor)
+        size, self._start = status.st_size, 0
+        if status.st_blksize >= _HUGE_PAGE:
+            # hugetlbfs aligns its mappings itself.
+            self._pages = mmap.mmap(descriptor, size, prot=access)
+        else:
+            # `mmap` takes no address, so the file is put in place of a part of a larger mapping.
+            self._pages = _reserve(size + _HUGE_PAGE, access)
+            base = address_of(memoryview(self._pages))
+            self._start = -base % _HUGE_PAGE
+            address, flags = base + self._start, mmap.MAP_SHARED | _MAP_FIXED
+            if _mmap(address, size, access, flags, descriptor, 0) != address:
+                raise OSError(code := ctypes.get_errno(), os.strerror(code))
+        self.view = memoryview(self._pages)[self._start : self._start + size]
+
+    def advise(self, advice: int, start: int = 0, size: int | None = None) -> None:
+        left = len(self.view) - start
+        self._pages.madvise(advice, self._start + start, left if size is None else min(size, left))
+
+    def flush(self, size: int) -> None:
+        """Writes the first `size` bytes to the disk."""
+        self._pages.flush(self._start, size)
+
+
+def prefer_huge_pages(descriptor: int, size: int) -> None:
+    """Grows an empty file on tmpfs. It has holes if Linux is before 6.1, or short of huge pages."""
+    with contextlib.suppress(OSError):
+        os.ftruncate(descriptor, size)
+        # The kernel gathers only the stretches that have a page, and fills in the rest itself.
+        for offset in range(0, size, _HUGE_PAGE):
+            os.posix_fallocate(descriptor, offset, 1)
+        Mapping(descriptor, writable=True).advise(_MADV_COLLAPSE)
+
+
+def address_of(view: memoryview) -> int:
+    """Where a contiguous view's bytes lie, for as long as the view is held."""
+    buffer = _PyBuffer()
+    _get_buffer(view, buffer, 0)
+    address: int = buffer[0]
+    _release_buffer(buffer)
+    return address
+
+
+def _reserve(size: int, access: int) -> mmap.mmap:
+    """Addresses alone. Without MAP_NORESERVE, Linux refuses more of them than it has memory."""
+    return mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | _MAP_NORESERVE, prot=access)

@@ -1,0 +1,84 @@
+"""Polling for a moment before sleeping, since a wake-up costs more than a whole small call."""
+
+import select
+import threading
+from collections.abc import Callable
+from time import perf_counter
+
+SPIN_SECONDS = 250e-6
+_LONGEST_REST = 256
+
+_last_waiter = 0
+
+
+class Odds:
+    """Learns whether polling pays. Each miss doubles the number of waits that then go without."""
+
+    __slots__ = ("_penalty", "_rest")
+
+    def __init__(self) -> None:
+        self._penalty = self._rest = 0
+
+    def favour_polling(self) -> bool:
+        if self._rest:
+            self._rest -= 1
+            return False
+        return True
+
+    def hit(self) -> None:
+        self._penalty //= 2
+
+    def miss(self) -> None:
+        self._rest = self._penalty
+        self._penalty = min(2 * self._penalty + 1, _LONGEST_REST)
+
+
+class SocketSpin:
+    """Goes before a blocking receive."""
+
+    __slots__ = ("_odds", "_poll")
+
+    def __init__(self, descriptor: int) -> None:
+        self._odds = Odds()
+        self._poll = select.poll()
+        self._poll.register(descriptor, select.POLLIN)
+
+    def __call__(self) -> None:
+        global _last_waiter
+        # Where threads take turns, one that polled would keep the GIL from the others.
+        before, _last_waiter = _last_waiter, threading.get_ident()
+        if before != _last_waiter or not self._odds.favour_polling():
+            return
+        poll, deadline = self._poll.poll, perf_counter() + SPIN_SECONDS
+        while not poll(0) and perf_counter() < deadline:
+            pass
+        # An answer that is seen late counts as a miss too: this thread has lost its turn meanwhile.
+        if perf_counter() < deadline:
+            self._odds.hit()
+        else:
+            self._odds.miss()
+
+
+class LoopSpin:
+    """Keeps an event loop awake after a call, for the next. All else on the loop runs meanwhile."""
+
+    def __init__(self, call_soon: Callable[[Callable[[], None]], object]) -> None:
+        self._soon = call_soon
+        self._odds = Odds()
+        self._deadline = 0.0
+
+    def __call__(self) -> None:
+        if self._deadline:
+            self._odds.hit()
+        elif self._odds.favour_polling():
+            self._soon(self._turn)
+        else:
+            return
+        self._deadline = perf_counter() + SPIN_SECONDS
+
+    def _turn(self) -> None:
+        if perf_counter() < self._deadline:
+            self._soon(self._turn)
+        else:
+            self._deadline = 0.0
+            self._odds.miss()
