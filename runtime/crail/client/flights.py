@@ -11,6 +11,7 @@ from crail.client.link import Link
 from crail.client.source import Source
 from crail.endpoints.base import Endpoint, Lane
 from crail.endpoints.fetch import Located, fetch_mapped, in_order
+from crail.net.mapping import expect_filling
 from crail.wire.blocks import matches
 from crail.wire.records import Peer
 
@@ -170,5 +171,6 @@ def scrub(buffer: memoryview) -> None:
 def filled_bytes(size: int, fill: Callable[[memoryview], object]) -> bytes:
     """`bytes` that were filled in place: BytesIO hands its buffer over without a copy."""
     holder = io.BytesIO(bytes(size))
+    expect_filling(holder.getbuffer())
     fill(holder.getbuffer())
     return holder.getvalue()

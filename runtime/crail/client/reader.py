@@ -18,7 +18,6 @@ from crail.client.flights import (
     scrub,
 )
 from crail.client.source import Source
-from crail.endpoints.fetch import mapped
 
 _SMALLEST_FILL = 8 << 10
 
@@ -149,7 +148,10 @@ class Reader(io.BufferedIOBase):
         return self._locks.get(pid) or self._locks.setdefault(pid, threading.RLock())
 
     def _read_some(self, into: memoryview) -> int:
-        position, size = self._position, 0
+        position = self._position
+        if size := self._source.copy_mapped_block(position, into):
+            self._position = self._run_end = position + size
+            return size
         is_buffered = 0 <= position - self._buffer_at < len(self._buffer)
         if position >= len(self._source.head) and not is_buffered:
             size = self._direct_size(len(into))
@@ -194,11 +196,9 @@ class Reader(io.BufferedIOBase):
         position, end = self._position, self._position + len(into)
         if position != self._run_end:
             self._run_start = position
-        source, run = self._source, position - self._run_start
-        last = (located := source.at(end - 1)).block
-        if position >= last.start and mapped(source.link.group, located):
-            source.read(located, position, into)
-        elif end == last.start + last.size and run >= last.size:
+        last = self._source.at(end - 1).block
+        run = position - self._run_start
+        if end == last.start + last.size and run >= last.size:
             if self._ahead is None or not self._ahead.is_current:
                 if self._ahead is not None:
                     self._ahead.close()

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from crail.client.link import Link
 from crail.client.trouble import trouble_with
 from crail.endpoints.base import Unavailable
-from crail.endpoints.fetch import Located, Miss, fetch, locate
+from crail.endpoints.fetch import Located, Miss, fetch, locate, mapped
 from crail.net.patience import Patience
 from crail.wire import namenode as calls
 from crail.wire.blocks import unpack_block
@@ -62,6 +62,16 @@ class Source:
             self._persist(offset, into, misses, Patience(self.link.settings.timeout, since))
         elif misses:
             self._report(offset, misses)
+
+    def copy_mapped_block(self, offset: int, into: memoryview) -> int:
+        """A shortcut for a block that begins at `offset`, fits, and is mapped and good. Else 0."""
+        located = self._known[1].get(offset)
+        if located and (endpoint := mapped(group := self.link.group, located)):
+            _, size, checksum, _ = located.block
+            if size <= len(into) and endpoint.read(located.routes[0][0], 0, into[:size], checksum):
+                group.moved["shm"] += size
+                return size
+        return 0
 
     def _persist(
         self, offset: int, into: memoryview, misses: list[Miss], patience: Patience

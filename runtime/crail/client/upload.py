@@ -18,13 +18,13 @@ from crail.wire.records import Condition, Peer, Policy, Returned, Want
 
 _BYTES_IN_FLIGHT = 8 << 20
 _BLOCKS_IN_FLIGHT = 32
-_MOST_SPARES = 32
-_MOST_GUESSED = 31
+_MOST_SPARES = 63
 
 
 class _Flight(NamedTuple):
     data: memoryview
     block: Block
+    checksum: int = 0
 
 
 class _Broken(Exception):
@@ -57,6 +57,7 @@ class Upload:
         self._avoid: set[int] = set()
         # The connections, by member and ticket, that may still deliver a block in flight.
         self._tickets: set[tuple[int, int]] = set()
+        self._is_ending = False
         self._progress_at = 0.0
         self._patience: Patience | None = None
         # Whether the lease holds no block that this object does not know of.
@@ -64,14 +65,17 @@ class Upload:
 
     def add(self, data: memoryview) -> None:
         """Sends more bytes, which must not change until `settle`. Only the last block is short."""
-        size = self.block_size
-        self._waiting += (data[start : start + size] for start in range(0, len(data), size))
+        for start in range(0, len(data), self.block_size):
+            self._waiting.append(data[start : start + self.block_size])
         self._pump(self._window)
 
     def settle(self) -> None:
         self._pump(0)
 
-    def publish(self) -> int:
+    def publish(self, rest: memoryview) -> int:
+        """Sends the file's last bytes, and makes it visible."""
+        self._is_ending = True
+        self.add(rest)
         self.settle()
         self._give_back()
         written = tuple(self._written)
@@ -133,7 +137,7 @@ class Upload:
             except (OSError, LeaseLapsed) as error:
                 raise _Broken(copy.member, error) from None
         # Only now: sending has brought the bytes into the cache, and the DataNodes are at work.
-        self._flying[-1] = _Flight(data, block._replace(checksum=checksum(data)))
+        self._flying[-1] = _Flight(data, block, checksum(data))
 
     def _finish(self) -> None:
         flight = self._flying[0]
@@ -144,7 +148,7 @@ class Upload:
             except (OSError, LeaseLapsed) as error:
                 raise _Broken(copy.member, error) from None
             self._group.moved[endpoint.transport] += len(flight.data)
-        self._written.append((flight.block.key, flight.block.checksum))
+        self._written.append((flight.block.key, flight.checksum))
         self._flying.popleft()
         self._progress_at, self._patience = time.monotonic(), None
 
@@ -209,8 +213,8 @@ class Upload:
                 self._lease, seconds = link.ask(path, calls.open_lease)
                 self._leases.opened(self._lease, seconds)
             self._leases.hold(self._holder, self._lease, link.namenode)
-        # Asks for the blocks that are known to follow and, in a stream, for a few that may.
-        guess = min((len(self._written) + len(self._flying)) // 2, _MOST_GUESSED)
+        # Asks for the blocks that are known to follow and, in a stream, for as many as it has had.
+        guess = 0 if self._is_ending else len(self._written) + len(self._flying)
         spare = max(len(self._waiting) - 1, guess)
         want = Want(
             size=size,

@@ -30,8 +30,7 @@ def store(
 
 def finish(upload: Upload, data: memoryview) -> int:
     try:
-        upload.add(data)
-        return upload.publish()
+        return upload.publish(data)
     except BaseException as error:
         upload.abandon(error)
         raise

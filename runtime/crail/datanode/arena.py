@@ -12,7 +12,7 @@ from typing import NamedTuple
 import xxhash
 
 from crail.net.host import boot_id, lock_directory
-from crail.net.mapping import Mapping, prefer_huge_pages
+from crail.net.mapping import MADV_POPULATE_WRITE, Mapping, prefer_huge_pages
 from crail.wire.arena import PAGE, STAMP, arena_size, data_offset, stamp_offset
 from crail.wire.blocks import Copy, Run, Span
 from crail.wire.errors import ProtocolError, describe
@@ -23,7 +23,6 @@ FORMAT = 1
 _MAGIC = b"CRAILARN"
 # magic, format, capacity, incarnation, member id, cluster id, boot id; then a checksum of those
 _HEADER = struct.Struct("<8sIQQ32s32s36s")
-_MADV_POPULATE_WRITE = 23
 _ZEROS = memoryview(bytes(1 << 20))
 
 
@@ -127,7 +126,7 @@ class Arena:
     def _touch(self) -> None:
         """A first touch is slow, and charges the page to whoever makes it. So all are made here."""
         try:
-            self._mapping.advise(_MADV_POPULATE_WRITE)
+            self._mapping.advise(MADV_POPULATE_WRITE)
         except OSError as error:
             if error.errno != errno.EINVAL:
                 raise _no_room(self.path, len(self.memory), error) from None

@@ -1,4 +1,4 @@
-"""An arena in memory: made of huge pages where the kernel gives them, and mapped to match.
+"""Huge pages, where the kernel gives them, behind arenas and large results.
 
 A huge page takes one fault and one TLB entry where small ones take 512.
 """
@@ -10,7 +10,7 @@ import os
 
 _HUGE_PAGE = 2 << 20
 _MAP_FIXED, _MAP_NORESERVE = 0x10, 0x4000
-_MADV_COLLAPSE = 25
+MADV_POPULATE_WRITE, _MADV_COLLAPSE = 23, 25
 
 # A Py_buffer, which is 80 bytes and begins with the address.
 _PyBuffer = ctypes.c_size_t * 16
@@ -21,6 +21,9 @@ _release_buffer = ctypes.PYFUNCTYPE(None, _PyBuffer)(("PyBuffer_Release", ctypes
 _mmap = ctypes.CFUNCTYPE(
     ctypes.c_size_t, *[ctypes.c_size_t] * 2, *[ctypes.c_int] * 3, ctypes.c_long, use_errno=True
 )(("mmap", ctypes.CDLL(None)))
+_madvise = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_size_t, ctypes.c_size_t, ctypes.c_int)(
+    ("madvise", ctypes.CDLL(None))
+)
 
 
 class Mapping:
@@ -56,10 +59,19 @@ def prefer_huge_pages(descriptor: int, size: int) -> None:
     """Grows an empty file on tmpfs. It has holes if Linux is before 6.1, or short of huge pages."""
     with contextlib.suppress(OSError):
         os.ftruncate(descriptor, size)
-        # The kernel gathers only the stretches that have a page, and fills in the rest itself.
-        for offset in range(0, size, _HUGE_PAGE):
-            os.posix_fallocate(descriptor, offset, 1)
-        Mapping(descriptor, writable=True).advise(_MADV_COLLAPSE)
+        mapping = Mapping(descriptor, writable=True)
+        for offset in range(0, size - _HUGE_PAGE + 1, _HUGE_PAGE):
+            # The kernel gathers only a stretch that has a page, and fills in the rest itself.
+            mapping.advise(MADV_POPULATE_WRITE, offset, 1)
+            with contextlib.suppress(BlockingIOError):
+                mapping.advise(_MADV_COLLAPSE, offset, _HUGE_PAGE)
+
+
+def expect_filling(fresh: memoryview) -> None:
+    """Asks for huge pages behind new memory, as NumPy does. Faults cost more than the copy."""
+    if len(fresh) >= 2 * _HUGE_PAGE:
+        skipped = -address_of(fresh) % mmap.PAGESIZE
+        _madvise(address_of(fresh) + skipped, len(fresh) - skipped, mmap.MADV_HUGEPAGE)
 
 
 def address_of(view: memoryview) -> int:

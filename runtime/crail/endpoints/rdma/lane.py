@@ -186,8 +186,9 @@ class RdmaLane:
         return call.check_result(decode_reply(self._channel.receive()))
 
     def _begin(self, transfer: _Transfer) -> None:
-        if any(start + size > self._grant.capacity for start, size in transfer.spans):
-            raise ProtocolError("a block lies outside its arena")
+        for start, size in transfer.spans:
+            if start + size > self._grant.capacity:
+                raise ProtocolError("a block lies outside its arena")
         self._begun.append(transfer)
         self._unposted.append(transfer)
         self._post()
