@@ -16,7 +16,7 @@ from crail.wire.blocks import matches
 from crail.wire.records import Peer
 
 _READS = 64
-_BYTES = 8 << 20
+_BYTES = 16 << 20
 _PLAIN_COPY_BELOW = 32 << 10
 _ZEROS = memoryview(bytes(64 << 10))
 
@@ -66,6 +66,8 @@ class Flights:
     def finish(self, into: memoryview) -> None:
         piece, route = self.queue.popleft()
         self._bytes -= piece.size
+        if len(self._routes) > 1:
+            self._flush()
         if route is not None and self._routes.get(route.peer.id) is route:
             try:
                 checksum = piece.located.block.checksum_for(piece.size)
@@ -85,6 +87,14 @@ class Flights:
         self._bytes = 0
         for route in filter(None, routes.values()):
             route.lane.release()
+
+    def _flush(self) -> None:
+        """While one DataNode is waited for, the others should be at work."""
+        for route in filter(None, list(self._routes.values())):
+            try:
+                route.lane.flush()
+            except OSError:
+                self._break(route)
 
     def _route(self, peer: Peer) -> _Route | None:
         if peer.id not in self._routes:

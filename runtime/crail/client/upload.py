@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from crail.client.link import Link
 from crail.client.trouble import trouble_with
-from crail.endpoints.base import Endpoint, Lane, LeaseLapsed, Unavailable
+from crail.endpoints.base import Endpoint, Lane, LeaseRefused, Unavailable
 from crail.net.patience import Patience
 from crail.wire import limits
 from crail.wire import namenode as calls
@@ -16,7 +16,7 @@ from crail.wire.blocks import Block, checksum, unpack_block
 from crail.wire.errors import path_error
 from crail.wire.records import Condition, Peer, Policy, Returned, Want
 
-_BYTES_IN_FLIGHT = 8 << 20
+_BYTES_IN_FLIGHT = 16 << 20
 _BLOCKS_IN_FLIGHT = 32
 _MOST_SPARES = 63
 
@@ -28,7 +28,7 @@ class _Flight(NamedTuple):
 
 
 class _Broken(Exception):
-    def __init__(self, member: int, error: OSError | LeaseLapsed) -> None:
+    def __init__(self, member: int, error: OSError | LeaseRefused) -> None:
         self.member, self.error = member, error
 
 
@@ -134,25 +134,37 @@ class Upload:
                 lane = self._lane(copy.member)
                 self._tickets.add((copy.member, lane.ticket))
                 lane.begin_write(copy, data)
-            except (OSError, LeaseLapsed) as error:
+            except (OSError, LeaseRefused) as error:
                 raise _Broken(copy.member, error) from None
+        if len(self._flying) == 1 and not self._waiting:
+            self._flush()
         # Only now: sending has brought the bytes into the cache, and the DataNodes are at work.
         self._flying[-1] = _Flight(data, block, checksum(data))
 
+    def _flush(self) -> None:
+        """Sets the DataNodes to work, while this thread sums a block or waits for one of them."""
+        for member, (_, lane) in self._lanes.items():
+            try:
+                lane.flush()
+            except OSError as error:
+                raise _Broken(member, error) from None
+
     def _finish(self) -> None:
+        if len(self._lanes) > 1:
+            self._flush()
         flight = self._flying[0]
         for copy in flight.block.copies:
             endpoint, lane = self._lanes[copy.member]
             try:
                 lane.finish_write()
-            except (OSError, LeaseLapsed) as error:
+            except (OSError, LeaseRefused) as error:
                 raise _Broken(copy.member, error) from None
             self._group.moved[endpoint.transport] += len(flight.data)
         self._written.append((flight.block.key, flight.checksum))
         self._flying.popleft()
         self._progress_at, self._patience = time.monotonic(), None
 
-    def _recover(self, member: int, error: OSError | LeaseLapsed) -> None:
+    def _recover(self, member: int, error: OSError | LeaseRefused) -> None:
         peer = self._peers[member]
         if isinstance(error, Unavailable) and member in self._avoid:
             raise path_error(errno.ENOTSUP, self._path, error.strerror)

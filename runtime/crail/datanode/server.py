@@ -10,8 +10,8 @@ from pathlib import Path
 from crail.datanode.arena import Arena
 from crail.datanode.gate import Gate
 from crail.datanode.jobs import Jobs
-from crail.datanode.membership import Membership, keep_trying
 from crail.datanode.rdma import ArenaServer
+from crail.datanode.session import NameNodeSession, keep_trying
 from crail.datanode.streams import StreamServer
 from crail.endpoints.base import Access
 from crail.endpoints.group import EndpointGroup
@@ -88,10 +88,10 @@ async def serve(options: Options, shell: Shell) -> None:
         access = Access(options.token, namenode.cluster, _TIMEOUT / 2)
         group = EndpointGroup(Choice("auto"), access)
         jobs = Jobs(arena, namenode, group, options.repair_rate)
-        membership = Membership(enrolment, arena, gate, jobs, namenode)
+        session = NameNodeSession(enrolment, arena, gate, jobs, namenode)
         if arena.rebooted:
             shell.unready("verifying its blocks after a reboot")
-            await shell.wait_for(lambda: keep_trying(membership.verify, shell.unready))
+            await shell.wait_for(lambda: keep_trying(session.verify, shell.unready))
 
         greeting = Greeting("DataNode", namenode.cluster, member)
         streams = StreamServer(arena, gate, options.token, greeting)
@@ -102,10 +102,10 @@ async def serve(options: Options, shell: Shell) -> None:
         log.info("DataNode %s serves at %s", member, address)
 
         def one_session() -> None:
-            membership.serve(on_listed=lambda: shell.ready(address))
+            session.serve(on_listed=lambda: shell.ready(address))
 
         shell.thread("jobs", jobs.work)
-        shell.thread("membership", lambda: keep_trying(one_session, shell.unready))
+        shell.thread("session", lambda: keep_trying(one_session, shell.unready))
         await shell.stopped()
 
 

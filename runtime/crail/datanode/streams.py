@@ -100,6 +100,7 @@ class _Stream:
         self._arena = arena
         self._gate = gate
         self._doorman = doorman
+        self._spin = SocketSpin(connection.fileno())
         self._pass: tuple[int, int] | None = None
         self._is_cut = False
         self._writing = threading.Lock()
@@ -183,7 +184,7 @@ class _Stream:
         with self._writing:
             if self._is_cut:
                 raise sockets.hung_up()
-            sockets.receive_all(self._socket, into, size)
+            sockets.receive_all(self._socket, into, size, self._spin)
             stamp[:] = confirmation = STAMP.pack(generation)
         self._socket.sendall(confirmation)
 

@@ -24,7 +24,7 @@ class Unavailable(OSError):
         return Unavailable, (self.strerror,)
 
 
-class LeaseLapsed(Exception):
+class LeaseRefused(Exception):
     """The DataNode takes no more writes under this lease."""
 
 
@@ -47,6 +47,9 @@ class Lane(Protocol):
         """Writes a whole copy and then its stamp. `data` stays unchanged until it is finished."""
 
     def finish_write(self) -> None: ...
+
+    def flush(self) -> None:
+        """Sets off all that has begun. Until this or a finish, a lane may gather it in a batch."""
 
     def release(self) -> None:
         """Ends the caller's turn. Unfinished transfers touch none of its buffers afterwards."""

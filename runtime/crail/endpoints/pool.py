@@ -13,7 +13,7 @@ class PooledLane(Lane, Protocol):
     lease: int
 
     def bind(self, lease: int) -> None:
-        """Asks to write under a lease, or raises LeaseLapsed."""
+        """Asks to write under a lease, or raises LeaseRefused."""
 
     def hung_up(self) -> bool: ...
 

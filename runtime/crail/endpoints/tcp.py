@@ -5,7 +5,7 @@ import select
 from collections import deque
 from collections.abc import Callable
 
-from crail.endpoints.base import Access, LeaseLapsed
+from crail.endpoints.base import Access, LeaseRefused
 from crail.endpoints.pool import PooledEndpoint
 from crail.net import sockets
 from crail.rpc.channel import SocketChannel, shake_hands
@@ -52,18 +52,17 @@ class SocketLane:
     def bind(self, lease: int) -> None:
         ticket = secrets.randbits(62) + 1
         self._begin(1, bind_request(lease, ticket))
-        sockets.receive_all(self.socket, (self._stamp,), STAMP.size)
+        self._receive((self._stamp,), STAMP.size)
         if not self._finish():
             self.lease = 0
-            raise LeaseLapsed
+            raise LeaseRefused
         self.lease, self.ticket = lease, ticket
 
     def begin_read(self, copy: Copy, offset: int, size: int, into: memoryview | None) -> None:
         self._begin(copy.generation, transfer_request(Op.READ, copy, offset, size))
 
     def finish_read(self, into: memoryview) -> bool:
-        self.socket.spin()
-        sockets.receive_all(self.socket, (into, self._stamp), len(into) + STAMP.size)
+        self._receive((into, self._stamp), len(into) + STAMP.size)
         return self._finish()
 
     def begin_write(self, copy: Copy, data: memoryview) -> None:
@@ -72,10 +71,12 @@ class SocketLane:
         sockets.send_all(self.socket, (request, data), len(request) + len(data))
 
     def finish_write(self) -> None:
-        self.socket.spin()
-        sockets.receive_all(self.socket, (self._stamp,), STAMP.size)
+        self._receive((self._stamp,), STAMP.size)
         if not self._finish():
             raise ProtocolError("the DataNode confirmed another write than the one sent")
+
+    def flush(self) -> None:
+        pass
 
     def release(self) -> None:
         if self._generations:
@@ -95,6 +96,9 @@ class SocketLane:
     def _begin(self, generation: int, request: bytes) -> None:
         self._generations.append(generation)
         sockets.send(self.socket, request)
+
+    def _receive(self, parts: tuple[memoryview, ...], size: int) -> None:
+        sockets.receive_all(self.socket, parts, size, self.socket.spin)
 
     def _finish(self) -> bool:
         stamp: int = STAMP.unpack(self._stamp)[0]

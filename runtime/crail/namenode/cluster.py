@@ -22,7 +22,7 @@ _TICK_SECONDS = 0.02
 _SLOW_TICKS = 5
 # A longer gap means that this process was stopped, which must not count against its peers.
 _LONGEST_TICK = 0.5
-_SWEEP_AT_ONCE = 2000
+_SWEEP_AT_ONCE = 1000
 _ANNOUNCEMENT_SECONDS = 15.0
 _UPKEEP_BYTES = 64 << 10
 

@@ -149,7 +149,9 @@ class Keeper:
         while True:
             await asyncio.sleep(_SYNC_SECONDS)
             needed = self._short_of_disk and self._has_garbage()
-            if needed or self._journal.wants_compaction(self._state.stored):
+            # What is still in the trash would only go into the snapshot.
+            due = self._journal.wants_compaction(self._state.stored) and not self._state.names.trash
+            if needed or due:
                 try:
                     await self.compact()
                     self._can_compact = True

@@ -126,11 +126,20 @@ def send_all(connection: socket.socket, parts: Sequence[Bytes], size: int) -> No
         parts, size = _after(parts, sent), size - sent
 
 
-def receive_all(connection: socket.socket, parts: Sequence[memoryview], size: int) -> None:
-    """Fills `parts`, which hold `size` bytes together."""
+def receive_all(
+    connection: socket.socket,
+    parts: Sequence[memoryview],
+    size: int,
+    spin: SocketSpin | None = None,
+) -> None:
+    """Fills `parts`, which hold `size` bytes together.
+
+    Polling pays in the midst of a transfer too: a sender is slowed by each wake-up that it causes.
+    """
     while True:
+        flags = socket.MSG_DONTWAIT if spin and spin() else socket.MSG_WAITALL
         try:
-            received = connection.recvmsg_into(parts, 0, socket.MSG_WAITALL)[0]
+            received = connection.recvmsg_into(parts, 0, flags)[0]
         except BlockingIOError:
             wait(connection, select.POLLIN)
             continue

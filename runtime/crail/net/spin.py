@@ -34,7 +34,7 @@ class Odds:
 
 
 class SocketSpin:
-    """Goes before a blocking receive."""
+    """Goes before a receive. True means that it need not block."""
 
     __slots__ = ("_odds", "_poll")
 
@@ -43,20 +43,21 @@ class SocketSpin:
         self._poll = select.poll()
         self._poll.register(descriptor, select.POLLIN)
 
-    def __call__(self) -> None:
+    def __call__(self) -> bool:
         global _last_waiter
         # Where threads take turns, one that polled would keep the GIL from the others.
         before, _last_waiter = _last_waiter, threading.get_ident()
         if before != _last_waiter or not self._odds.favour_polling():
-            return
+            return False
         poll, deadline = self._poll.poll, perf_counter() + SPIN_SECONDS
         while not poll(0) and perf_counter() < deadline:
             pass
         # An answer that is seen late counts as a miss too: this thread has lost its turn meanwhile.
         if perf_counter() < deadline:
             self._odds.hit()
-        else:
-            self._odds.miss()
+            return True
+        self._odds.miss()
+        return False
 
 
 class LoopSpin:

@@ -56,7 +56,7 @@ class SocketChannel:
         message[: end - start] = buffer[start:end]
         self._start = self._end = 0
         rest = message[end - start :]
-        sockets.receive_all(self.socket, (rest,), len(rest))
+        sockets.receive_all(self.socket, (rest,), len(rest), self.socket.spin)
         return message
 
     def set_timeout(self, seconds: float) -> None:

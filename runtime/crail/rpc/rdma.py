@@ -31,7 +31,7 @@ _FEWEST_CONNECTIONS = 16
 
 
 class RdmaLink:
-    """A `Link`. It takes no request while a reply waits to go out, so its memory is bounded."""
+    """A `ServerLink`. It takes no request while a reply waits, so its memory is bounded."""
 
     def __init__(
         self, cluster: "_Cluster", caller: Identity, number: int, on_end: Callable[[int], object]

@@ -8,7 +8,7 @@ from crail.net.rdma.settings import RpcSettings
 from crail.net.spin import LoopSpin
 from crail.rpc.dispatcher import Dispatcher
 from crail.rpc.rdma import RdmaListener
-from crail.rpc.session import Link, Session
+from crail.rpc.session import ServerLink, Session
 from crail.rpc.tcp import TcpLink
 from crail.wire import limits
 from crail.wire.addresses import Address
@@ -51,7 +51,7 @@ class RpcServer:
         )
         return address
 
-    def open_session(self, link: Link) -> Session:
+    def open_session(self, link: ServerLink) -> Session:
         doorman = Doorman(self._token, self.greeting)
         session = Session(link, doorman, self._dispatcher, self._sessions.discard)
         if len(self._sessions) < limits.CONNECTIONS:

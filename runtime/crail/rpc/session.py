@@ -14,7 +14,7 @@ from crail.wire.handshake import Doorman
 log = logging.getLogger(__name__)
 
 
-class Link(Protocol):
+class ServerLink(Protocol):
     """What a transport gives a session."""
 
     def send(self, message: bytes) -> None: ...
@@ -42,7 +42,7 @@ class Session:
 
     def __init__(
         self,
-        link: Link,
+        link: ServerLink,
         doorman: Doorman,
         dispatcher: Dispatcher,
         on_end: Callable[["Session"], None],

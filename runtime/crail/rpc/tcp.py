@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from crail.net import sockets
 from crail.net.spin import LoopSpin
-from crail.rpc.session import Link, Session
+from crail.rpc.session import ServerLink, Session
 from crail.wire.errors import ProtocolError
 from crail.wire.framing import JOIN_BELOW, LENGTH, Frames
 
@@ -14,7 +14,7 @@ from crail.wire.framing import JOIN_BELOW, LENGTH, Frames
 class TcpLink(asyncio.Protocol):
     """Stops reading while its peer does not, so a client that stalls costs bounded memory."""
 
-    def __init__(self, open_session: Callable[[Link], Session], spin: LoopSpin) -> None:
+    def __init__(self, open_session: Callable[[ServerLink], Session], spin: LoopSpin) -> None:
         self._open_session = open_session
         self._spin = spin
         self._frames = Frames()

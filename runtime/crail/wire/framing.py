@@ -15,6 +15,13 @@ LENGTH = struct.Struct(">I")
 # From this size, a copy to join a message to its length costs more than sending the two apart.
 JOIN_BELOW = 32 << 10
 
+_HARMLESS_BELOW = 8 << 10
+_CAUSES: dict[type[Exception], str] = {
+    msgpack.StackError: "it is nested too deeply",
+    msgpack.OutOfData: "it is cut short",
+    MemoryError: "it takes more memory than the server has",
+}
+
 # A packer is dear to make, and a collection can let another thread in while one is at work.
 _idle_packers: list[msgpack.Packer] = []
 
@@ -33,7 +40,27 @@ def decode(data: Bytes) -> Any:
     try:
         return msgpack.unpackb(data, use_list=False)
     except (ValueError, TypeError) as error:
-        raise ProtocolError(f"malformed message: {error or type(error).__name__}") from None
+        raise _malformed(error) from None
+
+
+def decode_request(data: Bytes) -> Any:
+    """As `decode`, for a server, which one message must not cost its memory."""
+    if len(data) < _HARMLESS_BELOW:
+        return decode(data)
+    try:
+        # msgpack makes room for an array when it is announced. Skipping shows that it is there.
+        unpacker = msgpack.Unpacker(max_buffer_size=len(data), read_size=len(data))
+        unpacker.feed(data)
+        unpacker.skip()
+        del unpacker
+        return msgpack.unpackb(data, use_list=False, max_array_len=limits.ARRAY_ITEMS)
+    except (ValueError, TypeError, MemoryError, msgpack.OutOfData) as error:
+        raise _malformed(error) from None
+
+
+def _malformed(error: Exception) -> ProtocolError:
+    cause = _CAUSES.get(type(error)) or str(error) or type(error).__name__
+    return ProtocolError(f"malformed message: {cause}")
 
 
 def encode_result(result: object) -> bytes:

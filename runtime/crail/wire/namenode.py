@@ -16,6 +16,7 @@ from crail.wire.records import (
     Enrolment,
     Handout,
     Label,
+    Many,
     Opened,
     Orders,
     Peer,
@@ -29,79 +30,80 @@ from crail.wire.records import (
 )
 
 T = TypeVar("T")
-Batch = Annotated[tuple[T, ...], Field(max_length=limits.BATCH)]
+Path = Annotated[str, Field(max_length=limits.PATH_BYTES)]
+Batch = Annotated[Many[T], Field(max_length=limits.BATCH)]
 SmallValue = Annotated[bytes, Field(max_length=limits.SMALL_VALUE)]
-Written = Annotated[tuple[tuple[Count, Checksum], ...], Field(max_length=limits.FILE_BLOCKS)]
-PerSplit = Annotated[tuple[T, ...], Field(max_length=limits.SPLITS)]
+Written = Annotated[Many[tuple[Count, Checksum]], Field(max_length=limits.FILE_BLOCKS)]
+PerSplit = Annotated[Many[T], Field(max_length=limits.SPLITS)]
 Value = Annotated[bytes | Opened, Field(union_mode="left_to_right")]
 
 # Reading
 
 
 @call
-def get(path: str) -> Value:
+def get(path: Path) -> Value:
     """A small file's bytes, or where a larger one's are."""
 
 
 @call
-def get_many(paths: Batch[str]) -> tuple[Value | None, ...]:
+def get_many(paths: Batch[Path]) -> tuple[Value | None, ...]:
     """Answers for as many of the first paths as fit one message."""
 
 
 @call
-def open_file(path: str) -> Opened: ...
+def open_file(path: Path) -> Opened: ...
 
 
 @call
-def reopen(path: str, inode: Count, offset: Count) -> Opened:
+def reopen(path: Path, inode: Count, offset: Count) -> Opened:
     """A file that was at `path`, wherever it is now, with its blocks from `offset`."""
 
 
 @call
-def blocks(path: str, inode: Count, offset: Count) -> BlockPage:
+def blocks(path: Path, inode: Count, offset: Count) -> BlockPage:
     """The blocks of a file, from the one that holds `offset`."""
 
 
 @call
-def stat(path: str) -> Stat: ...
+def stat(path: Path) -> Stat: ...
 
 
 @call
-def stat_many(paths: Batch[str]) -> tuple[Stat | None, ...]: ...
+def stat_many(paths: Batch[Path]) -> tuple[Stat | None, ...]: ...
 
 
 @call
-def list_names(path: str, after: str) -> tuple[str, ...]:
+def list_names(path: Path, after: Path) -> tuple[str, ...]:
     """A directory's next names. A page that is not full is the last."""
 
 
 @call
-def list_entries(path: str, after: str) -> tuple[tuple[str, Stat], ...]: ...
+def list_entries(path: Path, after: Path) -> tuple[tuple[str, Stat], ...]: ...
 
 
 # Changing. A `policy` or `condition` of None stands for the defaults, and is quicker to check.
 
 
 @call_once
-def put(path: str, value: SmallValue, policy: Policy | None, condition: Condition | None) -> int:
+def put(path: Path, value: SmallValue, policy: Policy | None, condition: Condition | None) -> int:
     """Keeps a small value and returns its id, or 0 if it must go to a DataNode instead."""
 
 
 @call_once
-def put_many(files: Batch[tuple[str, SmallValue]], policy: Policy | None) -> int:
+def put_many(files: Batch[tuple[Path, SmallValue]], policy: Policy | None) -> int:
     """How many of the first files were kept; the rest must go to DataNodes."""
 
 
 @call_once
-def mkdir(path: str, policy: Policy | None) -> None: ...
+def mkdir(path: Path, policy: Policy | None) -> None: ...
 
 
 @call_once
-def rename(old: str, new: str) -> None: ...
+def rename(old: Path, new: Path) -> None: ...
 
 
 @call_once
-def remove(path: str, recursive: bool) -> None: ...
+def remove(path: Path, recursive: bool) -> None: ...
 
 
 # Writing blocks
@@ -117,7 +119,7 @@ def renew(lease: Count) -> bool: ...
 
 
 @call_once
-def allocate(lease: Count, path: str, policy: Policy | None, want: Want) -> BlockPage: ...
+def allocate(lease: Count, path: Path, policy: Policy | None, want: Want) -> BlockPage: ...
 
 
 @call
@@ -126,7 +128,7 @@ def give_back(lease: Count, returned: Returned) -> None: ...
 
 @call_once
 def publish(
-    lease: Count, path: str, written: Written, policy: Policy | None, condition: Condition | None
+    lease: Count, path: Path, written: Written, policy: Policy | None, condition: Condition | None
 ) -> int:
     """Makes a file of the written blocks, each a key and a checksum, and returns its id."""
 
@@ -140,7 +142,7 @@ def suspect(inode: Count, offset: Count, generation: Count) -> None:
 
 
 @call_once
-def create_splits(name: Label, plan: SplitPlan, paths: PerSplit[str]) -> None: ...
+def create_splits(name: Label, plan: SplitPlan, paths: PerSplit[Path]) -> None: ...
 
 
 @call_once

@@ -1,12 +1,15 @@
 """The records in the NameNode's calls and replies."""
 
-from typing import Annotated, Literal, NamedTuple
+from typing import Annotated, Literal, NamedTuple, TypeVar
 
 from pydantic import Field
 
 from crail.wire import limits
 from crail.wire.blocks import Run
 
+T = TypeVar("T")
+# Checked only up to its first wrong item, since pydantic would describe every one.
+Many = Annotated[tuple[T, ...], Field(fail_fast=True)]
 Count = Annotated[int, Field(ge=0, lt=1 << 63)]
 Checksum = Annotated[int, Field(ge=0)]
 Label = Annotated[str, Field(max_length=limits.LABEL_LENGTH)]
@@ -89,15 +92,15 @@ class Want(NamedTuple):
     spare: Annotated[int, Field(ge=0, le=limits.PAGE_OF_BLOCKS)]
     append: bool
     location: Label | None
-    avoid: Annotated[tuple[Count, ...], Field(max_length=limits.BATCH)]
+    avoid: Annotated[Many[Count], Field(max_length=limits.BATCH)]
 
 
 class Returned(NamedTuple):
     """Blocks that a writer gives back, by key. Bytes may still arrive over the connections in
     `fences`, each a member's number and a ticket, so those are cut before the pages are reused."""
 
-    keys: tuple[Count, ...] = ()
-    fences: tuple[tuple[Count, Count], ...] = ()
+    keys: Many[Count] = ()
+    fences: Many[tuple[Count, Count]] = ()
 
 
 class Condition(NamedTuple):

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from crail.endpoints.base import Access, LeaseLapsed
+from crail.endpoints.base import Access, LeaseRefused
 from crail.endpoints.rdma.endpoint import RdmaGroup
 from crail.net.rdma.connection import READ, SIGNALED
 from crail.net.rdma.verbs import Region
@@ -52,7 +52,7 @@ def test_writing_takes_a_live_lease(fs):
     fs.put("/file", data := noise(MIB))
     copy, peer = first_copy(fs, "/file")
     endpoint = RdmaGroup(fs._link.group._access).connect(peer)
-    with pytest.raises(LeaseLapsed):
+    with pytest.raises(LeaseRefused):
         endpoint.lane(lease=12345)
     with pytest.raises(ConnectionResetError, match="refused"):
         write(endpoint.lane(), copy, bytes(MIB))

@@ -6,10 +6,10 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
-from crail.endpoints.base import LeaseLapsed
+from crail.endpoints.base import LeaseRefused
 from crail.endpoints.rdma.memory import POOL_BUFFER, Memory
 from crail.endpoints.rdma.waker import Waker
-from crail.net.rdma.connection import FENCE, READ, SIGNALED, WRITE, Segment
+from crail.net.rdma.connection import FENCE, READ, SIGNALED, WRITE, Segment, Work
 from crail.net.rdma.settings import GroupSettings
 from crail.net.rdma.verbs import Region, closed_error
 from crail.rpc.rdma_channel import ONE_SIDED, RdmaChannel
@@ -112,6 +112,7 @@ class RdmaLane:
         self._begun: deque[_Transfer] = deque()
         self._unposted: deque[_Transfer] = deque()
         self._in_flight: deque[tuple[_Transfer, _Piece | None]] = deque()
+        self._batch: list[Work] = []
         self._count = 0
         self._hang_up = channel.close
         self._grant = self._call(grants.grant_reads)
@@ -126,7 +127,7 @@ class RdmaLane:
     def bind(self, lease: int) -> None:
         self.lease, ticket = 0, secrets.randbits(62) + 1
         if not self._guarded(self._call, grants.grant_writes, lease, ticket):
-            raise LeaseLapsed
+            raise LeaseRefused
         self.lease, self.ticket = lease, ticket
 
     def begin_read(self, copy: Copy, offset: int, size: int, into: memoryview | None) -> None:
@@ -142,6 +143,10 @@ class RdmaLane:
         if not self._guarded(self._finish, None):
             self.close()
             raise ProtocolError("the DataNode holds another stamp than the one written")
+
+    def flush(self) -> None:
+        if self._batch:
+            self._guarded(self._ring)
 
     def release(self) -> None:
         if self._begun and self._usable:
@@ -202,6 +207,9 @@ class RdmaLane:
         while True:
             if self._unposted:
                 self._post()
+            # While the device is ahead of the caller, requests gather into larger batches.
+            if transfer.stamp is None or 2 * len(self._batch) >= self._settings.max_wr:
+                self._ring()
             if transfer.stamp is not None:
                 self._begun.popleft()
                 return transfer.stamp == transfer.copy.generation
@@ -209,6 +217,7 @@ class RdmaLane:
 
     def _abandon(self) -> None:
         self._unposted.clear()
+        self._ring()
         while self._in_flight:
             self._retire()
         self._forget_transfers()
@@ -265,7 +274,12 @@ class RdmaLane:
             flags |= SIGNALED
         self._count += 1
         work_id = ONE_SIDED | self._count
-        self._channel.pair.post(work_id, operation, flags, segments, self._grant.key, remote)
+        self._batch.append((work_id, operation, flags, segments, self._grant.key, remote))
+
+    def _ring(self) -> None:
+        if batch := self._batch:
+            self._batch = []
+            self._channel.pair.post_all(batch)
 
     def _find_memory(self, transfer: _Transfer, size: int) -> _Piece | None:
         view, start, memory = transfer.view, transfer.posted, self._memory

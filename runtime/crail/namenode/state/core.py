@@ -149,7 +149,7 @@ class State:
         return itertools.chain(
             first,
             (answer for answer, _ in answers),
-            (c.Linked(node, 0) for node in nodes if node.inode != ROOT),
+            (c.Linked(node, 0) for node in _used_up(nodes) if node.inode != ROOT),
         )
 
     def _ids_reserved(self, ceiling: int) -> None:
@@ -306,6 +306,13 @@ class State:
     def _count_pages(self, block: Block, sign: int) -> None:
         for copy in block.copies:
             self.members[copy.member].used_pages += sign * pages_for(block.size)
+
+
+def _used_up(nodes: list[Node]) -> Iterator[Node]:
+    """Lets go of each in turn: freeing all that were removed meanwhile at once would stall."""
+    nodes.reverse()
+    while nodes:
+        yield nodes.pop()
 
 
 def layout_of(block: Block, node: Node) -> Layout:

@@ -1,6 +1,5 @@
 """Reliable connections: rdma_cm sets them up, and the queue pair is ours."""
 
-import contextlib
 import enum
 import errno
 from collections.abc import Sequence
@@ -33,6 +32,8 @@ _BACKLOG = 1024
 
 # Registered bytes: their address, their length and the key.
 Segment = tuple[int, int, int]
+# A request: its id, operation, flags and local memory, then the remote key and address.
+Work = tuple[int, int, int, Sequence[Segment], int, int]
 
 
 class Happened(enum.IntEnum):
@@ -155,9 +156,32 @@ class _Request:
         self.work = pyverbs().SendWR(num_sge=1, sg=[self.segment])
         self.work.sg_list = self.segment
 
+    @staticmethod
+    def take(spares: "list[_Request]") -> "_Request":
+        try:
+            return spares.pop()
+        except IndexError:
+            return _Request()
+
+    def fill(self, wanted: Work, made: list[Any]) -> Any:
+        """Several segments take a request of their own, whose parts go to `made` to be closed."""
+        work_id, operation, flags, segments, remote_key, remote_address = wanted
+        work, entry = self.work, self.segment
+        if len(segments) > 1:
+            made += (entries := [pyverbs().SGE(*segment) for segment in segments])
+            made.append(work := pyverbs().SendWR(num_sge=len(entries), sg=entries))
+        else:
+            work.num_sge = len(segments)
+            entry.addr, entry.length, entry.lkey = segments[0] if segments else (0, 0, 0)
+        work.wr_id, work.opcode, work.send_flags = work_id, operation, flags
+        work.set_wr_rdma(remote_key, remote_address)
+        return work
+
 
 # pyverbs cannot free one of these whole, so they pass from connection to connection.
 _spare_requests: list[_Request] = []
+# Nor can it unlink one, so those that have had a successor never end a chain.
+_spare_links: list[_Request] = []
 
 
 class QueuePair(Resource):
@@ -180,10 +204,7 @@ class QueuePair(Resource):
                 classes.QPInitAttr(_RELIABLE, scq=queue, rcq=queue, cap=shape, sq_sig_all=0),
             )
         self._receives: dict[int, Any] = {}
-        try:
-            self._request = _spare_requests.pop()
-        except IndexError:
-            self._request = _Request()
+        self._request = _Request.take(_spare_requests)
         self._opened()
 
     def prepare(self, identity: Identity) -> None:
@@ -238,26 +259,27 @@ class QueuePair(Resource):
         remote_key: int = 0,
         remote_address: int = 0,
     ) -> None:
+        self.post_all([(work_id, operation, flags, segments, remote_key, remote_address)])
+
+    def post_all(self, batch: Sequence[Work]) -> None:
+        """Hands the device a chain of requests at one ring of its doorbell."""
         if self.closed:
             raise closed_error()
-        work = self._request.work
-        if len(segments) > 1:
-            with contextlib.ExitStack() as made:
-                entries = [made.enter_context(pyverbs().SGE(*segment)) for segment in segments]
-                work = pyverbs().SendWR(num_sge=len(entries), sg=entries)
-        else:
-            work.num_sge = len(segments)
-            entry = self._request.segment
-            entry.addr, entry.length, entry.lkey = segments[0] if segments else (0, 0, 0)
+        links: list[_Request] = []
+        made: list[Any] = []
         try:
-            work.wr_id, work.opcode, work.send_flags = work_id, operation, flags
-            work.set_wr_rdma(remote_key, remote_address)
-            self._pair.post_send(work)
+            head = self._request.fill(batch[-1], made)
+            for work in batch[-2::-1]:
+                links.append(_Request.take(_spare_links))
+                following, head = head, links[-1].fill(work, made)
+                head.next_wr = following
+            self._pair.post_send(head)
         except self._errors as error:
             raise failure("post a request", error) from None
         finally:
-            if len(segments) > 1:
-                work.close()
+            _spare_links.extend(links)
+            for part in made:
+                part.close()
 
     def probe(self, work_id: int) -> None:
         """Reads nothing from the peer. Its device answers, or the request fails."""

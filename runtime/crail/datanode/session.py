@@ -34,7 +34,7 @@ def keep_trying(attempt: Callable[[], object], on_trouble: Callable[[str], None]
             return
 
 
-class Membership:
+class NameNodeSession:
     def __init__(
         self, enrolment: Enrolment, arena: Arena, gate: Gate, jobs: Jobs, namenode: RpcClient
     ) -> None:
