@@ -10,7 +10,7 @@ from crail.iod.records import Attribute, Id, Link, Name, Piece, Properties, Trac
 from crail.iod.regions import Shape
 from crail.wire.calls import validator
 from crail.wire.errors import ProtocolError, describe
-from crail.wire.framing import decode, encode
+from crail.wire.framing import decode_warily, encode
 from crail.wire.records import Count
 
 
@@ -100,7 +100,7 @@ def pack(operations: Iterable[Operation]) -> bytes:
 
 def unpack(batch: bytes) -> list[Operation]:
     try:
-        return [_validator(_KINDS[name])(tuple(fields)) for name, fields in decode(batch)]
+        return [_validator(_KINDS[name])(tuple(fields)) for name, fields in decode_warily(batch)]
     except (ProtocolError, pydantic.ValidationError) as error:
         raise ValueError(f"malformed transaction: {describe(error)}") from None
     except (KeyError, TypeError, ValueError):

@@ -9,13 +9,12 @@ import math
 from collections.abc import Callable
 from typing import Annotated, Any, Literal, NamedTuple, TypeAlias
 
-import msgpack
 import pydantic
 from pydantic import Field
 
 from crail.wire.calls import validator
 from crail.wire.errors import ProtocolError, describe
-from crail.wire.framing import decode, encode
+from crail.wire.framing import decode_warily, encode
 
 NESTING = 32
 RANK = 32
@@ -162,13 +161,9 @@ def unpack(description: bytes) -> Type:
     """The type that was packed. Raises ValueError for one that libhdf5 could not hold."""
     if len(description) > DESCRIPTION_BYTES:
         raise ValueError(f"a datatype's description may have {DESCRIPTION_BYTES} bytes")
-    # Decoding makes room for each list that is announced, so first see that the lists are there.
-    scout = msgpack.Unpacker(max_buffer_size=DESCRIPTION_BYTES, read_size=len(description))
-    scout.feed(description)
     try:
-        scout.skip()
-        return _parse(decode(description), depth=1)
-    except (msgpack.UnpackException, ProtocolError, pydantic.ValidationError) as error:
+        return _parse(decode_warily(description), depth=1)
+    except (ProtocolError, pydantic.ValidationError) as error:
         raise ValueError(f"malformed datatype: {describe(error)}") from None
 
 

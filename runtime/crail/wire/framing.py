@@ -43,8 +43,8 @@ def decode(data: Bytes) -> Any:
         raise _malformed(error) from None
 
 
-def decode_request(data: Bytes) -> Any:
-    """As `decode`, for a server, which one message must not cost its memory."""
+def decode_warily(data: Bytes) -> Any:
+    """As `decode`, for what a client sent: one message must not cost a server its memory."""
     if len(data) < _HARMLESS_BELOW:
         return decode(data)
     try:

@@ -19,7 +19,7 @@ from crail.rpc.choice import Choice
 from crail.wire.addresses import Address
 from crail.wire.arena import PAGE
 from tests.data import KIB, MIB, noise
-from tests.rdma.rig import ADDRESS, loopback_bytes
+from tests.rdma.rig import ADDRESS, loopback_bytes, rdma_cluster
 from tests.rdma.tools import allocate, first_copy
 from tests.waiting import until
 
@@ -74,13 +74,27 @@ def test_a_stamp_follows_its_bytes(fs, watch):
     """Soft-RoCE keeps requests in order with or without the fence, and a card does not."""
     lease, copy, peer = allocate(fs, MIB)
     lane, data = fs._link.group.endpoint(peer).lane(lease), memoryview(bytearray(MIB))
-    posted = watch(QueuePair, "post", lambda _, *post: (*post[2:4], post[4][0][1]))
+    batches = watch(QueuePair, "post_all", lambda _, pair, batch: batch)
     lane.begin_write(copy, data)
     lane.finish_write()
     lane.begin_read(copy, 0, MIB, data)
     assert lane.finish_read(data)
-    assert posted[:3] == [(WRITE, 0, MIB), (WRITE, 0, 8), (READ, SIGNALED, 8)]
-    assert posted[3:] == [(READ, 0, MIB), (READ, FENCE | SIGNALED, 8)]
+    assert [[(*work[1:3], work[3][0][1]) for work in batch] for batch in batches] == [
+        [(WRITE, 0, MIB), (WRITE, 0, 8), (READ, SIGNALED, 8)],
+        [(READ, 0, MIB), (READ, FENCE | SIGNALED, 8)],
+    ]
+
+
+def test_all_datanodes_are_at_work_while_one_is_waited_for(watch):
+    with rdma_cluster(2, "16Mi") as cluster:
+        fs = cluster.connect(transport="rdma")
+        fs.put("/file", data := noise(4 * MIB))
+        steps = watch(RdmaLane, "_retire", lambda _, lane: [len(each._batch) for each in lanes])
+        lanes = watch(RdmaLane, "_begin", lambda _, lane, transfer: lane)
+        fs.put("/file", data)
+        assert fs.get("/file") == data
+    assert len(set(lanes)) == 2
+    assert {held_back for step in steps for held_back in step} == {0}
 
 
 def test_a_copy_in_many_runs(fs):
@@ -112,7 +126,7 @@ def test_max_sge_bounds_the_buffers_of_a_request(connect, watch, max_sge):
     fs = connect(max_sge=max_sge)
     fs.put("/file", data := noise(MIB))
     copy, peer = first_copy(fs, "/file")
-    segments = watch(QueuePair, "post", lambda _, *post: len(post[4]))
+    segments = watch(QueuePair, "post_all", lambda _, pair, batch: len(batch[0][3]))
     lane, into = fs._link.group.endpoint(peer).lane(), memoryview(bytearray(MIB))
     lane.begin_read(copy, 0, MIB, None)
     assert lane.finish_read(into)
