@@ -19,6 +19,7 @@ from crail.wire.records import Condition, Peer, Policy, Returned, Want
 _BYTES_IN_FLIGHT = 16 << 20
 _BLOCKS_IN_FLIGHT = 32
 _MOST_SPARES = 63
+_MOST_GUESSED = 31
 
 
 class _Flight(NamedTuple):
@@ -225,9 +226,9 @@ class Upload:
                 self._lease, seconds = link.ask(path, calls.open_lease)
                 self._leases.opened(self._lease, seconds)
             self._leases.hold(self._holder, self._lease, link.namenode)
-        # Asks for the blocks that are known to follow and, in a stream, for as many as it has had.
-        guess = 0 if self._is_ending else len(self._written) + len(self._flying)
-        spare = max(len(self._waiting) - 1, guess)
+        # Asks for the blocks that are known to follow and, in a stream, for some that may.
+        guess = min((len(self._written) + len(self._flying)) // 2, _MOST_GUESSED)
+        spare = max(len(self._waiting) - 1, 0 if self._is_ending else guess)
         want = Want(
             size=size,
             spare=min(spare, _MOST_SPARES) if size == self.block_size else 0,
