@@ -24,7 +24,7 @@ from benchmarks.peers import CACHE
 from crail.namenode.journal import Journal
 from crail.namenode.keeper import Keeper, recover
 from crail.namenode.state import writers
-from crail.namenode.state.core import Settings, State
+from crail.namenode.state.core import State, StoreSettings
 from crail.namenode.state.membership import Membership
 from crail.net import sockets
 from crail.rpc.channel import SocketChannel, shake_hands
@@ -67,7 +67,7 @@ def name(number: int) -> str:
 def write_journal(directory: Path, files: int) -> None:
     """One-block files in one directory, made by the NameNode's own code but without their bytes."""
     with contextlib.closing(Journal(directory)) as journal:
-        state = recover(journal, Settings())
+        state = recover(journal, StoreSettings())
         keeper = Keeper(state, journal, sync_always=False)
         enrol(state, 1)
         lease = writers.open_lease(state)
@@ -179,7 +179,7 @@ def many_members() -> Iterator[Figure]:
             writers.allocate(state, lease, "/f", Policy(replication=2), WANT)
             state.unwritten.clear()
 
-        state = State(Settings())
+        state = State(StoreSettings())
         enrol(state, members)
         lease = writers.open_lease(state)
         return Trial(lambda: timed(allocate, [(None, None)] * 2000))

@@ -179,6 +179,19 @@ def test_a_bag_is_its_files_in_name_order(fs, home):
         assert bag.read() == noise(3 * BLOCK) + b"end"
 
 
+@pytest.mark.parametrize(("files", "size"), [(600, 16_000), (2048, 1000), (1500, 1000)])
+@pytest.mark.parametrize("replaced", [False, True])
+def test_a_bag_does_not_end_early_when_its_directory_goes(fs, home, files, size, replaced):
+    fs.put_many({f"{home}/bag/{n}": bytes(size) for n in range(files)})
+    with fs.open_bag(f"{home}/bag") as bag:
+        bag.read(1)
+        fs.rename(f"{home}/bag", f"{home}/moved")
+        if replaced:
+            fs.mkdir(f"{home}/bag")
+        with pytest.raises(OSError, match=r"moved or removed|No such file"):
+            bag.read()
+
+
 def test_a_directory_gives_its_new_children_their_defaults(fs, home):
     fs.put(f"{home}/d/before", noise(BLOCK))
     fs.mkdir(f"{home}/d", replication=2)

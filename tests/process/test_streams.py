@@ -148,6 +148,17 @@ def test_a_wrapper_that_closes_on_an_exception_publishes_nothing(fs, home):
     assert fs.get(f"{home}/f") == b"closed in a handler"
 
 
+@pytest.mark.parametrize("wrap", [lambda file: file, io.BufferedWriter])
+def test_a_wrapper_that_is_dropped_publishes_nothing(fs, home, wrap):
+    fs.put(f"{home}/f", b"old")
+    with pytest.warns(RuntimeWarning, match="never closed"):
+        io.TextIOWrapper(wrap(fs.open(f"{home}/f", "wb"))).write("half")
+    assert fs.get(f"{home}/f") == b"old"
+    with fs.open(f"{home}/f", "wb") as file:
+        io.TextIOWrapper(wrap(file)).write("whole")
+    assert fs.get(f"{home}/f") == b"whole"
+
+
 def test_offsets_may_be_numpy_integers(fs, home):
     fs.put(f"{home}/f", data := noise(40 * BLOCK))
     with fs.open(f"{home}/f") as file:

@@ -14,6 +14,7 @@ from crail.client.writer import store
 from crail.net.patience import Patience
 from crail.wire import limits
 from crail.wire import namenode as calls
+from crail.wire.errors import path_error
 from crail.wire.records import Opened, Policy, Stat
 
 T = TypeVar("T")
@@ -47,9 +48,21 @@ def get_many(link: Link, paths: list[str]) -> list[bytes | None]:
     return results
 
 
-def open_each(link: Link, paths: Iterable[str]) -> Iterator[io.BufferedIOBase]:
-    """Opens files in turn, passing over those that are gone."""
-    for batch, values in _look_up(link, paths):
+def open_each(link: Link, directory: str, paths: Iterable[str]) -> Iterator[io.BufferedIOBase]:
+    """Opens a directory's files in turn, passing over those that are gone while it stays."""
+
+    def check_directory() -> None:
+        (now,) = stat_many(link, [directory])
+        if now is None or now.id != first.id:
+            raise path_error(errno.ESTALE, directory, "the directory has been moved or removed")
+
+    def listed() -> Iterator[str]:
+        yield from paths
+        check_directory()  # The listing may have ended in another directory of that name.
+
+    first = link.ask(directory, calls.stat, directory)
+    for batch, values in _look_up(link, listed()):
+        check_directory()
         for path, value in zip(batch, values, strict=True):
             if isinstance(value, Opened):
                 yield Reader(Source(link, path, value))

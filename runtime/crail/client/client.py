@@ -164,7 +164,7 @@ class Client:
         """The files in a directory, in name order, as one stream."""
         path = normalize(directory)
         paths = (join(path, name) for name, stat in self._scan(path) if not stat.is_dir)
-        return io.BufferedReader(Bag(path, batches.open_each(self._link, paths)), _BAG_BUFFER)
+        return io.BufferedReader(Bag(path, batches.open_each(self._link, path, paths)), _BAG_BUFFER)
 
     def mkdir(
         self,

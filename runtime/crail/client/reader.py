@@ -122,7 +122,7 @@ class Reader(io.BufferedIOBase):
             size = max(0, self.size - offset)
         return read_bytes(self._source, offset, size)
 
-    def read_ranges(self, ranges: Iterable[tuple[int, memoryview]]) -> None:
+    def _read_ranges(self, ranges: Iterable[tuple[int, memoryview]]) -> None:
         """Fills each view of bytes from its offset, with many reads in flight."""
         self._check_open()
         wanted: list[tuple[Piece, memoryview]] = []

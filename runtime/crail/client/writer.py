@@ -55,6 +55,7 @@ class Writer(io.BufferedIOBase):
         self._failure: str | None = None
         self._ended = False
         self._earlier_error = sys.exception()
+        self._wrapper_dropped = False
 
     def writable(self) -> bool:
         return True
@@ -79,7 +80,10 @@ class Writer(io.BufferedIOBase):
         return len(view)
 
     def close(self) -> None:
-        self._end(publish=not is_unwinding(self._earlier_error))
+        if self._wrapper_dropped:
+            self._wrapper_dropped = False
+        else:
+            self._end(publish=not is_unwinding(self._earlier_error))
 
     def discard(self) -> None:
         """Closes the file without publishing it."""
@@ -97,6 +101,10 @@ class Writer(io.BufferedIOBase):
         if not self._ended and not self._is_inherited:
             message = f"{self.name} was never closed, so it was not published"
             warnings.warn(message, RuntimeWarning, stacklevel=2)
+
+    def _dealloc_warn(self, _wrapper: object) -> None:
+        """One of io's wrappers, dropped unclosed, calls this and then a `close` nobody meant."""
+        self._wrapper_dropped = True
 
     def _end(self, publish: bool) -> None:
         super().close()

@@ -76,7 +76,7 @@ class DataFiles:
             if reader is None:
                 path = self._directory.file(DATA, file)
                 reader = self._readers.add(file, self._directory.client.open(path, "rb"))
-            reader.read_ranges(ranges)
+            reader._read_ranges(ranges)
         except OSError as error:
             if error.errno in (errno.ENOENT, errno.ESTALE):
                 raise self._directory.stale() from None

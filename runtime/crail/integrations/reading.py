@@ -220,7 +220,7 @@ class ReadingFileSystem(AbstractFileSystem):  # type: ignore[misc]
         with self._client.open(path) as file:
             spans = [range(file.size)[each] for each in ranges]
             holders = [io.BytesIO(bytes(len(span))) for span in spans]
-            file.read_ranges(
+            file._read_ranges(
                 (span.start, holder.getbuffer())
                 for span, holder in zip(spans, holders, strict=True)
             )

@@ -20,7 +20,7 @@ from crail.namenode.state.changes import (
     from_stored,
     to_stored,
 )
-from crail.namenode.state.core import Settings, State
+from crail.namenode.state.core import State, StoreSettings
 from crail.rpc.dispatcher import Handler
 from crail.wire.calls import CallId
 from crail.wire.errors import describe, from_wire, path_error, to_wire
@@ -35,7 +35,7 @@ _COMPACTION_REST_SECONDS = 5.0
 _WORTH_RECLAIMING = 256 << 10
 
 
-def recover(journal: Journal, settings: Settings) -> State:
+def recover(journal: Journal, settings: StoreSettings) -> State:
     state = State(settings)
     gc.disable()  # Replay makes no cycles, and collecting would make it quadratic.
     try:

@@ -106,8 +106,9 @@ class LogReader:
 
     def later_syncs(self) -> Iterator[int]:
         """For each whole entry beyond `end`: how far the file was synced when it was written."""
-        offset = self.end
-        while (offset := self._bytes.find(_MARK, offset + 1)) >= 0:
+        # Python 3.11.2 reads one byte beyond the end of a search, which must not be the mapping's.
+        offset, last = self.end, len(self._bytes) - 1
+        while (offset := self._bytes.find(_MARK, offset + 1, last)) >= 0:
             if entry := self._entry_at(offset):
                 yield entry[1]
 

@@ -12,7 +12,7 @@ from crail.namenode.journal import Journal
 from crail.namenode.keeper import Keeper, recover
 from crail.namenode.metrics import cluster_metrics
 from crail.namenode.service import FileService, SplitService
-from crail.namenode.state.core import Settings
+from crail.namenode.state.core import StoreSettings
 from crail.rpc import metrics
 from crail.rpc.dispatcher import Dispatcher
 from crail.rpc.server import RpcServer
@@ -30,7 +30,7 @@ class Options:
     listen: Address
     directory: Path
     token: str
-    settings: Settings
+    settings: StoreSettings
     sync_always: bool
     cluster_id: str | None
     rdma: str | None

@@ -30,13 +30,6 @@ class Greeting(NamedTuple):
     rdma: str = ""
 
 
-def clean_token(token: str) -> str:
-    """Tokens come from files and Secrets, which often add a newline."""
-    if not token.strip():
-        raise ValueError("the token is empty; set CRAIL_TOKEN to the cluster's token")
-    return token.strip()
-
-
 def _proof(token: str, side: bytes, nonces: bytes) -> bytes:
     return hmac.digest(token.encode(errors="surrogateescape"), side + nonces, "sha256")
 

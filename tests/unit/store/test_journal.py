@@ -17,7 +17,7 @@ from crail.namenode.keeper import Keeper, recover
 from crail.namenode.logfile import FIRST_ENTRY, Damaged
 from crail.namenode.state import files, lookups
 from crail.namenode.state.changes import LeaseOpened, to_stored
-from crail.namenode.state.core import Settings
+from crail.namenode.state.core import StoreSettings
 from crail.wire.framing import encode
 
 ENTRIES = [b"first", b"second" * 10, b"third"]
@@ -90,7 +90,9 @@ def test_leases_lapse_only_when_their_grants_may_have_been_undone(
     if rebooted:
         monkeypatch.setattr(journal_module, "boot_id", lambda: "the next boot")
     with contextlib.closing(Journal(tmp_path)) as journal:
-        assert list(recover(journal, Settings()).leases) == ([] if killed and rebooted else [5])
+        assert list(recover(journal, StoreSettings()).leases) == (
+            [] if killed and rebooted else [5]
+        )
 
 
 def test_a_stored_copy_of_the_journal_is_not_taken_for_entries(tmp_path):
@@ -159,7 +161,7 @@ def test_compaction_survives_a_crash_at_every_step(tmp_path, monkeypatch):
         return call(*arguments)
 
     with contextlib.closing(Journal(live)) as journal, monkeypatch.context() as patch:
-        state = recover(journal, Settings())
+        state = recover(journal, StoreSettings())
         for name in "pwrite", "rename", "unlink", "ftruncate", "posix_fallocate":
             patch.setattr(os, name, copying(getattr(os, name)))
         patch.setattr(asyncio, "to_thread", in_turn)
@@ -169,4 +171,4 @@ def test_compaction_survives_a_crash_at_every_step(tmp_path, monkeypatch):
     assert len({tuple(sorted(os.listdir(directory))) for directory, _ in crashes}) >= 10
     for directory, names in crashes:
         with contextlib.closing(Journal(directory)) as journal:
-            assert lookups.names(recover(journal, Settings()), "/", "") == names
+            assert lookups.names(recover(journal, StoreSettings()), "/", "") == names

@@ -9,7 +9,7 @@ import pytest
 
 from crail.namenode.state import files, lookups, splits, writers
 from crail.namenode.state.changes import from_stored, to_stored
-from crail.namenode.state.core import Settings, State
+from crail.namenode.state.core import State, StoreSettings
 from crail.namenode.state.membership import Membership
 from crail.namenode.state.repair import Repair
 from crail.wire.arena import PAGE
@@ -27,7 +27,7 @@ from crail.wire.records import (
 )
 from tests.unit.store.invariants import check_invariants, durable, pages_of
 
-SETTINGS = Settings(lease_seconds=3, dead_seconds=6)
+SETTINGS = StoreSettings(lease_seconds=3, dead_seconds=6)
 PATHS = ["/" + "/".join(p) for n in (1, 2, 3) for p in itertools.product("ab", repeat=n)] + ["/c"]
 
 

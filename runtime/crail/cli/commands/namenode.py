@@ -69,9 +69,9 @@ def namenode(
 ) -> None:
     """Run a NameNode, which keeps the names and the block map."""
     from crail.namenode import server
-    from crail.namenode.state.core import Settings
+    from crail.namenode.state.core import StoreSettings
 
-    settings = Settings(replication, block_size, memory, lease_time, dead_time)
+    settings = StoreSettings(replication, block_size, memory, lease_time, dead_time)
     options = server.Options(
         listen, directory, serving.token(), settings, sync == "always", cluster_id, rdma
     )

@@ -29,7 +29,7 @@ Layout = tuple[int, tuple[int, ...]]
 
 
 @dataclass(frozen=True)
-class Settings:
+class StoreSettings:
     replication: int = 1
     block_size: int = 1 << 20
     memory: int = 1 << 30
@@ -48,7 +48,7 @@ class Lease:
 
 
 class State:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: StoreSettings) -> None:
         self.settings = settings
         self.names = Namespace()
         self.members: dict[int, Member] = {}
