@@ -1,7 +1,9 @@
 """Lists the public surface, one fact a line. To pin additions: python -m tests.compat.surface"""
 
+import dis
 import importlib.metadata
 import inspect
+import itertools
 import re
 from pathlib import Path
 
@@ -14,6 +16,7 @@ from crail.cli import main
 from crail.client.reader import Reader
 from crail.client.writer import Writer
 from crail.integrations.fsspec import CrailFileSystem
+from crail.net.rdma.settings import GroupSettings, RpcSettings
 from crail_operator.api import names
 
 ROOT = Path(__file__).parents[2]
@@ -37,8 +40,19 @@ def python():
                 for member in vars(base):
                     if not member.startswith("_"):
                         yield f"python {name}.{member}{signature(getattr(value, member))}"
+                yield from (f"python {name}.{attribute}" for attribute in set_on_objects(base))
     for entry in importlib.metadata.distribution("crail-operator").entry_points:
         yield f"entry point {entry.group} {entry.name}"
+
+
+def set_on_objects(kind):
+    """The public attributes that a class's methods assign to `self`."""
+    for method in filter(inspect.isfunction, vars(kind).values()):
+        for before, step in itertools.pairwise(dis.get_instructions(method)):
+            if step.opname == "STORE_ATTR" and not step.argval.startswith("_"):
+                loaded = before.argval
+                if (loaded[-1] if isinstance(loaded, tuple) else loaded) == "self":
+                    yield step.argval
 
 
 def is_ours(value):
@@ -98,6 +112,8 @@ def names_in_source():
     ]:
         for path in paths:
             yield from (f"{kind} {name}" for name in re.findall(pattern, path.read_text()))
+    for prefix, settings in ("RDMA", GroupSettings), ("RPC", RpcSettings):
+        yield from (f"variable CRAIL_{prefix}_{name.upper()}" for name in settings.__annotations__)
     labels = (value for value in vars(names).values() if isinstance(value, str))
     yield from (f"label {label}" for label in labels if re.fullmatch(r"[a-z.]+/[a-z-]+", label))
 
