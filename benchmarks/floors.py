@@ -1,19 +1,24 @@
 """The least that moving bytes can cost in Python: a bare socket, and a copy out of a mapping."""
 
 import contextlib
-import mmap
 import multiprocessing
 import socket
+import tempfile
 from collections.abc import Iterator
+
+from crail.net.mapping import Mapping, prefer_huge_pages
 
 CHUNK = 1 << 20
 
 
 def mapping_of(data: bytes) -> memoryview:
-    """Shared memory that holds `data`, as an arena would."""
-    mapping = mmap.mmap(-1, len(data))
+    """Shared memory that holds `data`, in huge pages if an arena would have them."""
+    with tempfile.TemporaryFile(dir="/dev/shm") as file:
+        prefer_huge_pages(file.fileno(), len(data))
+        file.truncate(len(data))
+        mapping = Mapping(file.fileno(), writable=True).view
     mapping[:] = data
-    return memoryview(mapping)
+    return mapping
 
 
 def copy_out(mapping: memoryview, buffer: memoryview) -> None:

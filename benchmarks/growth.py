@@ -82,6 +82,10 @@ def resident(pid: int) -> int:
     return int(Path(f"/proc/{pid}/statm").read_text().split()[1]) * os.sysconf("SC_PAGESIZE")
 
 
+def restart_seconds(cluster: Cluster) -> float:
+    return statistics.median(timed(lambda _: cluster.namenode.restart(), [(None, None)] * 3))
+
+
 def longest_stall(cluster: Cluster, work: Callable[[], object]) -> str:
     """The slowest call of another process while `work` goes on."""
 
@@ -113,7 +117,7 @@ def many_files(counts: tuple[int, int]) -> Iterator[Figure]:
 
     with contextlib.ExitStack() as stack:
         with Cluster(0) as empty:
-            base = resident(empty.namenode.pid)
+            base, startup = resident(empty.namenode.pid), restart_seconds(empty)
         clusters, restarts, trials = [], [], []
         for files in counts:
             directory = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=CACHE)))
@@ -123,9 +127,7 @@ def many_files(counts: tuple[int, int]) -> Iterator[Figure]:
             cluster = stack.enter_context(Cluster(0, dir=directory, dead_time=3600))
             fs = cluster.connect()
             compacting = longest_stall(cluster, compact)
-            began = time.perf_counter()
-            cluster.namenode.restart()
-            restarts.append(time.perf_counter() - began)
+            restarts.append(restart_seconds(cluster) - startup)
             each = (resident(cluster.namenode.pid) - base) / files
             yield f"memory for each of {files:,} files", f"{each:.0f} bytes", "600"
             yield f"longest stall in a compaction of {files:,}", compacting, "100 ms"
@@ -136,7 +138,7 @@ def many_files(counts: tuple[int, int]) -> Iterator[Figure]:
         growth = trials[0].speed_against(trials[1])
         yield f"time of `stat` at {counts[1]:,} over {counts[0]:,}", f"{growth:.2f}", "1.3"
         ratio = f"{restarts[1]:.1f} s / {restarts[0]:.1f} s = {restarts[1] / restarts[0]:.1f}"
-        yield "restart time, likewise", ratio, str(counts[1] // counts[0])
+        yield "restart time beyond an empty one's, likewise", ratio, str(counts[1] // counts[0])
         listing = longest_stall(cluster, lambda: fs.listdir("/files"))
         yield f"longest stall while {counts[1]:,} are listed", listing, "100 ms"
         yield "longest stall while they are removed", longest_stall(cluster, remove), "100 ms"

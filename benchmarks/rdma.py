@@ -19,8 +19,8 @@ from tests.rdma.rig import ADDRESS, rdma_cluster
 MIB = 1 << 20
 BLOCKS = 64
 ROUNDS = 5
-# As many requests as a client keeps in flight.
-DEPTH = 8
+# As many blocks as a client keeps in flight.
+DEPTH = 16
 
 
 def perftest(program):

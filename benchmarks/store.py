@@ -118,6 +118,10 @@ def bulk_rows(
             for start in range(0, BULK, MIB):
                 file.write(view[start : start + MIB])
 
+    def write_bare() -> None:
+        mapping[-8:] = bytes(8)
+        bare.write(view)
+
     def was_written() -> bool:
         matches = holds(shm, "/written", data)
         shm.remove("/written")
@@ -127,7 +131,7 @@ def bulk_rows(
     bare = stack.enter_context(floors.bare_socket(mapping))
     floor = once(lambda: bare.read(buffer), has_last_chunk)
     yield Row("bulk read, tcp", read(tcp), "a bare socket", floor, 0.8, BULK)
-    floor = once(lambda: bare.write(view), lambda: mapping.obj[-MIB:] == data[-MIB:])
+    floor = once(write_bare, lambda: mapping[-MIB:] == data[-MIB:])
     yield Row("bulk write, tcp", once(write, was_written), "a bare socket", floor, 0.7, BULK)
     floor = once(lambda: floors.copy_out(mapping, buffer), has_last_chunk)
     yield Row("bulk read, shm", read(shm), "a copy from a mapping", floor, 0.75, BULK)

@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from crail.net import sockets
 from tests.cluster import is_stopped
 from tests.data import KIB, MIB, noise, raises_errno
 from tests.faults.proxy import Proxy
@@ -199,3 +200,21 @@ def test_a_write_that_is_delivered_late_lands_nowhere(make_cluster):
         proxy.release()
         until(lambda: len(proxy._pairs) == 1)
         assert fs.get("/victim") == noise(MIB)
+
+
+def test_a_stream_over_near_and_far_datanodes_keeps_its_connections(make_cluster, monkeypatch):
+    def counted(*arguments):
+        connects.append(arguments)
+        return connect(*arguments)
+
+    cluster = make_cluster(1, block_size="64Ki")
+    cluster.add_datanode(socket_dir=cluster.directory / "far")
+    next((cluster.directory / "far").iterdir()).unlink()
+    fs, block = cluster.connect(), bytearray(64 * KIB)
+    fs.put("/file", data := noise(40 * len(block)))
+    connect, connects = sockets.connect, []
+    monkeypatch.setattr(sockets, "connect", counted)
+    with fs.open("/file") as file:
+        assert b"".join(bytes(block) for _ in iter(lambda: file.readinto(block), 0)) == data
+    assert fs.counters() == {"tcp": len(data), "shm": len(data), "rdma": 0}
+    assert not connects

@@ -21,6 +21,11 @@ class ReadAhead:
         """False after a fork, which leaves its connections to the parent."""
         return self._flights.group is self._source.link.group
 
+    @property
+    def is_under_way(self) -> bool:
+        """Whether passing over a block would throw away later ones that are on their way."""
+        return self._flights.holds_lanes
+
     def read(self, offset: int, into: memoryview, ahead: int) -> None:
         """Fills `into`, which ends where a block does, and asks for up to `ahead` bytes more."""
         flights, end = self._flights, offset + len(into)

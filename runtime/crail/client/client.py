@@ -225,6 +225,8 @@ class Client:
         for path, stat in zip(given, self.stat_many(given), strict=True):
             below = self._walk(path) if stat and stat.is_dir else [(path, None)]
             files += (file for file, found in below if not (found and found.is_dir))
+        if len(files) > limits.SPLITS:
+            raise ValueError(f"{len(files)} files are over the limit of {limits.SPLITS} splits")
         name = splits.checked_name("the name of splits", name)
         self._link.ask(name, calls.create_splits, name, plan, tuple(files))
 

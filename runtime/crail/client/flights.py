@@ -51,6 +51,10 @@ class Flights:
         count = len(self.queue)
         return count < 2 or (count < _READS and self._bytes < _BYTES)
 
+    @property
+    def holds_lanes(self) -> bool:
+        return any(self._routes.values())
+
     def begin(self, piece: Piece, into: memoryview | None) -> None:
         route = None
         for copy, peer in in_order(self.group, piece.located)[:1]:

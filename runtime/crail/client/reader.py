@@ -148,8 +148,9 @@ class Reader(io.BufferedIOBase):
         return self._locks.get(pid) or self._locks.setdefault(pid, threading.RLock())
 
     def _read_some(self, into: memoryview) -> int:
-        position = self._position
-        if size := self._source.copy_mapped_block(position, into):
+        position, size = self._position, 0
+        must_go_in_turn = self._ahead is not None and self._ahead.is_under_way
+        if not must_go_in_turn and (size := self._source.copy_mapped_block(position, into)):
             self._position = self._run_end = position + size
             return size
         is_buffered = 0 <= position - self._buffer_at < len(self._buffer)

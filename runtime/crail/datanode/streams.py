@@ -16,7 +16,7 @@ from prometheus_client.core import CounterMetricFamily, Metric
 from crail.datanode.arena import Arena
 from crail.datanode.gate import Gate
 from crail.net import sockets
-from crail.net.spin import SocketSpin
+from crail.net.spin import FOR_A_REQUEST, SocketSpin
 from crail.rpc import metrics
 from crail.wire import limits
 from crail.wire.arena import STAMP
@@ -100,7 +100,8 @@ class _Stream:
         self._arena = arena
         self._gate = gate
         self._doorman = doorman
-        self._spin = SocketSpin(connection.fileno())
+        self._await_request = SocketSpin(connection.fileno(), FOR_A_REQUEST)
+        self._await_bytes = SocketSpin(connection.fileno())
         self._pass: tuple[int, int] | None = None
         self._is_cut = False
         self._writing = threading.Lock()
@@ -152,7 +153,7 @@ class _Stream:
 
     def _answer_requests(self) -> None:
         connection, arena = self._socket, self._arena
-        header, spin = bytearray(HEADER.size), SocketSpin(connection.fileno())
+        header = bytearray(HEADER.size)
         while connection.recv_into(header, 0, socket.MSG_WAITALL) == HEADER.size:
             op, more, page, generation, offset, size = HEADER.unpack(header)
             spans = [(offset, size)]
@@ -176,7 +177,7 @@ class _Stream:
                 socket.send_fds(connection, [reply], [arena.read_only_descriptor])
             else:
                 raise ProtocolError(f"unknown operation {op}")
-            spin()
+            self._await_request()
 
     def _write(self, into: list[memoryview], size: int, stamp: memoryview, generation: int) -> None:
         if self._pass is None:
@@ -184,7 +185,7 @@ class _Stream:
         with self._writing:
             if self._is_cut:
                 raise sockets.hung_up()
-            sockets.receive_all(self._socket, into, size, self._spin)
+            sockets.receive_all(self._socket, into, size, self._await_bytes)
             stamp[:] = confirmation = STAMP.pack(generation)
         self._socket.sendall(confirmation)
 

@@ -1,7 +1,10 @@
-"""What a server needs to know of the machine that it runs on."""
+"""What a process needs to know of the machine that it runs on."""
 
+import contextlib
 import errno
 import fcntl
+import functools
+import math
 import os
 from pathlib import Path
 
@@ -9,6 +12,16 @@ from pathlib import Path
 def boot_id() -> str:
     """Changes when the host reboots, and with it whatever was only in the page cache."""
     return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+
+
+@functools.cache
+def cpu_quota(cgroup: Path = Path("/sys/fs/cgroup")) -> float:
+    """How many CPUs' time this container may use, by cgroup v2 or v1."""
+    for files in ["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]:
+        with contextlib.suppress(OSError, ValueError):
+            quota, period = map(int, " ".join((cgroup / f).read_text() for f in files).split())
+            return quota / period if quota > 0 else math.inf
+    return math.inf
 
 
 def lock_directory(directory: Path) -> int:

@@ -33,17 +33,16 @@ class Mapping:
         access = mmap.PROT_READ | (mmap.PROT_WRITE if writable else 0)
         status = os.fstat(descriptor)
         size, self._start = status.st_size, 0
-        if status.st_blksize >= _HUGE_PAGE:
-            # hugetlbfs aligns its mappings itself.
-            self._pages = mmap.mmap(descriptor, size, prot=access)
-        else:
-            # `mmap` takes no address, so the file is put in place of a part of a larger mapping.
-            self._pages = _reserve(size + _HUGE_PAGE, access)
-            base = address_of(memoryview(self._pages))
-            self._start = -base % _HUGE_PAGE
+        # `mmap` takes no address, so the file is put in place of a part of a larger mapping.
+        # hugetlbfs, which has large blocks, aligns its mappings itself.
+        if status.st_blksize < _HUGE_PAGE and (room := _reserve(size + _HUGE_PAGE, access)):
+            base = address_of(memoryview(room))
+            self._pages, self._start = room, -base % _HUGE_PAGE
             address, flags = base + self._start, mmap.MAP_SHARED | _MAP_FIXED
             if _mmap(address, size, access, flags, descriptor, 0) != address:
                 raise OSError(code := ctypes.get_errno(), os.strerror(code))
+        else:
+            self._pages = mmap.mmap(descriptor, size, prot=access)
         self.view = memoryview(self._pages)[self._start : self._start + size]
 
     def advise(self, advice: int, start: int = 0, size: int | None = None) -> None:
@@ -57,6 +56,9 @@ class Mapping:
 
 def prefer_huge_pages(descriptor: int, size: int) -> None:
     """Grows an empty file on tmpfs. It has holes if Linux is before 6.1, or short of huge pages."""
+    room = os.fstatvfs(descriptor)
+    if room.f_blocks and size > room.f_bavail * room.f_frsize:
+        return  # It would take all that there is before it failed.
     with contextlib.suppress(OSError):
         os.ftruncate(descriptor, size)
         mapping = Mapping(descriptor, writable=True)
@@ -83,6 +85,9 @@ def address_of(view: memoryview) -> int:
     return address
 
 
-def _reserve(size: int, access: int) -> mmap.mmap:
-    """Addresses alone. Without MAP_NORESERVE, Linux refuses more of them than it has memory."""
-    return mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | _MAP_NORESERVE, prot=access)
+def _reserve(size: int, access: int) -> mmap.mmap | None:
+    """Addresses alone. A limit on private memory may refuse even those."""
+    try:
+        return mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | _MAP_NORESERVE, prot=access)
+    except OSError:
+        return None

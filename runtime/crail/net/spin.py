@@ -1,11 +1,16 @@
 """Polling for a moment before sleeping, since a wake-up costs more than a whole small call."""
 
+import math
 import select
 import threading
 from collections.abc import Callable
 from time import perf_counter
 
-SPIN_SECONDS = 250e-6
+from crail.net.host import cpu_quota
+
+# Bytes that are owed are waited for longer than a request that may never come. That wait outlasts
+# a sleeping peer's wake-up even on a slow virtual machine, so two sleepers find back to polling.
+FOR_AN_ANSWER, FOR_A_REQUEST = 600e-6, 250e-6
 _LONGEST_REST = 256
 
 _last_waiter = 0
@@ -17,7 +22,9 @@ class Odds:
     __slots__ = ("_penalty", "_rest")
 
     def __init__(self) -> None:
-        self._penalty = self._rest = 0
+        self._penalty = 0
+        # Polling would use up a small quota, and the process be held back for far longer.
+        self._rest = math.inf if cpu_quota() < 2 else 0
 
     def favour_polling(self) -> bool:
         if self._rest:
@@ -36,9 +43,10 @@ class Odds:
 class SocketSpin:
     """Goes before a receive. True means that it need not block."""
 
-    __slots__ = ("_odds", "_poll")
+    __slots__ = ("_odds", "_poll", "_seconds")
 
-    def __init__(self, descriptor: int) -> None:
+    def __init__(self, descriptor: int, seconds: float = FOR_AN_ANSWER) -> None:
+        self._seconds = seconds
         self._odds = Odds()
         self._poll = select.poll()
         self._poll.register(descriptor, select.POLLIN)
@@ -49,7 +57,7 @@ class SocketSpin:
         before, _last_waiter = _last_waiter, threading.get_ident()
         if before != _last_waiter or not self._odds.favour_polling():
             return False
-        poll, deadline = self._poll.poll, perf_counter() + SPIN_SECONDS
+        poll, deadline = self._poll.poll, perf_counter() + self._seconds
         while not poll(0) and perf_counter() < deadline:
             pass
         # An answer that is seen late counts as a miss too: this thread has lost its turn meanwhile.
@@ -75,7 +83,7 @@ class LoopSpin:
             self._soon(self._turn)
         else:
             return
-        self._deadline = perf_counter() + SPIN_SECONDS
+        self._deadline = perf_counter() + FOR_A_REQUEST
 
     def _turn(self) -> None:
         if perf_counter() < self._deadline:

@@ -44,7 +44,7 @@ def decode(data: Bytes) -> Any:
 
 
 def decode_warily(data: Bytes) -> Any:
-    """As `decode`, for what a client sent: one message must not cost a server its memory."""
+    """As `decode`, for what a client sent: the memory that it takes follows its true size."""
     if len(data) < _HARMLESS_BELOW:
         return decode(data)
     try:

@@ -1,11 +1,13 @@
 import mmap
 import os
+import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
 import pytest
 
-from crail.net.mapping import Mapping, address_of, prefer_huge_pages
+from crail.net.mapping import MADV_POPULATE_WRITE, Mapping, address_of, prefer_huge_pages
 from tests.data import MIB
 
 SIZE = 5 * MIB + 4096
@@ -34,6 +36,38 @@ def test_a_file_stays_mapped_until_its_last_view_goes(file):
     assert file.name in Path("/proc/self/maps").read_text()
     del part
     assert file.name not in Path("/proc/self/maps").read_text()
+
+
+def test_a_file_gets_huge_pages_where_the_kernel_gives_any(file):
+    mapping = Mapping(file.fileno(), writable=True)
+    before = os.fstat(file.fileno()).st_blocks * 512
+    try:
+        mapping.advise(MADV_POPULATE_WRITE, 0, 1)
+        mapping.advise(25, 0, 2 * MIB)  # MADV_COLLAPSE
+    except OSError:
+        pytest.skip("this kernel gives none")
+    assert before >= 4 * MIB
+
+
+def test_a_file_that_cannot_fit_takes_no_room():
+    with tempfile.TemporaryFile(dir="/dev/shm") as file:
+        room = os.fstatvfs(file.fileno())
+        if not room.f_blocks:
+            pytest.skip("/dev/shm has no limit")
+        prefer_huge_pages(file.fileno(), (room.f_blocks + 1) * room.f_frsize)
+        assert os.fstat(file.fileno()).st_blocks == 0
+
+
+def test_a_file_larger_than_the_limit_on_private_memory_is_mapped(tmp_path):
+    program = """
+import resource, sys
+from crail.net.mapping import Mapping
+resource.setrlimit(resource.RLIMIT_DATA, (1 << 30, 1 << 30))
+with open(sys.argv[1], "w+b") as file:
+    file.truncate(2 << 30)
+    print(len(Mapping(file.fileno(), writable=True).view))
+"""
+    assert int(subprocess.check_output([sys.executable, "-c", program, tmp_path / "f"])) == 2 << 30
 
 
 def test_a_read_only_descriptor_cannot_be_mapped_for_writing(file):

@@ -9,6 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from crail.client import records
+from crail.namenode.state import writers
+from crail.namenode.state.core import State, StoreSettings
+from crail.namenode.state.membership import Membership
 from crail.namenode.state.space import Space
 from crail.wire import limits
 from crail.wire.addresses import Address, parse_url
@@ -19,6 +22,7 @@ from crail.wire.framing import LENGTH, Frames, decode, decode_reply, encode, enc
 from crail.wire.handshake import Doorman, Greeting, introduce
 from crail.wire.paths import names_of, normalize
 from crail.wire.quantities import parse_quantity, parse_size
+from crail.wire.records import Contact, Enrolment, Want
 from tests.data import raises_errno
 from tests.unit.store.invariants import pages_of
 
@@ -195,3 +199,16 @@ def test_records_begin_where_split_says(data, delimiter, window):
         for offset in range(len(data) + 1):
             expected = min(start for start in [*starts, len(data)] if start >= offset)
             assert records.next_record(pread, len(data), delimiter, offset) == expected
+
+
+def test_a_grant_in_a_fragmented_arena_fits_the_room_that_the_journal_keeps():
+    state = State(StoreSettings())
+    membership = Membership(state)
+    me = Enrolment("m", "", "host", "", 0, 1 << 30, 1, Contact("", "", ""))
+    member = membership.heartbeat(membership.join(me, rebooted=False).session, 0)
+    for page in range(0, member.pages, 2):
+        member.space.give(page, 1)
+    want = Want(1 << 20, limits.PAGE_OF_BLOCKS, False, None, ())
+    page = writers.allocate(state, writers.open_lease(state), "/f", None, want)
+    assert len(page.blocks) > 1
+    assert len(encode(page.blocks)) < 32 << 10

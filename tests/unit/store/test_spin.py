@@ -3,7 +3,16 @@
 import socket
 import threading
 
+import pytest
+
+from crail.net.host import cpu_quota
 from crail.net.spin import LoopSpin, Odds, SocketSpin
+
+
+@pytest.fixture(autouse=True)
+def cgroup(tmp_path, monkeypatch):
+    monkeypatch.setattr("crail.net.spin.cpu_quota", lambda: cpu_quota(tmp_path))
+    return tmp_path
 
 
 def polls_among(waits, odds, outcome):
@@ -22,7 +31,25 @@ def test_polling_that_keeps_missing_becomes_rare_and_comes_back_with_a_hit():
     assert polls_among(1000, odds, odds.hit) > 700
 
 
-def test_a_silent_peer_is_not_polled_for_long():
+@pytest.mark.parametrize(
+    ("files", "polls"),
+    [
+        ({"cpu.max": "max 100000"}, 10),
+        ({"cpu.max": "200000 100000"}, 10),
+        ({"cpu.max": "50000 100000"}, 0),
+        ({"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 10),
+        ({"cpu/cpu.cfs_quota_us": "100000", "cpu/cpu.cfs_period_us": "100000"}, 0),
+    ],
+)
+def test_a_container_with_a_small_cpu_limit_does_not_poll(cgroup, files, polls):
+    (cgroup / "cpu").mkdir()
+    for name, text in files.items():
+        (cgroup / name).write_text(text + "\n")
+    odds = Odds()
+    assert polls_among(10, odds, odds.hit) == polls
+
+
+def test_polling_gives_up_on_a_silent_peer_and_notices_one_that_speaks():
     ours, theirs = socket.socketpair()
     with ours, theirs:
         spin = SocketSpin(ours.fileno())

@@ -12,6 +12,9 @@ from crail.wire.errors import path_error
 from crail.wire.quantities import format_size
 from crail.wire.records import BlockPage, Condition, Policy, Returned, Want
 
+# Blocks in fragmented arenas are long, and a grant must fit the room that the journal keeps.
+_GRANT_BYTES = 24 << 10
+
 
 def open_lease(state: State) -> int:
     lease = state.new_id()
@@ -41,10 +44,12 @@ def allocate(state: State, lease: int, path: str, asked: Policy | None, want: Wa
     if not all(member.has_free(pages) for member in members):
         raise path_error(errno.EAGAIN, path, "freed space is not usable yet")
     blocks: list[bytes] = []
+    room = _GRANT_BYTES
     while True:
         copies = tuple([member.take(pages, state.new_id()) for member in members])
         blocks.append(Block(0, want.size, 0, copies).pack())
-        if len(blocks) > want.spare:
+        room -= len(blocks[-1])
+        if len(blocks) > want.spare or room <= 0:
             break
         members = _choose(state, pages, policy, want)
         # A spare may go unused, so it never takes room that another writer could be needing.
