@@ -145,7 +145,7 @@ def many_files(counts: tuple[int, int]) -> Iterator[Figure]:
 
 
 def many_clients() -> Iterator[Figure]:
-    def calls(clients: int, seconds: float = 2) -> list[int]:
+    def calls(clients: int, seconds: int = 1) -> list[int]:
         """Each connection has one call in flight. One process drives them all, to spare a core."""
         poll, channels, counts = select.epoll(), {}, {}
         for _ in range(clients):
@@ -167,9 +167,10 @@ def many_clients() -> Iterator[Figure]:
     value, request = os.urandom(4096), encode(("get", ("/value",)))
     with Cluster(0) as cluster:
         cluster.connect().put("/value", value)
-        rounds = [(calls(4), calls(256)) for _ in range(3)]
+        rounds = [(calls(4), calls(256)) for _ in range(15)]
     few, many = (statistics.median(map(sum, column)) for column in zip(*rounds, strict=True))
-    ratio = f"{many:,.0f} / {few:,.0f} = {many / few:.2f}"
+    paired = statistics.median(sum(later) / sum(first) for first, later in rounds)
+    ratio = f"{many:,.0f} against {few:,.0f}: {paired:.2f}"
     yield "4 KiB gets a second, 256 connections over 4", ratio, "1 or more"
     share = min(min(counts) / statistics.mean(counts) for _, counts in rounds)
     yield "the slowest of the 256, against their mean", f"{share:.2f}", "none starves"

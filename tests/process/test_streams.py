@@ -205,6 +205,22 @@ def test_a_late_reader_never_gets_another_files_bytes(make_cluster, transport):
             late.pread(10, 5)
 
 
+def test_blocks_that_wait_in_the_socket_never_turn_into_another_files(make_cluster):
+    """A DataNode lends the kernel a block's pages, so they can change after the stamp has gone."""
+    cluster = make_cluster(1, "4Mi", block_size="64Ki")
+    fs, block = cluster.connect(transport="tcp"), bytearray(BLOCK)
+    fs.put("/old", b"o" * 4 * MIB)
+    with fs.open("/old") as late:
+        for _ in range(4):
+            late.readinto(block)
+        fs.remove("/old")
+        fs.put("/new", b"n" * 4 * MIB)
+        with raises_errno(errno.ESTALE, "/old"):
+            while late.readinto(block):
+                assert block == b"o" * BLOCK
+        assert b"n" not in block
+
+
 def test_threads_share_a_client_and_a_reader(fs, home):
     def work(number):
         for turn in range(15):

@@ -11,6 +11,7 @@ from crail.client.link import Link
 from crail.client.reader import Reader
 from crail.client.source import Source
 from crail.client.writer import store
+from crail.net.mapping import unfilled
 from crail.net.patience import Patience
 from crail.wire import limits
 from crail.wire import namenode as calls
@@ -99,7 +100,7 @@ def _read_together(
     link: Link, paths: tuple[str, ...], values: tuple[bytes | Opened | None, ...]
 ) -> list[bytes | None]:
     holders = {
-        index: (Source(link, paths[index], value), io.BytesIO(bytes(value.size)))
+        index: (Source(link, paths[index], value), unfilled(value.size))
         for index, value in enumerate(values)
         if isinstance(value, Opened)
     }

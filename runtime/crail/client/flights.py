@@ -1,7 +1,6 @@
 """Keeps several reads in flight, across DataNodes."""
 
 import functools
-import io
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -11,7 +10,7 @@ from crail.client.link import Link
 from crail.client.source import Source
 from crail.endpoints.base import Endpoint, Lane
 from crail.endpoints.fetch import Located, fetch_mapped, in_order
-from crail.net.mapping import expect_filling
+from crail.net.mapping import unfilled
 from crail.wire.blocks import matches
 from crail.wire.records import Peer
 
@@ -59,9 +58,11 @@ class Flights:
         route = None
         for copy, peer in in_order(self.group, piece.located)[:1]:
             if route := self._route(peer):
-                offset = piece.offset - piece.located.block.start
+                block = piece.located.block
                 try:
-                    route.lane.begin_read(copy, offset, piece.size, into)
+                    route.lane.begin_read(
+                        copy, piece.offset - block.start, piece.size, into, piece.size == block.size
+                    )
                 except OSError:
                     self._break(route)
         self.queue.append((piece, route))
@@ -183,8 +184,7 @@ def scrub(buffer: memoryview) -> None:
 
 
 def filled_bytes(size: int, fill: Callable[[memoryview], object]) -> bytes:
-    """`bytes` that were filled in place: BytesIO hands its buffer over without a copy."""
-    holder = io.BytesIO(bytes(size))
-    expect_filling(holder.getbuffer())
+    """`fill` writes every byte, or raises."""
+    holder = unfilled(size)
     fill(holder.getbuffer())
     return holder.getvalue()

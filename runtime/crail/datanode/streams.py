@@ -7,6 +7,7 @@ import asyncio
 import contextlib
 import errno
 import logging
+import os
 import socket
 import threading
 from collections.abc import Iterator
@@ -19,7 +20,7 @@ from crail.net import sockets
 from crail.net.spin import FOR_A_REQUEST, SocketSpin
 from crail.rpc import metrics
 from crail.wire import limits
-from crail.wire.arena import STAMP
+from crail.wire.arena import STAMP, data_offset
 from crail.wire.errors import ProtocolError, describe
 from crail.wire.framing import LENGTH, encode_error, too_long
 from crail.wire.handshake import Doorman, Greeting
@@ -29,6 +30,9 @@ log = logging.getLogger(__name__)
 
 _ACCEPT_REST_SECONDS = 0.1
 _READ, _WRITTEN = 0, 1
+_READS = Op.READ, Op.READ_SUMMED
+# Below this, a second call costs more than the copy that it saves.
+_LEND_FROM = 64 << 10
 
 
 class StreamServer:
@@ -162,10 +166,13 @@ class _Stream:
                     raise ProtocolError(f"a transfer has more than {limits.COPY_RUNS} parts")
                 spans += SPAN.iter_unpack(self._receive(more * SPAN.size))
                 size = sum(size for _, size in spans)
-            if op == Op.READ:
+            if op in _READS:
                 # The kernel copies these in order, so the stamp is as it was after the bytes.
-                parts = [*arena.views(spans), arena.stamp(page)]
-                sockets.send_all(connection, parts, size + STAMP.size)
+                parts, sent = [*arena.views(spans), arena.stamp(page)], 0
+                if op == Op.READ_SUMMED and not more and size >= _LEND_FROM:
+                    sent = self._lend(offset, size)
+                    parts[0] = parts[0][sent:]
+                sockets.send_all(connection, parts, size - sent + STAMP.size)
                 self._moved[_READ] += size
             elif op == Op.WRITE:
                 self._write(arena.views(spans), size, arena.stamp(page), generation)
@@ -178,6 +185,16 @@ class _Stream:
             else:
                 raise ProtocolError(f"unknown operation {op}")
             self._await_request()
+
+    def _lend(self, offset: int, size: int) -> int:
+        """Sends pages without copying them, as far as the arena's file system allows."""
+        start, sent = data_offset(self._arena.capacity) + offset, 0
+        out, arena = self._socket.fileno(), self._arena.read_only_descriptor
+        # hugetlbfs refuses. If it is the socket that failed, the next send says so too.
+        with contextlib.suppress(OSError):
+            while sent < size and (count := os.sendfile(out, arena, start + sent, size - sent)):
+                sent += count
+        return sent
 
     def _write(self, into: list[memoryview], size: int, stamp: memoryview, generation: int) -> None:
         if self._pass is None:

@@ -37,8 +37,13 @@ class Lane(Protocol):
     ticket: int
     """Names the connection of a lane that writes, so that the NameNode can have it cut."""
 
-    def begin_read(self, copy: Copy, offset: int, size: int, into: memoryview | None) -> None:
-        """`into` is the buffer that `finish_read` will get, or None if that is not known yet."""
+    def begin_read(
+        self, copy: Copy, offset: int, size: int, into: memoryview | None, summed: bool = False
+    ) -> None:
+        """`into` is the buffer that `finish_read` will get, or None if that is not known yet.
+
+        `summed` promises that the caller checks the block's checksum, which the stamp then needs.
+        """
 
     def finish_read(self, into: memoryview) -> bool:
         """False if the stamp, read after the bytes, shows that they may not be the block's."""

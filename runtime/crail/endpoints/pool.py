@@ -35,7 +35,7 @@ class PooledEndpoint(Generic[L]):
     def read(self, copy: Copy, offset: int, into: memoryview, checksum: int | None = None) -> bool:
         lane = self.lane()
         try:
-            lane.begin_read(copy, offset, len(into), into)
+            lane.begin_read(copy, offset, len(into), into, summed=checksum is not None)
             return lane.finish_read(into) and matches(into, checksum)
         finally:
             lane.release()

@@ -58,8 +58,11 @@ class SocketLane:
             raise LeaseRefused
         self.lease, self.ticket = lease, ticket
 
-    def begin_read(self, copy: Copy, offset: int, size: int, into: memoryview | None) -> None:
-        self._begin(copy.generation, transfer_request(Op.READ, copy, offset, size))
+    def begin_read(
+        self, copy: Copy, offset: int, size: int, into: memoryview | None, summed: bool = False
+    ) -> None:
+        op = Op.READ_SUMMED if summed else Op.READ
+        self._begin(copy.generation, transfer_request(op, copy, offset, size))
 
     def finish_read(self, into: memoryview) -> bool:
         self._receive((into, self._stamp), len(into) + STAMP.size)

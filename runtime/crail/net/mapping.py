@@ -5,6 +5,7 @@ A huge page takes one fault and one TLB entry where small ones take 512.
 
 import contextlib
 import ctypes
+import io
 import mmap
 import os
 
@@ -18,6 +19,9 @@ _get_buffer = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, _PyBuffer, ctype
     ("PyObject_GetBuffer", ctypes.pythonapi)
 )
 _release_buffer = ctypes.PYFUNCTYPE(None, _PyBuffer)(("PyBuffer_Release", ctypes.pythonapi))
+_new_bytes = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t)(
+    ("PyBytes_FromStringAndSize", ctypes.pythonapi)
+)
 _mmap = ctypes.CFUNCTYPE(
     ctypes.c_size_t, *[ctypes.c_size_t] * 2, *[ctypes.c_int] * 3, ctypes.c_long, use_errno=True
 )(("mmap", ctypes.CDLL(None)))
@@ -69,11 +73,15 @@ def prefer_huge_pages(descriptor: int, size: int) -> None:
                 mapping.advise(_MADV_COLLAPSE, offset, _HUGE_PAGE)
 
 
-def expect_filling(fresh: memoryview) -> None:
-    """Asks for huge pages behind new memory, as NumPy does. Faults cost more than the copy."""
-    if len(fresh) >= 2 * _HUGE_PAGE:
-        skipped = -address_of(fresh) % mmap.PAGESIZE
-        _madvise(address_of(fresh) + skipped, len(fresh) - skipped, mmap.MADV_HUGEPAGE)
+def unfilled(size: int) -> io.BytesIO:
+    """Room for `bytes`, which `getvalue` hands over without a copy. It begins as garbage."""
+    holder = io.BytesIO(_new_bytes(None, size))
+    if size >= 2 * _HUGE_PAGE:
+        # As NumPy does: the faults of small pages cost more than filling them.
+        address = address_of(holder.getbuffer())
+        skipped = -address % mmap.PAGESIZE
+        _madvise(address + skipped, size - skipped, mmap.MADV_HUGEPAGE)
+    return holder
 
 
 def address_of(view: memoryview) -> int:

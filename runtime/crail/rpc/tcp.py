@@ -33,7 +33,8 @@ class TcpLink(asyncio.Protocol):
         is_one_message = 0 < size <= session.limit and LENGTH.unpack_from(data)[0] == size
         if is_one_message and not (self._frames.pending or session.busy or self._clogged):
             session.receive(memoryview(data)[LENGTH.size :])
-            self._spin()
+            if not session.busy:  # Else a thread may be at work on it, and need the GIL.
+                self._spin()
         else:
             self._frames.feed(data)
             self.resume()

@@ -21,6 +21,8 @@ class Op(enum.IntEnum):
     BIND = 3
     # Asks for the arena's read-only descriptor. Answered with the capacity in place of a stamp.
     MAP = 4
+    # A read that the client checks by checksum. Its bytes may be taken later than its stamp.
+    READ_SUMMED = 5
 
 
 def transfer_request(op: Op, copy: Copy, offset: int, size: int) -> bytes:

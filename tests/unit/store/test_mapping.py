@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from crail.net.mapping import MADV_POPULATE_WRITE, Mapping, address_of, prefer_huge_pages
+from crail.net.mapping import MADV_POPULATE_WRITE, Mapping, address_of, prefer_huge_pages, unfilled
 from tests.data import MIB
 
 SIZE = 5 * MIB + 4096
@@ -68,6 +68,13 @@ with open(sys.argv[1], "w+b") as file:
     print(len(Mapping(file.fileno(), writable=True).view))
 """
     assert int(subprocess.check_output([sys.executable, "-c", program, tmp_path / "f"])) == 2 << 30
+
+
+@pytest.mark.parametrize("size", [0, 1, 2, 5 * MIB])
+def test_unfilled_bytes_are_their_holders_own(size):
+    holder, other = unfilled(size), unfilled(size)
+    holder.getbuffer()[:], other.getbuffer()[:] = b"a" * size, b"b" * size
+    assert (holder.getvalue(), other.getvalue()) == (b"a" * size, b"b" * size)
 
 
 def test_a_read_only_descriptor_cannot_be_mapped_for_writing(file):

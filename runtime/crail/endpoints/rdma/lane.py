@@ -130,7 +130,9 @@ class RdmaLane:
             raise LeaseRefused
         self.lease, self.ticket = lease, ticket
 
-    def begin_read(self, copy: Copy, offset: int, size: int, into: memoryview | None) -> None:
+    def begin_read(
+        self, copy: Copy, offset: int, size: int, into: memoryview | None, summed: bool = False
+    ) -> None:
         self._guarded(self._begin, _Transfer(READ, copy, offset, size, into))
 
     def finish_read(self, into: memoryview) -> bool:
