@@ -2,6 +2,7 @@
 
 import errno
 import ipaddress
+import itertools
 import json
 import threading
 
@@ -137,12 +138,38 @@ def test_ipv6(bare):
         bare.host(network).source_for("10.2.0.9")
 
 
-def test_infiniband_goes_by_its_ipoib_interface(bare):
-    bare.write("class/infiniband/mlx5_0/ports/1/state", "4: ACTIVE")
-    bare.write("class/infiniband/mlx5_0/ports/1/link_layer", "InfiniBand")
-    # The one interface that every machine has.
-    bare.write("class/infiniband/mlx5_0/device/net/lo/dev_port", "0")
-    assert bare.choice() == ("mlx5_0", 0, "127.0.0.1")
+@pytest.fixture
+def infiniband(bare):
+    """Two cards of two ports each. No interface is listed under them, as in a pod."""
+    for card, number in itertools.product([0, 1], [1, 2]):
+        port = f"class/infiniband/mlx5_{card}/ports/{number}"
+        bare.write(f"{port}/state", "4: ACTIVE")
+        bare.write(f"{port}/link_layer", "InfiniBand")
+        bare.write(f"{port}/gids/0", f"fe80:0000:0000:0000:b859:9f03:00d4:{card:02}{number:02}")
+        bare.write(f"{port}/gids/1", "fe80:0000:0000:0000:0000:0000:0000:0000")
+    return bare
+
+
+def add_interface(machine, name, card, port, kind=32):
+    machine.write(f"class/net/{name}/type", kind)
+    gid = f"fe:80:00:00:00:00:00:00:b8:59:9f:03:00:d4:{card:02}:{port:02}"
+    machine.write(f"class/net/{name}/address", f"00:00:10:49:{gid}")
+
+
+@pytest.mark.parametrize("wanted", ["auto", "127.0.0.1"])
+def test_an_ipoib_child_is_found_by_the_gid_in_its_hardware_address(infiniband, wanted):
+    # The child is played by the one interface that has an IP address on every machine.
+    add_interface(infiniband, "lo", card=1, port=2)
+    add_interface(infiniband, "ib-without-ip", card=0, port=1)
+    gid = infiniband.host().listening_gid(wanted)
+    assert str(gid) == "127.0.0.1 (lo, mlx5_1/2, GID 0)"
+
+
+@pytest.mark.parametrize("other", [{"card": 2}, {"card": 1, "kind": 1}], ids=["card", "kind"])
+def test_another_interface_is_not_taken_for_a_ports_own(infiniband, other):
+    add_interface(infiniband, "lo", port=1, **other)
+    with refused("has no RoCE v2 or IPoIB address"):
+        infiniband.choice()
 
 
 def test_the_annotation_may_come_late(machine):

@@ -17,6 +17,7 @@ Ip = ipaddress.IPv4Address | ipaddress.IPv6Address
 
 _STATUS_SECONDS = 30.0
 _SIOCGIFADDR = 0x8915
+_ARPHRD_INFINIBAND = "32"
 
 
 class Gid(NamedTuple):
@@ -144,8 +145,10 @@ class Host:
     def _port(self, device: str, number: int) -> Port:
         folder = self.sysfs / "class/infiniband" / device / "ports" / str(number)
         state = _text(folder / "state").rpartition(" ")[2] or "UNKNOWN"
-        is_infiniband = _text(folder / "link_layer") == "InfiniBand"
-        found = _ipoib_addresses(folder) if is_infiniband else _roce_addresses(folder)
+        if _text(folder / "link_layer") == "InfiniBand":
+            found = _ipoib_addresses(folder, self.sysfs / "class/net")
+        else:
+            found = _roce_addresses(folder)
         return Port(device, number, state, tuple(Gid(device, number, *each) for each in found))
 
     def _given_devices(self) -> set[str]:
@@ -222,18 +225,29 @@ def _roce_addresses(port: Path) -> Iterator[tuple[int, str, Ip]]:
             yield entry, _text(port / f"gid_attrs/ndevs/{entry}"), address
 
 
-def _ipoib_addresses(port: Path) -> Iterator[tuple[int, str, Ip]]:
-    """InfiniBand's GIDs are not IP addresses: rdma_cm goes by the port's IPoIB interface."""
-    interfaces = port.parent.parent / "device/net"
+def _ipoib_addresses(port: Path, interfaces: Path) -> Iterator[tuple[int, str, Ip]]:
+    """InfiniBand's GIDs are not IP addresses, so rdma_cm goes by the port's IPoIB interfaces.
+
+    Only a parent interface is listed under its device, and a pod or a partition has a child.
+    So, like rdma_cm, this goes by the GID in which an interface's hardware address ends.
+    """
+    entries = {
+        _text(port / "gids" / entry).replace(":", ""): int(entry) for entry in _names(port / "gids")
+    }
     for name in _names(interfaces):
-        if int(_text(interfaces / name / "dev_port") or 0) + 1 != int(port.name):
-            continue
-        with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
-            try:
-                answer = fcntl.ioctl(probe, _SIOCGIFADDR, name.encode().ljust(40, b"\0"))
-            except OSError:
-                continue
-        yield 0, name, ipaddress.IPv4Address(answer[20:24])
+        if _text(interfaces / name / "type") == _ARPHRD_INFINIBAND:
+            gid = _text(interfaces / name / "address").replace(":", "")[-32:]
+            if gid in entries and (address := _ipv4_address(name)):
+                yield entries[gid], name, address
+
+
+def _ipv4_address(interface: str) -> Ip | None:
+    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
+        try:
+            answer = fcntl.ioctl(probe, _SIOCGIFADDR, os.fsencode(interface).ljust(40, b"\0"))
+        except OSError:
+            return None
+    return ipaddress.IPv4Address(answer[20:24])
 
 
 def _inactive(ports: list[Port]) -> OSError:
