@@ -76,6 +76,9 @@ class PodTemplate:
                 volume["persistentVolumeClaim"] = {"claimName": name}
         for helper in spec.get("initContainers", ()):
             helper.setdefault("image", self.image)
+        if spec.get("hostNetwork"):
+            # Such a pod would ask the host's DNS, which does not know the NameNode's Service.
+            spec.setdefault("dnsPolicy", "ClusterFirstWithHostNet")
         _pin(spec, node)
         metadata = merge(pod["metadata"], resource.metadata(name) | {"annotations": annotations})
         return Kind.Pod.manifest(metadata, spec=spec)

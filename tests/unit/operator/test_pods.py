@@ -108,6 +108,19 @@ def test_rdma_asks_for_a_device_a_network_and_locked_memory(kind):
     }
 
 
+@pytest.mark.parametrize(
+    ("given", "policy"),
+    [
+        ({}, None),
+        ({"hostNetwork": True}, "ClusterFirstWithHostNet"),
+        ({"hostNetwork": True, "dnsPolicy": "Default"}, "Default"),
+    ],
+)
+def test_a_pod_on_the_hosts_network_still_asks_the_clusters_dns(given, policy):
+    pod = template(datanode(podTemplate={"spec": given})).member(0, "n", 0)
+    assert pod["spec"].get("dnsPolicy") == policy
+
+
 def test_a_namenodes_budget_follows_its_limit():
     def budget(resources):
         arguments = main_container(template(namenode(resources=resources)).pod)["args"]
