@@ -112,7 +112,7 @@ def _lock_limit() -> str:
     if limit < _CLIENT_LOCKS:
         need = f"an RDMA client wants {format_size(_CLIENT_LOCKS)}"
         raise OSError(errno.ENOMEM, f"{need}, and {locking.advice()}")
-    return f"{format_size(limit)}: enough for a client; an RDMA DataNode needs its whole arena"
+    return f"{format_size(limit)}: enough for a client; an RDMA DataNode needs twice its arena"
 
 
 def _huge_pages() -> str:

@@ -11,7 +11,6 @@ from crail.client.source import Source
 from crail.endpoints.base import Endpoint, Lane
 from crail.endpoints.fetch import Located, fetch_mapped, in_order
 from crail.net.mapping import unfilled
-from crail.wire.blocks import matches
 from crail.wire.records import Peer
 
 _READS = 64
@@ -59,10 +58,9 @@ class Flights:
         for copy, peer in in_order(self.group, piece.located)[:1]:
             if route := self._route(peer):
                 block = piece.located.block
+                offset, checksum = piece.offset - block.start, block.checksum_for(piece.size)
                 try:
-                    route.lane.begin_read(
-                        copy, piece.offset - block.start, piece.size, into, piece.size == block.size
-                    )
+                    route.lane.begin_read(copy, offset, piece.size, into, checksum)
                 except OSError:
                     self._break(route)
         self.queue.append((piece, route))
@@ -75,8 +73,7 @@ class Flights:
             self._flush()
         if route is not None and self._routes.get(route.peer.id) is route:
             try:
-                checksum = piece.located.block.checksum_for(piece.size)
-                if route.lane.finish_read(into) and matches(into, checksum):
+                if route.lane.finish_read(into):
                     self.group.moved[route.endpoint.transport] += piece.size
                     self.progress_at = time.monotonic()
                     return

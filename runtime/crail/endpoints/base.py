@@ -1,6 +1,7 @@
 """What hides a data transport from the client."""
 
 import errno
+import secrets
 from typing import NamedTuple, Protocol
 
 from crail.wire.blocks import Copy
@@ -28,6 +29,10 @@ class LeaseRefused(Exception):
     """The DataNode takes no more writes under this lease."""
 
 
+def new_ticket() -> int:
+    return secrets.randbits(62) + 1
+
+
 class Lane(Protocol):
     """One caller's transfers to one DataNode, which finish in the order in which they began.
 
@@ -38,15 +43,12 @@ class Lane(Protocol):
     """Names the connection of a lane that writes, so that the NameNode can have it cut."""
 
     def begin_read(
-        self, copy: Copy, offset: int, size: int, into: memoryview | None, summed: bool = False
+        self, copy: Copy, offset: int, size: int, into: memoryview | None, checksum: int | None
     ) -> None:
-        """`into` is the buffer that `finish_read` will get, or None if that is not known yet.
-
-        `summed` promises that the caller checks the block's checksum, which the stamp then needs.
-        """
+        """`into` is the buffer that `finish_read` will get, or None if that is not known yet."""
 
     def finish_read(self, into: memoryview) -> bool:
-        """False if the stamp, read after the bytes, shows that they may not be the block's."""
+        """False if the checksum, or the stamp that is read after the bytes, shows them wrong."""
 
     def begin_write(self, copy: Copy, data: memoryview) -> None:
         """Writes a whole copy and then its stamp. `data` stays unchanged until it is finished."""

@@ -4,13 +4,15 @@ from collections.abc import Callable
 from typing import Generic, Protocol, TypeVar
 
 from crail.endpoints.base import Lane
-from crail.wire.blocks import Copy, matches
+from crail.wire.blocks import Copy
 
 _IDLE_LANES = 8
 
 
 class PooledLane(Lane, Protocol):
     lease: int
+    may_write: bool
+    """False if it was made for reading, and can never be bound to a lease."""
 
     def bind(self, lease: int) -> None:
         """Asks to write under a lease, or raises LeaseRefused."""
@@ -24,24 +26,31 @@ L = TypeVar("L", bound=PooledLane)
 
 
 class PooledEndpoint(Generic[L]):
-    """`dial` makes a lane, which calls the function that it is given when it is released whole."""
+    """`dial(put_back, lease)` makes a lane that may write if there is a lease.
 
-    def __init__(self, transport: str, dial: Callable[[Callable[[L], None]], L]) -> None:
+    The lane passes itself to `put_back` when it is released in good order.
+    """
+
+    def __init__(self, transport: str, dial: Callable[[Callable[[L], None], int], L]) -> None:
         self.transport = transport
         self._dial = dial
         self._closed = False
-        self._idle = [dial(self._put_back)]
+        self._idle = [dial(self._put_back, 0)]
 
     def read(self, copy: Copy, offset: int, into: memoryview, checksum: int | None = None) -> bool:
         lane = self.lane()
         try:
-            lane.begin_read(copy, offset, len(into), into, summed=checksum is not None)
-            return lane.finish_read(into) and matches(into, checksum)
+            lane.begin_read(copy, offset, len(into), into, checksum)
+            return lane.finish_read(into)
         finally:
             lane.release()
 
     def lane(self, lease: int = 0) -> L:
-        lane = self._take_idle() or self._dial(self._put_back)
+        lane = self._take_idle()
+        if lease and lane and not lane.may_write:
+            lane.close()  # The one that replaces it serves readers too.
+            lane = None
+        lane = lane or self._dial(self._put_back, lease)
         if lease and lane.lease != lease:
             try:
                 lane.bind(lease)

@@ -1,17 +1,16 @@
 """Block bytes over a socket, straight between the caller's buffer and the arena."""
 
-import secrets
 import select
 from collections import deque
 from collections.abc import Callable
 
-from crail.endpoints.base import Access, LeaseRefused
+from crail.endpoints.base import Access, LeaseRefused, new_ticket
 from crail.endpoints.pool import PooledEndpoint
 from crail.net import sockets
 from crail.rpc.channel import SocketChannel, shake_hands
 from crail.wire.addresses import parse_address
 from crail.wire.arena import STAMP
-from crail.wire.blocks import Copy
+from crail.wire.blocks import Copy, matches
 from crail.wire.errors import ProtocolError
 from crail.wire.handshake import expect
 from crail.wire.records import Peer
@@ -35,10 +34,12 @@ def connect(peer: Peer, access: Access) -> "PooledEndpoint[SocketLane]":
 
 
 def pooled(transport: str, dial: Callable[[], sockets.Connection]) -> "PooledEndpoint[SocketLane]":
-    return PooledEndpoint(transport, lambda put_back: SocketLane(dial(), put_back))
+    return PooledEndpoint(transport, lambda put_back, lease: SocketLane(dial(), put_back))
 
 
 class SocketLane:
+    may_write = True
+
     def __init__(
         self, connection: sockets.Connection, put_back: Callable[["SocketLane"], None]
     ) -> None:
@@ -48,9 +49,10 @@ class SocketLane:
         self._stamp = memoryview(bytearray(STAMP.size))
         # An entry goes only when its transfer has ended cleanly, so any left mean a broken stream.
         self._generations: deque[int] = deque()
+        self._checksums: deque[int | None] = deque()
 
     def bind(self, lease: int) -> None:
-        ticket = secrets.randbits(62) + 1
+        ticket = new_ticket()
         self._begin(1, bind_request(lease, ticket))
         self._receive((self._stamp,), STAMP.size)
         if not self._finish():
@@ -59,14 +61,16 @@ class SocketLane:
         self.lease, self.ticket = lease, ticket
 
     def begin_read(
-        self, copy: Copy, offset: int, size: int, into: memoryview | None, summed: bool = False
+        self, copy: Copy, offset: int, size: int, into: memoryview | None, checksum: int | None
     ) -> None:
-        op = Op.READ_SUMMED if summed else Op.READ
+        op = Op.READ if checksum is None else Op.READ_SUMMED
+        self._checksums.append(checksum)
         self._begin(copy.generation, transfer_request(op, copy, offset, size))
 
     def finish_read(self, into: memoryview) -> bool:
         self._receive((into, self._stamp), len(into) + STAMP.size)
-        return self._finish()
+        checksum = self._checksums.popleft()
+        return self._finish() and matches(into, checksum)
 
     def begin_write(self, copy: Copy, data: memoryview) -> None:
         request = transfer_request(Op.WRITE, copy, 0, len(data))

@@ -24,6 +24,11 @@ def cpu_quota(cgroup: Path = Path("/sys/fs/cgroup")) -> float:
     return math.inf
 
 
+def has_spare_cpu() -> bool:
+    """Whether a second thread could run beside this one."""
+    return min(cpu_quota(), len(os.sched_getaffinity(0))) >= 2
+
+
 def lock_directory(directory: Path) -> int:
     """Makes a directory this process's alone, for as long as the returned descriptor is open."""
     directory.mkdir(mode=0o700, parents=True, exist_ok=True)

@@ -6,12 +6,12 @@ import errno
 import itertools
 import logging
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from crail.net.rdma import library
-from crail.net.rdma.connection import Event, Events, Happened, Identity, QueuePair
+from crail.net.rdma.connection import Events, Happened, Identity, QueuePair
 from crail.net.rdma.discovery import Host
-from crail.net.rdma.messages import NUMBER_SHIFT, Messenger, Queues, read_hello
+from crail.net.rdma.messages import NUMBER_SHIFT, Hello, Messenger, Queues, read_hello
 from crail.net.rdma.settings import RPC_BUFFER, RpcSettings
 from crail.net.rdma.verbs import Completions, Device
 from crail.rpc.session import Session
@@ -51,8 +51,8 @@ class RdmaLink:
             raise
         cluster.links[number] = self
 
-    def accept(self, hello: bytes, open_session: Callable[["RdmaLink"], Session]) -> None:
-        self._messenger.meet(read_hello(hello))
+    def accept(self, hello: Hello, open_session: Callable[["RdmaLink"], Session]) -> None:
+        self._messenger.meet(hello)
         self.pair.prepare(self._caller)
         self._messenger.listen()
         self.pair.accept(self._caller, self._cluster.queues.hello)
@@ -187,6 +187,13 @@ class _Cluster:
         return len(completions)
 
 
+class ConnectRequest(NamedTuple):
+    """It waits until the listener is told to `accept` or `refuse` it."""
+
+    caller: Identity
+    hello: Hello
+
+
 class RdmaListener:
     """Listens at `address`: on TCP's port number if that is free, so that a restart keeps it."""
 
@@ -197,6 +204,7 @@ class RdmaListener:
         self._queues = Queues(settings.recv_queue, settings.send_queue, buffer, settings.max_inline)
         self._clusters: list[_Cluster] = []
         self._links: dict[int, RdmaLink] = {}
+        self._unanswered: set[Identity] = set()
         self._numbers = itertools.count(1)
         self._loop = asyncio.get_running_loop()
         with contextlib.ExitStack() as parts:
@@ -220,14 +228,43 @@ class RdmaListener:
         log.info("RDMA uses %s", gid)
         return str(gid.address)
 
-    def serve(self, open_session: Callable[[RdmaLink], Session]) -> None:
-        self._open_session = open_session
+    def serve(self, on_request: Callable[[ConnectRequest], object]) -> None:
+        self._on_request = on_request
         self._loop.add_reader(self._events.descriptor, self._take_events)
         self._parts.callback(self._loop.remove_reader, self._events.descriptor)
         self._probes = self._loop.call_later(_PROBE_SECONDS, self._probe)
         self._parts.callback(lambda: self._probes.cancel())
 
+    def accept(
+        self, request: ConnectRequest, device: Device, open_session: Callable[[RdmaLink], Session]
+    ) -> bool:
+        """The connection can reach what is registered with `device`. False if it was not made."""
+        caller, link = request.caller, None
+        if caller.closed:
+            return False
+        try:
+            cluster = self._cluster_with_room(device)
+            link = RdmaLink(cluster, caller, next(self._numbers), self._links.pop)
+            self._links[link.subject] = link
+            link.accept(request.hello, open_session)
+        except OSError as error:
+            self._turn_away(caller, error)
+            if link:
+                link.abort()
+            return False
+        self._unanswered.remove(caller)
+        return True
+
+    def refuse(self, caller: Identity, reason: str) -> None:
+        if not caller.closed:
+            with contextlib.suppress(OSError):
+                caller.reject(reason.encode()[:_LONGEST_REASON])
+            caller.close()
+        self._unanswered.discard(caller)
+
     def hang_up(self) -> None:
+        while self._unanswered:
+            self._unanswered.pop().close()
         while self._clusters:
             self._clusters.pop().close()
 
@@ -274,38 +311,36 @@ class RdmaListener:
             if event is None:
                 return
             if event.caller:
-                self._answer(event, event.caller)
+                self._take_request(event.caller, event.data)
             elif event.kind != Happened.ESTABLISHED and (link := self._links.get(event.subject)):
                 link.abort()
             elif event.kind == Happened.DEVICE_REMOVAL:
                 # The one exception that leaves an event loop. A restart finds the device anew.
                 raise SystemExit(f"Error: the RDMA device {self.device.name} was removed or reset")
 
-    def _answer(self, event: Event, caller: Identity) -> None:
-        link = None
+    def _take_request(self, caller: Identity, data: bytes) -> None:
         try:
-            read_hello(event.data)
+            hello = read_hello(data)
             most = min(limits.CONNECTIONS, _BUFFER_BYTES // self._queues.locked)
-            if len(self._links) >= most:
+            if len(self._links) + len(self._unanswered) >= most:
                 raise OSError(errno.EBUSY, f"over {most} connections")
-            link = RdmaLink(self._cluster_with_room(), caller, next(self._numbers), self._links.pop)
-            self._links[link.subject] = link
-            link.accept(event.data, self._open_session)
         except OSError as error:
-            log.warning("refused an RDMA connection: %s", describe(error))
-            with contextlib.suppress(OSError):
-                caller.reject(describe(error).encode()[:_LONGEST_REASON])
-            if link:
-                link.abort()
-            caller.close()
+            self._turn_away(caller, error)
+        else:
+            self._unanswered.add(caller)
+            self._on_request(ConnectRequest(caller, hello))
 
-    def _cluster_with_room(self) -> _Cluster:
+    def _turn_away(self, caller: Identity, error: OSError) -> None:
+        log.warning("refused an RDMA connection: %s", describe(error))
+        self.refuse(caller, describe(error))
+
+    def _cluster_with_room(self, device: Device) -> _Cluster:
         self._clusters = [each for each in self._clusters if not each.completions.closed]
         for cluster in self._clusters:
-            if len(cluster.links) < self._settings.cluster_size:
+            if cluster.device is device and len(cluster.links) < self._settings.cluster_size:
                 cluster.make_room()
                 return cluster
-        self._clusters.append(_Cluster(self.device, self._queues, self._settings))
+        self._clusters.append(_Cluster(device, self._queues, self._settings))
         return self._clusters[-1]
 
     def _probe(self) -> None:

@@ -25,6 +25,11 @@ _SPIN_SECONDS = 50e-6
 _POLL_SIZE = 64
 _UNREAD_REPLIES = 64
 _USUAL_SEGMENTS = 4
+# One more than a challenge takes, in case the listener has forgotten the first.
+_REQUESTS_TO_CONNECT = 3
+
+# Given the listener's reason for a refusal, it returns credentials to try again with, or nothing.
+Authenticate = Callable[[str], bytes]
 
 
 class Shape(NamedTuple):
@@ -44,7 +49,13 @@ class RdmaChannel:
 
     events: Events
 
-    def __init__(self, address: Address, timeout: float, shape: Shape = FOR_CALLS) -> None:
+    def __init__(
+        self,
+        address: Address,
+        timeout: float,
+        shape: Shape = FOR_CALLS,
+        authenticate: Authenticate = lambda reason: b"",
+    ) -> None:
         self._parts = contextlib.ExitStack()
         self._ending: OSError | None = None
         self.completed = 0
@@ -52,7 +63,7 @@ class RdmaChannel:
         # How completions are awaited. An active endpoint group puts its own way here.
         self.wait: Callable[[], list[Any]] | None = None
         try:
-            self._connect(address, shape)
+            self._connect(address, shape, authenticate)
         except BaseException as error:
             self.close()
             if isinstance(error, OSError) and error.errno != errno.ENOTSUP:
@@ -105,20 +116,14 @@ class RdmaChannel:
             raise closed_error()
         return self._messenger
 
-    def _connect(self, address: Address, shape: Shape) -> None:
+    def _connect(self, address: Address, shape: Shape, authenticate: Authenticate) -> None:
         source = Host(status_seconds=self.timeout).source_for(address.host)
         self.events = Events()
         deadline = time.monotonic() + self.timeout
         self._parts.callback(self.events.close)
         self._waits = select.poll()
         self._waits.register(self.events.descriptor, select.POLLIN)
-        identity = Identity.on(self.events)
-        self._parts.callback(identity.close)
-        identity.resolve_address(address, source, self.timeout)
-        self._expect(Happened.ADDR_RESOLVED, deadline)
-        identity.resolve_route(self.timeout)
-        self._expect(Happened.ROUTE_RESOLVED, deadline)
-
+        identity = self._find_route(address, source, deadline)
         device = Device.shared(identity.device_name)
         try:
             self._make_queues(device, shape)
@@ -129,9 +134,27 @@ class RdmaChannel:
         self.pair.prepare(identity)
         self._messenger.listen()
         self.pair.connect(identity, shape.queues.hello)
-        self._messenger.meet(read_hello(self._expect(Happened.CONNECT_RESPONSE, deadline).data))
+        answer = self._next_event(deadline)
+        for _ in range(_REQUESTS_TO_CONNECT - 1):
+            if not (credentials := authenticate(answer.reason)):
+                break
+            # An id asks only once. The queues have not been used, and serve the next one.
+            identity.close()
+            identity = self._find_route(address, source, deadline)
+            self.pair.connect(identity, shape.queues.hello + credentials)
+            answer = self._next_event(deadline)
+        self._messenger.meet(read_hello(_expect(Happened.CONNECT_RESPONSE, answer).data))
         self.pair.establish(identity)
         self._waits.register(self.completions.descriptor, select.POLLIN)
+
+    def _find_route(self, address: Address, source: str | None, deadline: float) -> Identity:
+        identity = Identity.on(self.events)
+        self._parts.callback(identity.close)
+        identity.resolve_address(address, source, self.timeout)
+        _expect(Happened.ADDR_RESOLVED, self._next_event(deadline))
+        identity.resolve_route(self.timeout)
+        _expect(Happened.ROUTE_RESOLVED, self._next_event(deadline))
+        return identity
 
     def _make_queues(self, device: Device, shape: Shape) -> None:
         own = shape.queues.capacity
@@ -156,13 +179,11 @@ class RdmaChannel:
             # The first to go, so that the device is done with the buffers when they do.
             self._parts.callback(self.pair.close)
 
-    def _expect(self, kind: Happened, deadline: float) -> Event:
+    def _next_event(self, deadline: float) -> Event:
         while (event := self.events.next()) is None:
             if not self._waits.poll(max(0, deadline - time.monotonic()) * 1000):
                 cause = f"no RDMA connection within {self.timeout:g} s"
                 raise TimeoutError(errno.ETIMEDOUT, cause)
-        if event.kind != kind:
-            raise event_error(event)
         return event
 
     def _poll(self) -> list[Any]:
@@ -186,3 +207,9 @@ class RdmaChannel:
                 else:
                     self.ending()
         return completions
+
+
+def _expect(kind: Happened, event: Event) -> Event:
+    if event.kind != kind:
+        raise event_error(event)
+    return event

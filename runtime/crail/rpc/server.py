@@ -41,7 +41,7 @@ class RpcServer:
                 raise
             self._listeners.append(verbs)
             self.greeting = self.greeting._replace(rdma=str(verbs.address))
-            verbs.serve(self.open_session)
+            verbs.serve(lambda request: verbs.accept(request, verbs.device, self.open_session))
         loop = asyncio.get_running_loop()
         spin = LoopSpin(loop.call_soon)
         self._listeners.append(

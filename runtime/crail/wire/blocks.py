@@ -1,7 +1,7 @@
 """Where a file's bytes lie. The NameNode keeps, journals and sends blocks in their packed form."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import xxhash
@@ -74,3 +74,11 @@ def checksum(data: Bytes) -> int:
 
 def matches(data: Bytes, expected: int | None) -> bool:
     return expected is None or xxhash.xxh3_64_intdigest(data) == expected
+
+
+def checksum_of_parts(parts: Iterable[Bytes]) -> int:
+    """The same, for bytes in several buffers. Unlike `checksum`, it lets other threads run."""
+    state = xxhash.xxh3_64()
+    for part in parts:
+        state.update(part)
+    return state.intdigest()

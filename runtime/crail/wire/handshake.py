@@ -17,6 +17,7 @@ from crail.wire.framing import Bytes, decode, decode_reply, encode, encode_resul
 
 MAGIC = "crail"
 PROTOCOL = 1
+WRONG_TOKEN = "wrong token; check CRAIL_TOKEN"
 _NONCE_BYTES = 16
 
 
@@ -30,7 +31,7 @@ class Greeting(NamedTuple):
     rdma: str = ""
 
 
-def _proof(token: str, side: bytes, nonces: bytes) -> bytes:
+def proof(token: str, side: bytes, nonces: bytes) -> bytes:
     return hmac.digest(token.encode(errors="surrogateescape"), side + nonces, "sha256")
 
 
@@ -41,9 +42,9 @@ def introduce(token: str, exchange: Callable[[bytes], Bytes]) -> Greeting:
     if not isinstance(challenge, bytes):
         raise ProtocolError("malformed challenge")
     nonces = nonce + challenge
-    match decode_reply(exchange(encode(_proof(token, b"client", nonces)))):
-        case (bytes(proof), (str(role), str(cluster), str(member), int(size), str(rdma), *_)):
-            if not hmac.compare_digest(proof, _proof(token, b"server", nonces)):
+    match decode_reply(exchange(encode(proof(token, b"client", nonces)))):
+        case (bytes(given), (str(role), str(cluster), str(member), int(size), str(rdma), *_)):
+            if not hmac.compare_digest(given, proof(token, b"server", nonces)):
                 raise PermissionError(errno.EACCES, "the server does not hold the token")
             return Greeting(role, cluster, member, size, rdma)
     raise ProtocolError("malformed greeting")
@@ -88,9 +89,9 @@ class Doorman:
                     return encode_result(challenge)
         raise ProtocolError("expected Crail's handshake")
 
-    def _check(self, proof: object) -> bytes:
-        expected = _proof(self._token, b"client", self._nonces)
-        if not isinstance(proof, bytes) or not hmac.compare_digest(proof, expected):
-            raise PermissionError(errno.EACCES, "wrong token; check CRAIL_TOKEN")
+    def _check(self, given: object) -> bytes:
+        expected = proof(self._token, b"client", self._nonces)
+        if not isinstance(given, bytes) or not hmac.compare_digest(given, expected):
+            raise PermissionError(errno.EACCES, WRONG_TOKEN)
         self.admitted = True
-        return encode_result((_proof(self._token, b"server", self._nonces), self._greeting))
+        return encode_result((proof(self._token, b"server", self._nonces), self._greeting))

@@ -9,12 +9,11 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from crail.endpoints.base import Access, LeaseRefused
-from crail.endpoints.rdma.endpoint import RdmaGroup
-from crail.net.rdma.connection import READ, SIGNALED
-from crail.net.rdma.verbs import Region
-from crail.rpc.rdma_channel import FOR_CALLS, ONE_SIDED, RdmaChannel
+from crail.endpoints.rdma.endpoint import RdmaGroup, answer_refusal
+from crail.endpoints.rdma.lane import RdmaLane
+from crail.rpc.rdma_channel import FOR_CALLS, RdmaChannel
+from crail.wire import namenode as calls
 from crail.wire.addresses import parse_address
-from crail.wire.framing import decode_reply, encode
 from tests.data import MIB, noise
 from tests.rdma.tools import Child, allocate, first_copy
 from tests.waiting import until
@@ -25,38 +24,80 @@ def write(lane, copy, data):
     lane.finish_write()
 
 
-def test_without_the_token_there_is_no_key_and_no_key_works(fs):
+def knock(peer, authenticate):
+    return RdmaChannel(parse_address(peer.contact.rdma), 30, FOR_CALLS, authenticate)
+
+
+def test_without_the_token_there_is_no_connection(cluster, fs):
     fs.put("/file", noise(MIB))
     _, peer = first_copy(fs, "/file")
-    address = parse_address(peer.contact.rdma)
-
+    with pytest.raises(ConnectionRefusedError, match="prove the token"):
+        knock(peer, lambda reason: b"")
     with pytest.raises(PermissionError, match="wrong token"):
         RdmaGroup(Access("wrong", "", 30)).connect(peer)
 
-    asker = RdmaChannel(address, 30)
-    asker.send(encode(("grant_reads", ())))
-    with pytest.raises(OSError, match="expected Crail's handshake"):
-        decode_reply(asker.receive())
+    def ask_to_write_with_a_readers_proof(reason):
+        credentials = answer_refusal(cluster.token, 0, 0, reason)
+        return credentials[:8] + b"\1" + credentials[9:]
 
-    grant = fs._link.group.endpoint(peer).lane()._grant
-    reader = RdmaChannel(address, 30, FOR_CALLS._replace(requests=1, completions=1))
-    with contextlib.closing(Region.allocate(reader.device, 8)) as into:
-        segment = into.address, 8, into.key
-        reader.pair.post(ONE_SIDED | 1, READ, SIGNALED, [segment], grant.key, grant.address)
-        with pytest.raises(ConnectionResetError, match="refused"):
-            reader.advance()
-        assert into.view == bytes(8)
+    with pytest.raises(PermissionError, match="wrong token"):
+        knock(peer, ask_to_write_with_a_readers_proof)
 
 
-def test_writing_takes_a_live_lease(fs):
+def test_credentials_are_good_once(cluster, fs):
+    fs.put("/file", noise(MIB))
+    _, peer = first_copy(fs, "/file")
+    sent = []
+
+    def authenticate(reason):
+        sent.append(answer_refusal(cluster.token, 0, 0, reason))
+        return sent[-1]
+
+    knock(peer, authenticate).close()
+    with pytest.raises(ConnectionRefusedError, match="prove the token"):
+        knock(peer, lambda reason: sent[0] if reason else b"")
+
+
+@pytest.mark.parametrize("key", ["its own", "a writer's"])
+def test_a_reader_cannot_write_whichever_key_it_has(fs, key):
+    """Every queue pair's access flags are on, as on the drivers that ignore them."""
     fs.put("/file", data := noise(MIB))
     copy, peer = first_copy(fs, "/file")
     endpoint = RdmaGroup(fs._link.group._access).connect(peer)
+    reader, writer = endpoint.lane(), endpoint.lane(allocate(fs, MIB)[0])
+    if key == "a writer's":
+        reader._grant = writer._grant
+    writer.close()
+    with pytest.raises(ConnectionResetError, match="refused"):
+        write(reader, copy, bytes(MIB))
+    assert fs.get("/file") == data
+
+
+def test_writing_takes_a_live_lease(fs):
+    lease, copy, peer = allocate(fs, MIB)
+    endpoint = RdmaGroup(fs._link.group._access).connect(peer)
+    with pytest.raises(PermissionError, match="made for reading"):
+        endpoint.lane().bind(lease)
     with pytest.raises(LeaseRefused):
         endpoint.lane(lease=12345)
-    with pytest.raises(ConnectionResetError, match="refused"):
-        write(endpoint.lane(), copy, bytes(MIB))
-    assert fs.get("/file") == data
+    lane = endpoint.lane(lease)
+    write(lane, copy, bytes(MIB))
+    with pytest.raises(LeaseRefused):
+        lane.bind(12345)
+    # It is still cut with the lease that it had, which nobody renews.
+    until(lane.hung_up)
+
+
+def test_a_writer_moves_to_another_lease_without_connecting_anew(fs, watch):
+    first, _, peer = allocate(fs, MIB)
+    second, copy, _ = allocate(fs, MIB)
+    endpoint = fs._link.group.endpoint(peer)
+    endpoint.lane(first).release()
+    connects = watch(RdmaLane, "__init__", lambda *_: None)
+    write(lane := endpoint.lane(second), copy, bytes(MIB))
+    assert not connects
+    # It is cut when the second lapses, though the first lives on.
+    until(lambda: fs._link.namenode.call(calls.renew, first) and lane.hung_up())
 
 
 def test_a_stopped_writer_is_cut_before_its_pages_are_reused(cluster, fs):
@@ -121,7 +162,7 @@ def test_a_dead_datanode_reaches_every_caller_and_its_successor_serves_them(clus
         into = memoryview(bytearray(100))
         with contextlib.suppress(ConnectionError):
             while True:
-                lane.begin_read(copy, 0, len(into), into)
+                lane.begin_read(copy, 0, len(into), into, None)
                 assert (lane.finish_read(into), into) == (True, data[:100])
                 served.add(lane)
         return time.monotonic()

@@ -5,6 +5,8 @@ import gc
 import itertools
 import mmap
 import os
+import subprocess
+import sys
 
 import numpy
 import pytest
@@ -45,6 +47,20 @@ def test_bytes_land_in_the_callers_buffer_which_stays_the_callers(fs, registered
     buffer.clear()  # BufferError, if anything still held it.
 
 
+def test_a_long_transfer_takes_few_registrations_and_keeps_none(fs, watch):
+    fs.put("/file", noise(MIB))
+    pinned, data = memory("VmPin"), noise(40 * MIB)
+    sizes = watch(Region, "_register", lambda _, region, *how: region.size // MIB)
+    fs.put("/file", data)
+    assert fs.get("/file") == data
+    assert [size for size in sizes if size] == [1, 2, 4, 8, 16, 9] * 2
+    buffer = bytearray(42 * MIB)
+    read_into(fs, memoryview(buffer)[MIB:])
+    assert buffer == bytes(MIB) + data + bytes(MIB)
+    buffer.clear()
+    assert memory("VmPin") - pinned < MIB
+
+
 def test_an_array_is_registered_once_and_let_go_when_it_dies(fs, registered):
     fs.put("/file", data := noise(2 * MIB))
     pinned, array = memory("VmPin"), numpy.zeros((2, MIB // 4), "f4")
@@ -79,13 +95,10 @@ def test_a_reused_address_never_gets_a_stale_registration(fs, make):
     assert len(set(addresses)) < len(addresses)
 
 
-def test_an_old_kernel_never_gets_the_callers_memory(connect, registered, monkeypatch):
-    monkeypatch.setattr(os, "uname", lambda: os.uname_result(("", "", "5.4.0-216", "", "")))
-    fs, array = connect(), numpy.zeros(MIB, "u1")
-    fs.put("/file", data := noise(MIB))
-    read_into(fs, array)
-    assert array.tobytes() == data
-    assert array.ctypes.data not in registered
+def test_before_linux_5_12_pinned_pages_stay_out_of_a_child(cluster, fs):
+    fs.put("/file", noise(MIB))
+    program = [sys.executable, "-m", "tests.rdma.old_kernel"]
+    subprocess.run(program, env=os.environ | cluster.environment, check=True)
 
 
 def test_idle_connections_are_bounded(fs, monkeypatch):
@@ -133,7 +146,7 @@ def test_an_arena_over_the_lock_limit_is_explained(cluster):
     async def start():
         limit_locking(8 * MIB)
         need = f"register {len(arena.memory)} bytes"
-        with pytest.raises(OSError, match=f"{need}.*may lock 8388608 bytes.*IPC_LOCK"):
+        with pytest.raises(OSError, match=f"{need}.*may lock 8388608 bytes.*ulimit.*arena twice"):
             ArenaServer(ADDRESS, 0, arena, RpcSettings())
 
     assert Child(lambda: asyncio.run(start())).succeeds()
@@ -192,7 +205,7 @@ def test_connects_and_transfers_leak_nothing(cluster, fs):
         lane, batch = endpoint.lane(), [large, medium, *[small] * 98]
         for _ in range(transfers // len(batch)):
             for into in batch:
-                lane.begin_read(copy, 0, len(into), into)
+                lane.begin_read(copy, 0, len(into), into, None)
             assert all(lane.finish_read(into) for into in batch)
         lane.release()
         endpoint.close()

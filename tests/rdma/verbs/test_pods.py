@@ -16,7 +16,7 @@ import pytest
 
 import crail
 from crail_operator.manifests.pods import RDMA_PYTHON, main_container
-from tests.data import MIB, noise
+from tests.data import KIB, MIB, noise
 from tests.lab.objects import VF, datanode, namenode
 from tests.rdma.tools import first_copy, memory
 from tests.unit.operator.views import template
@@ -68,7 +68,7 @@ class Pod:
         added = "".join(f",+{name.lower()}" for name in own["capabilities"]["add"])
         self.user = shared["runAsUser"]
         runtime = ["unshare", "--mount", "sh", "-ec", self._mounts(pod, directory), "-"]
-        runtime += ["prlimit", f"--memlock={8 * MIB}", "setpriv", "--no-new-privs"]
+        runtime += ["prlimit", f"--memlock={64 * KIB}", "setpriv", "--no-new-privs"]
         runtime += [f"--reuid={self.user}", f"--regid={shared['runAsGroup']}", "--clear-groups"]
         runtime += [f"--bounding-set=-all{added}"]
         command = map(self._expand, self.container["command"] + self.container["args"])

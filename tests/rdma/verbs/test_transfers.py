@@ -10,14 +10,17 @@ import pytest
 
 from crail.endpoints.base import Access, Unavailable
 from crail.endpoints.group import EndpointGroup
+from crail.endpoints.rdma.checksums import Checksummer
 from crail.endpoints.rdma.endpoint import RdmaGroup
 from crail.endpoints.rdma.lane import RdmaLane
+from crail.net.host import has_spare_cpu
 from crail.net.rdma.connection import FENCE, READ, SIGNALED, WRITE, QueuePair
 from crail.net.rdma.verbs import Completions
 from crail.rpc import choice
 from crail.rpc.choice import Choice
 from crail.wire.addresses import Address
 from crail.wire.arena import PAGE
+from crail.wire.blocks import checksum
 from tests.data import KIB, MIB, noise
 from tests.rdma.rig import ADDRESS, loopback_bytes, rdma_cluster
 from tests.rdma.tools import allocate, first_copy
@@ -77,12 +80,32 @@ def test_a_stamp_follows_its_bytes(fs, watch):
     batches = watch(QueuePair, "post_all", lambda _, pair, batch: batch)
     lane.begin_write(copy, data)
     lane.finish_write()
-    lane.begin_read(copy, 0, MIB, data)
+    lane.begin_read(copy, 0, MIB, data, None)
     assert lane.finish_read(data)
     assert [[(*work[1:3], work[3][0][1]) for work in batch] for batch in batches] == [
         [(WRITE, 0, MIB), (WRITE, 0, 8), (READ, SIGNALED, 8)],
         [(READ, 0, MIB), (READ, FENCE | SIGNALED, 8)],
     ]
+
+
+@pytest.mark.parametrize("ahead", [False, True], ids=["in place", "read ahead"])
+def test_blocks_that_are_checked_together_each_get_their_own_verdict(fs, watch, ahead):
+    fs.put("/file", data := noise(MIB))
+    copy, peer = first_copy(fs, "/file")
+    lane, good = fs._link.group.endpoint(peer).lane(), checksum(data)
+    together = watch(Checksummer, "checksums", lambda sums, *_: len(sums))
+    expected = [good, good ^ 1, None, good, good ^ 1, good]
+    buffers = [memoryview(bytearray(MIB)) for _ in expected]
+    for wanted, into in zip(expected, buffers, strict=True):
+        lane.begin_read(copy, 0, MIB, None if ahead else into, wanted)
+    lane.flush()
+    while lane._in_flight:
+        lane._retire()
+    assert [lane.finish_read(into) for into in buffers] == [True, False, True, True, False, True]
+    assert all(into == data for into in buffers)
+    assert together == [5] * has_spare_cpu()
+    lane.begin_read(copy, 0, MIB, None, good ^ 1)
+    assert not lane.finish_read(buffers[0])
 
 
 def test_all_datanodes_are_at_work_while_one_is_waited_for(watch):
@@ -128,7 +151,7 @@ def test_max_sge_bounds_the_buffers_of_a_request(connect, watch, max_sge):
     copy, peer = first_copy(fs, "/file")
     segments = watch(QueuePair, "post_all", lambda _, pair, batch: len(batch[0][3]))
     lane, into = fs._link.group.endpoint(peer).lane(), memoryview(bytearray(MIB))
-    lane.begin_read(copy, 0, MIB, None)
+    lane.begin_read(copy, 0, MIB, None, None)
     assert lane.finish_read(into)
     assert (into, max(segments)) == (data, max_sge)
 

@@ -1,11 +1,14 @@
 """Connects to DataNodes over RDMA, and keeps what a group's connections share."""
 
+import errno
+import functools
 import threading
 import weakref
 from collections.abc import Callable
 
-from crail.endpoints.base import Access, Unavailable
+from crail.endpoints.base import Access, LeaseRefused, Unavailable, new_ticket
 from crail.endpoints.pool import PooledEndpoint
+from crail.endpoints.rdma.checksums import Checksummer
 from crail.endpoints.rdma.lane import RdmaLane
 from crail.endpoints.rdma.memory import Memory
 from crail.endpoints.rdma.waker import Waker
@@ -16,7 +19,8 @@ from crail.rpc.channel import shake_hands
 from crail.rpc.rdma_channel import RdmaChannel, Shape
 from crail.wire import grants
 from crail.wire.addresses import parse_address
-from crail.wire.handshake import expect
+from crail.wire.errors import ProtocolError
+from crail.wire.handshake import WRONG_TOKEN, expect
 from crail.wire.records import Peer
 
 _QUEUES = Queues(receives=2, sends=2, buffer=grants.BUFFER_BYTES)
@@ -30,6 +34,7 @@ class RdmaGroup:
         self._access, self._settings = access, settings
         self._shape = Shape(_QUEUES, settings.max_wr, settings.max_sge, settings.cq_size)
         self._waker = Waker() if settings.mode == "active" else None
+        self._checksummer = Checksummer()
         self._endpoints: weakref.WeakSet[PooledEndpoint[RdmaLane]] = weakref.WeakSet()
         self._lock = threading.RLock()
         self._memories: dict[Device, Memory] = {}
@@ -39,7 +44,7 @@ class RdmaGroup:
     def connect(self, peer: Peer) -> PooledEndpoint[RdmaLane]:
         if not peer.contact.rdma:
             raise Unavailable("it was started without --rdma (spec.rdma on Kubernetes)")
-        endpoint = PooledEndpoint[RdmaLane]("rdma", lambda put_back: self._dial(peer, put_back))
+        endpoint = PooledEndpoint[RdmaLane]("rdma", functools.partial(self._dial, peer))
         with self._lock:
             self._endpoints.add(endpoint)
         return endpoint
@@ -52,12 +57,17 @@ class RdmaGroup:
         with self._lock:
             return list(self._endpoints)
 
-    def _dial(self, peer: Peer, put_back: Callable[[RdmaLane], None]) -> RdmaLane:
+    def _dial(self, peer: Peer, put_back: Callable[[RdmaLane], None], lease: int) -> RdmaLane:
         access, settings = self._access, self._settings
         if sum(max(0, each.idle - 1) for each in self._all_endpoints()) > _SPARE_LANES:
             self.shrink()
-        address = parse_address(peer.contact.rdma)
-        channel = RdmaChannel(address, min(settings.connect_timeout, access.timeout), self._shape)
+        ticket = new_ticket() if lease else 0
+        channel = RdmaChannel(
+            parse_address(peer.contact.rdma),
+            min(settings.connect_timeout, access.timeout),
+            self._shape,
+            functools.partial(answer_refusal, access.token, lease, ticket),
+        )
         try:
             channel.set_timeout(access.timeout)
             expect(shake_hands(channel, access.token), "DataNode", access.cluster, peer.id)
@@ -66,10 +76,27 @@ class RdmaGroup:
                 self._memories.setdefault(device, Memory(device))
                 device.hoards.add(self)
             memory = self._memories[device]
-            return RdmaLane(channel, memory, settings, self._waker, put_back)
+            return RdmaLane(
+                channel, memory, self._checksummer, settings, self._waker, put_back, lease, ticket
+            )
         except BaseException:
             channel.close()
             raise
+
+
+def answer_refusal(token: str, lease: int, ticket: int, reason: str) -> bytes:
+    """The credentials for a DataNode's challenge. Its other refusals raise, or give nothing."""
+    if reason == WRONG_TOKEN:
+        raise PermissionError(errno.EACCES, reason)
+    if reason == grants.LEASE_LAPSED:
+        raise LeaseRefused
+    if not reason.startswith(grants.CHALLENGE):
+        return b""
+    try:
+        challenge = bytes.fromhex(reason.removeprefix(grants.CHALLENGE))
+    except ValueError:
+        raise ProtocolError("malformed challenge") from None
+    return grants.Claim(challenge, lease, ticket).credentials(token)
 
 
 def _close_all(memories: dict[Device, Memory]) -> None:

@@ -1,21 +1,23 @@
 """One caller's one-sided transfers, on a connection of their own."""
 
 import contextlib
-import secrets
 from collections import deque
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
-from crail.endpoints.base import LeaseRefused
+from crail.endpoints.base import LeaseRefused, new_ticket
+from crail.endpoints.rdma.checksums import Checksummer
 from crail.endpoints.rdma.memory import POOL_BUFFER, Memory
 from crail.endpoints.rdma.waker import Waker
-from crail.net.rdma.connection import FENCE, READ, SIGNALED, WRITE, Segment, Work
+from crail.net.mapping import address_of
+from crail.net.rdma.connection import FENCE, READ, SIGNALED, WRITE
+from crail.net.rdma.library import Segment, Work
 from crail.net.rdma.settings import GroupSettings
 from crail.net.rdma.verbs import Region, closed_error
 from crail.rpc.rdma_channel import ONE_SIDED, RdmaChannel
 from crail.wire import grants
 from crail.wire.arena import STAMP, data_offset, stamp_offset
-from crail.wire.blocks import Copy
+from crail.wire.blocks import Copy, matches
 from crail.wire.calls import Call
 from crail.wire.errors import ProtocolError
 from crail.wire.framing import decode_reply, encode
@@ -38,10 +40,14 @@ _AFTER_WRITE = ((READ, 0), (WRITE, 0))
 
 class _Transfer:
     __slots__ = (
+        "checksum",
         "copy",
+        "is_intact",
         "last",
         "operation",
         "posted",
+        "registered",
+        "size",
         "spans",
         "stamp",
         "steps",
@@ -50,9 +56,17 @@ class _Transfer:
     )
 
     def __init__(
-        self, operation: int, copy: Copy, offset: int, size: int, view: memoryview | None
+        self,
+        operation: int,
+        copy: Copy,
+        offset: int,
+        size: int,
+        view: memoryview | None,
+        checksum: int | None = None,
     ) -> None:
-        self.operation, self.copy, self.view = operation, copy, view
+        self.operation, self.copy, self.size, self.view = operation, copy, size, view
+        # None once the bytes have been held against it, which settles `is_intact`.
+        self.checksum, self.is_intact = checksum, True
         self.spans = deque(copy.spans(offset, size) if size else ())
         self.steps = list(_AFTER_READ if operation == READ else _AFTER_WRITE)
         self.posted = 0
@@ -61,36 +75,47 @@ class _Transfer:
         self.stamp: int | None = None
         # Pieces that were read before the caller named its buffer.
         self.waiting: list[_Piece] = []
+        # Its latest piece of the caller's memory, which stays registered until it is finished.
+        # By then later transfers have begun, which can share the registration.
+        self.registered: _Piece | None = None
+
+    def bytes_read(self) -> list[memoryview]:
+        if self.view is not None:
+            return [self.view]
+        return [part for piece in self.waiting for part in piece.parts]
 
 
 class _Piece:
     """The local memory of one request: the caller's own, or buffers to copy through."""
 
-    __slots__ = ("buffers", "in_place", "size", "start")
+    __slots__ = ("buffers", "in_place", "parts", "segments", "size", "start")
 
-    def __init__(
-        self, start: int, size: int, buffers: list[Region], in_place: Region | None = None
-    ) -> None:
-        self.start, self.buffers, self.in_place = start, buffers, in_place
-        self.size = size if in_place else min(size, len(buffers) * POOL_BUFFER)
+    def __init__(self, start: int, size: int, buffers: list[Region]) -> None:
+        self.start, self.buffers, self.size = start, buffers, 0
+        self.in_place: Region | None = None
+        # What it takes of `buffers`, for Python and for the device.
+        self.parts: list[memoryview] = []
+        self.segments: list[Segment] = []
+        for buffer in buffers:
+            taken = min(size - self.size, buffer.size)
+            self.parts.append(buffer.view[:taken])
+            self.segments.append((buffer.address, taken, buffer.key))
+            self.size += taken
 
-    def segments(self) -> list[Segment]:
-        if self.in_place:
-            return [(self.in_place.address, self.size, self.in_place.key)]
-        return [
-            (buffer.address, min(POOL_BUFFER, self.size - index * POOL_BUFFER), buffer.key)
-            for index, buffer in enumerate(self.buffers)
-        ]
+    @classmethod
+    def within(cls, region: Region, start: int, size: int, address: int) -> "_Piece":
+        piece = cls(start, size, [])
+        piece.in_place, piece.size, piece.segments = region, size, [(address, size, region.key)]
+        return piece
 
     def copy(self, view: memoryview, operation: int) -> None:
-        start, end = self.start, self.start + self.size
-        for buffer in self.buffers:
-            size = min(POOL_BUFFER, end - start)
+        start = self.start
+        for part in self.parts:
             if operation == READ:
-                view[start : start + size] = buffer.view[:size]
+                view[start : start + len(part)] = part
             else:
-                buffer.view[:size] = view[start : start + size]
-            start += size
+                part[:] = view[start : start + len(part)]
+            start += len(part)
 
 
 class RdmaLane:
@@ -102,20 +127,23 @@ class RdmaLane:
         self,
         channel: RdmaChannel,
         memory: Memory,
+        checksummer: Checksummer,
         settings: GroupSettings,
         waker: Waker | None,
         put_back: Callable[["RdmaLane"], None],
+        lease: int,
+        ticket: int,
     ) -> None:
-        self.lease = self.ticket = 0
+        self.lease, self.ticket, self.may_write = lease, ticket, bool(lease)
         self._channel, self._memory, self._settings = channel, memory, settings
-        self._put_back = put_back
+        self._checksummer, self._put_back = checksummer, put_back
         self._begun: deque[_Transfer] = deque()
         self._unposted: deque[_Transfer] = deque()
         self._in_flight: deque[tuple[_Transfer, _Piece | None]] = deque()
         self._batch: list[Work] = []
         self._count = 0
         self._hang_up = channel.close
-        self._grant = self._call(grants.grant_reads)
+        self._grant = self._call(grants.grant)
         self._data = self._grant.address + data_offset(self._grant.capacity)
         # After the buffer comes a stamp for each request that can be in flight.
         self._own = Region.allocate(channel.device, _OWN_BYTES + settings.max_wr * STAMP.size)
@@ -125,15 +153,15 @@ class RdmaLane:
             self._hang_up = lambda: waker.close(watch)
 
     def bind(self, lease: int) -> None:
-        self.lease, ticket = 0, secrets.randbits(62) + 1
-        if not self._guarded(self._call, grants.grant_writes, lease, ticket):
+        self.lease, ticket = 0, new_ticket()
+        if not self._guarded(self._call, grants.change_lease, lease, ticket):
             raise LeaseRefused
         self.lease, self.ticket = lease, ticket
 
     def begin_read(
-        self, copy: Copy, offset: int, size: int, into: memoryview | None, summed: bool = False
+        self, copy: Copy, offset: int, size: int, into: memoryview | None, checksum: int | None
     ) -> None:
-        self._guarded(self._begin, _Transfer(READ, copy, offset, size, into))
+        self._guarded(self._begin, _Transfer(READ, copy, offset, size, into, checksum))
 
     def finish_read(self, into: memoryview) -> bool:
         return self._guarded(self._finish, into)
@@ -213,9 +241,21 @@ class RdmaLane:
             if transfer.stamp is None or 2 * len(self._batch) >= self._settings.max_wr:
                 self._ring()
             if transfer.stamp is not None:
-                self._begun.popleft()
-                return transfer.stamp == transfer.copy.generation
+                if transfer.checksum is not None:
+                    self._check(transfer)
+                self._keep_registered(self._begun.popleft(), None)
+                return transfer.stamp == transfer.copy.generation and transfer.is_intact
             self._retire()
+
+    def _check(self, first: _Transfer) -> None:
+        """Checks a read's checksum and, if many more have arrived, theirs at the same time."""
+        arrived = [t for t in self._begun if t.stamp is not None and t.checksum is not None]
+        if not self._checksummer.is_worth_sharing(sum([transfer.size for transfer in arrived])):
+            first.is_intact = matches(first.bytes_read()[0], first.checksum)
+            return
+        found = self._checksummer.checksums([transfer.bytes_read() for transfer in arrived])
+        for transfer, checksum in zip(arrived, found, strict=True):
+            transfer.is_intact, transfer.checksum = checksum == transfer.checksum, None
 
     def _abandon(self) -> None:
         self._unposted.clear()
@@ -227,7 +267,8 @@ class RdmaLane:
     def _forget_transfers(self) -> None:
         self._unposted.clear()
         while self._begun:
-            for piece in self._begun.pop().waiting:
+            self._keep_registered(transfer := self._begun.pop(), None)
+            for piece in transfer.waiting:
                 self._free(piece)
 
     def _post(self) -> None:
@@ -256,7 +297,7 @@ class RdmaLane:
             transfer.spans[0] = start + piece.size, size - piece.size
         else:
             transfer.spans.popleft()
-        self._request(transfer, transfer.operation, 0, piece.segments(), self._data + start)
+        self._request(transfer, transfer.operation, 0, piece.segments, self._data + start)
         return True
 
     def _post_stamp(self, transfer: _Transfer) -> None:
@@ -287,9 +328,10 @@ class RdmaLane:
         view, start, memory = transfer.view, transfer.posted, self._memory
         may_use_own = view is not None and self._own_is_free
         if size > _OWN_BYTES or not may_use_own:
-            in_place = view is not None and size >= _IN_PLACE_FROM
-            if in_place and view and (region := memory.register(view[start : start + size])):
-                return _Piece(start, size, [], region)
+            if view is not None and size >= _IN_PLACE_FROM:
+                address = address_of(part := view[start : start + size])
+                if region := memory.register(part, address):
+                    return _Piece.within(region, start, size, address)
             if buffers := memory.borrow(min(-(-size // POOL_BUFFER), self._channel.segments)):
                 return _Piece(start, size, buffers)
             if not may_use_own or self._in_flight:
@@ -306,10 +348,17 @@ class RdmaLane:
             if piece is None:
                 if count == transfer.last:
                     transfer.stamp = STAMP.unpack_from(self._own.view, self._stamp_place(count))[0]
+            elif piece.in_place:
+                self._keep_registered(transfer, piece)
             elif transfer.view is None:
                 transfer.waiting.append(piece)
             else:
                 self._land(transfer, piece)
+
+    def _keep_registered(self, transfer: _Transfer, piece: _Piece | None) -> None:
+        earlier, transfer.registered = transfer.registered, piece
+        if earlier:
+            self._free(earlier)
 
     def _land(self, transfer: _Transfer, piece: _Piece) -> None:
         try:

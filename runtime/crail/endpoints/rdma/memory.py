@@ -1,20 +1,23 @@
 """An endpoint group's registered memory: callers' own buffers, and a pool to copy through."""
 
-import os
-import re
+import io
 import sys
 import threading
 import weakref
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 
 from crail.net.mapping import address_of
 from crail.net.rdma import locking
+from crail.net.rdma.library import pyverbs
 from crail.net.rdma.verbs import LOCAL_WRITE, Device, Region
 
 POOL_BUFFER = 256 << 10
 
 _BUDGET = 256 << 20
 _POOL_BYTES = 32 << 20
+_LONGEST_REGISTRATION = 16 << 20
+# Buffers on the heap, of which it does no harm to pin more than was asked for.
+_PLAIN_BUFFERS = bytes, bytearray, type(io.BytesIO().getbuffer().obj)
 
 # An owner's id, an address, a length and whether the memory may be written.
 _Key = tuple[int, int, int, bool]
@@ -26,6 +29,10 @@ class Memory:
     A registration pins pages, not addresses: it goes stale, without a sign, when its memory is
     freed and the address used again. So one is kept after use only if the memory belongs to a
     NumPy array, which cannot move it while weakly referenced, and only while that array lives.
+
+    Other buffers are registered for each transfer, and on a card that can take longer than moving
+    a block. So when a transfer works its way through one, each registration covers twice as much
+    as the one before, and serves all the blocks that lie in it.
     """
 
     def __init__(self, device: Device) -> None:
@@ -33,45 +40,45 @@ class Memory:
         # Connections need locked memory too.
         self.budget = _BUDGET if limit is None else min(_BUDGET, limit // 2)
         self.registered = 0
-        # Before Linux 5.12, a fork can part a process from the private pages that it has pinned.
-        self._in_place = tuple(map(int, re.findall(r"\d+", os.uname().release)[:2])) >= (5, 12)
+        # Otherwise pinned pages are left out of a forked child, which needs the caller's.
+        self._in_place: bool = pyverbs().kernel_handles_fork
         self._device = device
         # Reentrant, because the garbage collector may close a lane at any moment.
         self._lock = threading.RLock()
         self._cached: OrderedDict[_Key, tuple[Region, weakref.ref[object]]] = OrderedDict()
+        # How many requests use each of the callers' regions, and each buffer's newest region.
+        self._users: Counter[Region] = Counter()
+        self._newest: dict[int, Region] = {}
         self._free_buffers: list[Region] = []
         self._pooled = 0
         self._closed = False
         device.hoards.add(self)
 
-    def register(self, view: memoryview) -> Region | None:
-        """The caller's own memory, until `unregister`. None if it cannot be had now."""
+    def register(self, view: memoryview, address: int) -> Region | None:
+        """A region that covers `view`, which lies at `address`. None if it cannot be had now."""
         if not self._in_place:
             return None
-        if self._cached and (owner := _lasting_owner(view)) is not None:
-            with self._lock:
-                region, known = self._cached.pop(_key(owner, view), (None, None))
-                if region and known and known() is owner:
-                    region.view = view
-                    return region
-                if region:
-                    self._drop(region)
         with self._lock:
-            if not self._reserve(len(view)):
-                return None
-            try:
-                return Region(self._device, view, 0 if view.readonly else LOCAL_WRITE)
-            except OSError:
-                # Some memory cannot be pinned, such as a mapped file's.
-                self.registered -= len(view)
-                return None
+            region = (
+                self._take_cached(view, address) or self._share(view, address) or self._pin(view)
+            )
+            if region:
+                self._users[region] += 1
+                self._newest[id(view.obj)] = region
+            return region
 
     def unregister(self, region: Region) -> None:
         if region.closed:
             return
-        owner = _lasting_owner(region.view)
         with self._lock:
-            key = None if owner is None or self._closed else _key(owner, region.view)
+            self._users[region] -= 1
+            if self._users[region]:
+                return
+            del self._users[region]
+            if self._newest.get(id(region.view.obj)) is region:
+                del self._newest[id(region.view.obj)]
+            owner = None if self._closed else _lasting_owner(region.view)
+            key = None if owner is None else _key(owner, region.view, region.address)
             if key is None or key in self._cached:
                 self._drop(region)
                 return
@@ -112,6 +119,42 @@ class Memory:
             with self._lock:
                 self.shrink()
 
+    def _take_cached(self, view: memoryview, address: int) -> Region | None:
+        if not self._cached or (owner := _lasting_owner(view)) is None:
+            return None
+        region, known = self._cached.pop(_key(owner, view, address), (None, None))
+        if region and known and known() is owner:
+            region.view = view
+            return region
+        if region:
+            self._drop(region)
+        return None
+
+    def _share(self, view: memoryview, address: int) -> Region | None:
+        """The buffer's newest region if it covers `view`, or a longer one if `view` follows it."""
+        newest = self._newest.get(id(view.obj))
+        if not (newest and type(view.obj) in _PLAIN_BUFFERS):
+            return None
+        start = address - newest.address
+        if newest.view.readonly != view.readonly or not 0 <= start <= newest.size:
+            return None
+        if start + len(view) <= newest.size:
+            return newest
+        whole = memoryview(view.obj)
+        whole = whole.toreadonly() if view.readonly else whole
+        size = max(len(view), min(2 * newest.size, _LONGEST_REGISTRATION, self.budget // 8))
+        return self._pin(whole[address - address_of(whole) :][:size])
+
+    def _pin(self, view: memoryview) -> Region | None:
+        if not self._reserve(len(view)):
+            return None
+        try:
+            return Region(self._device, view, 0 if view.readonly else LOCAL_WRITE)
+        except OSError:
+            # Some memory cannot be pinned, such as a mapped file's.
+            self.registered -= len(view)
+            return None
+
     def _take_buffer(self) -> Region | None:
         if self._free_buffers:
             return self._free_buffers.pop()
@@ -150,8 +193,8 @@ class Memory:
         region.close()
 
 
-def _key(owner: object, view: memoryview) -> _Key:
-    return id(owner), address_of(view), len(view), view.readonly
+def _key(owner: object, view: memoryview, address: int) -> _Key:
+    return id(owner), address, len(view), view.readonly
 
 
 def _lasting_owner(view: memoryview) -> object | None:

@@ -6,14 +6,16 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from crail.net.rdma import library
-from crail.net.rdma.library import pyverbs
+from crail.net.rdma.library import Segment, SendRequest, Work, pyverbs
 from crail.net.rdma.verbs import (
     REMOTE_READ,
+    REMOTE_WRITE,
     Completions,
     Device,
     Resource,
     closed_error,
     failure,
+    pinning_to,
     trying_to,
 )
 from crail.wire.addresses import Address
@@ -23,17 +25,11 @@ FENCE, SIGNALED, INLINE = 1, 2, 8
 
 _RELIABLE, _PORT_SPACE, _PASSIVE = 2, 0x106, 1
 _INIT, _READY_TO_RECEIVE, _READY_TO_SEND = 1, 2, 3
-_ACCESS_MASK = 1 << 3
 _READS_IN_FLIGHT = 16
 # Seven tries of 4.096 us * 2**17 each: a dead peer is given up after about four seconds.
 # Soft-RoCE takes one retry more to mean that it should never give up.
 _ACK_TIMEOUT, _RETRIES = 17, 6
 _BACKLOG = 1024
-
-# Registered bytes: their address, their length and the key.
-Segment = tuple[int, int, int]
-# A request: its id, operation, flags and local memory, then the remote key and address.
-Work = tuple[int, int, int, Sequence[Segment], int, int]
 
 
 class Happened(enum.IntEnum):
@@ -54,6 +50,12 @@ class Event(NamedTuple):
     subject: int
     data: bytes
     caller: "Identity | None"
+
+    @property
+    def reason(self) -> str:
+        """What the listener said as it rejected the connection, if that is readable text."""
+        text = self.data.rstrip(b"\0").decode(errors="replace")
+        return text if self.kind == Happened.REJECTED and text.isprintable() else ""
 
 
 class Events(Resource):
@@ -148,50 +150,19 @@ class Capacity(NamedTuple):
     inline: int = 0
 
 
-class _Request:
-    """A work request that is filled in anew for each post. Making one costs twenty times more."""
-
-    def __init__(self) -> None:
-        self.segment = pyverbs().SGE(0, 0, 0)
-        self.work = pyverbs().SendWR(num_sge=1, sg=[self.segment])
-        self.work.sg_list = self.segment
-
-    @staticmethod
-    def take(spares: "list[_Request]") -> "_Request":
-        try:
-            return spares.pop()
-        except IndexError:
-            return _Request()
-
-    def fill(self, wanted: Work, made: list[Any]) -> Any:
-        """Several segments take a request of their own, whose parts go to `made` to be closed."""
-        work_id, operation, flags, segments, remote_key, remote_address = wanted
-        work, entry = self.work, self.segment
-        if len(segments) > 1:
-            made += (entries := [pyverbs().SGE(*segment) for segment in segments])
-            made.append(work := pyverbs().SendWR(num_sge=len(entries), sg=entries))
-        else:
-            work.num_sge = len(segments)
-            entry.addr, entry.length, entry.lkey = segments[0] if segments else (0, 0, 0)
-        work.wr_id, work.opcode, work.send_flags = work_id, operation, flags
-        work.set_wr_rdma(remote_key, remote_address)
-        return work
-
-
-# pyverbs cannot free one of these whole, so they pass from connection to connection.
-_spare_requests: list[_Request] = []
-# Nor can it unlink one, so those that have had a successor never end a chain.
-_spare_links: list[_Request] = []
-
-
 class QueuePair(Resource):
-    """One thread posts at a time. Once `close` returns, the device moves no more bytes for it."""
+    """One thread posts at a time. Once `close` returns, the device moves no more bytes for it.
+
+    The peer can reach whatever is registered for remote access in `device`'s protection domain.
+    Some drivers ignore a queue pair's own access flags, so nothing here depends on them: they are
+    always on, and every card then behaves as the one under test does.
+    """
 
     def __init__(self, device: Device, completions: Completions, capacity: Capacity) -> None:
         classes = pyverbs()
         self._errors = classes.PyverbsError
         self._device = device
-        with trying_to(f"make a queue pair on {device.name}"):
+        with pinning_to(f"make a queue pair on {device.name}"):
             shape = classes.QPCap(
                 max_send_wr=capacity.sends,
                 max_recv_wr=capacity.receives,
@@ -204,11 +175,12 @@ class QueuePair(Resource):
                 classes.QPInitAttr(_RELIABLE, scq=queue, rcq=queue, cap=shape, sq_sig_all=0),
             )
         self._receives: dict[int, Any] = {}
-        self._request = _Request.take(_spare_requests)
+        self._requests: list[SendRequest] = []
+        self._segments = capacity.segments
         self._opened()
 
     def prepare(self, identity: Identity) -> None:
-        """After this, receives may be posted. The peer has no access to memory."""
+        """After this, receives may be posted."""
         self._move(identity, _INIT)
 
     def connect(self, identity: Identity, data: bytes) -> None:
@@ -218,8 +190,6 @@ class QueuePair(Resource):
     def establish(self, identity: Identity) -> None:
         """The caller's last step, once the listener has accepted."""
         self._move(identity, _INIT, _READY_TO_RECEIVE, _READY_TO_SEND)
-        # For the listener's `probe`. No memory in a caller's domain is open to peers.
-        self.allow(REMOTE_READ)
         with trying_to("establish an RDMA connection"):
             identity.cmid.establish()
 
@@ -227,15 +197,6 @@ class QueuePair(Resource):
         self._move(identity, _READY_TO_RECEIVE, _READY_TO_SEND)
         with trying_to("accept an RDMA connection"):
             identity.cmid.accept(self._parameters(data))
-
-    def allow(self, access: int) -> None:
-        """Sets what the peer may do on this connection, whichever keys it knows."""
-        if self.closed:
-            raise closed_error()
-        with trying_to("change a connection's access"):
-            attributes = pyverbs().QPAttr()
-            attributes.qp_access_flags = access
-            self._pair.modify(attributes, _ACCESS_MASK)
 
     def receive(self, work_id: int, segment: Segment) -> None:
         """Posts a receive buffer. An id always stands for the same one."""
@@ -265,21 +226,16 @@ class QueuePair(Resource):
         """Hands the device a chain of requests at one ring of its doorbell."""
         if self.closed:
             raise closed_error()
-        links: list[_Request] = []
-        made: list[Any] = []
+        requests, following = self._requests, 0
+        while len(requests) < len(batch):
+            requests.append(SendRequest(self._segments))
+        for index in reversed(range(len(batch))):
+            requests[index].fill(batch[index], following)
+            following = requests[index].address
         try:
-            head = self._request.fill(batch[-1], made)
-            for work in batch[-2::-1]:
-                links.append(_Request.take(_spare_links))
-                following, head = head, links[-1].fill(work, made)
-                head.next_wr = following
-            self._pair.post_send(head)
+            self._pair.post_send(requests[0].wrapper)
         except self._errors as error:
             raise failure("post a request", error) from None
-        finally:
-            _spare_links.extend(links)
-            for part in made:
-                part.close()
 
     def probe(self, work_id: int) -> None:
         """Reads nothing from the peer. Its device answers, or the request fails."""
@@ -290,7 +246,7 @@ class QueuePair(Resource):
         with trying_to("set up a queue pair"):
             for state in states:
                 attributes, mask = identity.cmid.init_qp_attr(state)
-                attributes.qp_access_flags = 0
+                attributes.qp_access_flags = REMOTE_READ | REMOTE_WRITE
                 attributes.timeout = _ACK_TIMEOUT
                 attributes.max_rd_atomic = min(attributes.max_rd_atomic, limits.max_qp_init_rd_atom)
                 attributes.max_dest_rd_atomic = min(
@@ -314,18 +270,15 @@ class QueuePair(Resource):
 
     def _free(self) -> None:
         self._pair.close()
-        for work in self._receives.values():
+        for work in *self._receives.values(), *self._requests:
             work.close()
-        _spare_requests.append(self._request)
 
 
 def event_error(event: Event) -> OSError:
     """Why a connection was not made, or has ended."""
     if event.kind == Happened.REJECTED:
-        reason = event.data.rstrip(b"\0").decode(errors="replace")
-        if reason.isprintable() and reason:
-            return ConnectionRefusedError(errno.ECONNREFUSED, f"RDMA connection refused: {reason}")
-        return ConnectionRefusedError(errno.ECONNREFUSED, "RDMA connection refused")
+        cause = f"RDMA connection refused: {event.reason}".removesuffix(": ")
+        return ConnectionRefusedError(errno.ECONNREFUSED, cause)
     if event.name == "DISCONNECTED":
         return ConnectionResetError(errno.ECONNRESET, "the peer closed the RDMA connection")
     return OSError(errno.EHOSTUNREACH, f"no RDMA path to the peer (rdma_cm reports {event.name})")

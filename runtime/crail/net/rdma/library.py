@@ -5,15 +5,24 @@ import errno
 import functools
 import logging
 import os
+import struct
 import sys
+from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any
+
+# Registered bytes: their address, their length and the key.
+Segment = tuple[int, int, int]
+# A request: its id, operation, flags and local memory, then the remote key and address.
+Work = tuple[int, int, int, Sequence[Segment], int, int]
 
 _REMEDY = (
     "install the system's package (Debian: apt-get install python3-pyverbs) and make the "
     "virtualenv with --system-site-packages"
 )
 _POINTER = ctypes.sizeof(ctypes.c_void_p)
+# The values of ibv_fork_status.
+_FORK_UNSAFE, _FORK_SAFE_BY_KERNEL = 0, 2
 
 
 def unsupported(cause: str) -> OSError:
@@ -28,7 +37,7 @@ def pyverbs() -> Any:
     placeholder = logging.NullHandler()
     logging.root.addHandler(placeholder)
     try:
-        from pyverbs import base, cmid, cq, device, mr, pd, pyverbs_error, qp, wr
+        from pyverbs import base, cmid, cq, device, fork, mr, pd, pyverbs_error, qp, wr
     except ImportError as error:
         cause = f"RDMA needs pyverbs, which {sys.executable} cannot import ({error})"
         raise unsupported(f"{cause}; {_REMEDY}") from None
@@ -42,7 +51,27 @@ def pyverbs() -> Any:
     expected = classes.PyverbsObject.__basicsize__ + 2 * _POINTER
     if {classes.CMEvent.__basicsize__, classes.CMEventChannel.__basicsize__} != {expected}:
         raise _unknown_layout()
+    classes.kernel_handles_fork = _make_fork_safe(fork, classes.PyverbsError)
     return classes
+
+
+def _make_fork_safe(fork: Any, errors: type[Exception]) -> bool:
+    """True if the kernel sees to it. Otherwise libibverbs must, from before any queue is made.
+
+    Before Linux 5.12, the first write after a fork moves a process to a copy of a private page,
+    while the card goes on using the original. A card's own queues are such pages. libibverbs
+    prevents that by leaving every pinned page out of the child.
+    """
+    status = fork.is_fork_initialized()
+    if status == _FORK_UNSAFE:
+        try:
+            fork.fork_init()
+        except errors:
+            raise unsupported(
+                "another library has begun to use RDMA, so on this kernel a fork could corrupt "
+                "transfers; set RDMAV_FORK_SAFE=1"
+            ) from None
+    return bool(status == _FORK_SAFE_BY_KERNEL)
 
 
 def event_channel_descriptor(channel: Any) -> int:
@@ -60,15 +89,62 @@ def event_subject(event: Any) -> int:
 
 def bound_port(cmid: Any, channel: Any) -> int:
     """An rdma_cm_id has four pointers, of which the second is its channel, and then its address."""
-    struct = c_struct(cmid)
-    if _pointer_at(struct + _POINTER) != c_struct(channel):
+    fields = c_struct(cmid)
+    if _pointer_at(fields + _POINTER) != c_struct(channel):
         raise _unknown_layout()
-    return int.from_bytes(ctypes.string_at(struct + 4 * _POINTER + 2, 2), "big")
+    return int.from_bytes(ctypes.string_at(fields + 4 * _POINTER + 2, 2), "big")
 
 
 def c_struct(wrapper: Any) -> int:
-    """The address of the C struct behind a pyverbs object: its first field."""
-    return _pointer_at(id(wrapper) + pyverbs().PyverbsObject.__basicsize__ + _POINTER)
+    """The address of the C struct to which a pyverbs object points."""
+    return _pointer_at(_first_field(wrapper))
+
+
+class SendRequest:
+    """An ibv_send_wr with room for `segments` buffers, which is filled in anew for each post.
+
+    Making a request costs twenty times as much as filling one in. pyverbs' own setters cannot
+    unlink a request or change its list of buffers, so this writes the C structs, whose layout
+    is part of libibverbs' binary interface.
+    """
+
+    # wr_id, next, sg_list, num_sge, opcode, send_flags, imm_data, remote_addr, rkey
+    _FIELDS = struct.Struct("QPPiiIIQI")
+    # An ibv_sge: addr, length, lkey
+    _SEGMENT = struct.Struct("QII")
+
+    def __init__(self, segments: int) -> None:
+        mark = 0x0123456789ABCDEF
+        with pyverbs().SGE(0, 0, 0) as blank:
+            self.wrapper = pyverbs().SendWR(wr_id=mark, num_sge=segments, sg=[blank] * segments)
+        self.address = _first_field(self.wrapper)
+        self._fields = (ctypes.c_char * self._FIELDS.size).from_address(self.address)
+        work_id, _, self._list, count, *_ = self._FIELDS.unpack(self._fields)
+        if (work_id, count) != (mark, segments):
+            raise _unknown_layout()
+        self._segments = (ctypes.c_char * (segments * self._SEGMENT.size)).from_address(self._list)
+
+    def fill(self, work: Work, following: int) -> None:
+        """`following` is the `address` of the next request in the chain, or 0."""
+        work_id, operation, flags, segments, key, remote = work
+        end = 0
+        for segment in segments:
+            self._SEGMENT.pack_into(self._segments, end, *segment)
+            end += self._SEGMENT.size
+        count = len(segments)
+        self._FIELDS.pack_into(
+            self._fields, 0, work_id, following, self._list, count, operation, flags, 0, remote, key
+        )
+
+    def close(self) -> None:
+        """Call it exactly once: before release 65, pyverbs leaks without it and aborts on two."""
+        del self._segments
+        self.wrapper.close()
+
+
+def _first_field(wrapper: Any) -> int:
+    """Where a pyverbs object's own fields begin: after its base class's, and a method table."""
+    return int(id(wrapper) + pyverbs().PyverbsObject.__basicsize__ + _POINTER)
 
 
 def _descriptor(address: int, kind: str) -> int:

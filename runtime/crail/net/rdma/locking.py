@@ -1,23 +1,38 @@
-"""How much memory this process may lock, which is how much it may register."""
+"""How much memory this process may lock, which is how much it may register.
 
-import re
+The IPC_LOCK capability lifts the limit. A user other than root gets it only from a program file
+that is marked for it. It cannot be switched on later instead: that changes one thread's
+credentials, and the kernel then refuses that thread the RDMA descriptors that others opened.
+"""
+
+import os
 import resource
 from pathlib import Path
 
-_CAP_IPC_LOCK = 14
+_IPC_LOCK = 1 << 14
 
 
 def limit() -> int | None:
     """In bytes, or None if there is none."""
-    effective = re.search(r"^CapEff:\s*(\w+)", Path("/proc/self/status").read_text(), re.MULTILINE)
-    if effective and int(effective[1], 16) >> _CAP_IPC_LOCK & 1:
-        return None
     soft, _ = resource.getrlimit(resource.RLIMIT_MEMLOCK)
-    return None if soft == resource.RLIM_INFINITY else soft
+    return None if _status("CapEff") & _IPC_LOCK or soft == resource.RLIM_INFINITY else soft
 
 
 def advice() -> str:
-    return (
-        f"this process may lock {limit()} bytes: raise `ulimit -l`, or give it the IPC_LOCK "
-        "capability (a user other than root also needs `setcap cap_ipc_lock+ep` on the interpreter)"
-    )
+    """Names the steps that are missing."""
+    steps = []
+    if not _status("CapBnd") & _IPC_LOCK:
+        steps.append("add IPC_LOCK to the container's securityContext.capabilities")
+    if "security.capability" in os.listxattr("/proc/self/exe"):
+        steps.append("make Python the container's command, since a shell can lose IPC_LOCK")
+    elif os.geteuid() or not steps:
+        steps.append(
+            "start Python as the image's python3-rdma, or as another copy that has had "
+            "`setcap cap_ipc_lock+ep`"
+        )
+    return f"this process may lock {limit()} bytes: raise `ulimit -l`, or {' and '.join(steps)}"
+
+
+def _status(field: str) -> int:
+    status = Path("/proc/self/status").read_bytes()
+    return int(status.partition(f"\n{field}:".encode())[2].split()[0], 16)

@@ -18,8 +18,9 @@ from crail.wire.framing import Bytes, too_long
 # The credits given back, and the length of the message that this is a part of.
 _HEADER = struct.Struct("<HI")
 # What each side says as it connects: the version, its window and the size of its buffers.
+# The caller's credentials, if it has any, come after that.
 _HELLO = struct.Struct("<6sHI")
-_VERSION = b"crail1"
+_VERSION = b"crail2"
 _SPARE_BUFFERS = 2
 _SMALLEST_BUFFER = 256
 
@@ -58,13 +59,14 @@ class Queues(NamedTuple):
 class Hello(NamedTuple):
     window: int
     buffer: int
+    credentials: bytes  # Padded with zeros.
 
 
 def read_hello(data: bytes) -> Hello:
     version, window, buffer = _HELLO.unpack_from(data.ljust(_HELLO.size, b"\0"))
     if version != _VERSION or not window or buffer < _SMALLEST_BUFFER:
         raise ProtocolError("the peer does not speak this version of Crail's RDMA protocol")
-    return Hello(window, buffer)
+    return Hello(window, buffer, data[_HELLO.size :])
 
 
 class Messenger:

@@ -94,6 +94,18 @@ def trying_to(action: str) -> Iterator[None]:
         raise failure(action, error) from None
 
 
+@contextlib.contextmanager
+def pinning_to(action: str) -> Iterator[None]:
+    """As `trying_to`, for a step that locks memory. On a card, making a queue is one."""
+    try:
+        with trying_to(action):
+            yield
+    except OSError as error:
+        if error.errno in (errno.ENOMEM, errno.EPERM) and locking.limit() is not None:
+            raise OSError(errno.ENOMEM, f"{error.strerror}; {locking.advice()}") from None
+        raise
+
+
 def closed_error() -> OSError:
     return ConnectionAbortedError(errno.ECONNABORTED, "the RDMA connection is closed")
 
@@ -172,13 +184,8 @@ class Region(Resource):
         self.view = memoryview(b"")
 
     def _register(self, device: Device, access: int) -> None:
-        try:
+        with pinning_to(f"register {self.size} bytes with {device.name}"):
             self._region = pyverbs().MR(device.domain, self.size, access, address=self.address)
-        except pyverbs().PyverbsError as error:
-            refusal = failure(f"register {self.size} bytes with {device.name}", error)
-            if refusal.errno in (errno.ENOMEM, errno.EPERM) and locking.limit() is not None:
-                refusal = OSError(errno.ENOMEM, f"{refusal.strerror}; {locking.advice()}")
-            raise refusal from None
 
     def _free(self) -> None:
         self._region.close()
@@ -190,7 +197,7 @@ class Completions(Resource):
 
     def __init__(self, device: Device, size: int) -> None:
         self._errors = pyverbs().PyverbsError
-        with trying_to(f"make a completion queue of {size} entries on {device.name}"):
+        with pinning_to(f"make a completion queue of {size} entries on {device.name}"):
             self._channel = pyverbs().CompChannel(device.context)
             self.descriptor = library.completion_channel_descriptor(self._channel)
             self.queue = pyverbs().CQ(device.context, size, None, self._channel)
