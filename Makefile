@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: demo check test lint soak bench crds kube-demo rdma-demo rdma-hardware
+.PHONY: demo check test lint soak bench crds kube-demo rdma-demo rdma-hardware rdma-kube
 
 demo: .venv/plain  ## Store and read back real files in an embedded cluster
 	$(BIN)/python examples/demo.py
@@ -31,6 +31,9 @@ crds: .venv/dev  ## Rewrite what is generated from the operator's models
 
 kube-demo rdma-demo rdma-hardware: .venv/dev
 	tests/lab/$@
+
+rdma-kube: .venv/dev  ## The operator's pods move a job's bytes by RDMA, on two emulated nodes
+	$(BIN)/python -m tests.rdma.on_kubernetes
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

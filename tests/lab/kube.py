@@ -71,14 +71,17 @@ class Kubernetes:
     def control(self, *args):
         return self._run([KUBE_LAB, *map(str, args)])
 
+    def run(self, *args, stdin=None):
+        return self._run(self.command(*args), stdin)
+
     def kubectl(self, *args, stdin=None):
-        return self._run(self.command("kubectl", "-n", self.namespace, *args), stdin)
+        return self.run("kubectl", "-n", self.namespace, *args, stdin=stdin)
 
     def helm(self, *args):
-        return self._run(self.command("helm", "--namespace", SYSTEM, *args))
+        return self.run("helm", "--namespace", SYSTEM, *args)
 
     def fetch(self, url):
-        return self._run(self.command(sys.executable, "-c", _FETCH, url))
+        return self.run(sys.executable, "-c", _FETCH, url)
 
     def install(self, *settings):
         values = [f"--set={setting}" for setting in settings]

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from crail_operator.manifests.pods import RDMA_PYTHON
-from tests.kube.nodes.device_plugin import device_plugin, sriov_variables
+from tests.lab.device_plugin import device_plugin, sriov_variables
 from tests.lab.objects import VF, datanode, namenode
 from tests.waiting import until
 

@@ -1,13 +1,19 @@
-"""A device plugin that hands out names of devices, as the SR-IOV and shared-device plugins do."""
+"""A device plugin for the lab's kubelets.
+
+Tests start it to hand out names of devices, as the SR-IOV plugin does. Run as a program, it shares
+its node's RDMA device files among pods, as k8s-rdma-shared-dev-plugin does.
+"""
 
 import contextlib
 import json
+import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import grpc
 
-messages, services = grpc.protos_and_services("tests/kube/nodes/device_plugin.proto")
+messages, services = grpc.protos_and_services("tests/lab/device_plugin.proto")
 
 
 def sriov_variables(resource, devices):
@@ -26,8 +32,12 @@ def sriov_variables(resource, devices):
 
 
 class _Plugin(services.DevicePluginServicer):
-    def __init__(self, resource, devices, variables):
+    def __init__(self, resource, devices, variables, files):
         self._resource, self._devices, self._variables = resource, devices, variables
+        self._files = [
+            {"container_path": str(file), "host_path": str(file), "permissions": "rw"}
+            for file in files
+        ]
 
     def GetDevicePluginOptions(self, request, context):
         return messages.Empty()
@@ -40,16 +50,20 @@ class _Plugin(services.DevicePluginServicer):
 
     def Allocate(self, request, context):
         granted = (list(container.device_ids) for container in request.containers)
-        answers = [{"envs": self._variables(self._resource, devices)} for devices in granted]
+        answers = [
+            {"envs": self._variables(self._resource, devices), "devices": self._files}
+            for devices in granted
+        ]
         return messages.AllocateResponse(containers=answers)
 
 
 @contextlib.contextmanager
-def device_plugin(node_root, resource, devices, variables=lambda resource, devices: {}):
+def device_plugin(node_root, resource, devices, variables=lambda resource, devices: {}, files=()):
     directory = node_root / "var/lib/kubelet/device-plugins"
     endpoint = f"{resource.rpartition('/')[2]}.sock"
     server = grpc.server(ThreadPoolExecutor(4))
-    services.add_DevicePluginServicer_to_server(_Plugin(resource, devices, variables), server)
+    plugin = _Plugin(resource, devices, variables, files)
+    services.add_DevicePluginServicer_to_server(plugin, server)
     server.add_insecure_port(f"unix:{directory / endpoint}")
     server.start()
     try:
@@ -57,7 +71,13 @@ def device_plugin(node_root, resource, devices, variables=lambda resource, devic
             hello = messages.RegisterRequest(
                 version="v1beta1", endpoint=endpoint, resource_name=resource
             )
-            services.RegistrationStub(channel).Register(hello, timeout=30)
+            services.RegistrationStub(channel).Register(hello, timeout=120, wait_for_ready=True)
         yield
     finally:
         server.stop(0).wait()
+
+
+if __name__ == "__main__":
+    shares = [str(number) for number in range(8)]
+    with device_plugin(Path("/"), "rdma/hca", shares, files=Path("/dev/infiniband").iterdir()):
+        signal.pause()
