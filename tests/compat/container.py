@@ -13,8 +13,8 @@ import h5py
 import numpy as np
 
 from crail import h5
-from crail.h5.importing import import_file
-from crail.h5.transfers import Progress
+from crail.hdf5.transfer.importing import import_file
+from crail.hdf5.transfer.transfers import Progress
 from tests.cluster import Cluster
 from tests.compat.sample import SAMPLES
 from tests.process.hdf5 import samples

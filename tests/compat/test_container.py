@@ -7,11 +7,11 @@ import zipfile
 import pytest
 
 from crail import h5
-from crail.container.directory import ContainerDirectory
-from crail.container.head import FORMAT
-from crail.h5.exporting import export_file
-from crail.h5.transfers import Progress
-from crail.iod import records, types
+from crail.hdf5.container.directory import ContainerDirectory
+from crail.hdf5.container.head import FORMAT
+from crail.hdf5.iod import records, types
+from crail.hdf5.transfer.exporting import export_file
+from crail.hdf5.transfer.transfers import Progress
 from crail.wire.framing import decode
 from tests.cluster import Cluster
 from tests.compat.container import USER_BLOCK

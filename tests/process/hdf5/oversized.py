@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 
 from crail import h5
-from crail.h5.importing import import_file
-from crail.h5.transfers import Progress
-from crail.iod import types
+from crail.hdf5.iod import types
+from crail.hdf5.transfer.importing import import_file
+from crail.hdf5.transfer.transfers import Progress
 
 HEADROOM = 768 << 20
 HUGE = 1 << 40

@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 from crail import h5
-from crail.container import calls
-from crail.container.directory import ContainerDirectory
-from crail.h5.servers import servers_of
-from crail.objectserver.collector import GRACE_SECONDS, Ward
+from crail.hdf5.api.servers import servers_of
+from crail.hdf5.container import calls
+from crail.hdf5.container.directory import ContainerDirectory
+from crail.hdf5.server.collector import GRACE_SECONDS, Ward
 from tests.waiting import until
 
 

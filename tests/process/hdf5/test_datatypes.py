@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 from crail import h5
-from crail.container import calls
-from crail.h5.servers import servers_of
-from crail.iod.records import PADS
+from crail.hdf5.api.servers import servers_of
+from crail.hdf5.container import calls
+from crail.hdf5.iod.records import PADS
 
 PARTICLE = np.dtype([("x", "f4"), ("id", ">i8"), ("flag", "u1")], align=True)
 DTYPES = {

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from crail import h5
-from crail.container import calls
-from crail.h5 import servers
+from crail.hdf5.api import servers
+from crail.hdf5.container import calls
 from tests.waiting import until
 
 

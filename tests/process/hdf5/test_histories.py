@@ -6,8 +6,8 @@ import h5py
 import numpy as np
 import pytest
 
-from crail.h5.exporting import export_file
-from crail.h5.transfers import Progress
+from crail.hdf5.transfer.exporting import export_file
+from crail.hdf5.transfer.transfers import Progress
 from tests.process.hdf5.h5same import compare
 
 CHANGES = [

@@ -12,7 +12,7 @@ from crail import h5
 DYING_PEER = """
 import os, sys
 from crail import h5
-from crail.container import directory
+from crail.hdf5.container import directory
 directory.LEASE_SECONDS = 1
 with h5.File(sys.argv[1], "a") as f, f.transaction("step", peers=2, rank=1):
     f["lost"] = 1

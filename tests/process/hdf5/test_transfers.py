@@ -12,9 +12,9 @@ import numpy as np
 import pytest
 
 from crail import h5
-from crail.h5 import importing
-from crail.h5.exporting import export_file
-from crail.h5.transfers import Progress
+from crail.hdf5.transfer import importing
+from crail.hdf5.transfer.exporting import export_file
+from crail.hdf5.transfer.transfers import Progress
 from tests.process.hdf5 import samples
 from tests.process.hdf5.h5same import compare
 from tests.waiting import until

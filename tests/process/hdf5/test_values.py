@@ -10,8 +10,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from crail import h5
-from crail.h5 import pieces, workspace
-from crail.iod import regions
+from crail.hdf5.api import pieces, workspace
+from crail.hdf5.iod import regions
 
 RECORD = np.dtype([("a", ">i2"), ("b", "f8"), ("c", "u1", (2,))], align=True)
 DTYPES = ["u1", ">f4", "i8", RECORD, h5py.string_dtype(), "S3"]

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 import xarray
 
-from crail.h5.importing import import_file
-from crail.h5.transfers import Progress
+from crail.hdf5.transfer.importing import import_file
+from crail.hdf5.transfer.transfers import Progress
 
 
 @pytest.fixture

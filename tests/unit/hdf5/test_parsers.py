@@ -11,16 +11,16 @@ from h5py import h5t
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from crail.container import head as heads
-from crail.container.tree import EMPTY, Tree
-from crail.h5 import typeids
-from crail.iod import operations as ops
-from crail.iod import types
-from crail.iod.conflicts import Batch, ConflictError, replay
-from crail.iod.draft import Draft
-from crail.iod.records import ROOT, Attribute, Layout, Link, Piece, Properties
-from crail.iod.regions import Region
-from crail.iod.view import View
+from crail.hdf5.api import typeids
+from crail.hdf5.container import head as heads
+from crail.hdf5.container.tree import EMPTY, Tree
+from crail.hdf5.iod import operations as ops
+from crail.hdf5.iod import types
+from crail.hdf5.iod.conflicts import Batch, ConflictError, replay
+from crail.hdf5.iod.draft import Draft
+from crail.hdf5.iod.records import ROOT, Attribute, Layout, Link, Piece, Properties
+from crail.hdf5.iod.regions import Region
+from crail.hdf5.iod.view import View
 
 BYTE = types.Integer(1, 0, 8, 0, (0, 0), False)
 EVERYTHING = np.dtype(

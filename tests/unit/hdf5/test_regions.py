@@ -4,7 +4,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from crail.iod.regions import LARGEST_TILE, Region, choose_tile, union
+from crail.hdf5.iod.regions import LARGEST_TILE, Region, choose_tile, union
 
 
 @st.composite

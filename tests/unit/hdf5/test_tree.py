@@ -3,8 +3,8 @@ import itertools
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from crail.container import tree as trees
-from crail.container.tree import EMPTY, Tree
+from crail.hdf5.container import tree as trees
+from crail.hdf5.container.tree import EMPTY, Tree
 
 KEYS = st.builds(bytes, st.lists(st.integers(0, 3), min_size=1, max_size=4))
 CHANGES = st.dictionaries(KEYS, st.none() | st.binary(max_size=4) | st.just(bytes(200)))

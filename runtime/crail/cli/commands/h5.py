@@ -14,7 +14,7 @@ from crail.wire.quantities import format_size
 
 if TYPE_CHECKING:
     from crail.h5 import File
-    from crail.h5.transfers import Progress
+    from crail.hdf5.transfer.transfers import Progress
 
 _REDRAW_SECONDS, _LOG_SECONDS = 0.1, 5.0
 
@@ -33,7 +33,7 @@ def h5() -> None:
 @click.argument("path", type=store.PATH)
 def import_(file: str, path: str) -> None:
     """Make a container at PATH of the HDF5 file FILE."""
-    from crail.h5.importing import import_file
+    from crail.hdf5.transfer.importing import import_file
 
     fs, target = store.locate(path)
     with _progress("imported") as progress:
@@ -46,7 +46,7 @@ def import_(file: str, path: str) -> None:
 @_version_option
 def export(path: str, file: str, version: str | None) -> None:
     """Write the container at PATH as the HDF5 file FILE."""
-    from crail.h5.exporting import export_file
+    from crail.hdf5.transfer.exporting import export_file
 
     with _opened(path, version) as source, _progress("exported") as progress:
         export_file(source, file, progress)
@@ -58,7 +58,7 @@ def export(path: str, file: str, version: str | None) -> None:
 @json_option
 def ls(path: str, version: str | None, as_json: bool) -> None:
     """List every object and link in a container."""
-    from crail.h5.listing import members
+    from crail.hdf5.transfer.listing import members
 
     with _opened(path, version) as file:
         if as_json:
@@ -73,7 +73,7 @@ def ls(path: str, version: str | None, as_json: bool) -> None:
 @json_option
 def log(path: str, as_json: bool) -> None:
     """List a container's latest versions and its snapshots, newest first."""
-    from crail.h5.listing import versions
+    from crail.hdf5.transfer.listing import versions
 
     found = versions(*store.locate(path))
     if as_json:
@@ -107,7 +107,7 @@ def _details(member: dict[str, Any]) -> str:
 @contextlib.contextmanager
 def _progress(verb: str) -> Iterator["Progress"]:
     """Redraws one line on a terminal, and adds a line now and then to a log."""
-    from crail.h5.transfers import Progress
+    from crail.hdf5.transfer.transfers import Progress
 
     on_terminal = sys.stderr.isatty()
     rewind, every = ("\r\x1b[K", _REDRAW_SECONDS) if on_terminal else ("", _LOG_SECONDS)

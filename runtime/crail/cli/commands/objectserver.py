@@ -17,7 +17,7 @@ def objectserver(
     listen: Address, rdma: str | None, http: Address | None, name: str, advertise: str | None
 ) -> None:
     """Run an ObjectServer, which commits HDF5 containers for the NameNode at CRAIL_URL."""
-    from crail.objectserver import server
+    from crail.hdf5.server import server
 
     options = server.Options(
         listen, serving.namenode_address(), serving.token(), name, advertise, rdma

@@ -1,0 +1,1 @@
+"""h5py's high-level API, on containers in the store."""

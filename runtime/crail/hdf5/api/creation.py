@@ -1,0 +1,117 @@
+"""What the arguments of `create_dataset` amount to."""
+
+import math
+import operator
+import warnings
+from typing import Any, NamedTuple
+
+import h5py
+import numpy as np
+from h5py.h5py_warnings import H5pyDeprecationWarning
+
+from crail.hdf5.api import layouts, typeids
+from crail.hdf5.api.cells import Cells
+from crail.hdf5.api.codecs import Codec
+from crail.hdf5.api.conversion import as_array, for_new_object
+from crail.hdf5.api.objects import type_for
+from crail.hdf5.api.session import Session
+from crail.hdf5.iod.records import Properties, Tracking
+from crail.hdf5.iod.regions import Shape
+from crail.hdf5.iod.types import RANK
+
+_NO_EFFECT = ("dapl", "efile_prefix", "virtual_prefix", "rdcc_nbytes", "rdcc_nslots", "rdcc_w0")
+_INHERITED = (
+    "shape",
+    "dtype",
+    "chunks",
+    "compression",
+    "compression_opts",
+    "scaleoffset",
+    "shuffle",
+    "fletcher32",
+    "fillvalue",
+)
+
+
+class DatasetPlan(NamedTuple):
+    properties: Properties
+    shape: Shape | None
+    values: Cells | None
+
+
+def plan(
+    session: Session, shape: Any, dtype: Any, data: Any, options: dict[str, Any]
+) -> DatasetPlan:
+    """Raises whatever there is to raise, before anything is made."""
+    options = {k: v for k, v in options.items() if v is not None and k not in _NO_EFFECT}
+    shape = as_shape(shape)
+    if isinstance(data, h5py.Empty):
+        shape, dtype, data = None, data.dtype if dtype is None else dtype, None
+    if dtype is None and data is None:
+        if shape is None:
+            raise TypeError("a dataset needs its data, shape or dtype")
+        warnings.warn("pass a dtype; until then it is 'f4'", H5pyDeprecationWarning, stacklevel=3)
+        dtype = "f4"
+    values = None
+    if dtype is None:
+        data = for_new_object(data, None)
+    codec, committed = type_for(data.dtype if dtype is None else dtype, session)
+    if data is not None:
+        values = codec.encode(for_new_object(data, codec.dtype))
+        shape = values.shape if shape is None else shape
+        if math.prod(shape) != values.size:
+            raise ValueError(f"shape {shape} does not suit data of shape {values.shape}")
+        values = values.reshape(shape)
+
+    order = tracking(_flag(options, "track_order"))
+    times = bool(_flag(options, "track_times"))
+    fill = options.pop("fillvalue", None)
+    if options:
+        layout = layouts.from_options(shape, codec.kind, typeids.build(codec.kind), options)
+    else:
+        layout = layouts.plain(shape, codec.kind)
+    if fill is not None:
+        layout = layout._replace(fill=_fill_cell(codec, fill))
+    properties = Properties("dataset", 0, order, times, codec.description, committed, layout)
+    return DatasetPlan(properties, shape, values)
+
+
+def options_of(other: Any) -> dict[str, Any]:
+    """The arguments that make a dataset like this one, which may be h5py's."""
+    options = {name: getattr(other, name) for name in _INHERITED}
+    if other.maxshape != other.shape:
+        options["maxshape"] = other.maxshape
+    common = layouts.common_properties(other.id.get_create_plist())
+    options["track_times"] = common["track_times"]
+    options["track_order"] = bool(common["attribute_order"])
+    return options
+
+
+def as_shape(shape: Any) -> Shape | None:
+    if shape is None:
+        return None
+    sizes = tuple(map(operator.index, shape if np.iterable(shape) else [shape]))
+    if len(sizes) > RANK or not all(0 <= size < 1 << 63 for size in sizes):
+        raise ValueError(f"{sizes} is no shape: one has up to {RANK} sizes, none negative")
+    return sizes
+
+
+def tracking(track_order: bool | None) -> Tracking:
+    return 3 if (h5py.get_config().track_order if track_order is None else track_order) else 0
+
+
+def _flag(options: dict[str, Any], name: str) -> bool | None:
+    value: bool | None = options.pop(name, None)
+    if value not in (None, True, False):
+        raise TypeError(f"{name} is True or False, not {value!r}")
+    return value
+
+
+def _fill_cell(codec: Codec, fill: Any) -> bytes:
+    if codec.dtype.names and not isinstance(fill, tuple) and not np.asarray(fill).dtype.names:
+        raise ValueError(f"{fill!r} cannot be the fill value of a compound")
+    stored = codec.encode(as_array(fill, codec.dtype))
+    if stored.size != 1:
+        raise ValueError(f"a fill value is one element, not {stored.size}")
+    cell: bytes = stored.item()
+    return cell

@@ -1,0 +1,301 @@
+"""Datasets."""
+
+import math
+import operator
+from collections.abc import Iterator
+from typing import Any, NoReturn
+
+import h5py
+import numpy as np
+from h5py import h5z
+from numpy.typing import NDArray
+
+from crail.hdf5.api import dimensions, references, views
+from crail.hdf5.api.cells import Cells
+from crail.hdf5.api.conversion import as_array, convert
+from crail.hdf5.api.objects import Object, ObjectID, short_name
+from crail.hdf5.api.workspace import ArraySpec
+from crail.hdf5.iod import operations as ops
+from crail.hdf5.iod.regions import Shape
+from crail.hdf5.iod.selections import Selection, Slab, broadcast, select
+
+_COMPRESSORS = {h5z.FILTER_DEFLATE: "gzip", h5z.FILTER_LZF: "lzf", h5z.FILTER_SZIP: "szip"}
+_OTHER_FILTERS = {h5z.FILTER_SHUFFLE, h5z.FILTER_FLETCHER32, h5z.FILTER_SCALEOFFSET}
+
+
+class Dataset(Object):
+    _kind = "dataset"
+    external = None
+    is_virtual = False
+
+    def __init__(self, bind: ObjectID, _path: bytes | None = None) -> None:
+        super().__init__(bind, _path)
+        self._array = ArraySpec(bind.oid, bind.properties)
+        self._layout = self._array.layout
+        self._codec = self._array.codec
+        self._filters = {filter.code: filter.settings for filter in self._layout.filters}
+
+    @property
+    def shape(self) -> Any:
+        return self.id.shape
+
+    @shape.setter
+    def shape(self, shape: Shape) -> None:
+        self.resize(shape)
+
+    @property
+    def ndim(self) -> int:
+        return len(self._layout.tile)
+
+    @property
+    def size(self) -> Any:
+        return None if self.shape is None else math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return int(self.size or 0) * self.dtype.itemsize
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self._codec.dtype
+
+    @property
+    def maxshape(self) -> tuple[int | None, ...] | None:
+        return self._layout.maxshape
+
+    @property
+    def chunks(self) -> Shape | None:
+        return self._layout.chunks
+
+    @property
+    def fillvalue(self) -> Any:
+        return self._codec.decode(self._array.fill(unwritten=False).reshape(1).copy())[0]
+
+    @property
+    def compression(self) -> str | None:
+        named = (name for code, name in _COMPRESSORS.items() if code in self._filters)
+        return next(named, "unknown" if self._filters.keys() - _OTHER_FILTERS else None)
+
+    @property
+    def compression_opts(self) -> Any:
+        if self.compression == "gzip":
+            return self._filters[h5z.FILTER_DEFLATE][0]
+        if self.compression == "szip":
+            mask, pixels, *_ = self._filters[h5z.FILTER_SZIP]
+            return "ec" if mask & h5z.SZIP_EC_OPTION_MASK else "nn", pixels
+        return None
+
+    @property
+    def shuffle(self) -> bool:
+        return h5z.FILTER_SHUFFLE in self._filters
+
+    @property
+    def fletcher32(self) -> bool:
+        return h5z.FILTER_FLETCHER32 in self._filters
+
+    @property
+    def scaleoffset(self) -> int | None:
+        return self._filters.get(h5z.FILTER_SCALEOFFSET, (None, None))[1]
+
+    @property
+    def filter_ids(self) -> tuple[int, ...]:
+        return tuple(filter.code for filter in self._layout.filters)
+
+    @property
+    def filter_names(self) -> tuple[str, ...]:
+        return tuple(f.name.decode(errors="surrogateescape") for f in self._layout.filters)
+
+    @property
+    def dims(self) -> dimensions.Dimensions:
+        return dimensions.Dimensions(self)
+
+    @property
+    def is_scale(self) -> bool:
+        return dimensions.is_scale(self)
+
+    def make_scale(self, name: str | bytes = "") -> None:
+        dimensions.make_scale(self, name)
+
+    @property
+    def regionref(self) -> views.Regions:
+        return views.Regions(self)
+
+    def astype(self, dtype: Any) -> Any:
+        return self if np.dtype(dtype) == self.dtype else views.as_type(self, np.dtype(dtype))
+
+    def asstr(self, encoding: str | None = None, errors: str = "strict") -> views.Converted:
+        return views.as_text(self, encoding, errors)
+
+    def fields(self, names: Any) -> views.Converted:
+        return views.of_fields(self, names)
+
+    def resize(self, size: Any, axis: int | None = None) -> None:
+        with self._session.lock:
+            if self.chunks is None:
+                raise TypeError("only chunked datasets can be resized")
+            if axis is not None:
+                if not 0 <= axis < self.ndim:
+                    raise ValueError(f"there is no axis {axis} in {self.ndim} dimensions")
+                size = (*self.shape[:axis], size, *self.shape[axis + 1 :])
+            shape = tuple(map(operator.index, size))
+            workspace = self._session.to_change()
+            if shape != self.shape:
+                workspace.apply(ops.Resize(self._oid, shape))
+
+    def __getitem__(self, index: Any) -> Any:
+        names, index = views.split_index(index)
+        if names:
+            return self.fields(names[0] if len(names) == 1 else names)[index]
+        with self._session.lock:
+            workspace = self._session.workspace
+            shape = workspace.draft.shape(self._oid)
+            if not shape and any(item is not ... for item in index) and not _is_region(index):
+                raise ValueError("a scalar or empty dataset takes only () or ... as its index")
+            if shape is None:
+                return h5py.Empty(self.dtype)
+            selection = self._select(index, shape)
+            stored = workspace.read(self._array, selection)
+        values = self._codec.decode(stored.reshape(selection.shape))
+        return values if values.ndim or (index and not shape) else values[()]
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        names, index = views.split_index(index)
+        dtype = self.dtype
+        if names:
+            if not dtype.names:
+                raise TypeError("only a compound dataset can be indexed by field")
+            if missing := [name for name in names if name not in dtype.names]:
+                raise ValueError(f"{dtype} has no field {missing[0]!r}")
+        with self._session.lock:
+            selection = self._select(index)
+            if names or _lacks_fields(value, dtype):
+                value = self._with_fields(selection, names, value)
+            stored = self._codec.encode(as_array(value, dtype))
+            self._write_cells(selection, broadcast(stored, selection))
+
+    def read_direct(self, dest: NDArray[Any], source_sel: Any = None, dest_sel: Any = None) -> None:
+        _check_direct(self, dest)
+        index = ... if source_sel is None else source_sel
+        place = select(dest.shape, () if dest_sel is None else views.split_index(dest_sel)[1])
+        if not self._read_in_place(index, dest, place):
+            values = convert(np.asarray(self[index]), dest.dtype)
+            dest[place.relative_to((0,) * dest.ndim)] = broadcast(values, place)
+
+    def write_direct(
+        self, source: NDArray[Any], source_sel: Any = None, dest_sel: Any = None
+    ) -> None:
+        _check_direct(self, source)
+        selection = select(
+            source.shape, () if source_sel is None else views.split_index(source_sel)[1]
+        )
+        values = source[selection.relative_to((0,) * source.ndim)].reshape(selection.shape)
+        self[... if dest_sel is None else dest_sel] = values
+
+    def iter_chunks(self, sel: Any = None) -> Iterator[tuple[slice, ...]]:
+        if self.chunks is None:
+            raise TypeError("the dataset has no chunks")
+        index = views.split_index(() if sel is None else sel)[1]
+        if sel is not None and len(index) != self.ndim:
+            raise ValueError(f"the selection must have {self.ndim} dimensions")
+        selection = select(self.shape, index)
+        if 0 in selection.counts:
+            raise ValueError("the selection is empty")
+        boxes = (part.bounds() for _, part in Slab.of(selection.bounds()).by_tile(self.chunks))
+        return (tuple(map(slice, box.start, box.stop, (1,) * self.ndim)) for box in boxes)
+
+    def len(self) -> int:
+        if not (shape := self.shape):
+            raise TypeError("a scalar or empty dataset has no length")
+        return int(shape[0])
+
+    __len__ = len
+
+    def __iter__(self) -> Iterator[Any]:
+        return (self[row] for row in range(self.len()))
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
+        views.refuse_no_copy(copy)
+        if self.shape is None:
+            raise TypeError("an empty dataset holds no array")
+        return self[...] if dtype is None else convert(self[...], np.dtype(dtype))
+
+    def refresh(self) -> None:
+        self._session.refresh()
+
+    def flush(self) -> None:
+        self._session.flush()
+
+    def virtual_sources(self) -> NoReturn:
+        raise NotImplementedError("virtual datasets are not supported")
+
+    def __repr__(self) -> str:
+        if not self:
+            return "<Closed HDF5 dataset>"
+        return f'<HDF5 dataset {short_name(self)}: shape {self.shape}, type "{self.dtype.str}">'
+
+    def _select(self, index: tuple[Any, ...], shape: Shape | None = None) -> Selection:
+        shape = self.shape if shape is None else shape
+        if shape is None:
+            raise TypeError("an empty dataset has no elements")
+        if not _is_region(index):
+            return select(shape, index)
+        oid, area = references.target_of(index[0])
+        if oid != self._oid or area is None:
+            raise ValueError("the region reference is to another dataset")
+        return area.selection(shape)
+
+    def _read_in_place(self, index: Any, dest: NDArray[Any], place: Selection) -> bool:
+        """Reads straight into `dest`, unless the values need converting or broadcasting."""
+        names, index = views.split_index(index)
+        sliced = isinstance(place, Slab) and all(isinstance(axis, range) for axis in place.axes)
+        if names or not sliced or dest.dtype != self.dtype or not self._codec.is_native:
+            return False
+        with self._session.lock:
+            selection = self._select(index)
+            if selection.shape != place.shape:
+                return False
+            # Only axes of length 1 come and go, so this is a view.
+            target = dest[place.relative_to((0,) * dest.ndim)].reshape(selection.counts)
+            self._session.workspace.read(self._array, selection, target.view(self._codec.cell))
+        return True
+
+    def _write_cells(self, selection: Selection, stored: Cells) -> None:
+        self._session.to_change().write(self._array, selection, stored)
+
+    def _with_fields(
+        self, selection: Selection, names: tuple[str, ...], value: Any
+    ) -> NDArray[Any]:
+        """The selected records as they are, but for the fields that are being written."""
+        dtype = self.dtype
+        stored = self._session.workspace.read(self._array, selection)
+        records = self._codec.decode(stored.reshape(selection.shape))
+        given = getattr(getattr(value, "dtype", None), "names", None)
+        if len(names) == 1 and not (given and names[0] in given):
+            columns = {names[0]: as_array(value, dtype[names[0]])}
+        else:
+            value = as_array(value, dtype if given else np.dtype([(n, dtype[n]) for n in names]))
+            columns = {n: value[n] for n in names or dtype.names or () if n in value.dtype.names}
+        if not columns:
+            raise ValueError(f"{value.dtype} and {dtype} have no field in common")
+        for name, column in columns.items():
+            try:
+                records[name] = convert(column, dtype[name].base)
+            except ValueError:
+                raise TypeError(f"cannot broadcast {column.shape} to {selection.shape}") from None
+        return records
+
+
+def _is_region(index: tuple[Any, ...]) -> bool:
+    return len(index) == 1 and isinstance(index[0], h5py.RegionReference)
+
+
+def _lacks_fields(value: Any, dtype: np.dtype[Any]) -> bool:
+    given = value.dtype.names if isinstance(value, np.ndarray | np.void) else None
+    return bool(given and dtype.names and not set(dtype.names) <= set(given))
+
+
+def _check_direct(dataset: Dataset, array: NDArray[Any]) -> None:
+    if dataset.shape is None:
+        raise TypeError("an empty dataset has no elements")
+    if not array.flags.c_contiguous:
+        raise TypeError("the array must be C-contiguous")

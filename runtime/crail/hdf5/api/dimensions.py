@@ -1,0 +1,141 @@
+"""Dimension scales and labels, in the attributes that HDF5's specification gives them."""
+
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+import h5py
+import numpy as np
+
+from crail.hdf5.api import cells, typeids
+from crail.hdf5.api.objects import Object, to_bytes, to_text
+from crail.hdf5.iod import types
+
+if TYPE_CHECKING:
+    from crail.hdf5.api.dataset import Dataset
+
+_SCALES, _USERS, _LABELS = "DIMENSION_LIST", "REFERENCE_LIST", "DIMENSION_LABELS"
+_CLASS = b"DIMENSION_SCALE"
+_USER = np.dtype([("dataset", h5py.ref_dtype), ("dimension", "<u4")], align=True)
+
+
+class Dimension:
+    def __init__(self, dataset: "Dataset", axis: int) -> None:
+        self._dataset = dataset
+        self._axis = axis
+
+    @property
+    def label(self) -> Any:
+        labels = self._dataset.attrs.get(_LABELS)
+        return "" if labels is None else _text(labels[self._axis])
+
+    @label.setter
+    def label(self, label: str | bytes) -> None:
+        labels = [to_bytes(dimension.label) for dimension in self._dataset.dims]
+        labels[self._axis] = to_bytes(label)
+        self._dataset.attrs[_LABELS] = labels
+
+    def attach_scale(self, scale: "Dataset") -> None:
+        dataset = self._dataset
+        if scale._session.container != dataset._session.container:
+            raise ValueError("a scale must be in its dataset's container")
+        if scale == dataset or is_scale(dataset) or _SCALES in scale.attrs:
+            raise RuntimeError("a dimension scale cannot have scales of its own")
+        with dataset._session.lock:
+            scales = self._all_scales()
+            if scale.ref not in scales[self._axis]:
+                if not is_scale(scale):
+                    make_scale(scale, "")
+                scales[self._axis].append(scale.ref)
+                self._store(scales, scale, [*_users(scale), (dataset.ref, self._axis)])
+
+    def detach_scale(self, scale: "Dataset") -> None:
+        with self._dataset._session.lock:
+            scales = self._all_scales()
+            if scale.ref not in scales[self._axis]:
+                raise RuntimeError(f"{scale.name!r} is not a scale of dimension {self._axis}")
+            scales[self._axis].remove(scale.ref)
+            own = self._dataset.ref, self._axis
+            self._store(scales, scale, [user for user in _users(scale) if user != own])
+
+    def values(self) -> list["Dataset"]:
+        file = self._dataset.file
+        return [file[reference] for reference in self._all_scales()[self._axis]]
+
+    def items(self) -> list[tuple[Any, "Dataset"]]:
+        return [(_text(scale.attrs.get("NAME", b"")), scale) for scale in self.values()]
+
+    def keys(self) -> list[Any]:
+        return [name for name, _ in self.items()]
+
+    def __getitem__(self, item: int | str) -> "Dataset":
+        if isinstance(item, int):
+            return self.values()[item]
+        named: dict[Any, Dataset] = dict(reversed(self.items()))
+        return named[to_text(to_bytes(item))]
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.keys())
+
+    def __len__(self) -> int:
+        return len(self._all_scales()[self._axis])
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Dimension) and vars(self) == vars(other)
+
+    def __hash__(self) -> int:
+        return hash((self._dataset, self._axis))
+
+    def __repr__(self) -> str:
+        if not self._dataset:
+            return "<Dimension of closed HDF5 dataset>"
+        return f'<"{self.label}" dimension {self._axis} of HDF5 dataset {self._dataset.name!r}>'
+
+    def _all_scales(self) -> list[list[Any]]:
+        return [list(own) for own in self._dataset.attrs.get(_SCALES, [()] * self._dataset.ndim)]
+
+    def _store(self, scales: list[list[Any]], scale: "Dataset", users: list[Any]) -> None:
+        lists = cells.objects([cells.objects(own) for own in scales])
+        _set(self._dataset, _SCALES, lists.view(h5py.vlen_dtype(h5py.ref_dtype)), any(scales))
+        _set(scale, _USERS, np.array(users, _USER), bool(users))
+
+
+class Dimensions(Sequence[Dimension]):
+    def __init__(self, dataset: "Dataset") -> None:
+        self._dataset = dataset
+
+    def __getitem__(self, axis: Any) -> Any:
+        return Dimension(self._dataset, range(len(self))[axis])
+
+    def __len__(self) -> int:
+        return self._dataset.ndim
+
+    def __repr__(self) -> str:
+        if not self._dataset:
+            return "<Dimensions of closed HDF5 dataset>"
+        return f"<Dimensions of HDF5 dataset {self._dataset.name!r}>"
+
+
+def is_scale(dataset: "Dataset") -> bool:
+    found = dataset.attrs.get("CLASS")
+    return isinstance(found, bytes) and found == _CLASS
+
+
+def make_scale(dataset: "Dataset", name: str | bytes) -> None:
+    for key, text in ("CLASS", _CLASS), ("NAME", to_bytes(name)):
+        terminated = typeids.build(types.String(len(text) + 1, utf8=False, pad=0))
+        dataset.attrs.create(key, text, dtype=terminated)
+
+
+def _users(scale: "Dataset") -> list[Any]:
+    return [(reference, int(axis)) for reference, axis in scale.attrs.get(_USERS, ())]
+
+
+def _set(owner: Object, name: str, value: Any, wanted: bool) -> None:
+    if wanted:
+        owner.attrs[name] = value
+    else:
+        owner.attrs.pop(name, None)
+
+
+def _text(value: str | bytes) -> Any:
+    return value if isinstance(value, str) else to_text(bytes(value))

@@ -1,0 +1,233 @@
+"""An open container."""
+
+import contextlib
+import errno
+import operator
+import os
+import weakref
+from typing import Any, NamedTuple, Self
+
+import pydantic
+
+from crail.client.client import Client
+from crail.hdf5.api import creation
+from crail.hdf5.api.group import Group
+from crail.hdf5.api.objects import ObjectID
+from crail.hdf5.api.servers import default_client
+from crail.hdf5.api.session import Session
+from crail.hdf5.container.calls import Enlistment, Mode
+from crail.hdf5.container.head import PEERS
+from crail.hdf5.iod import operations as ops
+from crail.hdf5.iod.records import ROOT, USER_BLOCKS
+from crail.wire import limits
+from crail.wire.calls import validator
+from crail.wire.errors import describe, path_error
+from crail.wire.paths import PathLike
+
+_MODES: dict[str, Mode] = {
+    "r": "read",
+    "r+": "write",
+    "a": "write or create",
+    "w": "write or create",
+    "w-": "create",
+    "x": "create",
+}
+# These tune how libhdf5 lays out, caches and locks a file, so they mean nothing for a container.
+_NO_EFFECT = (
+    "track_times",
+    "libver",
+    "swmr",
+    "locking",
+    "rdcc_",
+    "fs_",
+    "page_",
+    "min_",
+    "alignment_",
+    "meta_",
+)
+_USER_BLOCK_BYTES = 64 << 20
+
+
+class File(Group):
+    """A container, with the API of h5py.File.
+
+    It reads one version plus its own writes, which are committed by `flush`, `close` or the end of
+    a `transaction`. `version` opens an earlier one for reading, by its number or its snapshot's
+    name. `client` defaults to the cluster that `crail.connect()` would reach.
+    """
+
+    driver = "crail"
+    libver = ("earliest", "latest")
+    swmr_mode = False
+
+    def __init__(
+        self,
+        name: PathLike | bytes | ObjectID,
+        mode: str = "r",
+        *,
+        client: Client | None = None,
+        version: int | str | None = None,
+        track_order: bool | None = None,
+        userblock_size: int | None = None,
+        **options: Any,
+    ) -> None:
+        if isinstance(name, ObjectID):
+            session = name.session
+        else:
+            _check(name, mode, version, userblock_size, options)
+            wanted = version if version is None or isinstance(version, str) else int(version)
+            session = Session(client or default_client(), os.fsdecode(name), _MODES[mode], wanted)
+            made = session.container == session.id
+            if made or mode == "w":
+                order = creation.tracking(track_order)
+                if order or userblock_size:
+                    root = ops.SetUpRoot(ROOT, order, order, bytes(userblock_size or 0))
+                    session.workspace.apply(root)
+                try:
+                    session.flush(replace=not made)
+                except BaseException:
+                    session.close(commit=False)  # Or the old contents would get the new root.
+                    raise
+        with session.lock:
+            super().__init__(ObjectID.open(session, ROOT), b"/")
+
+    @property
+    def filename(self) -> str:
+        return self._session.path
+
+    @property
+    def mode(self) -> str:
+        return "r+" if self._session.writable else "r"
+
+    @property
+    def version(self) -> int:
+        """The number of the version that this file reads."""
+        return self._session.version.number
+
+    @property
+    def userblock_size(self) -> int:
+        with self._session.lock:
+            return len(self._session.workspace.draft.get(USER_BLOCKS, ROOT) or b"")
+
+    def flush(self) -> None:
+        """Commits this file's changes as one version, or raises ConflictError and drops them."""
+        self._session.flush()
+
+    def refresh(self) -> None:
+        """Commits this file's changes, and moves on to the newest version."""
+        self._session.refresh()
+
+    def close(self) -> None:
+        self._session.close()
+
+    def transaction(
+        self,
+        name: str | None = None,
+        *,
+        peers: int = 1,
+        rank: int | None = None,
+        timeout: float = 600,
+    ) -> contextlib.AbstractContextManager[None]:
+        """Commits the changes made inside it as one version, or none of them.
+
+        With `peers`, that many writers enter it by the same name, each with its own `rank`, and
+        leaving it waits for all of them, for up to `timeout` seconds from the first entry.
+        """
+        if name is None and peers == 1 and not rank:
+            return self._session.transaction(None)
+        if name is None or (rank is None and peers != 1):
+            raise ValueError("a shared transaction needs a name, and each peer's rank")
+        peers, rank = operator.index(peers), operator.index(rank or 0)
+        if not 0 <= rank < peers <= PEERS:
+            raise ValueError(f"rank {rank} of {peers}: ranks count from 0, for up to {PEERS} peers")
+        try:
+            shared = _check_enlistment((_label(name), peers, rank, float(timeout)))
+        except pydantic.ValidationError as error:
+            raise ValueError(f"bad timeout {timeout!r}: {describe(error)}") from None
+        return self._session.transaction(shared)
+
+    def snapshot(self, name: str) -> None:
+        """Commits this file's changes, and keeps the version under a name."""
+        self._session.snapshot(_label(name))
+
+    def remove_snapshot(self, name: str) -> None:
+        self._session.remove_snapshot(_label(name))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Pinned.open, (self._pinned(),)
+
+    def __repr__(self) -> str:
+        if not self:
+            return "<Closed HDF5 file>"
+        return f'<HDF5 file "{self.filename}" (mode {self.mode}, version {self.version})>'
+
+    def _pinned(self) -> "Pinned":
+        session = self._session
+        if session.writable or session.closed:
+            raise TypeError("only a file that is open for reading can be pickled")
+        return Pinned(session.directory.client, session.path, session.container, self.version)
+
+
+class Pinned(NamedTuple):
+    """Names one version of one container, for another process to open."""
+
+    client: Client
+    path: str
+    container: str
+    version: int
+
+    def open(self) -> File:
+        file = File(self.path, client=self.client, version=self.version)
+        if file._session.container != self.container:
+            file.close()
+            raise path_error(errno.ESTALE, self.path, "another container has taken its place")
+        return file
+
+    def shared(self) -> File:
+        """As `open`, but a worker that unpickles many tasks opens each version once."""
+        session = _shared.get(self[1:])
+        if session is None or session.closed or session.version.number != self.version:
+            session = _shared[self[1:]] = self.open()._session
+        return File(ObjectID.open(session, ROOT))
+
+
+_shared: "weakref.WeakValueDictionary[object, Session]" = weakref.WeakValueDictionary()
+os.register_at_fork(after_in_child=_shared.clear)
+_check_enlistment = validator(Enlistment)
+
+
+def _check(
+    name: object, mode: str, version: object, userblock_size: int | None, options: dict[str, Any]
+) -> None:
+    if not isinstance(name, str | bytes | os.PathLike):
+        raise NotImplementedError("a container is opened by its path, not from a file object")
+    if mode not in _MODES:
+        raise ValueError(f"the mode is one of {', '.join(_MODES)}, not {mode!r}")
+    if version is not None:
+        if mode != "r":
+            raise ValueError("a version can be opened for reading only")
+        if isinstance(version, str):
+            _label(version)
+        elif not 0 <= operator.index(version) < 1 << 63:  # type: ignore[arg-type]
+            raise ValueError(f"a version's number is from 0 to 2**63 - 1, not {version}")
+    size = userblock_size or 0
+    if size and (not 512 <= size <= _USER_BLOCK_BYTES or size & (size - 1)):
+        raise ValueError(f"a user block's size is a power of two, from 512 to {_USER_BLOCK_BYTES}")
+    if options.pop("driver", None) is not None:
+        raise NotImplementedError("libhdf5's drivers are not supported")
+    if unknown := [option for option in options if not option.startswith(_NO_EFFECT)]:
+        raise TypeError(f"File takes no option {unknown[0]!r}")
+
+
+def _label(name: str) -> str:
+    if not isinstance(name, str):
+        raise TypeError(f"a snapshot's or transaction's name is a str, not {type(name).__name__}")
+    if not 0 < len(name) <= limits.LABEL_LENGTH:
+        raise ValueError(f"a name has 1 to {limits.LABEL_LENGTH} characters")
+    return name

@@ -1,0 +1,170 @@
+"""Reaching a cluster's ObjectServers, and telling them which sessions are still alive."""
+
+import contextlib
+import errno
+import functools
+import os
+import threading
+import time
+import weakref
+from typing import ParamSpec, TypeVar
+
+import xxhash
+
+from crail.client.client import Client
+from crail.client.link import Link
+from crail.client.settings import Settings, resolve
+from crail.hdf5.container import directory as directories
+from crail.hdf5.container.calls import ROLE
+from crail.hdf5.container.directory import LEASES, ContainerDirectory
+from crail.net.patience import Patience
+from crail.rpc.channel import Channel
+from crail.rpc.client import RpcClient, Unreachable
+from crail.wire import limits, namenode
+from crail.wire.addresses import parse_address
+from crail.wire.calls import Call
+from crail.wire.errors import describe
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+_LIST_SECONDS = 5.0
+_SHUN_SECONDS = 15.0
+_DIAL_SECONDS = 3.0
+_RENEWALS_PER_LEASE = 5
+
+
+class _Gone(Exception):
+    """A replica cannot be reached. It is no OSError, so that RpcClient does not wait for it."""
+
+
+class _Replica(RpcClient):
+    shunned_until = 0.0
+
+    def _dial(self, timeout: float) -> Channel:
+        try:
+            return super()._dial(min(timeout, _DIAL_SECONDS))
+        except OSError as error:
+            raise _Gone(f"the {ROLE} at {self.address}: {describe(error)}") from None
+
+
+class Servers:
+    """One for each client and process."""
+
+    def __init__(self, link: Link) -> None:
+        self._link = weakref.proxy(link)
+        self._replicas: dict[str, _Replica] = {}
+        self._listed_at = -_LIST_SECONDS
+        self._lock = threading.Lock()
+        self._leases: dict[str, ContainerDirectory] = {}
+        self._renewing = False
+
+    def call(self, path: str, call: Call[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
+        """All clients of a container prefer the same replica, so replicas seldom race."""
+        patience = None
+        cause = f"no {ROLE} is running; start one with `crail objectserver`, or apply one"
+        while True:
+            if patience or time.monotonic() - self._listed_at > _LIST_SECONDS:
+                self._list(path)
+            for replica in self._ranked(path):
+                try:
+                    return replica.call(call, *args, **kwargs)
+                except (_Gone, Unreachable) as error:
+                    replica.shunned_until = time.monotonic() + _SHUN_SECONDS
+                    cause = describe(error)
+            patience = patience or Patience(self._link.settings.timeout)
+            if not patience.pause():
+                raise self._link.gave_up(path, cause)
+
+    def tell(self, path: str, call: Call[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R | None:
+        """For a call that may be lost: it tries each known replica once."""
+        for replica in self._ranked(path):
+            with contextlib.suppress(_Gone, OSError, ValueError):
+                return replica.call(call, *args, **kwargs)
+        return None
+
+    def hold(self, session: str, directory: ContainerDirectory) -> None:
+        """Renews a session's lease from now on. One that ends soon never needs any."""
+        self._leases[session] = directory
+        with self._lock:
+            if not self._renewing:
+                self._renewing = True
+                threading.Thread(target=self._renew_all, name="crail-h5", daemon=True).start()
+
+    def release(self, session: str) -> None:
+        self._leases.pop(session, None)
+
+    def __del__(self) -> None:
+        for replica in self._replicas.values():
+            replica.close()
+
+    def _list(self, path: str) -> None:
+        link = self._link
+        addresses = link.ask(path, namenode.object_servers)
+        self._listed_at = time.monotonic()
+        known = self._replicas
+        # A NameNode that has just restarted lists none, although they are there.
+        self._replicas = {at: known.get(at) or self._replica(at) for at in addresses} or known
+
+    def _replica(self, address: str) -> _Replica:
+        link = self._link
+        settings = link.settings
+        # Each try takes a quarter of this. A replica that still greets is busy, not gone.
+        timeout = min(max(settings.timeout, 8.0), limits.RETRY_SECONDS)
+        return _Replica(
+            parse_address(address),
+            settings.token,
+            ROLE,
+            timeout,
+            link.namenode.cluster,
+            link.choice,
+        )
+
+    def _ranked(self, path: str) -> list[_Replica]:
+        now = time.monotonic()
+
+        def rank(replica: _Replica) -> tuple[bool, int]:
+            draw = xxhash.xxh3_64_intdigest(f"{replica.address}{path}".encode())
+            return replica.shunned_until > now, draw
+
+        return sorted(self._replicas.values(), key=rank)
+
+    def _renew_all(self) -> None:
+        while True:
+            time.sleep(directories.LEASE_SECONDS / _RENEWALS_PER_LEASE)
+            with self._lock:
+                if not self._leases:
+                    self._renewing = False
+                    return
+            for session, directory in list(self._leases.items()):
+                # A session that has lapsed finds out at its next call.
+                with contextlib.suppress(OSError, ValueError):
+                    renew(directory, session)
+
+
+def renew(directory: ContainerDirectory, session: str) -> None:
+    # Writing into a container that has gone would make its directory anew.
+    if directory.client.stat_many([directory.head_path])[0] is None:
+        raise OSError(errno.ESTALE, "the container was removed or renamed", directory.path)
+    directory.client.put(directory.file(LEASES, session), b"", ttl=directories.LEASE_SECONDS)
+
+
+_servers: "weakref.WeakKeyDictionary[Link, Servers]" = weakref.WeakKeyDictionary()
+os.register_at_fork(after_in_child=_servers.clear)
+
+
+def servers_of(client: Client) -> Servers:
+    link = client._link
+    return _servers.get(link) or _servers.setdefault(link, Servers(link))
+
+
+def default_client() -> Client:
+    """The client of the cluster that the environment names now, shared by this process's files."""
+    return _client_for(resolve(None, None, None, None, 30))
+
+
+@functools.lru_cache(maxsize=4)
+def _client_for(_: Settings) -> Client:
+    client = Client()
+    client._link.namenode.connect()
+    return client

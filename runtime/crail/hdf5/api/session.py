@@ -1,0 +1,332 @@
+"""One opening of a container: its read context, its pending changes, and their commits."""
+
+import atexit
+import contextlib
+import errno
+import io
+import os
+import secrets
+import threading
+import time
+import weakref
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+from crail.client.client import Client
+from crail.hdf5.api import servers
+from crail.hdf5.api.workspace import Workspace
+from crail.hdf5.container import calls
+from crail.hdf5.container.calls import Enlistment, Mode, Receipt, Submission
+from crail.hdf5.container.data import DataFiles
+from crail.hdf5.container.directory import ContainerDirectory
+from crail.hdf5.container.head import Version
+from crail.hdf5.iod import operations as ops
+from crail.hdf5.iod.conflicts import ConflictError
+from crail.hdf5.iod.draft import Draft
+from crail.hdf5.iod.records import TILES, Extent, Link, Properties, derive_id
+from crail.hdf5.iod.regions import Shape
+from crail.wire.paths import PathLike
+
+_INLINE_BATCH = 1 << 20
+_FILES_BEFORE_PRUNING = 4
+_FIRST_POLL, _LAST_POLL, _POLL_PER_PEER = 0.0005, 0.02, 0.0005
+
+
+class TransactionAborted(RuntimeError):
+    """A peer raised, died, never came or repeated a rank. Nothing of the transaction was kept."""
+
+
+class Session:
+    """Hold `lock` to use a session that is writable. One that is not needs none."""
+
+    closed = True
+
+    def __init__(
+        self, client: Client, path: PathLike, mode: Mode, version: int | str | None = None
+    ) -> None:
+        self.directory = ContainerDirectory(client, path)
+        self.path = self.directory.path
+        self.writable = mode != "read"
+        self.lock: Any = threading.RLock() if self.writable else contextlib.nullcontext()
+        # Open objects by id, which stay usable until the next commit although they are unlinked.
+        self.handles: weakref.WeakValueDictionary[bytes, Any] = weakref.WeakValueDictionary()
+        self.externals: dict[tuple[str, bool], Session] = {}
+        self.id = secrets.token_hex(12)
+        self._pid = os.getpid()
+        self._servers = servers.servers_of(client)
+        self._turn = self.lock if self.writable else threading.RLock()
+        self._files = DataFiles(self.directory, self.id, _weakly(self._make_room))
+        self._sequence = 0
+        # Whether the server may know of a transaction whose outcome is not known here.
+        self._outstanding = False
+        self._in_transaction: threading.Thread | None = None
+        self.container, found = self._servers.call(
+            self.path, calls.open_container, self.path, self.id, mode, version
+        )
+        self._start_from(found)
+        self.closed = False
+        self._servers.hold(self.id, self.directory)
+        _open_sessions.add(self)
+
+    @property
+    def workspace(self) -> Workspace:
+        if self.closed:
+            raise ValueError(f"{self.path} is closed")
+        return self._workspace
+
+    def to_change(self) -> Workspace:
+        if not self.writable and not self.closed:
+            raise io.UnsupportedOperation(f"{self.path} is open for reading only")
+        if self._outstanding and not self._in_transaction:
+            self._learn_outcome()
+        if len(self._files.unsettled) >= self._prune_at:
+            self._prune()
+        self._check_process()
+        return self.workspace
+
+    def create(
+        self,
+        parent: bytes,
+        name: bytes | None,
+        properties: Properties,
+        shape: Shape | None = None,
+        *,
+        utf8: bool = False,
+        implicit: bool = False,
+        known_as: bytes | None = None,
+    ) -> bytes:
+        """Makes an object, with a link unless it has no name, and returns its id.
+
+        One with no name is a peer's too only if it is `known_as` the same to both.
+        """
+        workspace = self.to_change()
+        if name is not None:
+            workspace.draft.check_free(parent, name)
+        # Any two writers give a group the same id, since either may make it on the way to a name.
+        salt = b"" if name and properties.kind == "group" else self._salt
+        label = name or known_as or secrets.token_bytes(16)
+        first = id = derive_id(parent, label, salt)
+        while workspace.draft.is_taken(id):
+            self._collisions[first] += 1
+            id = derive_id(parent, label, b"%s%d" % (salt, self._collisions[first]))
+        workspace.apply(ops.Create(id, properties, shape, implicit))
+        if name is not None:
+            workspace.apply(ops.AddLink(parent, name, Link("hard", id, b"", utf8)))
+        return id
+
+    def flush(self, replace: bool = False) -> None:
+        """Commits what is pending, unless a transaction is open."""
+        with self._turn:
+            if self._in_transaction:
+                if self._in_transaction is not threading.current_thread():
+                    raise ValueError(
+                        f"cannot flush {self.path}: another thread is in a transaction"
+                    )
+                return
+            if self.writable:
+                workspace = self.to_change()
+                workspace.spill()
+                if workspace.operations or replace:
+                    self._submit(self._batch(), replace)
+            for external in self.externals.values():
+                if not external.closed:
+                    external.flush()
+
+    def refresh(self) -> None:
+        with self._turn:
+            self._check_between_transactions("refresh")
+            self.flush()
+            if self._outstanding:
+                self._learn_outcome()
+            _, head = self.directory.read_head()
+            if (head.id, head.newest) != (self.container, self.version):
+                self._submit(None)
+            for external in self.externals.values():
+                if not external.closed:
+                    external.refresh()
+
+    def snapshot(self, name: str) -> None:
+        with self._turn:
+            self._check_between_transactions("take a snapshot")
+            self.to_change()
+            self.flush()
+            self._servers.call(self.path, calls.snapshot, self.path, self.id, name)
+
+    def remove_snapshot(self, name: str) -> None:
+        with self._turn:
+            self.to_change()
+            if self.directory.find_snapshot(self.directory.read_head()[1], name) is None:
+                raise KeyError(f"{self.path} has no snapshot named {name!r}")
+            self._servers.call(self.path, calls.remove_snapshot, self.path, self.id, name)
+
+    @contextlib.contextmanager
+    def transaction(self, shared: Enlistment | None) -> Iterator[None]:
+        with self._turn:
+            self._check_between_transactions("start a transaction")
+            self.to_change()
+            self.flush()
+            self._in_transaction = threading.current_thread()
+        try:
+            if shared:
+                self._join(shared)
+            yield
+            with self._turn:
+                self.workspace.spill()
+                if shared or self.workspace.operations:
+                    self._submit(self._batch(in_file=bool(shared)), shared=shared)
+        except BaseException as error:
+            with self._turn:
+                self._abandon(f"raised {type(error).__name__}")
+            raise
+        finally:
+            self._in_transaction = None
+
+    def close(self, commit: bool = True) -> None:
+        with self._turn:
+            if self.closed:
+                return
+            try:
+                if commit and self._pid == os.getpid():
+                    self.flush()
+            finally:
+                self._end()
+
+    def __del__(self) -> None:
+        if not self.closed:
+            # Objects that were reached through external links may still be in use.
+            self.externals.clear()
+            self.close()
+
+    def _end(self) -> None:
+        self.closed = True
+        del self._workspace
+        if self._pid != os.getpid():
+            return
+        self._servers.release(self.id)
+        self._servers.tell(self.path, calls.close_container, self.path, self.id)
+        with contextlib.ExitStack() as externals:
+            for external in self.externals.values():
+                externals.callback(external.close)
+
+    def _start_from(self, version: Version) -> None:
+        self.version = version
+        draft = Draft(self.directory.tree(version.root), version.number + 1)
+        self._workspace = Workspace(draft, self._files)
+        self._salt = secrets.token_bytes(8)
+        self._collisions = Counter[bytes]()
+        self._prune_at = _FILES_BEFORE_PRUNING
+
+    def _join(self, shared: Enlistment) -> None:
+        servers.renew(self.directory, self.id)
+        self._sequence += 1
+        self._outstanding = True
+        path = self.path
+        answer = self._servers.call(path, calls.join, path, self.id, self._sequence, shared)
+        if isinstance(answer, Receipt):
+            self._settle(answer)
+        else:
+            self._salt, self._workspace.digests = answer, True
+
+    def _batch(self, in_file: bool = False) -> bytes | Extent:
+        packed = ops.pack(self.workspace.operations)
+        batch = self._files.add(packed) if in_file or len(packed) > _INLINE_BATCH else packed
+        self._files.upload(last=batch.file if isinstance(batch, Extent) else "")
+        return batch
+
+    def _submit(
+        self, batch: bytes | Extent | None, replace: bool = False, shared: Enlistment | None = None
+    ) -> None:
+        self._check_process()
+        path = self.path
+        self._sequence += not shared
+        self._outstanding = True
+        submission = Submission(self._sequence, self._files.count, batch, replace)
+        try:
+            receipt = self._servers.call(path, calls.commit, path, self.id, submission)
+        except OSError as error:
+            if error.errno in (errno.ENOENT, errno.EINVAL):
+                self._files.discard()
+                self.directory.remove_if_bare()
+                raise self.directory.stale() from None
+            if error.errno != errno.ENOSPC:
+                raise
+            self._servers.call(path, calls.collect, path)
+            receipt = self._servers.call(path, calls.commit, path, self.id, submission)
+        pause = _FIRST_POLL
+        while receipt is None:
+            time.sleep(pause)
+            pause = min(1.5 * pause, _LAST_POLL + _POLL_PER_PEER * (shared.peers if shared else 0))
+            receipt = self._servers.call(path, calls.outcome, path, self.id, self._sequence)
+        self._settle(receipt)
+
+    def _settle(self, receipt: Receipt) -> None:
+        self._outstanding = False
+        self._start_from(receipt.version)
+        if receipt.failure is None:
+            self._files.hand_over()
+            return
+        self._files.discard()
+        kind = ConflictError if receipt.failure.kind == "conflict" else TransactionAborted
+        raise kind(f"{self.path}: {receipt.failure.cause}")
+
+    def _learn_outcome(self) -> None:
+        """After a failed call: the changes were either committed, or are pending again."""
+        path, cause = self.path, "lost touch with the ObjectServer"
+        receipt = self._servers.call(path, calls.withdraw, path, self.id, self._sequence, cause)
+        self._outstanding = False
+        if receipt.failure is None or receipt.failure.kind == "conflict":
+            self._settle(receipt)
+
+    def _abandon(self, cause: str) -> None:
+        if self.closed or self._pid != os.getpid():
+            return
+        self._start_from(self.version)
+        for external in self.externals.values():
+            external._abandon(cause)
+        with contextlib.suppress(OSError, ConflictError, TransactionAborted):
+            path = self.path
+            if not self._outstanding:
+                self._files.discard()
+            elif receipt := self._servers.tell(
+                path, calls.withdraw, path, self.id, self._sequence, cause
+            ):
+                self._settle(receipt)
+
+    def _prune(self) -> None:
+        """Removes the data files of values that this same transaction has since replaced."""
+        draft = self.workspace.draft
+        draft.drop_unlinked(keep=self.handles)
+        pieces = (piece for _, _, tile in draft.changed(TILES) for piece in tile.pieces)
+        self._files.remove_unsettled({p.data.file for p in pieces if isinstance(p.data, Extent)})
+        self._prune_at = 2 * len(self._files.unsettled) + _FILES_BEFORE_PRUNING
+
+    def _make_room(self) -> None:
+        self._prune()
+        self._servers.call(self.path, calls.collect, self.path)
+
+    def _check_between_transactions(self, what: str) -> None:
+        if self.closed:
+            raise ValueError(f"{self.path} is closed")
+        if self._in_transaction:
+            raise ValueError(f"cannot {what} inside a transaction")
+
+    def _check_process(self) -> None:
+        if self._pid != os.getpid():
+            raise io.UnsupportedOperation(f"{self.path} was opened before a fork; open it again")
+
+
+def _weakly(method: Any) -> Any:
+    """The method, without keeping its object alive: a file that is dropped must close at once."""
+    reference = weakref.WeakMethod(method)
+    return lambda: (bound := reference()) and bound()
+
+
+_open_sessions: "weakref.WeakSet[Session]" = weakref.WeakSet()
+
+
+@atexit.register
+def _close_all() -> None:
+    with contextlib.ExitStack() as stack:
+        for session in list(_open_sessions):
+            stack.callback(session.close)

@@ -1,0 +1,87 @@
+"""Paths, which external links may lead from one container into another."""
+
+import os
+import posixpath
+from typing import NamedTuple
+
+from crail.hdf5.api.session import Session
+from crail.hdf5.iod.records import ROOT, Properties, Tracking
+from crail.hdf5.iod.view import LINK_HOPS, Elsewhere, names_in, shown
+
+
+class Place(NamedTuple):
+    """An object, and the path by which it was reached, if that is known."""
+
+    session: Session
+    oid: bytes
+    path: bytes | None
+
+    def child_path(self, name: bytes) -> bytes | None:
+        return None if self.path is None else self.path.rstrip(b"/") + b"/" + name
+
+
+def locate(start: Place, path: bytes, write_external: bool | None = None) -> Place:
+    """Raises KeyError if the path leads nowhere."""
+    session, oid, hops = start.session, start.oid, LINK_HOPS
+    writable = session.writable if write_external is None else write_external
+    while True:
+        with session.lock:
+            found = session.workspace.draft.resolve(oid, path, hops)
+        if not isinstance(found, Elsewhere):
+            break
+        session, oid = _external(session, found.file, writable), ROOT
+        path, hops = b"/" + found.path, found.hops
+    names = b"/".join(names_in(path))
+    if path.startswith(b"/"):
+        return Place(session, found, b"/" + names)
+    return Place(session, found, start.child_path(names) if names else start.path)
+
+
+def split(path: bytes) -> tuple[bytes, bytes]:
+    """The path of the group that holds a path's last link, and that link's name or b"."."""
+    if b"/" not in path:
+        return b".", path
+    *parents, name = names_in(path) or [b"."]
+    return (b"/" if path.startswith(b"/") else b"./") + b"/".join(parents), name
+
+
+def make_parents(start: Place, path: bytes, attribute_order: Tracking = 0) -> tuple[Place, bytes]:
+    """The group in which a path's last link belongs, made if need be, and that link's name.
+
+    As in libhdf5, a group that is made on the way tracks its links' order if its parent does.
+    """
+    parents, last = split(path)
+    place = Place(start.session, ROOT, b"/") if parents.startswith(b"/") else start
+    for name in names_in(parents):
+        session = place.session
+        with session.lock:
+            view = session.workspace.draft
+            if view.link(place.oid, name) is None:
+                made = Properties(
+                    "group", view.pad(place.oid).properties.link_order, attribute_order
+                )
+                session.create(place.oid, name, made, utf8=is_utf8(name), implicit=True)
+        try:
+            place = locate(place, name)
+        except KeyError as error:
+            raise ValueError(f"cannot create {shown(path)}: {error.args[0]}") from None
+    return place, last
+
+
+def is_utf8(name: bytes) -> bool:
+    return not name.isascii() and name.decode(errors="ignore").encode() == name
+
+
+def _external(origin: Session, file: bytes, writable: bool) -> Session:
+    """A relative name is taken from the container's directory. It closes with its origin."""
+    path = posixpath.normpath(posixpath.join(posixpath.dirname(origin.path), os.fsdecode(file)))
+    if path == origin.path:
+        return origin
+    session = origin.externals.get((path, writable))
+    if session is None or session.closed:
+        try:
+            session = Session(origin.directory.client, path, "write" if writable else "read")
+        except (FileNotFoundError, ValueError):
+            raise KeyError(f"an external link leads to {path!r}, where no container is") from None
+        origin.externals[path, writable] = session
+    return session

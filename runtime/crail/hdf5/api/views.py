@@ -1,0 +1,130 @@
+"""Other ways to index a dataset: as another type, as text, by field, and for references."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import h5py
+import numpy as np
+from numpy.typing import NDArray
+
+from crail.hdf5.api import cells, references
+from crail.hdf5.api.conversion import convert
+from crail.hdf5.iod.regions import Shape
+
+if TYPE_CHECKING:
+    from crail.hdf5.api.dataset import Dataset
+
+Values = NDArray[Any]
+
+
+class Converted:
+    """Reads a dataset, and changes what was read."""
+
+    def __init__(
+        self, dataset: "Dataset", dtype: np.dtype[Any], change: Callable[[Values], Values]
+    ) -> None:
+        self.dtype = dtype
+        self._dataset = dataset
+        self._change = change
+
+    @property
+    def shape(self) -> Any:
+        return self._dataset.shape
+
+    @property
+    def ndim(self) -> int:
+        return self._dataset.ndim
+
+    @property
+    def size(self) -> Any:
+        return self._dataset.size
+
+    def __len__(self) -> int:
+        return len(self._dataset)
+
+    def __getitem__(self, index: Any) -> Any:
+        names, index = split_index(index)
+        read = self._dataset[index]
+        if isinstance(read, h5py.Empty):
+            return h5py.Empty(self.dtype)
+        whole = isinstance(read, np.ndarray) and read.dtype == self._dataset.dtype.base
+        if not whole:
+            one = np.empty((), self._dataset.dtype)
+            one[()] = read
+            read = one
+        values = self._change(read)
+        if names:
+            values = values[names[0] if len(names) == 1 else list(names)]
+        return values if whole else values[()]
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Values:
+        refuse_no_copy(copy)
+        return np.asarray(self[...], dtype)
+
+
+def as_type(dataset: "Dataset", dtype: np.dtype[Any]) -> Converted:
+    if dtype.kind == "T":
+        _string_type(dataset)
+    return Converted(dataset, dtype, lambda values: convert(values, dtype.base))
+
+
+def as_text(dataset: "Dataset", encoding: str | None, errors: str) -> Converted:
+    own = _string_type(dataset).encoding
+
+    def decode(values: Values) -> Values:
+        texts = [value.decode(encoding or own, errors) for value in values.flat]
+        return cells.objects(texts).reshape(values.shape)
+
+    return Converted(dataset, np.dtype(object), decode)
+
+
+def of_fields(dataset: "Dataset", names: Any) -> Converted:
+    dtype = dataset.dtype
+    if dtype.names is None:
+        raise ValueError("only a compound dataset has fields")
+    for name in [names] if isinstance(names, str) else names:
+        if name not in dtype.names:
+            raise ValueError(f"{dtype} has no field {name!r}")
+    if isinstance(names, str):
+        return Converted(dataset, dtype[names], lambda values: values[names].copy())
+    packed = np.dtype([(name, dtype[name]) for name in names])
+    return Converted(dataset, packed, lambda values: convert(values, packed))
+
+
+class Regions:
+    """`dataset.regionref[index]` is a reference to those elements."""
+
+    def __init__(self, dataset: "Dataset") -> None:
+        self._dataset = dataset
+
+    def __getitem__(self, index: Any) -> references.Reference:
+        selection = self._dataset._select(index if isinstance(index, tuple) else (index,))
+        cell = references.make_cell(self._dataset._oid, references.Area.of(selection))
+        return references.from_cell(cell, region=True)
+
+    def shape(self, reference: references.Reference) -> Any:
+        """The shape of the dataset that the reference is to."""
+        return self._dataset.file[reference].shape
+
+    def selection(self, reference: references.Reference) -> Shape:
+        """The shape of what the reference selects."""
+        target: Dataset = self._dataset.file[reference]
+        return target._select((reference,)).shape
+
+
+def split_index(index: Any) -> tuple[tuple[str, ...], tuple[Any, ...]]:
+    """An index's field names, and the rest of it."""
+    items = index if isinstance(index, tuple) else (index,)
+    names = tuple([item for item in items if isinstance(item, str)])
+    return names, tuple(item for item in items if not isinstance(item, str)) if names else items
+
+
+def refuse_no_copy(copy: bool | None) -> None:
+    if copy is False:
+        raise ValueError("copy=False was asked for, but memory allocation cannot be avoided")
+
+
+def _string_type(dataset: "Dataset") -> Any:
+    if (found := h5py.check_string_dtype(dataset.dtype)) is None:
+        raise TypeError(f"only strings can be read as text, and this is {dataset.dtype}")
+    return found

@@ -1,0 +1,91 @@
+"""The ObjectServer's calls. Each can be repeated, at any replica, and takes effect once."""
+
+# mypy: disable-error-code=empty-body
+from typing import Annotated, Literal, NamedTuple
+
+from pydantic import Field
+
+from crail.hdf5.container.head import PEERS, Failure, SessionId, Version
+from crail.hdf5.iod.records import Extent
+from crail.wire import limits
+from crail.wire.calls import call
+from crail.wire.records import Count
+
+ROLE = "ObjectServer"
+
+Mode = Literal["read", "write", "write or create", "create"]
+Name = Annotated[str, Field(min_length=1, max_length=limits.LABEL_LENGTH)]
+
+
+class ReadContext(NamedTuple):
+    container: str
+    version: Version
+
+
+class Submission(NamedTuple):
+    """A transaction's packed operations. It needs the session's data files below `uploads`.
+
+    With `replace`, they apply to an empty container. With no batch, it moves to the newest version.
+    """
+
+    sequence: Count
+    uploads: Count
+    batch: bytes | Extent | None
+    replace: bool = False
+
+
+class Receipt(NamedTuple):
+    """How a transaction ended, and the version that its session reads from now on."""
+
+    version: Version
+    failure: Failure | None
+
+
+class Enlistment(NamedTuple):
+    name: Name
+    peers: Annotated[int, Field(ge=1, le=PEERS)]
+    rank: Count
+    timeout: Annotated[float, Field(gt=0, le=limits.TTL_SECONDS)]
+
+
+@call
+def open_container(
+    path: str, session: SessionId, mode: Mode, version: int | Name | None
+) -> ReadContext:
+    """Starts a read context: the version stays until the session moves on or ends."""
+
+
+@call
+def close_container(path: str, session: SessionId) -> None: ...
+
+
+@call
+def commit(path: str, session: SessionId, submission: Submission) -> Receipt | None:
+    """None means that the transaction is shared, and waits for other peers."""
+
+
+@call
+def join(path: str, session: SessionId, sequence: Count, enlistment: Enlistment) -> bytes | Receipt:
+    """Enters a shared transaction, and returns the salt of its object ids, unless it has failed."""
+
+
+@call
+def outcome(path: str, session: SessionId, sequence: Count) -> Receipt | None: ...
+
+
+@call
+def withdraw(path: str, session: SessionId, sequence: Count, cause: Name) -> Receipt:
+    """Aborts a transaction, unless it has ended already."""
+
+
+@call
+def snapshot(path: str, session: SessionId, name: Name) -> None: ...
+
+
+@call
+def remove_snapshot(path: str, session: SessionId, name: Name) -> None: ...
+
+
+@call
+def collect(path: str) -> None:
+    """Frees now what no kept version needs."""

@@ -1,0 +1,169 @@
+"""A container's directory: `head`, and the files under `nodes`, `data` and `leases`."""
+
+import contextlib
+import errno
+import re
+import secrets
+from collections.abc import Iterable, Iterator
+
+from crail.client.client import Client
+from crail.hdf5.container import head as heads
+from crail.hdf5.container.cache import Cache
+from crail.hdf5.container.head import Head, Version
+from crail.hdf5.container.tree import Tree, TreeNode
+from crail.net.patience import Patience
+from crail.wire.errors import path_error
+from crail.wire.framing import decode, encode
+from crail.wire.paths import PathLike, normalize
+
+NODES, DATA, LEASES = "nodes", "data", "leases"
+# Files with other names are not ours, and are never removed.
+OWN_NAMES = {
+    NODES: re.compile(r"[0-9a-f]{32}"),
+    DATA: re.compile(r"([0-9a-f]{24})-([0-9]+)"),
+    LEASES: re.compile(r"[0-9a-f]{24}"),
+}
+LEASE_SECONDS = 10.0
+CONTENTION_SECONDS = 30.0
+
+_CACHED_BYTES = 8 << 20
+_NODE_OVERHEAD = 512
+_BY_NAME, _BY_NUMBER = b"n", b"v"
+
+
+class ContainerDirectory:
+    def __init__(self, client: Client, path: PathLike) -> None:
+        self.client = client
+        self.path = normalize(path)
+        if self.path == "/":
+            raise ValueError("the store's root cannot be a container")
+        self.head_path = f"{self.path}/head"
+        self._nodes = Cache[bytes, TreeNode](_CACHED_BYTES)
+
+    def file(self, folder: str, name: str) -> str:
+        return f"{self.path}/{folder}/{name}"
+
+    def names(self, folder: str) -> list[str]:
+        try:
+            return self.client.listdir(f"{self.path}/{folder}")
+        except FileNotFoundError:
+            return []
+
+    def remove(self, folder: str, names: Iterable[str]) -> None:
+        for name in names:
+            with contextlib.suppress(FileNotFoundError):
+                self.client.remove(self.file(folder, name))
+
+    def remove_if_bare(self) -> None:
+        """A late write makes the folders of a removed container anew. This takes them away."""
+        for path in *(f"{self.path}/{folder}" for folder in OWN_NAMES), self.path:
+            with contextlib.suppress(OSError):
+                self.client.remove(path)
+
+    def read_head(self) -> tuple[int, Head]:
+        """The head, and its file's id. An empty directory counts as no container."""
+        for last_try in False, True:
+            try:
+                id, data = self._read_current_head()
+                return id, heads.unpack(data, self.path)
+            except (NotADirectoryError, IsADirectoryError):
+                break
+            except FileNotFoundError:
+                if self._is_vacant():
+                    raise path_error(errno.ENOENT, self.path, "No such container") from None
+                # Its maker may have written the head just now.
+                if last_try:
+                    break
+        raise heads.not_a_container(self.path)
+
+    def swap_head(self, head: Head, replaces: int) -> int:
+        return self.client.put(self.head_path, heads.pack(head), replaces=replaces)
+
+    def tree(self, root: bytes) -> Tree:
+        return Tree(self.node, root)
+
+    def node(self, name: bytes) -> TreeNode:
+        return self._nodes.get(name) or self.remember(name, self.read_node(name))
+
+    def remember(self, name: bytes, node: TreeNode) -> TreeNode:
+        weight = sum(map(len, node.keys)) + sum(map(len, node.values))
+        return self._nodes.add(name, node, _NODE_OVERHEAD + weight)
+
+    def read_node(self, name: bytes) -> TreeNode:
+        try:
+            return TreeNode(*decode(self.client.get(self.file(NODES, name.hex()))))
+        except FileNotFoundError:
+            raise self.stale() from None
+
+    def snapshots(self, head: Head) -> Iterator[tuple[str, Version]]:
+        for key, value in self.tree(head.snapshots).scan(_BY_NAME):
+            yield key[1:].decode(), Version(*decode(value))
+
+    def find_snapshot(self, head: Head, wanted: str | int) -> Version | None:
+        tree = self.tree(head.snapshots)
+        if isinstance(wanted, str):
+            value = tree.get(_BY_NAME + wanted.encode())
+        else:
+            value = next((v for _, v in tree.scan(_BY_NUMBER + wanted.to_bytes(8))), None)
+        return None if value is None else Version(*decode(value))
+
+    def stale(self) -> OSError:
+        cause = "the version is gone: it was collected, or the container was removed or renamed"
+        return path_error(errno.ESTALE, self.path, cause)
+
+    def _read_current_head(self) -> tuple[int, bytes]:
+        """A head that is too large for the NameNode's reply can be replaced while it is read."""
+        patience = Patience(CONTENTION_SECONDS)
+        while True:
+            try:
+                with self.client.open(self.head_path, "rb") as file:
+                    return file.id, file.read()
+            except OSError as error:
+                if error.errno != errno.ESTALE or not patience.pause():
+                    raise
+
+    def _is_vacant(self) -> bool:
+        """What late writes have left of a removed container does not stand in a new one's way."""
+        try:
+            return all(
+                folder in OWN_NAMES and all(map(OWN_NAMES[folder].fullmatch, self.names(folder)))
+                for folder in self.client.listdir(self.path)
+            )
+        except FileNotFoundError:
+            return True
+        except NotADirectoryError:
+            return False
+
+
+class NewNodes:
+    """The nodes for one generation of the head. They are in the store before it is.
+
+    A node's name begins with that generation, by which the collector knows that it may be wanted.
+    """
+
+    def __init__(self, directory: ContainerDirectory, generation: int) -> None:
+        self._directory = directory
+        self._prefix = generation.to_bytes(6)
+        self._unwritten: dict[str, bytes] = {}
+        self.names: list[str] = []
+
+    def save(self, node: TreeNode) -> bytes:
+        name = self._prefix + secrets.token_bytes(10)
+        self._unwritten[self._directory.file(NODES, name.hex())] = encode(node)
+        self.names.append(name.hex())
+        self._directory.remember(name, node)
+        return name
+
+    def write(self) -> None:
+        if self._unwritten:
+            self._directory.client.put_many(self._unwritten)
+            self._unwritten = {}
+
+
+def generation_of(node: str) -> int:
+    return int(node[:12], 16)
+
+
+def snapshot_keys(name: str, number: int) -> tuple[bytes, bytes]:
+    """A snapshot has two rows in its tree, so that its version is found by number too."""
+    return _BY_NAME + name.encode(), _BY_NUMBER + number.to_bytes(8) + name.encode()

@@ -1,0 +1,133 @@
+"""The head: a container's one file that changes, and only ever by compare-and-swap.
+
+It holds all that ObjectServers must agree on, so they keep nothing, and any of them can take
+over at any moment. Its size depends on who has the container open, not on its past.
+"""
+
+import errno
+import struct
+from collections.abc import Mapping
+from typing import Annotated, Literal, NamedTuple
+
+import pydantic
+from pydantic import Field
+
+from crail.hdf5.iod.records import Extent
+from crail.wire.calls import validator
+from crail.wire.errors import ProtocolError, describe, path_error
+from crail.wire.framing import decode, encode
+from crail.wire.records import Count
+
+FORMAT = 1
+LOG_ENTRIES = 32
+SESSIONS = 16384
+PEERS = 4096
+
+_MAGIC = b"crail-h5"
+_PREAMBLE = struct.Struct(">8sI")
+
+SessionId = Annotated[str, Field(pattern=r"^[0-9a-f]{24}$")]
+
+
+class Version(NamedTuple):
+    """`root` names its tree. `epoch` is the last version at which the container was replaced."""
+
+    number: Count
+    root: bytes
+    epoch: Count
+    time: float
+
+
+class LogEntry(NamedTuple):
+    number: Count
+    time: float
+    changes: Count
+    label: str
+
+
+class Failure(NamedTuple):
+    kind: Literal["conflict", "aborted"]
+    cause: str
+
+
+class Opening(NamedTuple):
+    """A session. It keeps its `version`, and its data files from number `uploads` on.
+
+    Each of its transactions has the next `sequence` number, and is settled once: with a
+    `failure`, or without one. A repeated request finds that outcome here.
+    """
+
+    version: Version
+    writer: bool
+    sequence: Count = 0
+    uploads: Count = 0
+    failure: Failure | None = None
+
+
+class Participant(NamedTuple):
+    """A rank in a shared transaction. It has a `batch` once it has finished."""
+
+    rank: Count
+    session: str
+    sequence: Count
+    uploads: Count = 0
+    batch: Extent | None = None
+
+
+class Attempt(NamedTuple):
+    """One try at a shared transaction. One that failed stays to tell the ranks that come late."""
+
+    name: str
+    salt: bytes
+    size: Count
+    deadline: float
+    peers: tuple[Participant, ...] = ()
+    failure: Failure | None = None
+
+
+class Head(NamedTuple):
+    """`id` is that of the session which made the container. `generation` counts the swaps."""
+
+    id: str
+    generation: Count
+    newest: Version
+    snapshots: bytes
+    sessions: dict[str, Opening]
+    attempts: tuple[Attempt, ...] = ()
+    log: tuple[LogEntry, ...] = ()
+
+    def with_sessions(self, changes: Mapping[str, Opening | None]) -> "Head":
+        merged = {**self.sessions, **changes}
+        return self._replace(sessions={id: s for id, s in merged.items() if s is not None})
+
+    def with_version(self, version: Version, changes: int, label: str) -> "Head":
+        entry = LogEntry(version.number, version.time, changes, label)
+        return self._replace(newest=version, log=(*self.log, entry)[-LOG_ENTRIES:])
+
+    def open_versions(self) -> list[Version]:
+        return [self.newest, *(session.version for session in self.sessions.values())]
+
+
+_check = validator(Head)
+
+
+def pack(head: Head) -> bytes:
+    return _PREAMBLE.pack(_MAGIC, FORMAT) + encode(head)
+
+
+def unpack(data: bytes, path: str) -> Head:
+    if len(data) < _PREAMBLE.size or not data.startswith(_MAGIC):
+        raise not_a_container(path)
+    if (found := _PREAMBLE.unpack_from(data)[1]) != FORMAT:
+        cause = f"the container has format {found}, and this crail reads {FORMAT}; upgrade it"
+        raise path_error(errno.ENOTSUP, path, cause)
+    try:
+        head: Head = _check(decode(data[_PREAMBLE.size :]))
+    except (ProtocolError, pydantic.ValidationError) as error:
+        raise path_error(errno.EIO, path, f"the head is damaged: {describe(error)}") from None
+    return head
+
+
+def not_a_container(path: str) -> OSError:
+    cause = "not an HDF5 container; `crail h5 import` makes one from an HDF5 file"
+    return path_error(errno.EINVAL, path, cause)

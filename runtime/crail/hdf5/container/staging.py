@@ -1,0 +1,89 @@
+"""Builds a new container out of sight, and then renames it into its place.
+
+Nobody else can see it meanwhile, so its tree is written as it grows, and needs no ObjectServer.
+"""
+
+import contextlib
+import errno
+import posixpath
+import secrets
+import time
+from collections.abc import Sequence
+from typing import Self
+
+import xxhash
+
+from crail.client.client import Client
+from crail.hdf5.container.data import DataFiles
+from crail.hdf5.container.directory import NODES, ContainerDirectory, NewNodes
+from crail.hdf5.container.head import Head, Version
+from crail.hdf5.container.tree import EMPTY, Change
+from crail.wire.errors import path_error
+from crail.wire.paths import PathLike, join
+
+
+class Staging:
+    """If its process is killed, the next one for the same path clears away what it left."""
+
+    def __init__(self, client: Client, path: PathLike) -> None:
+        self._client = client
+        self._target = ContainerDirectory(client, path).path
+        self._id = secrets.token_hex(12)
+        parent, name = posixpath.split(self._target)
+        self._yard = join(parent, f".importing-{xxhash.xxh3_64_hexdigest(name.encode())}")
+        self._directory = ContainerDirectory(client, f"{self._yard}/{self._id}")
+        self._new_parents: list[str] = []
+        self._changes = 0
+        self.tree = self._directory.tree(EMPTY)
+        self.files = DataFiles(self._directory, self._id)
+
+    def __enter__(self) -> Self:
+        self._require_vacancy()
+        parent = posixpath.dirname(self._target)
+        while self._client.stat_many([parent]) == [None]:
+            self._new_parents.append(parent)
+            parent = posixpath.dirname(parent)
+        with contextlib.suppress(FileNotFoundError):
+            self._client.remove(self._yard, recursive=True)
+        self._placeholder = self._client.put(self._directory.head_path, b"")
+        return self
+
+    def update(self, changes: Sequence[Change], operations: int) -> None:
+        nodes, superseded = NewNodes(self._directory, 0), list[bytes]()
+        self.tree = self._directory.tree(self.tree.update(changes, nodes.save, superseded.append))
+        nodes.write()
+        self._directory.remove(NODES, (name.hex() for name in superseded))
+        self._changes += operations
+
+    def __exit__(self, kind: object, *_: object) -> None:
+        try:
+            if kind is None:
+                self._publish()
+        finally:
+            with contextlib.suppress(OSError):
+                if kind is not None:
+                    self.files.discard()  # A file on its way would make the directory anew.
+                self._client.remove(self._directory.path, recursive=True)
+            for emptied in self._yard, *self._new_parents:
+                with contextlib.suppress(OSError):
+                    self._client.remove(emptied)
+
+    def _publish(self) -> None:
+        self.files.upload()
+        version = Version(1, self.tree.root, 0, time.time())
+        head = Head(self._id, 0, version, EMPTY, {}).with_version(version, self._changes, "import")
+        self._require_vacancy()
+        try:
+            self._directory.swap_head(head, replaces=self._placeholder)
+            self._client.rename(self._directory.path, self._target)
+        except OSError as error:
+            if error.errno not in (errno.ENOENT, errno.ESTALE, errno.ENOTEMPTY):
+                raise
+            cause = "another import or writer took this path meanwhile"
+            raise path_error(errno.EEXIST, self._target, cause) from None
+
+    def _require_vacancy(self) -> None:
+        (found,) = self._client.stat_many([self._target])
+        if found and (not found.is_dir or self._client.listdir(self._target)):
+            cause = "File exists; to replace it, remove it first with `crail rm -r`"
+            raise path_error(errno.EEXIST, self._target, cause)

@@ -1,0 +1,168 @@
+"""Frees what no kept version needs, by marking and sweeping, off the path of commits.
+
+A version is kept while it is the newest, has a name, or is a session's. A sweep costs as much as
+the container is large, so sweeps are spaced to take a bounded share of the time.
+"""
+
+import errno
+import logging
+import math
+import threading
+import time
+
+from crail.client.client import Client
+from crail.hdf5.container.directory import (
+    DATA,
+    LEASES,
+    NODES,
+    OWN_NAMES,
+    ContainerDirectory,
+    generation_of,
+)
+from crail.hdf5.container.head import Head
+from crail.hdf5.iod.view import files_in
+from crail.hdf5.server import shared
+from crail.hdf5.server.keeper import HeadKeeper
+from crail.wire.errors import describe
+from crail.wire.paths import normalize
+
+log = logging.getLogger(__name__)
+
+# A session outlives its lease by this long, which covers a pause or a NameNode's restart.
+GRACE_SECONDS = 20.0
+_WATCH_SECONDS = 2.0
+_IDLE_SECONDS = 60.0
+_SHORTEST_REST = 0.25
+_REST_PER_MARK = 10
+_URGENT_FILES = 4
+
+
+class Ward(HeadKeeper):
+    """A container in the collector's care."""
+
+    def __init__(self, directory: ContainerDirectory) -> None:
+        super().__init__(directory)
+        # A server that was killed may have left a sweep undone.
+        self.sweep_at = time.monotonic() + _WATCH_SECONDS
+        self.watch_at = time.monotonic() + _WATCH_SECONDS
+        self.new_files = 0
+        self.rest = _SHORTEST_REST
+        self._sweeping = threading.Lock()
+        self._lapsed_since: dict[str, float] = {}
+        # Each node's children and data files, so that a sweep reads only the nodes that are new.
+        self._needs: dict[bytes, tuple[tuple[bytes, ...], frozenset[str]]] = {}
+
+    def sweep(self) -> None:
+        with self._sweeping:
+            self.sweep_at, self.new_files = math.inf, 0
+            began = time.monotonic()
+            # Listing comes first: whatever is listed is then either in the head, or not yet.
+            nodes, files = self.directory.names(NODES), self.directory.names(DATA)
+            _, head = self.directory.read_head()
+            self._mark(head)
+            self.rest = max(_SHORTEST_REST, _REST_PER_MARK * (time.monotonic() - began))
+            needed = {file for _, own in self._needs.values() for file in own}
+            self.directory.remove(DATA, (f for f in files if f not in needed and _settled(f, head)))
+            self.directory.remove(NODES, (node for node in nodes if self._is_dead(node, head)))
+
+    def watch(self, now: float) -> bool:
+        """Ends the sessions whose leases have long lapsed. False means that there are none."""
+        self.watch_at = now + _WATCH_SECONDS
+        # If this look fails, the clients may not have reached the store either.
+        since, self._lapsed_since = self._lapsed_since, {}
+        _, head = self.directory.read_head()
+        leases = set(self.directory.names(LEASES)) if head.sessions else set()
+        self._lapsed_since = {id: since.get(id, now) for id in head.sessions if id not in leases}
+        dead = [id for id, since in self._lapsed_since.items() if now - since >= GRACE_SECONDS]
+        if dead:
+            self.update(
+                lambda h, _: shared.lose(h, dead, "died").with_sessions(dict.fromkeys(dead))
+            )
+            self.sweep_at = now
+        return bool(head.sessions)
+
+    def _mark(self, head: Head) -> None:
+        named = [version for _, version in self.directory.snapshots(head)]
+        waiting = [version.root for version in (*head.open_versions(), *named)]
+        needs = {}
+        for names, holds_objects in (waiting, True), ([head.snapshots], False):
+            while names:
+                if (name := names.pop()) and name not in needs:
+                    needs[name] = self._needs.get(name) or self._needs_of(name, holds_objects)
+                    names += needs[name][0]
+        self._needs = needs
+
+    def _needs_of(
+        self, name: bytes, holds_objects: bool
+    ) -> tuple[tuple[bytes, ...], frozenset[str]]:
+        level, keys, values = self.directory.read_node(name)
+        if level:
+            return values, frozenset()
+        rows = zip(keys, values, strict=True) if holds_objects else ()
+        return (), frozenset(file for row in rows for file in files_in(*row))
+
+    def _is_dead(self, node: str, head: Head) -> bool:
+        return (
+            OWN_NAMES[NODES].fullmatch(node) is not None
+            and bytes.fromhex(node) not in self._needs
+            and generation_of(node) <= head.generation
+        )
+
+
+def _settled(file: str, head: Head) -> bool:
+    """Whether a data file can no longer become part of a version."""
+    if (match := OWN_NAMES[DATA].fullmatch(file)) is None:
+        return False
+    session = head.sessions.get(match[1])
+    return session is None or int(match[2]) < session.uploads
+
+
+class Collector:
+    def __init__(self, client: Client) -> None:
+        self._client = client
+        self._wards: dict[str, Ward] = {}
+        self._wake = threading.Event()
+
+    def ward(self, path: str) -> Ward:
+        path = normalize(path)
+        ward = self._wards.get(path)
+        if ward is None:
+            ward = self._wards.setdefault(path, Ward(ContainerDirectory(self._client, path)))
+        return ward
+
+    def expect_garbage(self, ward: Ward, new_files: int = 0) -> None:
+        """Schedules a sweep; the sooner, the more data has been written since the last."""
+        ward.new_files += new_files
+        rest = ward.rest / _REST_PER_MARK if ward.new_files >= _URGENT_FILES else ward.rest
+        if (at := time.monotonic() + rest) < ward.sweep_at:
+            ward.sweep_at = at
+            self._wake.set()
+
+    def run(self) -> None:
+        while True:
+            self._wake.clear()
+            for ward in list(self._wards.values()):
+                self._tend(ward, time.monotonic())
+            due = min(
+                (min(w.sweep_at, w.watch_at) for w in list(self._wards.values())), default=1e18
+            )
+            self._wake.wait(min(max(due - time.monotonic(), 0.005), _WATCH_SECONDS))
+
+    def _tend(self, ward: Ward, now: float) -> None:
+        path = ward.directory.path
+        try:
+            if ward.sweep_at <= now:
+                ward.sweep()
+            unused = ward.watch_at <= now and not ward.watch(now)
+            if unused and now - ward.used > _IDLE_SECONDS and ward.sweep_at == math.inf:
+                del self._wards[path]
+        except Exception as error:
+            code = getattr(error, "errno", None)
+            if code in (errno.ENOENT, errno.EINVAL, errno.ENOTDIR, errno.ENOTSUP):
+                if ward.used < now:
+                    del self._wards[path]
+                return
+            # ESTALE: another replica has swept a later generation meanwhile.
+            if code != errno.ESTALE:
+                log.warning("cannot collect in %s: %s", path, describe(error))
+            ward.sweep_at = now + _WATCH_SECONDS

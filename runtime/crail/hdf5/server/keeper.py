@@ -1,0 +1,99 @@
+"""Changes one container's head, by compare-and-swap."""
+
+import errno
+import math
+import threading
+import time
+from collections.abc import Callable
+
+from crail.hdf5.container.directory import CONTENTION_SECONDS, NODES, ContainerDirectory, NewNodes
+from crail.hdf5.container.head import Head, Version
+from crail.hdf5.container.tree import EMPTY
+from crail.net.patience import Patience
+from crail.wire.errors import path_error
+
+_LOST_RACE = (errno.ESTALE, errno.ENOENT)
+
+HeadChange = Callable[[Head, NewNodes], Head]
+
+
+class HeadKeeper:
+    """Its memory only saves work: another replica may change the head at any time."""
+
+    def __init__(self, directory: ContainerDirectory) -> None:
+        self.directory = directory
+        self.used = time.monotonic()
+        self._lock = threading.Lock()
+        self._known: tuple[int, Head] | None = None
+        # When the leases of shared transactions' peers were last looked at.
+        self.peers_checked = -math.inf
+
+    def create(self, session: str) -> None:
+        """Makes the container, unless something is in its place."""
+        try:
+            self.update(lambda head, _: head)
+        except FileNotFoundError:
+            blank = Head(session, 0, Version(0, EMPTY, 0, time.time()), EMPTY, {})
+            try:
+                self._known = self.directory.swap_head(blank, replaces=0), blank
+            except FileExistsError:
+                return
+
+    def update(self, change: HeadChange) -> Head:
+        """Applies a change to the head as it is now, as often as it takes, and returns the result.
+
+        A change that returns its argument writes nothing.
+        """
+        with self._lock:
+            self.used = time.monotonic()
+            patience = Patience(CONTENTION_SECONDS)
+            strays: list[str] = []
+            while True:
+                guess, self._known = self._known, None
+                id, head = guess or self._read(strays)
+                nodes = NewNodes(self.directory, head.generation + 1)
+                if (result := self._try(change, id, head, nodes, sure=guess is None)) is not None:
+                    return result
+                strays += nodes.names
+                if guess is None and not patience.pause():
+                    cause = "other ObjectServers kept changing the container"
+                    raise path_error(errno.ETIMEDOUT, self.directory.path, cause)
+
+    def _try(
+        self, change: HeadChange, id: int, head: Head, nodes: NewNodes, sure: bool
+    ) -> Head | None:
+        try:
+            changed = change(head, nodes)
+        except Exception:
+            if self._is_current(id, head):
+                raise
+            return None
+        if changed is head:
+            if sure:
+                self._known = id, head
+            return head if sure or self._is_current(id, head) else None
+        changed = changed._replace(generation=head.generation + 1)
+        nodes.write()
+        try:
+            self._known = self.directory.swap_head(changed, replaces=id), changed
+        except OSError as error:
+            if error.errno in _LOST_RACE:
+                return None
+            raise
+        return changed
+
+    def _is_current(self, id: int, head: Head) -> bool:
+        (stat,) = self.directory.client.stat_many([self.directory.head_path])
+        if stat is None or stat.id != id:
+            return False
+        self._known = id, head
+        return True
+
+    def _read(self, strays: list[str]) -> tuple[int, Head]:
+        try:
+            return self.directory.read_head()
+        except OSError as error:
+            if strays and error.errno in (errno.ENOENT, errno.EINVAL):
+                self.directory.remove(NODES, strays)
+                self.directory.remove_if_bare()
+            raise

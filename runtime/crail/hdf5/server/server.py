@@ -1,0 +1,95 @@
+"""Puts an ObjectServer together. It keeps nothing of its own, so it can be killed at any time."""
+
+import asyncio
+import functools
+import logging
+import time
+from collections.abc import Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+from crail.client.client import Client
+from crail.hdf5.container import calls
+from crail.hdf5.server.collector import Collector
+from crail.hdf5.server.handlers import Handlers
+from crail.rpc.dispatcher import Dispatcher
+from crail.rpc.server import RpcServer
+from crail.rpc.shell import Shell
+from crail.wire import namenode
+from crail.wire.addresses import Address
+from crail.wire.calls import calls_in
+from crail.wire.errors import describe
+from crail.wire.handshake import Greeting
+
+log = logging.getLogger(__name__)
+
+_THREADS = 32
+_ANNOUNCE_SECONDS = 1.0
+
+
+@dataclass(frozen=True)
+class Options:
+    listen: Address
+    namenode: Address
+    token: str
+    name: str
+    advertise: str | None
+    rdma: str | None
+
+
+class _InThreads:
+    """The handlers, as a service whose methods leave the event loop free."""
+
+    def __init__(self, handlers: Handlers, pool: ThreadPoolExecutor) -> None:
+        self._handlers = handlers
+        self._pool = pool
+
+    def __getattr__(self, name: str) -> Callable[..., Awaitable[Any]]:
+        loop = asyncio.get_running_loop()
+        return functools.partial(loop.run_in_executor, self._pool, getattr(self._handlers, name))
+
+
+async def serve(options: Options, shell: Shell) -> None:
+    client = Client(options.namenode.url, options.token)
+    link = client._link.namenode
+
+    def reach_namenode() -> None:
+        while not _succeeds(link.connect, shell):
+            time.sleep(_ANNOUNCE_SECONDS)
+
+    await shell.wait_for(reach_namenode)
+    collector = Collector(client)
+    pool = ThreadPoolExecutor(_THREADS)
+    dispatcher = Dispatcher(calls_in(calls), _InThreads(Handlers(collector), pool))
+    server = RpcServer(dispatcher, options.token, Greeting(calls.ROLE, link.cluster, options.name))
+    try:
+        address = await server.listen(options.listen, options.rdma)
+        address = address._replace(host=options.advertise or address.host)
+        if address.is_wildcard:
+            address = address._replace(host=link.local_host)
+        log.info("an ObjectServer of cluster %s serves at %s", link.cluster, address)
+
+        def keep_announcing() -> None:
+            while True:
+                if _succeeds(lambda: link.call(namenode.announce, str(address)), shell):
+                    shell.ready(address)
+                time.sleep(_ANNOUNCE_SECONDS)
+
+        shell.thread("collector", collector.run)
+        shell.thread("announcements", keep_announcing)
+        await shell.stopped()
+    finally:
+        server.close()
+        client.close()
+        pool.shutdown(wait=False, cancel_futures=True)
+
+
+def _succeeds(attempt: Callable[[], object], shell: Shell) -> bool:
+    """Only an absent NameNode is worth waiting for; a refusal ends the server."""
+    try:
+        attempt()
+    except (ConnectionError, TimeoutError) as error:
+        shell.unready(describe(error))
+        return False
+    return True

@@ -1,0 +1,238 @@
+"""Writes one version of a container as an HDF5 file."""
+
+import contextlib
+import ctypes
+import os
+import secrets
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from h5py import h5a, h5d, h5f, h5g, h5i, h5o, h5p, h5r, h5s, h5t, h5z
+
+from crail.hdf5.api import cells, codecs, layouts, libhdf5, memory, typeids
+from crail.hdf5.api.cells import Cells
+from crail.hdf5.api.file import File
+from crail.hdf5.api.references import Area, split_cell
+from crail.hdf5.api.workspace import ArraySpec, stored_bytes
+from crail.hdf5.iod import types
+from crail.hdf5.iod.records import ATTRIBUTES, LINKS, ROOT, USER_BLOCKS, Link, Properties
+from crail.hdf5.iod.regions import Region, tile_at, tile_key
+from crail.hdf5.iod.selections import Slab
+from crail.hdf5.transfer.transfers import Progress, blamed_on, box_spaces, portions
+
+# No object lies at this address, so a reference that dangled still does.
+_NOWHERE = 1
+_LOSSLESS = {
+    h5z.FILTER_DEFLATE,
+    h5z.FILTER_FLETCHER32,
+    h5z.FILTER_LZF,
+    h5z.FILTER_NBIT,
+    h5z.FILTER_SHUFFLE,
+    h5z.FILTER_SZIP,
+}
+
+
+def export_file(source: File, target: str | os.PathLike[str], progress: Progress) -> None:
+    """The file appears whole or not at all."""
+    target = Path(target)
+    if target.is_dir():
+        raise IsADirectoryError(f"{target} is a directory; name the file to write")
+    partial = target.with_name(f".crail-{secrets.token_hex(4)}.partial")
+    view = source._session.workspace.draft
+    user_block = view.get(USER_BLOCKS, ROOT) or b""
+    try:
+        partial.touch(exist_ok=False)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(target)) from None
+    try:
+        file = _create(partial, view.pad(ROOT).properties, len(user_block))
+        try:
+            _Exporter(source, file, progress).run()
+            h5f.flush(file)
+        finally:
+            file.close()
+        with partial.open("r+b") as written:
+            written.write(user_block)
+            written.flush()
+            os.fsync(written.fileno())  # Or a power cut could leave neither this file nor the old.
+        partial.replace(target)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def _create(path: Path, root: Properties, user_block_size: int) -> Any:
+    creation, access = h5p.create(h5p.FILE_CREATE), h5p.create(h5p.FILE_ACCESS)
+    creation.set_userblock(user_block_size)
+    creation.set_link_creation_order(root.link_order)
+    creation.set_attr_creation_order(root.attribute_order)
+    creation.set_obj_track_times(False)
+    # The format of HDF5 1.8 is the oldest that holds attributes over 64 KiB.
+    access.set_libver_bounds(h5f.LIBVER_V18, h5f.LIBVER_LATEST)
+    # Each chunk is written once, and what is read back must have passed through its filters.
+    access.set_cache(0, 0, 0, 0)
+    access.set_fclose_degree(h5f.CLOSE_STRONG)
+    return h5f.create(os.fsencode(path), h5f.ACC_TRUNC, creation, access)
+
+
+class _Exporter:
+    """An object is made when a link, a reference or a user of its type first needs it."""
+
+    def __init__(self, source: File, file: Any, progress: Progress) -> None:
+        self._source = source.filename
+        self._workspace = source._session.workspace
+        self._view = self._workspace.draft
+        self._root = h5g.open(file, b"/")
+        self._progress = progress
+        self._addresses = {ROOT: libhdf5.address(self._root)}
+        # libhdf5 deletes an object that is closed before anything links to it.
+        self._unlinked: dict[bytes, Any] = {}
+        self._unfilled_types: list[bytes] = []
+
+    def run(self) -> None:
+        for path, oid in self._objects():
+            with blamed_on(self._source, path):
+                self._write_links(oid)
+        for path, oid in self._objects():
+            with blamed_on(self._source, path):
+                if self._view.pad(oid).properties.kind != "datatype":
+                    self._fill(oid)
+                while self._unfilled_types:
+                    self._fill(self._unfilled_types.pop())
+
+    def _objects(self) -> Iterator[tuple[bytes, bytes]]:
+        yield b"/", ROOT
+        yield from ((b"/" + path, link.target) for path, link, new in self._view.walk(ROOT) if new)
+
+    def _open(self, oid: bytes) -> Any:
+        if oid not in self._addresses:
+            item = self._unlinked[oid] = self._make(oid)
+            self._addresses[oid] = libhdf5.address(item)
+            return item
+        address = ctypes.byref(ctypes.c_uint64(self._addresses[oid]))
+        arguments = self._root, libhdf5.DEFAULT, h5r.OBJECT, address
+        return h5i.wrap_identifier(libhdf5.call("H5Rdereference2", *arguments, returns=libhdf5.Id))
+
+    def _make(self, oid: bytes) -> Any:
+        properties = self._view.pad(oid).properties
+        plist, layout = layouts.to_plist(properties), properties.layout
+        if properties.kind == "group":
+            return h5g.create(self._root, None, gcpl=plist)
+        tid = self._type(properties.type, properties.committed)
+        if layout is None:
+            libhdf5.call("H5Tcommit_anon", self._root, tid, plist, libhdf5.DEFAULT)
+            self._unfilled_types.append(oid)
+            return tid
+        array = ArraySpec(oid, properties)
+        if layout.fill_undefined:
+            libhdf5.call("H5Pset_fill_value", plist, tid, None)
+        with self._elements(array.codec.kind, array.fill(unwritten=False)) as fill:
+            if layout.fill is not None:
+                libhdf5.call("H5Pset_fill_value", plist, tid, fill)
+            space = layouts.to_space(self._view.shape(oid), layout.maxshape)
+            return h5d.create(self._root, None, tid, space, dcpl=plist)
+
+    def _type(self, description: bytes, committed: bytes | None) -> Any:
+        return self._open(committed) if committed else typeids.build(types.unpack(description))
+
+    def _write_links(self, oid: bytes) -> None:
+        links = self._view.by_age(LINKS, oid)
+        group = self._open(oid) if links else None
+        for name, link in links:
+            self._write_link(group, name, link)
+
+    def _write_link(self, group: Any, name: bytes, link: Link) -> None:
+        plist = h5p.create(h5p.LINK_CREATE)
+        plist.set_char_encoding(h5t.CSET_UTF8 if link.utf8 else h5t.CSET_ASCII)
+        if link.kind == "soft":
+            group.links.create_soft(name, link.target, lcpl=plist)
+        elif link.kind == "external":
+            group.links.create_external(name, link.file, link.target, lcpl=plist)
+        else:
+            h5o.link(self._open(link.target), group, name, lcpl=plist)
+            self._unlinked.pop(link.target, None)
+
+    def _fill(self, oid: bytes) -> None:
+        item, properties = self._open(oid), self._view.pad(oid).properties
+        for name, attribute in self._view.by_age(ATTRIBUTES, oid):
+            codec = codecs.described(attribute.type)
+            tid = self._type(attribute.type, attribute.committed)
+            made = h5a.create(
+                item, name, tid, layouts.to_space(attribute.shape, attribute.maxshape)
+            )
+            if count := cells.count_of(attribute.shape):
+                stored = cells.unpack(attribute.data, codec.cell).reshape(count)
+                with self._elements(codec.kind, stored) as elements:
+                    libhdf5.call("H5Awrite", made, tid, elements)
+        if properties.layout:
+            self._write_values(item, ArraySpec(oid, properties))
+        self._progress.objects += 1
+        self._progress.show()
+
+    def _write_values(self, dataset: Any, array: ArraySpec) -> None:
+        tid, block = dataset.get_type(), layouts.block_of(array.layout)
+        whole = Region((0,) * len(block), dataset.shape or ())
+        done: set[Region] = set()
+        for written, tile in self._workspace.tiles(array):
+            variable = array.codec.cell.hasobject
+            boxes = portions(written, stored_bytes(tile.pieces) if variable else 0)
+            if block != array.layout.tile and not variable:
+                starts = (part.bounds().start for _, part in Slab.of(written).by_tile(block))
+                chunks = {tile_at(tile_key(start, block), block) for start in starts}
+                boxes = [chunk.common_box(whole) for chunk in sorted(chunks - done)]
+                done |= chunks
+            for box in boxes:
+                values = self._workspace.read(array, Slab.of(box))
+                with self._elements(array.codec.kind, values) as elements:
+                    spaces = box_spaces(dataset, box)
+                    libhdf5.call("H5Dwrite", dataset, tid, *spaces, libhdf5.DEFAULT, elements)
+                if not variable and {f.code for f in array.layout.filters} - _LOSSLESS:
+                    self._undo_losses(dataset, array, box, values)
+                self._progress.bytes += cells.weight(values)
+                self._progress.show()
+
+    def _undo_losses(self, dataset: Any, array: ArraySpec, box: Region, values: Cells) -> None:
+        """A chunk that a lossy filter has changed is written again, with its filters skipped."""
+        found = np.empty_like(values)
+        spaces = (*box_spaces(dataset, box), libhdf5.DEFAULT)
+        libhdf5.call("H5Dread", dataset, dataset.get_type(), *spaces, memory.address_of(found))
+        chunks = array.layout.chunks or ()
+        for at, part in Slab.of(box).by_tile(chunks):
+            if found[at].tobytes() != values[at].tobytes():
+                chunk = tile_at(tile_key(part.bounds().start, chunks), chunks)
+                raw = self._workspace.read(array, Slab.of(chunk)).tobytes()
+                dataset.write_direct_chunk(chunk.start, raw, (1 << len(array.layout.filters)) - 1)
+
+    @contextlib.contextmanager
+    def _elements(self, kind: types.Type, stored: Cells) -> Iterator[ctypes.c_void_p]:
+        pointed_to: list[Any] = []
+        elements = memory.from_cells(kind, stored, self._reference, pointed_to)
+        yield memory.address_of(elements)
+
+    def _reference(self, cell: bytes) -> bytes:
+        oid, area = split_cell(cell)
+        size = types.size_of(types.Reference(region=area is not None))
+        if self._view.find(oid) is None:
+            return _NOWHERE.to_bytes(8, sys.byteorder).ljust(size, b"\0")
+        if area is None:
+            if oid not in self._addresses:
+                self._open(oid)
+            return self._addresses[oid].to_bytes(size, sys.byteorder)
+        dataset, raw = self._open(oid), ctypes.create_string_buffer(size)
+        space = _select(dataset.get_space(), area)
+        libhdf5.call("H5Rcreate", raw, dataset, b".", h5r.DATASET_REGION, space)
+        return raw.raw
+
+
+def _select(space: Any, area: Area) -> Any:
+    if area.form != "all":
+        space.select_none()
+    if area.form == "points":
+        space.select_elements(area.rows(len(space.shape)).astype("u8"))
+    elif area.form == "blocks":
+        for first, last in area.rows(len(space.shape)):
+            start, block = tuple(first.tolist()), tuple((last - first + 1).tolist())
+            space.select_hyperslab(start, (1,) * len(start), block=block, op=h5s.SELECT_OR)
+    return space

@@ -1,0 +1,269 @@
+"""Makes a container of an HDF5 file, object by object."""
+
+import contextlib
+import math
+import os
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import h5py
+import numpy as np
+from h5py import h5a, h5d, h5g, h5i, h5l, h5o, h5r, h5s, h5t, h5z
+
+from crail.client.client import Client
+from crail.hdf5.api import cells, codecs, layouts, libhdf5, memory
+from crail.hdf5.api.cells import Cells
+from crail.hdf5.api.references import Area, check_blocks, make_cell
+from crail.hdf5.api.workspace import ArraySpec, Workspace
+from crail.hdf5.container.staging import Staging
+from crail.hdf5.iod import operations as ops
+from crail.hdf5.iod import types
+from crail.hdf5.iod.draft import Draft
+from crail.hdf5.iod.records import ID_BYTES, ROOT, Attribute, Kind, Layout, Link, Properties
+from crail.hdf5.iod.regions import Region, Shape
+from crail.hdf5.iod.selections import Slab
+from crail.hdf5.transfer.transfers import Progress, blamed_on, box_spaces, portions
+from crail.wire.paths import PathLike
+
+_OPERATIONS_IN_MEMORY = 20_000
+_ATTRIBUTE_BYTES_IN_MEMORY = 16 << 20
+_SAMPLE = 8
+_NOWHERE = b"\xff" * ID_BYTES
+_KINDS: dict[int, Kind] = {h5i.GROUP: "group", h5i.DATASET: "dataset", h5i.DATATYPE: "datatype"}
+
+
+def import_file(
+    client: Client, source: str | os.PathLike[str], path: PathLike, progress: Progress
+) -> None:
+    """The container appears whole, as its first version, or not at all."""
+    name = os.fsdecode(source)
+    with open(source, "rb") as plain:
+        with blamed_on(name, b"/"):
+            if not h5py.is_hdf5(source):
+                raise ValueError("this is not an HDF5 file")
+            file = h5py.File(source, "r", locking="best-effort")
+        with file, Staging(client, path) as staging:
+            _Importer(file, staging, progress).run(user_block=plain.read(file.userblock_size))
+
+
+class _Importer:
+    """An object's id is its address in the file, so nothing needs to be remembered about it."""
+
+    def __init__(self, file: h5py.File, staging: Staging, progress: Progress) -> None:
+        self._file = file
+        self._root = h5g.open(file.id, b"/")
+        self._root_address = h5o.get_info(self._root).addr
+        self._staging = staging
+        self._progress = progress
+        self._workspace = Workspace(Draft(staging.tree, 1), staging.files)
+        self._attribute_bytes = 0
+
+    def run(self, user_block: bytes) -> None:
+        with blamed_on(self._file.filename, b"/"):
+            root = _properties(self._root)
+            self._apply(ops.SetUpRoot(ROOT, root.link_order, root.attribute_order, user_block))
+            self._copy_attributes(self._root, ROOT)
+            groups = [(b"", self._root, ROOT, _link_names(self._root))]
+        while groups:
+            prefix, group, oid, names = groups[-1]
+            if (name := next(names, None)) is None:
+                groups.pop()
+                continue
+            path = prefix + b"/" + name
+            with blamed_on(self._file.filename, path):
+                link, opened = self._copy_link(group, name)
+                self._apply(ops.AddLink(oid, name, link))
+                if isinstance(opened, h5g.GroupID):
+                    groups.append((path, opened, link.target, _link_names(opened)))
+        self._save()
+
+    def _copy_link(self, group: Any, name: bytes) -> tuple[Link, Any]:
+        """The link, and its object if that was met for the first time."""
+        info = group.links.get_info(name)
+        utf8 = info.cset == h5t.CSET_UTF8
+        if info.type == h5l.TYPE_SOFT:
+            return Link("soft", group.links.get_val(name), b"", utf8), None
+        if info.type == h5l.TYPE_EXTERNAL:
+            file, target = group.links.get_val(name)
+            return Link("external", target, file, utf8), None
+        if info.type != h5l.TYPE_HARD:
+            raise NotImplementedError("user-defined links are not supported")
+        item = h5o.open(group, name)
+        oid = self._oid_of(item)
+        return Link("hard", oid, b"", utf8), item if self._copy_object(item, oid) else None
+
+    def _copy_object(self, item: Any, oid: bytes) -> bool:
+        if self._workspace.draft.find(oid):
+            return False
+        properties, shape = _properties(item), None
+        if properties.kind == "datatype":
+            properties = properties._replace(type=codecs.for_tid(item).description)
+        elif properties.kind == "dataset":
+            codec, committed = self._type_of(item)
+            layout, shape = self._layout_of(item, codec.kind), item.shape
+            properties = properties._replace(
+                type=codec.description, committed=committed, layout=layout
+            )
+        self._apply(ops.Create(oid, properties, shape))
+        self._copy_attributes(item, oid)
+        if shape is not None:
+            self._copy_values(item, ArraySpec(oid, properties))
+        self._progress.objects += 1
+        self._progress.show()
+        return True
+
+    def _type_of(self, item: Any) -> tuple[codecs.Codec, bytes | None]:
+        tid, committed = item.get_type(), None
+        if tid.committed():
+            self._copy_object(tid, committed := self._oid_of(tid))
+        return codecs.for_tid(tid), committed
+
+    def _layout_of(self, dataset: Any, kind: types.Type) -> Layout:
+        plist = dataset.get_create_plist()
+        layout = layouts.from_plist(plist, dataset.get_space(), kind)
+        if plist.fill_value_defined() != h5d.FILL_VALUE_USER_DEFINED:
+            return layout
+        fill = self._read("H5Pget_fill_value", plist, dataset.get_type(), kind, ())
+        return layout._replace(fill=fill.item())
+
+    def _copy_attributes(self, item: Any, oid: bytes) -> None:
+        names: list[bytes] = []
+        h5a.iterate(item, names.append)
+        if self._workspace.draft.pad(oid).properties.attribute_order:
+            names.sort(key=lambda name: h5a.get_info(item, name).corder)
+        for name in names:
+            source = h5a.open(item, name)
+            codec, committed = self._type_of(source)
+            shape, data = source.shape, b""
+            if cells.count_of(shape):
+                data = cells.pack(
+                    self._read("H5Aread", source, source.get_type(), codec.kind, shape)
+                )
+            maxshape = layouts.maxshape_of(source.get_space())
+            attribute = Attribute(
+                codec.description, committed, shape, data, None if maxshape == shape else maxshape
+            )
+            self._attribute_bytes += len(data)
+            self._apply(ops.SetAttribute(oid, name, attribute))
+
+    def _copy_values(self, dataset: Any, array: ArraySpec) -> None:
+        shape, tid, kind = dataset.shape, dataset.get_type(), array.codec.kind
+        block = layouts.block_of(array.layout)
+        whole = Region((0,) * len(shape), shape)
+
+        def read(box: Region) -> Cells:
+            spaces = (*box_spaces(dataset, box), libhdf5.DEFAULT)
+            return self._read("H5Dread", dataset, tid, kind, box.shape, spaces)
+
+        for start in _stored_blocks(dataset, array.layout, block):
+            box = Region(start, block).common_box(whole)
+            if 0 in box.shape:
+                continue
+            weight = 0
+            if shape and types.is_variable(kind):
+                sample = read(Region(start, (*[1] * (len(shape) - 1), min(box.shape[-1], _SAMPLE))))
+                weight = cells.weight(sample) * math.prod(box.shape) // sample.size
+            for portion in portions(box, weight):
+                self._workspace.write(array, Slab.of(portion), values := read(portion))
+                self._progress.bytes += cells.weight(values)
+                self._progress.show()
+                self._save_if_heavy()
+
+    def _read(
+        self, function: str, item: Any, tid: Any, kind: types.Type, shape: Shape, more: Any = ()
+    ) -> Cells:
+        elements = memory.room_for(kind, shape)
+        libhdf5.call(function, item, tid, *more, memory.address_of(elements))
+        try:
+            return memory.to_cells(kind, elements, self._reference)
+        finally:
+            if types.is_variable(kind):
+                space = h5s.create_simple(shape)
+                libhdf5.call("H5Treclaim", tid, space, libhdf5.DEFAULT, memory.address_of(elements))
+
+    def _reference(self, raw: bytes) -> bytes:
+        if len(raw) == types.size_of(types.Reference(region=False)):
+            return make_cell(self._oid_at(int(np.frombuffer(raw, np.uint64)[0])))
+        arguments = h5r.DATASET_REGION, raw
+        with contextlib.suppress(OSError):
+            found = libhdf5.call(
+                "H5Rdereference2", self._root, libhdf5.DEFAULT, *arguments, returns=libhdf5.Id
+            )
+            oid = self._oid_of(h5i.wrap_identifier(found))
+            region = libhdf5.call("H5Rget_region", self._root, *arguments, returns=libhdf5.Id)
+            return make_cell(oid, _area(h5s.SpaceID(region)))
+        return make_cell(_NOWHERE, Area("none"))
+
+    def _oid_of(self, item: Any) -> bytes:
+        return self._oid_at(libhdf5.address(item))
+
+    def _oid_at(self, address: int) -> bytes:
+        return ROOT if address == self._root_address else address.to_bytes(ID_BYTES)
+
+    def _apply(self, operation: ops.Operation) -> None:
+        self._workspace.apply(operation)
+        self._save_if_heavy()
+
+    def _save_if_heavy(self) -> None:
+        if (
+            len(self._workspace.operations) > _OPERATIONS_IN_MEMORY
+            or self._attribute_bytes > _ATTRIBUTE_BYTES_IN_MEMORY
+        ):
+            self._save()
+
+    def _save(self) -> None:
+        self._workspace.spill()
+        self._staging.update(self._workspace.draft.changes(), len(self._workspace.operations))
+        self._workspace = Workspace(Draft(self._staging.tree, 1), self._staging.files)
+        self._attribute_bytes = 0
+
+
+def _properties(item: Any) -> Properties:
+    kind, plist = _KINDS[h5i.get_type(item)], item.get_create_plist()
+    link_order = plist.get_link_creation_order() if kind == "group" else 0
+    return Properties(kind, link_order, **layouts.common_properties(plist))  # type: ignore[arg-type]
+
+
+def _link_names(group: Any) -> Iterator[bytes]:
+    names: list[bytes] = []
+    group.links.iterate(names.append)
+    if group.get_create_plist().get_link_creation_order():
+        names.sort(key=lambda name: group.links.get_info(name).corder)
+    return iter(names)
+
+
+def _stored_blocks(dataset: Any, layout: Layout, block: Shape) -> Iterable[Shape]:
+    """The first elements of the blocks that hold values. A huge dataset may have only a few."""
+    shape, chunks = dataset.shape, layout.chunks
+    if not dataset.get_storage_size():
+        return ()
+    for code, _, _, name in layout.filters:
+        if not h5z.filter_avail(code):
+            raise NotImplementedError(
+                f"it needs filter {code} ({name.decode(errors='replace')[:40]}), which this h5py "
+                "lacks; set HDF5_PLUGIN_PATH to a folder with the filter's plugin"
+            )
+    if chunks and dataset.get_num_chunks() < math.prod(
+        -(-size // side) for size, side in zip(shape, chunks, strict=True)
+    ):
+        starts: set[Shape] = set()
+        dataset.chunk_iter(
+            lambda chunk: starts.add(
+                tuple(at - at % side for at, side in zip(chunk.chunk_offset, block, strict=True))
+            )
+        )
+        return sorted(starts)
+    parts = Slab.of(Region((0,) * len(shape), shape)).by_tile(block)
+    return (part.bounds().start for _, part in parts)
+
+
+def _area(space: Any) -> Area:
+    match space.get_select_type():
+        case h5s.SEL_POINTS:
+            return Area.listing("points", space.get_select_elem_pointlist())
+        case h5s.SEL_HYPERSLABS:
+            check_blocks(space.get_select_hyper_nblocks())
+            return Area.listing("blocks", space.get_select_hyper_blocklist())
+        case h5s.SEL_ALL:
+            return Area("all")
+    return Area("none")

@@ -1,0 +1,63 @@
+"""What import and export share."""
+
+import contextlib
+import errno
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from h5py import h5s
+
+from crail.hdf5.iod.regions import LARGEST_TILE, Region, choose_tile
+from crail.hdf5.iod.selections import Slab
+from crail.hdf5.iod.view import shown
+from crail.wire.errors import describe
+
+
+@dataclass
+class Progress:
+    """The objects, and the bytes of values, that have been copied."""
+
+    report: Callable[["Progress"], None] = lambda progress: None
+    objects: int = 0
+    bytes: int = 0
+
+    def show(self) -> None:
+        self.report(self)
+
+
+@contextlib.contextmanager
+def blamed_on(source: str, path: bytes) -> Iterator[None]:
+    """Adds the object's path to what goes wrong while it is copied."""
+    try:
+        yield
+    except MemoryError:
+        raise OSError(errno.ENOMEM, f"object {shown(path)}: out of memory", source) from None
+    except (OSError, KeyError, RuntimeError, TypeError, ValueError) as error:
+        cause = error.args[0] if isinstance(error, KeyError) else describe(error)
+        where = f"object {shown(path)}: {cause}"
+        if isinstance(error, OSError):
+            raise (
+                OSError(error.errno, where, source)
+                if error.errno
+                else OSError(f"{source}: {where}")
+            ) from None
+        kind = NotImplementedError if isinstance(error, NotImplementedError) else ValueError
+        raise kind(f"{source}: {where}") from None
+
+
+def box_spaces(dataset: Any, box: Region) -> tuple[Any, Any]:
+    """The dataspaces, in memory and in the file, with which a box is read or written."""
+    in_file = dataset.get_space()
+    if box.shape:
+        in_file.select_hyperslab(box.start, box.shape)
+    return h5s.create_simple(box.shape), in_file
+
+
+def portions(box: Region, weight: int) -> list[Region]:
+    """Cuts a box of variable-length values, which weigh about `weight` bytes, to bound memory."""
+    if weight <= LARGEST_TILE:
+        return [box]
+    step = choose_tile(box.shape, box.shape, None, -(-weight // math.prod(box.shape)))
+    return [part.bounds() for _, part in Slab.of(box).by_tile(step)]
