@@ -29,12 +29,12 @@ from crail.namenode.state.membership import Membership
 from crail.net import sockets
 from crail.rpc.channel import SocketChannel, shake_hands
 from crail.wire.framing import decode_reply, encode
-from crail.wire.records import Contact, Enrolment, Policy, Want
+from crail.wire.records import AllocationRequest, Contact, Enrolment, Policy
 from tests.cluster import Cluster
 from tests.waiting import until
 
 Figure = tuple[str, str, str]
-WANT = Want(20_000, 0, False, None, ())
+WANT = AllocationRequest(20_000, 0, False, None, ())
 
 STREAM = """
 import crail, resource, sys

@@ -15,7 +15,7 @@ spec:
       dnsPolicy: ClusterFirstWithHostNet
       containers:
         - name: job
-          image: crail-operator:0.1.0
+          image: crail-operator:0.2.0
           # RDMA locks memory, and many nodes allow a container only 64 KiB. So it needs IPC_LOCK,
           # which is added below, and which python3-rdma lets a user other than root keep.
           command: [python3-rdma, /job/round_trip.py]

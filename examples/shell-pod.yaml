@@ -7,7 +7,7 @@ spec:
   terminationGracePeriodSeconds: 1
   containers:
     - name: shell
-      image: crail-operator:0.1.0
+      image: crail-operator:0.2.0
       command: [sleep, infinity]
       envFrom:
         - secretRef: {name: demo-client}

@@ -14,7 +14,7 @@ spec:
       terminationGracePeriodSeconds: 1
       containers:
         - name: worker
-          image: crail-operator:0.1.0
+          image: crail-operator:0.2.0
           command: [python3, /job/shuffle.py]
           envFrom:
             - secretRef: {name: demo-client}

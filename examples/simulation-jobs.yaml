@@ -23,7 +23,7 @@ spec:
       restartPolicy: OnFailure
       containers:
         - name: rank
-          image: crail-operator:0.1.0
+          image: crail-operator:0.2.0
           command: [sh, -c, "exec python3 /example/simulation.py --steps 300 --rank $JOB_COMPLETION_INDEX"]
           envFrom:
             - secretRef: {name: demo-client}
@@ -42,7 +42,7 @@ spec:
       restartPolicy: OnFailure
       containers:
         - name: reader
-          image: crail-operator:0.1.0
+          image: crail-operator:0.2.0
           command: [python3, /example/simulation.py, --steps, "300", --follow]
           envFrom:
             - secretRef: {name: demo-client}

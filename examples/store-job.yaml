@@ -9,7 +9,7 @@ spec:
       restartPolicy: Never
       containers:
         - name: store
-          image: crail-operator:0.1.0
+          image: crail-operator:0.2.0
           command: [sh, -c]
           args:
             - |

@@ -10,7 +10,7 @@ spec:
       restartPolicy: Never
       containers:
         - name: verify
-          image: crail-operator:0.1.0
+          image: crail-operator:0.2.0
           command: [python3, -c]
           args:
             - |

@@ -140,11 +140,11 @@ class Storm:
         self.dice.choice([self.front, self.front, *self.proxies]).replies_to_lose += 4
 
     def check(self, faults):
-        cluster, patience = self.cluster, 120 * self.pace
+        cluster, backoff = self.cluster, 120 * self.pace
         for proxy in self.proxies:
             proxy.replies_to_lose = 0
         cluster.wait_until_live()
-        fs = cluster.connect(transport="tcp", timeout=patience)
+        fs = cluster.connect(transport="tcp", timeout=backoff)
         with (cluster.directory / "last.history").open("wb", buffering=0) as log:
             last = worker.Worker("last", 0, fs, log)
             for key in worker.KEYS:
@@ -153,11 +153,11 @@ class Storm:
         (appended,) = fs.get_many(["/log"])
         found = list(history.violations(calls, contents.labels_in(appended or b"")))
         if not found:
-            until(lambda: cluster.status().under_replicated == 0, patience, "every copy")
+            until(lambda: cluster.status().under_replicated == 0, backoff, "every copy")
             found += [str(f) for f in fsck.check(fs, verify=True) if f.state == "damaged"]
             for name in fs.listdir("/"):
                 fs.remove(name, recursive=True)
-            until(lambda: cluster.used() == 0, patience, "all space to return")
+            until(lambda: cluster.used() == 0, backoff, "all space to return")
             self.refill(fs)
         return Report(faults, Counter(call.outcome for call in calls), found)
 

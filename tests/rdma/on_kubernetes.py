@@ -15,7 +15,7 @@ import yaml
 from tests.lab.kube import ROOT, CommandError, running_lab, why_no_lab
 from tests.waiting import until
 
-IMAGE = "crail-operator:0.1.0"
+IMAGE = "crail-operator:0.2.0"
 DEVICE = "rdma/hca"
 MEMBERS = "-l=app.kubernetes.io/managed-by=crail-operator"
 # While this directory is there, the job reads again and again.

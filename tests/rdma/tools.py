@@ -12,7 +12,7 @@ from pathlib import Path
 
 from crail.wire import namenode as calls
 from crail.wire.blocks import unpack_block
-from crail.wire.records import Want
+from crail.wire.records import AllocationRequest
 
 
 class Child:
@@ -72,6 +72,6 @@ def allocate(fs, size):
     namenode = fs._link.namenode
     lease, _ = namenode.call(calls.open_lease)
     page = namenode.call(
-        calls.allocate, lease, "/unpublished", None, Want(size, 0, False, None, ())
+        calls.allocate, lease, "/unpublished", None, AllocationRequest(size, 0, False, None, ())
     )
     return lease, unpack_block(page.blocks[0]).copies[0], page.peers[0]

@@ -2,7 +2,7 @@
 
 from typing import Self
 
-from crail.client.link import Link
+from crail.client.session import ClientSession
 from crail.client.settings import resolve
 from crail.wire import namenode as calls
 from crail.wire.records import Status
@@ -12,7 +12,7 @@ class Admin:
     """Every call may be repeated, and a change is on disk when it returns."""
 
     def __init__(self, url: str | None = None, token: str | None = None, timeout: float = 30):
-        self._link = Link(resolve(url, token, "tcp", None, timeout))
+        self._link = ClientSession(resolve(url, token, "tcp", None, timeout))
         self._link.namenode.connect()
 
     def status(self) -> Status:

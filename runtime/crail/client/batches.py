@@ -7,12 +7,12 @@ from collections.abc import Iterable, Iterator
 from typing import TypeVar
 
 from crail.client.flights import pieces, read_bytes, read_pieces
-from crail.client.link import Link
 from crail.client.reader import Reader
+from crail.client.session import ClientSession
 from crail.client.source import Source
 from crail.client.writer import store
+from crail.net.backoff import Backoff
 from crail.net.mapping import unfilled
-from crail.net.patience import Patience
 from crail.wire import limits
 from crail.wire import namenode as calls
 from crail.wire.errors import path_error
@@ -24,22 +24,22 @@ T = TypeVar("T")
 _PUTS = 256
 
 
-def read_whole(link: Link, path: str, value: bytes | Opened) -> bytes:
+def read_whole(link: ClientSession, path: str, value: bytes | Opened) -> bytes:
     """If the file is replaced while it is read, this reads the new one."""
-    patience = None
+    backoff = None
     while isinstance(value, Opened):
         source = Source(link, path, value)
         try:
             return read_bytes(source, 0, source.size)
         except OSError as error:
-            patience = patience or Patience(link.settings.timeout)
-            if error.errno != errno.ESTALE or patience.left <= 0:
+            backoff = backoff or Backoff(link.settings.timeout)
+            if error.errno != errno.ESTALE or backoff.left <= 0:
                 raise
         value = link.ask(path, calls.get, path)
     return value
 
 
-def get_many(link: Link, paths: list[str]) -> list[bytes | None]:
+def get_many(link: ClientSession, paths: list[str]) -> list[bytes | None]:
     results: list[bytes | None] = []
     for batch, values in _look_up(link, paths):
         if Opened in map(type, values):
@@ -49,7 +49,9 @@ def get_many(link: Link, paths: list[str]) -> list[bytes | None]:
     return results
 
 
-def open_each(link: Link, directory: str, paths: Iterable[str]) -> Iterator[io.BufferedIOBase]:
+def open_each(
+    link: ClientSession, directory: str, paths: Iterable[str]
+) -> Iterator[io.BufferedIOBase]:
     """Opens a directory's files in turn, passing over those that are gone while it stays."""
 
     def check_directory() -> None:
@@ -71,12 +73,12 @@ def open_each(link: Link, directory: str, paths: Iterable[str]) -> Iterator[io.B
                 yield io.BytesIO(value)
 
 
-def stat_many(link: Link, paths: list[str]) -> list[Stat | None]:
+def stat_many(link: ClientSession, paths: list[str]) -> list[Stat | None]:
     batches = ((batch,) for batch in _batched(paths, limits.BATCH))
     return list(itertools.chain.from_iterable(link.namenode.pipeline(calls.stat_many, batches)))
 
 
-def put_many(link: Link, files: dict[str, memoryview], policy: Policy | None) -> None:
+def put_many(link: ClientSession, files: dict[str, memoryview], policy: Policy | None) -> None:
     small = [path for path, data in files.items() if len(data) <= limits.SMALL_VALUE]
     rest = [path for path, data in files.items() if len(data) > limits.SMALL_VALUE]
     for batch in _batched(small, _PUTS):
@@ -87,7 +89,7 @@ def put_many(link: Link, files: dict[str, memoryview], policy: Policy | None) ->
 
 
 def _look_up(
-    link: Link, paths: Iterable[str]
+    link: ClientSession, paths: Iterable[str]
 ) -> Iterator[tuple[tuple[str, ...], tuple[bytes | Opened | None, ...]]]:
     for batch in _batched(paths, limits.BATCH):
         while batch:
@@ -97,7 +99,7 @@ def _look_up(
 
 
 def _read_together(
-    link: Link, paths: tuple[str, ...], values: tuple[bytes | Opened | None, ...]
+    link: ClientSession, paths: tuple[str, ...], values: tuple[bytes | Opened | None, ...]
 ) -> list[bytes | None]:
     holders = {
         index: (Source(link, paths[index], value), unfilled(value.size))
@@ -117,7 +119,7 @@ def _read_together(
     ]
 
 
-def _read_if_there(link: Link, path: str, value: bytes | Opened | None) -> bytes | None:
+def _read_if_there(link: ClientSession, path: str, value: bytes | Opened | None) -> bytes | None:
     try:
         return None if value is None else read_whole(link, path, value)
     except FileNotFoundError:

@@ -11,8 +11,8 @@ from typing import Any, Literal, NamedTuple, Self, overload
 from crail.client import batches, splits
 from crail.client.bag import Bag
 from crail.client.buffers import Buffer, readable_bytes
-from crail.client.link import Link
 from crail.client.reader import Reader
+from crail.client.session import ClientSession
 from crail.client.settings import resolve
 from crail.client.source import Source
 from crail.client.splits import Split
@@ -69,7 +69,7 @@ class Client:
         location: str | None = None,
         timeout: float = 30,
     ) -> None:
-        self._link = Link(resolve(url, token, transport, location, timeout))
+        self._link = ClientSession(resolve(url, token, transport, location, timeout))
         self.url = self._link.settings.address.url
         # What came from the environment is read anew where it is unpickled.
         self._arguments = self.url, token, transport, location, timeout

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from crail.client.link import Link
+from crail.client.session import ClientSession
 from crail.client.settings import chosen_transport, resolve
 from crail.endpoints.base import Access, Unavailable
 from crail.endpoints.group import TRANSPORTS, EndpointGroup
@@ -17,7 +17,7 @@ from crail.net.rdma.connection import Events
 from crail.net.rdma.discovery import Host
 from crail.net.rdma.settings import GroupSettings
 from crail.net.rdma.verbs import Device
-from crail.rpc.choice import Choice
+from crail.rpc.policy import TransportPolicy
 from crail.wire import namenode as calls
 from crail.wire.blocks import Copy
 from crail.wire.errors import describe
@@ -127,7 +127,7 @@ def _huge_pages() -> str:
 def _meet_the_namenode(timeout: float) -> tuple[list[Finding], Access | None, tuple[Peer, ...]]:
     try:
         settings = resolve(None, None, "tcp", None, timeout)
-        with contextlib.closing(Link(settings)) as link:
+        with contextlib.closing(ClientSession(settings)) as link:
             greeting = link.namenode.connect()
             members = link.namenode.call(calls.status).datanodes
             drained = {member.id for member in members if member.state == "drained"}
@@ -137,7 +137,7 @@ def _meet_the_namenode(timeout: float) -> tuple[list[Finding], Access | None, tu
         return [Finding(check, "failed", describe(error))], None, ()
 
     def over_rdma() -> str:
-        with contextlib.closing(Link(settings._replace(transport="rdma"))) as link:
+        with contextlib.closing(ClientSession(settings._replace(transport="rdma"))) as link:
             return f"answers at {link.namenode.connect().rdma}"
 
     findings = [
@@ -161,7 +161,7 @@ def _datanode(peer: Peer, access: Access, wanted: str) -> Iterator[Finding]:
     for transport in TRANSPORTS:
         check, place = f"{name} {transport}", places[transport]
         try:
-            with contextlib.closing(EndpointGroup(Choice(transport), access)) as group:
+            with contextlib.closing(EndpointGroup(TransportPolicy(transport), access)) as group:
                 # Whose bytes they are does not matter: it is the way to them that is tried.
                 group.endpoint(peer).read(Copy(0, 1, ((0, 1),)), 0, memoryview(bytearray(1)))
             yield Finding(check, "ok", f"read from {place}")

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
-from crail.client.link import Link
+from crail.client.session import ClientSession
 from crail.client.source import Source
 from crail.endpoints.base import Endpoint, Lane
 from crail.endpoints.fetch import Located, fetch_mapped, in_order
@@ -37,7 +37,7 @@ class _Route(NamedTuple):
 class Flights:
     """Reads finish in the order in which they began. One that fails is made again on its own."""
 
-    def __init__(self, link: Link) -> None:
+    def __init__(self, link: ClientSession) -> None:
         self.group = link.group
         self.queue: deque[tuple[Piece, _Route | None]] = deque()
         self._routes: dict[str, _Route | None] = {}
@@ -128,7 +128,7 @@ def pieces(source: Source, offset: int, into: memoryview) -> Iterator[tuple[Piec
         offset, into = offset + size, into[size:]
 
 
-def read_pieces(link: Link, wanted: Iterable[tuple[Piece, memoryview]]) -> None:
+def read_pieces(link: ClientSession, wanted: Iterable[tuple[Piece, memoryview]]) -> None:
     flights, buffers = Flights(link), deque[memoryview]()
     try:
         for piece, into in wanted:

@@ -6,10 +6,10 @@ from typing import Literal, NamedTuple
 
 from crail.client.client import Client
 from crail.client.source import Source
-from crail.client.trouble import trouble_with
+from crail.client.trouble import describe_failure
 from crail.endpoints.base import Unavailable
 from crail.endpoints.fetch import Located, Miss, fetch
-from crail.net.patience import Patience
+from crail.net.backoff import Backoff
 from crail.wire import namenode as calls
 from crail.wire.errors import path_error
 from crail.wire.paths import normalize
@@ -57,7 +57,7 @@ def _check_file(source: Source, stat: Stat, verify: bool) -> Health:
 def _verified_copies(source: Source, located: Located, wanted: int) -> int:
     """A copy on a DataNode that is up and out of this client's reach is neither good nor bad."""
     link = source.link
-    patience = Patience(link.settings.timeout)
+    backoff = Backoff(link.settings.timeout)
     while True:
         good, misses = _read_copies(source, located)
         if good >= wanted:
@@ -70,8 +70,8 @@ def _verified_copies(source: Source, located: Located, wanted: int) -> int:
             return good
         if unread and isinstance(unread.error, Unavailable):
             raise path_error(errno.ENOTSUP, source.path, unread.error.strerror)
-        if unread and not patience.pause():
-            raise link.gave_up(source.path, trouble_with(unread.peer, unread.error))
+        if unread and not backoff.pause():
+            raise link.gave_up(source.path, describe_failure(unread.peer, unread.error))
 
 
 def _read_copies(source: Source, located: Located) -> tuple[int, list[Miss]]:

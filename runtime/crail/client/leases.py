@@ -7,7 +7,7 @@ from collections import deque
 
 from crail.rpc.client import RpcClient
 from crail.wire import namenode as calls
-from crail.wire.records import Returned
+from crail.wire.records import ReleasedBlocks
 
 
 class Leases:
@@ -18,7 +18,7 @@ class Leases:
         self._seconds = 0.0
         self._used_at = 0.0
         self._in_use: dict[object, int] = {}
-        self._to_give_back: deque[tuple[int, Returned]] = deque()
+        self._to_give_back: deque[tuple[int, ReleasedBlocks]] = deque()
         self._lock = threading.Lock()
         self._renewing = False
 
@@ -39,7 +39,7 @@ class Leases:
                 thread.start()
                 self._renewing = True
 
-    def release(self, holder: object, clean: bool, returned: Returned | None = None) -> None:
+    def release(self, holder: object, clean: bool, returned: ReleasedBlocks | None = None) -> None:
         """Unless `clean`, the lease may hold blocks that nobody knows of, so it is left to lapse.
 
         `returned` is given back soon. This takes no lock and makes no call, so finalizers may.

@@ -6,11 +6,11 @@ import errno
 import time
 from collections.abc import Iterator
 
-from crail.client.link import Link
-from crail.client.trouble import trouble_with
+from crail.client.session import ClientSession
+from crail.client.trouble import describe_failure
 from crail.endpoints.base import Unavailable
 from crail.endpoints.fetch import Located, Miss, fetch, locate, mapped
-from crail.net.patience import Patience
+from crail.net.backoff import Backoff
 from crail.wire import namenode as calls
 from crail.wire.blocks import unpack_block
 from crail.wire.errors import ProtocolError, path_error
@@ -22,7 +22,7 @@ _KNOWN_BLOCKS = 16384
 class Source:
     """Safe across threads."""
 
-    def __init__(self, link: Link, path: str, opened: Opened) -> None:
+    def __init__(self, link: ClientSession, path: str, opened: Opened) -> None:
         self.link = link
         self.path = path
         self.id = opened.id
@@ -59,7 +59,7 @@ class Source:
         since = since or time.monotonic()
         misses: list[Miss] = []
         if not fetch(self.link.group, located, offset - located.block.start, into, misses.append):
-            self._persist(offset, into, misses, Patience(self.link.settings.timeout, since))
+            self._persist(offset, into, misses, Backoff(self.link.settings.timeout, since))
         elif misses:
             self._report(offset, misses)
 
@@ -73,9 +73,7 @@ class Source:
                 return size
         return 0
 
-    def _persist(
-        self, offset: int, into: memoryview, misses: list[Miss], patience: Patience
-    ) -> None:
+    def _persist(self, offset: int, into: memoryview, misses: list[Miss], backoff: Backoff) -> None:
         """No copy served. The block may have moved, or its DataNode may be restarting."""
         while True:
             self._report(offset, misses)
@@ -83,7 +81,7 @@ class Source:
             tried = {miss.copy for miss in misses}
             if all(copy in tried for copy, _ in located.routes):
                 self._raise_if_hopeless(located, misses)
-            if not patience.pause():
+            if not backoff.pause():
                 raise self.link.gave_up(self.path, _explain(misses))
             misses = []
             start = located.block.start
@@ -123,4 +121,4 @@ class Source:
 
 
 def _explain(misses: list[Miss]) -> str:
-    return "; ".join(trouble_with(miss.peer, miss.error) for miss in misses)
+    return "; ".join(describe_failure(miss.peer, miss.error) for miss in misses)

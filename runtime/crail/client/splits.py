@@ -15,16 +15,16 @@ from typing import Self
 import xxhash
 
 from crail.client.flights import read_bytes
-from crail.client.link import Link
 from crail.client.reader import Reader
 from crail.client.records import next_record
+from crail.client.session import ClientSession
 from crail.client.source import Source
-from crail.net.patience import Patience
+from crail.net.backoff import Backoff
 from crail.wire import limits
 from crail.wire import namenode as calls
 from crail.wire.framing import encode
 from crail.wire.quantities import format_size, parse_size
-from crail.wire.records import Handout, SplitMode, SplitPlan, Worker
+from crail.wire.records import SplitAssignment, SplitMode, SplitPlan, Worker
 
 _MODES = ("broadcast", "queue", "local")
 
@@ -63,7 +63,7 @@ class Split:
     With a delimiter, `offset` and `size` are those of its whole records, and may take a read.
     """
 
-    def __init__(self, handout: Handout, shift: "Shift") -> None:
+    def __init__(self, handout: SplitAssignment, shift: "Shift") -> None:
         self.index = handout.number
         self.path = handout.path
         self._handout = handout
@@ -140,7 +140,7 @@ class Shift:
     never be done, so it is handed back.
     """
 
-    def __init__(self, link: Link, name: str, worker: str | None) -> None:
+    def __init__(self, link: ClientSession, name: str, worker: str | None) -> None:
         self.link = link
         self._name = checked_name("the name of splits", name)
         self._worker_name = None if worker is None else checked_name("a worker", str(worker))
@@ -170,20 +170,20 @@ class Shift:
             self._held.discard((id, index))
 
     def _take(self, wait: bool) -> Iterator[Split]:
-        def ask() -> Handout | bool:
+        def ask() -> SplitAssignment | bool:
             location = self.link.settings.location
             return self.link.ask(self._name, calls.take_split, self._name, self._worker, location)
 
-        reply, patience = ask(), None
+        reply, backoff = ask(), None
         while reply:
-            if isinstance(reply, Handout):
+            if isinstance(reply, SplitAssignment):
                 self._hold(reply)
-                patience = None
+                backoff = None
                 yield Split(reply, self)
             elif wait:
                 # The others' leases bound this wait: a split that they drop comes here.
-                patience = patience or Patience(math.inf)
-                patience.pause()
+                backoff = backoff or Backoff(math.inf)
+                backoff.pause()
             else:
                 return
             try:
@@ -197,7 +197,7 @@ class Shift:
                 with contextlib.suppress(OSError, ValueError):
                     self.settle(id, index, done=False)
 
-    def _hold(self, handout: Handout) -> None:
+    def _hold(self, handout: SplitAssignment) -> None:
         with self._lock:
             self._held.add((handout.id, handout.number))
             if not self._renewing:

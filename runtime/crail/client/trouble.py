@@ -9,7 +9,7 @@ _OUT_OF_REACH = (
 )
 
 
-def trouble_with(peer: Peer, error: Exception | None) -> str:
+def describe_failure(peer: Peer, error: Exception | None) -> str:
     """Without an `error`, the DataNode answered, with the wrong bytes."""
     cause = "its copy is damaged" if error is None else describe(error)
     # RDMA's errors bring a remedy of their own.

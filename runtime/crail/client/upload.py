@@ -6,15 +6,15 @@ import time
 from collections import deque
 from typing import NamedTuple
 
-from crail.client.link import Link
-from crail.client.trouble import trouble_with
+from crail.client.session import ClientSession
+from crail.client.trouble import describe_failure
 from crail.endpoints.base import Endpoint, Lane, LeaseRefused, Unavailable
-from crail.net.patience import Patience
+from crail.net.backoff import Backoff
 from crail.wire import limits
 from crail.wire import namenode as calls
 from crail.wire.blocks import Block, checksum, unpack_block
 from crail.wire.errors import path_error
-from crail.wire.records import Condition, Peer, Policy, Returned, Want
+from crail.wire.records import AllocationRequest, Condition, Peer, Policy, ReleasedBlocks
 
 _BYTES_IN_FLIGHT = 16 << 20
 _BLOCKS_IN_FLIGHT = 32
@@ -37,7 +37,7 @@ class Upload:
     """A block is written once, over one connection. If that fails it is sent anew, to new pages."""
 
     def __init__(
-        self, link: Link, path: str, policy: Policy | None, condition: Condition | None
+        self, link: ClientSession, path: str, policy: Policy | None, condition: Condition | None
     ) -> None:
         self._lease = 0
         self.block_size = link.namenode.greeting.block_size
@@ -60,7 +60,7 @@ class Upload:
         self._tickets: set[tuple[int, int]] = set()
         self._is_ending = False
         self._progress_at = 0.0
-        self._patience: Patience | None = None
+        self._backoff: Backoff | None = None
         # Whether the lease holds no block that this object does not know of.
         self._accounted = True
 
@@ -163,7 +163,7 @@ class Upload:
             self._group.moved[endpoint.transport] += len(flight.data)
         self._written.append((flight.block.key, flight.checksum))
         self._flying.popleft()
-        self._progress_at, self._patience = time.monotonic(), None
+        self._progress_at, self._backoff = time.monotonic(), None
 
     def _recover(self, member: int, error: OSError | LeaseRefused) -> None:
         peer = self._peers[member]
@@ -177,16 +177,16 @@ class Upload:
         unconfirmed = [flight.data for flight in self._flying]
         self._give_back()
         self._waiting.extendleft(reversed(unconfirmed))
-        self._patience = self._patience or Patience(self._link.settings.timeout, self._progress_at)
-        if not self._patience.pause():
-            raise self._link.gave_up(self._path, trouble_with(peer, error))
+        self._backoff = self._backoff or Backoff(self._link.settings.timeout, self._progress_at)
+        if not self._backoff.pause():
+            raise self._link.gave_up(self._path, describe_failure(peer, error))
 
-    def _unused(self, written_too: bool) -> Returned:
+    def _unused(self, written_too: bool) -> ReleasedBlocks:
         """The spares and all that is in flight, with the connections that must be cut for that."""
         keys = [flight.block.key for flight in self._flying] + [block.key for block in self._spares]
         if written_too:
             keys += (key for key, _ in self._written)
-        return Returned(tuple(keys), tuple(self._tickets))
+        return ReleasedBlocks(tuple(keys), tuple(self._tickets))
 
     def _give_back(self, written_too: bool = False) -> None:
         self._release_lanes()
@@ -204,7 +204,7 @@ class Upload:
             return self._spares.popleft()
         if self._spares:
             keys = tuple(block.key for block in self._spares)
-            self._link.ask(self._path, calls.give_back, self._lease, Returned(keys))
+            self._link.ask(self._path, calls.give_back, self._lease, ReleasedBlocks(keys))
             self._spares.clear()
         try:
             self._allocate(size)
@@ -229,7 +229,7 @@ class Upload:
         # Asks for the blocks that are known to follow and, in a stream, for some that may.
         guess = min((len(self._written) + len(self._flying)) // 2, _MOST_GUESSED)
         spare = max(len(self._waiting) - 1, 0 if self._is_ending else guess)
-        want = Want(
+        want = AllocationRequest(
             size=size,
             spare=min(spare, _MOST_SPARES) if size == self.block_size else 0,
             append=self._condition is not None and self._condition.append,

@@ -8,7 +8,7 @@ import warnings
 from types import TracebackType
 
 from crail.client.buffers import Buffer, readable_bytes
-from crail.client.link import Link
+from crail.client.session import ClientSession
 from crail.client.unwinding import is_unwinding
 from crail.client.upload import Upload
 from crail.wire import limits
@@ -18,7 +18,11 @@ from crail.wire.records import Condition, Policy
 
 
 def store(
-    link: Link, path: str, data: memoryview, policy: Policy | None, condition: Condition | None
+    link: ClientSession,
+    path: str,
+    data: memoryview,
+    policy: Policy | None,
+    condition: Condition | None,
 ) -> int:
     """Writes a whole file, in the NameNode if that will have it, and returns its id."""
     if len(data) <= limits.SMALL_VALUE:
@@ -40,7 +44,12 @@ class Writer(io.BufferedIOBase):
     """Leaving `with` by an exception, or dropping it unclosed, discards what was written."""
 
     def __init__(
-        self, link: Link, path: str, mode: str, policy: Policy | None, condition: Condition | None
+        self,
+        link: ClientSession,
+        path: str,
+        mode: str,
+        policy: Policy | None,
+        condition: Condition | None,
     ) -> None:
         self.name = path
         self.mode = mode

@@ -16,7 +16,7 @@ import threading
 from collections.abc import Awaitable, Callable
 
 from crail.datanode.arena import Arena, is_in_memory
-from crail.datanode.gate import Gate
+from crail.datanode.fence import WriteFence
 from crail.net.rdma.settings import RpcSettings
 from crail.net.rdma.verbs import LOCAL_WRITE, REMOTE_READ, REMOTE_WRITE, Device, Region
 from crail.rpc.dispatcher import Dispatcher
@@ -25,7 +25,7 @@ from crail.rpc.session import Session
 from crail.wire import grants, limits
 from crail.wire.calls import calls_in
 from crail.wire.errors import describe
-from crail.wire.handshake import WRONG_TOKEN, Doorman, Greeting
+from crail.wire.handshake import WRONG_TOKEN, Greeting, ServerHandshake
 
 log = logging.getLogger(__name__)
 
@@ -57,7 +57,7 @@ class ArenaServer:
             self.close = parts.pop_all().close
         self.address = listener.address
 
-    def serve(self, gate: Gate, token: str, greeting: Greeting) -> None:
+    def serve(self, gate: WriteFence, token: str, greeting: Greeting) -> None:
         self._gate, self._token, self._greeting = gate, token, greeting
         self._listener.serve(self._authenticate)
 
@@ -115,8 +115,8 @@ class ArenaServer:
     def _accept(self, request: ConnectRequest, device: Device, peer: "_Reader") -> bool:
         def open_session(link: RdmaLink) -> Session:
             peer.abort = link.abort
-            doorman = Doorman(self._token, self._greeting)
-            return Session(link, doorman, Dispatcher(calls_in(grants), peer), peer.ended)
+            handshake = ServerHandshake(self._token, self._greeting)
+            return Session(link, handshake, Dispatcher(calls_in(grants), peer), peer.ended)
 
         return self._listener.accept(request, device, open_session)
 
@@ -142,7 +142,7 @@ class _Reader:
 class _Writer(_Reader):
     """It is listed at the gate, and so can be cut, from before its connection until after it."""
 
-    def __init__(self, grant: grants.Grant, gate: Gate) -> None:
+    def __init__(self, grant: grants.Grant, gate: WriteFence) -> None:
         super().__init__(grant)
         self._gate = gate
         self._loop = asyncio.get_running_loop()

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from crail.datanode.arena import Arena
-from crail.datanode.gate import Gate
+from crail.datanode.fence import WriteFence
 from crail.datanode.jobs import Jobs
 from crail.datanode.rdma import ArenaServer
 from crail.datanode.session import NameNodeSession, keep_trying
@@ -17,8 +17,8 @@ from crail.endpoints.base import Access
 from crail.endpoints.group import EndpointGroup
 from crail.net import sockets
 from crail.net.rdma.settings import GroupSettings, RpcSettings
-from crail.rpc.choice import Choice
 from crail.rpc.client import RpcClient
+from crail.rpc.policy import TransportPolicy
 from crail.rpc.rdma import RdmaListener
 from crail.rpc.shell import Shell
 from crail.wire import namenode as calls
@@ -84,9 +84,9 @@ async def serve(options: Options, shell: Shell) -> None:
             incarnation=arena.header.incarnation,
             contact=Contact(str(address), socket_name, str(one_sided.address) if one_sided else ""),
         )
-        gate = Gate(lambda lease: namenode.call(calls.lease_is_live, lease))
+        gate = WriteFence(lambda lease: namenode.call(calls.lease_is_live, lease))
         access = Access(options.token, namenode.cluster, _TIMEOUT / 2)
-        group = EndpointGroup(Choice("auto"), access)
+        group = EndpointGroup(TransportPolicy("auto"), access)
         jobs = Jobs(arena, namenode, group, options.repair_rate)
         session = NameNodeSession(enrolment, arena, gate, jobs, namenode)
         if arena.rebooted:

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 
 from crail.datanode.arena import Arena
-from crail.datanode.gate import Gate
+from crail.datanode.fence import WriteFence
 from crail.datanode.jobs import Jobs
 from crail.rpc.client import RpcClient
 from crail.wire import namenode as calls
@@ -36,7 +36,7 @@ def keep_trying(attempt: Callable[[], object], on_trouble: Callable[[str], None]
 
 class NameNodeSession:
     def __init__(
-        self, enrolment: Enrolment, arena: Arena, gate: Gate, jobs: Jobs, namenode: RpcClient
+        self, enrolment: Enrolment, arena: Arena, gate: WriteFence, jobs: Jobs, namenode: RpcClient
     ) -> None:
         self._enrolment = enrolment
         self._arena = arena

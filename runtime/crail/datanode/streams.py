@@ -15,7 +15,7 @@ from collections.abc import Iterator
 from prometheus_client.core import CounterMetricFamily, Metric
 
 from crail.datanode.arena import Arena
-from crail.datanode.gate import Gate
+from crail.datanode.fence import WriteFence
 from crail.net import sockets
 from crail.net.spin import FOR_A_REQUEST, SocketSpin
 from crail.rpc import metrics
@@ -23,7 +23,7 @@ from crail.wire import limits
 from crail.wire.arena import STAMP, data_offset
 from crail.wire.errors import ProtocolError, describe
 from crail.wire.framing import LENGTH, encode_error, too_long
-from crail.wire.handshake import Doorman, Greeting
+from crail.wire.handshake import Greeting, ServerHandshake
 from crail.wire.transfers import HEADER, SPAN, Op
 
 log = logging.getLogger(__name__)
@@ -36,7 +36,7 @@ _LEND_FROM = 64 << 10
 
 
 class StreamServer:
-    def __init__(self, arena: Arena, gate: Gate, token: str, greeting: Greeting) -> None:
+    def __init__(self, arena: Arena, gate: WriteFence, token: str, greeting: Greeting) -> None:
         self._arena = arena
         self._gate = gate
         self._token = token
@@ -56,9 +56,9 @@ class StreamServer:
                 log.warning("could not accept a connection: %s", describe(error))
                 await asyncio.sleep(_ACCEPT_REST_SECONDS)
                 continue
-            doorman = Doorman(self._token, self._greeting)
+            handshake = ServerHandshake(self._token, self._greeting)
             moved = self._moved["shm" if connection.family == socket.AF_UNIX else "tcp"]
-            stream = _Stream(connection, self._arena, self._gate, doorman, moved)
+            stream = _Stream(connection, self._arena, self._gate, handshake, moved)
             try:
                 self._start(stream)
             except RuntimeError as error:
@@ -95,15 +95,15 @@ class _Stream:
         self,
         connection: socket.socket,
         arena: Arena,
-        gate: Gate,
-        doorman: Doorman,
+        gate: WriteFence,
+        handshake: ServerHandshake,
         moved: list[int],
     ) -> None:
         self._moved = moved
         self._socket = connection
         self._arena = arena
         self._gate = gate
-        self._doorman = doorman
+        self._handshake = handshake
         self._await_request = SocketSpin(connection.fileno(), FOR_A_REQUEST)
         self._await_bytes = SocketSpin(connection.fileno())
         self._pass: tuple[int, int] | None = None
@@ -136,7 +136,7 @@ class _Stream:
             pass
 
     def cut_unless_admitted(self) -> None:
-        if not self._doorman.admitted:
+        if not self._handshake.admitted:
             self.cut()
 
     def refuse(self, error: OSError) -> None:
@@ -146,14 +146,14 @@ class _Stream:
 
     def _shake_hands(self) -> bool:
         try:
-            while not self._doorman.admitted:
+            while not self._handshake.admitted:
                 (size,) = LENGTH.unpack(self._receive(LENGTH.size))
                 if size > limits.HANDSHAKE_BYTES:
                     raise too_long(size, limits.HANDSHAKE_BYTES)
-                self._send_message(self._doorman.answer(self._receive(size)))
+                self._send_message(self._handshake.answer(self._receive(size)))
         except (ProtocolError, PermissionError) as error:
             self.refuse(error)
-        return self._doorman.admitted
+        return self._handshake.admitted
 
     def _answer_requests(self) -> None:
         connection, arena = self._socket, self._arena

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from crail.endpoints import shm, tcp
 from crail.endpoints.base import Access, Endpoint, Unavailable
-from crail.rpc.choice import Choice
+from crail.rpc.policy import TransportPolicy
 from crail.wire.errors import describe
 from crail.wire.records import Peer
 
@@ -27,7 +27,7 @@ _LASTING = (errno.ENOTSUP, errno.ENODEV)
 class EndpointGroup:
     """Its transport is one of TRANSPORTS, which is used or raises, or "auto" for the best."""
 
-    def __init__(self, choice: Choice, access: Access) -> None:
+    def __init__(self, choice: TransportPolicy, access: Access) -> None:
         self.rdma: RdmaGroup | None = None
         self._choice = choice
         self.moved = dict.fromkeys(TRANSPORTS, 0)

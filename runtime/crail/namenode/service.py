@@ -10,15 +10,15 @@ from crail.namenode.state.core import State
 from crail.wire import limits
 from crail.wire.errors import path_error
 from crail.wire.records import (
+    AllocationRequest,
     BlockPage,
     Condition,
-    Handout,
     Opened,
     Policy,
-    Returned,
+    ReleasedBlocks,
+    SplitAssignment,
     SplitPlan,
     Stat,
-    Want,
     Worker,
 )
 
@@ -104,7 +104,9 @@ class FileService:
     def lease_is_live(self, lease: int) -> bool:
         return lease in self._state.leases
 
-    def allocate(self, lease: int, path: str, policy: Policy | None, want: Want) -> BlockPage:
+    def allocate(
+        self, lease: int, path: str, policy: Policy | None, want: AllocationRequest
+    ) -> BlockPage:
         self._keeper.require_room(path)
         try:
             return writers.allocate(self._state, lease, path, policy, want)
@@ -112,7 +114,7 @@ class FileService:
             self._keeper.hurry()
             raise
 
-    def give_back(self, lease: int, returned: Returned) -> Any:
+    def give_back(self, lease: int, returned: ReleasedBlocks) -> Any:
         self._keeper.require_reserve("/", 1024 + 9 * len(returned.keys))
         writers.give_back(self._state, lease, returned)
         return self._keeper.acknowledge(None)
@@ -148,7 +150,7 @@ class SplitService:
         self._keeper.require_reserve(name)
         splits.remove(self._state, name)
 
-    def take_split(self, name: str, worker: Worker, location: str | None) -> Handout | bool:
+    def take_split(self, name: str, worker: Worker, location: str | None) -> SplitAssignment | bool:
         self._keeper.require_room(name)
         return splits.take(self._state, name, worker, location)
 

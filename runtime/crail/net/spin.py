@@ -16,7 +16,7 @@ _LONGEST_REST = 256
 _last_waiter = 0
 
 
-class Odds:
+class SpinPolicy:
     """Learns whether polling pays. Each miss doubles the number of waits that then go without."""
 
     __slots__ = ("_penalty", "_rest")
@@ -47,7 +47,7 @@ class SocketSpin:
 
     def __init__(self, descriptor: int, seconds: float = FOR_AN_ANSWER) -> None:
         self._seconds = seconds
-        self._odds = Odds()
+        self._odds = SpinPolicy()
         self._poll = select.poll()
         self._poll.register(descriptor, select.POLLIN)
 
@@ -73,7 +73,7 @@ class LoopSpin:
 
     def __init__(self, call_soon: Callable[[Callable[[], None]], object]) -> None:
         self._soon = call_soon
-        self._odds = Odds()
+        self._odds = SpinPolicy()
         self._deadline = 0.0
 
     def __call__(self) -> None:

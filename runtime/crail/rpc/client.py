@@ -10,9 +10,9 @@ from typing import Any, ParamSpec, TypeVar
 import pydantic
 
 from crail.net import sockets
-from crail.net.patience import Patience, one_try
+from crail.net.backoff import Backoff, one_try
 from crail.rpc.channel import Channel, SocketChannel, shake_hands
-from crail.rpc.choice import Choice
+from crail.rpc.policy import TransportPolicy
 from crail.wire import limits
 from crail.wire.addresses import Address, parse_address
 from crail.wire.calls import Call
@@ -59,7 +59,7 @@ class RpcClient:
         role: str,
         timeout: float,
         cluster: str = "",
-        choice: Choice | None = None,
+        choice: TransportPolicy | None = None,
     ) -> None:
         self.address = address
         self.token = token
@@ -71,7 +71,7 @@ class RpcClient:
         self._try_seconds = one_try(self.timeout)
         self._idle: list[_Line] = []
         self._closed = False
-        self._choice = choice or Choice("tcp")
+        self._choice = choice or TransportPolicy("tcp")
         self._rdma_address = ""
         self._rdma_from = 0.0
 
@@ -82,7 +82,7 @@ class RpcClient:
     def connect(self, seconds: float = _FIRST_CONTACT_SECONDS) -> Greeting:
         """Makes contact now, and gives up early on an address at which nobody listens."""
         self._choice.check()
-        patience = Patience(min(seconds, self.timeout))
+        backoff = Backoff(min(seconds, self.timeout))
         line = _Line()
         while line.channel is None:
             try:
@@ -90,7 +90,7 @@ class RpcClient:
             except OSError as error:
                 if error.errno in _FINAL:
                     raise self._named(error) from None
-                if not patience.pause():
+                if not backoff.pause():
                     raise self._unreached(error) from None
         self._put_back(line)
         return self.greeting
@@ -148,26 +148,26 @@ class RpcClient:
         if len(request) > limits.MESSAGE_BYTES:
             raise ValueError(f"a request of {len(request)} bytes is over {limits.MESSAGE_BYTES}")
         began = time.monotonic()
-        patience = None
+        backoff = None
         while True:
             try:
                 channel = line.channel
                 if channel is None:
-                    left = self._try_seconds if patience is None else max(patience.left, 0.05)
+                    left = self._try_seconds if backoff is None else max(backoff.left, 0.05)
                     channel = line.channel = self._dial(min(left, self._try_seconds))
-                if patience is not None:
-                    channel.set_timeout(max(patience.left / 2, min(patience.left, 1.0)))
+                if backoff is not None:
+                    channel.set_timeout(max(backoff.left / 2, min(backoff.left, 1.0)))
                 channel.send(request)
                 reply = channel.receive()
-                if patience is not None:
+                if backoff is not None:
                     channel.set_timeout(self._try_seconds)
                 return reply
             except OSError as error:
                 line.hang_up()
                 if error.errno in _FINAL:
                     raise self._named(error) from None
-                patience = patience or Patience(self.timeout, since=began)
-                if self._closed or not patience.pause():
+                backoff = backoff or Backoff(self.timeout, since=began)
+                if self._closed or not backoff.pause():
                     cause = f"no answer for {self.timeout:g} s ({describe(error)})"
                     raise Unreachable(errno.ETIMEDOUT, f"{self._name}: {cause}") from None
             except BaseException:

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from crail.net.rdma import library
-from crail.net.rdma.connection import Events, Happened, Identity, QueuePair
+from crail.net.rdma.connection import Events, EventType, Identity, QueuePair
 from crail.net.rdma.discovery import Host
 from crail.net.rdma.messages import NUMBER_SHIFT, Hello, Messenger, Queues, read_hello
 from crail.net.rdma.settings import RPC_BUFFER, RpcSettings
@@ -312,9 +312,9 @@ class RdmaListener:
                 return
             if event.caller:
                 self._take_request(event.caller, event.data)
-            elif event.kind != Happened.ESTABLISHED and (link := self._links.get(event.subject)):
+            elif event.kind != EventType.ESTABLISHED and (link := self._links.get(event.subject)):
                 link.abort()
-            elif event.kind == Happened.DEVICE_REMOVAL:
+            elif event.kind == EventType.DEVICE_REMOVAL:
                 # The one exception that leaves an event loop. A restart finds the device anew.
                 raise SystemExit(f"Error: the RDMA device {self.device.name} was removed or reset")
 

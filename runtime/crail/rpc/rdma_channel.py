@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from crail.net import sockets
-from crail.net.rdma.connection import Event, Events, Happened, Identity, QueuePair, event_error
+from crail.net.rdma.connection import Event, Events, EventType, Identity, QueuePair, event_error
 from crail.net.rdma.discovery import Host
 from crail.net.rdma.messages import Messenger, Queues, read_hello
 from crail.net.rdma.settings import RPC_BUFFER
@@ -143,7 +143,7 @@ class RdmaChannel:
             identity = self._find_route(address, source, deadline)
             self.pair.connect(identity, shape.queues.hello + credentials)
             answer = self._next_event(deadline)
-        self._messenger.meet(read_hello(_expect(Happened.CONNECT_RESPONSE, answer).data))
+        self._messenger.meet(read_hello(_expect(EventType.CONNECT_RESPONSE, answer).data))
         self.pair.establish(identity)
         self._waits.register(self.completions.descriptor, select.POLLIN)
 
@@ -151,9 +151,9 @@ class RdmaChannel:
         identity = Identity.on(self.events)
         self._parts.callback(identity.close)
         identity.resolve_address(address, source, self.timeout)
-        _expect(Happened.ADDR_RESOLVED, self._next_event(deadline))
+        _expect(EventType.ADDR_RESOLVED, self._next_event(deadline))
         identity.resolve_route(self.timeout)
-        _expect(Happened.ROUTE_RESOLVED, self._next_event(deadline))
+        _expect(EventType.ROUTE_RESOLVED, self._next_event(deadline))
         return identity
 
     def _make_queues(self, device: Device, shape: Shape) -> None:
@@ -209,7 +209,7 @@ class RdmaChannel:
         return completions
 
 
-def _expect(kind: Happened, event: Event) -> Event:
+def _expect(kind: EventType, event: Event) -> Event:
     if event.kind != kind:
         raise event_error(event)
     return event

@@ -12,7 +12,7 @@ from crail.rpc.session import ServerLink, Session
 from crail.rpc.tcp import TcpLink
 from crail.wire import limits
 from crail.wire.addresses import Address
-from crail.wire.handshake import Doorman, Greeting
+from crail.wire.handshake import Greeting, ServerHandshake
 
 
 class RpcServer:
@@ -52,8 +52,8 @@ class RpcServer:
         return address
 
     def open_session(self, link: ServerLink) -> Session:
-        doorman = Doorman(self._token, self.greeting)
-        session = Session(link, doorman, self._dispatcher, self._sessions.discard)
+        handshake = ServerHandshake(self._token, self.greeting)
+        session = Session(link, handshake, self._dispatcher, self._sessions.discard)
         if len(self._sessions) < limits.CONNECTIONS:
             self._sessions.add(session)
         else:

@@ -9,7 +9,7 @@ from crail.rpc.dispatcher import Dispatcher
 from crail.wire import limits
 from crail.wire.errors import describe
 from crail.wire.framing import Bytes, encode_error
-from crail.wire.handshake import Doorman
+from crail.wire.handshake import ServerHandshake
 
 log = logging.getLogger(__name__)
 
@@ -43,21 +43,21 @@ class Session:
     def __init__(
         self,
         link: ServerLink,
-        doorman: Doorman,
+        handshake: ServerHandshake,
         dispatcher: Dispatcher,
         on_end: Callable[["Session"], None],
     ) -> None:
         self.busy = False
         self.limit = limits.HANDSHAKE_BYTES
         self._link = link
-        self._doorman = doorman
+        self._handshake = handshake
         self._dispatcher = dispatcher
         self._on_end = on_end
         self._answering: asyncio.Future[bytes] | None = None
         self._deadline = asyncio.get_running_loop().call_later(limits.HANDSHAKE_SECONDS, self.close)
 
     def receive(self, message: Bytes) -> None:
-        if not self._doorman.admitted:
+        if not self._handshake.admitted:
             self._shake_hands(message)
             return
         reply = self._dispatcher.answer(message)
@@ -91,10 +91,10 @@ class Session:
 
     def _shake_hands(self, message: Bytes) -> None:
         try:
-            self._link.send(self._doorman.answer(message))
+            self._link.send(self._handshake.answer(message))
         except OSError as error:
             self.refuse(error)
-        if self._doorman.admitted:
+        if self._handshake.admitted:
             self.limit = limits.MESSAGE_BYTES
             self._deadline.cancel()
 

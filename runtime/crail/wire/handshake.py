@@ -63,7 +63,7 @@ def expect(greeting: Greeting, role: str, cluster: str = "", member: str = "") -
         )
 
 
-class Doorman:
+class ServerHandshake:
     """The server's side. It answers messages until `admitted`, and raises to refuse."""
 
     def __init__(self, token: str, greeting: Greeting) -> None:

@@ -8,24 +8,24 @@ from pydantic import Field
 from crail.wire import limits
 from crail.wire.calls import call, call_once
 from crail.wire.records import (
+    AllocationRequest,
     BlockPage,
     Checksum,
     Condition,
     Count,
     Endpoint,
     Enrolment,
-    Handout,
     Label,
     Many,
     Opened,
     Orders,
     Peer,
     Policy,
-    Returned,
+    ReleasedBlocks,
+    SplitAssignment,
     SplitPlan,
     Stat,
     Status,
-    Want,
     Worker,
 )
 
@@ -119,11 +119,13 @@ def renew(lease: Count) -> bool: ...
 
 
 @call_once
-def allocate(lease: Count, path: Path, policy: Policy | None, want: Want) -> BlockPage: ...
+def allocate(
+    lease: Count, path: Path, policy: Policy | None, want: AllocationRequest
+) -> BlockPage: ...
 
 
 @call
-def give_back(lease: Count, returned: Returned) -> None: ...
+def give_back(lease: Count, returned: ReleasedBlocks) -> None: ...
 
 
 @call_once
@@ -150,7 +152,7 @@ def remove_splits(name: Label) -> None: ...
 
 
 @call_once
-def take_split(name: Label, worker: Worker, location: Label | None) -> Handout | bool:
+def take_split(name: Label, worker: Worker, location: Label | None) -> SplitAssignment | bool:
     """The worker's next split or, with none free, whether other workers still hold any."""
 
 

@@ -85,7 +85,7 @@ class Opened(NamedTuple):
     page: BlockPage
 
 
-class Want(NamedTuple):
+class AllocationRequest(NamedTuple):
     """A writer's request for one block of `size` bytes, and for `spare` more if room is ample."""
 
     size: Annotated[int, Field(gt=0, le=limits.MAX_BLOCK_SIZE)]
@@ -95,7 +95,7 @@ class Want(NamedTuple):
     avoid: Annotated[Many[Count], Field(max_length=limits.BATCH)]
 
 
-class Returned(NamedTuple):
+class ReleasedBlocks(NamedTuple):
     """Blocks that a writer gives back, by key. Bytes may still arrive over the connections in
     `fences`, each a member's number and a ticket, so those are cut before the pages are reused."""
 
@@ -127,7 +127,7 @@ class Worker(NamedTuple):
     holder: Count
 
 
-class Handout(NamedTuple):
+class SplitAssignment(NamedTuple):
     """Split `number` of the set `id`, before its ends are moved to those of records."""
 
     id: int

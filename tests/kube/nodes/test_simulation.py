@@ -14,7 +14,7 @@ def test_four_ranks_and_a_reader_outlast_an_objectserver(kube):
     examples = ROOT / "examples"
     kube.kubectl("create", "configmap", "simulation", f"--from-file={examples}/simulation.py")
     manifest = (examples / "simulation-jobs.yaml").read_text()
-    kube.kubectl("apply", "-f", "-", stdin=manifest.replace("crail-operator:0.1.0", IMAGE))
+    kube.kubectl("apply", "-f", "-", stdin=manifest.replace("crail-operator:0.2.0", IMAGE))
 
     def reader_says():
         try:

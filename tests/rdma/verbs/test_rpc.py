@@ -17,9 +17,9 @@ from crail.net.rdma.settings import RPC_BUFFER
 from crail.net.rdma.verbs import Completions
 from crail.rpc import rdma
 from crail.rpc.channel import shake_hands
-from crail.rpc.choice import Choice
 from crail.rpc.client import RpcClient
 from crail.rpc.dispatcher import Dispatcher
+from crail.rpc.policy import TransportPolicy
 from crail.rpc.rdma_channel import RdmaChannel, Shape
 from crail.rpc.server import RpcServer
 from crail.rpc.tcp import TcpLink
@@ -80,7 +80,9 @@ class Server:
         return threading.current_thread() is self.thread
 
     def client(self, token=TOKEN):
-        return contextlib.closing(RpcClient(self.address, token, "Test", 60, "", Choice("rdma")))
+        return contextlib.closing(
+            RpcClient(self.address, token, "Test", 60, "", TransportPolicy("rdma"))
+        )
 
     def dial(self, *shape):
         return RdmaChannel(parse_address(self.rpc.greeting.rdma), 30, *shape)

@@ -16,8 +16,8 @@ from crail.endpoints.rdma.lane import RdmaLane
 from crail.net.host import has_spare_cpu
 from crail.net.rdma.connection import FENCE, READ, SIGNALED, WRITE, QueuePair
 from crail.net.rdma.verbs import Completions
-from crail.rpc import choice
-from crail.rpc.choice import Choice
+from crail.rpc import policy
+from crail.rpc.policy import TransportPolicy
 from crail.wire.addresses import Address
 from crail.wire.arena import PAGE
 from crail.wire.blocks import checksum
@@ -214,7 +214,7 @@ def test_reads_that_are_given_up_leave_the_connection_usable(fs, watch):
 @contextlib.contextmanager
 def group_of(cluster, fs, transport):
     access = Access(cluster.token, fs._link.namenode.cluster, 30)
-    with contextlib.closing(EndpointGroup(Choice(transport), access)) as group:
+    with contextlib.closing(EndpointGroup(TransportPolicy(transport), access)) as group:
         yield group
 
 
@@ -232,7 +232,7 @@ def test_auto_takes_shm_then_rdma_then_tcp(cluster, fs, caplog):
 
 
 def test_auto_returns_to_rdma_after_a_passing_failure(cluster, fs, monkeypatch):
-    monkeypatch.setattr(choice, "_FIRST_PAUSE", 1)
+    monkeypatch.setattr(policy, "_FIRST_PAUSE", 1)
     fs.put("/file", noise(MIB))
     _, peer = first_copy(fs, "/file")
     far = peer._replace(contact=peer.contact._replace(socket="@crail/elsewhere"))

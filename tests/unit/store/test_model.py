@@ -16,13 +16,13 @@ from crail.wire.arena import PAGE
 from crail.wire.blocks import unpack_block
 from crail.wire.framing import decode, encode
 from crail.wire.records import (
+    AllocationRequest,
     Condition,
     Contact,
     Enrolment,
     Policy,
-    Returned,
+    ReleasedBlocks,
     SplitPlan,
-    Want,
     Worker,
 )
 from tests.unit.store.invariants import check_invariants, durable, pages_of
@@ -191,7 +191,9 @@ class World:
             lease = writers.open_lease(self.state)
             self.uploads.append(Upload(lease, self.dice.choice(PATHS), self.dice.randint(1, 2)))
         upload = self.dice.choice(self.uploads[-3:])
-        want = Want(self.dice.randint(1, 9 * PAGE), self.dice.randint(0, 1), False, None, ())
+        want = AllocationRequest(
+            self.dice.randint(1, 9 * PAGE), self.dice.randint(0, 1), False, None, ()
+        )
         try:
             policy = Policy(replication=upload.replication)
             page = writers.allocate(self.state, upload.lease, upload.path, policy, want)
@@ -229,7 +231,7 @@ class World:
             upload = self.uploads.pop(0)
             blocks = [block for block, _, _ in upload.blocks]
             fences = {(copy.member, 1) for block in blocks for copy in block.copies}
-            returned = Returned(tuple(block.key for block in blocks), tuple(fences))
+            returned = ReleasedBlocks(tuple(block.key for block in blocks), tuple(fences))
             writers.give_back(self.state, upload.lease, returned)
             self.abandoned = [*self.abandoned[-4:], upload]
 

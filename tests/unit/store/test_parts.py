@@ -19,10 +19,10 @@ from crail.wire.arena import PAGE
 from crail.wire.blocks import Copy
 from crail.wire.errors import ProtocolError, from_wire, to_wire
 from crail.wire.framing import LENGTH, Frames, decode, decode_reply, encode, encode_result
-from crail.wire.handshake import Doorman, Greeting, introduce
+from crail.wire.handshake import Greeting, ServerHandshake, introduce
 from crail.wire.paths import names_of, normalize
 from crail.wire.quantities import parse_quantity, parse_size
-from crail.wire.records import Contact, Enrolment, Want
+from crail.wire.records import AllocationRequest, Contact, Enrolment
 from tests.data import raises_errno
 from tests.unit.store.invariants import pages_of
 
@@ -95,11 +95,11 @@ def test_frames_come_out_whole_however_the_stream_is_cut(messages, step):
 
 @given(st.lists(MESSAGES, max_size=3))
 def test_nothing_gets_past_the_doorman_without_the_token(messages):
-    doorman = Doorman("token", GREETING)
+    handshake = ServerHandshake("token", GREETING)
     with contextlib.suppress(ProtocolError, PermissionError):
         for message in [encode(("crail", 1, bytes(16))), *messages][len(messages) % 2 :]:
-            doorman.answer(message)
-    assert not doorman.admitted
+            handshake.answer(message)
+    assert not handshake.admitted
 
 
 @given(MESSAGES, MESSAGES)
@@ -112,11 +112,11 @@ def test_a_client_believes_no_server_without_the_token(challenge, greeting):
 def test_a_handshake_cannot_be_replayed_or_reflected():
     def recording(message):
         said.append(message)
-        return doorman.answer(message)
+        return handshake.answer(message)
 
-    said, doorman = [], Doorman("token", GREETING)
+    said, handshake = [], ServerHandshake("token", GREETING)
     assert introduce("token", recording) == GREETING
-    second = Doorman("token", GREETING)
+    second = ServerHandshake("token", GREETING)
     second.answer(said[0])
     with pytest.raises(PermissionError):
         second.answer(said[1])
@@ -208,7 +208,7 @@ def test_a_grant_in_a_fragmented_arena_fits_the_room_that_the_journal_keeps():
     member = membership.heartbeat(membership.join(me, rebooted=False).session, 0)
     for page in range(0, member.pages, 2):
         member.space.give(page, 1)
-    want = Want(1 << 20, limits.PAGE_OF_BLOCKS, False, None, ())
+    want = AllocationRequest(1 << 20, limits.PAGE_OF_BLOCKS, False, None, ())
     page = writers.allocate(state, writers.open_lease(state), "/f", None, want)
     assert len(page.blocks) > 1
     assert len(encode(page.blocks)) < 32 << 10

@@ -6,7 +6,7 @@ import threading
 import pytest
 
 from crail.net.host import cpu_quota
-from crail.net.spin import LoopSpin, Odds, SocketSpin
+from crail.net.spin import LoopSpin, SocketSpin, SpinPolicy
 
 
 @pytest.fixture(autouse=True)
@@ -25,7 +25,7 @@ def polls_among(waits, odds, outcome):
 
 
 def test_polling_that_keeps_missing_becomes_rare_and_comes_back_with_a_hit():
-    odds = Odds()
+    odds = SpinPolicy()
     assert polls_among(1000, odds, odds.hit) == 1000
     assert polls_among(10_000, odds, odds.miss) < 50
     assert polls_among(1000, odds, odds.hit) > 700
@@ -45,7 +45,7 @@ def test_a_container_with_a_small_cpu_limit_does_not_poll(cgroup, files, polls):
     (cgroup / "cpu").mkdir()
     for name, text in files.items():
         (cgroup / name).write_text(text + "\n")
-    odds = Odds()
+    odds = SpinPolicy()
     assert polls_among(10, odds, odds.hit) == polls
 
 

@@ -74,7 +74,7 @@ class RdmaGroup:
             device = channel.device
             if device not in self._memories:
                 self._memories.setdefault(device, Memory(device))
-                device.hoards.add(self)
+                device.caches.add(self)
             memory = self._memories[device]
             return RdmaLane(
                 channel, memory, self._checksummer, settings, self._waker, put_back, lease, ticket

@@ -52,7 +52,7 @@ class Memory:
         self._free_buffers: list[Region] = []
         self._pooled = 0
         self._closed = False
-        device.hoards.add(self)
+        device.caches.add(self)
 
     def register(self, view: memoryview, address: int) -> Region | None:
         """A region that covers `view`, which lies at `address`. None if it cannot be had now."""

@@ -12,12 +12,12 @@ from typing import ParamSpec, TypeVar
 import xxhash
 
 from crail.client.client import Client
-from crail.client.link import Link
+from crail.client.session import ClientSession
 from crail.client.settings import Settings, resolve
 from crail.hdf5.container import directory as directories
 from crail.hdf5.container.calls import ROLE
 from crail.hdf5.container.directory import LEASES, ContainerDirectory
-from crail.net.patience import Patience
+from crail.net.backoff import Backoff
 from crail.rpc.channel import Channel
 from crail.rpc.client import RpcClient, Unreachable
 from crail.wire import limits, namenode
@@ -51,7 +51,7 @@ class _Replica(RpcClient):
 class Servers:
     """One for each client and process."""
 
-    def __init__(self, link: Link) -> None:
+    def __init__(self, link: ClientSession) -> None:
         self._link = weakref.proxy(link)
         self._replicas: dict[str, _Replica] = {}
         self._listed_at = -_LIST_SECONDS
@@ -61,10 +61,10 @@ class Servers:
 
     def call(self, path: str, call: Call[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
         """All clients of a container prefer the same replica, so replicas seldom race."""
-        patience = None
+        backoff = None
         cause = f"no {ROLE} is running; start one with `crail objectserver`, or apply one"
         while True:
-            if patience or time.monotonic() - self._listed_at > _LIST_SECONDS:
+            if backoff or time.monotonic() - self._listed_at > _LIST_SECONDS:
                 self._list(path)
             for replica in self._ranked(path):
                 try:
@@ -72,8 +72,8 @@ class Servers:
                 except (_Gone, Unreachable) as error:
                     replica.shunned_until = time.monotonic() + _SHUN_SECONDS
                     cause = describe(error)
-            patience = patience or Patience(self._link.settings.timeout)
-            if not patience.pause():
+            backoff = backoff or Backoff(self._link.settings.timeout)
+            if not backoff.pause():
                 raise self._link.gave_up(path, cause)
 
     def tell(self, path: str, call: Call[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R | None:
@@ -149,7 +149,7 @@ def renew(directory: ContainerDirectory, session: str) -> None:
     directory.client.put(directory.file(LEASES, session), b"", ttl=directories.LEASE_SECONDS)
 
 
-_servers: "weakref.WeakKeyDictionary[Link, Servers]" = weakref.WeakKeyDictionary()
+_servers: "weakref.WeakKeyDictionary[ClientSession, Servers]" = weakref.WeakKeyDictionary()
 os.register_at_fork(after_in_child=_servers.clear)
 
 

@@ -11,7 +11,7 @@ from crail.hdf5.container import head as heads
 from crail.hdf5.container.cache import Cache
 from crail.hdf5.container.head import Head, Version
 from crail.hdf5.container.tree import Tree, TreeNode
-from crail.net.patience import Patience
+from crail.net.backoff import Backoff
 from crail.wire.errors import path_error
 from crail.wire.framing import decode, encode
 from crail.wire.paths import PathLike, normalize
@@ -113,13 +113,13 @@ class ContainerDirectory:
 
     def _read_current_head(self) -> tuple[int, bytes]:
         """A head that is too large for the NameNode's reply can be replaced while it is read."""
-        patience = Patience(CONTENTION_SECONDS)
+        backoff = Backoff(CONTENTION_SECONDS)
         while True:
             try:
                 with self.client.open(self.head_path, "rb") as file:
                     return file.id, file.read()
             except OSError as error:
-                if error.errno != errno.ESTALE or not patience.pause():
+                if error.errno != errno.ESTALE or not backoff.pause():
                     raise
 
     def _is_vacant(self) -> bool:

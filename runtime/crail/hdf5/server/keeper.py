@@ -9,7 +9,7 @@ from collections.abc import Callable
 from crail.hdf5.container.directory import CONTENTION_SECONDS, NODES, ContainerDirectory, NewNodes
 from crail.hdf5.container.head import Head, Version
 from crail.hdf5.container.tree import EMPTY
-from crail.net.patience import Patience
+from crail.net.backoff import Backoff
 from crail.wire.errors import path_error
 
 _LOST_RACE = (errno.ESTALE, errno.ENOENT)
@@ -46,7 +46,7 @@ class HeadKeeper:
         """
         with self._lock:
             self.used = time.monotonic()
-            patience = Patience(CONTENTION_SECONDS)
+            backoff = Backoff(CONTENTION_SECONDS)
             strays: list[str] = []
             while True:
                 guess, self._known = self._known, None
@@ -55,7 +55,7 @@ class HeadKeeper:
                 if (result := self._try(change, id, head, nodes, sure=guess is None)) is not None:
                     return result
                 strays += nodes.names
-                if guess is None and not patience.pause():
+                if guess is None and not backoff.pause():
                     cause = "other ObjectServers kept changing the container"
                     raise path_error(errno.ETIMEDOUT, self.directory.path, cause)
 

@@ -12,7 +12,7 @@ from crail.namenode.state.splitsets import SplitSet, cost, count_splits
 from crail.wire import limits
 from crail.wire.blocks import unpack_block
 from crail.wire.errors import path_error
-from crail.wire.records import Handout, SplitPlan, Worker
+from crail.wire.records import SplitAssignment, SplitPlan, Worker
 
 _LAPSES_AT_ONCE = 200
 _BLOCKS_SAMPLED = 8
@@ -39,7 +39,7 @@ def remove(state: State, name: str) -> None:
     state.commit(c.SplitsRemoved(_named(state, name).id))
 
 
-def take(state: State, name: str, worker: Worker, location: str | None) -> Handout | bool:
+def take(state: State, name: str, worker: Worker, location: str | None) -> SplitAssignment | bool:
     """The worker's next split or, with none free, whether other workers still hold any."""
     splits = _named(state, name)
     ledger_name = splits.organizer.ledger_name(worker.name)
@@ -57,7 +57,7 @@ def take(state: State, name: str, worker: Worker, location: str | None) -> Hando
     state.commit(c.SplitTaken(splits.id, ledger_name, picked, worker.holder))
     (path, inode, file_size), offset, size = splits.extent(picked)
     plan = splits.plan
-    return Handout(
+    return SplitAssignment(
         splits.id, picked, path, inode, file_size, offset, size, plan.delimiter, plan.lease
     )
 

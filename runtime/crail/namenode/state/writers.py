@@ -10,7 +10,7 @@ from crail.wire.arena import PAGE, pages_for
 from crail.wire.blocks import Block
 from crail.wire.errors import path_error
 from crail.wire.quantities import format_size
-from crail.wire.records import BlockPage, Condition, Policy, Returned, Want
+from crail.wire.records import AllocationRequest, BlockPage, Condition, Policy, ReleasedBlocks
 
 # Blocks in fragmented arenas are long, and a grant must fit the room that the journal keeps.
 _GRANT_BYTES = 24 << 10
@@ -34,7 +34,9 @@ def lapse_leases(state: State) -> None:
         state.commit(c.LeaseLapsed(lease))
 
 
-def allocate(state: State, lease: int, path: str, asked: Policy | None, want: Want) -> BlockPage:
+def allocate(
+    state: State, lease: int, path: str, asked: Policy | None, want: AllocationRequest
+) -> BlockPage:
     _held(state, lease, path)
     policy = files.policy_for(state, files.locate_file(state, path), asked, want.append)
     pages = pages_for(want.size)
@@ -59,7 +61,7 @@ def allocate(state: State, lease: int, path: str, asked: Policy | None, want: Wa
     return lookups.page_of(state, tuple(blocks))
 
 
-def give_back(state: State, lease: int, returned: Returned) -> None:
+def give_back(state: State, lease: int, returned: ReleasedBlocks) -> None:
     if (held := state.leases.get(lease)) is None:
         return
     for number, ticket in returned.fences:
@@ -95,7 +97,7 @@ def _held(state: State, lease: int, path: str) -> Lease:
     return state.leases[lease]
 
 
-def _choose(state: State, pages: int, policy: Policy, want: Want) -> list[Member]:
+def _choose(state: State, pages: int, policy: Policy, want: AllocationRequest) -> list[Member]:
     members: list[Member] = []
     for _ in range(policy.replication or 1):
         location = None if members else want.location

@@ -32,7 +32,7 @@ _ACK_TIMEOUT, _RETRIES = 17, 6
 _BACKLOG = 1024
 
 
-class Happened(enum.IntEnum):
+class EventType(enum.IntEnum):
     """The values of rdma_cm_event_type that call for more than giving up."""
 
     ADDR_RESOLVED = 0
@@ -55,7 +55,7 @@ class Event(NamedTuple):
     def reason(self) -> str:
         """What the listener said as it rejected the connection, if that is readable text."""
         text = self.data.rstrip(b"\0").decode(errors="replace")
-        return text if self.kind == Happened.REJECTED and text.isprintable() else ""
+        return text if self.kind == EventType.REJECTED and text.isprintable() else ""
 
 
 class Events(Resource):
@@ -83,7 +83,7 @@ class Events(Resource):
             return None
         try:
             kind, caller = event.event_type, None
-            if kind == Happened.CONNECT_REQUEST:
+            if kind == EventType.CONNECT_REQUEST:
                 # When it closes, an accepted id clears its listen_id's domain: give it a blank.
                 caller = Identity(pyverbs().CMID(creator=event, listen_id=pyverbs().CMID()))
             name = event.event_str().removeprefix("RDMA_CM_EVENT_")
@@ -276,7 +276,7 @@ class QueuePair(Resource):
 
 def event_error(event: Event) -> OSError:
     """Why a connection was not made, or has ended."""
-    if event.kind == Happened.REJECTED:
+    if event.kind == EventType.REJECTED:
         cause = f"RDMA connection refused: {event.reason}".removesuffix(": ")
         return ConnectionRefusedError(errno.ECONNREFUSED, cause)
     if event.name == "DISCONNECTED":

@@ -110,7 +110,7 @@ def closed_error() -> OSError:
     return ConnectionAbortedError(errno.ECONNABORTED, "the RDMA connection is closed")
 
 
-class Hoard(Protocol):
+class RegistrationCache(Protocol):
     def shrink(self) -> None:
         """Gives up the registrations that are not in use."""
 
@@ -127,7 +127,7 @@ class Device(Resource):
         except OSError as error:
             raise unsupported(f"{error.strerror}; `crail doctor` checks the set-up") from None
         self.name = name
-        self.hoards: weakref.WeakSet[Hoard] = weakref.WeakSet()
+        self.caches: weakref.WeakSet[RegistrationCache] = weakref.WeakSet()
         self._opened()
 
     @staticmethod
@@ -167,8 +167,8 @@ class Region(Resource):
         except OSError as error:
             if error.errno != errno.ENOMEM:
                 raise
-            for hoard in list(device.hoards):
-                hoard.shrink()
+            for cache in list(device.caches):
+                cache.shrink()
             self._register(device, access)
         self.view = view
         self.key: int = self._region.lkey

@@ -7,7 +7,7 @@ from collections.abc import Callable
 Cut = Callable[[], None]
 
 
-class Gate:
+class WriteFence:
     """A connection writes under a lease and is known by a ticket, which its client chose."""
 
     def __init__(self, lease_is_live: Callable[[int], bool]) -> None:

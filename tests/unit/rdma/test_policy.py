@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from crail.rpc.choice import Choice
+from crail.rpc.policy import TransportPolicy
 
 
 @pytest.mark.parametrize(
@@ -16,7 +16,7 @@ from crail.rpc.choice import Choice
     ],
 )
 def test_how_far_auto_trusts_rdma_after_a_failure(code, others_are_tried, is_for_good):
-    choice = Choice("auto")
+    choice = TransportPolicy("auto")
     again = choice.pass_over_rdma("a server", OSError(code, "failed"))
     assert again > time.monotonic() + 30
     assert (choice.tries_rdma, again == math.inf) == (others_are_tried, is_for_good)

@@ -13,7 +13,7 @@ _FIRST_PAUSE = 60.0
 _LONGEST_PAUSE = 3600.0
 
 
-class Choice:
+class TransportPolicy:
     """One client's calls and transfers share it, so that "auto" explains itself only once."""
 
     def __init__(self, transport: str) -> None:

@@ -7,7 +7,7 @@ _FIRST_PAUSE = 0.002
 _LONGEST_PAUSE = 0.25
 
 
-class Patience:
+class Backoff:
     """Spaces out the tries of one operation, until it has made no progress for `timeout`."""
 
     def __init__(self, timeout: float, since: float | None = None) -> None:

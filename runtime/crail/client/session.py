@@ -10,9 +10,9 @@ from crail.client.leases import Leases
 from crail.client.settings import Settings
 from crail.endpoints.base import Access
 from crail.endpoints.group import EndpointGroup
-from crail.net.patience import Patience, one_try
-from crail.rpc.choice import Choice
+from crail.net.backoff import Backoff, one_try
 from crail.rpc.client import RpcClient, Unreachable
+from crail.rpc.policy import TransportPolicy
 from crail.wire.calls import Call
 from crail.wire.errors import path_error
 
@@ -21,10 +21,10 @@ R = TypeVar("R")
 
 _READERS_AHEAD = 16
 
-_links: "weakref.WeakSet[Link]" = weakref.WeakSet()
+_links: "weakref.WeakSet[ClientSession]" = weakref.WeakSet()
 
 
-class Link:
+class ClientSession:
     """Open files share it with their client, and keep it alive."""
 
     moved: dict[str, int]
@@ -34,7 +34,7 @@ class Link:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.closed = False
-        self.choice = Choice(settings.transport)
+        self.choice = TransportPolicy(settings.transport)
         self._start(cluster="")
         _links.add(self)
 
@@ -54,13 +54,13 @@ class Link:
 
     def ask(self, path: str, call: Call[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
         """Calls the NameNode about `path`, and again for as long as it says "not yet"."""
-        patience = None
+        backoff = None
         while True:
             try:
                 return self.namenode.call(call, *args, **kwargs)
             except BlockingIOError as error:
-                patience = patience or Patience(self.settings.timeout)
-                if not patience.pause():
+                backoff = backoff or Backoff(self.settings.timeout)
+                if not backoff.pause():
                     raise self.gave_up(path, error.strerror or "") from None
             except Unreachable as error:
                 raise path_error(errno.ETIMEDOUT, path, error.strerror) from None
