@@ -35,13 +35,6 @@ def verify(fs, files):
             raise SystemExit("the container came back changed")
 
 
-def is_there(fs, path):
-    try:
-        return bool(path and fs.stat(path))
-    except FileNotFoundError:
-        return False
-
-
 def main():
     local = (path for path in TREE.rglob("*") if path.is_file())
     files = {f"/tree/{path.relative_to(TREE)}": path.read_bytes() for path in local}
@@ -52,7 +45,7 @@ def main():
         if marker:
             fs.mkdir(marker)
         for number in itertools.count(1):
-            again = is_there(fs, marker)
+            again = marker and fs.exists(marker)
             verify(fs, files)
             print(f"read {number}: every byte is the same; blocks so far: {fs.counters()}")
             if not again:

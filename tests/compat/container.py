@@ -62,7 +62,7 @@ def main(name):
             with contextlib.suppress(EOFError), behind.transaction("b", peers=2, rank=0):
                 with zipfile.ZipFile(SAMPLES / f"{name}.zip", "w", zipfile.ZIP_LZMA) as archive:
                     archive.write(expected, expected.name)
-                    for path, stat in fs._walk("/container"):
+                    for path, stat in fs.walk("/container"):
                         if not stat.is_dir:
                             archive.writestr(path[1:], fs.get(path))
                 raise EOFError

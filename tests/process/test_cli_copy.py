@@ -65,7 +65,7 @@ def on_disk(root):
 
 
 def stored(fs, root="/"):
-    files = (path for path, stat in fs._walk(root) if not stat.is_dir)
+    files = (path for path, stat in fs.walk(root) if not stat.is_dir)
     return {os.path.relpath(path, root): fs.get(path) for path in files}
 
 

@@ -184,7 +184,7 @@ def test_bad_input_gives_one_line(cluster, fs, arguments, code, words):
     assert line.startswith("Error: ")
     assert line.isprintable()
     assert words in line
-    assert [path for path, _ in fs._walk("/")][:2] == ["/d", "/d/big"]
+    assert [path for path, _ in fs.walk("/")][:2] == ["/d", "/d/big"]
 
 
 def test_how_the_cluster_is_named(cluster, fs):

@@ -80,7 +80,7 @@ def test_every_listener_hangs_up_on_anything_but_the_handshake(calm_cluster, dia
 def test_a_newer_protocol_is_refused_by_name(dial):
     channel = SocketChannel(dial())
     channel.send(encode(("crail", 99, b"")))
-    with raises_errno(errno.EPROTO, "speaks protocol 99 and the server 1"):
+    with raises_errno(errno.EPROTO, "speaks protocol 99 and the server 2"):
         decode_reply(channel.receive())
 
 

@@ -84,6 +84,6 @@ def _paths_that_begin(typed: str) -> list[str]:
     with crail.connect(url, timeout=_COMPLETION_SECONDS) as fs:
         return [
             typed.removesuffix(start) + name + "/" * stat.is_dir
-            for name, stat in fs._scan(directory or "/")
+            for name, stat in fs.scandir(directory or "/")
             if name.startswith(start) and _NEEDS_NO_QUOTES.fullmatch(name)
         ]

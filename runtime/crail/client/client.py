@@ -22,7 +22,7 @@ from crail.wire import limits
 from crail.wire import namenode as calls
 from crail.wire.errors import path_error
 from crail.wire.paths import PathLike, join, names_of, normalize
-from crail.wire.records import Condition, Policy, SplitMode, Stat
+from crail.wire.records import Condition, Policy, SplitMode, Stat, Usage
 
 _CONDITIONS = {"wb": None, "xb": Condition(replaces=0), "ab": Condition(append=True)}
 _BAG_BUFFER = 256 << 10
@@ -122,6 +122,9 @@ class Client:
         path = normalize(path)
         return self._link.ask(path, calls.stat, path)
 
+    def exists(self, path: PathLike) -> bool:
+        return self.stat_many([path])[0] is not None
+
     def stat_many(self, paths: Iterable[PathLike]) -> list[Stat | None]:
         return batches.stat_many(self._link, _normalize_all(paths))
 
@@ -163,7 +166,7 @@ class Client:
     def open_bag(self, directory: PathLike) -> io.BufferedReader:
         """The files in a directory, in name order, as one stream."""
         path = normalize(directory)
-        paths = (join(path, name) for name, stat in self._scan(path) if not stat.is_dir)
+        paths = (join(path, name) for name, stat in self.scandir(path) if not stat.is_dir)
         return io.BufferedReader(Bag(path, batches.open_each(self._link, path, paths)), _BAG_BUFFER)
 
     def mkdir(
@@ -186,6 +189,30 @@ class Client:
             names += page
             if len(page) < limits.BATCH:
                 return names
+
+    def scandir(self, path: PathLike = "/") -> Iterator[tuple[str, Stat]]:
+        """A directory's entries in name order, a page at a time."""
+        path, after = normalize(path), ""
+        while True:
+            page = self._link.ask(path, calls.list_entries, path, after)
+            yield from page
+            if len(page) < limits.BATCH:
+                return
+            after = page[-1][0]
+
+    def walk(self, path: PathLike = "/") -> Iterator[tuple[str, Stat]]:
+        """Everything below a directory, each directory before its entries."""
+        path = normalize(path)
+        for name, stat in self.scandir(path):
+            yield (child := join(path, name)), stat
+            if stat.is_dir:
+                with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+                    yield from self.walk(child)
+
+    def usage(self, path: PathLike = "/") -> Usage:
+        """Adds up a file, or all the files beneath a directory."""
+        path = normalize(path)
+        return self._link.ask(path, calls.usage, path)
 
     def rename(self, old: PathLike, new: PathLike) -> None:
         """Moves a file or directory at once, in place of a file or an empty directory."""
@@ -223,7 +250,7 @@ class Client:
         plan = splits.plan(given, size, mode, delimiter, lease)
         files: list[str] = []
         for path, stat in zip(given, self.stat_many(given), strict=True):
-            below = self._walk(path) if stat and stat.is_dir else [(path, None)]
+            below = self.walk(path) if stat and stat.is_dir else [(path, None)]
             files += (file for file, found in below if not (found and found.is_dir))
         if len(files) > limits.SPLITS:
             raise ValueError(f"{len(files)} files are over the limit of {limits.SPLITS} splits")
@@ -262,25 +289,6 @@ class Client:
 
     def _source(self, path: str) -> Source:
         return Source(self._link, path, self._link.ask(path, calls.open_file, path))
-
-    def _scan(self, path: PathLike) -> Iterator[tuple[str, Stat]]:
-        """A directory's entries in name order, a page at a time."""
-        path, after = normalize(path), ""
-        while True:
-            page = self._link.ask(path, calls.list_entries, path, after)
-            yield from page
-            if len(page) < limits.BATCH:
-                return
-            after = page[-1][0]
-
-    def _walk(self, path: PathLike) -> Iterator[tuple[str, Stat]]:
-        """Everything below a directory, each directory before its entries."""
-        path = normalize(path)
-        for name, stat in self._scan(path):
-            yield (child := join(path, name)), stat
-            if stat.is_dir:
-                with contextlib.suppress(FileNotFoundError, NotADirectoryError):
-                    yield from self._walk(child)
 
 
 def _normalize_all(paths: Iterable[PathLike]) -> list[str]:

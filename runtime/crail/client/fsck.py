@@ -32,7 +32,7 @@ def check(client: Client, path: str = "/", verify: bool = False) -> Iterator[Hea
     """The health of each file. `verify` reads every copy, and has the bad ones replaced."""
     path = normalize(path)
     top = client.stat(path)
-    for file, stat in client._walk(path) if top.is_dir else [(path, top)]:
+    for file, stat in client.walk(path) if top.is_dir else [(path, top)]:
         if stat.is_dir:
             continue
         try:

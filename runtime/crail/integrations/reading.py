@@ -82,7 +82,7 @@ class ReadingFileSystem(AbstractFileSystem):  # type: ignore[misc]
     def ls(self, path: str, detail: bool = True, **_: Any) -> list[Any]:
         path = self._strip_protocol(path)
         try:
-            found = [_info(join(path, name), stat) for name, stat in self._client._scan(path)]
+            found = [_info(join(path, name), stat) for name, stat in self._client.scandir(path)]
         except NotADirectoryError:
             found = [self.info(path)]
         return found if detail else [info["name"] for info in found]
@@ -190,7 +190,7 @@ class ReadingFileSystem(AbstractFileSystem):  # type: ignore[misc]
 
     def _below(self, path: str, depth: int | None) -> Iterator[tuple[str, Stat]]:
         with contextlib.suppress(FileNotFoundError, NotADirectoryError):  # Removed meanwhile.
-            for name, stat in self._client._scan(path):
+            for name, stat in self._client.scandir(path):
                 yield (child := join(path, name)), stat
                 if stat.is_dir and depth != 1:
                     yield from self._below(child, depth and depth - 1)

@@ -1,5 +1,6 @@
 """The NameNode's answers to clients. crail.wire.namenode describes each call."""
 
+import asyncio
 import errno
 import time
 from typing import Any
@@ -19,6 +20,7 @@ from crail.wire.records import (
     SplitAssignment,
     SplitPlan,
     Stat,
+    Usage,
     Worker,
 )
 
@@ -62,6 +64,12 @@ class FileService:
 
     def list_entries(self, path: str, after: str) -> list[tuple[str, Stat]]:
         return lookups.entries(self._state, path, after)
+
+    async def usage(self, path: str) -> Usage:
+        steps = lookups.usage(self._state, path)
+        while (answer := next(steps)) is None:
+            await asyncio.sleep(0)
+        return answer
 
     def put(
         self, path: str, value: bytes, policy: Policy | None, condition: Condition | None

@@ -16,7 +16,7 @@ from crail.wire.errors import ProtocolError
 from crail.wire.framing import Bytes, decode, decode_reply, encode, encode_result
 
 MAGIC = "crail"
-PROTOCOL = 1
+PROTOCOL = 2
 WRONG_TOKEN = "wrong token; check CRAIL_TOKEN"
 _NONCE_BYTES = 16
 

@@ -26,6 +26,7 @@ from crail.wire.records import (
     SplitPlan,
     Stat,
     Status,
+    Usage,
     Worker,
 )
 
@@ -79,6 +80,11 @@ def list_names(path: Path, after: Path) -> tuple[str, ...]:
 
 @call
 def list_entries(path: Path, after: Path) -> tuple[tuple[str, Stat], ...]: ...
+
+
+@call
+def usage(path: Path) -> Usage:
+    """Other calls are served while it adds up, so what changes meanwhile may be left out."""
 
 
 # Changing. A `policy` or `condition` of None stands for the defaults, and is quicker to check.

@@ -47,6 +47,17 @@ class Stat(NamedTuple):
     replication: int
 
 
+class Usage(NamedTuple):
+    """What lies at or beneath a path, and the room that is left. All but `files` are bytes."""
+
+    size: int
+    stored: int
+    """What it takes on DataNodes: whole pages, with every copy. Small values take none."""
+    files: int
+    free: int
+    """Room on the DataNodes that take new blocks, in the whole store. Each copy needs its own."""
+
+
 class Contact(NamedTuple):
     """How a DataNode is reached. `socket` is its unix socket; a leading @ makes it abstract."""
 

@@ -15,7 +15,7 @@ from tests.waiting import until
 
 
 def stored_bytes(fs, path):
-    return sum(stat.size for _, stat in fs._walk(path))
+    return sum(stat.size for _, stat in fs.walk(path))
 
 
 def collect(fs, path):

@@ -63,7 +63,7 @@ def _measure(fs: "crail.Client", top: str, depth: int) -> list[_Usage]:
         found[0].add(stat)
         return found
     above, top_level = found[:], top.rstrip("/").count("/")
-    for path, stat in fs._walk(top):
+    for path, stat in fs.walk(top):
         level = path.count("/") - top_level
         del above[level:]
         if not stat.is_dir:

@@ -43,9 +43,9 @@ def _entries(
             if not (stat := fs.stat(top)).is_dir:
                 yield top, top, stat
             elif recursive:
-                yield from ((path, path, stat) for path, stat in fs._walk(top))
+                yield from ((path, path, stat) for path, stat in fs.walk(top))
             else:
-                for name, stat in fs._scan(top):
+                for name, stat in fs.scandir(top):
                     path = f"{top.rstrip('/')}/{name}"
                     yield (name if len(arguments) == 1 else path), path, stat
 

@@ -45,7 +45,7 @@ class Store(Place):
         return None if stat is None else _entry(stat)
 
     def children(self, path: str) -> Iterable[tuple[str, Entry]]:
-        return ((name, _entry(stat)) for name, stat in self.fs._scan(path))
+        return ((name, _entry(stat)) for name, stat in self.fs.scandir(path))
 
     def read(self, path: str) -> Iterator[bytes]:
         with self.fs.open(path) as file:

@@ -1,17 +1,19 @@
 """Questions about names and files. Nothing here changes the state."""
 
 import errno
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from crail.namenode.state.changes import Node
 from crail.namenode.state.core import State, block_index
+from crail.wire.arena import PAGE, pages_for
 from crail.wire.errors import path_error
 from crail.wire.framing import decode
-from crail.wire.records import BlockPage, Opened, Peer, Stat
+from crail.wire.records import BlockPage, Opened, Peer, Stat, Usage
 
 FIRST_BLOCKS = 16
 _REPLY_BYTES = 4 << 20
 _PEER_BYTES = 200
+_COUNTED_AT_ONCE = 2000
 
 
 def existing(state: State, path: str) -> Node:
@@ -81,3 +83,27 @@ def entries(state: State, path: str, after: str) -> list[tuple[str, Stat]]:
     page = names(state, path, after)
     directory = state.names.directories[existing(state, path).inode]
     return [(name, stat(state, state.names.nodes[directory[name]])) for name in page]
+
+
+def usage(state: State, path: str) -> Iterator[Usage | None]:
+    """Yields None after each few milliseconds of work, and the answer at the end."""
+    size = pages = files = work = 0
+    waiting, seen = [existing(state, path).inode], set[int]()
+    while waiting:
+        # The tree may have changed during a pause: a node may be gone, or be met again.
+        node = state.names.nodes.get(waiting.pop())
+        if node is None or node.inode in seen:
+            continue
+        seen.add(node.inode)
+        if node.blocks is None:
+            waiting += state.names.directories[node.inode].values()
+        else:
+            size, files = size + node.size, files + 1
+        for packed in node.blocks or (None,):
+            if packed:
+                _, block_size, _, copies = decode(packed)
+                pages += pages_for(block_size) * len(copies)
+            if (work := work + 1) % _COUNTED_AT_ONCE == 0:
+                yield None
+    free = sum(member.pages - member.used_pages for member in state.pool.members)
+    yield Usage(size, pages * PAGE, files, free * PAGE)
