@@ -11,8 +11,8 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from crail.client.client import BlockLocation, Client, connect
-    from crail.client.splits import Split
+    from crail.client.blocking.client import BlockLocation, Client, connect
+    from crail.client.blocking.splits import Split
     from crail.local.cluster import LocalCluster
     from crail.wire.records import Stat
 
@@ -20,12 +20,12 @@ __all__ = ["BlockLocation", "Client", "LocalCluster", "Split", "Stat", "connect"
 
 # Loaded on first use, so that a process imports only the layers that it needs.
 _HOMES = {
-    "BlockLocation": "crail.client.client",
-    "Client": "crail.client.client",
+    "BlockLocation": "crail.client.blocking.client",
+    "Client": "crail.client.blocking.client",
     "LocalCluster": "crail.local.cluster",
-    "Split": "crail.client.splits",
+    "Split": "crail.client.blocking.splits",
     "Stat": "crail.wire.records",
-    "connect": "crail.client.client",
+    "connect": "crail.client.blocking.client",
 }
 
 

@@ -34,7 +34,7 @@ def read():
 fork.is_fork_initialized = lambda: 0
 fs, array = crail.connect(transport="rdma"), numpy.zeros(MIB, "u1")
 read()
-(memory,) = fs._link.group.rdma._memories.values()
+(memory,) = fs._session.group.rdma._memories.values()
 assert is_left_out_of_a_child(memory.borrow(1)[0].address)
 assert not is_left_out_of_a_child(array.ctypes.data + MIB // 2)
 assert Child(read).succeeds()

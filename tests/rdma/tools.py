@@ -63,13 +63,13 @@ def holdings(pid=None):
 
 def first_copy(fs, path):
     """The first block of a file: its copy, and the DataNode that has it."""
-    page = fs._link.namenode.call(calls.open_file, path).page
+    page = fs._session.namenode.call(calls.open_file, path).page
     return unpack_block(page.blocks[0]).copies[0], page.peers[0]
 
 
 def allocate(fs, size):
     """A lease that nobody renews, a block's copy under it, and that copy's DataNode."""
-    namenode = fs._link.namenode
+    namenode = fs._session.namenode
     lease, _ = namenode.call(calls.open_lease)
     page = namenode.call(
         calls.allocate, lease, "/unpublished", None, AllocationRequest(size, 0, False, None, ())

@@ -1,1 +1,1 @@
-"""The blocking client."""
+"""The client of the store, and the tools that are built on it."""

@@ -2,7 +2,7 @@
 
 from typing import Self
 
-from crail.client.session import ClientSession
+from crail.client.blocking.session import ClientSession
 from crail.client.settings import resolve
 from crail.wire import namenode as calls
 from crail.wire.records import Status
@@ -12,21 +12,21 @@ class Admin:
     """Every call may be repeated, and a change is on disk when it returns."""
 
     def __init__(self, url: str | None = None, token: str | None = None, timeout: float = 30):
-        self._link = ClientSession(resolve(url, token, "tcp", None, timeout))
-        self._link.namenode.connect()
+        self._session = ClientSession(resolve(url, token, "tcp", None, timeout))
+        self._session.namenode.connect()
 
     def status(self) -> Status:
-        return self._link.namenode.call(calls.status)
+        return self._session.namenode.call(calls.status)
 
     def drain(self, member: str) -> None:
         """Starts moving a member's blocks away. It is `drained` when it holds none."""
-        self._link.namenode.call(calls.set_draining, member, True)
+        self._session.namenode.call(calls.set_draining, member, True)
 
     def undrain(self, member: str) -> None:
-        self._link.namenode.call(calls.set_draining, member, False)
+        self._session.namenode.call(calls.set_draining, member, False)
 
     def close(self) -> None:
-        self._link.close()
+        self._session.close()
 
     def __enter__(self) -> Self:
         return self

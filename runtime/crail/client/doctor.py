@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from crail.client.session import ClientSession
+from crail.client.blocking.session import ClientSession
 from crail.client.settings import chosen_transport, resolve
 from crail.endpoints.base import Access, Unavailable
 from crail.endpoints.group import TRANSPORTS, EndpointGroup

@@ -4,9 +4,9 @@ import errno
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
-from crail.client.client import Client
-from crail.client.source import Source
-from crail.client.trouble import describe_failure
+from crail.client.blocking.client import Client
+from crail.client.blocking.source import Source
+from crail.client.core.trouble import describe_failure
 from crail.endpoints.base import Unavailable
 from crail.endpoints.fetch import Located, Miss, fetch
 from crail.net.backoff import Backoff

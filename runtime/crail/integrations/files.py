@@ -6,10 +6,11 @@ import sys
 from collections.abc import Callable
 from typing import IO, Any
 
-from crail.client.buffers import Buffer
-from crail.client.reader import Reader
-from crail.client.unwinding import is_unwinding
-from crail.client.writer import Writer
+from crail.client.blocking.reader import Reader
+from crail.client.blocking.unwinding import is_unwinding
+from crail.client.blocking.writer import Writer
+from crail.client.core.buffers import Buffer
+from crail.client.internal import open_version
 from crail.wire.errors import path_error
 
 
@@ -17,8 +18,7 @@ class InputFile(Reader):
     """It pickles, as the same version of the same file."""
 
     def __init__(self, fs: Any, path: str, id: int | None = None, position: int = 0) -> None:
-        self._ahead = None  # The finalizer closes this object even if the file is not there.
-        super().__init__(fs._client._source(path))
+        super().__init__(open_version(fs._client, path))
         if id not in (None, self.id):
             raise path_error(errno.ESTALE, path, "the file has changed since it was opened")
         self.fs, self.path = fs, path

@@ -14,8 +14,8 @@ from fsspec.compression import compr
 from fsspec.core import get_compression
 from fsspec.utils import stringify_path
 
-from crail.client.buffers import Buffer
-from crail.client.client import connect
+from crail.client.blocking.client import connect
+from crail.client.core.buffers import Buffer
 from crail.client.settings import resolve
 from crail.integrations.files import InputFile, OutputFile
 from crail.integrations.reading import ReadingFileSystem, is_several

@@ -13,7 +13,8 @@ from typing import Any
 from fsspec import AbstractFileSystem
 from fsspec.utils import stringify_path
 
-from crail.client.client import Client
+from crail.client.blocking.client import Client
+from crail.client.internal import read_ranges
 from crail.integrations.urls import require_cluster, split_url, uncut
 from crail.wire.errors import path_error
 from crail.wire.paths import join, normalize
@@ -220,10 +221,8 @@ class ReadingFileSystem(AbstractFileSystem):  # type: ignore[misc]
         with self._client.open(path) as file:
             spans = [range(file.size)[each] for each in ranges]
             holders = [io.BytesIO(bytes(len(span))) for span in spans]
-            file._read_ranges(
-                (span.start, holder.getbuffer())
-                for span, holder in zip(spans, holders, strict=True)
-            )
+            pairs = zip(spans, holders, strict=True)
+            read_ranges(file, ((span.start, holder.getbuffer()) for span, holder in pairs))
         return [holder.getvalue() for holder in holders]
 
 

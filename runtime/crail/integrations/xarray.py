@@ -21,7 +21,7 @@ from crail.wire.errors import path_error
 
 # xarray loads every engine when it starts, so what needs h5py is imported only on use.
 if TYPE_CHECKING:
-    from crail.client.client import Client
+    from crail.client.blocking.client import Client
     from crail.h5 import Dataset, File, Group
 
 _BOOKKEEPING = {

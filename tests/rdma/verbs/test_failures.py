@@ -63,7 +63,7 @@ def test_a_reader_cannot_write_whichever_key_it_has(fs, key):
     """Every queue pair's access flags are on, as on the drivers that ignore them."""
     fs.put("/file", data := noise(MIB))
     copy, peer = first_copy(fs, "/file")
-    endpoint = RdmaGroup(fs._link.group._access).connect(peer)
+    endpoint = RdmaGroup(fs._session.group._access).connect(peer)
     reader, writer = endpoint.lane(), endpoint.lane(allocate(fs, MIB)[0])
     if key == "a writer's":
         reader._grant = writer._grant
@@ -75,7 +75,7 @@ def test_a_reader_cannot_write_whichever_key_it_has(fs, key):
 
 def test_writing_takes_a_live_lease(fs):
     lease, copy, peer = allocate(fs, MIB)
-    endpoint = RdmaGroup(fs._link.group._access).connect(peer)
+    endpoint = RdmaGroup(fs._session.group._access).connect(peer)
     with pytest.raises(PermissionError, match="made for reading"):
         endpoint.lane().bind(lease)
     with pytest.raises(LeaseRefused):
@@ -91,13 +91,13 @@ def test_writing_takes_a_live_lease(fs):
 def test_a_writer_moves_to_another_lease_without_connecting_anew(fs, watch):
     first, _, peer = allocate(fs, MIB)
     second, copy, _ = allocate(fs, MIB)
-    endpoint = fs._link.group.endpoint(peer)
+    endpoint = fs._session.group.endpoint(peer)
     endpoint.lane(first).release()
     connects = watch(RdmaLane, "__init__", lambda *_: None)
     write(lane := endpoint.lane(second), copy, bytes(MIB))
     assert not connects
     # It is cut when the second lapses, though the first lives on.
-    until(lambda: fs._link.namenode.call(calls.renew, first) and lane.hung_up())
+    until(lambda: fs._session.namenode.call(calls.renew, first) and lane.hung_up())
 
 
 def test_a_stopped_writer_is_cut_before_its_pages_are_reused(cluster, fs):
@@ -106,7 +106,7 @@ def test_a_stopped_writer_is_cut_before_its_pages_are_reused(cluster, fs):
 
     def stop_in_mid_write():
         lease, copy, peer = allocate(fs, MIB)
-        lane = fs._link.group.endpoint(peer).lane(lease)
+        lane = fs._session.group.endpoint(peer).lane(lease)
         write(lane, copy, bytes(MIB))
         os.write(writing, b"%d" % copy.stamp_page)
         os.kill(os.getpid(), signal.SIGSTOP)
@@ -141,11 +141,11 @@ def test_an_error_completion_reaches_its_caller_and_the_next_call_works(connect,
     fs = connect(mode=mode)
     fs.put("/file", data := noise(MIB))
     copy, peer = first_copy(fs, "/file")
-    lane = fs._link.group.endpoint(peer).lane()
+    lane = fs._session.group.endpoint(peer).lane()
     lane._grant = lane._grant._replace(key=lane._grant.key ^ 0x55)
     lane.release()
     with pytest.raises(ConnectionResetError, match="refused access"):
-        fs._link.group.endpoint(peer).read(copy, 0, memoryview(bytearray(MIB)))
+        fs._session.group.endpoint(peer).read(copy, 0, memoryview(bytearray(MIB)))
     assert fs.get("/file") == data
 
 
@@ -155,7 +155,7 @@ def test_a_dead_datanode_reaches_every_caller_and_its_successor_serves_them(clus
         clients.append(connect(mode=mode))
         clients[-1].put("/file", data := noise(MIB))
     copy, peer = first_copy(clients[0], "/file")
-    endpoints = [fs._link.group.endpoint(peer) for fs in clients]
+    endpoints = [fs._session.group.endpoint(peer) for fs in clients]
     lanes = [endpoint.lane() for endpoint in endpoints for _ in range(3)]
 
     def read_until_it_fails(lane):
@@ -180,4 +180,4 @@ def test_a_dead_datanode_reaches_every_caller_and_its_successor_serves_them(clus
     datanode.start()
     for fs, old in zip(clients, endpoints, strict=True):
         assert fs.get("/file") == data
-        assert fs._link.group.endpoint(first_copy(fs, "/file")[1]) is not old
+        assert fs._session.group.endpoint(first_copy(fs, "/file")[1]) is not old

@@ -104,7 +104,7 @@ def test_before_linux_5_12_pinned_pages_stay_out_of_a_child(cluster, fs):
 def test_idle_connections_are_bounded(fs, monkeypatch):
     monkeypatch.setattr(endpoints, "_SPARE_LANES", 2)
     fs.put("/file", noise(MIB))
-    group, (_, peer) = RdmaGroup(fs._link.group._access), first_copy(fs, "/file")
+    group, (_, peer) = RdmaGroup(fs._session.group._access), first_copy(fs, "/file")
     first = group.connect(peer)
     for lane in [first.lane() for _ in range(4)]:
         lane.release()
@@ -195,7 +195,7 @@ def test_a_client_that_is_dropped_unclosed_leaves_nothing(cluster, configure):
 def test_connects_and_transfers_leak_nothing(cluster, fs):
     fs.put("/file", data := noise(MIB))
     copy, peer = first_copy(fs, "/file")
-    group = RdmaGroup(Access(cluster.token, fs._link.namenode.cluster, 60))
+    group = RdmaGroup(Access(cluster.token, fs._session.namenode.cluster, 60))
     small, medium, large = (memoryview(bytearray(size)) for size in (64, 21 * KIB, 128 * KIB))
 
     def churn(connects, transfers):

@@ -139,7 +139,7 @@ def test_the_operators_pods_serve_rdma():
             fs.put("/file", data := noise(2 * MIB))
             assert fs.get("/file") == data
             assert fs.counters()["rdma"] == 4 * MIB
-            assert fs._link.namenode.greeting.rdma == f"{POD_ADDRESS}:9060"
+            assert fs._session.namenode.greeting.rdma == f"{POD_ADDRESS}:9060"
             assert first_copy(fs, "/file")[1].contact.rdma == f"{POD_ADDRESS}:9061"
         assert os.sched_getaffinity(pods[0].process.pid) == {1}
         assert memory("VmPin", pods[1].process.pid) > 64 * MIB

@@ -76,7 +76,7 @@ def test_a_read_of_a_removed_file_is_stale(cluster, fs):
 def test_a_stamp_follows_its_bytes(fs, watch):
     """Soft-RoCE keeps requests in order with or without the fence, and a card does not."""
     lease, copy, peer = allocate(fs, MIB)
-    lane, data = fs._link.group.endpoint(peer).lane(lease), memoryview(bytearray(MIB))
+    lane, data = fs._session.group.endpoint(peer).lane(lease), memoryview(bytearray(MIB))
     batches = watch(QueuePair, "post_all", lambda _, pair, batch: batch)
     lane.begin_write(copy, data)
     lane.finish_write()
@@ -92,7 +92,7 @@ def test_a_stamp_follows_its_bytes(fs, watch):
 def test_blocks_that_are_checked_together_each_get_their_own_verdict(fs, watch, ahead):
     fs.put("/file", data := noise(MIB))
     copy, peer = first_copy(fs, "/file")
-    lane, good = fs._link.group.endpoint(peer).lane(), checksum(data)
+    lane, good = fs._session.group.endpoint(peer).lane(), checksum(data)
     together = watch(Checksummer, "checksums", lambda sums, *_: len(sums))
     expected = [good, good ^ 1, None, good, good ^ 1, good]
     buffers = [memoryview(bytearray(MIB)) for _ in expected]
@@ -125,7 +125,7 @@ def test_a_copy_in_many_runs(fs):
     first = whole.runs[0][0]
     copy = whole._replace(runs=(*((first + 255 - 2 * n, 1) for n in range(50)), (first, 100)))
     data, into = noise(150 * PAGE - 7), memoryview(bytearray(140 * PAGE))
-    endpoint = fs._link.group.endpoint(peer)
+    endpoint = fs._session.group.endpoint(peer)
     lane = endpoint.lane(lease)
     lane.begin_write(copy, memoryview(data))
     lane.finish_write()
@@ -150,7 +150,7 @@ def test_max_sge_bounds_the_buffers_of_a_request(connect, watch, max_sge):
     fs.put("/file", data := noise(MIB))
     copy, peer = first_copy(fs, "/file")
     segments = watch(QueuePair, "post_all", lambda _, pair, batch: len(batch[0][3]))
-    lane, into = fs._link.group.endpoint(peer).lane(), memoryview(bytearray(MIB))
+    lane, into = fs._session.group.endpoint(peer).lane(), memoryview(bytearray(MIB))
     lane.begin_read(copy, 0, MIB, None, None)
     assert lane.finish_read(into)
     assert (into, max(segments)) == (data, max_sge)
@@ -213,7 +213,7 @@ def test_reads_that_are_given_up_leave_the_connection_usable(fs, watch):
 
 @contextlib.contextmanager
 def group_of(cluster, fs, transport):
-    access = Access(cluster.token, fs._link.namenode.cluster, 30)
+    access = Access(cluster.token, fs._session.namenode.cluster, 30)
     with contextlib.closing(EndpointGroup(TransportPolicy(transport), access)) as group:
         yield group
 
@@ -249,7 +249,7 @@ def test_auto_says_once_why_it_passed_over_rdma(cluster, fs, caplog, monkeypatch
     monkeypatch.setenv("CRAIL_RDMA_RESOURCE", "example.com/vf")
     monkeypatch.setenv("PCIDEVICE_EXAMPLE_COM_VF", "ffff:ff:1f.7")
     with caplog.at_level(logging.INFO), cluster.connect(transport="auto") as client:
-        assert client._link.group.endpoint(far).transport == "tcp"
+        assert client._session.group.endpoint(far).transport == "tcp"
         assert client.get("/file") == data
     (record,) = caplog.records
     assert "offers RDMA, but TCP is used: example.com/vf gave ffff:ff:1f.7" in record.message

@@ -3,7 +3,7 @@ import io
 
 import pytest
 
-from crail.client.bag import Bag
+from crail.client.blocking.bag import Bag
 from tests.data import raises_errno
 
 

@@ -11,7 +11,7 @@ from crail.cli import store
 from crail.cli.copying.disk import Disk
 from crail.cli.copying.place import Entry, Kind, Place, Side, chunks_of
 from crail.cli.streams import Descriptor
-from crail.client.client import Client
+from crail.client.blocking.client import Client
 from crail.integrations.urls import is_url
 from crail.wire.errors import path_error
 from crail.wire.paths import names_of

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Self
 
 import pydantic
 
-from crail.client.client import Client
+from crail.client.blocking.client import Client
 from crail.hdf5.api import creation
 from crail.hdf5.api.group import Group
 from crail.hdf5.api.objects import ObjectID

@@ -11,8 +11,9 @@ from typing import ParamSpec, TypeVar
 
 import xxhash
 
-from crail.client.client import Client
-from crail.client.session import ClientSession
+from crail.client.blocking.client import Client
+from crail.client.blocking.session import ClientSession
+from crail.client.internal import session_of
 from crail.client.settings import Settings, resolve
 from crail.hdf5.container import directory as directories
 from crail.hdf5.container.calls import ROLE
@@ -154,7 +155,7 @@ os.register_at_fork(after_in_child=_servers.clear)
 
 
 def servers_of(client: Client) -> Servers:
-    link = client._link
+    link = session_of(client)
     return _servers.get(link) or _servers.setdefault(link, Servers(link))
 
 
@@ -166,5 +167,5 @@ def default_client() -> Client:
 @functools.lru_cache(maxsize=4)
 def _client_for(_: Settings) -> Client:
     client = Client()
-    client._link.namenode.connect()
+    session_of(client).namenode.connect()
     return client

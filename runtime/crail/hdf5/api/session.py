@@ -13,7 +13,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
-from crail.client.client import Client
+from crail.client.blocking.client import Client
 from crail.hdf5.api import servers
 from crail.hdf5.api.workspace import Workspace
 from crail.hdf5.container import calls

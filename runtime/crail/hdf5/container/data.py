@@ -9,7 +9,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from crail.client.reader import Reader
+from crail.client.blocking.reader import Reader
+from crail.client.internal import read_ranges
 from crail.hdf5.container.cache import Cache
 from crail.hdf5.container.directory import DATA, ContainerDirectory
 from crail.hdf5.container.errand import Errand
@@ -76,7 +77,7 @@ class DataFiles:
             if reader is None:
                 path = self._directory.file(DATA, file)
                 reader = self._readers.add(file, self._directory.client.open(path, "rb"))
-            reader._read_ranges(ranges)
+            read_ranges(reader, ranges)
         except OSError as error:
             if error.errno in (errno.ENOENT, errno.ESTALE):
                 raise self._directory.stale() from None

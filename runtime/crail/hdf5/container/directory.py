@@ -6,7 +6,7 @@ import re
 import secrets
 from collections.abc import Iterable, Iterator
 
-from crail.client.client import Client
+from crail.client.blocking.client import Client
 from crail.hdf5.container import head as heads
 from crail.hdf5.container.cache import Cache
 from crail.hdf5.container.head import Head, Version

@@ -13,7 +13,7 @@ from typing import Self
 
 import xxhash
 
-from crail.client.client import Client
+from crail.client.blocking.client import Client
 from crail.hdf5.container.data import DataFiles
 from crail.hdf5.container.directory import NODES, ContainerDirectory, NewNodes
 from crail.hdf5.container.head import Head, Version

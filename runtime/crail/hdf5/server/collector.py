@@ -10,7 +10,7 @@ import math
 import threading
 import time
 
-from crail.client.client import Client
+from crail.client.blocking.client import Client
 from crail.hdf5.container.directory import (
     DATA,
     LEASES,

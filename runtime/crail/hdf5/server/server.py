@@ -9,7 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
-from crail.client.client import Client
+from crail.client.blocking.client import Client
+from crail.client.internal import session_of
 from crail.hdf5.container import calls
 from crail.hdf5.server.collector import Collector
 from crail.hdf5.server.handlers import Handlers
@@ -52,7 +53,7 @@ class _InThreads:
 
 async def serve(options: Options, shell: Shell) -> None:
     client = Client(options.namenode.url, options.token)
-    link = client._link.namenode
+    link = session_of(client).namenode
 
     def reach_namenode() -> None:
         while not _succeeds(link.connect, shell):

@@ -10,7 +10,7 @@ import h5py
 import numpy as np
 from h5py import h5a, h5d, h5g, h5i, h5l, h5o, h5r, h5s, h5t, h5z
 
-from crail.client.client import Client
+from crail.client.blocking.client import Client
 from crail.hdf5.api import cells, codecs, layouts, libhdf5, memory
 from crail.hdf5.api.cells import Cells
 from crail.hdf5.api.references import Area, check_blocks, make_cell

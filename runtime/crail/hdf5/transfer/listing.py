@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from crail.client.client import Client
+from crail.client.blocking.client import Client
 from crail.hdf5.api import codecs
 from crail.hdf5.api.file import File
 from crail.hdf5.container.directory import ContainerDirectory

@@ -8,15 +8,15 @@ import os
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Literal, NamedTuple, Self, overload
 
-from crail.client import batches, splits
-from crail.client.bag import Bag
-from crail.client.buffers import Buffer, readable_bytes
-from crail.client.reader import Reader
-from crail.client.session import ClientSession
+from crail.client.blocking import batches, splits
+from crail.client.blocking.bag import Bag
+from crail.client.blocking.reader import Reader
+from crail.client.blocking.session import ClientSession
+from crail.client.blocking.source import Source
+from crail.client.blocking.splits import Split
+from crail.client.blocking.writer import Writer, store
+from crail.client.core.buffers import Buffer, readable_bytes
 from crail.client.settings import resolve
-from crail.client.source import Source
-from crail.client.splits import Split
-from crail.client.writer import Writer, store
 from crail.endpoints.group import TRANSPORTS
 from crail.wire import limits
 from crail.wire import namenode as calls
@@ -50,7 +50,7 @@ def connect(
     raises. `timeout` bounds the seconds without progress.
     """
     client = Client(url, token, transport, location, timeout)
-    client._link.namenode.connect()
+    client._session.namenode.connect()
     return client
 
 
@@ -69,19 +69,19 @@ class Client:
         location: str | None = None,
         timeout: float = 30,
     ) -> None:
-        self._link = ClientSession(resolve(url, token, transport, location, timeout))
-        self.url = self._link.settings.address.url
+        self._session = ClientSession(resolve(url, token, transport, location, timeout))
+        self.url = self._session.settings.address.url
         # What came from the environment is read anew where it is unpickled.
         self._arguments = self.url, token, transport, location, timeout
 
     def get(self, path: PathLike) -> bytes:
         path = normalize(path)
-        value = self._link.ask(path, calls.get, path)
-        return value if type(value) is bytes else batches.read_whole(self._link, path, value)
+        value = self._session.ask(path, calls.get, path)
+        return value if type(value) is bytes else batches.read_whole(self._session, path, value)
 
     def get_many(self, paths: Iterable[PathLike]) -> list[bytes | None]:
         """Each file's bytes, or None where it is missing."""
-        return batches.get_many(self._link, _normalize_all(paths))
+        return batches.get_many(self._session, _normalize_all(paths))
 
     def put(
         self,
@@ -100,7 +100,7 @@ class Client:
         """
         condition = None if replaces is None else Condition(replaces=_whole("replaces", replaces))
         policy = _policy(tier, replication, ttl)
-        return store(self._link, normalize(path), readable_bytes(data), policy, condition)
+        return store(self._session, normalize(path), readable_bytes(data), policy, condition)
 
     def put_many(
         self,
@@ -116,17 +116,17 @@ class Client:
                 f"put_many takes a mapping of paths to data, not {type(files).__name__}"
             )
         views = {normalize(path): readable_bytes(data) for path, data in files.items()}
-        batches.put_many(self._link, views, _policy(tier, replication, ttl))
+        batches.put_many(self._session, views, _policy(tier, replication, ttl))
 
     def stat(self, path: PathLike) -> Stat:
         path = normalize(path)
-        return self._link.ask(path, calls.stat, path)
+        return self._session.ask(path, calls.stat, path)
 
     def exists(self, path: PathLike) -> bool:
         return self.stat_many([path])[0] is not None
 
     def stat_many(self, paths: Iterable[PathLike]) -> list[Stat | None]:
-        return batches.stat_many(self._link, _normalize_all(paths))
+        return batches.stat_many(self._session, _normalize_all(paths))
 
     @overload
     def open(self, path: PathLike, mode: Literal["rb"] = "rb") -> Reader: ...
@@ -156,7 +156,7 @@ class Client:
         if mode in _CONDITIONS:
             if not names_of(path):
                 raise path_error(errno.EISDIR, path)
-            return Writer(self._link, path, mode, policy, _CONDITIONS[mode])
+            return Writer(self._session, path, mode, policy, _CONDITIONS[mode])
         if mode != "rb":
             raise ValueError(f"the mode is 'rb', 'wb', 'xb' or 'ab', not {mode!r}")
         if policy is not None:
@@ -167,7 +167,9 @@ class Client:
         """The files in a directory, in name order, as one stream."""
         path = normalize(directory)
         paths = (join(path, name) for name, stat in self.scandir(path) if not stat.is_dir)
-        return io.BufferedReader(Bag(path, batches.open_each(self._link, path, paths)), _BAG_BUFFER)
+        return io.BufferedReader(
+            Bag(path, batches.open_each(self._session, path, paths)), _BAG_BUFFER
+        )
 
     def mkdir(
         self,
@@ -179,13 +181,13 @@ class Client:
     ) -> None:
         """Makes a directory, which may exist. The values are the defaults of its new children."""
         path = normalize(path)
-        self._link.ask(path, calls.mkdir, path, _policy(tier, replication, ttl))
+        self._session.ask(path, calls.mkdir, path, _policy(tier, replication, ttl))
 
     def listdir(self, path: PathLike = "/") -> list[str]:
         """A directory's names, sorted."""
         path, names = normalize(path), list[str]()
         while True:
-            page = self._link.ask(path, calls.list_names, path, names[-1] if names else "")
+            page = self._session.ask(path, calls.list_names, path, names[-1] if names else "")
             names += page
             if len(page) < limits.BATCH:
                 return names
@@ -194,7 +196,7 @@ class Client:
         """A directory's entries in name order, a page at a time."""
         path, after = normalize(path), ""
         while True:
-            page = self._link.ask(path, calls.list_entries, path, after)
+            page = self._session.ask(path, calls.list_entries, path, after)
             yield from page
             if len(page) < limits.BATCH:
                 return
@@ -212,16 +214,16 @@ class Client:
     def usage(self, path: PathLike = "/") -> Usage:
         """Adds up a file, or all the files beneath a directory."""
         path = normalize(path)
-        return self._link.ask(path, calls.usage, path)
+        return self._session.ask(path, calls.usage, path)
 
     def rename(self, old: PathLike, new: PathLike) -> None:
         """Moves a file or directory at once, in place of a file or an empty directory."""
         old = normalize(old)
-        self._link.ask(old, calls.rename, old, normalize(new))
+        self._session.ask(old, calls.rename, old, normalize(new))
 
     def remove(self, path: PathLike, recursive: bool = False) -> None:
         path = normalize(path)
-        self._link.ask(path, calls.remove, path, bool(recursive))
+        self._session.ask(path, calls.remove, path, bool(recursive))
 
     def locations(self, path: PathLike) -> list[BlockLocation]:
         source = self._source(normalize(path))
@@ -255,7 +257,7 @@ class Client:
         if len(files) > limits.SPLITS:
             raise ValueError(f"{len(files)} files are over the limit of {limits.SPLITS} splits")
         name = splits.checked_name("the name of splits", name)
-        self._link.ask(name, calls.create_splits, name, plan, tuple(files))
+        self._session.ask(name, calls.create_splits, name, plan, tuple(files))
 
     def splits(self, name: str, worker: str | None = None, wait: bool = True) -> Iterator[Split]:
         """This worker's splits. One that is not done when its worker dies or raises goes out again.
@@ -263,17 +265,19 @@ class Client:
         The loop ends when all splits that this worker does not hold are done or, without `wait`,
         when none is free. `worker` defaults to one for each process.
         """
-        return splits.Shift(self._link, name, worker).splits(wait)
+        return splits.Shift(self._session, name, worker).splits(wait)
 
     def remove_splits(self, name: str) -> None:
-        self._link.ask(name, calls.remove_splits, splits.checked_name("the name of splits", name))
+        self._session.ask(
+            name, calls.remove_splits, splits.checked_name("the name of splits", name)
+        )
 
     def counters(self) -> dict[str, int]:
         """The block bytes that this client has moved in this process, by transport."""
-        return dict.fromkeys(TRANSPORTS, 0) | self._link.moved
+        return dict.fromkeys(TRANSPORTS, 0) | self._session.moved
 
     def close(self) -> None:
-        self._link.close()
+        self._session.close()
 
     def __enter__(self) -> Self:
         return self
@@ -288,7 +292,7 @@ class Client:
         return f"<crail.Client {self.url}>"
 
     def _source(self, path: str) -> Source:
-        return Source(self._link, path, self._link.ask(path, calls.open_file, path))
+        return Source(self._session, path, self._session.ask(path, calls.open_file, path))
 
 
 def _normalize_all(paths: Iterable[PathLike]) -> list[str]:

@@ -6,11 +6,11 @@ import itertools
 from collections.abc import Iterable, Iterator
 from typing import TypeVar
 
-from crail.client.flights import pieces, read_bytes, read_pieces
-from crail.client.reader import Reader
-from crail.client.session import ClientSession
-from crail.client.source import Source
-from crail.client.writer import store
+from crail.client.blocking.flights import pieces, read_bytes, read_pieces
+from crail.client.blocking.reader import Reader
+from crail.client.blocking.session import ClientSession
+from crail.client.blocking.source import Source
+from crail.client.blocking.writer import store
 from crail.net.backoff import Backoff
 from crail.net.mapping import unfilled
 from crail.wire import limits

@@ -6,8 +6,8 @@ import errno
 import time
 from collections.abc import Iterator
 
-from crail.client.session import ClientSession
-from crail.client.trouble import describe_failure
+from crail.client.blocking.session import ClientSession
+from crail.client.core.trouble import describe_failure
 from crail.endpoints.base import Unavailable
 from crail.endpoints.fetch import Located, Miss, fetch, locate, mapped
 from crail.net.backoff import Backoff

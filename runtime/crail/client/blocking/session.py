@@ -6,7 +6,7 @@ import threading
 import weakref
 from typing import ParamSpec, TypeVar
 
-from crail.client.leases import Leases
+from crail.client.blocking.leases import Leases
 from crail.client.settings import Settings
 from crail.endpoints.base import Access
 from crail.endpoints.group import EndpointGroup

@@ -6,9 +6,8 @@ import os
 import threading
 from collections.abc import Iterable
 
-from crail.client.ahead import ReadAhead
-from crail.client.buffers import Buffer, writable_bytes
-from crail.client.flights import (
+from crail.client.blocking.ahead import ReadAhead
+from crail.client.blocking.flights import (
     Piece,
     filled_bytes,
     pieces,
@@ -17,7 +16,8 @@ from crail.client.flights import (
     read_range,
     scrub,
 )
-from crail.client.source import Source
+from crail.client.blocking.source import Source
+from crail.client.core.buffers import Buffer, writable_bytes
 
 _SMALLEST_FILL = 8 << 10
 
@@ -29,6 +29,7 @@ class Reader(io.BufferedIOBase):
     """
 
     mode = "rb"
+    _ahead: ReadAhead | None = None
 
     def __init__(self, source: Source) -> None:
         self.name = source.path
@@ -36,7 +37,6 @@ class Reader(io.BufferedIOBase):
         self.size = source.size
         self._source = source
         self._locks = {source.link.pid: threading.RLock()}
-        self._ahead: ReadAhead | None = None
         self._position = 0
         self._buffer, self._buffer_at = source.head, 0
         # The latest stretch of the file that was fetched without a gap.

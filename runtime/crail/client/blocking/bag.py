@@ -4,7 +4,7 @@ import errno
 import io
 from collections.abc import Iterator
 
-from crail.client.buffers import Buffer
+from crail.client.core.buffers import Buffer
 from crail.wire.errors import describe, path_error
 
 _CHUNK = 1 << 20

@@ -2,8 +2,8 @@
 
 import time
 
-from crail.client.flights import Flights, Piece, scrub
-from crail.client.source import Source
+from crail.client.blocking.flights import Flights, Piece, scrub
+from crail.client.blocking.source import Source
 
 
 class ReadAhead:

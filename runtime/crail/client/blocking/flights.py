@@ -6,8 +6,8 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
-from crail.client.session import ClientSession
-from crail.client.source import Source
+from crail.client.blocking.session import ClientSession
+from crail.client.blocking.source import Source
 from crail.endpoints.base import Endpoint, Lane
 from crail.endpoints.fetch import Located, fetch_mapped, in_order
 from crail.net.mapping import unfilled

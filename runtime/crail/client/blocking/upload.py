@@ -6,8 +6,8 @@ import time
 from collections import deque
 from typing import NamedTuple
 
-from crail.client.session import ClientSession
-from crail.client.trouble import describe_failure
+from crail.client.blocking.session import ClientSession
+from crail.client.core.trouble import describe_failure
 from crail.endpoints.base import Endpoint, Lane, LeaseRefused, Unavailable
 from crail.net.backoff import Backoff
 from crail.wire import limits

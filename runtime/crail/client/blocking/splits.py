@@ -14,11 +14,11 @@ from typing import Self
 
 import xxhash
 
-from crail.client.flights import read_bytes
-from crail.client.reader import Reader
-from crail.client.records import next_record
-from crail.client.session import ClientSession
-from crail.client.source import Source
+from crail.client.blocking.flights import read_bytes
+from crail.client.blocking.reader import Reader
+from crail.client.blocking.session import ClientSession
+from crail.client.blocking.source import Source
+from crail.client.core.records import next_record
 from crail.net.backoff import Backoff
 from crail.wire import limits
 from crail.wire import namenode as calls

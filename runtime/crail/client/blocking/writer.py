@@ -7,10 +7,10 @@ import threading
 import warnings
 from types import TracebackType
 
-from crail.client.buffers import Buffer, readable_bytes
-from crail.client.session import ClientSession
-from crail.client.unwinding import is_unwinding
-from crail.client.upload import Upload
+from crail.client.blocking.session import ClientSession
+from crail.client.blocking.unwinding import is_unwinding
+from crail.client.blocking.upload import Upload
+from crail.client.core.buffers import Buffer, readable_bytes
 from crail.wire import limits
 from crail.wire import namenode as calls
 from crail.wire.errors import describe, path_error

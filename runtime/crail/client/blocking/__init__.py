@@ -1,0 +1,1 @@
+"""The blocking client: it runs the core in the threads of its callers."""

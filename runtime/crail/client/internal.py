@@ -1,0 +1,26 @@
+"""What the rest of Crail needs of a client beyond its documented methods.
+
+These are functions and not methods, so that they do not become part of the public API.
+"""
+
+from collections.abc import Iterable
+
+from crail.client.blocking.client import Client
+from crail.client.blocking.reader import Reader
+from crail.client.blocking.session import ClientSession
+from crail.client.blocking.source import Source
+
+
+def session_of(client: Client) -> ClientSession:
+    """The client's settings and connections, for calls that it has no method for."""
+    return client._session
+
+
+def open_version(client: Client, path: str) -> Source:
+    """The file that is now at a normalized path. A subclass of `Reader` is made from this."""
+    return client._source(path)
+
+
+def read_ranges(reader: Reader, ranges: Iterable[tuple[int, memoryview]]) -> None:
+    """Fills each view of bytes from its offset in the file, with many reads in flight."""
+    reader._read_ranges(ranges)
