@@ -6,7 +6,7 @@ with h5.File("/sim/run.h5", "a") as f, f.transaction():
     f["step/0"] = [1.0, 2.0, 3.0]
 """
 
-# First, so that a missing extra is reported with its remedy.
+# This comes before h5py, because `crail.hdf5` says how to install the extra if it is missing.
 from crail.hdf5.iod.conflicts import ConflictError  # isort: split
 
 import h5py as _h5py
@@ -36,10 +36,10 @@ from crail.hdf5.api.attributes import AttributeManager
 from crail.hdf5.api.dataset import Dataset
 from crail.hdf5.api.file import File
 from crail.hdf5.api.group import Group
+from crail.hdf5.api.handles import Unsupported as _Unsupported
 from crail.hdf5.api.objects import Datatype
-from crail.hdf5.api.objects import Unsupported as _Unsupported
-from crail.hdf5.api.references import Reference, RegionReference
 from crail.hdf5.api.session import TransactionAborted
+from crail.hdf5.api.values.references import Reference, RegionReference
 
 __all__ = [
     "AttributeManager",

@@ -105,6 +105,7 @@ class _Source:
 
     def __init__(self, path: Any, version: int | str | None, client: "Client | None") -> None:
         from crail.h5 import File
+        from crail.hdf5.api.pinning import PinnedVersion
 
         url, name = split_url(os.fspath(path))
         if url and client is None:
@@ -112,14 +113,16 @@ class _Source:
         elif client is not None:
             require_cluster(os.fspath(path), client.url)
         self._opened: File | None = File(name, client=client, version=version)
-        self._pinned = self._opened._pinned()
+        self._pinned = PinnedVersion.of(self._opened.id.session)
         self._reopened: File | None = None
 
     @property
     def file(self) -> "File":
+        from crail.hdf5.api.file import file_of
+
         if self._opened:
             return self._opened
-        self._reopened = self._reopened or self._pinned.shared()
+        self._reopened = self._reopened or file_of(self._pinned.shared_session())
         return self._reopened
 
     def group(self, path: str) -> "Group":

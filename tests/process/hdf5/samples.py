@@ -6,7 +6,7 @@ import h5py
 import numpy as np
 from h5py import h5a, h5d, h5p, h5s, h5t
 
-from crail.hdf5.api import libhdf5
+from crail.hdf5.api.values import libhdf5
 
 RECORD = np.dtype([("id", ">i8"), ("xyz", "<f4", (3,)), ("tag", "S5")], align=True)
 

@@ -10,7 +10,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from crail import h5
-from crail.hdf5.api import pieces, workspace
+from crail.hdf5.api.arrays import fragments, workspace
 from crail.hdf5.iod import regions
 
 RECORD = np.dtype([("a", ">i2"), ("b", "f8"), ("c", "u1", (2,))], align=True)
@@ -23,9 +23,9 @@ def _everything_small(monkeypatch):
     """Tiny datasets then have many tiles, data files, gaps and compactions."""
     monkeypatch.setattr(regions, "_SMALLEST_TILE", 1)
     monkeypatch.setattr(regions, "_PLAIN_TILE", 100)
-    monkeypatch.setattr(pieces, "_INLINE_BYTES", 2)
-    monkeypatch.setattr(pieces, "_GAP_BYTES", 8)
-    monkeypatch.setattr(pieces, "_WORTH_AN_INDEX", 30)
+    monkeypatch.setattr(fragments, "_INLINE_BYTES", 2)
+    monkeypatch.setattr(fragments, "_GAP_BYTES", 8)
+    monkeypatch.setattr(fragments, "_WORTH_AN_INDEX", 30)
     monkeypatch.setattr(workspace, "_DIRTY_BYTES", 200)
     monkeypatch.setattr(workspace, "_WORTH_A_PIECE", 24)
     monkeypatch.setattr(workspace, "_LOOSE_PIECES", 2)

@@ -11,13 +11,13 @@ from h5py import h5t
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from crail.hdf5.api import typeids
+from crail.hdf5.api.values import typeids
 from crail.hdf5.container import head as heads
 from crail.hdf5.container.tree import EMPTY, Tree
 from crail.hdf5.iod import operations as ops
 from crail.hdf5.iod import types
 from crail.hdf5.iod.conflicts import Batch, ConflictError, replay
-from crail.hdf5.iod.draft import Draft
+from crail.hdf5.iod.pending import Draft
 from crail.hdf5.iod.records import ROOT, Attribute, Layout, Link, Piece, Properties
 from crail.hdf5.iod.regions import Region
 from crail.hdf5.iod.view import View

@@ -2,25 +2,35 @@
 
 import math
 from collections.abc import Iterator, MutableMapping
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Protocol
 
 import h5py
 import numpy as np
 
-from crail.hdf5.api import cells, codecs
-from crail.hdf5.api.conversion import as_array, for_new_object
-from crail.hdf5.api.objects import Object, to_bytes, to_text, type_for
+from crail.hdf5.api.handles import ObjectID, type_for
+from crail.hdf5.api.names import to_bytes, to_text
+from crail.hdf5.api.values import cells, codecs
+from crail.hdf5.api.values.conversion import as_array, for_new_object
 from crail.hdf5.iod import operations as ops
 from crail.hdf5.iod import types
 from crail.hdf5.iod.records import ATTRIBUTES, Attribute
 from crail.hdf5.iod.view import shown
 
 
+class AttributeOwner(Protocol):
+    """A group, dataset or committed datatype."""
+
+    id: ObjectID
+
+    @property
+    def name(self) -> Any: ...
+
+
 class AttributeManager(MutableMapping[Any, Any]):
-    def __init__(self, parent: Object) -> None:
+    def __init__(self, parent: AttributeOwner) -> None:
         self._parent = parent
-        self._session = parent._session
-        self._oid = parent._oid
+        self._session = parent.id.session
+        self._oid = parent.id.oid
 
     def __getitem__(self, name: str | bytes) -> Any:
         attribute = self._find(name)

@@ -5,10 +5,11 @@ import functools
 from collections import deque
 from typing import NamedTuple
 
-from crail.hdf5.api import cells, codecs, references
-from crail.hdf5.api.objects import ObjectID
-from crail.hdf5.api.traversal import Place, is_utf8, locate
-from crail.hdf5.api.workspace import ArraySpec
+from crail.hdf5.api.arrays.workspace import ArraySpec
+from crail.hdf5.api.handles import ObjectID
+from crail.hdf5.api.names import is_utf8
+from crail.hdf5.api.traversal import Place, locate
+from crail.hdf5.api.values import cells, codecs, references
 from crail.hdf5.iod import operations as ops
 from crail.hdf5.iod.records import ATTRIBUTES, LINKS, ROOT, Link
 from crail.hdf5.iod.selections import Slab

@@ -9,12 +9,12 @@ import h5py
 import numpy as np
 from h5py.h5py_warnings import H5pyDeprecationWarning
 
-from crail.hdf5.api import layouts, typeids
-from crail.hdf5.api.cells import Cells
-from crail.hdf5.api.codecs import Codec
-from crail.hdf5.api.conversion import as_array, for_new_object
-from crail.hdf5.api.objects import type_for
+from crail.hdf5.api.handles import type_for
 from crail.hdf5.api.session import Session
+from crail.hdf5.api.values import layouts, typeids
+from crail.hdf5.api.values.cells import Cells
+from crail.hdf5.api.values.codecs import Codec
+from crail.hdf5.api.values.conversion import as_array, for_new_object
 from crail.hdf5.iod.records import Properties, Tracking
 from crail.hdf5.iod.regions import Shape
 from crail.hdf5.iod.types import RANK

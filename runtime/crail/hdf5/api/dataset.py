@@ -10,11 +10,13 @@ import numpy as np
 from h5py import h5z
 from numpy.typing import NDArray
 
-from crail.hdf5.api import dimensions, references, views
-from crail.hdf5.api.cells import Cells
-from crail.hdf5.api.conversion import as_array, convert
-from crail.hdf5.api.objects import Object, ObjectID, short_name
-from crail.hdf5.api.workspace import ArraySpec
+from crail.hdf5.api import dimensions, views
+from crail.hdf5.api.arrays.workspace import ArraySpec
+from crail.hdf5.api.handles import ObjectID
+from crail.hdf5.api.objects import Object, short_name
+from crail.hdf5.api.values import references
+from crail.hdf5.api.values.cells import Cells
+from crail.hdf5.api.values.conversion import as_array, convert
 from crail.hdf5.iod import operations as ops
 from crail.hdf5.iod.regions import Shape
 from crail.hdf5.iod.selections import Selection, Slab, broadcast, select
@@ -107,7 +109,7 @@ class Dataset(Object):
 
     @property
     def dims(self) -> dimensions.Dimensions:
-        return dimensions.Dimensions(self)
+        return dimensions.Dimensions(self, self.ndim)
 
     @property
     def is_scale(self) -> bool:
@@ -117,8 +119,8 @@ class Dataset(Object):
         dimensions.make_scale(self, name)
 
     @property
-    def regionref(self) -> views.Regions:
-        return views.Regions(self)
+    def regionref(self) -> "RegionProxy":
+        return RegionProxy(self)
 
     def astype(self, dtype: Any) -> Any:
         return self if np.dtype(dtype) == self.dtype else views.as_type(self, np.dtype(dtype))
@@ -283,6 +285,27 @@ class Dataset(Object):
             except ValueError:
                 raise TypeError(f"cannot broadcast {column.shape} to {selection.shape}") from None
         return records
+
+
+class RegionProxy:
+    """`dataset.regionref[index]` is a reference to those elements."""
+
+    def __init__(self, dataset: Dataset) -> None:
+        self._dataset = dataset
+
+    def __getitem__(self, index: Any) -> references.Reference:
+        selection = self._dataset._select(index if isinstance(index, tuple) else (index,))
+        cell = references.make_cell(self._dataset._oid, references.Area.of(selection))
+        return references.from_cell(cell, region=True)
+
+    def shape(self, reference: references.Reference) -> Any:
+        """The shape of the dataset that the reference is to."""
+        return self._dataset.file[reference].shape
+
+    def selection(self, reference: references.Reference) -> Shape:
+        """The shape of what the reference selects."""
+        target: Dataset = self._dataset.file[reference]
+        return target._select((reference,)).shape
 
 
 def _is_region(index: tuple[Any, ...]) -> bool:

@@ -1,17 +1,15 @@
 """Dimension scales and labels, in the attributes that HDF5's specification gives them."""
 
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import h5py
 import numpy as np
 
-from crail.hdf5.api import cells, typeids
-from crail.hdf5.api.objects import Object, to_bytes, to_text
+from crail.hdf5.api.names import to_bytes, to_text
+from crail.hdf5.api.objects import Object
+from crail.hdf5.api.values import cells, typeids
 from crail.hdf5.iod import types
-
-if TYPE_CHECKING:
-    from crail.hdf5.api.dataset import Dataset
 
 _SCALES, _USERS, _LABELS = "DIMENSION_LIST", "REFERENCE_LIST", "DIMENSION_LABELS"
 _CLASS = b"DIMENSION_SCALE"
@@ -19,8 +17,9 @@ _USER = np.dtype([("dataset", h5py.ref_dtype), ("dimension", "<u4")], align=True
 
 
 class Dimension:
-    def __init__(self, dataset: "Dataset", axis: int) -> None:
+    def __init__(self, dataset: Object, rank: int, axis: int) -> None:
         self._dataset = dataset
+        self._rank = rank
         self._axis = axis
 
     @property
@@ -30,17 +29,17 @@ class Dimension:
 
     @label.setter
     def label(self, label: str | bytes) -> None:
-        labels = [to_bytes(dimension.label) for dimension in self._dataset.dims]
+        labels = [to_bytes(dimension.label) for dimension in Dimensions(self._dataset, self._rank)]
         labels[self._axis] = to_bytes(label)
         self._dataset.attrs[_LABELS] = labels
 
-    def attach_scale(self, scale: "Dataset") -> None:
+    def attach_scale(self, scale: Object) -> None:
         dataset = self._dataset
-        if scale._session.container != dataset._session.container:
+        if scale.id.session.container != dataset.id.session.container:
             raise ValueError("a scale must be in its dataset's container")
         if scale == dataset or is_scale(dataset) or _SCALES in scale.attrs:
             raise RuntimeError("a dimension scale cannot have scales of its own")
-        with dataset._session.lock:
+        with dataset.id.session.lock:
             scales = self._all_scales()
             if scale.ref not in scales[self._axis]:
                 if not is_scale(scale):
@@ -48,8 +47,8 @@ class Dimension:
                 scales[self._axis].append(scale.ref)
                 self._store(scales, scale, [*_users(scale), (dataset.ref, self._axis)])
 
-    def detach_scale(self, scale: "Dataset") -> None:
-        with self._dataset._session.lock:
+    def detach_scale(self, scale: Object) -> None:
+        with self._dataset.id.session.lock:
             scales = self._all_scales()
             if scale.ref not in scales[self._axis]:
                 raise RuntimeError(f"{scale.name!r} is not a scale of dimension {self._axis}")
@@ -57,20 +56,20 @@ class Dimension:
             own = self._dataset.ref, self._axis
             self._store(scales, scale, [user for user in _users(scale) if user != own])
 
-    def values(self) -> list["Dataset"]:
+    def values(self) -> list[Any]:
         file = self._dataset.file
         return [file[reference] for reference in self._all_scales()[self._axis]]
 
-    def items(self) -> list[tuple[Any, "Dataset"]]:
+    def items(self) -> list[tuple[Any, Any]]:
         return [(_text(scale.attrs.get("NAME", b"")), scale) for scale in self.values()]
 
     def keys(self) -> list[Any]:
         return [name for name, _ in self.items()]
 
-    def __getitem__(self, item: int | str) -> "Dataset":
+    def __getitem__(self, item: int | str) -> Any:
         if isinstance(item, int):
             return self.values()[item]
-        named: dict[Any, Dataset] = dict(reversed(self.items()))
+        named = dict(reversed(self.items()))
         return named[to_text(to_bytes(item))]
 
     def __iter__(self) -> Iterator[Any]:
@@ -91,23 +90,24 @@ class Dimension:
         return f'<"{self.label}" dimension {self._axis} of HDF5 dataset {self._dataset.name!r}>'
 
     def _all_scales(self) -> list[list[Any]]:
-        return [list(own) for own in self._dataset.attrs.get(_SCALES, [()] * self._dataset.ndim)]
+        return [list(own) for own in self._dataset.attrs.get(_SCALES, [()] * self._rank)]
 
-    def _store(self, scales: list[list[Any]], scale: "Dataset", users: list[Any]) -> None:
+    def _store(self, scales: list[list[Any]], scale: Object, users: list[Any]) -> None:
         lists = cells.objects([cells.objects(own) for own in scales])
         _set(self._dataset, _SCALES, lists.view(h5py.vlen_dtype(h5py.ref_dtype)), any(scales))
         _set(scale, _USERS, np.array(users, _USER), bool(users))
 
 
 class Dimensions(Sequence[Dimension]):
-    def __init__(self, dataset: "Dataset") -> None:
+    def __init__(self, dataset: Object, rank: int) -> None:
         self._dataset = dataset
+        self._rank = rank
 
     def __getitem__(self, axis: Any) -> Any:
-        return Dimension(self._dataset, range(len(self))[axis])
+        return Dimension(self._dataset, self._rank, range(len(self))[axis])
 
     def __len__(self) -> int:
-        return self._dataset.ndim
+        return self._rank
 
     def __repr__(self) -> str:
         if not self._dataset:
@@ -115,18 +115,18 @@ class Dimensions(Sequence[Dimension]):
         return f"<Dimensions of HDF5 dataset {self._dataset.name!r}>"
 
 
-def is_scale(dataset: "Dataset") -> bool:
+def is_scale(dataset: Object) -> bool:
     found = dataset.attrs.get("CLASS")
     return isinstance(found, bytes) and found == _CLASS
 
 
-def make_scale(dataset: "Dataset", name: str | bytes) -> None:
+def make_scale(dataset: Object, name: str | bytes) -> None:
     for key, text in ("CLASS", _CLASS), ("NAME", to_bytes(name)):
         terminated = typeids.build(types.String(len(text) + 1, utf8=False, pad=0))
         dataset.attrs.create(key, text, dtype=terminated)
 
 
-def _users(scale: "Dataset") -> list[Any]:
+def _users(scale: Object) -> list[Any]:
     return [(reference, int(axis)) for reference, axis in scale.attrs.get(_USERS, ())]
 
 

@@ -1,27 +1,28 @@
 """An open container."""
 
 import contextlib
-import errno
 import operator
 import os
-import weakref
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import pydantic
 
 from crail.client.blocking.client import Client
 from crail.hdf5.api import creation
+from crail.hdf5.api.dataset import Dataset
 from crail.hdf5.api.group import Group
-from crail.hdf5.api.objects import ObjectID
+from crail.hdf5.api.handles import ObjectID
+from crail.hdf5.api.objects import Datatype
+from crail.hdf5.api.pinning import PinnedVersion
 from crail.hdf5.api.servers import default_client
-from crail.hdf5.api.session import Session
+from crail.hdf5.api.session import ObjectClasses, Session
 from crail.hdf5.container.calls import Enlistment, Mode
 from crail.hdf5.container.head import PEERS
 from crail.hdf5.iod import operations as ops
 from crail.hdf5.iod.records import ROOT, USER_BLOCKS
 from crail.wire import limits
 from crail.wire.calls import validator
-from crail.wire.errors import describe, path_error
+from crail.wire.errors import describe
 from crail.wire.paths import PathLike
 
 _MODES: dict[str, Mode] = {
@@ -76,7 +77,9 @@ class File(Group):
         else:
             _check(name, mode, version, userblock_size, options)
             wanted = version if version is None or isinstance(version, str) else int(version)
-            session = Session(client or default_client(), os.fsdecode(name), _MODES[mode], wanted)
+            session = Session(
+                client or default_client(), os.fsdecode(name), _MODES[mode], _CLASSES, wanted
+            )
             made = session.container == session.id
             if made or mode == "w":
                 order = creation.tracking(track_order)
@@ -160,45 +163,23 @@ class File(Group):
         self.close()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Pinned.open, (self._pinned(),)
+        return _reopen, (PinnedVersion.of(self._session),)
 
     def __repr__(self) -> str:
         if not self:
             return "<Closed HDF5 file>"
         return f'<HDF5 file "{self.filename}" (mode {self.mode}, version {self.version})>'
 
-    def _pinned(self) -> "Pinned":
-        session = self._session
-        if session.writable or session.closed:
-            raise TypeError("only a file that is open for reading can be pickled")
-        return Pinned(session.directory.client, session.path, session.container, self.version)
+
+def file_of(session: Session) -> File:
+    return File(ObjectID.open(session, ROOT))
 
 
-class Pinned(NamedTuple):
-    """Names one version of one container, for another process to open."""
-
-    client: Client
-    path: str
-    container: str
-    version: int
-
-    def open(self) -> File:
-        file = File(self.path, client=self.client, version=self.version)
-        if file._session.container != self.container:
-            file.close()
-            raise path_error(errno.ESTALE, self.path, "another container has taken its place")
-        return file
-
-    def shared(self) -> File:
-        """As `open`, but a worker that unpickles many tasks opens each version once."""
-        session = _shared.get(self[1:])
-        if session is None or session.closed or session.version.number != self.version:
-            session = _shared[self[1:]] = self.open()._session
-        return File(ObjectID.open(session, ROOT))
+def _reopen(pinned: PinnedVersion) -> File:
+    return file_of(pinned.new_session())
 
 
-_shared: "weakref.WeakValueDictionary[object, Session]" = weakref.WeakValueDictionary()
-os.register_at_fork(after_in_child=_shared.clear)
+_CLASSES = ObjectClasses(File, Group, Dataset, Datatype)
 _check_enlistment = validator(Enlistment)
 
 

@@ -9,11 +9,14 @@ from typing import Any, NoReturn
 import h5py
 import numpy as np
 
-from crail.hdf5.api import creation, references
+from crail.hdf5.api import creation
 from crail.hdf5.api.copying import Copier, CopyOptions
 from crail.hdf5.api.dataset import Dataset
-from crail.hdf5.api.objects import Object, open_object, to_bytes, to_text, type_for
-from crail.hdf5.api.traversal import Place, is_utf8, locate, make_parents, split
+from crail.hdf5.api.handles import open_object, type_for
+from crail.hdf5.api.names import is_utf8, to_bytes, to_text
+from crail.hdf5.api.objects import Object
+from crail.hdf5.api.traversal import Place, locate, make_parents, split
+from crail.hdf5.api.values import references
 from crail.hdf5.iod import operations as ops
 from crail.hdf5.iod.records import LINKS, ROOT, Link, Properties
 from crail.hdf5.iod.view import names_in, shown

@@ -10,12 +10,12 @@ import threading
 import time
 import weakref
 from collections import Counter
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 from crail.client.blocking.client import Client
 from crail.hdf5.api import servers
-from crail.hdf5.api.workspace import Workspace
+from crail.hdf5.api.arrays.workspace import Workspace
 from crail.hdf5.container import calls
 from crail.hdf5.container.calls import Enlistment, Mode, Receipt, Submission
 from crail.hdf5.container.data import DataFiles
@@ -23,7 +23,7 @@ from crail.hdf5.container.directory import ContainerDirectory
 from crail.hdf5.container.head import Version
 from crail.hdf5.iod import operations as ops
 from crail.hdf5.iod.conflicts import ConflictError
-from crail.hdf5.iod.draft import Draft
+from crail.hdf5.iod.pending import Draft
 from crail.hdf5.iod.records import TILES, Extent, Link, Properties, derive_id
 from crail.hdf5.iod.regions import Shape
 from crail.wire.paths import PathLike
@@ -37,16 +37,35 @@ class TransactionAborted(RuntimeError):
     """A peer raised, died, never came or repeated a rank. Nothing of the transaction was kept."""
 
 
+class ObjectClasses(NamedTuple):
+    """The classes in which a session's objects are handed to the user.
+
+    In h5py's API every object leads to its `File`, and a `File` is itself a `Group`. So that the
+    base classes need not import their subclasses, `File` gives these to each session that it opens.
+    """
+
+    file: Callable[..., Any]
+    group: Callable[..., Any]
+    dataset: Callable[..., Any]
+    datatype: Callable[..., Any]
+
+
 class Session:
     """Hold `lock` to use a session that is writable. One that is not needs none."""
 
     closed = True
 
     def __init__(
-        self, client: Client, path: PathLike, mode: Mode, version: int | str | None = None
+        self,
+        client: Client,
+        path: PathLike,
+        mode: Mode,
+        classes: ObjectClasses,
+        version: int | str | None = None,
     ) -> None:
         self.directory = ContainerDirectory(client, path)
         self.path = self.directory.path
+        self.classes = classes
         self.writable = mode != "read"
         self.lock: Any = threading.RLock() if self.writable else contextlib.nullcontext()
         # Open objects by id, which stay usable until the next commit although they are unlinked.

@@ -4,6 +4,7 @@ import os
 import posixpath
 from typing import NamedTuple
 
+from crail.hdf5.api.names import is_utf8
 from crail.hdf5.api.session import Session
 from crail.hdf5.iod.records import ROOT, Properties, Tracking
 from crail.hdf5.iod.view import LINK_HOPS, Elsewhere, names_in, shown
@@ -68,10 +69,6 @@ def make_parents(start: Place, path: bytes, attribute_order: Tracking = 0) -> tu
     return place, last
 
 
-def is_utf8(name: bytes) -> bool:
-    return not name.isascii() and name.decode(errors="ignore").encode() == name
-
-
 def _external(origin: Session, file: bytes, writable: bool) -> Session:
     """A relative name is taken from the container's directory. It closes with its origin."""
     path = posixpath.normpath(posixpath.join(posixpath.dirname(origin.path), os.fsdecode(file)))
@@ -80,7 +77,9 @@ def _external(origin: Session, file: bytes, writable: bool) -> Session:
     session = origin.externals.get((path, writable))
     if session is None or session.closed:
         try:
-            session = Session(origin.directory.client, path, "write" if writable else "read")
+            session = Session(
+                origin.directory.client, path, "write" if writable else "read", origin.classes
+            )
         except (FileNotFoundError, ValueError):
             raise KeyError(f"an external link leads to {path!r}, where no container is") from None
         origin.externals[path, writable] = session

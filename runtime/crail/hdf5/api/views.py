@@ -1,27 +1,43 @@
 """Other ways to index a dataset: as another type, as text, by field, and for references."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import h5py
 import numpy as np
 from numpy.typing import NDArray
 
-from crail.hdf5.api import cells, references
-from crail.hdf5.api.conversion import convert
-from crail.hdf5.iod.regions import Shape
-
-if TYPE_CHECKING:
-    from crail.hdf5.api.dataset import Dataset
+from crail.hdf5.api.values import cells
+from crail.hdf5.api.values.conversion import convert
 
 Values = NDArray[Any]
+
+
+class Readable(Protocol):
+    """The part of a dataset that a view of it uses."""
+
+    @property
+    def shape(self) -> Any: ...
+
+    @property
+    def ndim(self) -> int: ...
+
+    @property
+    def size(self) -> Any: ...
+
+    @property
+    def dtype(self) -> np.dtype[Any]: ...
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, index: Any) -> Any: ...
 
 
 class Converted:
     """Reads a dataset, and changes what was read."""
 
     def __init__(
-        self, dataset: "Dataset", dtype: np.dtype[Any], change: Callable[[Values], Values]
+        self, dataset: Readable, dtype: np.dtype[Any], change: Callable[[Values], Values]
     ) -> None:
         self.dtype = dtype
         self._dataset = dataset
@@ -62,13 +78,13 @@ class Converted:
         return np.asarray(self[...], dtype)
 
 
-def as_type(dataset: "Dataset", dtype: np.dtype[Any]) -> Converted:
+def as_type(dataset: Readable, dtype: np.dtype[Any]) -> Converted:
     if dtype.kind == "T":
         _string_type(dataset)
     return Converted(dataset, dtype, lambda values: convert(values, dtype.base))
 
 
-def as_text(dataset: "Dataset", encoding: str | None, errors: str) -> Converted:
+def as_text(dataset: Readable, encoding: str | None, errors: str) -> Converted:
     own = _string_type(dataset).encoding
 
     def decode(values: Values) -> Values:
@@ -78,7 +94,7 @@ def as_text(dataset: "Dataset", encoding: str | None, errors: str) -> Converted:
     return Converted(dataset, np.dtype(object), decode)
 
 
-def of_fields(dataset: "Dataset", names: Any) -> Converted:
+def of_fields(dataset: Readable, names: Any) -> Converted:
     dtype = dataset.dtype
     if dtype.names is None:
         raise ValueError("only a compound dataset has fields")
@@ -89,27 +105,6 @@ def of_fields(dataset: "Dataset", names: Any) -> Converted:
         return Converted(dataset, dtype[names], lambda values: values[names].copy())
     packed = np.dtype([(name, dtype[name]) for name in names])
     return Converted(dataset, packed, lambda values: convert(values, packed))
-
-
-class Regions:
-    """`dataset.regionref[index]` is a reference to those elements."""
-
-    def __init__(self, dataset: "Dataset") -> None:
-        self._dataset = dataset
-
-    def __getitem__(self, index: Any) -> references.Reference:
-        selection = self._dataset._select(index if isinstance(index, tuple) else (index,))
-        cell = references.make_cell(self._dataset._oid, references.Area.of(selection))
-        return references.from_cell(cell, region=True)
-
-    def shape(self, reference: references.Reference) -> Any:
-        """The shape of the dataset that the reference is to."""
-        return self._dataset.file[reference].shape
-
-    def selection(self, reference: references.Reference) -> Shape:
-        """The shape of what the reference selects."""
-        target: Dataset = self._dataset.file[reference]
-        return target._select((reference,)).shape
 
 
 def split_index(index: Any) -> tuple[tuple[str, ...], tuple[Any, ...]]:
@@ -124,7 +119,7 @@ def refuse_no_copy(copy: bool | None) -> None:
         raise ValueError("copy=False was asked for, but memory allocation cannot be avoided")
 
 
-def _string_type(dataset: "Dataset") -> Any:
+def _string_type(dataset: Readable) -> Any:
     if (found := h5py.check_string_dtype(dataset.dtype)) is None:
         raise TypeError(f"only strings can be read as text, and this is {dataset.dtype}")
     return found

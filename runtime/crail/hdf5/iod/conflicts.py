@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from crail.hdf5.iod import operations as ops
-from crail.hdf5.iod.draft import Draft
+from crail.hdf5.iod.pending import Draft
 from crail.hdf5.iod.records import ATTRIBUTES, CONTENTS, LINKS, SPACES, TILES, Table, Tile
 from crail.hdf5.iod.regions import Region, Shape, tile_key, union
 from crail.hdf5.iod.view import View, shown

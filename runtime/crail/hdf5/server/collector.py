@@ -22,7 +22,7 @@ from crail.hdf5.container.directory import (
 from crail.hdf5.container.head import Head
 from crail.hdf5.iod.view import files_in
 from crail.hdf5.server import shared
-from crail.hdf5.server.keeper import HeadKeeper
+from crail.hdf5.server.updater import HeadKeeper
 from crail.wire.errors import describe
 from crail.wire.paths import normalize
 

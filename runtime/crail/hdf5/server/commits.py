@@ -10,7 +10,7 @@ from crail.hdf5.container.head import Failure, Head, Opening, Version
 from crail.hdf5.container.tree import EMPTY
 from crail.hdf5.iod import operations
 from crail.hdf5.iod.conflicts import Batch, ConflictError, replay
-from crail.hdf5.iod.draft import Draft
+from crail.hdf5.iod.pending import Draft
 from crail.hdf5.iod.records import Extent
 from crail.hdf5.iod.view import View
 

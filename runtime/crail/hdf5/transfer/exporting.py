@@ -12,15 +12,16 @@ from typing import Any
 import numpy as np
 from h5py import h5a, h5d, h5f, h5g, h5i, h5o, h5p, h5r, h5s, h5t, h5z
 
-from crail.hdf5.api import cells, codecs, layouts, libhdf5, memory, typeids
-from crail.hdf5.api.cells import Cells
+from crail.hdf5.api.arrays.workspace import ArraySpec, stored_bytes
 from crail.hdf5.api.file import File
-from crail.hdf5.api.references import Area, split_cell
-from crail.hdf5.api.workspace import ArraySpec, stored_bytes
+from crail.hdf5.api.values import cells, codecs, layouts, libhdf5, typeids
+from crail.hdf5.api.values.cells import Cells
+from crail.hdf5.api.values.references import Area, split_cell
 from crail.hdf5.iod import types
 from crail.hdf5.iod.records import ATTRIBUTES, LINKS, ROOT, USER_BLOCKS, Link, Properties
 from crail.hdf5.iod.regions import Region, tile_at, tile_key
 from crail.hdf5.iod.selections import Slab
+from crail.hdf5.transfer import memory
 from crail.hdf5.transfer.transfers import Progress, blamed_on, box_spaces, portions
 
 # No object lies at this address, so a reference that dangled still does.
@@ -41,7 +42,7 @@ def export_file(source: File, target: str | os.PathLike[str], progress: Progress
     if target.is_dir():
         raise IsADirectoryError(f"{target} is a directory; name the file to write")
     partial = target.with_name(f".crail-{secrets.token_hex(4)}.partial")
-    view = source._session.workspace.draft
+    view = source.id.session.workspace.draft
     user_block = view.get(USER_BLOCKS, ROOT) or b""
     try:
         partial.touch(exist_ok=False)
@@ -82,7 +83,7 @@ class _Exporter:
 
     def __init__(self, source: File, file: Any, progress: Progress) -> None:
         self._source = source.filename
-        self._workspace = source._session.workspace
+        self._workspace = source.id.session.workspace
         self._view = self._workspace.draft
         self._root = h5g.open(file, b"/")
         self._progress = progress

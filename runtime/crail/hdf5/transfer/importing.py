@@ -10,18 +10,19 @@ import h5py
 import numpy as np
 from h5py import h5a, h5d, h5g, h5i, h5l, h5o, h5r, h5s, h5t, h5z
 
-from crail.client.blocking.client import Client
-from crail.hdf5.api import cells, codecs, layouts, libhdf5, memory
-from crail.hdf5.api.cells import Cells
-from crail.hdf5.api.references import Area, check_blocks, make_cell
-from crail.hdf5.api.workspace import ArraySpec, Workspace
+from crail.client.client import Client
+from crail.hdf5.api.arrays.workspace import ArraySpec, Workspace
+from crail.hdf5.api.values import cells, codecs, layouts, libhdf5
+from crail.hdf5.api.values.cells import Cells
+from crail.hdf5.api.values.references import Area, check_blocks, make_cell
 from crail.hdf5.container.staging import Staging
 from crail.hdf5.iod import operations as ops
 from crail.hdf5.iod import types
-from crail.hdf5.iod.draft import Draft
+from crail.hdf5.iod.pending import Draft
 from crail.hdf5.iod.records import ID_BYTES, ROOT, Attribute, Kind, Layout, Link, Properties
 from crail.hdf5.iod.regions import Region, Shape
 from crail.hdf5.iod.selections import Slab
+from crail.hdf5.transfer import memory
 from crail.hdf5.transfer.transfers import Progress, blamed_on, box_spaces, portions
 from crail.wire.paths import PathLike
 

@@ -3,16 +3,16 @@
 from collections.abc import Iterator
 from typing import Any
 
-from crail.client.blocking.client import Client
-from crail.hdf5.api import codecs
+from crail.client.client import Client
 from crail.hdf5.api.file import File
+from crail.hdf5.api.values import codecs
 from crail.hdf5.container.directory import ContainerDirectory
 from crail.wire.paths import PathLike
 
 
 def members(file: File) -> Iterator[dict[str, Any]]:
-    view = file._session.workspace.draft
-    for path, link, _ in view.walk(file._oid):
+    view = file.id.session.workspace.draft
+    for path, link, _ in view.walk(file.id.oid):
         member: dict[str, Any] = {"path": _text(b"/" + path), "kind": link.kind}
         if link.kind == "hard":
             properties = view.pad(link.target).properties

@@ -6,7 +6,7 @@ from typing import Any
 
 from h5py import h5t
 
-from crail.hdf5.api import libhdf5
+from crail.hdf5.api.values import libhdf5
 from crail.hdf5.container.cache import Cache
 from crail.hdf5.iod import types
 from crail.hdf5.iod.types import Type

@@ -8,7 +8,7 @@ from typing import Any
 import h5py
 from h5py import h5d, h5p, h5s
 
-from crail.hdf5.api import libhdf5
+from crail.hdf5.api.values import libhdf5
 from crail.hdf5.iod import types
 from crail.hdf5.iod.records import Filter, Layout, MaxShape, Properties
 from crail.hdf5.iod.regions import Shape, choose_tile

@@ -8,7 +8,7 @@ import numpy as np
 from h5py import h5t
 from numpy.typing import NDArray
 
-from crail.hdf5.api import cells
+from crail.hdf5.api.values import cells
 
 Values = NDArray[Any]
 

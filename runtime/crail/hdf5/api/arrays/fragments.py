@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from h5py.h5z import FILTER_DEFLATE, FILTER_FLETCHER32, FILTER_SHUFFLE
 
-from crail.hdf5.api import cells
-from crail.hdf5.api.cells import Cells
+from crail.hdf5.api.values import cells
+from crail.hdf5.api.values.cells import Cells
 from crail.hdf5.container.cache import Cache
 from crail.hdf5.container.data import DataFiles
 from crail.hdf5.iod.records import Extent, Layout, Piece

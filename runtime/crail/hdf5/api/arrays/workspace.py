@@ -10,13 +10,13 @@ import numpy as np
 import xxhash
 from h5py import h5d
 
-from crail.hdf5.api import cells, codecs
-from crail.hdf5.api.cells import Cells
-from crail.hdf5.api.pieces import Pieces
+from crail.hdf5.api.arrays.fragments import Pieces
+from crail.hdf5.api.values import cells, codecs
+from crail.hdf5.api.values.cells import Cells
 from crail.hdf5.container.data import DataFiles
 from crail.hdf5.container.errand import Errand
 from crail.hdf5.iod import operations as ops
-from crail.hdf5.iod.draft import Draft
+from crail.hdf5.iod.pending import Draft
 from crail.hdf5.iod.records import TILES, Extent, Piece, Properties, Tile
 from crail.hdf5.iod.regions import Region, bounds, tile_at, tile_key, union
 from crail.hdf5.iod.selections import Selection, Slab

@@ -9,9 +9,9 @@ import numpy as np
 from h5py import h5t
 from numpy.typing import NDArray
 
-from crail.hdf5.api import cells, references, typeids
-from crail.hdf5.api.cells import Cells
-from crail.hdf5.api.conversion import as_array, convert, convert_bytes
+from crail.hdf5.api.values import cells, references, typeids
+from crail.hdf5.api.values.cells import Cells
+from crail.hdf5.api.values.conversion import as_array, convert, convert_bytes
 from crail.hdf5.container.cache import Cache
 from crail.hdf5.iod import types
 from crail.wire.framing import encode

@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from crail.hdf5.api import cells
-from crail.hdf5.api.cells import Cells
+from crail.hdf5.api.values import cells
+from crail.hdf5.api.values.cells import Cells
 from crail.hdf5.iod import types
 from crail.wire.framing import decode, encode
 

@@ -1,0 +1,1 @@
+"""Reads and writes the elements of datasets, tile by tile."""

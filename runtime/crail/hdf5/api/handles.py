@@ -1,0 +1,93 @@
+"""Handles of open objects, which users see as the `id` of a group, dataset or datatype."""
+
+from typing import Any, NoReturn
+
+import numpy as np
+
+from crail.hdf5.api.session import Session
+from crail.hdf5.api.values import codecs, layouts, typeids
+from crail.hdf5.iod.records import Properties
+from crail.hdf5.iod.regions import Shape
+
+
+class ObjectID:
+    """An open object. It answers the few low-level calls that only describe it."""
+
+    __slots__ = ("__weakref__", "oid", "properties", "session")
+
+    def __init__(self, session: Session, oid: bytes, properties: Properties) -> None:
+        self.session = session
+        self.oid = oid
+        self.properties = properties
+
+    @classmethod
+    def open(cls, session: Session, oid: bytes) -> "ObjectID":
+        properties = session.workspace.draft.pad(oid).properties
+        if not session.writable:
+            return cls(session, oid, properties)
+        handle: ObjectID = session.handles.setdefault(oid, cls(session, oid, properties))
+        handle.properties = properties
+        return handle
+
+    @property
+    def valid(self) -> bool:
+        return not self.session.closed
+
+    @property
+    def shape(self) -> Shape | None:
+        with self.session.lock:
+            return self.session.workspace.draft.shape(self.oid)
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return codecs.described(self.properties.type).dtype
+
+    def get_type(self) -> Any:
+        return typeids.build(codecs.described(self.properties.type).kind)
+
+    def get_space(self) -> Any:
+        layout = self.properties.layout
+        return layouts.to_space(self.shape, layout.maxshape if layout else None)
+
+    def get_create_plist(self) -> Any:
+        return layouts.to_plist(self.properties)
+
+    def __bool__(self) -> bool:
+        return self.valid
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, ObjectID) and (
+            (self.session.container, self.oid) == (other.session.container, other.oid)
+        )
+
+    def __hash__(self) -> int:
+        return hash(self.oid)
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if name.startswith("__") or name in self.__slots__:
+            raise AttributeError(name)
+        raise Unsupported(f"id.{name} is part of h5py's low-level API, which is not supported")
+
+
+class Unsupported(NotImplementedError, AttributeError):
+    """A name that h5py has and we lack. `hasattr` still works."""
+
+
+def open_object(session: Session, oid: bytes, path: bytes | None = None) -> Any:
+    """Returns a `Group`, `Dataset` or `Datatype`, whichever the object is."""
+    handle = ObjectID.open(session, oid)
+    return getattr(session.classes, handle.properties.kind)(handle, path)
+
+
+def type_for(dtype: Any, session: Session) -> tuple[codecs.Codec, bytes | None]:
+    """Returns the codec for a `dtype` argument, and the id of the committed datatype to share.
+
+    The id is None unless the argument is a committed datatype of the same container.
+    """
+    handle = getattr(dtype, "id", None)
+    if isinstance(handle, ObjectID) and handle.properties.kind == "datatype":
+        shared = handle.session.container == session.container
+        return codecs.described(handle.properties.type), handle.oid if shared else None
+    if hasattr(dtype, "get_class"):  # One of h5py's low-level types.
+        return codecs.for_tid(dtype), None
+    return codecs.for_dtype(np.dtype(dtype)), None
