@@ -83,14 +83,22 @@ def test_the_newest_sample_holds_every_kind_of_record(fs, tmp_path):
     def values(record, field):
         return [getattr(part, field) for part in held if isinstance(part, record)]
 
-    assert set(map(type, held)) >= {*typing.get_args(types.Type), records.Extent, records.Filter}
+    assert set(map(type, held)) >= {
+        *typing.get_args(types.Type),
+        records.DataExtent,
+        records.Filter,
+    }
     for record, field in (
         (records.Properties, "kind"),
-        (records.Link, "kind"),
-        (records.Piece, "codec"),
+        (records.LinkRecord, "kind"),
+        (records.Fragment, "codec"),
     ):
         assert set(values(record, field)) == set(typing.get_args(record.__annotations__[field]))
-    assert set(map(type, values(records.Piece, "data"))) == {bytes, records.Extent, type(None)}
-    assert any(region.mask for region in values(records.Piece, "region"))
-    assert any(values(records.Tile, "touches"))
-    assert any(values(records.Dataspace, "cuts"))
+    assert set(map(type, values(records.Fragment, "data"))) == {
+        bytes,
+        records.DataExtent,
+        type(None),
+    }
+    assert any(region.mask for region in values(records.Fragment, "region"))
+    assert any(values(records.Tile, "recent_writes"))
+    assert any(values(records.Dataspace, "shrinks"))

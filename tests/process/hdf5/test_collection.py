@@ -10,7 +10,7 @@ from crail import h5
 from crail.hdf5.api.servers import servers_of
 from crail.hdf5.container import calls
 from crail.hdf5.container.directory import ContainerDirectory
-from crail.hdf5.server.collector import GRACE_SECONDS, Ward
+from crail.hdf5.server.collector import GRACE_SECONDS, CollectedContainer
 from tests.waiting import until
 
 
@@ -91,12 +91,12 @@ def test_a_session_whose_lease_has_lapsed_gets_estale_not_other_bytes(fs, path, 
     with opened("a") as f:
         f["x"][:] = 2
     ContainerDirectory(fs, path).remove("leases", [silent._session.id])
-    ward, now = Ward(ContainerDirectory(fs, path)), time.monotonic()
-    ward.watch(now)
-    ward.sweep()
+    container, now = CollectedContainer(ContainerDirectory(fs, path)), time.monotonic()
+    container.expire_sessions(now)
+    container.sweep()
     assert data[0] == 1
-    ward.watch(now + GRACE_SECONDS + 1)
-    ward.sweep()
+    container.expire_sessions(now + GRACE_SECONDS + 1)
+    container.sweep()
 
     def read_is_stale():
         try:

@@ -10,7 +10,7 @@ import pytest
 from crail import h5
 from crail.hdf5.api.servers import servers_of
 from crail.hdf5.container import calls
-from crail.hdf5.iod.records import PADS
+from crail.hdf5.iod.records import HEADERS
 
 PARTICLE = np.dtype([("x", "f4"), ("id", ">i8"), ("flag", "u1")], align=True)
 DTYPES = {
@@ -32,8 +32,8 @@ DTYPES = {
 
 
 def objects_in(file):
-    rows = file._session.workspace.draft.source.scan(b"")
-    return sum(key[16:] == PADS.tag for key, _ in rows)
+    rows = file._session.workspace.pending.source.scan(b"")
+    return sum(key[16:] == HEADERS.tag for key, _ in rows)
 
 
 def test_the_exact_type_comes_back_after_every_server_is_killed(make_cluster, tmp_path):

@@ -25,10 +25,10 @@ def _everything_small(monkeypatch):
     monkeypatch.setattr(regions, "_PLAIN_TILE", 100)
     monkeypatch.setattr(fragments, "_INLINE_BYTES", 2)
     monkeypatch.setattr(fragments, "_GAP_BYTES", 8)
-    monkeypatch.setattr(fragments, "_WORTH_AN_INDEX", 30)
-    monkeypatch.setattr(workspace, "_DIRTY_BYTES", 200)
-    monkeypatch.setattr(workspace, "_WORTH_A_PIECE", 24)
-    monkeypatch.setattr(workspace, "_LOOSE_PIECES", 2)
+    monkeypatch.setattr(fragments, "_MIN_INDEXED_BYTES", 30)
+    monkeypatch.setattr(workspace, "_BUFFERED_BYTES", 200)
+    monkeypatch.setattr(workspace, "_MIN_FRAGMENT_BYTES", 24)
+    monkeypatch.setattr(workspace, "_MAX_FRAGMENTS", 2)
     monkeypatch.setattr(workspace, "_BYTES_PER_THREAD", 40)
 
 

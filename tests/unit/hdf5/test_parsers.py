@@ -16,11 +16,11 @@ from crail.hdf5.container import head as heads
 from crail.hdf5.container.tree import EMPTY, Tree
 from crail.hdf5.iod import operations as ops
 from crail.hdf5.iod import types
-from crail.hdf5.iod.conflicts import Batch, ConflictError, replay
-from crail.hdf5.iod.pending import Draft
-from crail.hdf5.iod.records import ROOT, Attribute, Layout, Link, Piece, Properties
+from crail.hdf5.iod.conflicts import ConflictError, WriterBatch, replay
+from crail.hdf5.iod.pending import PendingVersion
+from crail.hdf5.iod.records import ROOT, Attribute, Fragment, Layout, LinkRecord, Properties
 from crail.hdf5.iod.regions import Region
-from crail.hdf5.iod.view import View
+from crail.hdf5.iod.view import VersionView
 
 BYTE = types.Integer(1, 0, 8, 0, (0, 0), False)
 EVERYTHING = np.dtype(
@@ -37,15 +37,15 @@ EVERYTHING = np.dtype(
 )
 DESCRIPTION = typeids.description_of(h5t.py_create(EVERYTHING, logical=True))
 ID = bytes(range(16))
-PIECE = Piece(Region.masked((1,), np.array([True, False, True])), b"ab")
+FRAGMENT = Fragment(Region.masked((1,), np.array([True, False, True])), b"ab")
 OPERATIONS = [
     ops.Create(
         ID, Properties("dataset", type=types.pack(BYTE), layout=Layout((9,), (4,), (4,))), (8,)
     ),
-    ops.AddLink(ROOT, b"x", Link("hard", ID)),
+    ops.AddLink(ROOT, b"x", LinkRecord("hard", ID)),
     ops.SetAttribute(ID, b"a", Attribute(types.pack(BYTE), None, (2,), b"ab")),
-    ops.Write(ID, PIECE),
-    ops.Compact(ID, PIECE, 0),
+    ops.Write(ID, FRAGMENT),
+    ops.Compact(ID, FRAGMENT, 0),
     ops.Resize(ID, (3,)),
     ops.RemoveAttribute(ID, b"a"),
     ops.RemoveLink(ROOT, b"x"),
@@ -69,8 +69,12 @@ def mutated(draw, packed):
 
 def commit(operations):
     nothing = Tree({}.__getitem__, EMPTY)
-    replay(draft := Draft(nothing, 2), [Batch(View(nothing), 0, operations)], [0])
-    return draft.changes()
+    replay(
+        pending := PendingVersion(nothing, 2),
+        [WriterBatch(VersionView(nothing), 0, operations)],
+        [0],
+    )
+    return pending.changes()
 
 
 def test_a_description_rebuilds_its_type():

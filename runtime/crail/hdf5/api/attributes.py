@@ -14,7 +14,7 @@ from crail.hdf5.api.values.conversion import as_array, for_new_object
 from crail.hdf5.iod import operations as ops
 from crail.hdf5.iod import types
 from crail.hdf5.iod.records import ATTRIBUTES, Attribute
-from crail.hdf5.iod.view import shown
+from crail.hdf5.iod.view import quoted
 
 
 class AttributeOwner(Protocol):
@@ -35,8 +35,8 @@ class AttributeManager(MutableMapping[Any, Any]):
     def __getitem__(self, name: str | bytes) -> Any:
         attribute = self._find(name)
         if attribute is None:
-            raise KeyError(f"no attribute named {shown(to_bytes(name))}")
-        codec = codecs.described(attribute.type)
+            raise KeyError(f"no attribute named {quoted(to_bytes(name))}")
+        codec = codecs.for_description(attribute.type)
         if attribute.shape is None:
             return h5py.Empty(codec.dtype)
         stored = cells.unpack(attribute.data, codec.cell).reshape(attribute.shape)
@@ -57,12 +57,12 @@ class AttributeManager(MutableMapping[Any, Any]):
 
     def __len__(self) -> int:
         with self._session.lock:
-            return self._session.workspace.draft.pad(self._oid).attributes
+            return self._session.workspace.pending.header(self._oid).attributes
 
     def __iter__(self) -> Iterator[Any]:
         with self._session.lock:
-            view = self._session.workspace.draft
-            tracked = view.pad(self._oid).properties.attribute_order
+            view = self._session.workspace.pending
+            tracked = view.header(self._oid).properties.attribute_order
             return map(to_text, view.names(ATTRIBUTES, self._oid, tracked))
 
     def __repr__(self) -> str:
@@ -101,8 +101,8 @@ class AttributeManager(MutableMapping[Any, Any]):
                 self.create(name, value)
                 return
             if old.shape is None:
-                raise OSError(f"attribute {shown(to_bytes(name))} is empty, so it holds no value")
-            codec = codecs.described(old.type)
+                raise OSError(f"attribute {quoted(to_bytes(name))} is empty, so it holds no value")
+            codec = codecs.for_description(old.type)
             stored = codec.encode(as_array(value, codec.dtype))
             if stored.shape != old.shape and not stored.size == math.prod(old.shape) == 1:
                 raise TypeError(f"data of shape {stored.shape} does not suit shape {old.shape}")
@@ -114,9 +114,9 @@ class AttributeManager(MutableMapping[Any, Any]):
 
     def _find(self, name: object) -> Attribute | None:
         with self._session.lock:
-            entry = self._session.workspace.draft.get(ATTRIBUTES, self._oid, to_bytes(name))
+            entry = self._session.workspace.pending.get(ATTRIBUTES, self._oid, to_bytes(name))
         return None if entry is None else entry.value
 
     def _apply(self, operation: ops.Operation) -> None:
         with self._session.lock:
-            self._session.to_change().apply(operation)
+            self._session.writable_workspace().apply(operation)

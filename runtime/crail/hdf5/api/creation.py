@@ -10,7 +10,7 @@ import numpy as np
 from h5py.h5py_warnings import H5pyDeprecationWarning
 
 from crail.hdf5.api.handles import type_for
-from crail.hdf5.api.session import Session
+from crail.hdf5.api.session import ContainerSession
 from crail.hdf5.api.values import layouts, typeids
 from crail.hdf5.api.values.cells import Cells
 from crail.hdf5.api.values.codecs import Codec
@@ -19,7 +19,14 @@ from crail.hdf5.iod.records import Properties, Tracking
 from crail.hdf5.iod.regions import Shape
 from crail.hdf5.iod.types import RANK
 
-_NO_EFFECT = ("dapl", "efile_prefix", "virtual_prefix", "rdcc_nbytes", "rdcc_nslots", "rdcc_w0")
+_IGNORED_OPTIONS = (
+    "dapl",
+    "efile_prefix",
+    "virtual_prefix",
+    "rdcc_nbytes",
+    "rdcc_nslots",
+    "rdcc_w0",
+)
 _INHERITED = (
     "shape",
     "dtype",
@@ -40,10 +47,10 @@ class DatasetPlan(NamedTuple):
 
 
 def plan(
-    session: Session, shape: Any, dtype: Any, data: Any, options: dict[str, Any]
+    session: ContainerSession, shape: Any, dtype: Any, data: Any, options: dict[str, Any]
 ) -> DatasetPlan:
     """Raises whatever there is to raise, before anything is made."""
-    options = {k: v for k, v in options.items() if v is not None and k not in _NO_EFFECT}
+    options = {k: v for k, v in options.items() if v is not None and k not in _IGNORED_OPTIONS}
     shape = as_shape(shape)
     if isinstance(data, h5py.Empty):
         shape, dtype, data = None, data.dtype if dtype is None else dtype, None

@@ -19,7 +19,7 @@ from crail.hdf5.api.values.cells import Cells
 from crail.hdf5.api.values.conversion import as_array, convert
 from crail.hdf5.iod import operations as ops
 from crail.hdf5.iod.regions import Shape
-from crail.hdf5.iod.selections import Selection, Slab, broadcast, select
+from crail.hdf5.iod.selections import Hyperslab, Selection, broadcast, select
 
 _COMPRESSORS = {h5z.FILTER_DEFLATE: "gzip", h5z.FILTER_LZF: "lzf", h5z.FILTER_SZIP: "szip"}
 _OTHER_FILTERS = {h5z.FILTER_SHUFFLE, h5z.FILTER_FLETCHER32, h5z.FILTER_SCALEOFFSET}
@@ -125,10 +125,10 @@ class Dataset(Object):
     def astype(self, dtype: Any) -> Any:
         return self if np.dtype(dtype) == self.dtype else views.as_type(self, np.dtype(dtype))
 
-    def asstr(self, encoding: str | None = None, errors: str = "strict") -> views.Converted:
+    def asstr(self, encoding: str | None = None, errors: str = "strict") -> views.ConvertedView:
         return views.as_text(self, encoding, errors)
 
-    def fields(self, names: Any) -> views.Converted:
+    def fields(self, names: Any) -> views.ConvertedView:
         return views.of_fields(self, names)
 
     def resize(self, size: Any, axis: int | None = None) -> None:
@@ -140,7 +140,7 @@ class Dataset(Object):
                     raise ValueError(f"there is no axis {axis} in {self.ndim} dimensions")
                 size = (*self.shape[:axis], size, *self.shape[axis + 1 :])
             shape = tuple(map(operator.index, size))
-            workspace = self._session.to_change()
+            workspace = self._session.writable_workspace()
             if shape != self.shape:
                 workspace.apply(ops.Resize(self._oid, shape))
 
@@ -150,7 +150,7 @@ class Dataset(Object):
             return self.fields(names[0] if len(names) == 1 else names)[index]
         with self._session.lock:
             workspace = self._session.workspace
-            shape = workspace.draft.shape(self._oid)
+            shape = workspace.pending.shape(self._oid)
             if not shape and any(item is not ... for item in index) and not _is_region(index):
                 raise ValueError("a scalar or empty dataset takes only () or ... as its index")
             if shape is None:
@@ -178,10 +178,12 @@ class Dataset(Object):
     def read_direct(self, dest: NDArray[Any], source_sel: Any = None, dest_sel: Any = None) -> None:
         _check_direct(self, dest)
         index = ... if source_sel is None else source_sel
-        place = select(dest.shape, () if dest_sel is None else views.split_index(dest_sel)[1])
-        if not self._read_in_place(index, dest, place):
+        dest_selection = select(
+            dest.shape, () if dest_sel is None else views.split_index(dest_sel)[1]
+        )
+        if not self._read_in_place(index, dest, dest_selection):
             values = convert(np.asarray(self[index]), dest.dtype)
-            dest[place.relative_to((0,) * dest.ndim)] = broadcast(values, place)
+            dest[dest_selection.relative_to((0,) * dest.ndim)] = broadcast(values, dest_selection)
 
     def write_direct(
         self, source: NDArray[Any], source_sel: Any = None, dest_sel: Any = None
@@ -202,7 +204,7 @@ class Dataset(Object):
         selection = select(self.shape, index)
         if 0 in selection.counts:
             raise ValueError("the selection is empty")
-        boxes = (part.bounds() for _, part in Slab.of(selection.bounds()).by_tile(self.chunks))
+        boxes = (part.bounds() for _, part in Hyperslab.of(selection.bounds()).by_tile(self.chunks))
         return (tuple(map(slice, box.start, box.stop, (1,) * self.ndim)) for box in boxes)
 
     def len(self) -> int:
@@ -246,23 +248,25 @@ class Dataset(Object):
             raise ValueError("the region reference is to another dataset")
         return area.selection(shape)
 
-    def _read_in_place(self, index: Any, dest: NDArray[Any], place: Selection) -> bool:
+    def _read_in_place(self, index: Any, dest: NDArray[Any], dest_selection: Selection) -> bool:
         """Reads straight into `dest`, unless the values need converting or broadcasting."""
         names, index = views.split_index(index)
-        sliced = isinstance(place, Slab) and all(isinstance(axis, range) for axis in place.axes)
+        sliced = isinstance(dest_selection, Hyperslab) and all(
+            isinstance(axis, range) for axis in dest_selection.axes
+        )
         if names or not sliced or dest.dtype != self.dtype or not self._codec.is_native:
             return False
         with self._session.lock:
             selection = self._select(index)
-            if selection.shape != place.shape:
+            if selection.shape != dest_selection.shape:
                 return False
             # Only axes of length 1 come and go, so this is a view.
-            target = dest[place.relative_to((0,) * dest.ndim)].reshape(selection.counts)
+            target = dest[dest_selection.relative_to((0,) * dest.ndim)].reshape(selection.counts)
             self._session.workspace.read(self._array, selection, target.view(self._codec.cell))
         return True
 
     def _write_cells(self, selection: Selection, stored: Cells) -> None:
-        self._session.to_change().write(self._array, selection, stored)
+        self._session.writable_workspace().write(self._array, selection, stored)
 
     def _with_fields(
         self, selection: Selection, names: tuple[str, ...], value: Any
@@ -295,7 +299,7 @@ class RegionProxy:
 
     def __getitem__(self, index: Any) -> references.Reference:
         selection = self._dataset._select(index if isinstance(index, tuple) else (index,))
-        cell = references.make_cell(self._dataset._oid, references.Area.of(selection))
+        cell = references.make_cell(self._dataset._oid, references.StoredSelection.of(selection))
         return references.from_cell(cell, region=True)
 
     def shape(self, reference: references.Reference) -> Any:

@@ -11,9 +11,9 @@ from crail.hdf5.api.objects import Object
 from crail.hdf5.api.values import cells, typeids
 from crail.hdf5.iod import types
 
-_SCALES, _USERS, _LABELS = "DIMENSION_LIST", "REFERENCE_LIST", "DIMENSION_LABELS"
+_SCALES, _REFERENCES, _LABELS = "DIMENSION_LIST", "REFERENCE_LIST", "DIMENSION_LABELS"
 _CLASS = b"DIMENSION_SCALE"
-_USER = np.dtype([("dataset", h5py.ref_dtype), ("dimension", "<u4")], align=True)
+_REFERENCE_DTYPE = np.dtype([("dataset", h5py.ref_dtype), ("dimension", "<u4")], align=True)
 
 
 class Dimension:
@@ -45,7 +45,7 @@ class Dimension:
                 if not is_scale(scale):
                     make_scale(scale, "")
                 scales[self._axis].append(scale.ref)
-                self._store(scales, scale, [*_users(scale), (dataset.ref, self._axis)])
+                self._store(scales, scale, [*_attached_to(scale), (dataset.ref, self._axis)])
 
     def detach_scale(self, scale: Object) -> None:
         with self._dataset.id.session.lock:
@@ -54,7 +54,7 @@ class Dimension:
                 raise RuntimeError(f"{scale.name!r} is not a scale of dimension {self._axis}")
             scales[self._axis].remove(scale.ref)
             own = self._dataset.ref, self._axis
-            self._store(scales, scale, [user for user in _users(scale) if user != own])
+            self._store(scales, scale, [user for user in _attached_to(scale) if user != own])
 
     def values(self) -> list[Any]:
         file = self._dataset.file
@@ -94,8 +94,10 @@ class Dimension:
 
     def _store(self, scales: list[list[Any]], scale: Object, users: list[Any]) -> None:
         lists = cells.objects([cells.objects(own) for own in scales])
-        _set(self._dataset, _SCALES, lists.view(h5py.vlen_dtype(h5py.ref_dtype)), any(scales))
-        _set(scale, _USERS, np.array(users, _USER), bool(users))
+        _set_or_remove(
+            self._dataset, _SCALES, lists.view(h5py.vlen_dtype(h5py.ref_dtype)), any(scales)
+        )
+        _set_or_remove(scale, _REFERENCES, np.array(users, _REFERENCE_DTYPE), bool(users))
 
 
 class Dimensions(Sequence[Dimension]):
@@ -126,11 +128,11 @@ def make_scale(dataset: Object, name: str | bytes) -> None:
         dataset.attrs.create(key, text, dtype=terminated)
 
 
-def _users(scale: Object) -> list[Any]:
-    return [(reference, int(axis)) for reference, axis in scale.attrs.get(_USERS, ())]
+def _attached_to(scale: Object) -> list[Any]:
+    return [(reference, int(axis)) for reference, axis in scale.attrs.get(_REFERENCES, ())]
 
 
-def _set(owner: Object, name: str, value: Any, wanted: bool) -> None:
+def _set_or_remove(owner: Object, name: str, value: Any, wanted: bool) -> None:
     if wanted:
         owner.attrs[name] = value
     else:

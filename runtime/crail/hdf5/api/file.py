@@ -15,8 +15,8 @@ from crail.hdf5.api.handles import ObjectID
 from crail.hdf5.api.objects import Datatype
 from crail.hdf5.api.pinning import PinnedVersion
 from crail.hdf5.api.servers import default_client
-from crail.hdf5.api.session import ObjectClasses, Session
-from crail.hdf5.container.calls import Enlistment, Mode
+from crail.hdf5.api.session import ContainerSession, ObjectClasses
+from crail.hdf5.container.calls import JoinRequest, OpenMode
 from crail.hdf5.container.head import PEERS
 from crail.hdf5.iod import operations as ops
 from crail.hdf5.iod.records import ROOT, USER_BLOCKS
@@ -25,7 +25,7 @@ from crail.wire.calls import validator
 from crail.wire.errors import describe
 from crail.wire.paths import PathLike
 
-_MODES: dict[str, Mode] = {
+_MODES: dict[str, OpenMode] = {
     "r": "read",
     "r+": "write",
     "a": "write or create",
@@ -34,7 +34,7 @@ _MODES: dict[str, Mode] = {
     "x": "create",
 }
 # These tune how libhdf5 lays out, caches and locks a file, so they mean nothing for a container.
-_NO_EFFECT = (
+_IGNORED_OPTIONS = (
     "track_times",
     "libver",
     "swmr",
@@ -77,7 +77,7 @@ class File(Group):
         else:
             _check(name, mode, version, userblock_size, options)
             wanted = version if version is None or isinstance(version, str) else int(version)
-            session = Session(
+            session = ContainerSession(
                 client or default_client(), os.fsdecode(name), _MODES[mode], _CLASSES, wanted
             )
             made = session.container == session.id
@@ -110,7 +110,7 @@ class File(Group):
     @property
     def userblock_size(self) -> int:
         with self._session.lock:
-            return len(self._session.workspace.draft.get(USER_BLOCKS, ROOT) or b"")
+            return len(self._session.workspace.pending.get(USER_BLOCKS, ROOT) or b"")
 
     def flush(self) -> None:
         """Commits this file's changes as one version, or raises ConflictError and drops them."""
@@ -144,7 +144,7 @@ class File(Group):
         if not 0 <= rank < peers <= PEERS:
             raise ValueError(f"rank {rank} of {peers}: ranks count from 0, for up to {PEERS} peers")
         try:
-            shared = _check_enlistment((_label(name), peers, rank, float(timeout)))
+            shared = _check_join_request((_label(name), peers, rank, float(timeout)))
         except pydantic.ValidationError as error:
             raise ValueError(f"bad timeout {timeout!r}: {describe(error)}") from None
         return self._session.transaction(shared)
@@ -171,7 +171,7 @@ class File(Group):
         return f'<HDF5 file "{self.filename}" (mode {self.mode}, version {self.version})>'
 
 
-def file_of(session: Session) -> File:
+def file_of(session: ContainerSession) -> File:
     return File(ObjectID.open(session, ROOT))
 
 
@@ -180,7 +180,7 @@ def _reopen(pinned: PinnedVersion) -> File:
 
 
 _CLASSES = ObjectClasses(File, Group, Dataset, Datatype)
-_check_enlistment = validator(Enlistment)
+_check_join_request = validator(JoinRequest)
 
 
 def _check(
@@ -202,7 +202,7 @@ def _check(
         raise ValueError(f"a user block's size is a power of two, from 512 to {_USER_BLOCK_BYTES}")
     if options.pop("driver", None) is not None:
         raise NotImplementedError("libhdf5's drivers are not supported")
-    if unknown := [option for option in options if not option.startswith(_NO_EFFECT)]:
+    if unknown := [option for option in options if not option.startswith(_IGNORED_OPTIONS)]:
         raise TypeError(f"File takes no option {unknown[0]!r}")
 
 

@@ -15,11 +15,11 @@ from crail.hdf5.api.dataset import Dataset
 from crail.hdf5.api.handles import open_object, type_for
 from crail.hdf5.api.names import is_utf8, to_bytes, to_text
 from crail.hdf5.api.objects import Object
-from crail.hdf5.api.traversal import Place, locate, make_parents, split
+from crail.hdf5.api.traversal import ObjectLocation, locate, make_parents, split
 from crail.hdf5.api.values import references
 from crail.hdf5.iod import operations as ops
-from crail.hdf5.iod.records import LINKS, ROOT, Link, Properties
-from crail.hdf5.iod.view import names_in, shown
+from crail.hdf5.iod.records import LINKS, ROOT, LinkRecord, Properties
+from crail.hdf5.iod.view import names_in, quoted
 
 Name = str | bytes
 
@@ -91,8 +91,8 @@ class Group(Object, MutableMapping[Any, Any]):
             return _open(self._locate(name))
         oid, _ = references.target_of(name)
         with self._session.lock:
-            pad = self._session.workspace.draft.find(oid)
-            if pad is None or not (pad.links or oid in self._session.handles):
+            header = self._session.workspace.pending.find(oid)
+            if header is None or not (header.links or oid in self._session.handles):
                 raise KeyError("the reference's object has been deleted")
             return open_object(self._session, oid)
 
@@ -112,7 +112,7 @@ class Group(Object, MutableMapping[Any, Any]):
             if getlink:
                 found = _link_object(self._link(name)[2])
             elif elink_mode:
-                found = _open(locate(self._place, to_bytes(name), elink_mode == "r+"))
+                found = _open(locate(self._location, to_bytes(name), elink_mode == "r+"))
             else:
                 found = self[name]
         except KeyError:
@@ -122,17 +122,17 @@ class Group(Object, MutableMapping[Any, Any]):
     def __setitem__(self, name: Name, value: Any) -> None:
         with self._session.lock:
             if name in self:
-                raise _NameTaken(f"cannot create {shown(to_bytes(name))}: the name already exists")
+                raise _NameTaken(f"cannot create {quoted(to_bytes(name))}: the name already exists")
             if isinstance(value, np.dtype):
                 codec, _ = type_for(value, self._session)
                 self._create(name, Properties("datatype", type=codec.description))
             elif isinstance(value, Object):
-                self._add_link(name, Link("hard", value._oid), within=value)
+                self._add_link(name, LinkRecord("hard", value._oid), within=value)
             elif isinstance(value, h5py.SoftLink):
-                self._add_link(name, Link("soft", to_bytes(value.path)))
+                self._add_link(name, LinkRecord("soft", to_bytes(value.path)))
             elif isinstance(value, h5py.ExternalLink):
                 file = os.fsencode(value.filename)
-                self._add_link(name, Link("external", to_bytes(value.path), file))
+                self._add_link(name, LinkRecord("external", to_bytes(value.path), file))
             else:
                 self._create_dataset(name, creation.plan(self._session, None, None, value, {}))
 
@@ -143,7 +143,7 @@ class Group(Object, MutableMapping[Any, Any]):
                 f"cannot delete {name!r}: {parent.session.path} is open for reading only"
             )
         with parent.session.lock:
-            parent.session.to_change().apply(ops.RemoveLink(parent.oid, last))
+            parent.session.writable_workspace().apply(ops.RemoveLink(parent.oid, last))
 
     def __contains__(self, name: object) -> bool:
         try:
@@ -153,12 +153,12 @@ class Group(Object, MutableMapping[Any, Any]):
 
     def __len__(self) -> int:
         with self._session.lock:
-            return self._session.workspace.draft.pad(self._oid).members
+            return self._session.workspace.pending.header(self._oid).members
 
     def __iter__(self) -> Iterator[Any]:
         with self._session.lock:
-            view = self._session.workspace.draft
-            tracked = view.pad(self._oid).properties.link_order
+            view = self._session.workspace.pending
+            tracked = view.header(self._oid).properties.link_order
             return map(to_text, view.names(LINKS, self._oid, tracked))
 
     def __reversed__(self) -> Iterator[Any]:
@@ -186,7 +186,7 @@ class Group(Object, MutableMapping[Any, Any]):
             if link.kind == "hard" and self._leads_through(dest, parent, last):
                 raise ValueError(f"cannot move {source!r} into itself, to {dest!r}")
             self._add_link(dest, link, within=_open(parent))
-            parent.session.to_change().apply(ops.RemoveLink(parent.oid, last))
+            parent.session.writable_workspace().apply(ops.RemoveLink(parent.oid, last))
 
     def copy(
         self,
@@ -213,8 +213,8 @@ class Group(Object, MutableMapping[Any, Any]):
             dest, path = self, to_bytes(dest)
         options = CopyOptions(shallow, expand_soft, expand_external, expand_refs, without_attrs)
         with dest._session.lock:
-            parent, last = make_parents(dest._place, path)
-            start = Place(original._session, original._oid, None)
+            parent, last = make_parents(dest._location, path)
+            start = ObjectLocation(original._session, original._oid, None)
             Copier(parent, last, options).copy(start)
 
     def visit(self, func: Callable[[Any], Any]) -> Any:
@@ -239,30 +239,30 @@ class Group(Object, MutableMapping[Any, Any]):
         return list(self)
 
     @property
-    def _place(self) -> Place:
-        return Place(self._session, self._oid, self._path)
+    def _location(self) -> ObjectLocation:
+        return ObjectLocation(self._session, self._oid, self._path)
 
-    def _locate(self, name: object) -> Place:
+    def _locate(self, name: object) -> ObjectLocation:
         if not (path := to_bytes(name)):
             raise KeyError("the name is empty")
-        return locate(self._place, path)
+        return locate(self._location, path)
 
-    def _link(self, name: object) -> tuple[Place, bytes, Link]:
+    def _link(self, name: object) -> tuple[ObjectLocation, bytes, LinkRecord]:
         """The group that holds a path's last link, the link's name, and the link."""
         parents, last = split(to_bytes(name))
-        parent = self._place if parents == b"." else locate(self._place, parents)
+        parent = self._location if parents == b"." else locate(self._location, parents)
         if last == b".":
-            return parent, last, Link("hard", parent.oid)
+            return parent, last, LinkRecord("hard", parent.oid)
         with parent.session.lock:
-            link = parent.session.workspace.draft.link(parent.oid, last)
+            link = parent.session.workspace.pending.link(parent.oid, last)
         if link is None:
-            raise KeyError(f"{shown(to_bytes(name))} does not exist")
+            raise KeyError(f"{quoted(to_bytes(name))} does not exist")
         return parent, last, link
 
-    def _leads_through(self, path: Name, group: Place, name: bytes) -> bool:
+    def _leads_through(self, path: Name, group: ObjectLocation, name: bytes) -> bool:
         """Whether the way from the root to a path's last link takes a group's link of this name."""
         start = to_bytes(self.name or "/")
-        here = Place(self._session, ROOT, None)
+        here = ObjectLocation(self._session, ROOT, None)
         with contextlib.suppress(KeyError):
             for step in names_in(posixpath.join(start, to_bytes(path)))[:-1]:
                 if (here.session, here.oid, step) == (group.session, group.oid, name):
@@ -270,13 +270,13 @@ class Group(Object, MutableMapping[Any, Any]):
                 here = locate(here, step)
         return False
 
-    def _add_link(self, name: Name, link: Link, within: Object | None = None) -> None:
-        parent, last = make_parents(self._place, to_bytes(name))
+    def _add_link(self, name: Name, link: LinkRecord, within: Object | None = None) -> None:
+        parent, last = make_parents(self._location, to_bytes(name))
         if within is not None and within._session.container != parent.session.container:
             raise OSError("a hard link cannot lead into another container; use h5py.ExternalLink")
         with parent.session.lock:
             link = link._replace(utf8=is_utf8(last))
-            parent.session.to_change().apply(ops.AddLink(parent.oid, last, link))
+            parent.session.writable_workspace().apply(ops.AddLink(parent.oid, last, link))
 
     def _create_dataset(self, name: Name | None, plan: creation.DatasetPlan) -> Dataset:
         dataset: Dataset = self._create(name, plan.properties, plan.shape)
@@ -299,16 +299,16 @@ class Group(Object, MutableMapping[Any, Any]):
                 self._session, self._session.create(self._oid, None, properties, shape)
             )
         order = properties.attribute_order if properties.kind == "group" else 0
-        parent, last = make_parents(self._place, to_bytes(name), order)
+        parent, last = make_parents(self._location, to_bytes(name), order)
         session = parent.session
         with session.lock:
             utf8 = is_utf8(last)
             oid = session.create(parent.oid, last, properties, shape, utf8=utf8, implicit=implicit)
             return open_object(session, oid, parent.child_path(last))
 
-    def _visit(self, func: Callable[[Any, Link], Any], every_link: bool) -> Any:
+    def _visit(self, func: Callable[[Any, LinkRecord], Any], every_link: bool) -> Any:
         with self._session.lock:
-            links = self._session.workspace.draft.walk(self._oid)
+            links = self._session.workspace.pending.walk(self._oid)
             if self._session.writable:
                 links = iter(list(links))  # `func` may commit, which lets this version go.
         for path, link, new in links:
@@ -356,12 +356,12 @@ class _Items(ItemsView[Any, Any]):
         return name in self._mapping and bool(value == self._mapping.get(name))
 
 
-def _open(place: Place) -> Any:
-    with place.session.lock:
-        return open_object(*place)
+def _open(location: ObjectLocation) -> Any:
+    with location.session.lock:
+        return open_object(*location)
 
 
-def _link_object(link: Link) -> Any:
+def _link_object(link: LinkRecord) -> Any:
     if link.kind == "soft":
         return h5py.SoftLink(to_text(link.target))
     if link.kind == "external":

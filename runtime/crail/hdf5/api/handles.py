@@ -4,7 +4,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from crail.hdf5.api.session import Session
+from crail.hdf5.api.session import ContainerSession
 from crail.hdf5.api.values import codecs, layouts, typeids
 from crail.hdf5.iod.records import Properties
 from crail.hdf5.iod.regions import Shape
@@ -15,14 +15,14 @@ class ObjectID:
 
     __slots__ = ("__weakref__", "oid", "properties", "session")
 
-    def __init__(self, session: Session, oid: bytes, properties: Properties) -> None:
+    def __init__(self, session: ContainerSession, oid: bytes, properties: Properties) -> None:
         self.session = session
         self.oid = oid
         self.properties = properties
 
     @classmethod
-    def open(cls, session: Session, oid: bytes) -> "ObjectID":
-        properties = session.workspace.draft.pad(oid).properties
+    def open(cls, session: ContainerSession, oid: bytes) -> "ObjectID":
+        properties = session.workspace.pending.header(oid).properties
         if not session.writable:
             return cls(session, oid, properties)
         handle: ObjectID = session.handles.setdefault(oid, cls(session, oid, properties))
@@ -36,14 +36,14 @@ class ObjectID:
     @property
     def shape(self) -> Shape | None:
         with self.session.lock:
-            return self.session.workspace.draft.shape(self.oid)
+            return self.session.workspace.pending.shape(self.oid)
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        return codecs.described(self.properties.type).dtype
+        return codecs.for_description(self.properties.type).dtype
 
     def get_type(self) -> Any:
-        return typeids.build(codecs.described(self.properties.type).kind)
+        return typeids.build(codecs.for_description(self.properties.type).kind)
 
     def get_space(self) -> Any:
         layout = self.properties.layout
@@ -73,13 +73,13 @@ class Unsupported(NotImplementedError, AttributeError):
     """A name that h5py has and we lack. `hasattr` still works."""
 
 
-def open_object(session: Session, oid: bytes, path: bytes | None = None) -> Any:
+def open_object(session: ContainerSession, oid: bytes, path: bytes | None = None) -> Any:
     """Returns a `Group`, `Dataset` or `Datatype`, whichever the object is."""
     handle = ObjectID.open(session, oid)
     return getattr(session.classes, handle.properties.kind)(handle, path)
 
 
-def type_for(dtype: Any, session: Session) -> tuple[codecs.Codec, bytes | None]:
+def type_for(dtype: Any, session: ContainerSession) -> tuple[codecs.Codec, bytes | None]:
     """Returns the codec for a `dtype` argument, and the id of the committed datatype to share.
 
     The id is None unless the argument is a committed datatype of the same container.
@@ -87,7 +87,7 @@ def type_for(dtype: Any, session: Session) -> tuple[codecs.Codec, bytes | None]:
     handle = getattr(dtype, "id", None)
     if isinstance(handle, ObjectID) and handle.properties.kind == "datatype":
         shared = handle.session.container == session.container
-        return codecs.described(handle.properties.type), handle.oid if shared else None
+        return codecs.for_description(handle.properties.type), handle.oid if shared else None
     if hasattr(dtype, "get_class"):  # One of h5py's low-level types.
         return codecs.for_tid(dtype), None
     return codecs.for_dtype(np.dtype(dtype)), None

@@ -30,14 +30,14 @@ class Object:
         if self._session.closed:
             return None
         with self._session.lock:
-            view = self._session.workspace.draft
+            view = self._session.workspace.pending
             try:
                 current = self._path is not None and view.resolve(ROOT, self._path) == self._oid
             except KeyError:
                 current = False
             if not current:
-                pad = view.find(self._oid)
-                self._path = view.path_of(self._oid) if pad and pad.links else None
+                header = view.find(self._oid)
+                self._path = view.path_of(self._oid) if header and header.links else None
         return None if self._path is None else to_text(self._path)
 
     @property

@@ -5,11 +5,11 @@ import os
 import weakref
 from typing import NamedTuple, Self
 
-from crail.client.client import Client
-from crail.hdf5.api.session import ObjectClasses, Session
+from crail.client.blocking.client import Client
+from crail.hdf5.api.session import ContainerSession, ObjectClasses
 from crail.wire.errors import path_error
 
-_shared_sessions = weakref.WeakValueDictionary[tuple[str, str, int], Session]()
+_shared_sessions = weakref.WeakValueDictionary[tuple[str, str, int], ContainerSession]()
 os.register_at_fork(after_in_child=_shared_sessions.clear)
 
 
@@ -23,20 +23,20 @@ class PinnedVersion(NamedTuple):
     classes: ObjectClasses
 
     @classmethod
-    def of(cls, session: Session) -> Self:
+    def of(cls, session: ContainerSession) -> Self:
         if session.writable or session.closed:
             raise TypeError("only a file that is open for reading can be pickled")
         client, number = session.directory.client, session.version.number
         return cls(client, session.path, session.container, number, session.classes)
 
-    def new_session(self) -> Session:
-        session = Session(self.client, self.path, "read", self.classes, self.version)
+    def new_session(self) -> ContainerSession:
+        session = ContainerSession(self.client, self.path, "read", self.classes, self.version)
         if session.container != self.container:
             session.close()
             raise path_error(errno.ESTALE, self.path, "another container has taken its place")
         return session
 
-    def shared_session(self) -> Session:
+    def shared_session(self) -> ContainerSession:
         """Reuses a session of this process, so that a worker with many tasks opens only one."""
         key = self.path, self.container, self.version
         session = _shared_sessions.get(key)

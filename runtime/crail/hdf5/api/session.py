@@ -17,14 +17,14 @@ from crail.client.blocking.client import Client
 from crail.hdf5.api import servers
 from crail.hdf5.api.arrays.workspace import Workspace
 from crail.hdf5.container import calls
-from crail.hdf5.container.calls import Enlistment, Mode, Receipt, Submission
+from crail.hdf5.container.calls import CommitOutcome, CommitRequest, JoinRequest, OpenMode
 from crail.hdf5.container.data import DataFiles
 from crail.hdf5.container.directory import ContainerDirectory
 from crail.hdf5.container.head import Version
 from crail.hdf5.iod import operations as ops
 from crail.hdf5.iod.conflicts import ConflictError
-from crail.hdf5.iod.pending import Draft
-from crail.hdf5.iod.records import TILES, Extent, Link, Properties, derive_id
+from crail.hdf5.iod.pending import PendingVersion
+from crail.hdf5.iod.records import TILES, DataExtent, LinkRecord, Properties, derive_id
 from crail.hdf5.iod.regions import Shape
 from crail.wire.paths import PathLike
 
@@ -50,7 +50,7 @@ class ObjectClasses(NamedTuple):
     datatype: Callable[..., Any]
 
 
-class Session:
+class ContainerSession:
     """Hold `lock` to use a session that is writable. One that is not needs none."""
 
     closed = True
@@ -59,7 +59,7 @@ class Session:
         self,
         client: Client,
         path: PathLike,
-        mode: Mode,
+        mode: OpenMode,
         classes: ObjectClasses,
         version: int | str | None = None,
     ) -> None:
@@ -70,15 +70,15 @@ class Session:
         self.lock: Any = threading.RLock() if self.writable else contextlib.nullcontext()
         # Open objects by id, which stay usable until the next commit although they are unlinked.
         self.handles: weakref.WeakValueDictionary[bytes, Any] = weakref.WeakValueDictionary()
-        self.externals: dict[tuple[str, bool], Session] = {}
+        self.externals: dict[tuple[str, bool], ContainerSession] = {}
         self.id = secrets.token_hex(12)
         self._pid = os.getpid()
         self._servers = servers.servers_of(client)
-        self._turn = self.lock if self.writable else threading.RLock()
-        self._files = DataFiles(self.directory, self.id, _weakly(self._make_room))
+        self._commit_lock = self.lock if self.writable else threading.RLock()
+        self._files = DataFiles(self.directory, self.id, _weak_callback(self._make_room))
         self._sequence = 0
         # Whether the server may know of a transaction whose outcome is not known here.
-        self._outstanding = False
+        self._in_doubt = False
         self._in_transaction: threading.Thread | None = None
         self.container, found = self._servers.call(
             self.path, calls.open_container, self.path, self.id, mode, version
@@ -94,12 +94,12 @@ class Session:
             raise ValueError(f"{self.path} is closed")
         return self._workspace
 
-    def to_change(self) -> Workspace:
+    def writable_workspace(self) -> Workspace:
         if not self.writable and not self.closed:
             raise io.UnsupportedOperation(f"{self.path} is open for reading only")
-        if self._outstanding and not self._in_transaction:
-            self._learn_outcome()
-        if len(self._files.unsettled) >= self._prune_at:
+        if self._in_doubt and not self._in_transaction:
+            self._resolve_doubt()
+        if len(self._files.uncommitted) >= self._prune_at:
             self._prune()
         self._check_process()
         return self.workspace
@@ -119,24 +119,24 @@ class Session:
 
         One with no name is a peer's too only if it is `known_as` the same to both.
         """
-        workspace = self.to_change()
+        workspace = self.writable_workspace()
         if name is not None:
-            workspace.draft.check_free(parent, name)
+            workspace.pending.check_free(parent, name)
         # Any two writers give a group the same id, since either may make it on the way to a name.
         salt = b"" if name and properties.kind == "group" else self._salt
         label = name or known_as or secrets.token_bytes(16)
         first = id = derive_id(parent, label, salt)
-        while workspace.draft.is_taken(id):
+        while workspace.pending.is_taken(id):
             self._collisions[first] += 1
             id = derive_id(parent, label, b"%s%d" % (salt, self._collisions[first]))
         workspace.apply(ops.Create(id, properties, shape, implicit))
         if name is not None:
-            workspace.apply(ops.AddLink(parent, name, Link("hard", id, b"", utf8)))
+            workspace.apply(ops.AddLink(parent, name, LinkRecord("hard", id, b"", utf8)))
         return id
 
     def flush(self, replace: bool = False) -> None:
         """Commits what is pending, unless a transaction is open."""
-        with self._turn:
+        with self._commit_lock:
             if self._in_transaction:
                 if self._in_transaction is not threading.current_thread():
                     raise ValueError(
@@ -144,8 +144,8 @@ class Session:
                     )
                 return
             if self.writable:
-                workspace = self.to_change()
-                workspace.spill()
+                workspace = self.writable_workspace()
+                workspace.flush_buffers()
                 if workspace.operations or replace:
                     self._submit(self._batch(), replace)
             for external in self.externals.values():
@@ -153,11 +153,11 @@ class Session:
                     external.flush()
 
     def refresh(self) -> None:
-        with self._turn:
+        with self._commit_lock:
             self._check_between_transactions("refresh")
             self.flush()
-            if self._outstanding:
-                self._learn_outcome()
+            if self._in_doubt:
+                self._resolve_doubt()
             _, head = self.directory.read_head()
             if (head.id, head.newest) != (self.container, self.version):
                 self._submit(None)
@@ -166,43 +166,43 @@ class Session:
                     external.refresh()
 
     def snapshot(self, name: str) -> None:
-        with self._turn:
+        with self._commit_lock:
             self._check_between_transactions("take a snapshot")
-            self.to_change()
+            self.writable_workspace()
             self.flush()
             self._servers.call(self.path, calls.snapshot, self.path, self.id, name)
 
     def remove_snapshot(self, name: str) -> None:
-        with self._turn:
-            self.to_change()
+        with self._commit_lock:
+            self.writable_workspace()
             if self.directory.find_snapshot(self.directory.read_head()[1], name) is None:
                 raise KeyError(f"{self.path} has no snapshot named {name!r}")
             self._servers.call(self.path, calls.remove_snapshot, self.path, self.id, name)
 
     @contextlib.contextmanager
-    def transaction(self, shared: Enlistment | None) -> Iterator[None]:
-        with self._turn:
+    def transaction(self, shared: JoinRequest | None) -> Iterator[None]:
+        with self._commit_lock:
             self._check_between_transactions("start a transaction")
-            self.to_change()
+            self.writable_workspace()
             self.flush()
             self._in_transaction = threading.current_thread()
         try:
             if shared:
                 self._join(shared)
             yield
-            with self._turn:
-                self.workspace.spill()
+            with self._commit_lock:
+                self.workspace.flush_buffers()
                 if shared or self.workspace.operations:
                     self._submit(self._batch(in_file=bool(shared)), shared=shared)
         except BaseException as error:
-            with self._turn:
-                self._abandon(f"raised {type(error).__name__}")
+            with self._commit_lock:
+                self._roll_back(f"raised {type(error).__name__}")
             raise
         finally:
             self._in_transaction = None
 
     def close(self, commit: bool = True) -> None:
-        with self._turn:
+        with self._commit_lock:
             if self.closed:
                 return
             try:
@@ -230,95 +230,102 @@ class Session:
 
     def _start_from(self, version: Version) -> None:
         self.version = version
-        draft = Draft(self.directory.tree(version.root), version.number + 1)
-        self._workspace = Workspace(draft, self._files)
+        pending = PendingVersion(self.directory.tree(version.root), version.number + 1)
+        self._workspace = Workspace(pending, self._files)
         self._salt = secrets.token_bytes(8)
         self._collisions = Counter[bytes]()
         self._prune_at = _FILES_BEFORE_PRUNING
 
-    def _join(self, shared: Enlistment) -> None:
+    def _join(self, shared: JoinRequest) -> None:
         servers.renew(self.directory, self.id)
         self._sequence += 1
-        self._outstanding = True
+        self._in_doubt = True
         path = self.path
         answer = self._servers.call(path, calls.join, path, self.id, self._sequence, shared)
-        if isinstance(answer, Receipt):
-            self._settle(answer)
+        if isinstance(answer, CommitOutcome):
+            self._adopt_outcome(answer)
         else:
             self._salt, self._workspace.digests = answer, True
 
-    def _batch(self, in_file: bool = False) -> bytes | Extent:
+    def _batch(self, in_file: bool = False) -> bytes | DataExtent:
         packed = ops.pack(self.workspace.operations)
         batch = self._files.add(packed) if in_file or len(packed) > _INLINE_BATCH else packed
-        self._files.upload(last=batch.file if isinstance(batch, Extent) else "")
+        self._files.upload(last=batch.file if isinstance(batch, DataExtent) else "")
         return batch
 
     def _submit(
-        self, batch: bytes | Extent | None, replace: bool = False, shared: Enlistment | None = None
+        self,
+        batch: bytes | DataExtent | None,
+        replace: bool = False,
+        shared: JoinRequest | None = None,
     ) -> None:
         self._check_process()
         path = self.path
         self._sequence += not shared
-        self._outstanding = True
-        submission = Submission(self._sequence, self._files.count, batch, replace)
+        self._in_doubt = True
+        request = CommitRequest(self._sequence, self._files.count, batch, replace)
         try:
-            receipt = self._servers.call(path, calls.commit, path, self.id, submission)
+            outcome = self._servers.call(path, calls.commit, path, self.id, request)
         except OSError as error:
             if error.errno in (errno.ENOENT, errno.EINVAL):
                 self._files.discard()
-                self.directory.remove_if_bare()
+                self.directory.remove_if_empty()
                 raise self.directory.stale() from None
             if error.errno != errno.ENOSPC:
                 raise
             self._servers.call(path, calls.collect, path)
-            receipt = self._servers.call(path, calls.commit, path, self.id, submission)
+            outcome = self._servers.call(path, calls.commit, path, self.id, request)
         pause = _FIRST_POLL
-        while receipt is None:
+        while outcome is None:
             time.sleep(pause)
             pause = min(1.5 * pause, _LAST_POLL + _POLL_PER_PEER * (shared.peers if shared else 0))
-            receipt = self._servers.call(path, calls.outcome, path, self.id, self._sequence)
-        self._settle(receipt)
+            outcome = self._servers.call(path, calls.outcome, path, self.id, self._sequence)
+        self._adopt_outcome(outcome)
 
-    def _settle(self, receipt: Receipt) -> None:
-        self._outstanding = False
-        self._start_from(receipt.version)
-        if receipt.failure is None:
-            self._files.hand_over()
+    def _adopt_outcome(self, outcome: CommitOutcome) -> None:
+        self._in_doubt = False
+        self._start_from(outcome.version)
+        if outcome.failure is None:
+            self._files.mark_committed()
             return
         self._files.discard()
-        kind = ConflictError if receipt.failure.kind == "conflict" else TransactionAborted
-        raise kind(f"{self.path}: {receipt.failure.cause}")
+        kind = ConflictError if outcome.failure.kind == "conflict" else TransactionAborted
+        raise kind(f"{self.path}: {outcome.failure.cause}")
 
-    def _learn_outcome(self) -> None:
+    def _resolve_doubt(self) -> None:
         """After a failed call: the changes were either committed, or are pending again."""
         path, cause = self.path, "lost touch with the ObjectServer"
-        receipt = self._servers.call(path, calls.withdraw, path, self.id, self._sequence, cause)
-        self._outstanding = False
-        if receipt.failure is None or receipt.failure.kind == "conflict":
-            self._settle(receipt)
+        outcome = self._servers.call(path, calls.withdraw, path, self.id, self._sequence, cause)
+        self._in_doubt = False
+        if outcome.failure is None or outcome.failure.kind == "conflict":
+            self._adopt_outcome(outcome)
 
-    def _abandon(self, cause: str) -> None:
+    def _roll_back(self, cause: str) -> None:
         if self.closed or self._pid != os.getpid():
             return
         self._start_from(self.version)
         for external in self.externals.values():
-            external._abandon(cause)
+            external._roll_back(cause)
         with contextlib.suppress(OSError, ConflictError, TransactionAborted):
             path = self.path
-            if not self._outstanding:
+            if not self._in_doubt:
                 self._files.discard()
-            elif receipt := self._servers.tell(
+            elif outcome := self._servers.tell(
                 path, calls.withdraw, path, self.id, self._sequence, cause
             ):
-                self._settle(receipt)
+                self._adopt_outcome(outcome)
 
     def _prune(self) -> None:
         """Removes the data files of values that this same transaction has since replaced."""
-        draft = self.workspace.draft
-        draft.drop_unlinked(keep=self.handles)
-        pieces = (piece for _, _, tile in draft.changed(TILES) for piece in tile.pieces)
-        self._files.remove_unsettled({p.data.file for p in pieces if isinstance(p.data, Extent)})
-        self._prune_at = 2 * len(self._files.unsettled) + _FILES_BEFORE_PRUNING
+        pending = self.workspace.pending
+        pending.drop_unlinked(keep=self.handles)
+        fragments = (
+            fragment for _, _, tile in pending.changed(TILES) for fragment in tile.fragments
+        )
+        self._files.remove_uncommitted(
+            {p.data.file for p in fragments if isinstance(p.data, DataExtent)}
+        )
+        self._prune_at = 2 * len(self._files.uncommitted) + _FILES_BEFORE_PRUNING
 
     def _make_room(self) -> None:
         self._prune()
@@ -335,13 +342,13 @@ class Session:
             raise io.UnsupportedOperation(f"{self.path} was opened before a fork; open it again")
 
 
-def _weakly(method: Any) -> Any:
+def _weak_callback(method: Any) -> Any:
     """The method, without keeping its object alive: a file that is dropped must close at once."""
     reference = weakref.WeakMethod(method)
     return lambda: (bound := reference()) and bound()
 
 
-_open_sessions: "weakref.WeakSet[Session]" = weakref.WeakSet()
+_open_sessions: "weakref.WeakSet[ContainerSession]" = weakref.WeakSet()
 
 
 @atexit.register

@@ -5,15 +5,15 @@ import posixpath
 from typing import NamedTuple
 
 from crail.hdf5.api.names import is_utf8
-from crail.hdf5.api.session import Session
+from crail.hdf5.api.session import ContainerSession
 from crail.hdf5.iod.records import ROOT, Properties, Tracking
-from crail.hdf5.iod.view import LINK_HOPS, Elsewhere, names_in, shown
+from crail.hdf5.iod.view import LINK_HOPS, ExternalPath, names_in, quoted
 
 
-class Place(NamedTuple):
+class ObjectLocation(NamedTuple):
     """An object, and the path by which it was reached, if that is known."""
 
-    session: Session
+    session: ContainerSession
     oid: bytes
     path: bytes | None
 
@@ -21,21 +21,23 @@ class Place(NamedTuple):
         return None if self.path is None else self.path.rstrip(b"/") + b"/" + name
 
 
-def locate(start: Place, path: bytes, write_external: bool | None = None) -> Place:
+def locate(
+    start: ObjectLocation, path: bytes, write_external: bool | None = None
+) -> ObjectLocation:
     """Raises KeyError if the path leads nowhere."""
     session, oid, hops = start.session, start.oid, LINK_HOPS
     writable = session.writable if write_external is None else write_external
     while True:
         with session.lock:
-            found = session.workspace.draft.resolve(oid, path, hops)
-        if not isinstance(found, Elsewhere):
+            found = session.workspace.pending.resolve(oid, path, hops)
+        if not isinstance(found, ExternalPath):
             break
         session, oid = _external(session, found.file, writable), ROOT
         path, hops = b"/" + found.path, found.hops
     names = b"/".join(names_in(path))
     if path.startswith(b"/"):
-        return Place(session, found, b"/" + names)
-    return Place(session, found, start.child_path(names) if names else start.path)
+        return ObjectLocation(session, found, b"/" + names)
+    return ObjectLocation(session, found, start.child_path(names) if names else start.path)
 
 
 def split(path: bytes) -> tuple[bytes, bytes]:
@@ -46,30 +48,32 @@ def split(path: bytes) -> tuple[bytes, bytes]:
     return (b"/" if path.startswith(b"/") else b"./") + b"/".join(parents), name
 
 
-def make_parents(start: Place, path: bytes, attribute_order: Tracking = 0) -> tuple[Place, bytes]:
+def make_parents(
+    start: ObjectLocation, path: bytes, attribute_order: Tracking = 0
+) -> tuple[ObjectLocation, bytes]:
     """The group in which a path's last link belongs, made if need be, and that link's name.
 
     As in libhdf5, a group that is made on the way tracks its links' order if its parent does.
     """
     parents, last = split(path)
-    place = Place(start.session, ROOT, b"/") if parents.startswith(b"/") else start
+    location = ObjectLocation(start.session, ROOT, b"/") if parents.startswith(b"/") else start
     for name in names_in(parents):
-        session = place.session
+        session = location.session
         with session.lock:
-            view = session.workspace.draft
-            if view.link(place.oid, name) is None:
+            view = session.workspace.pending
+            if view.link(location.oid, name) is None:
                 made = Properties(
-                    "group", view.pad(place.oid).properties.link_order, attribute_order
+                    "group", view.header(location.oid).properties.link_order, attribute_order
                 )
-                session.create(place.oid, name, made, utf8=is_utf8(name), implicit=True)
+                session.create(location.oid, name, made, utf8=is_utf8(name), implicit=True)
         try:
-            place = locate(place, name)
+            location = locate(location, name)
         except KeyError as error:
-            raise ValueError(f"cannot create {shown(path)}: {error.args[0]}") from None
-    return place, last
+            raise ValueError(f"cannot create {quoted(path)}: {error.args[0]}") from None
+    return location, last
 
 
-def _external(origin: Session, file: bytes, writable: bool) -> Session:
+def _external(origin: ContainerSession, file: bytes, writable: bool) -> ContainerSession:
     """A relative name is taken from the container's directory. It closes with its origin."""
     path = posixpath.normpath(posixpath.join(posixpath.dirname(origin.path), os.fsdecode(file)))
     if path == origin.path:
@@ -77,7 +81,7 @@ def _external(origin: Session, file: bytes, writable: bool) -> Session:
     session = origin.externals.get((path, writable))
     if session is None or session.closed:
         try:
-            session = Session(
+            session = ContainerSession(
                 origin.directory.client, path, "write" if writable else "read", origin.classes
             )
         except (FileNotFoundError, ValueError):

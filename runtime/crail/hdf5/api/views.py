@@ -33,7 +33,7 @@ class Readable(Protocol):
     def __getitem__(self, index: Any) -> Any: ...
 
 
-class Converted:
+class ConvertedView:
     """Reads a dataset, and changes what was read."""
 
     def __init__(
@@ -78,23 +78,23 @@ class Converted:
         return np.asarray(self[...], dtype)
 
 
-def as_type(dataset: Readable, dtype: np.dtype[Any]) -> Converted:
+def as_type(dataset: Readable, dtype: np.dtype[Any]) -> ConvertedView:
     if dtype.kind == "T":
         _string_type(dataset)
-    return Converted(dataset, dtype, lambda values: convert(values, dtype.base))
+    return ConvertedView(dataset, dtype, lambda values: convert(values, dtype.base))
 
 
-def as_text(dataset: Readable, encoding: str | None, errors: str) -> Converted:
+def as_text(dataset: Readable, encoding: str | None, errors: str) -> ConvertedView:
     own = _string_type(dataset).encoding
 
     def decode(values: Values) -> Values:
         texts = [value.decode(encoding or own, errors) for value in values.flat]
         return cells.objects(texts).reshape(values.shape)
 
-    return Converted(dataset, np.dtype(object), decode)
+    return ConvertedView(dataset, np.dtype(object), decode)
 
 
-def of_fields(dataset: Readable, names: Any) -> Converted:
+def of_fields(dataset: Readable, names: Any) -> ConvertedView:
     dtype = dataset.dtype
     if dtype.names is None:
         raise ValueError("only a compound dataset has fields")
@@ -102,9 +102,9 @@ def of_fields(dataset: Readable, names: Any) -> Converted:
         if name not in dtype.names:
             raise ValueError(f"{dtype} has no field {name!r}")
     if isinstance(names, str):
-        return Converted(dataset, dtype[names], lambda values: values[names].copy())
+        return ConvertedView(dataset, dtype[names], lambda values: values[names].copy())
     packed = np.dtype([(name, dtype[name]) for name in names])
-    return Converted(dataset, packed, lambda values: convert(values, packed))
+    return ConvertedView(dataset, packed, lambda values: convert(values, packed))
 
 
 def split_index(index: Any) -> tuple[tuple[str, ...], tuple[Any, ...]]:

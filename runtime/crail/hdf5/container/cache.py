@@ -8,7 +8,7 @@ K = TypeVar("K")
 V = TypeVar("V")
 
 
-class Cache(Generic[K, V]):
+class BoundedCache(Generic[K, V]):
     """Keeps the values that were added last, up to a total weight.
 
     It has no lock, so a fork or a finalizer cannot find it held. A race only skews the total.

@@ -5,15 +5,15 @@ from typing import Annotated, Literal, NamedTuple
 
 from pydantic import Field
 
-from crail.hdf5.container.head import PEERS, Failure, SessionId, Version
-from crail.hdf5.iod.records import Extent
+from crail.hdf5.container.head import PEERS, SessionId, TransactionFailure, Version
+from crail.hdf5.iod.records import DataExtent
 from crail.wire import limits
 from crail.wire.calls import call
 from crail.wire.records import Count
 
 ROLE = "ObjectServer"
 
-Mode = Literal["read", "write", "write or create", "create"]
+OpenMode = Literal["read", "write", "write or create", "create"]
 Name = Annotated[str, Field(min_length=1, max_length=limits.LABEL_LENGTH)]
 
 
@@ -22,7 +22,7 @@ class ReadContext(NamedTuple):
     version: Version
 
 
-class Submission(NamedTuple):
+class CommitRequest(NamedTuple):
     """A transaction's packed operations. It needs the session's data files below `uploads`.
 
     With `replace`, they apply to an empty container. With no batch, it moves to the newest version.
@@ -30,18 +30,18 @@ class Submission(NamedTuple):
 
     sequence: Count
     uploads: Count
-    batch: bytes | Extent | None
+    batch: bytes | DataExtent | None
     replace: bool = False
 
 
-class Receipt(NamedTuple):
+class CommitOutcome(NamedTuple):
     """How a transaction ended, and the version that its session reads from now on."""
 
     version: Version
-    failure: Failure | None
+    failure: TransactionFailure | None
 
 
-class Enlistment(NamedTuple):
+class JoinRequest(NamedTuple):
     name: Name
     peers: Annotated[int, Field(ge=1, le=PEERS)]
     rank: Count
@@ -50,7 +50,7 @@ class Enlistment(NamedTuple):
 
 @call
 def open_container(
-    path: str, session: SessionId, mode: Mode, version: int | Name | None
+    path: str, session: SessionId, mode: OpenMode, version: int | Name | None
 ) -> ReadContext:
     """Starts a read context: the version stays until the session moves on or ends."""
 
@@ -60,21 +60,23 @@ def close_container(path: str, session: SessionId) -> None: ...
 
 
 @call
-def commit(path: str, session: SessionId, submission: Submission) -> Receipt | None:
+def commit(path: str, session: SessionId, request: CommitRequest) -> CommitOutcome | None:
     """None means that the transaction is shared, and waits for other peers."""
 
 
 @call
-def join(path: str, session: SessionId, sequence: Count, enlistment: Enlistment) -> bytes | Receipt:
+def join(
+    path: str, session: SessionId, sequence: Count, request: JoinRequest
+) -> bytes | CommitOutcome:
     """Enters a shared transaction, and returns the salt of its object ids, unless it has failed."""
 
 
 @call
-def outcome(path: str, session: SessionId, sequence: Count) -> Receipt | None: ...
+def outcome(path: str, session: SessionId, sequence: Count) -> CommitOutcome | None: ...
 
 
 @call
-def withdraw(path: str, session: SessionId, sequence: Count, cause: Name) -> Receipt:
+def withdraw(path: str, session: SessionId, sequence: Count, cause: Name) -> CommitOutcome:
     """Aborts a transaction, unless it has ended already."""
 
 

@@ -11,14 +11,14 @@ from numpy.typing import NDArray
 
 from crail.client.blocking.reader import Reader
 from crail.client.internal import read_ranges
-from crail.hdf5.container.cache import Cache
+from crail.hdf5.container.cache import BoundedCache
 from crail.hdf5.container.directory import DATA, ContainerDirectory
 from crail.hdf5.container.errand import Errand
-from crail.hdf5.iod.records import Extent
+from crail.hdf5.iod.records import DataExtent
 from crail.hdf5.iod.regions import LARGEST_TILE
 from crail.wire.framing import Bytes
 
-# A file stays while any of its bytes is needed. So files are small, and pieces share one only if
+# A file stays while any of its bytes is needed. So files are small, and fragments share one only if
 # they are likely to be replaced together: they are of one dataset and size, or are mere crumbs.
 _PACK_BYTES = LARGEST_TILE
 _CRUMB_BYTES = 4 << 10
@@ -42,7 +42,7 @@ class _Pack:
 
 
 class DataFiles:
-    """Reads a container's data files, and packs one session's pieces into new ones.
+    """Reads a container's data files, and packs one session's fragments into new ones.
 
     Full files are sent while the next is filled. If that fails, one is sent again by the next call
     that needs it gone, which calls `make_room` if the store is full, and raises what remains.
@@ -57,14 +57,14 @@ class DataFiles:
         self._directory = directory
         self._session = session
         self._make_room = make_room
-        self._readers = Cache[str, Reader](_OPEN_FILES)
+        self._readers = BoundedCache[str, Reader](_OPEN_FILES)
         self.count = 0
         # One for crumbs, and one for the rest.
         self._filling: dict[bool, _Pack] = {}
         self._spare: NDArray[np.uint8] | None = None
         self._leaving: deque[tuple[_Pack, Errand]] = deque()
         # The stored files that no version has taken over yet.
-        self.unsettled: set[str] = set()
+        self.uncommitted: set[str] = set()
 
     def read_into(self, file: str, ranges: Ranges) -> None:
         for pack in *self._filling.values(), *(pack for pack, _ in self._leaving):
@@ -83,12 +83,12 @@ class DataFiles:
                 raise self._directory.stale() from None
             raise
 
-    def read(self, extent: Extent) -> memoryview:
+    def read(self, extent: DataExtent) -> memoryview:
         buffer = np.empty(extent.size, np.uint8).data
         self.read_into(extent.file, [(extent.offset, buffer)])
         return buffer
 
-    def reserve(self, size: int, dataset: bytes = b"") -> tuple[Extent, NDArray[np.uint8]]:
+    def reserve(self, size: int, dataset: bytes = b"") -> tuple[DataExtent, NDArray[np.uint8]]:
         """Room in a file, to be filled before anything else is asked of this object."""
         crumb = size < _CRUMB_BYTES
         owner = None if crumb else (dataset, size >= _LARGE_BYTES)
@@ -106,9 +106,9 @@ class DataFiles:
             pack = self._filling[crumb] = _Pack(f"{self._session}-{self.count}", buffer, owner)
             self.count += 1
         start, pack.size = pack.size, pack.size + size
-        return Extent(pack.name, start, size), pack.buffer[start : pack.size]
+        return DataExtent(pack.name, start, size), pack.buffer[start : pack.size]
 
-    def add(self, data: Bytes, dataset: bytes = b"") -> Extent:
+    def add(self, data: Bytes, dataset: bytes = b"") -> DataExtent:
         extent, room = self.reserve(len(data), dataset)
         room.data[:] = data
         return extent
@@ -116,33 +116,33 @@ class DataFiles:
     def upload(self, last: str = "") -> None:
         """Stores all that has been packed. If that fails, it can be tried again.
 
-        `make_room` may remove any stored file that no piece needs, so a batch's file goes `last`.
+        `make_room` removes any stored file that no fragment needs, so a batch's file goes `last`.
         """
         self._finish_sending()
         for crumb in sorted(self._filling, key=lambda crumb: self._filling[crumb].name == last):
             self._send_off(crumb)
             self._finish_sending()
 
-    def remove_unsettled(self, keep: Collection[str] = ()) -> None:
-        unwanted = self.unsettled.difference(keep)
-        self.unsettled -= unwanted
+    def remove_uncommitted(self, keep: Collection[str] = ()) -> None:
+        unwanted = self.uncommitted.difference(keep)
+        self.uncommitted -= unwanted
         self._directory.remove(DATA, unwanted)
 
-    def hand_over(self) -> None:
+    def mark_committed(self) -> None:
         """After a commit, which took what was stored. The collector may take any file so far.
 
-        So what an abandoned transaction has left in memory must get no more pieces.
+        So what an abandoned transaction has left in memory must get no more fragments.
         """
-        self.unsettled.clear()
+        self.uncommitted.clear()
         self.discard()
 
     def discard(self) -> None:
         while self._leaving:
             pack, sending = self._leaving.popleft()
             sending.wait()
-            self.unsettled.add(pack.name)
+            self.uncommitted.add(pack.name)
         self._filling.clear()
-        self.remove_unsettled()
+        self.remove_uncommitted()
 
     def _send_off(self, crumb: bool) -> Errand:
         pack, directory = self._filling.pop(crumb), self._directory
@@ -162,5 +162,5 @@ class DataFiles:
                 self._make_room()
                 sending.finish()
             self._leaving.popleft()
-            self.unsettled.add(pack.name)
+            self.uncommitted.add(pack.name)
             self._spare = pack.buffer if len(pack.buffer) == _PACK_BYTES else None

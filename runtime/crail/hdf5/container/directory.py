@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 
 from crail.client.blocking.client import Client
 from crail.hdf5.container import head as heads
-from crail.hdf5.container.cache import Cache
+from crail.hdf5.container.cache import BoundedCache
 from crail.hdf5.container.head import Head, Version
 from crail.hdf5.container.tree import Tree, TreeNode
 from crail.net.backoff import Backoff
@@ -38,7 +38,7 @@ class ContainerDirectory:
         if self.path == "/":
             raise ValueError("the store's root cannot be a container")
         self.head_path = f"{self.path}/head"
-        self._nodes = Cache[bytes, TreeNode](_CACHED_BYTES)
+        self._nodes = BoundedCache[bytes, TreeNode](_CACHED_BYTES)
 
     def file(self, folder: str, name: str) -> str:
         return f"{self.path}/{folder}/{name}"
@@ -54,7 +54,7 @@ class ContainerDirectory:
             with contextlib.suppress(FileNotFoundError):
                 self.client.remove(self.file(folder, name))
 
-    def remove_if_bare(self) -> None:
+    def remove_if_empty(self) -> None:
         """A late write makes the folders of a removed container anew. This takes them away."""
         for path in *(f"{self.path}/{folder}" for folder in OWN_NAMES), self.path:
             with contextlib.suppress(OSError):
@@ -69,7 +69,7 @@ class ContainerDirectory:
             except (NotADirectoryError, IsADirectoryError):
                 break
             except FileNotFoundError:
-                if self._is_vacant():
+                if self._holds_only_leftovers():
                     raise path_error(errno.ENOENT, self.path, "No such container") from None
                 # Its maker may have written the head just now.
                 if last_try:
@@ -122,7 +122,7 @@ class ContainerDirectory:
                 if error.errno != errno.ESTALE or not backoff.pause():
                     raise
 
-    def _is_vacant(self) -> bool:
+    def _holds_only_leftovers(self) -> bool:
         """What late writes have left of a removed container does not stand in a new one's way."""
         try:
             return all(

@@ -12,7 +12,7 @@ from typing import Annotated, Literal, NamedTuple
 import pydantic
 from pydantic import Field
 
-from crail.hdf5.iod.records import Extent
+from crail.hdf5.iod.records import DataExtent
 from crail.wire.calls import validator
 from crail.wire.errors import ProtocolError, describe, path_error
 from crail.wire.framing import decode, encode
@@ -38,19 +38,19 @@ class Version(NamedTuple):
     time: float
 
 
-class LogEntry(NamedTuple):
+class HistoryEntry(NamedTuple):
     number: Count
     time: float
     changes: Count
     label: str
 
 
-class Failure(NamedTuple):
+class TransactionFailure(NamedTuple):
     kind: Literal["conflict", "aborted"]
     cause: str
 
 
-class Opening(NamedTuple):
+class SessionRecord(NamedTuple):
     """A session. It keeps its `version`, and its data files from number `uploads` on.
 
     Each of its transactions has the next `sequence` number, and is settled once: with a
@@ -61,7 +61,7 @@ class Opening(NamedTuple):
     writer: bool
     sequence: Count = 0
     uploads: Count = 0
-    failure: Failure | None = None
+    failure: TransactionFailure | None = None
 
 
 class Participant(NamedTuple):
@@ -71,10 +71,10 @@ class Participant(NamedTuple):
     session: str
     sequence: Count
     uploads: Count = 0
-    batch: Extent | None = None
+    batch: DataExtent | None = None
 
 
-class Attempt(NamedTuple):
+class TransactionAttempt(NamedTuple):
     """One try at a shared transaction. One that failed stays to tell the ranks that come late."""
 
     name: str
@@ -82,7 +82,7 @@ class Attempt(NamedTuple):
     size: Count
     deadline: float
     peers: tuple[Participant, ...] = ()
-    failure: Failure | None = None
+    failure: TransactionFailure | None = None
 
 
 class Head(NamedTuple):
@@ -92,16 +92,16 @@ class Head(NamedTuple):
     generation: Count
     newest: Version
     snapshots: bytes
-    sessions: dict[str, Opening]
-    attempts: tuple[Attempt, ...] = ()
-    log: tuple[LogEntry, ...] = ()
+    sessions: dict[str, SessionRecord]
+    attempts: tuple[TransactionAttempt, ...] = ()
+    log: tuple[HistoryEntry, ...] = ()
 
-    def with_sessions(self, changes: Mapping[str, Opening | None]) -> "Head":
+    def with_sessions(self, changes: Mapping[str, SessionRecord | None]) -> "Head":
         merged = {**self.sessions, **changes}
         return self._replace(sessions={id: s for id, s in merged.items() if s is not None})
 
     def with_version(self, version: Version, changes: int, label: str) -> "Head":
-        entry = LogEntry(version.number, version.time, changes, label)
+        entry = HistoryEntry(version.number, version.time, changes, label)
         return self._replace(newest=version, log=(*self.log, entry)[-LOG_ENTRIES:])
 
     def open_versions(self) -> list[Version]:

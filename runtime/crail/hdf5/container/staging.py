@@ -22,7 +22,7 @@ from crail.wire.errors import path_error
 from crail.wire.paths import PathLike, join
 
 
-class Staging:
+class StagedContainer:
     """If its process is killed, the next one for the same path clears away what it left."""
 
     def __init__(self, client: Client, path: PathLike) -> None:
@@ -30,21 +30,21 @@ class Staging:
         self._target = ContainerDirectory(client, path).path
         self._id = secrets.token_hex(12)
         parent, name = posixpath.split(self._target)
-        self._yard = join(parent, f".importing-{xxhash.xxh3_64_hexdigest(name.encode())}")
-        self._directory = ContainerDirectory(client, f"{self._yard}/{self._id}")
+        self._staging_root = join(parent, f".importing-{xxhash.xxh3_64_hexdigest(name.encode())}")
+        self._directory = ContainerDirectory(client, f"{self._staging_root}/{self._id}")
         self._new_parents: list[str] = []
         self._changes = 0
         self.tree = self._directory.tree(EMPTY)
         self.files = DataFiles(self._directory, self._id)
 
     def __enter__(self) -> Self:
-        self._require_vacancy()
+        self._require_free_target()
         parent = posixpath.dirname(self._target)
         while self._client.stat_many([parent]) == [None]:
             self._new_parents.append(parent)
             parent = posixpath.dirname(parent)
         with contextlib.suppress(FileNotFoundError):
-            self._client.remove(self._yard, recursive=True)
+            self._client.remove(self._staging_root, recursive=True)
         self._placeholder = self._client.put(self._directory.head_path, b"")
         return self
 
@@ -64,7 +64,7 @@ class Staging:
                 if kind is not None:
                     self.files.discard()  # A file on its way would make the directory anew.
                 self._client.remove(self._directory.path, recursive=True)
-            for emptied in self._yard, *self._new_parents:
+            for emptied in self._staging_root, *self._new_parents:
                 with contextlib.suppress(OSError):
                     self._client.remove(emptied)
 
@@ -72,7 +72,7 @@ class Staging:
         self.files.upload()
         version = Version(1, self.tree.root, 0, time.time())
         head = Head(self._id, 0, version, EMPTY, {}).with_version(version, self._changes, "import")
-        self._require_vacancy()
+        self._require_free_target()
         try:
             self._directory.swap_head(head, replaces=self._placeholder)
             self._client.rename(self._directory.path, self._target)
@@ -82,7 +82,7 @@ class Staging:
             cause = "another import or writer took this path meanwhile"
             raise path_error(errno.EEXIST, self._target, cause) from None
 
-    def _require_vacancy(self) -> None:
+    def _require_free_target(self) -> None:
         (found,) = self._client.stat_many([self._target])
         if found and (not found.is_dir or self._client.listdir(self._target)):
             cause = "File exists; to replace it, remove it first with `crail rm -r`"

@@ -1,12 +1,16 @@
-"""The changes that a transaction is made of, and their form on the wire."""
+"""The changes that a transaction is made of, and their packed form.
+
+The batch of an unfinished shared transaction lies in a data file, and names each operation by its
+class. So the classes' names and the order of their fields are part of the stored format.
+"""
 
 import functools
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, get_args
 
 import pydantic
 
-from crail.hdf5.iod.records import Attribute, Id, Link, Name, Piece, Properties, Tracking
+from crail.hdf5.iod.records import Attribute, Fragment, Id, LinkRecord, Name, Properties, Tracking
 from crail.hdf5.iod.regions import Shape
 from crail.wire.calls import validator
 from crail.wire.errors import ProtocolError, describe
@@ -15,7 +19,11 @@ from crail.wire.records import Count
 
 
 class Create(NamedTuple):
-    """Makes an object that has no link yet. An `implicit` group may be another writer's too."""
+    """Creates an object that has no link yet.
+
+    An `implicit` group was only needed on the way to another name. If another writer has created
+    the same group meanwhile, that is no conflict.
+    """
 
     id: Id
     properties: Properties
@@ -26,7 +34,7 @@ class Create(NamedTuple):
 class AddLink(NamedTuple):
     id: Id
     name: Name
-    link: Link
+    link: LinkRecord
 
 
 class RemoveLink(NamedTuple):
@@ -35,7 +43,7 @@ class RemoveLink(NamedTuple):
 
 
 class SetAttribute(NamedTuple):
-    """A replaced attribute becomes the newest, unless it is changed `in_place`."""
+    """A replaced attribute moves to the end of the creation order, unless `in_place` is set."""
 
     id: Id
     name: Name
@@ -54,18 +62,18 @@ class Resize(NamedTuple):
 
 
 class Write(NamedTuple):
-    """Writes within one tile. Peers' writes are the same if their regions and digests are."""
+    """Writes within one tile. Two peers' writes are identical if their regions and digests are."""
 
     id: Id
-    piece: Piece
+    fragment: Fragment
     digest: bytes = b""
 
 
 class Compact(NamedTuple):
-    """Puts one piece in place of a tile's pieces up to version `through`. It changes no value."""
+    """Replaces a tile's fragments up to version `through` by one that holds the same values."""
 
     id: Id
-    piece: Piece
+    fragment: Fragment
     through: Count
 
 
@@ -90,7 +98,7 @@ Operation: TypeAlias = (
     | SetUpRoot
 )
 
-_KINDS: dict[str, type[Operation]] = {kind.__name__: kind for kind in Operation.__args__}
+_KINDS: dict[str, type[Operation]] = {kind.__name__: kind for kind in get_args(Operation)}
 _validator: Callable[[Any], Any] = functools.cache(validator)
 
 

@@ -1,7 +1,8 @@
-"""A version in the making: the IOD handlers, which apply operations on top of a stored one.
+"""A version that is being built: a stored version with operations applied on top of it.
 
-A client applies each operation at once, so that errors come when h5py's would. The ObjectServer
-applies the same operations again, to the newest version. One that raises changes nothing.
+Both sides use this class. A client applies each operation at once, so that errors are raised when
+h5py would raise them. At the commit the ObjectServer applies the same operations to the newest
+version, which also validates them. An operation that raises changes nothing.
 """
 
 import heapq
@@ -15,40 +16,42 @@ from crail.hdf5.iod.records import (
     ATTRIBUTE_BYTES,
     ATTRIBUTES,
     CONTENTS,
+    HEADERS,
     ID_BYTES,
     LINKS,
     NAME_BYTES,
-    PADS,
     ROOT,
     SPACES,
     TILES,
     USER_BLOCKS,
+    DataExtent,
     Dataspace,
-    Entry,
-    Extent,
+    Fragment,
     Layout,
-    Pad,
-    Piece,
+    ObjectHeader,
+    OrderedEntry,
     Properties,
     Table,
     Tile,
 )
 from crail.hdf5.iod.regions import LARGEST_TILE, Region, Shape, tile_at, tile_key
-from crail.hdf5.iod.view import OrderedMap, View, shown
+from crail.hdf5.iod.view import OrderedMap, VersionView, quoted
 from crail.wire.framing import encode
 
 T = TypeVar("T")
 
 
-class _OverMaxshape(ValueError, RuntimeError):
-    """h5py raises one on creation, and the other on resizing."""
+class _MaxshapeExceeded(ValueError, RuntimeError):
+    """h5py raises ValueError for this when it creates, and RuntimeError when it resizes."""
 
 
-class Draft(View):
-    def __init__(self, source: OrderedMap, stamp: int) -> None:
+class PendingVersion(VersionView):
+    """`version` is the number that it will have once it is committed."""
+
+    def __init__(self, source: OrderedMap, version: int) -> None:
         super().__init__(source)
-        self.stamp = stamp
-        # By id and tag, then by name. None stands for a removed record.
+        self.version = version
+        # The changed records, by id and tag and then by name. None marks a removed record.
         self._changed: dict[bytes, dict[bytes, Any]] = {}
         self._unlinked: set[bytes] = set()
 
@@ -68,7 +71,7 @@ class Draft(View):
         self._changed.setdefault(id + table.tag, {})[name] = record
 
     def changes(self) -> list[tuple[bytes, bytes | None]]:
-        """What differs from the source, by key."""
+        """Returns the encoded changes, sorted by key, as the tree's `update` takes them."""
         return [
             (prefix + name, None if record is None else encode(record))
             for prefix, records in sorted(self._changed.items())
@@ -76,7 +79,7 @@ class Draft(View):
         ]
 
     def changed(self, table: Table[T]) -> list[tuple[bytes, bytes, T]]:
-        """The id, name and record of each that was put in a table."""
+        """Returns the id, name and record of each row that was added to a table or replaced."""
         return [
             (prefix[:ID_BYTES], name, record)
             for prefix, records in self._changed.items()
@@ -86,12 +89,13 @@ class Draft(View):
         ]
 
     def is_taken(self, id: bytes) -> bool:
-        return id + PADS.tag in self._changed or self.find(id) is not None
+        """Whether an object has this id, or had it earlier in this transaction."""
+        return id + HEADERS.tag in self._changed or self.find(id) is not None
 
     def apply(self, operation: ops.Operation) -> None:
         match operation:
             case ops.Write():
-                self._write(operation.id, operation.piece)
+                self._write(operation.id, operation.fragment)
             case ops.Create():
                 self._create(operation.id, operation.properties, operation.shape)
             case ops.AddLink():
@@ -110,7 +114,7 @@ class Draft(View):
                 self._set_up_root(operation)
 
     def drop_unlinked(self, keep: Container[bytes] = ()) -> None:
-        """Removes the objects that nothing links to, and then those that only they linked to."""
+        """Removes the objects that have no link, and in turn those that only they linked to."""
         kept = set()
         while self._unlinked:
             id = self._unlinked.pop()
@@ -118,11 +122,11 @@ class Draft(View):
                 kept.add(id)
                 continue
             for _, (link, _, _) in self.scan(LINKS, id):
-                self._count(link.target if link.kind == "hard" else None, -1)
+                self._adjust_link_count(link.target if link.kind == "hard" else None, -1)
             for _, (attribute, _, _) in self.scan(ATTRIBUTES, id):
-                self._count(attribute.committed, -1)
-            self._count(self.pad(id).properties.committed, -1)
-            self.put(PADS, id, b"", None)
+                self._adjust_link_count(attribute.committed, -1)
+            self._adjust_link_count(self.header(id).properties.committed, -1)
+            self.put(HEADERS, id, b"", None)
             for table in CONTENTS:
                 for name, _ in self.scan(table, id):
                     self.put(table, id, name, None)
@@ -137,67 +141,77 @@ class Draft(View):
             self._check_type(properties.type, properties.committed)
         if properties.layout:
             _check_layout(properties.layout, shape, types.unpack(properties.type))
-            self.put(SPACES, id, b"", Dataspace(shape, self.stamp))
-        self._count(properties.committed, +1)
-        self.put(PADS, id, b"", Pad(properties, self.stamp))
+            self.put(SPACES, id, b"", Dataspace(shape, self.version))
+        self._adjust_link_count(properties.committed, +1)
+        self.put(HEADERS, id, b"", ObjectHeader(properties, self.version))
         self._unlinked.add(id)
 
     def _add_link(self, operation: ops.AddLink) -> None:
         id, name, link = operation
         self.check_free(id, name)
         if not link.target or max(len(link.target), len(link.file)) > NAME_BYTES:
-            raise ValueError(f"the target of link {shown(name)} is empty or too long")
-        self._count(link.target if link.kind == "hard" else None, +1)
-        properties, born, links, members, attributes, order = self.pad(id)
-        self.put(LINKS, id, name, Entry(link, order, self.stamp))
-        self.put(PADS, id, b"", Pad(properties, born, links, members + 1, attributes, order + 1))
+            raise ValueError(f"the target of link {quoted(name)} is empty or too long")
+        self._adjust_link_count(link.target if link.kind == "hard" else None, +1)
+        properties, created, links, members, attributes, order = self.header(id)
+        self.put(LINKS, id, name, OrderedEntry(link, order, self.version))
+        self.put(
+            HEADERS,
+            id,
+            b"",
+            ObjectHeader(properties, created, links, members + 1, attributes, order + 1),
+        )
 
     def check_free(self, id: bytes, name: bytes) -> None:
         """Raises ValueError unless a link of this name can be added to this object."""
         _check_name(name)
         if b"/" in name or name == b".":
-            raise ValueError(f"{shown(name)} cannot name a link")
-        if (kind := self.pad(id).properties.kind) != "group":
-            raise ValueError(f"cannot create {shown(name)}: its parent is a {kind}, not a group")
+            raise ValueError(f"{quoted(name)} cannot name a link")
+        if (kind := self.header(id).properties.kind) != "group":
+            raise ValueError(f"cannot create {quoted(name)}: its parent is a {kind}, not a group")
         if self.get(LINKS, id, name):
-            raise ValueError(f"cannot create {shown(name)}: the name already exists")
+            raise ValueError(f"cannot create {quoted(name)}: the name already exists")
 
     def _remove_link(self, id: bytes, name: bytes) -> None:
         link = self.link(id, name)
         if link is None:
-            raise KeyError(f"cannot delete {shown(name)}: it does not exist")
-        self._count(link.target if link.kind == "hard" else None, -1)
-        pad = self.pad(id)
+            raise KeyError(f"cannot delete {quoted(name)}: it does not exist")
+        self._adjust_link_count(link.target if link.kind == "hard" else None, -1)
+        header = self.header(id)
         self.put(LINKS, id, name, None)
-        self.put(PADS, id, b"", pad._replace(members=pad.members - 1))
+        self.put(HEADERS, id, b"", header._replace(members=header.members - 1))
 
     def _set_attribute(self, operation: ops.SetAttribute) -> None:
         id, name, attribute, in_place = operation
         _check_name(name)
         kind = self._check_type(attribute.type, attribute.committed)
         if len(attribute.data) > ATTRIBUTE_BYTES:
-            raise ValueError(f"attribute {shown(name)} is over {ATTRIBUTE_BYTES} bytes")
+            raise ValueError(f"attribute {quoted(name)} is over {ATTRIBUTE_BYTES} bytes")
         count = 0 if attribute.shape is None else math.prod(attribute.shape)
         if not types.is_variable(kind) and len(attribute.data) != count * types.size_of(kind):
-            raise ValueError(f"the bytes of attribute {shown(name)} do not fit its shape")
-        self.pad(id)
+            raise ValueError(f"the bytes of attribute {quoted(name)} do not fit its shape")
+        self.header(id)  # Raises if the object is gone, before anything has changed.
         old = self.get(ATTRIBUTES, id, name)
-        self._count(attribute.committed, +1)
-        self._count(old.value.committed if old else None, -1)
-        properties, born, links, members, attributes, order = self.pad(id)
-        entry = Entry(attribute, old.order if old and in_place else order, self.stamp)
+        self._adjust_link_count(attribute.committed, +1)
+        self._adjust_link_count(old.value.committed if old else None, -1)
+        properties, created, links, members, attributes, order = self.header(id)
+        entry = OrderedEntry(attribute, old.order if old and in_place else order, self.version)
         self.put(ATTRIBUTES, id, name, entry)
         attributes += old is None
-        self.put(PADS, id, b"", Pad(properties, born, links, members, attributes, order + 1))
+        self.put(
+            HEADERS,
+            id,
+            b"",
+            ObjectHeader(properties, created, links, members, attributes, order + 1),
+        )
 
     def _remove_attribute(self, id: bytes, name: bytes) -> None:
         old = self.get(ATTRIBUTES, id, name)
         if old is None:
-            raise KeyError(f"cannot delete attribute {shown(name)}: it does not exist")
-        self._count(old.value.committed, -1)
-        pad = self.pad(id)
+            raise KeyError(f"cannot delete attribute {quoted(name)}: it does not exist")
+        self._adjust_link_count(old.value.committed, -1)
+        header = self.header(id)
         self.put(ATTRIBUTES, id, name, None)
-        self.put(PADS, id, b"", pad._replace(attributes=pad.attributes - 1))
+        self.put(HEADERS, id, b"", header._replace(attributes=header.attributes - 1))
 
     def _resize(self, id: bytes, shape: Shape) -> None:
         layout = self.layout(id)
@@ -205,88 +219,98 @@ class Draft(View):
         if layout.chunks is None or space is None or space.shape is None:
             raise TypeError("only chunked datasets can be resized")
         _check_shape(shape, layout)
-        cuts = space.cuts
+        shrinks = space.shrinks
         if any(new < old for new, old in zip(shape, space.shape, strict=True)):
-            cuts += ((self.stamp, shape),)
+            shrinks += ((self.version, shape),)
             for key, tile in self.scan(TILES, id):
                 whole = tile_at(key, layout.tile)
+                # Values that are cut off must read as the fill value if the dataset grows again.
                 outside = whole.beyond(shape)
                 for box in outside:
-                    tile = _overlay(tile, Piece(box, None, stamp=self.stamp))
+                    tile = _overlay(tile, Fragment(box, None, version=self.version))
                 if outside:
                     self.put(TILES, id, key, None if whole in outside else tile)
-        self.put(SPACES, id, b"", Dataspace(shape, self.stamp, cuts))
+        self.put(SPACES, id, b"", Dataspace(shape, self.version, shrinks))
 
-    def _write(self, id: bytes, piece: Piece) -> None:
-        key = self._key_for(id, piece)
+    def _write(self, id: bytes, fragment: Fragment) -> None:
+        key = self._key_for(id, fragment)
         shape = self.shape(id)
-        if shape is None or piece.region.beyond(shape):
+        if shape is None or fragment.region.beyond(shape):
             raise ValueError(f"cannot write outside the dataset's shape, {shape}")
         tile = self.get(TILES, id, key) or Tile()
-        self.put(TILES, id, key, _overlay(tile, piece._replace(stamp=self.stamp)))
+        self.put(TILES, id, key, _overlay(tile, fragment._replace(version=self.version)))
 
-    def _compact(self, id: bytes, piece: Piece, through: int) -> None:
-        key = self._key_for(id, piece)
+    def _compact(self, id: bytes, fragment: Fragment, through: int) -> None:
+        key = self._key_for(id, fragment)
         tile = self.get(TILES, id, key) or Tile()
-        later = tuple(other for other in tile.pieces if other.stamp > through)
-        # If nothing is left to replace, another writer has covered or compacted those pieces.
-        if len(later) < len(tile.pieces):
-            self.put(TILES, id, key, tile._replace(pieces=(piece._replace(stamp=through), *later)))
+        later = tuple(other for other in tile.fragments if other.version > through)
+        # If nothing is left to replace, another writer has covered or compacted those fragments.
+        if len(later) < len(tile.fragments):
+            self.put(
+                TILES,
+                id,
+                key,
+                tile._replace(fragments=(fragment._replace(version=through), *later)),
+            )
 
     def _set_up_root(self, operation: ops.SetUpRoot) -> None:
         properties = Properties("group", operation.link_order, operation.attribute_order)
-        self.put(PADS, ROOT, b"", self.pad(ROOT)._replace(properties=properties))
+        self.put(HEADERS, ROOT, b"", self.header(ROOT)._replace(properties=properties))
         self.put(USER_BLOCKS, ROOT, b"", operation.user_block or None)
 
     def layout(self, id: bytes) -> Layout:
-        properties = self.pad(id).properties
+        properties = self.header(id).properties
         if properties.layout is None:
             raise TypeError(f"the object is a {properties.kind}, not a dataset")
         return properties.layout
 
-    def _key_for(self, id: bytes, piece: Piece) -> bytes:
-        tile, region = self.layout(id).tile, piece.region
+    def _key_for(self, id: bytes, fragment: Fragment) -> bytes:
+        """Checks that a fragment is well formed, and returns the key of its tile."""
+        tile, region = self.layout(id).tile, fragment.region
         if not len(region.start) == len(region.shape) == len(tile) or not all(
             0 < size <= side - start % side
             for start, size, side in zip(region.start, region.shape, tile, strict=True)
         ):
-            raise ValueError("a piece must lie within one tile")
+            raise ValueError("a fragment must lie within one tile")
         count = int(region.bits().sum()) if region.mask else math.prod(region.shape)
-        kind = types.unpack(self.pad(id).properties.type)
-        if piece.data is not None and piece.codec == "raw" and not types.is_variable(kind):
-            size = piece.data.size if isinstance(piece.data, Extent) else len(piece.data)
+        kind = types.unpack(self.header(id).properties.type)
+        if fragment.data is not None and fragment.codec == "raw" and not types.is_variable(kind):
+            size = (
+                fragment.data.size if isinstance(fragment.data, DataExtent) else len(fragment.data)
+            )
             if size != count * types.size_of(kind):
-                raise ValueError("a piece's bytes do not fit its region")
+                raise ValueError("a fragment's bytes do not fit its region")
         return tile_key(region.start, tile)
 
     def _check_type(self, description: bytes, committed: bytes | None) -> types.Type:
         if committed is not None:
-            shared = self.pad(committed).properties
+            shared = self.header(committed).properties
             if shared.kind != "datatype":
                 raise TypeError(f"a {shared.kind} cannot be used as a datatype")
             if shared.type != description:
                 raise TypeError("the committed datatype is not the one described")
         return types.unpack(description)
 
-    def _count(self, id: bytes | None, change: int) -> None:
+    def _adjust_link_count(self, id: bytes | None, change: int) -> None:
         if id is not None:
-            properties, born, links, *rest = self.pad(id)
-            self.put(PADS, id, b"", Pad(properties, born, links + change, *rest))
+            properties, created, links, *rest = self.header(id)
+            self.put(HEADERS, id, b"", ObjectHeader(properties, created, links + change, *rest))
             if links + change == 0:
                 self._unlinked.add(id)
             else:
                 self._unlinked.discard(id)
 
 
-def _overlay(tile: Tile, piece: Piece) -> Tile:
-    region: Region = piece.region
-    showing = (other for other in tile.pieces if not region.covers(other.region))
-    return Tile((*showing, piece), tile.touches)
+def _overlay(tile: Tile, fragment: Fragment) -> Tile:
+    """Lays a fragment over a tile, and drops the fragments that it hides completely."""
+    region: Region = fragment.region
+    visible = (other for other in tile.fragments if not region.covers(other.region))
+    return Tile((*visible, fragment), tile.recent_writes)
 
 
 def _check_name(name: bytes) -> None:
     if not 0 < len(name) <= NAME_BYTES or b"\0" in name:
-        raise ValueError(f"{shown(name)} is no name: one has 1 to {NAME_BYTES} bytes, and no NUL")
+        raise ValueError(f"{quoted(name)} is no name: one has 1 to {NAME_BYTES} bytes, and no NUL")
 
 
 def _check_layout(layout: Layout, shape: Shape | None, kind: types.Type) -> None:
@@ -309,4 +333,4 @@ def _check_shape(shape: Shape, layout: Layout) -> None:
         raise TypeError(f"shape {shape} does not have the dataset's rank, {len(maxshape)}")
     for size, most in zip(shape, maxshape, strict=True):
         if not 0 <= size <= ((1 << 63) - 1 if most is None else most):
-            raise _OverMaxshape(f"shape {shape} does not fit maxshape {maxshape}")
+            raise _MaxshapeExceeded(f"shape {shape} does not fit maxshape {maxshape}")

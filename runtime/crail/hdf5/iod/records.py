@@ -1,8 +1,11 @@
-"""What a version of a container holds: one ordered map, from keys to these records.
+"""The records of a container. Each version is one ordered map from keys to these records.
 
-A key is an object's id, a table's tag, and a name. Every object has a scratch pad and a table of
-attributes. A KV object (group) adds links, an ARRAY (dataset) adds a space and tiles, and a BLOB
-(committed datatype) fits in its pad. A `stamp` is the version that wrote a record.
+A key is an object's id, a table's one-byte tag, and a name, so an object's records lie together.
+Every object has a header and a table of attributes. A group also has links, and a dataset has a
+dataspace and tiles. A committed datatype fits in its header. A record's `version` is the number of
+the version that wrote it.
+
+Records are stored as msgpack arrays, so the order of their fields is part of the stored format.
 """
 
 import hashlib
@@ -24,7 +27,7 @@ ATTRIBUTE_BYTES = 64 << 20
 Id = Annotated[bytes, Field(min_length=ID_BYTES, max_length=ID_BYTES)]
 Name = Annotated[bytes, Field(max_length=NAME_BYTES)]
 Kind = Literal["group", "dataset", "datatype"]
-# 0: not tracked; 1: tracked; 3: tracked and indexed.
+# Whether creation order is kept, in libhdf5's flags: 0 is no, 1 is yes, and 3 adds an index.
 Tracking = Literal[0, 1, 3]
 MaxShape = Annotated[tuple[Count | None, ...], Field(max_length=RANK)]
 Word = Annotated[int, Field(ge=0, lt=1 << 32)]
@@ -40,7 +43,7 @@ class Filter(NamedTuple):
 
 
 class Layout(NamedTuple):
-    """A dataset's creation properties, as libhdf5 numbers them, and the shape of its tiles."""
+    """A dataset's creation properties, with libhdf5's constants, and the shape of its tiles."""
 
     maxshape: MaxShape | None
     tile: Shape
@@ -54,7 +57,11 @@ class Layout(NamedTuple):
 
 
 class Properties(NamedTuple):
-    """What is fixed when an object is made. `committed` is the datatype that a dataset shares."""
+    """What is fixed when an object is created.
+
+    `type` is a packed datatype description. `committed` is the id of the committed datatype that a
+    dataset shares, if it shares one.
+    """
 
     kind: Kind
     link_order: Tracking = 0
@@ -65,19 +72,24 @@ class Properties(NamedTuple):
     layout: Layout | None = None
 
 
-class Pad(NamedTuple):
-    """An object's scratch pad. `links` counts its hard links and, for a datatype, its users."""
+class ObjectHeader(NamedTuple):
+    """An object's properties and counts. IOD calls this its scratch pad.
+
+    `created` is the version that created it. `links` counts the hard links to it and, for a
+    datatype, the datasets and attributes that use it. `next_order` is the place in creation order
+    that its next link or attribute gets.
+    """
 
     properties: Properties
-    born: int
+    created: int
     links: int = 0
     members: int = 0
     attributes: int = 0
     next_order: int = 0
 
 
-class Link(NamedTuple):
-    """A hard link's `target` is an id. The others' is a path, in `file` for an external one."""
+class LinkRecord(NamedTuple):
+    """A hard link's `target` is an id. Any other's is a path, which lies in `file` if external."""
 
     kind: Literal["hard", "soft", "external"]
     target: Name
@@ -86,6 +98,8 @@ class Link(NamedTuple):
 
 
 class Attribute(NamedTuple):
+    """`data` holds the packed cells. A `shape` of None is HDF5's null dataspace."""
+
     type: bytes
     committed: Id | None
     shape: Shape | None
@@ -93,21 +107,27 @@ class Attribute(NamedTuple):
     maxshape: MaxShape | None = None
 
 
-class Entry(NamedTuple, Generic[T]):
+class OrderedEntry(NamedTuple, Generic[T]):
+    """A link or attribute, with its place in its owner's creation order."""
+
     value: T
     order: int
-    stamp: int
+    version: int
 
 
 class Dataspace(NamedTuple):
-    """A dataset's shape, and the `cuts` that made it smaller, for as long as they may conflict."""
+    """A dataset's current shape.
+
+    `shrinks` has the version and the new shape of each resize that made the dataset smaller. They
+    are kept while an open writer could still conflict with them.
+    """
 
     shape: Shape | None
-    stamp: int
-    cuts: tuple[tuple[int, Shape], ...] = ()
+    version: int
+    shrinks: tuple[tuple[int, Shape], ...] = ()
 
 
-class Extent(NamedTuple):
+class DataExtent(NamedTuple):
     """Bytes in one of the container's data files."""
 
     file: Annotated[str, Field(pattern=r"^[0-9a-f]{24}-[0-9]{1,19}$")]
@@ -115,66 +135,75 @@ class Extent(NamedTuple):
     size: Count
 
 
-class Piece(NamedTuple):
-    """The values of a region, in row-major order. No `data` stands for the fill value.
+class Fragment(NamedTuple):
+    """The values that one write put into a region of a tile, in row-major order.
 
-    An `indexed` piece has cells of any length: 64-bit offsets to each and to the end, then them.
+    Small values are held in `data` itself, and others in a data file. None stands for the fill
+    value. The codec `indexed` is for cells of variable length: a 64-bit offset for each cell and
+    one for the end are followed by the cells, so that one cell can be read without the others.
     """
 
     region: Region
-    data: bytes | Extent | None
+    data: bytes | DataExtent | None
     codec: Literal["raw", "deflate", "shuffle", "indexed"] = "raw"
-    stamp: Count = 0
+    version: Count = 0
 
 
 class Tile(NamedTuple):
-    """Later pieces lie over earlier ones, so writers of one tile never have to read it.
+    """One box of a dataset's grid.
 
-    `touches` tell who wrote where, for as long as an open writer could conflict with them.
+    Later fragments lie over earlier ones, so a writer never has to read the tile first.
+    `recent_writes` has the version and region of each write that an open writer could still
+    conflict with.
     """
 
-    pieces: tuple[Piece, ...] = ()
-    touches: tuple[tuple[int, Region], ...] = ()
+    fragments: tuple[Fragment, ...] = ()
+    recent_writes: tuple[tuple[int, Region], ...] = ()
 
 
 @dataclass(frozen=True, eq=False)
 class Table(Generic[T]):
+    """One kind of record: its tag in the keys, and how to build it from decoded msgpack."""
+
     tag: bytes
     parse: Callable[[Any], T]
 
 
-def _pad(fields: Any) -> Pad:
+def _parse_header(fields: Any) -> ObjectHeader:
     (*properties, layout), *counts = fields
     if layout is not None:
         layout = Layout(*layout)
         layout = layout._replace(filters=tuple(map(Filter._make, layout.filters)))
-    return Pad(Properties._make((*properties, layout)), *counts)
+    return ObjectHeader(Properties._make((*properties, layout)), *counts)
 
 
-def _tile(fields: Any) -> Tile:
-    pieces = tuple(
-        Piece(Region(*region), Extent(*data) if type(data) is tuple else data, codec, stamp)
-        for region, data, codec, stamp in fields[0]
+def _parse_tile(fields: Any) -> Tile:
+    fragments = tuple(
+        Fragment(
+            Region(*region), DataExtent(*data) if type(data) is tuple else data, codec, version
+        )
+        for region, data, codec, version in fields[0]
     )
-    return Tile(pieces, tuple((stamp, Region(*region)) for stamp, region in fields[1]))
+    return Tile(fragments, tuple((version, Region(*region)) for version, region in fields[1]))
 
 
-PADS = Table(b"0", _pad)
+HEADERS = Table(b"0", _parse_header)
 SPACES = Table(b"1", Dataspace._make)
-ATTRIBUTES = Table(b"a", lambda entry: Entry(Attribute(*entry[0]), entry[1], entry[2]))
-LINKS = Table(b"l", lambda entry: Entry(Link(*entry[0]), entry[1], entry[2]))
-TILES = Table(b"t", _tile)
+ATTRIBUTES = Table(b"a", lambda entry: OrderedEntry(Attribute(*entry[0]), entry[1], entry[2]))
+LINKS = Table(b"l", lambda entry: OrderedEntry(LinkRecord(*entry[0]), entry[1], entry[2]))
+TILES = Table(b"t", _parse_tile)
 USER_BLOCKS = Table(b"u", bytes)
-# With its pad, these are all of an object.
+# The tables that hold an object's records, apart from its header.
 CONTENTS: tuple[Table[Any], ...] = SPACES, ATTRIBUTES, LINKS, TILES
 
 PLAIN_GROUP = Properties("group")
 
 
 def derive_id(parent: bytes, name: bytes, salt: bytes) -> bytes:
-    """Clients choose ids. Peers that make the same object choose the same one, without talking.
+    """Computes a new object's id from its parent and its name.
 
-    Siblings share their first bytes, which keeps their records close together.
+    Peers that create the same object thus choose the same id without talking to each other.
+    Siblings share their first four bytes, which keeps their records close together in the tree.
     """
     family = hashlib.blake2b(parent, digest_size=4).digest()
     return family + hashlib.blake2b(parent + salt + b"\0" + name, digest_size=12).digest()

@@ -1,4 +1,8 @@
-"""Sets of a dataset's elements, and the grid of tiles by which its values are kept."""
+"""Regions of a dataset, and the grid of tiles in which its values are stored.
+
+A tile is the store's own unit. It is made from the user's chunks by joining small ones and
+splitting huge ones, so that a poor choice of chunks does not make the store slow.
+"""
 
 import math
 import struct
@@ -16,14 +20,14 @@ from crail.wire.records import Count
 Shape = Annotated[tuple[Count, ...], Field(max_length=RANK)]
 Mask = NDArray[np.bool_]
 
-# Small chunks share a tile and huge ones are cut up, so a user's chunks cannot make us slow.
 _SMALLEST_TILE = 64 << 10
+# The size to aim for when a dataset has no chunks.
 _PLAIN_TILE = 1 << 20
 LARGEST_TILE = 4 << 20
 
 
 class Region(NamedTuple):
-    """A box or, given a `mask` (a deflated bit for each element), a part of one."""
+    """A box of elements, or part of a box if it has a `mask`: one bit for each, deflated."""
 
     start: Shape
     shape: Shape
@@ -44,6 +48,7 @@ class Region(NamedTuple):
         return tuple(a + n for a, n in zip(self.start, self.shape, strict=True))
 
     def bits(self) -> Mask:
+        """Returns an array of the box's shape that is True for the elements in the region."""
         if not self.mask:
             return np.ones(self.shape, bool)
         count = math.prod(self.shape)
@@ -57,7 +62,7 @@ class Region(NamedTuple):
         return bits.view(bool).reshape(self.shape)
 
     def within(self, outer: "Region") -> tuple[slice, ...]:
-        """This box as an index into an array that holds `outer`."""
+        """Returns the index that selects this box from an array which holds `outer`."""
         places = zip(self.start, self.shape, outer.start, strict=True)
         return tuple(slice(a - origin, a - origin + n) for a, n, origin in places)
 
@@ -78,7 +83,7 @@ class Region(NamedTuple):
         return not self.mask or not (other.bits() & ~self.bits()[other.within(self)]).any()
 
     def beyond(self, shape: Shape) -> list["Region"]:
-        """Boxes that together hold the part of this box which lies outside `shape`."""
+        """Returns boxes that together cover the part of this box that lies outside `shape`."""
         start, stop = self.start, self.stop
         return [
             Region.between((*start[:axis], max(start[axis], limit), *start[axis + 1 :]), stop)
@@ -91,6 +96,7 @@ class Region(NamedTuple):
 
 
 def bounds(regions: Sequence[Region]) -> Region:
+    """Returns the smallest box that contains all the regions."""
     starts = zip(*(region.start for region in regions), strict=True)
     stops = zip(*(region.stop for region in regions), strict=True)
     return Region.between(map(min, starts), map(max, stops))
@@ -105,7 +111,7 @@ def union(regions: Sequence[Region]) -> Region:
 
 
 def tile_key(point: Shape, tile: Shape) -> bytes:
-    """Names the tile that holds a point. Keys sort in the tiles' row-major order."""
+    """Returns the key of the tile that holds a point. Keys sort in row-major order."""
     return struct.pack(f">{len(tile)}Q", *[at // n for at, n in zip(point, tile, strict=True)])
 
 
@@ -117,13 +123,14 @@ def tile_at(key: bytes, tile: Shape) -> Region:
 def choose_tile(
     shape: Shape, maxshape: tuple[int | None, ...], chunks: Shape | None, itemsize: int
 ) -> Shape:
-    """A tile of whole chunks, or of whole rows where there are none, if the sizes allow it."""
+    """Chooses a tile of whole chunks, or of whole rows without chunks, if their size allows."""
     tile = list(chunks or [1] * len(shape))
     for axis in range(len(tile)):
         row = math.prod(tile[axis + 1 :]) * itemsize
         tile[axis] = min(tile[axis], max(LARGEST_TILE // row, 1))
     wanted = _SMALLEST_TILE if chunks else _PLAIN_TILE
-    # What the dataset has now is a better guide to its use than what it may grow to.
+    # Grow the tile within the current shape first, since that predicts the dataset's use better
+    # than its maximum shape does.
     for limits, axes in (shape, reversed(range(len(tile)))), (maxshape, range(len(tile))):
         for axis in axes:
             factor = wanted // (math.prod(tile) * itemsize)

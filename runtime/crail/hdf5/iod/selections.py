@@ -15,34 +15,41 @@ Indices = NDArray[np.int64]
 Axis: TypeAlias = range | Indices
 
 
-class Slab(NamedTuple):
-    """Every combination of the axes' positions. `shape` leaves out the axes picked by integers."""
+class Hyperslab(NamedTuple):
+    """Selects every combination of the positions in `axes`.
+
+    `shape` is the shape of the result as the user sees it, without the axes that were indexed by an
+    integer. `counts` has the number of positions on every axis.
+    """
 
     axes: tuple[Axis, ...]
     shape: Shape
 
     @classmethod
-    def of(cls, box: Region) -> "Slab":
+    def of(cls, box: Region) -> "Hyperslab":
         return cls(tuple(map(range, box.start, box.stop)), box.shape)
 
     @property
     def counts(self) -> Shape:
         return tuple(map(len, self.axes))
 
-    def clip(self, box: Region) -> "Part | None":
+    def clip(self, box: Region) -> "SelectionPart | None":
+        """Returns the part that lies in a box, or None if there is none."""
         clipped = [
             _clip(axis, start, start + size)
             for axis, start, size in zip(self.axes, box.start, box.shape, strict=True)
         ]
         if not all(len(axis) for _, axis in clipped):
             return None
-        return Part(tuple(at for at, _ in clipped), Slab(tuple(axis for _, axis in clipped), ()))
+        return SelectionPart(
+            tuple(at for at, _ in clipped), Hyperslab(tuple(axis for _, axis in clipped), ())
+        )
 
-    def by_tile(self, tile: Shape) -> Iterator["Part"]:
-        return (Part(at, Slab(axes, ())) for at, axes in _grid(self.axes, tile))
+    def by_tile(self, tile: Shape) -> Iterator["SelectionPart"]:
+        return (SelectionPart(at, Hyperslab(axes, ())) for at, axes in _grid(self.axes, tile))
 
-    def shares(self, tile: Shape, count: int) -> list["Part"]:
-        """About `count` parts with no tile in common, cut across the first axis that allows it."""
+    def partition(self, tile: Shape, count: int) -> list["SelectionPart"]:
+        """Splits it into about `count` parts, across the first axis that spans several tiles."""
         box = self.bounds()
         sides = list(box.stop)
         for axis, side in enumerate(tile):
@@ -56,22 +63,22 @@ class Slab(NamedTuple):
         return Region(start, tuple([int(axis[-1] - axis[0]) + 1 for axis in self.axes]))
 
     def relative_to(self, origin: Shape) -> tuple[Any, ...]:
-        """A numpy index into an array whose first element is the one at `origin`."""
+        """Returns a numpy index into an array whose first element is the one at `origin`."""
         pairs = list(zip(self.axes, origin, strict=True))
         if sum(not isinstance(axis, range) for axis in self.axes) > 1:
             return np.ix_(*(positions(axis) - start for axis, start in pairs))
         return (*(_shifted(axis, start) for axis, start in pairs), ...)
 
     def offsets(self, box: Region) -> Indices:
-        """Where the elements lie in the box, counted in row-major order."""
+        """Returns each element's position in the box, counted in row-major order."""
         offsets = np.zeros((), np.int64)
         for axis, start, size in zip(self.axes, box.start, box.shape, strict=False):
             offsets = np.add.outer(offsets * size, positions(axis) - start)
         return offsets
 
 
-class Points(NamedTuple):
-    """Single elements in any order, one row of coordinates for each."""
+class PointSelection(NamedTuple):
+    """Selects single elements in any order. Each has a row of `coordinates`."""
 
     coordinates: Indices
 
@@ -83,17 +90,17 @@ class Points(NamedTuple):
     def counts(self) -> Shape:
         return self.shape
 
-    def clip(self, box: Region) -> "Part | None":
+    def clip(self, box: Region) -> "SelectionPart | None":
         inside = (self.coordinates >= box.start) & (self.coordinates < box.stop)
         at = np.flatnonzero(inside.all(axis=1))
-        return Part((at,), Points(self.coordinates[at])) if len(at) else None
+        return SelectionPart((at,), PointSelection(self.coordinates[at])) if len(at) else None
 
-    def by_tile(self, tile: Shape) -> Iterator["Part"]:
+    def by_tile(self, tile: Shape) -> Iterator["SelectionPart"]:
         tiles = self.coordinates // tile
         order = np.lexsort(tiles.T[::-1])
         edges = np.flatnonzero(np.diff(tiles[order], axis=0).any(axis=1))
         for at in np.split(order, edges + 1) if len(order) else ():
-            yield Part((at,), Points(self.coordinates[at]))
+            yield SelectionPart((at,), PointSelection(self.coordinates[at]))
 
     def bounds(self) -> Region:
         first, last = self.coordinates.min(axis=0), self.coordinates.max(axis=0)
@@ -106,20 +113,21 @@ class Points(NamedTuple):
         return np.asarray(np.ravel_multi_index(self.relative_to(box.start), box.shape), np.int64)
 
 
-Selection: TypeAlias = Slab | Points
+Selection: TypeAlias = Hyperslab | PointSelection
 
 
-class Part(NamedTuple):
-    """Some of a selection, and where it is `at` in an array of the whole selection's `counts`."""
+class SelectionPart(NamedTuple):
+    """Part of a selection. `at` indexes it in an array shaped as the whole selection's `counts`."""
 
     at: tuple[Any, ...]
     selection: Selection
 
 
 def select(shape: Shape, index: Sequence[Any]) -> Selection:
+    """Turns a user's index into a selection, and raises what h5py would for a bad one."""
     if len(index) == 1 and isinstance(mask := index[0], np.ndarray) and mask.dtype.kind == "b":
         if mask.shape == shape and len(shape) > 1:
-            return Points(np.argwhere(mask))
+            return PointSelection(np.argwhere(mask))
         if mask.shape != shape[:1]:
             raise TypeError(f"a mask of shape {mask.shape} does not suit shape {shape}")
     axes: list[Axis] = []
@@ -144,14 +152,14 @@ def select(shape: Shape, index: Sequence[Any]) -> Selection:
         result.append(len(axis))
     if lists > 1:
         raise TypeError("only one index may be a list or an array")
-    return Slab(tuple(axes), tuple(result))
+    return Hyperslab(tuple(axes), tuple(result))
 
 
 def broadcast(values: NDArray[Any], selection: Selection) -> NDArray[Any]:
-    """The values, with one for each selected element, in the shape of the selection's `counts`."""
+    """Returns one value for each selected element, in the shape of the selection's `counts`."""
     shape = selection.shape
     if values.shape != shape:
-        if isinstance(selection, Points) and values.size == math.prod(shape):
+        if isinstance(selection, PointSelection) and values.size == math.prod(shape):
             return values.reshape(shape)
         given = values.shape
         while values.ndim > len(shape) and values.shape[0] == 1:
@@ -168,6 +176,7 @@ def positions(axis: Axis) -> Indices:
 
 
 def _expanded(index: Sequence[Any], rank: int) -> list[Any]:
+    """Returns one item for each axis, with whole slices for an ellipsis or for missing axes."""
     items = [item for item in index if item is not Ellipsis]
     if any(item is None for item in items):
         raise TypeError("a dataset cannot be indexed with None or numpy.newaxis")
@@ -213,7 +222,7 @@ def _listed(item: Any, size: int) -> Indices:
 
 
 def _before(axis: Axis, position: int) -> int:
-    """How many of the axis's positions are less than this one."""
+    """Counts the positions of the axis that are less than this one."""
     if isinstance(axis, range):
         return min(max(-((axis.start - position) // axis.step), 0), len(axis))
     return int(np.searchsorted(axis, position))
@@ -225,6 +234,7 @@ def _clip(axis: Axis, start: int, stop: int) -> tuple[slice, Axis]:
 
 
 def _cut(axis: Axis, side: int) -> Iterator[tuple[slice, Axis]]:
+    """Splits an axis's positions at the multiples of `side`."""
     done = 0
     while done < len(axis):
         end = _before(axis, (int(axis[done]) // side + 1) * side)
@@ -235,7 +245,10 @@ def _cut(axis: Axis, side: int) -> Iterator[tuple[slice, Axis]]:
 def _grid(
     axes: tuple[Axis, ...], tile: Shape
 ) -> Iterator[tuple[tuple[slice, ...], tuple[Axis, ...]]]:
-    """Every combination of the axes' cuts. itertools.product would first list each axis's."""
+    """Yields the part of the axes that lies in each tile.
+
+    itertools.product would list every axis's parts first, and a huge dataset has too many.
+    """
     if not axes:
         yield (), ()
         return

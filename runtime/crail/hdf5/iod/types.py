@@ -1,13 +1,15 @@
 """HDF5 datatypes as plain, validated descriptions.
 
-libhdf5's own encoding cannot be checked before it is parsed, so it is never sent or stored.
-Sizes and offsets are those in memory, and enumerated properties have libhdf5's numbers.
+libhdf5 has an encoding of its own, but that cannot be validated before libhdf5 parses it, so it is
+never sent or stored. Sizes and offsets here are those of an element in memory, and enumerated
+properties use libhdf5's constants. The classes' names and the order of their fields are part of the
+stored format.
 """
 
 import functools
 import math
 from collections.abc import Callable
-from typing import Annotated, Any, Literal, NamedTuple, TypeAlias
+from typing import Annotated, Any, Literal, NamedTuple, TypeAlias, get_args
 
 import pydantic
 from pydantic import Field
@@ -19,7 +21,7 @@ from crail.wire.framing import decode_warily, encode
 NESTING = 32
 RANK = 32
 ELEMENT_BYTES = (1 << 31) - 1
-# An HDF5 file has 64 KiB for a type, in a terser form.
+# An HDF5 file allows a type 64 KiB, but its encoding is more compact than this one.
 DESCRIPTION_BYTES = 1 << 20
 
 Size = Annotated[int, Field(gt=0, le=ELEMENT_BYTES)]
@@ -120,7 +122,7 @@ Type: TypeAlias = (
     | Compound
 )
 
-_CLASSES: dict[str, type[Type]] = {kind.__name__.lower(): kind for kind in Type.__args__}
+_CLASSES: dict[str, type[Type]] = {kind.__name__.lower(): kind for kind in get_args(Type)}
 _validator: Callable[[Any], Any] = functools.cache(validator)
 
 
@@ -141,7 +143,7 @@ def size_of(kind: Type) -> int:
 
 
 def is_variable(kind: Type) -> bool:
-    """Whether an element holds more than its own bytes: a pointer, or an object's address."""
+    """Whether an element holds a pointer or an object's address, and not just its value."""
     match kind:
         case String(length):
             return length is None
@@ -158,7 +160,7 @@ def pack(kind: Type) -> bytes:
 
 @functools.lru_cache(maxsize=1024)
 def unpack(description: bytes) -> Type:
-    """The type that was packed. Raises ValueError for one that libhdf5 could not hold."""
+    """Parses a packed description. Raises ValueError for a type that libhdf5 could not hold."""
     if len(description) > DESCRIPTION_BYTES:
         raise ValueError(f"a datatype's description may have {DESCRIPTION_BYTES} bytes")
     try:
@@ -167,7 +169,7 @@ def unpack(description: bytes) -> Type:
         raise ValueError(f"malformed datatype: {describe(error)}") from None
 
 
-def too_deep() -> ValueError:
+def nesting_error() -> ValueError:
     return ValueError(f"a datatype may nest {NESTING} deep")
 
 
@@ -181,7 +183,7 @@ def _flatten(kind: Type) -> tuple[str, Type]:
 
 def _parse(flat: object, depth: int) -> Type:
     if depth > NESTING:
-        raise too_deep()
+        raise nesting_error()
     match flat:
         case (str(name), tuple(fields)) if name in _CLASSES:
             kind: Type = _validator(_CLASSES[name])(fields)
@@ -192,12 +194,13 @@ def _parse(flat: object, depth: int) -> Type:
     elif isinstance(kind, Compound):
         members = tuple((n, at, _parse(t, depth + 1)) for n, at, t in kind.members)
         kind = kind._replace(members=members)
-    if fault := _fault(kind):
+    if fault := _find_fault(kind):
         raise ValueError(f"malformed {name} datatype: {fault}")
     return kind
 
 
-def _fault(kind: Type) -> str | None:
+def _find_fault(kind: Type) -> str | None:
+    """Returns what is wrong with a type, or None if it is valid."""
     if size_of(kind) > ELEMENT_BYTES:
         return f"an element may have {ELEMENT_BYTES} bytes"
     if isinstance(kind, Integer | Float | Bitfield) and not (
@@ -211,19 +214,20 @@ def _fault(kind: Type) -> str | None:
     match kind:
         case Float(fields=(sign, exponent, exponent_size, mantissa, mantissa_size)):
             spans = [(sign, 1), (exponent, exponent_size), (mantissa, mantissa_size)]
-            if not _fit(spans, kind.offset + kind.precision):
+            if not _spans_fit(spans, kind.offset + kind.precision):
                 return "its fields overlap or lie outside its bits"
         case Enum(base, members):
             values = {value for _, value in members if len(value) == size_of(base)}
             if not isinstance(base, Integer) or len(values) < len(members):
                 return "its values must be distinct integers"
         case Compound(size, fields):
-            if not _fit([(offset, size_of(member)) for _, offset, member in fields], size):
+            if not _spans_fit([(offset, size_of(member)) for _, offset, member in fields], size):
                 return "its members overlap or lie outside it"
     return None
 
 
-def _fit(spans: list[tuple[int, int]], room: int) -> bool:
+def _spans_fit(spans: list[tuple[int, int]], room: int) -> bool:
+    """Whether the spans, each a start and a size, lie within `room` and do not overlap."""
     end = 0
     for start, size in sorted(spans):
         if start < end or size == 0:

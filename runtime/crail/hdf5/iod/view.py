@@ -5,17 +5,17 @@ from collections.abc import Iterator
 from typing import NamedTuple, Protocol, TypeVar
 
 from crail.hdf5.iod.records import (
+    HEADERS,
     ID_BYTES,
     LINKS,
-    PADS,
     PLAIN_GROUP,
     ROOT,
     SPACES,
     TILES,
-    Entry,
-    Extent,
-    Link,
-    Pad,
+    DataExtent,
+    LinkRecord,
+    ObjectHeader,
+    OrderedEntry,
     Table,
 )
 from crail.hdf5.iod.regions import Shape
@@ -23,9 +23,10 @@ from crail.wire.framing import decode
 
 T = TypeVar("T")
 
-# As in libhdf5: the soft and external links that one path may lead through.
+# The most soft and external links that one path may follow. libhdf5 has the same limit.
 LINK_HOPS = 16
-_BLANK_ROOT = Pad(PLAIN_GROUP, born=0, links=1)
+# An empty container has no records at all, and still has a root group.
+_BLANK_ROOT = ObjectHeader(PLAIN_GROUP, created=0, links=1)
 
 
 class OrderedMap(Protocol):
@@ -36,15 +37,17 @@ class OrderedMap(Protocol):
     def scan(self, prefix: bytes) -> Iterator[tuple[bytes, bytes]]: ...
 
 
-class Elsewhere(NamedTuple):
-    """A path goes on in another container, with this many `hops` left."""
+class ExternalPath(NamedTuple):
+    """The rest of a path, which continues in another container and may follow `hops` more links."""
 
     file: bytes
     path: bytes
     hops: int
 
 
-class View:
+class VersionView:
+    """Reads the records of one version from its ordered map."""
+
     def __init__(self, source: OrderedMap) -> None:
         self.source = source
 
@@ -53,24 +56,27 @@ class View:
         return None if value is None else table.parse(decode(value))
 
     def scan(self, table: Table[T], id: bytes) -> Iterator[tuple[bytes, T]]:
-        """An object's records in one table, by name."""
+        """Yields an object's records in one table, sorted by name."""
         for key, value in self.source.scan(id + table.tag):
             yield key[ID_BYTES + 1 :], table.parse(decode(value))
 
-    def by_age(self, table: Table[Entry[T]], id: bytes) -> list[tuple[bytes, T]]:
-        """An object's links or attributes, in the order in which they were made."""
+    def in_creation_order(self, table: Table[OrderedEntry[T]], id: bytes) -> list[tuple[bytes, T]]:
+        """Returns an object's links or attributes, oldest first."""
         rows = sorted(self.scan(table, id), key=lambda row: row[1].order)
         return [(name, entry.value) for name, entry in rows]
 
-    def names(self, table: Table[Entry[T]], id: bytes, tracked: int) -> list[bytes]:
-        return [name for name, _ in (self.by_age(table, id) if tracked else self.scan(table, id))]
+    def names(self, table: Table[OrderedEntry[T]], id: bytes, tracked: int) -> list[bytes]:
+        return [
+            name
+            for name, _ in (self.in_creation_order(table, id) if tracked else self.scan(table, id))
+        ]
 
-    def find(self, id: bytes) -> Pad | None:
-        return self.get(PADS, id) or (_BLANK_ROOT if id == ROOT else None)
+    def find(self, id: bytes) -> ObjectHeader | None:
+        return self.get(HEADERS, id) or (_BLANK_ROOT if id == ROOT else None)
 
-    def pad(self, id: bytes) -> Pad:
-        if pad := self.find(id):
-            return pad
+    def header(self, id: bytes) -> ObjectHeader:
+        if header := self.find(id):
+            return header
         raise _deleted()
 
     def shape(self, id: bytes) -> Shape | None:
@@ -78,33 +84,39 @@ class View:
             return space.shape
         raise _deleted()
 
-    def link(self, id: bytes, name: bytes) -> Link | None:
+    def link(self, id: bytes, name: bytes) -> LinkRecord | None:
         entry = self.get(LINKS, id, name)
         return None if entry is None else entry.value
 
-    def resolve(self, start: bytes, path: bytes, hops: int = LINK_HOPS) -> bytes | Elsewhere:
-        """The id of the object at a path. Raises KeyError if there is none."""
+    def resolve(self, start: bytes, path: bytes, hops: int = LINK_HOPS) -> bytes | ExternalPath:
+        """Returns the id of the object at a path, or where an external link sends the search.
+
+        Raises KeyError if the path leads nowhere.
+        """
         here = ROOT if path.startswith(b"/") else start
         names = deque(names_in(path))
         while names:
             name = names.popleft()
             link = self.link(here, name)
             if link is None:
-                raise KeyError(f"cannot open {shown(path)}: {shown(name)} does not exist")
+                raise KeyError(f"cannot open {quoted(path)}: {quoted(name)} does not exist")
             if link.kind == "hard":
                 here = link.target
                 continue
             if hops == 0:
-                raise KeyError(f"cannot open {shown(path)}: over {LINK_HOPS} links, or a loop")
+                raise KeyError(f"cannot open {quoted(path)}: over {LINK_HOPS} links, or a loop")
             hops -= 1
             if link.kind == "external":
-                return Elsewhere(link.file, b"/".join([link.target, *names]), hops)
+                return ExternalPath(link.file, b"/".join([link.target, *names]), hops)
             here = ROOT if link.target.startswith(b"/") else here
             names.extendleft(reversed(names_in(link.target)))
         return here
 
-    def walk(self, start: bytes) -> Iterator[tuple[bytes, Link, bool]]:
-        """Each link beneath a group, depth first by name: its path, and if its object is new."""
+    def walk(self, start: bytes) -> Iterator[tuple[bytes, LinkRecord, bool]]:
+        """Yields every link beneath a group, depth first and by name.
+
+        Each comes with its path, and with whether it is the first hard link to its object.
+        """
         seen = {start}
         stack = [(b"", self.scan(LINKS, start))]
         while stack:
@@ -119,8 +131,8 @@ class View:
             else:
                 stack.pop()
 
-    def path_of(self, id: bytes, most: float = float("inf")) -> bytes | None:
-        """Searches up to `most` links, breadth first, for a path to an object."""
+    def path_of(self, id: bytes, max_links: float = float("inf")) -> bytes | None:
+        """Searches breadth first for a path to an object, and gives up after `max_links` links."""
         if id == ROOT:
             return b"/"
         groups = deque([(b"", ROOT)])
@@ -132,7 +144,7 @@ class View:
                     continue
                 if link.target == id:
                     return prefix + b"/" + name
-                if len(seen) > most:
+                if len(seen) > max_links:
                     return None
                 seen.add(link.target)
                 groups.append((prefix + b"/" + name, link.target))
@@ -143,17 +155,17 @@ def names_in(path: bytes) -> list[bytes]:
     return [name for name in path.split(b"/") if name and name != b"."]
 
 
-def shown(name: bytes) -> str:
-    """A name as it stands in a message."""
+def quoted(name: bytes) -> str:
+    """Formats a name for an error message."""
     return repr(name[:1024].decode(errors="backslashreplace"))
 
 
 def files_in(key: bytes, value: bytes) -> list[str]:
-    """The data files that a stored record needs."""
+    """Returns the data files that a stored record refers to."""
     if key[ID_BYTES : ID_BYTES + 1] != TILES.tag:
         return []
-    pieces = TILES.parse(decode(value)).pieces
-    return [piece.data.file for piece in pieces if isinstance(piece.data, Extent)]
+    fragments = TILES.parse(decode(value)).fragments
+    return [fragment.data.file for fragment in fragments if isinstance(fragment.data, DataExtent)]
 
 
 def _deleted() -> KeyError:

@@ -22,7 +22,7 @@ from crail.hdf5.container.directory import (
 from crail.hdf5.container.head import Head
 from crail.hdf5.iod.view import files_in
 from crail.hdf5.server import shared
-from crail.hdf5.server.updater import HeadKeeper
+from crail.hdf5.server.updater import HeadUpdater
 from crail.wire.errors import describe
 from crail.wire.paths import normalize
 
@@ -30,27 +30,27 @@ log = logging.getLogger(__name__)
 
 # A session outlives its lease by this long, which covers a pause or a NameNode's restart.
 GRACE_SECONDS = 20.0
-_WATCH_SECONDS = 2.0
+_LEASE_CHECK_SECONDS = 2.0
 _IDLE_SECONDS = 60.0
-_SHORTEST_REST = 0.25
-_REST_PER_MARK = 10
+_MIN_SWEEP_INTERVAL = 0.25
+_INTERVAL_PER_MARK_TIME = 10
 _URGENT_FILES = 4
 
 
-class Ward(HeadKeeper):
+class CollectedContainer(HeadUpdater):
     """A container in the collector's care."""
 
     def __init__(self, directory: ContainerDirectory) -> None:
         super().__init__(directory)
         # A server that was killed may have left a sweep undone.
-        self.sweep_at = time.monotonic() + _WATCH_SECONDS
-        self.watch_at = time.monotonic() + _WATCH_SECONDS
+        self.sweep_at = time.monotonic() + _LEASE_CHECK_SECONDS
+        self.lease_check_at = time.monotonic() + _LEASE_CHECK_SECONDS
         self.new_files = 0
-        self.rest = _SHORTEST_REST
+        self.sweep_interval = _MIN_SWEEP_INTERVAL
         self._sweeping = threading.Lock()
         self._lapsed_since: dict[str, float] = {}
         # Each node's children and data files, so that a sweep reads only the nodes that are new.
-        self._needs: dict[bytes, tuple[tuple[bytes, ...], frozenset[str]]] = {}
+        self._reachable: dict[bytes, tuple[tuple[bytes, ...], frozenset[str]]] = {}
 
     def sweep(self) -> None:
         with self._sweeping:
@@ -60,14 +60,18 @@ class Ward(HeadKeeper):
             nodes, files = self.directory.names(NODES), self.directory.names(DATA)
             _, head = self.directory.read_head()
             self._mark(head)
-            self.rest = max(_SHORTEST_REST, _REST_PER_MARK * (time.monotonic() - began))
-            needed = {file for _, own in self._needs.values() for file in own}
-            self.directory.remove(DATA, (f for f in files if f not in needed and _settled(f, head)))
+            self.sweep_interval = max(
+                _MIN_SWEEP_INTERVAL, _INTERVAL_PER_MARK_TIME * (time.monotonic() - began)
+            )
+            needed = {file for _, own in self._reachable.values() for file in own}
+            self.directory.remove(
+                DATA, (f for f in files if f not in needed and _is_finished(f, head))
+            )
             self.directory.remove(NODES, (node for node in nodes if self._is_dead(node, head)))
 
-    def watch(self, now: float) -> bool:
+    def expire_sessions(self, now: float) -> bool:
         """Ends the sessions whose leases have long lapsed. False means that there are none."""
-        self.watch_at = now + _WATCH_SECONDS
+        self.lease_check_at = now + _LEASE_CHECK_SECONDS
         # If this look fails, the clients may not have reached the store either.
         since, self._lapsed_since = self._lapsed_since, {}
         _, head = self.directory.read_head()
@@ -76,7 +80,9 @@ class Ward(HeadKeeper):
         dead = [id for id, since in self._lapsed_since.items() if now - since >= GRACE_SECONDS]
         if dead:
             self.update(
-                lambda h, _: shared.lose(h, dead, "died").with_sessions(dict.fromkeys(dead))
+                lambda h, _: shared.abort_waiting_for(h, dead, "died").with_sessions(
+                    dict.fromkeys(dead)
+                )
             )
             self.sweep_at = now
         return bool(head.sessions)
@@ -84,15 +90,17 @@ class Ward(HeadKeeper):
     def _mark(self, head: Head) -> None:
         named = [version for _, version in self.directory.snapshots(head)]
         waiting = [version.root for version in (*head.open_versions(), *named)]
-        needs = {}
+        reachable = {}
         for names, holds_objects in (waiting, True), ([head.snapshots], False):
             while names:
-                if (name := names.pop()) and name not in needs:
-                    needs[name] = self._needs.get(name) or self._needs_of(name, holds_objects)
-                    names += needs[name][0]
-        self._needs = needs
+                if (name := names.pop()) and name not in reachable:
+                    reachable[name] = self._reachable.get(name) or self._references_of(
+                        name, holds_objects
+                    )
+                    names += reachable[name][0]
+        self._reachable = reachable
 
-    def _needs_of(
+    def _references_of(
         self, name: bytes, holds_objects: bool
     ) -> tuple[tuple[bytes, ...], frozenset[str]]:
         level, keys, values = self.directory.read_node(name)
@@ -104,12 +112,12 @@ class Ward(HeadKeeper):
     def _is_dead(self, node: str, head: Head) -> bool:
         return (
             OWN_NAMES[NODES].fullmatch(node) is not None
-            and bytes.fromhex(node) not in self._needs
+            and bytes.fromhex(node) not in self._reachable
             and generation_of(node) <= head.generation
         )
 
 
-def _settled(file: str, head: Head) -> bool:
+def _is_finished(file: str, head: Head) -> bool:
     """Whether a data file can no longer become part of a version."""
     if (match := OWN_NAMES[DATA].fullmatch(file)) is None:
         return False
@@ -120,49 +128,60 @@ def _settled(file: str, head: Head) -> bool:
 class Collector:
     def __init__(self, client: Client) -> None:
         self._client = client
-        self._wards: dict[str, Ward] = {}
+        self._containers: dict[str, CollectedContainer] = {}
         self._wake = threading.Event()
 
-    def ward(self, path: str) -> Ward:
+    def container(self, path: str) -> CollectedContainer:
         path = normalize(path)
-        ward = self._wards.get(path)
-        if ward is None:
-            ward = self._wards.setdefault(path, Ward(ContainerDirectory(self._client, path)))
-        return ward
+        container = self._containers.get(path)
+        if container is None:
+            container = self._containers.setdefault(
+                path, CollectedContainer(ContainerDirectory(self._client, path))
+            )
+        return container
 
-    def expect_garbage(self, ward: Ward, new_files: int = 0) -> None:
+    def expect_garbage(self, container: CollectedContainer, new_files: int = 0) -> None:
         """Schedules a sweep; the sooner, the more data has been written since the last."""
-        ward.new_files += new_files
-        rest = ward.rest / _REST_PER_MARK if ward.new_files >= _URGENT_FILES else ward.rest
-        if (at := time.monotonic() + rest) < ward.sweep_at:
-            ward.sweep_at = at
+        container.new_files += new_files
+        interval = (
+            container.sweep_interval / _INTERVAL_PER_MARK_TIME
+            if container.new_files >= _URGENT_FILES
+            else container.sweep_interval
+        )
+        if (at := time.monotonic() + interval) < container.sweep_at:
+            container.sweep_at = at
             self._wake.set()
 
     def run(self) -> None:
         while True:
             self._wake.clear()
-            for ward in list(self._wards.values()):
-                self._tend(ward, time.monotonic())
+            for container in list(self._containers.values()):
+                self._run_due_work(container, time.monotonic())
             due = min(
-                (min(w.sweep_at, w.watch_at) for w in list(self._wards.values())), default=1e18
+                (min(w.sweep_at, w.lease_check_at) for w in list(self._containers.values())),
+                default=1e18,
             )
-            self._wake.wait(min(max(due - time.monotonic(), 0.005), _WATCH_SECONDS))
+            self._wake.wait(min(max(due - time.monotonic(), 0.005), _LEASE_CHECK_SECONDS))
 
-    def _tend(self, ward: Ward, now: float) -> None:
-        path = ward.directory.path
+    def _run_due_work(self, container: CollectedContainer, now: float) -> None:
+        path = container.directory.path
         try:
-            if ward.sweep_at <= now:
-                ward.sweep()
-            unused = ward.watch_at <= now and not ward.watch(now)
-            if unused and now - ward.used > _IDLE_SECONDS and ward.sweep_at == math.inf:
-                del self._wards[path]
+            if container.sweep_at <= now:
+                container.sweep()
+            unused = container.lease_check_at <= now and not container.expire_sessions(now)
+            if (
+                unused
+                and now - container.last_used > _IDLE_SECONDS
+                and container.sweep_at == math.inf
+            ):
+                del self._containers[path]
         except Exception as error:
             code = getattr(error, "errno", None)
             if code in (errno.ENOENT, errno.EINVAL, errno.ENOTDIR, errno.ENOTSUP):
-                if ward.used < now:
-                    del self._wards[path]
+                if container.last_used < now:
+                    del self._containers[path]
                 return
             # ESTALE: another replica has swept a later generation meanwhile.
             if code != errno.ESTALE:
                 log.warning("cannot collect in %s: %s", path, describe(error))
-            ward.sweep_at = now + _WATCH_SECONDS
+            container.sweep_at = now + _LEASE_CHECK_SECONDS

@@ -3,35 +3,35 @@
 import time
 from collections.abc import Mapping
 
-from crail.hdf5.container.calls import Submission
+from crail.hdf5.container.calls import CommitRequest
 from crail.hdf5.container.data import DataFiles
 from crail.hdf5.container.directory import ContainerDirectory, NewNodes
-from crail.hdf5.container.head import Failure, Head, Opening, Version
+from crail.hdf5.container.head import Head, SessionRecord, TransactionFailure, Version
 from crail.hdf5.container.tree import EMPTY
 from crail.hdf5.iod import operations
-from crail.hdf5.iod.conflicts import Batch, ConflictError, replay
-from crail.hdf5.iod.pending import Draft
-from crail.hdf5.iod.records import Extent
-from crail.hdf5.iod.view import View
+from crail.hdf5.iod.conflicts import ConflictError, WriterBatch, replay
+from crail.hdf5.iod.pending import PendingVersion
+from crail.hdf5.iod.records import DataExtent
+from crail.hdf5.iod.view import VersionView
 
 
 def commit(
     directory: ContainerDirectory,
     head: Head,
     nodes: NewNodes,
-    submissions: Mapping[str, Submission],
+    requests: Mapping[str, CommitRequest],
     label: str = "",
 ) -> Head:
     """Settles every session that submits, and moves it to the version that is then the newest."""
     failure = None
     try:
-        head = _next_version(directory, head, nodes, submissions, label)
+        head = _next_version(directory, head, nodes, requests, label)
     except ConflictError as error:
-        failure = Failure("conflict", str(error))
+        failure = TransactionFailure("conflict", str(error))
     return head.with_sessions(
         {
-            id: Opening(head.newest, head.sessions[id].writer, sequence, uploads, failure)
-            for id, (sequence, uploads, _, _) in submissions.items()
+            id: SessionRecord(head.newest, head.sessions[id].writer, sequence, uploads, failure)
+            for id, (sequence, uploads, _, _) in requests.items()
         }
     )
 
@@ -40,40 +40,40 @@ def _next_version(
     directory: ContainerDirectory,
     head: Head,
     nodes: NewNodes,
-    submissions: Mapping[str, Submission],
+    requests: Mapping[str, CommitRequest],
     label: str,
 ) -> Head:
     number = head.newest.number + 1
-    onto = head.newest
-    replacing = any(submission.replace for submission in submissions.values())
+    target = head.newest
+    replacing = any(request.replace for request in requests.values())
     if replacing:
-        onto, label = onto._replace(root=EMPTY, epoch=number), "replace"
+        target, label = target._replace(root=EMPTY, epoch=number), "replace"
         running = tuple(attempt for attempt in head.attempts if attempt.failure is None)
         head = head._replace(snapshots=EMPTY, attempts=running)
     batches = []
-    for id, submission in submissions.items():
-        base = onto if replacing else head.sessions[id].version
-        if batch := _operations(directory, submission.batch):
-            if base.epoch != onto.epoch:
+    for id, request in requests.items():
+        base = target if replacing else head.sessions[id].version
+        if batch := _operations(directory, request.batch):
+            if base.epoch != target.epoch:
                 raise ConflictError("the container was replaced by another writer")
-            batches.append(Batch(View(directory.tree(base.root)), base.number, batch))
+            batches.append(WriterBatch(VersionView(directory.tree(base.root)), base.number, batch))
     if not (batches or replacing):
         return head
     others = {
         session.version.number
         for id, session in head.sessions.items()
-        if session.writer and id not in submissions
+        if session.writer and id not in requests
     }
-    tree = directory.tree(onto.root)
-    draft = Draft(tree, number)
-    replay(draft, batches, list(others))
-    version = Version(number, tree.update(draft.changes(), nodes.save), onto.epoch, time.time())
+    tree = directory.tree(target.root)
+    pending = PendingVersion(tree, number)
+    replay(pending, batches, list(others))
+    version = Version(number, tree.update(pending.changes(), nodes.save), target.epoch, time.time())
     return head.with_version(version, sum(len(batch.operations) for batch in batches), label)
 
 
 def _operations(
-    directory: ContainerDirectory, batch: bytes | Extent | None
+    directory: ContainerDirectory, batch: bytes | DataExtent | None
 ) -> list[operations.Operation]:
-    if isinstance(batch, Extent):
+    if isinstance(batch, DataExtent):
         batch = bytes(DataFiles(directory, session="").read(batch))
     return [] if batch is None else operations.unpack(batch)

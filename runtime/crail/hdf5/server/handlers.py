@@ -4,12 +4,25 @@ import errno
 import secrets
 import time
 
-from crail.hdf5.container.calls import Enlistment, Mode, ReadContext, Receipt, Submission
+from crail.hdf5.container.calls import (
+    CommitOutcome,
+    CommitRequest,
+    JoinRequest,
+    OpenMode,
+    ReadContext,
+)
 from crail.hdf5.container.directory import LEASES, ContainerDirectory, NewNodes, snapshot_keys
-from crail.hdf5.container.head import SESSIONS, Failure, Head, Opening, Participant, Version
-from crail.hdf5.iod.records import Extent
+from crail.hdf5.container.head import (
+    SESSIONS,
+    Head,
+    Participant,
+    SessionRecord,
+    TransactionFailure,
+    Version,
+)
+from crail.hdf5.iod.records import DataExtent
 from crail.hdf5.server import commits, shared
-from crail.hdf5.server.collector import Collector, Ward
+from crail.hdf5.server.collector import CollectedContainer, Collector
 from crail.wire.errors import path_error
 from crail.wire.framing import encode
 
@@ -23,13 +36,13 @@ class Handlers:
         self._collector = collector
 
     def open_container(
-        self, path: str, session: str, mode: Mode, version: int | str | None
+        self, path: str, session: str, mode: OpenMode, version: int | str | None
     ) -> ReadContext:
-        ward = self._collector.ward(path)
+        container = self._collector.container(path)
         if mode != "read" and version is not None:
             raise ValueError("only the newest version can be written")
         if mode in ("create", "write or create"):
-            ward.create(session)
+            container.create(session)
 
         def enter(head: Head, _: NewNodes) -> Head:
             if mode == "create" and head.id != session:
@@ -38,121 +51,121 @@ class Handlers:
                 return head
             if len(head.sessions) >= SESSIONS:
                 raise path_error(errno.EMFILE, path, f"the container is open {SESSIONS} times")
-            found = _find_version(ward.directory, head, version)
-            return head.with_sessions({session: Opening(found, writer=mode != "read")})
+            found = _find_version(container.directory, head, version)
+            return head.with_sessions({session: SessionRecord(found, writer=mode != "read")})
 
-        head = ward.update(enter)
+        head = container.update(enter)
         return ReadContext(head.id, head.sessions[session].version)
 
     def close_container(self, path: str, session: str) -> None:
-        ward = self._collector.ward(path)
+        container = self._collector.container(path)
 
         def leave(head: Head, _: NewNodes) -> Head:
             own = _session(head, path, session)
             if own.writer or own.version != head.newest:
-                self._collector.expect_garbage(ward)
-            return shared.lose(head, [session], "closed its file").with_sessions({session: None})
+                self._collector.expect_garbage(container)
+            return shared.abort_waiting_for(head, [session], "closed its file").with_sessions(
+                {session: None}
+            )
 
-        ward.update(leave)
+        container.update(leave)
 
-    def commit(self, path: str, session: str, submission: Submission) -> Receipt | None:
-        ward = self._collector.ward(path)
+    def commit(self, path: str, session: str, request: CommitRequest) -> CommitOutcome | None:
+        container = self._collector.container(path)
         new_files = 0
 
         def submit(head: Head, nodes: NewNodes) -> Head:
             nonlocal new_files
             head = shared.expire(head, time.time())
-            own = _session(
-                head, path, session, to_write=bool(submission.batch or submission.replace)
-            )
-            if own.sequence >= submission.sequence:
+            own = _session(head, path, session, to_write=bool(request.batch or request.replace))
+            if own.sequence >= request.sequence:
                 return head
-            new_files = submission.uploads - own.uploads
+            new_files = request.uploads - own.uploads
             if shared.attempt_of(head, session):
-                return _finish(ward.directory, head, nodes, session, submission)
-            return commits.commit(ward.directory, head, nodes, {session: submission})
+                return _finish_peer(container.directory, head, nodes, session, request)
+            return commits.commit(container.directory, head, nodes, {session: request})
 
-        head = ward.update(submit)
-        self._collector.expect_garbage(ward, new_files)
-        return _receipt(head, session, submission.sequence)
+        head = container.update(submit)
+        self._collector.expect_garbage(container, new_files)
+        return _outcome_of(head, session, request.sequence)
 
     def join(
-        self, path: str, session: str, sequence: int, enlistment: Enlistment
-    ) -> bytes | Receipt:
-        if enlistment.rank >= enlistment.peers:
-            raise ValueError(f"rank {enlistment.rank} is not one of {enlistment.peers} peers")
+        self, path: str, session: str, sequence: int, request: JoinRequest
+    ) -> bytes | CommitOutcome:
+        if request.rank >= request.peers:
+            raise ValueError(f"rank {request.rank} is not one of {request.peers} peers")
 
         def enter(head: Head, _: NewNodes) -> Head:
             own = _session(head, path, session, to_write=True)
             if own.sequence >= sequence or shared.attempt_of(head, session):
                 return head
-            peer = Participant(enlistment.rank, session, sequence)
-            return shared.join(head, peer, enlistment, secrets.token_bytes(8), time.time())
+            peer = Participant(request.rank, session, sequence)
+            return shared.join(head, peer, request, secrets.token_bytes(8), time.time())
 
-        head = self._collector.ward(path).update(enter)
+        head = self._collector.container(path).update(enter)
         if found := shared.attempt_of(head, session):
             return found[0].salt
-        return Receipt(head.sessions[session].version, head.sessions[session].failure)
+        return CommitOutcome(head.sessions[session].version, head.sessions[session].failure)
 
-    def outcome(self, path: str, session: str, sequence: int) -> Receipt | None:
-        ward = self._collector.ward(path)
+    def outcome(self, path: str, session: str, sequence: int) -> CommitOutcome | None:
+        container = self._collector.container(path)
 
         def check(head: Head, _: NewNodes) -> Head:
             _session(head, path, session)
             head = shared.expire(head, time.time())
-            return shared.lose(head, _dead_peers(ward, head), "died")
+            return shared.abort_waiting_for(head, _dead_peers(container, head), "died")
 
-        return _receipt(ward.update(check), session, sequence)
+        return _outcome_of(container.update(check), session, sequence)
 
-    def withdraw(self, path: str, session: str, sequence: int, cause: str) -> Receipt:
+    def withdraw(self, path: str, session: str, sequence: int, cause: str) -> CommitOutcome:
         def give_up(head: Head, _: NewNodes) -> Head:
             own = _session(head, path, session)
             if own.sequence >= sequence:
                 return head
             if shared.attempt_of(head, session):
-                return shared.lose(head, [session], cause)
-            settled = own._replace(sequence=sequence, failure=Failure("aborted", cause))
+                return shared.abort_waiting_for(head, [session], cause)
+            settled = own._replace(sequence=sequence, failure=TransactionFailure("aborted", cause))
             return head.with_sessions({session: settled})
 
-        own = self._collector.ward(path).update(give_up).sessions[session]
-        return Receipt(own.version, own.failure)
+        own = self._collector.container(path).update(give_up).sessions[session]
+        return CommitOutcome(own.version, own.failure)
 
     def snapshot(self, path: str, session: str, name: str) -> None:
-        ward = self._collector.ward(path)
+        container = self._collector.container(path)
 
         def add(head: Head, nodes: NewNodes) -> Head:
             version = _session(head, path, session, to_write=True).version
-            named = ward.directory.find_snapshot(head, name)
+            named = container.directory.find_snapshot(head, name)
             if named == version:
                 return head
             if named:
                 raise path_error(errno.EEXIST, path, f"snapshot {name!r} is version {named.number}")
             rows = [(key, encode(version)) for key in snapshot_keys(name, version.number)]
-            tree = ward.directory.tree(head.snapshots)
+            tree = container.directory.tree(head.snapshots)
             return head._replace(snapshots=tree.update(rows, nodes.save))
 
-        ward.update(add)
+        container.update(add)
 
     def remove_snapshot(self, path: str, session: str, name: str) -> None:
-        ward = self._collector.ward(path)
+        container = self._collector.container(path)
 
         def remove(head: Head, nodes: NewNodes) -> Head:
             _session(head, path, session, to_write=True)
-            named = ward.directory.find_snapshot(head, name)
+            named = container.directory.find_snapshot(head, name)
             if named is None:
                 return head
             rows = [(key, None) for key in snapshot_keys(name, named.number)]
-            tree = ward.directory.tree(head.snapshots)
+            tree = container.directory.tree(head.snapshots)
             return head._replace(snapshots=tree.update(rows, nodes.save))
 
-        ward.update(remove)
-        self._collector.expect_garbage(ward)
+        container.update(remove)
+        self._collector.expect_garbage(container)
 
     def collect(self, path: str) -> None:
-        self._collector.ward(path).sweep()
+        self._collector.container(path).sweep()
 
 
-def _session(head: Head, path: str, id: str, to_write: bool = False) -> Opening:
+def _session(head: Head, path: str, id: str, to_write: bool = False) -> SessionRecord:
     session = head.sessions.get(id)
     if session is None:
         cause = "this file is no longer open: it was closed, its lease lapsed, or it was removed"
@@ -162,9 +175,9 @@ def _session(head: Head, path: str, id: str, to_write: bool = False) -> Opening:
     return session
 
 
-def _receipt(head: Head, session: str, sequence: int) -> Receipt | None:
+def _outcome_of(head: Head, session: str, sequence: int) -> CommitOutcome | None:
     own = head.sessions[session]
-    return Receipt(own.version, own.failure) if own.sequence >= sequence else None
+    return CommitOutcome(own.version, own.failure) if own.sequence >= sequence else None
 
 
 def _find_version(directory: ContainerDirectory, head: Head, wanted: int | str | None) -> Version:
@@ -182,27 +195,27 @@ def _find_version(directory: ContainerDirectory, head: Head, wanted: int | str |
     raise path_error(errno.ESTALE, directory.path, cause)
 
 
-def _finish(
-    directory: ContainerDirectory, head: Head, nodes: NewNodes, session: str, submission: Submission
+def _finish_peer(
+    directory: ContainerDirectory, head: Head, nodes: NewNodes, session: str, request: CommitRequest
 ) -> Head:
     """Notes a peer's batch. The last one to finish commits them all, in the same swap."""
     found = shared.attempt_of(head, session)
-    if found is None or submission.replace or not isinstance(submission.batch, Extent):
+    if found is None or request.replace or not isinstance(request.batch, DataExtent):
         raise ValueError("a peer's batch must be in a data file")
     attempt, own = found
-    done = own._replace(uploads=submission.uploads, batch=submission.batch)
+    done = own._replace(uploads=request.uploads, batch=request.batch)
     peers = tuple(done if peer is own else peer for peer in attempt.peers)
     if sum(peer.batch is not None for peer in peers) < attempt.size:
         return shared.update(head, attempt, attempt._replace(peers=peers))
-    submissions = {p.session: Submission(p.sequence, p.uploads, p.batch) for p in sorted(peers)}
+    requests = {p.session: CommitRequest(p.sequence, p.uploads, p.batch) for p in sorted(peers)}
     head = shared.update(head, attempt, None)
-    return commits.commit(directory, head, nodes, submissions, attempt.name)
+    return commits.commit(directory, head, nodes, requests, attempt.name)
 
 
-def _dead_peers(ward: Ward, head: Head) -> list[str]:
-    if time.monotonic() - ward.peers_checked < _PEER_CHECK_SECONDS:
+def _dead_peers(container: CollectedContainer, head: Head) -> list[str]:
+    if time.monotonic() - container.peers_checked < _PEER_CHECK_SECONDS:
         return []
-    ward.peers_checked = time.monotonic()
-    leases = set(ward.directory.names(LEASES))
+    container.peers_checked = time.monotonic()
+    leases = set(container.directory.names(LEASES))
     peers = (peer for attempt in head.attempts if not attempt.failure for peer in attempt.peers)
     return [peer.session for peer in peers if peer.session not in leases]

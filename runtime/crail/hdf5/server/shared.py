@@ -2,13 +2,13 @@
 
 from collections.abc import Collection
 
-from crail.hdf5.container.calls import Enlistment
-from crail.hdf5.container.head import Attempt, Failure, Head, Participant
+from crail.hdf5.container.calls import JoinRequest
+from crail.hdf5.container.head import Head, Participant, TransactionAttempt, TransactionFailure
 
 ATTEMPTS = 1024
 
 
-def attempt_of(head: Head, session: str) -> tuple[Attempt, Participant] | None:
+def attempt_of(head: Head, session: str) -> tuple[TransactionAttempt, Participant] | None:
     """The open attempt that a session takes part in, and its place there."""
     for attempt in head.attempts:
         for peer in attempt.peers if attempt.failure is None else ():
@@ -17,37 +17,39 @@ def attempt_of(head: Head, session: str) -> tuple[Attempt, Participant] | None:
     return None
 
 
-def join(head: Head, peer: Participant, wanted: Enlistment, salt: bytes, now: float) -> Head:
+def join(head: Head, peer: Participant, wanted: JoinRequest, salt: bytes, now: float) -> Head:
     """A rank's nth entry under a name belongs to the nth attempt, so attempts never mix."""
     head = expire(head, now)
     named = [attempt for attempt in head.attempts if attempt.name == wanted.name]
     for attempt in named:
-        if attempt.failure and attempt.size == wanted.peers and not _has(attempt, peer.rank):
-            head = _settle(head, [peer], attempt.failure)
-            return _keep(head, attempt, attempt._replace(peers=(*attempt.peers, peer)))
+        if attempt.failure and attempt.size == wanted.peers and not _has_rank(attempt, peer.rank):
+            head = _fail_sessions(head, [peer], attempt.failure)
+            return _keep_until_all_told(
+                head, attempt, attempt._replace(peers=(*attempt.peers, peer))
+            )
     old = next((attempt for attempt in named if attempt.failure is None), None)
     if old is None:
         if len(head.attempts) >= ATTEMPTS:
             raise ValueError(f"a container may have {ATTEMPTS} shared transactions under way")
-        new = Attempt(wanted.name, salt, wanted.peers, now + wanted.timeout, (peer,))
+        new = TransactionAttempt(wanted.name, salt, wanted.peers, now + wanted.timeout, (peer,))
         return head._replace(attempts=(*head.attempts, new))
     deadline = min(old.deadline, now + wanted.timeout)
     new = old._replace(peers=(*old.peers, peer), deadline=deadline)
     head = update(head, old, new)
     if old.size != wanted.peers:
         return abort(head, new, f"its peers expect both {old.size} and {wanted.peers} ranks")
-    if _has(old, peer.rank):
+    if _has_rank(old, peer.rank):
         return abort(head, new, f"rank {peer.rank} entered it twice")
     return head
 
 
-def abort(head: Head, attempt: Attempt, cause: str) -> Head:
-    failure = Failure("aborted", f"transaction {attempt.name!r} was aborted: {cause}")
-    head = _settle(head, attempt.peers, failure)
-    return _keep(head, attempt, attempt._replace(failure=failure))
+def abort(head: Head, attempt: TransactionAttempt, cause: str) -> Head:
+    failure = TransactionFailure("aborted", f"transaction {attempt.name!r} was aborted: {cause}")
+    head = _fail_sessions(head, attempt.peers, failure)
+    return _keep_until_all_told(head, attempt, attempt._replace(failure=failure))
 
 
-def lose(head: Head, sessions: Collection[str], how: str) -> Head:
+def abort_waiting_for(head: Head, sessions: Collection[str], how: str) -> Head:
     """Aborts the attempts that wait for these sessions."""
     for session in sessions:
         if found := attempt_of(head, session):
@@ -65,21 +67,21 @@ def expire(head: Head, now: float) -> Head:
     return head if running == head.attempts else head._replace(attempts=running)
 
 
-def update(head: Head, old: Attempt, new: Attempt | None) -> Head:
+def update(head: Head, old: TransactionAttempt, new: TransactionAttempt | None) -> Head:
     attempts = (new if attempt == old else attempt for attempt in head.attempts)
     return head._replace(attempts=tuple(attempt for attempt in attempts if attempt))
 
 
-def _keep(head: Head, old: Attempt, failed: Attempt) -> Head:
+def _keep_until_all_told(head: Head, old: TransactionAttempt, failed: TransactionAttempt) -> Head:
     all_told = {peer.rank for peer in failed.peers} >= set(range(failed.size))
     return update(head, old, None if all_told else failed)
 
 
-def _has(attempt: Attempt, rank: int) -> bool:
+def _has_rank(attempt: TransactionAttempt, rank: int) -> bool:
     return any(peer.rank == rank for peer in attempt.peers)
 
 
-def _settle(head: Head, peers: Collection[Participant], failure: Failure) -> Head:
+def _fail_sessions(head: Head, peers: Collection[Participant], failure: TransactionFailure) -> Head:
     return head.with_sessions(
         {
             peer.session: session._replace(sequence=peer.sequence, failure=failure)

@@ -17,14 +17,14 @@ _LOST_RACE = (errno.ESTALE, errno.ENOENT)
 HeadChange = Callable[[Head, NewNodes], Head]
 
 
-class HeadKeeper:
+class HeadUpdater:
     """Its memory only saves work: another replica may change the head at any time."""
 
     def __init__(self, directory: ContainerDirectory) -> None:
         self.directory = directory
-        self.used = time.monotonic()
+        self.last_used = time.monotonic()
         self._lock = threading.Lock()
-        self._known: tuple[int, Head] | None = None
+        self._cached: tuple[int, Head] | None = None
         # When the leases of shared transactions' peers were last looked at.
         self.peers_checked = -math.inf
 
@@ -35,7 +35,7 @@ class HeadKeeper:
         except FileNotFoundError:
             blank = Head(session, 0, Version(0, EMPTY, 0, time.time()), EMPTY, {})
             try:
-                self._known = self.directory.swap_head(blank, replaces=0), blank
+                self._cached = self.directory.swap_head(blank, replaces=0), blank
             except FileExistsError:
                 return
 
@@ -45,55 +45,57 @@ class HeadKeeper:
         A change that returns its argument writes nothing.
         """
         with self._lock:
-            self.used = time.monotonic()
+            self.last_used = time.monotonic()
             backoff = Backoff(CONTENTION_SECONDS)
-            strays: list[str] = []
+            orphans: list[str] = []
             while True:
-                guess, self._known = self._known, None
-                id, head = guess or self._read(strays)
+                cached, self._cached = self._cached, None
+                file_id, head = cached or self._read(orphans)
                 nodes = NewNodes(self.directory, head.generation + 1)
-                if (result := self._try(change, id, head, nodes, sure=guess is None)) is not None:
+                if (
+                    result := self._try(change, file_id, head, nodes, just_read=cached is None)
+                ) is not None:
                     return result
-                strays += nodes.names
-                if guess is None and not backoff.pause():
+                orphans += nodes.names
+                if cached is None and not backoff.pause():
                     cause = "other ObjectServers kept changing the container"
                     raise path_error(errno.ETIMEDOUT, self.directory.path, cause)
 
     def _try(
-        self, change: HeadChange, id: int, head: Head, nodes: NewNodes, sure: bool
+        self, change: HeadChange, file_id: int, head: Head, nodes: NewNodes, just_read: bool
     ) -> Head | None:
         try:
             changed = change(head, nodes)
         except Exception:
-            if self._is_current(id, head):
+            if self._is_current(file_id, head):
                 raise
             return None
         if changed is head:
-            if sure:
-                self._known = id, head
-            return head if sure or self._is_current(id, head) else None
+            if just_read:
+                self._cached = file_id, head
+            return head if just_read or self._is_current(file_id, head) else None
         changed = changed._replace(generation=head.generation + 1)
         nodes.write()
         try:
-            self._known = self.directory.swap_head(changed, replaces=id), changed
+            self._cached = self.directory.swap_head(changed, replaces=file_id), changed
         except OSError as error:
             if error.errno in _LOST_RACE:
                 return None
             raise
         return changed
 
-    def _is_current(self, id: int, head: Head) -> bool:
+    def _is_current(self, file_id: int, head: Head) -> bool:
         (stat,) = self.directory.client.stat_many([self.directory.head_path])
-        if stat is None or stat.id != id:
+        if stat is None or stat.id != file_id:
             return False
-        self._known = id, head
+        self._cached = file_id, head
         return True
 
-    def _read(self, strays: list[str]) -> tuple[int, Head]:
+    def _read(self, orphans: list[str]) -> tuple[int, Head]:
         try:
             return self.directory.read_head()
         except OSError as error:
-            if strays and error.errno in (errno.ENOENT, errno.EINVAL):
-                self.directory.remove(NODES, strays)
-                self.directory.remove_if_bare()
+            if orphans and error.errno in (errno.ENOENT, errno.EINVAL):
+                self.directory.remove(NODES, orphans)
+                self.directory.remove_if_empty()
             raise

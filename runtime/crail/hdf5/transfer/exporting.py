@@ -16,16 +16,16 @@ from crail.hdf5.api.arrays.workspace import ArraySpec, stored_bytes
 from crail.hdf5.api.file import File
 from crail.hdf5.api.values import cells, codecs, layouts, libhdf5, typeids
 from crail.hdf5.api.values.cells import Cells
-from crail.hdf5.api.values.references import Area, split_cell
+from crail.hdf5.api.values.references import StoredSelection, split_cell
 from crail.hdf5.iod import types
-from crail.hdf5.iod.records import ATTRIBUTES, LINKS, ROOT, USER_BLOCKS, Link, Properties
+from crail.hdf5.iod.records import ATTRIBUTES, LINKS, ROOT, USER_BLOCKS, LinkRecord, Properties
 from crail.hdf5.iod.regions import Region, tile_at, tile_key
-from crail.hdf5.iod.selections import Slab
+from crail.hdf5.iod.selections import Hyperslab
 from crail.hdf5.transfer import memory
-from crail.hdf5.transfer.transfers import Progress, blamed_on, box_spaces, portions
+from crail.hdf5.transfer.transfers import Progress, box_spaces, errors_naming, portions
 
 # No object lies at this address, so a reference that dangled still does.
-_NOWHERE = 1
+_DANGLING = 1
 _LOSSLESS = {
     h5z.FILTER_DEFLATE,
     h5z.FILTER_FLETCHER32,
@@ -42,14 +42,14 @@ def export_file(source: File, target: str | os.PathLike[str], progress: Progress
     if target.is_dir():
         raise IsADirectoryError(f"{target} is a directory; name the file to write")
     partial = target.with_name(f".crail-{secrets.token_hex(4)}.partial")
-    view = source.id.session.workspace.draft
+    view = source.id.session.workspace.pending
     user_block = view.get(USER_BLOCKS, ROOT) or b""
     try:
         partial.touch(exist_ok=False)
     except OSError as error:
         raise OSError(error.errno, error.strerror, str(target)) from None
     try:
-        file = _create(partial, view.pad(ROOT).properties, len(user_block))
+        file = _create(partial, view.header(ROOT).properties, len(user_block))
         try:
             _Exporter(source, file, progress).run()
             h5f.flush(file)
@@ -84,7 +84,7 @@ class _Exporter:
     def __init__(self, source: File, file: Any, progress: Progress) -> None:
         self._source = source.filename
         self._workspace = source.id.session.workspace
-        self._view = self._workspace.draft
+        self._view = self._workspace.pending
         self._root = h5g.open(file, b"/")
         self._progress = progress
         self._addresses = {ROOT: libhdf5.address(self._root)}
@@ -94,11 +94,11 @@ class _Exporter:
 
     def run(self) -> None:
         for path, oid in self._objects():
-            with blamed_on(self._source, path):
+            with errors_naming(self._source, path):
                 self._write_links(oid)
         for path, oid in self._objects():
-            with blamed_on(self._source, path):
-                if self._view.pad(oid).properties.kind != "datatype":
+            with errors_naming(self._source, path):
+                if self._view.header(oid).properties.kind != "datatype":
                     self._fill(oid)
                 while self._unfilled_types:
                     self._fill(self._unfilled_types.pop())
@@ -117,7 +117,7 @@ class _Exporter:
         return h5i.wrap_identifier(libhdf5.call("H5Rdereference2", *arguments, returns=libhdf5.Id))
 
     def _make(self, oid: bytes) -> Any:
-        properties = self._view.pad(oid).properties
+        properties = self._view.header(oid).properties
         plist, layout = layouts.to_plist(properties), properties.layout
         if properties.kind == "group":
             return h5g.create(self._root, None, gcpl=plist)
@@ -139,12 +139,12 @@ class _Exporter:
         return self._open(committed) if committed else typeids.build(types.unpack(description))
 
     def _write_links(self, oid: bytes) -> None:
-        links = self._view.by_age(LINKS, oid)
+        links = self._view.in_creation_order(LINKS, oid)
         group = self._open(oid) if links else None
         for name, link in links:
             self._write_link(group, name, link)
 
-    def _write_link(self, group: Any, name: bytes, link: Link) -> None:
+    def _write_link(self, group: Any, name: bytes, link: LinkRecord) -> None:
         plist = h5p.create(h5p.LINK_CREATE)
         plist.set_char_encoding(h5t.CSET_UTF8 if link.utf8 else h5t.CSET_ASCII)
         if link.kind == "soft":
@@ -156,9 +156,9 @@ class _Exporter:
             self._unlinked.pop(link.target, None)
 
     def _fill(self, oid: bytes) -> None:
-        item, properties = self._open(oid), self._view.pad(oid).properties
-        for name, attribute in self._view.by_age(ATTRIBUTES, oid):
-            codec = codecs.described(attribute.type)
+        item, properties = self._open(oid), self._view.header(oid).properties
+        for name, attribute in self._view.in_creation_order(ATTRIBUTES, oid):
+            codec = codecs.for_description(attribute.type)
             tid = self._type(attribute.type, attribute.committed)
             made = h5a.create(
                 item, name, tid, layouts.to_space(attribute.shape, attribute.maxshape)
@@ -178,32 +178,34 @@ class _Exporter:
         done: set[Region] = set()
         for written, tile in self._workspace.tiles(array):
             variable = array.codec.cell.hasobject
-            boxes = portions(written, stored_bytes(tile.pieces) if variable else 0)
+            boxes = portions(written, stored_bytes(tile.fragments) if variable else 0)
             if block != array.layout.tile and not variable:
-                starts = (part.bounds().start for _, part in Slab.of(written).by_tile(block))
+                starts = (part.bounds().start for _, part in Hyperslab.of(written).by_tile(block))
                 chunks = {tile_at(tile_key(start, block), block) for start in starts}
                 boxes = [chunk.common_box(whole) for chunk in sorted(chunks - done)]
                 done |= chunks
             for box in boxes:
-                values = self._workspace.read(array, Slab.of(box))
+                values = self._workspace.read(array, Hyperslab.of(box))
                 with self._elements(array.codec.kind, values) as elements:
                     spaces = box_spaces(dataset, box)
                     libhdf5.call("H5Dwrite", dataset, tid, *spaces, libhdf5.DEFAULT, elements)
                 if not variable and {f.code for f in array.layout.filters} - _LOSSLESS:
-                    self._undo_losses(dataset, array, box, values)
-                self._progress.bytes += cells.weight(values)
+                    self._rewrite_lossy_chunks(dataset, array, box, values)
+                self._progress.bytes += cells.size_in_bytes(values)
                 self._progress.show()
 
-    def _undo_losses(self, dataset: Any, array: ArraySpec, box: Region, values: Cells) -> None:
+    def _rewrite_lossy_chunks(
+        self, dataset: Any, array: ArraySpec, box: Region, values: Cells
+    ) -> None:
         """A chunk that a lossy filter has changed is written again, with its filters skipped."""
         found = np.empty_like(values)
         spaces = (*box_spaces(dataset, box), libhdf5.DEFAULT)
         libhdf5.call("H5Dread", dataset, dataset.get_type(), *spaces, memory.address_of(found))
         chunks = array.layout.chunks or ()
-        for at, part in Slab.of(box).by_tile(chunks):
+        for at, part in Hyperslab.of(box).by_tile(chunks):
             if found[at].tobytes() != values[at].tobytes():
                 chunk = tile_at(tile_key(part.bounds().start, chunks), chunks)
-                raw = self._workspace.read(array, Slab.of(chunk)).tobytes()
+                raw = self._workspace.read(array, Hyperslab.of(chunk)).tobytes()
                 dataset.write_direct_chunk(chunk.start, raw, (1 << len(array.layout.filters)) - 1)
 
     @contextlib.contextmanager
@@ -216,7 +218,7 @@ class _Exporter:
         oid, area = split_cell(cell)
         size = types.size_of(types.Reference(region=area is not None))
         if self._view.find(oid) is None:
-            return _NOWHERE.to_bytes(8, sys.byteorder).ljust(size, b"\0")
+            return _DANGLING.to_bytes(8, sys.byteorder).ljust(size, b"\0")
         if area is None:
             if oid not in self._addresses:
                 self._open(oid)
@@ -227,7 +229,7 @@ class _Exporter:
         return raw.raw
 
 
-def _select(space: Any, area: Area) -> Any:
+def _select(space: Any, area: StoredSelection) -> Any:
     if area.form != "all":
         space.select_none()
     if area.form == "points":

@@ -10,26 +10,26 @@ import h5py
 import numpy as np
 from h5py import h5a, h5d, h5g, h5i, h5l, h5o, h5r, h5s, h5t, h5z
 
-from crail.client.client import Client
+from crail.client.blocking.client import Client
 from crail.hdf5.api.arrays.workspace import ArraySpec, Workspace
 from crail.hdf5.api.values import cells, codecs, layouts, libhdf5
 from crail.hdf5.api.values.cells import Cells
-from crail.hdf5.api.values.references import Area, check_blocks, make_cell
-from crail.hdf5.container.staging import Staging
+from crail.hdf5.api.values.references import StoredSelection, check_blocks, make_cell
+from crail.hdf5.container.staging import StagedContainer
 from crail.hdf5.iod import operations as ops
 from crail.hdf5.iod import types
-from crail.hdf5.iod.pending import Draft
-from crail.hdf5.iod.records import ID_BYTES, ROOT, Attribute, Kind, Layout, Link, Properties
+from crail.hdf5.iod.pending import PendingVersion
+from crail.hdf5.iod.records import ID_BYTES, ROOT, Attribute, Kind, Layout, LinkRecord, Properties
 from crail.hdf5.iod.regions import Region, Shape
-from crail.hdf5.iod.selections import Slab
+from crail.hdf5.iod.selections import Hyperslab
 from crail.hdf5.transfer import memory
-from crail.hdf5.transfer.transfers import Progress, blamed_on, box_spaces, portions
+from crail.hdf5.transfer.transfers import Progress, box_spaces, errors_naming, portions
 from crail.wire.paths import PathLike
 
 _OPERATIONS_IN_MEMORY = 20_000
 _ATTRIBUTE_BYTES_IN_MEMORY = 16 << 20
 _SAMPLE = 8
-_NOWHERE = b"\xff" * ID_BYTES
+_DANGLING = b"\xff" * ID_BYTES
 _KINDS: dict[int, Kind] = {h5i.GROUP: "group", h5i.DATASET: "dataset", h5i.DATATYPE: "datatype"}
 
 
@@ -39,28 +39,28 @@ def import_file(
     """The container appears whole, as its first version, or not at all."""
     name = os.fsdecode(source)
     with open(source, "rb") as plain:
-        with blamed_on(name, b"/"):
+        with errors_naming(name, b"/"):
             if not h5py.is_hdf5(source):
                 raise ValueError("this is not an HDF5 file")
             file = h5py.File(source, "r", locking="best-effort")
-        with file, Staging(client, path) as staging:
+        with file, StagedContainer(client, path) as staging:
             _Importer(file, staging, progress).run(user_block=plain.read(file.userblock_size))
 
 
 class _Importer:
     """An object's id is its address in the file, so nothing needs to be remembered about it."""
 
-    def __init__(self, file: h5py.File, staging: Staging, progress: Progress) -> None:
+    def __init__(self, file: h5py.File, staging: StagedContainer, progress: Progress) -> None:
         self._file = file
         self._root = h5g.open(file.id, b"/")
         self._root_address = h5o.get_info(self._root).addr
         self._staging = staging
         self._progress = progress
-        self._workspace = Workspace(Draft(staging.tree, 1), staging.files)
+        self._workspace = Workspace(PendingVersion(staging.tree, 1), staging.files)
         self._attribute_bytes = 0
 
     def run(self, user_block: bytes) -> None:
-        with blamed_on(self._file.filename, b"/"):
+        with errors_naming(self._file.filename, b"/"):
             root = _properties(self._root)
             self._apply(ops.SetUpRoot(ROOT, root.link_order, root.attribute_order, user_block))
             self._copy_attributes(self._root, ROOT)
@@ -71,30 +71,30 @@ class _Importer:
                 groups.pop()
                 continue
             path = prefix + b"/" + name
-            with blamed_on(self._file.filename, path):
+            with errors_naming(self._file.filename, path):
                 link, opened = self._copy_link(group, name)
                 self._apply(ops.AddLink(oid, name, link))
                 if isinstance(opened, h5g.GroupID):
                     groups.append((path, opened, link.target, _link_names(opened)))
         self._save()
 
-    def _copy_link(self, group: Any, name: bytes) -> tuple[Link, Any]:
+    def _copy_link(self, group: Any, name: bytes) -> tuple[LinkRecord, Any]:
         """The link, and its object if that was met for the first time."""
         info = group.links.get_info(name)
         utf8 = info.cset == h5t.CSET_UTF8
         if info.type == h5l.TYPE_SOFT:
-            return Link("soft", group.links.get_val(name), b"", utf8), None
+            return LinkRecord("soft", group.links.get_val(name), b"", utf8), None
         if info.type == h5l.TYPE_EXTERNAL:
             file, target = group.links.get_val(name)
-            return Link("external", target, file, utf8), None
+            return LinkRecord("external", target, file, utf8), None
         if info.type != h5l.TYPE_HARD:
             raise NotImplementedError("user-defined links are not supported")
         item = h5o.open(group, name)
         oid = self._oid_of(item)
-        return Link("hard", oid, b"", utf8), item if self._copy_object(item, oid) else None
+        return LinkRecord("hard", oid, b"", utf8), item if self._copy_object(item, oid) else None
 
     def _copy_object(self, item: Any, oid: bytes) -> bool:
-        if self._workspace.draft.find(oid):
+        if self._workspace.pending.find(oid):
             return False
         properties, shape = _properties(item), None
         if properties.kind == "datatype":
@@ -130,7 +130,7 @@ class _Importer:
     def _copy_attributes(self, item: Any, oid: bytes) -> None:
         names: list[bytes] = []
         h5a.iterate(item, names.append)
-        if self._workspace.draft.pad(oid).properties.attribute_order:
+        if self._workspace.pending.header(oid).properties.attribute_order:
             names.sort(key=lambda name: h5a.get_info(item, name).corder)
         for name in names:
             source = h5a.open(item, name)
@@ -163,17 +163,17 @@ class _Importer:
             weight = 0
             if shape and types.is_variable(kind):
                 sample = read(Region(start, (*[1] * (len(shape) - 1), min(box.shape[-1], _SAMPLE))))
-                weight = cells.weight(sample) * math.prod(box.shape) // sample.size
+                weight = cells.size_in_bytes(sample) * math.prod(box.shape) // sample.size
             for portion in portions(box, weight):
-                self._workspace.write(array, Slab.of(portion), values := read(portion))
-                self._progress.bytes += cells.weight(values)
+                self._workspace.write(array, Hyperslab.of(portion), values := read(portion))
+                self._progress.bytes += cells.size_in_bytes(values)
                 self._progress.show()
-                self._save_if_heavy()
+                self._save_if_large()
 
     def _read(
         self, function: str, item: Any, tid: Any, kind: types.Type, shape: Shape, more: Any = ()
     ) -> Cells:
-        elements = memory.room_for(kind, shape)
+        elements = memory.empty_elements(kind, shape)
         libhdf5.call(function, item, tid, *more, memory.address_of(elements))
         try:
             return memory.to_cells(kind, elements, self._reference)
@@ -193,7 +193,7 @@ class _Importer:
             oid = self._oid_of(h5i.wrap_identifier(found))
             region = libhdf5.call("H5Rget_region", self._root, *arguments, returns=libhdf5.Id)
             return make_cell(oid, _area(h5s.SpaceID(region)))
-        return make_cell(_NOWHERE, Area("none"))
+        return make_cell(_DANGLING, StoredSelection("none"))
 
     def _oid_of(self, item: Any) -> bytes:
         return self._oid_at(libhdf5.address(item))
@@ -203,9 +203,9 @@ class _Importer:
 
     def _apply(self, operation: ops.Operation) -> None:
         self._workspace.apply(operation)
-        self._save_if_heavy()
+        self._save_if_large()
 
-    def _save_if_heavy(self) -> None:
+    def _save_if_large(self) -> None:
         if (
             len(self._workspace.operations) > _OPERATIONS_IN_MEMORY
             or self._attribute_bytes > _ATTRIBUTE_BYTES_IN_MEMORY
@@ -213,9 +213,9 @@ class _Importer:
             self._save()
 
     def _save(self) -> None:
-        self._workspace.spill()
-        self._staging.update(self._workspace.draft.changes(), len(self._workspace.operations))
-        self._workspace = Workspace(Draft(self._staging.tree, 1), self._staging.files)
+        self._workspace.flush_buffers()
+        self._staging.update(self._workspace.pending.changes(), len(self._workspace.operations))
+        self._workspace = Workspace(PendingVersion(self._staging.tree, 1), self._staging.files)
         self._attribute_bytes = 0
 
 
@@ -254,17 +254,17 @@ def _stored_blocks(dataset: Any, layout: Layout, block: Shape) -> Iterable[Shape
             )
         )
         return sorted(starts)
-    parts = Slab.of(Region((0,) * len(shape), shape)).by_tile(block)
+    parts = Hyperslab.of(Region((0,) * len(shape), shape)).by_tile(block)
     return (part.bounds().start for _, part in parts)
 
 
-def _area(space: Any) -> Area:
+def _area(space: Any) -> StoredSelection:
     match space.get_select_type():
         case h5s.SEL_POINTS:
-            return Area.listing("points", space.get_select_elem_pointlist())
+            return StoredSelection.listing("points", space.get_select_elem_pointlist())
         case h5s.SEL_HYPERSLABS:
             check_blocks(space.get_select_hyper_nblocks())
-            return Area.listing("blocks", space.get_select_hyper_blocklist())
+            return StoredSelection.listing("blocks", space.get_select_hyper_blocklist())
         case h5s.SEL_ALL:
-            return Area("all")
-    return Area("none")
+            return StoredSelection("all")
+    return StoredSelection("none")

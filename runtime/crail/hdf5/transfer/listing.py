@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from crail.client.client import Client
+from crail.client.blocking.client import Client
 from crail.hdf5.api.file import File
 from crail.hdf5.api.values import codecs
 from crail.hdf5.container.directory import ContainerDirectory
@@ -11,16 +11,16 @@ from crail.wire.paths import PathLike
 
 
 def members(file: File) -> Iterator[dict[str, Any]]:
-    view = file.id.session.workspace.draft
+    view = file.id.session.workspace.pending
     for path, link, _ in view.walk(file.id.oid):
         member: dict[str, Any] = {"path": _text(b"/" + path), "kind": link.kind}
         if link.kind == "hard":
-            properties = view.pad(link.target).properties
+            properties = view.header(link.target).properties
             member["kind"] = properties.kind
             if properties.kind == "dataset":
                 member["shape"] = view.shape(link.target)
             if properties.kind != "group":
-                member["dtype"] = _type_name(codecs.described(properties.type))
+                member["dtype"] = _type_name(codecs.for_description(properties.type))
         else:
             member["target"] = _text(link.target)
             if link.kind == "external":

@@ -24,7 +24,7 @@ _POINTER = struct.Struct("P")
 _SEQUENCE = struct.Struct("NP")
 
 
-def room_for(kind: types.Type, shape: tuple[int, ...]) -> NDArray[Any]:
+def empty_elements(kind: types.Type, shape: tuple[int, ...]) -> NDArray[Any]:
     return np.zeros(shape, f"V{types.size_of(kind)}")
 
 

@@ -10,8 +10,8 @@ from typing import Any
 from h5py import h5s
 
 from crail.hdf5.iod.regions import LARGEST_TILE, Region, choose_tile
-from crail.hdf5.iod.selections import Slab
-from crail.hdf5.iod.view import shown
+from crail.hdf5.iod.selections import Hyperslab
+from crail.hdf5.iod.view import quoted
 from crail.wire.errors import describe
 
 
@@ -28,15 +28,15 @@ class Progress:
 
 
 @contextlib.contextmanager
-def blamed_on(source: str, path: bytes) -> Iterator[None]:
+def errors_naming(source: str, path: bytes) -> Iterator[None]:
     """Adds the object's path to what goes wrong while it is copied."""
     try:
         yield
     except MemoryError:
-        raise OSError(errno.ENOMEM, f"object {shown(path)}: out of memory", source) from None
+        raise OSError(errno.ENOMEM, f"object {quoted(path)}: out of memory", source) from None
     except (OSError, KeyError, RuntimeError, TypeError, ValueError) as error:
         cause = error.args[0] if isinstance(error, KeyError) else describe(error)
-        where = f"object {shown(path)}: {cause}"
+        where = f"object {quoted(path)}: {cause}"
         if isinstance(error, OSError):
             raise (
                 OSError(error.errno, where, source)
@@ -60,4 +60,4 @@ def portions(box: Region, weight: int) -> list[Region]:
     if weight <= LARGEST_TILE:
         return [box]
     step = choose_tile(box.shape, box.shape, None, -(-weight // math.prod(box.shape)))
-    return [part.bounds() for _, part in Slab.of(box).by_tile(step)]
+    return [part.bounds() for _, part in Hyperslab.of(box).by_tile(step)]

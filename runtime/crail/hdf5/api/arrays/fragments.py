@@ -1,4 +1,4 @@
-"""The bytes of a piece: how they are packed, and how few of them a selection needs."""
+"""The bytes of a fragment: how they are packed, and how few of them a selection needs."""
 
 import functools
 import math
@@ -10,82 +10,84 @@ from h5py.h5z import FILTER_DEFLATE, FILTER_FLETCHER32, FILTER_SHUFFLE
 
 from crail.hdf5.api.values import cells
 from crail.hdf5.api.values.cells import Cells
-from crail.hdf5.container.cache import Cache
+from crail.hdf5.container.cache import BoundedCache
 from crail.hdf5.container.data import DataFiles
-from crail.hdf5.iod.records import Extent, Layout, Piece
+from crail.hdf5.iod.records import DataExtent, Fragment, Layout
 from crail.hdf5.iod.regions import Region
-from crail.hdf5.iod.selections import Indices, Selection, Slab
+from crail.hdf5.iod.selections import Hyperslab, Indices, Selection
 
 _INLINE_BYTES = 512
 # Reading across a gap of this size is cheaper than one more request.
 _GAP_BYTES = 1024
-_WORTH_AN_INDEX = 128 << 10
+_MIN_INDEXED_BYTES = 128 << 10
 _OFFSET = np.dtype("<i8")
 _DECODED_BYTES = 32 << 20
 
 
-class Pieces:
+class FragmentStore:
     def __init__(self, files: DataFiles) -> None:
         self._files = files
-        self._decoded = Cache[Extent, Cells](_DECODED_BYTES)
+        self._decoded = BoundedCache[DataExtent, Cells](_DECODED_BYTES)
 
-    def store(self, dataset: bytes, layout: Layout, region: Region, values: Cells) -> Piece:
+    def store(self, dataset: bytes, layout: Layout, region: Region, values: Cells) -> Fragment:
         """Whichever filter compresses a dataset in HDF5 files, here it is deflate."""
-        if values.dtype.hasobject and cells.weight(values) >= _WORTH_AN_INDEX:
-            return Piece(region, self._store_indexed(dataset, values.ravel().tolist()), "indexed")
+        if values.dtype.hasobject and cells.size_in_bytes(values) >= _MIN_INDEXED_BYTES:
+            return Fragment(
+                region, self._store_indexed(dataset, values.ravel().tolist()), "indexed"
+            )
         codes = {filter.code: filter.settings for filter in layout.filters}
         compressed = bool(codes.keys() - {FILTER_SHUFFLE, FILTER_FLETCHER32})
         if not (compressed or values.dtype.hasobject or values.nbytes <= _INLINE_BYTES):
             extent, room = self._files.reserve(values.nbytes, dataset)
             room.view(values.dtype).reshape(values.shape)[...] = values
-            return Piece(region, extent)
-        piece = Piece(region, data := cells.pack(values))
+            return Fragment(region, extent)
+        fragment = Fragment(region, data := cells.pack(values))
         if compressed:
             shuffled = FILTER_SHUFFLE in codes and not values.dtype.hasobject
             plain = _transposed(data, values.itemsize) if shuffled else data
             smaller = zlib.compress(plain, min((*codes.get(FILTER_DEFLATE, ()), 1)[0], 9))
             if len(smaller) < len(data):
-                piece = Piece(region, data := smaller, "shuffle" if shuffled else "deflate")
+                fragment = Fragment(region, data := smaller, "shuffle" if shuffled else "deflate")
         return (
-            piece
+            fragment
             if len(data) <= _INLINE_BYTES
-            else piece._replace(data=self._files.add(data, dataset))
+            else fragment._replace(data=self._files.add(data, dataset))
         )
 
-    def read(self, piece: Piece, selection: Selection, target: Cells, fill: Cells) -> None:
-        """Copies the selected elements, which lie in the piece's box, to `target`."""
-        region, data = piece.region, piece.data
+    def read(self, fragment: Fragment, selection: Selection, target: Cells, fill: Cells) -> None:
+        """Copies the selected elements, which lie in the fragment's box, to `target`."""
+        region, data = fragment.region, fragment.data
         dtype = target.dtype
-        plain = data if type(data) is Extent and piece.codec == "raw" else None
+        plain = data if type(data) is DataExtent and fragment.codec == "raw" else None
         if dtype.hasobject:
-            plain = data if type(data) is Extent and piece.codec == "indexed" else None
-        fetch = self._indexed if dtype.hasobject else self._elements
+            plain = data if type(data) is DataExtent and fragment.codec == "indexed" else None
+        fetch = self._read_indexed if dtype.hasobject else self._read_elements
         if data is None:
             target[...] = fill
         elif region.mask:
-            held = _held(region)
+            held = _masked_offsets(region)
             wanted = selection.offsets(region)
             ranks = np.minimum(np.searchsorted(held, wanted), len(held) - 1)
             present = held[ranks] == wanted
             if plain is None:
-                target[present] = self._whole(piece, dtype)[ranks[present]]
+                target[present] = self._read_whole(fragment, dtype)[ranks[present]]
             elif present.any():
                 target[present] = fetch(plain, ranks[present], dtype)
         elif plain is None:
-            whole = self._whole(piece, dtype).reshape(region.shape)
+            whole = self._read_whole(fragment, dtype).reshape(region.shape)
             target[...] = whole[selection.relative_to(region.start)]
         elif dtype.hasobject or not (
-            isinstance(selection, Slab) and self._runs(plain, region, selection, target)
+            isinstance(selection, Hyperslab) and self._read_runs(plain, region, selection, target)
         ):
             target[...] = fetch(plain, selection.offsets(region), dtype)
 
-    def _store_indexed(self, dataset: bytes, parts: list[bytes]) -> Extent:
+    def _store_indexed(self, dataset: bytes, parts: list[bytes]) -> DataExtent:
         offsets = np.cumsum([(len(parts) + 1) * _OFFSET.itemsize, *map(len, parts)]).astype(_OFFSET)
         return self._files.add(b"".join([offsets.tobytes(), *parts]), dataset)
 
-    def _indexed(self, extent: Extent, places: Indices, dtype: np.dtype[Any]) -> Cells:
+    def _read_indexed(self, extent: DataExtent, places: Indices, dtype: np.dtype[Any]) -> Cells:
         flat = np.ravel(places)
-        spans = self._elements(extent, np.stack([flat, flat + 1], axis=1), _OFFSET)
+        spans = self._read_elements(extent, np.stack([flat, flat + 1], axis=1), _OFFSET)
         ends = np.cumsum(spans[:, 1] - spans[:, 0])
         starts = np.r_[0, ends[:-1]]
         memory = np.empty(int(ends[-1]), np.uint8).data
@@ -96,16 +98,18 @@ class Pieces:
         found = [bytes(memory[a:b]) for a, b in zip(starts.tolist(), ends.tolist(), strict=True)]
         return cells.from_list(found, dtype).reshape(np.shape(places))
 
-    def _whole(self, piece: Piece, dtype: np.dtype[Any]) -> Cells:
-        extent = piece.data
-        if not isinstance(extent, Extent):
-            return _decode(extent or b"", piece.codec, dtype)
+    def _read_whole(self, fragment: Fragment, dtype: np.dtype[Any]) -> Cells:
+        extent = fragment.data
+        if not isinstance(extent, DataExtent):
+            return _decode(extent or b"", fragment.codec, dtype)
         if (known := self._decoded.get(extent)) is not None:
             return known
-        decoded = _decode(self._files.read(extent), piece.codec, dtype)
+        decoded = _decode(self._files.read(extent), fragment.codec, dtype)
         return self._decoded.add(extent, decoded, extent.size + decoded.nbytes)
 
-    def _runs(self, extent: Extent, region: Region, slab: Slab, target: Cells) -> bool:
+    def _read_runs(
+        self, extent: DataExtent, region: Region, slab: Hyperslab, target: Cells
+    ) -> bool:
         """Reads a run of bytes for each combination of the first axes, unless that is wasteful."""
         # The axis within which runs are unbroken is the one that moves the fewest bytes.
         stride, count, best = extent.size, 1, (math.inf, 0, 0, 0)
@@ -130,7 +134,7 @@ class Pieces:
         ranges = [(base + s * step, memory[i * run : (i + 1) * run]) for i, s in enumerate(starts)]
         self._files.read_into(extent.file, ranges)
         if shape != target.shape:
-            kept = Slab((*map(range, shape[:split]), *slab.axes[split:]), ())
+            kept = Hyperslab((*map(range, shape[:split]), *slab.axes[split:]), ())
             target[...] = buffer[
                 kept.relative_to((*[0] * split, first, *region.start[split + 1 :]))
             ]
@@ -138,7 +142,7 @@ class Pieces:
             target[...] = buffer
         return True
 
-    def _elements(self, extent: Extent, offsets: Indices, dtype: np.dtype[Any]) -> Cells:
+    def _read_elements(self, extent: DataExtent, offsets: Indices, dtype: np.dtype[Any]) -> Cells:
         """Reads scattered elements, each in one run with those that lie close to it."""
         size = dtype.itemsize
         wanted = np.unique(offsets)
@@ -159,7 +163,7 @@ class Pieces:
 
 
 @functools.lru_cache(maxsize=8)
-def _held(region: Region) -> Indices:
+def _masked_offsets(region: Region) -> Indices:
     return np.flatnonzero(region.bits())
 
 

@@ -36,7 +36,7 @@ def unpack(data: Bytes, dtype: np.dtype[Any]) -> Cells:
     return from_list(decode(data) if len(data) else (), dtype)
 
 
-def weight(cells: Cells) -> int:
+def size_in_bytes(cells: Cells) -> int:
     return cells.nbytes + (sum(map(len, cells.flat)) if cells.dtype.hasobject else 0)
 
 

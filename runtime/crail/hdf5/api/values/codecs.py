@@ -12,13 +12,13 @@ from numpy.typing import NDArray
 from crail.hdf5.api.values import cells, references, typeids
 from crail.hdf5.api.values.cells import Cells
 from crail.hdf5.api.values.conversion import as_array, convert, convert_bytes
-from crail.hdf5.container.cache import Cache
+from crail.hdf5.container.cache import BoundedCache
 from crail.hdf5.iod import types
 from crail.wire.framing import encode
 
 Values = NDArray[Any]
 
-_by_dtype: "Cache[str | bytes, Codec]" = Cache(1024)
+_by_dtype: "BoundedCache[str | bytes, Codec]" = BoundedCache(1024)
 
 
 class Codec:
@@ -81,7 +81,7 @@ class Codec:
         return typeids.describe(h5t.py_create(self.dtype, logical=True)) == self.kind
 
 
-class _Objects(Codec):
+class _ObjectCodec(Codec):
     """A type whose values are Python objects."""
 
     def decode(self, stored: Cells) -> Values:
@@ -118,7 +118,7 @@ class _Objects(Codec):
         return _codec(self.kind[0])
 
 
-class _Records(Codec):
+class _CompoundCodec(Codec):
     """A compound with a member whose values are objects."""
 
     kind: types.Compound
@@ -140,7 +140,7 @@ class _Records(Codec):
         return list(zip(self.dtype.names or (), codecs, strict=True))
 
 
-class _Arrays(Codec):
+class _ArrayCodec(Codec):
     """An array type whose elements are objects."""
 
     kind: types.Array
@@ -156,13 +156,13 @@ class _Arrays(Codec):
 
 
 @functools.lru_cache(maxsize=1024)
-def described(description: bytes) -> Codec:
+def for_description(description: bytes) -> Codec:
     kind = types.unpack(description)
     if not types.is_variable(kind):
         return Codec(kind)
     if isinstance(kind, types.Compound):
-        return _Records(kind)
-    return _Arrays(kind) if isinstance(kind, types.Array) else _Objects(kind)
+        return _CompoundCodec(kind)
+    return _ArrayCodec(kind) if isinstance(kind, types.Array) else _ObjectCodec(kind)
 
 
 def for_dtype(dtype: np.dtype[Any]) -> Codec:
@@ -171,12 +171,12 @@ def for_dtype(dtype: np.dtype[Any]) -> Codec:
     try:
         key = dtype.str if plain else pickle.dumps(dtype)
     except RecursionError:
-        raise types.too_deep() from None
+        raise types.nesting_error() from None
     return _by_dtype.get(key) or _by_dtype.add(key, for_tid(h5t.py_create(dtype, logical=True)))
 
 
 def for_tid(tid: Any) -> Codec:
-    return described(typeids.description_of(tid))
+    return for_description(typeids.description_of(tid))
 
 
 def _value_bytes(kind: types.Type) -> int:
@@ -209,7 +209,7 @@ def _clear_padding(kind: types.Type, elements: NDArray[np.uint8]) -> None:
 
 
 def _codec(kind: Any) -> Codec:
-    return described(types.pack(kind))
+    return for_description(types.pack(kind))
 
 
 def _text(value: object, utf8: bool) -> bytes:

@@ -8,7 +8,7 @@ import numpy as np
 
 from crail.hdf5.iod.records import ID_BYTES
 from crail.hdf5.iod.regions import Region, Shape
-from crail.hdf5.iod.selections import Axis, Indices, Points, Selection, Slab, positions
+from crail.hdf5.iod.selections import Axis, Hyperslab, Indices, PointSelection, Selection, positions
 from crail.wire.framing import decode, encode
 
 BLOCKS = 1 << 20
@@ -40,21 +40,21 @@ class RegionReference(Reference, h5py.RegionReference):  # type: ignore[misc]
     """Index its dataset with it to get the region's values."""
 
 
-class Area(NamedTuple):
+class StoredSelection(NamedTuple):
     """A region as HDF5 keeps it. A row of `numbers` is a point, or a block's first and last."""
 
     form: Literal["all", "none", "points", "blocks"]
     numbers: bytes = b""
 
     @classmethod
-    def listing(cls, form: Literal["points", "blocks"], rows: Any) -> "Area":
+    def listing(cls, form: Literal["points", "blocks"], rows: Any) -> "StoredSelection":
         return cls(form, np.asarray(rows, "<i8").tobytes())
 
     @classmethod
-    def of(cls, selection: Selection) -> "Area":
+    def of(cls, selection: Selection) -> "StoredSelection":
         if 0 in selection.counts:
             return cls("none")
-        if isinstance(selection, Points):
+        if isinstance(selection, PointSelection):
             return cls.listing("points", selection.coordinates)
         if not selection.axes:
             return cls("all")
@@ -71,18 +71,18 @@ class Area(NamedTuple):
     def selection(self, shape: Shape) -> Selection:
         rank = len(shape)
         if self.form in ("all", "none"):
-            return Slab.of(Region((0,) * rank, shape if self.form == "all" else (0,) * rank))
+            return Hyperslab.of(Region((0,) * rank, shape if self.form == "all" else (0,) * rank))
         rows = self.rows(rank)
         if (rows >= shape).any():
             raise ValueError(f"the region lies outside the dataset's shape, {shape}")
         if self.form == "points":
-            return Points(rows)
+            return PointSelection(rows)
         axes = tuple(_covered(rows[:, 0, axis], rows[:, 1, axis]) for axis in range(rank))
         counts = tuple(map(len, axes))
         if math.prod(counts) == (rows[:, 1] - rows[:, 0] + 1).prod(axis=1).sum():
-            return Slab(axes, counts)
+            return Hyperslab(axes, counts)
         points = [np.argwhere(np.ones(last - first + 1, bool)) + first for first, last in rows]
-        return Points(np.unique(np.concatenate(points), axis=0))
+        return PointSelection(np.unique(np.concatenate(points), axis=0))
 
 
 def check_blocks(count: int) -> None:
@@ -112,15 +112,15 @@ def to_cell(reference: object, region: bool) -> bytes:
     return b""
 
 
-def make_cell(id: bytes, area: Area | None = None) -> bytes:
+def make_cell(id: bytes, area: StoredSelection | None = None) -> bytes:
     return id if area is None else id + encode(area)
 
 
-def split_cell(cell: bytes) -> tuple[bytes, Area | None]:
-    return cell[:ID_BYTES], Area(*decode(cell[ID_BYTES:])) if cell[ID_BYTES:] else None
+def split_cell(cell: bytes) -> tuple[bytes, StoredSelection | None]:
+    return cell[:ID_BYTES], StoredSelection(*decode(cell[ID_BYTES:])) if cell[ID_BYTES:] else None
 
 
-def target_of(reference: object) -> tuple[bytes, Area | None]:
+def target_of(reference: object) -> tuple[bytes, StoredSelection | None]:
     cell = to_cell(reference, isinstance(reference, h5py.RegionReference))
     if not cell:
         raise ValueError("the reference is null")

@@ -7,17 +7,17 @@ from typing import Any
 from h5py import h5t
 
 from crail.hdf5.api.values import libhdf5
-from crail.hdf5.container.cache import Cache
+from crail.hdf5.container.cache import BoundedCache
 from crail.hdf5.iod import types
 from crail.hdf5.iod.types import Type
 
 _CLASS_NAMES = {h5t.TIME: "time", h5t.REFERENCE: "HDF5 1.12 reference"}
-_descriptions = Cache[bytes, bytes](1024)
+_descriptions = BoundedCache[bytes, bytes](1024)
 
 
 def describe(tid: Any, depth: int = 1) -> Type:
     if depth > types.NESTING:
-        raise types.too_deep()
+        raise types.nesting_error()
     size, inner = tid.get_size(), functools.partial(describe, depth=depth + 1)
     match tid.get_class():
         case h5t.INTEGER:
