@@ -14,25 +14,26 @@ if TYPE_CHECKING:
     from crail.client.blocking.client import BlockLocation, Client, connect
     from crail.client.blocking.splits import Split
     from crail.local.cluster import LocalCluster
-    from crail.wire.records import Stat
+    from crail.wire.records import Stat, Usage
 
-__all__ = ["BlockLocation", "Client", "LocalCluster", "Split", "Stat", "connect"]
+__all__ = ["BlockLocation", "Client", "LocalCluster", "Split", "Stat", "Usage", "connect"]
 
-# Loaded on first use, so that a process imports only the layers that it needs.
-_HOMES = {
+# Each name is imported on first use, so that a server or `crail --help` does not load the client.
+_MODULES = {
     "BlockLocation": "crail.client.blocking.client",
     "Client": "crail.client.blocking.client",
     "LocalCluster": "crail.local.cluster",
     "Split": "crail.client.blocking.splits",
     "Stat": "crail.wire.records",
+    "Usage": "crail.wire.records",
     "connect": "crail.client.blocking.client",
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _MODULES:
         raise AttributeError(f"module 'crail' has no attribute {name!r}")
-    value = globals()[name] = getattr(importlib.import_module(_HOMES[name]), name)
+    value = globals()[name] = getattr(importlib.import_module(_MODULES[name]), name)
     return value
 
 

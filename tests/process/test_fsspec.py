@@ -113,7 +113,7 @@ def test_round_trips_go_by_the_page_and_not_by_the_file(fs, calls):
         (lambda: fs.sizes(list(files)), sizes, 3),
         (lambda: fs.find("/many"), list(files), 4),
         (lambda: fs.glob("/many/*.txt"), list(files), 4),
-        (lambda: fs.du("/many"), sum(sizes), 4),
+        (lambda: fs.du("/many"), sum(sizes), 1),
         (lambda: fs.mv("/many", "/moved", recursive=True), None, 2),
         (lambda: fs.rm("/moved", recursive=True), None, 1),
     ]:
@@ -121,6 +121,15 @@ def test_round_trips_go_by_the_page_and_not_by_the_file(fs, calls):
         assert action() == expected
         assert 0 < len(calls) <= most, calls
     assert fs.ls("/") == []
+
+
+def test_du_and_find_agree_at_every_depth(fs):
+    fs.pipe({"/d/a": b"1", "/d/sub/b": b"22", "/d/sub/deep/c": DATA})
+    for depth, size in (1, 1), (2, 3), (3, 3 + len(DATA)), (None, 3 + len(DATA)):
+        assert fs.du("/d", maxdepth=depth) == fs.du("/d", maxdepth=depth, withdirs=True) == size
+        assert sum(fs.sizes(fs.find("/d", maxdepth=depth))) == size
+    assert fs.du("/d/sub", total=False) == {"/d/sub/b": 2, "/d/sub/deep/c": len(DATA)}
+    assert [fs.du(path) for path in ("/d/a", "/missing", "/d/a/below-a-file")] == [1, 0, 0]
 
 
 def test_cat_gives_each_file_its_own_error(fs):

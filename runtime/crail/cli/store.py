@@ -13,6 +13,8 @@ from crail.integrations.urls import is_url, split_url
 if TYPE_CHECKING:
     from crail.client.admin import Admin
 
+# These are listed so that a new field of `Stat` does not become a `--json` key by accident.
+_STAT_KEYS = "id", "size", "is_dir", "mtime", "replication"
 _COMPLETION_SECONDS = 1
 # bash puts a completion on the command line as it is, where `$(...)` in a name would be run.
 _NEEDS_NO_QUOTES = re.compile(r"[\w@%+=.-]+")
@@ -53,7 +55,7 @@ def locate(argument: str) -> tuple["crail.Client", str]:
 
 def describe_entry(path: str, stat: "crail.Stat") -> dict[str, Any]:
     """A file or directory as `--json` gives it."""
-    return {"path": path, **stat._asdict()}
+    return {"path": path} | {key: getattr(stat, key) for key in _STAT_KEYS}
 
 
 class _Path(click.ParamType):  # type: ignore[type-arg]

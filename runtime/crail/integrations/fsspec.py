@@ -14,7 +14,7 @@ from fsspec.compression import compr
 from fsspec.core import get_compression
 from fsspec.utils import stringify_path
 
-from crail.client.blocking.client import connect
+from crail import connect
 from crail.client.core.buffers import Buffer
 from crail.client.settings import resolve
 from crail.integrations.files import InputFile, OutputFile

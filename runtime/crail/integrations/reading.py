@@ -13,12 +13,11 @@ from typing import Any
 from fsspec import AbstractFileSystem
 from fsspec.utils import stringify_path
 
-from crail.client.blocking.client import Client
+from crail import Client, Stat
 from crail.client.internal import read_ranges
 from crail.integrations.urls import require_cluster, split_url, uncut
 from crail.wire.errors import path_error
 from crail.wire.paths import join, normalize
-from crail.wire.records import Stat
 
 Info = dict[str, Any]
 Bound = int | None
@@ -64,7 +63,7 @@ class ReadingFileSystem(AbstractFileSystem):  # type: ignore[misc]
         return _info(path, self._client.stat(path))
 
     def exists(self, path: str, **_: Any) -> bool:
-        return self._stat(path) is not None
+        return self._client.exists(self._strip_protocol(path))
 
     def isdir(self, path: str) -> bool:
         return (stat := self._stat(path)) is not None and stat.is_dir
@@ -117,7 +116,8 @@ class ReadingFileSystem(AbstractFileSystem):  # type: ignore[misc]
         top = self._stat(path)
         found = [] if top is None else [(path, top)]
         if top is not None and top.is_dir:
-            found += self._below(path, maxdepth)
+            with contextlib.suppress(FileNotFoundError, NotADirectoryError):  # Removed meanwhile.
+                found += self._client.walk(path) if maxdepth is None else self._walk(path, maxdepth)
         wanted = sorted(entry for entry in found if withdirs or not entry[1].is_dir)
         return {p: _info(p, stat) for p, stat in wanted} if detail else [p for p, _ in wanted]
 
@@ -129,6 +129,11 @@ class ReadingFileSystem(AbstractFileSystem):  # type: ignore[misc]
         withdirs: bool = False,
         **_: Any,
     ) -> int | dict[str, int]:
+        if total and maxdepth is None:
+            try:
+                return self._client.usage(self._strip_protocol(path)).size
+            except (FileNotFoundError, NotADirectoryError):
+                return 0  # fsspec's own `du` finds no files there, and does not raise.
         found: Any = self.find(path, maxdepth, withdirs, detail=True)
         sizes: dict[str, int] = {name: info["size"] for name, info in found.items()}
         return sum(sizes.values()) if total else sizes
@@ -189,12 +194,13 @@ class ReadingFileSystem(AbstractFileSystem):  # type: ignore[misc]
     def _stat(self, path: str) -> Stat | None:
         return self._client.stat_many([self._strip_protocol(path)])[0]
 
-    def _below(self, path: str, depth: int | None) -> Iterator[tuple[str, Stat]]:
+    def _walk(self, path: str, depth: int) -> Iterator[tuple[str, Stat]]:
+        """Like `Client.walk`, but it lists no directory that lies deeper than `depth`."""
         with contextlib.suppress(FileNotFoundError, NotADirectoryError):  # Removed meanwhile.
             for name, stat in self._client.scandir(path):
                 yield (child := join(path, name)), stat
-                if stat.is_dir and depth != 1:
-                    yield from self._below(child, depth and depth - 1)
+                if stat.is_dir and depth > 1:
+                    yield from self._walk(child, depth - 1)
 
     def _expand(self, path: Any, files_below: bool = False) -> list[str]:
         """What paths and patterns stand for. A name that exists is never taken for a pattern."""

@@ -10,7 +10,7 @@ import weakref
 from pathlib import Path
 from typing import Any, Self
 
-from crail.client.blocking.client import Client, connect
+from crail import Client, connect
 from crail.local.processes import ProcessGroup, Server
 from crail.wire import limits
 from crail.wire.arena import arena_size

@@ -58,18 +58,23 @@ def du(arguments: tuple[str, ...], depth: int, as_json: bool) -> None:
 
 
 def _measure(fs: "crail.Client", top: str, depth: int) -> list[_Usage]:
+    """Adds up `top` and the directories down to `depth` in one walk.
+
+    `fs.usage` cannot serve here: its `stored` counts whole pages, whereas `size_with_copies` is
+    each file's size times its replication.
+    """
     found = [_Usage(top)]
     if not (stat := fs.stat(top)).is_dir:
         found[0].add(stat)
         return found
-    above, top_level = found[:], top.rstrip("/").count("/")
+    ancestors, top_level = found[:], top.rstrip("/").count("/")
     for path, stat in fs.walk(top):
         level = path.count("/") - top_level
-        del above[level:]
+        del ancestors[level:]
         if not stat.is_dir:
-            for usage in above:
+            for usage in ancestors:
                 usage.add(stat)
         elif level <= depth:
-            above.append(_Usage(path))
-            found.append(above[-1])
+            ancestors.append(_Usage(path))
+            found.append(ancestors[-1])
     return found

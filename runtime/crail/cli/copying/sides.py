@@ -7,15 +7,14 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from crail import Client, Stat
 from crail.cli import store
 from crail.cli.copying.disk import Disk
 from crail.cli.copying.place import Entry, Kind, Place, Side, chunks_of
 from crail.cli.streams import Descriptor
-from crail.client.blocking.client import Client
 from crail.integrations.urls import is_url
 from crail.wire.errors import path_error
 from crail.wire.paths import names_of
-from crail.wire.records import Stat
 
 _URL = re.compile(r"(?:[^/]*::)?[a-zA-Z][a-zA-Z0-9+.-]*://")
 
