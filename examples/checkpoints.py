@@ -11,26 +11,26 @@ from concurrent.futures import ProcessPoolExecutor
 import crail
 
 RANKS, WEIGHTS, STEPS, KEPT = 4, 250_000, 3, 2
-PUBLISHED, DRAFTS = "/checkpoints/published", "/checkpoints/drafts"
+PUBLISHED, STAGING = "/checkpoints/published", "/checkpoints/staging"
 
 
-def train(fs, rank, previous, draft):
-    """One step of one rank, in a process of its own. The client came here by pickle."""
+def train(fs, rank, previous, staged):
+    """Runs one step of one rank in a worker process, which gets a pickled copy of the client."""
     weights = array("f", [rank]) * WEIGHTS
     if previous:
         with fs.open(f"{previous}/rank-{rank}") as shard:
             shard.readinto(weights)
-    fs.put(f"{draft}/rank-{rank}", array("f", (weight + 1 for weight in weights)))
+    fs.put(f"{staged}/rank-{rank}", array("f", (weight + 1 for weight in weights)))
 
 
 def advance(fs, ranks):
     names = fs.listdir(PUBLISHED)
     previous = f"{PUBLISHED}/{names[-1]}" if names else None
     name = f"{int(names[-1]) + 1 if names else 1:06}"
-    draft = f"{DRAFTS}/{name}"
-    for shard in [ranks.submit(train, fs, rank, previous, draft) for rank in range(RANKS)]:
+    staged = f"{STAGING}/{name}"
+    for shard in [ranks.submit(train, fs, rank, previous, staged) for rank in range(RANKS)]:
         shard.result()  # If a rank failed, this raises and nothing is published.
-    fs.rename(draft, f"{PUBLISHED}/{name}")
+    fs.rename(staged, f"{PUBLISHED}/{name}")
     for old in [*names, name][:-KEPT]:
         fs.remove(f"{PUBLISHED}/{old}", recursive=True)
     print(f"published step {int(name)}: {RANKS} shards")

@@ -7,13 +7,13 @@ from pathlib import Path
 
 import crail
 
-MOST_BYTES = 48 << 20
+MAX_BYTES = 48 << 20
 
 
 def standard_library():
     root, files, size = Path(sysconfig.get_path("stdlib")), {}, 0
     for file in sorted(root.rglob("*.py")):
-        if file.is_file() and "site-packages" not in file.parts and size < MOST_BYTES:
+        if file.is_file() and "site-packages" not in file.parts and size < MAX_BYTES:
             files[f"/stdlib/{file.relative_to(root)}"] = data = file.read_bytes()
             size += len(data)
     return files
@@ -56,8 +56,8 @@ def main():
             verify(found, archive)
 
         blocks = fs.locations("/stdlib.txt")
-        places = sorted({place for block in blocks for place in block.locations})
-        print(f"Its {len(blocks)} blocks lie on {' and '.join(places)}")
+        hosts = sorted({host for block in blocks for host in block.locations})
+        print(f"Its {len(blocks)} blocks lie on {' and '.join(hosts)}")
     print(f"Verified {len(files)} files: every byte came back as it was stored")
 
 

@@ -20,13 +20,13 @@ fs = crail.connect()
 
 def stage():
     """Samples of 1 to 64 kB: the small ones stay in the NameNode, and the rest go to DataNodes."""
-    chance = random.Random(0)
-    sizes = (chance.randrange(1000, 64_000) for _ in range(SAMPLES))
-    fs.put_many({f"/samples/{n}": chance.randbytes(size) for n, size in enumerate(sizes)})
+    rng = random.Random(0)
+    sizes = (rng.randrange(1000, 64_000) for _ in range(SAMPLES))
+    fs.put_many({f"/samples/{n}": rng.randbytes(size) for n, size in enumerate(sizes)})
 
 
 def load(paths):
-    """One request finds a whole batch. A checksum stands in for decoding it."""
+    """Fetches a whole batch with one call. A checksum stands in for decoding each sample."""
     return os.getpid(), [zlib.crc32(sample) for sample in fs.get_many(paths)]
 
 

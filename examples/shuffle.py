@@ -18,10 +18,10 @@ import crail
 
 INPUTS, SHOPS, REDUCERS = 8, 500, 4
 LEASE = 3  # Seconds until a dead worker's split goes to another.
-PAUSE = float(os.environ.get("PAUSE", 0))  # Seconds a split, to leave time for killing a worker.
+PAUSE = float(os.environ.get("PAUSE", 0))  # Slows each split, to leave time to kill a worker.
 
 
-def make_up_input(fs):
+def generate_input(fs):
     """Every worker makes the same bytes, and the first to finish a file publishes it."""
     files = {"/sales/shops": "".join(f"{shop},region{shop % 7}\n" for shop in range(SHOPS))}
     for day in range(INPUTS):
@@ -58,7 +58,7 @@ def map_sales(fs, regions):
             for shop, product, cents in rows(split.read()):
                 key = f"{regions[shop]} {product}"
                 parts[zlib.crc32(key.encode()) % REDUCERS] += f"{key},{cents}\n".encode()
-            # Named after the split, so one that is mapped twice still counts once.
+            # Parts are named after their split, so mapping it twice only overwrites them.
             fs.put_many({f"/sales/parts/{n}/{split.index}": part for n, part in enumerate(parts)})
 
 
@@ -75,7 +75,7 @@ def reduce_sales(fs):
 
 def main():
     fs = crail.connect()
-    make_up_input(fs)
+    generate_input(fs)
     map_sales(fs, load_regions(fs))
     reduce_sales(fs)
     totals = Counter()

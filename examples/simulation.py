@@ -15,7 +15,7 @@ import numpy as np
 from crail import h5
 
 RANKS, SIDE, HEAT = 4, 256, 1e6
-PATIENCE_SECONDS = 300
+TIMEOUT_SECONDS = 300
 PEAK = np.dtype([("row", "i4"), ("column", "i4"), ("heat", "f8")])
 
 
@@ -23,12 +23,12 @@ def simulate(path, rank, steps):
     rows = slice(rank * SIDE // RANKS, (rank + 1) * SIDE // RANKS)
     with h5.File(path, "a") as f:
 
-        def together(name):
-            return f.transaction(name, peers=RANKS, rank=rank, timeout=PATIENCE_SECONDS)
+        def shared_transaction(name):
+            return f.transaction(name, peers=RANKS, rank=rank, timeout=TIMEOUT_SECONDS)
 
         if "plate" not in f:
             # Every rank makes the same objects, and they merge.
-            with together("set-up"):
+            with shared_transaction("set-up"):
                 f["peak"] = PEAK
                 f.create_dataset("peaks", (0, RANKS), f["peak"], maxshape=(None, RANKS))
                 f.create_dataset("plate", (SIDE, SIDE), "f8")[SIDE // 2, SIDE // 2] = HEAT
@@ -38,7 +38,7 @@ def simulate(path, rank, steps):
             above, below = plate[rows.start - 1], plate[rows.stop % SIDE]
             band = diffuse(np.vstack([above, plate[rows], below]))
             row, column = np.unravel_index(band.argmax(), band.shape)
-            with together(f"step-{step}"):
+            with shared_transaction(f"step-{step}"):
                 plate[rows] = band
                 peaks.resize(step + 1, axis=0)
                 peaks[step, rank] = rows.start + row, column, band.max()
@@ -52,8 +52,8 @@ def diffuse(rows):
 
 
 def follow(path, steps):
-    """Heat is conserved, so a version with only some ranks' rows would show at once."""
-    deadline, seen, shown = time.monotonic() + PATIENCE_SECONDS, 0, 0
+    """Checks that heat is conserved, which it would not be if a version lacked a rank's rows."""
+    deadline, seen, shown = time.monotonic() + TIMEOUT_SECONDS, 0, 0
     with h5.File(path, "a") as f:
         while shown < steps:
             f.refresh()
@@ -64,9 +64,9 @@ def follow(path, steps):
                 if step >= min(shown + steps / 5, steps):
                     print(f"  version {f.version:4}: step {step:4}, hottest point {hottest:9.1f}")
                     shown = step
-                deadline, seen = time.monotonic() + PATIENCE_SECONDS, step
+                deadline, seen = time.monotonic() + TIMEOUT_SECONDS, step
             elif time.monotonic() > deadline:
-                raise SystemExit(f"no step for {PATIENCE_SECONDS} s")
+                raise SystemExit(f"no step for {TIMEOUT_SECONDS} s")
             time.sleep(0.01)
     print(f"Followed {seen} steps: every version that was read was whole")
 

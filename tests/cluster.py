@@ -39,7 +39,7 @@ class Member:
         return self.wait() if wait else self
 
     def wait(self):
-        # It prints the host that it advertises, which need not be the one that it listens on.
+        # Take only the port: it prints the host that it advertises, and may listen on another.
         port = self.server.wait_until_ready(120).port
         self.address = parse_address(str(self.address))._replace(port=port)
         if self.role == "namenode":
@@ -87,7 +87,7 @@ def is_stopped(pid):
 
 
 class Cluster:
-    """Keyword options go to the NameNode as flags, and `each` to every DataNode."""
+    """Keyword options become the NameNode's flags, and those in `each` every DataNode's."""
 
     def __init__(self, datanodes=2, capacity="64Mi", each=None, host="127.0.0.1", **options):
         self.host = host

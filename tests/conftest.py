@@ -13,7 +13,7 @@ settings.load_profile("seeded")
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _no_cluster_of_the_users(tmp_path_factory):
+def _isolate_from_the_users_cluster(tmp_path_factory):
     """Tests never reach a cluster that the environment or a running `crail local` names."""
     with pytest.MonkeyPatch.context() as patch:
         for name in "URL", "TOKEN", "TRANSPORT", "LOCATION":
@@ -31,7 +31,7 @@ def _interruptible_children():
 
 @pytest.fixture
 def make_cluster():
-    """Makes clusters that are one test's own, to break as it likes."""
+    """Starts clusters for one test alone, so it may kill or fill them."""
     clusters = []
 
     def make(*arguments, **options):

@@ -16,7 +16,7 @@ from pathlib import Path
 import fsspec
 import pytest
 
-from crail.cli.copying.remote import Remote
+from crail.cli.copying.remote import RemoteBackend
 from tests.cluster import Cluster
 from tests.data import noise
 from tests.process.commands import emptied, on_terminal, start
@@ -231,10 +231,10 @@ def test_a_failed_copy_to_another_file_system_keeps_the_old_file(protocol, tmp_p
         raise KeyboardInterrupt
 
     other, path = fsspec.filesystem(protocol), str(tmp_path / "[a]/file")
-    Remote(other).mkdir(str(tmp_path / "[a]"))
-    Remote(other).write(path, [b"old"])
+    RemoteBackend(other).mkdir(str(tmp_path / "[a]"))
+    RemoteBackend(other).write(path, [b"old"])
     with pytest.raises(KeyboardInterrupt):
-        Remote(other).write(path, chunks())
+        RemoteBackend(other).write(path, chunks())
     assert (other.find(str(tmp_path)), other.cat_file(path)) == ([path], b"old")
 
 

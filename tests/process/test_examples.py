@@ -65,7 +65,7 @@ def test_shuffle_with_a_worker_killed_while_it_holds_a_split(cluster):
 
 def test_checkpoints_resume_and_a_failed_rank_publishes_nothing(cluster):
     fs, published = cluster.connect(), "/checkpoints/published"
-    obstacle = "/checkpoints/drafts/000003/rank-2"
+    obstacle = "/checkpoints/staging/000003/rank-2"
     fs.mkdir(obstacle)
     _, errors = finish(start(cluster, "python", "examples/checkpoints.py"), code=1)
     assert "IsADirectoryError" in errors

@@ -15,7 +15,7 @@ import crail, os, signal
 cluster = crail.LocalCluster(datanodes=2, capacity="8Mi", objectservers=0)
 pids = [server.process.pid for server in cluster._group.servers]
 os.kill(pids[-1], signal.SIGSTOP)
-print(cluster._directory, cluster._group._janitor.pid, *pids, flush=True)
+print(cluster._directory, cluster._group._watchdog.pid, *pids, flush=True)
 input()
 """
 

@@ -14,7 +14,7 @@ from crail.cli.options import Seconds
 from crail.cli.streams import prepare_streams
 
 
-class _Commands(click.Group):
+class _LazyGroup(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
         return sorted(module.name for module in pkgutil.iter_modules(commands.__path__))
 
@@ -35,7 +35,7 @@ class _Commands(click.Group):
             return super().invoke(ctx)
 
 
-@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(cls=_LazyGroup, context_settings={"help_option_names": ["-h", "--help"]})
 @click.option(
     "--timeout",
     type=Seconds(),
@@ -49,5 +49,5 @@ def main(timeout: float) -> None:
 
     Commands find the cluster by CRAIL_URL and CRAIL_TOKEN, or use the running `crail local`.
     """
-    # Collecting every module's objects at exit would take a tenth of a short command's time.
+    # Skip the garbage collection at exit, which would take a tenth of a short command's time.
     atexit.register(gc.freeze)

@@ -1,4 +1,4 @@
-"""How a command fails: with one line that names the cause, and an exit code that sorts it."""
+"""Turns a command's errors into one line on standard error and a documented exit code."""
 
 import contextlib
 import errno
@@ -14,7 +14,7 @@ import click
 from crail.cli.output import printable
 
 
-class Exit(IntEnum):
+class ExitCode(IntEnum):
     FAILED = 1
     USAGE = 2
     UNREACHABLE = 3
@@ -24,8 +24,8 @@ class Exit(IntEnum):
     TERMINATED = 143
 
 
-class Failure(click.ClickException):
-    def __init__(self, message: str, code: int = Exit.FAILED) -> None:
+class CommandError(click.ClickException):
+    def __init__(self, message: str, code: int = ExitCode.FAILED) -> None:
         super().__init__(printable(message))
         self.exit_code = code  # type: ignore[misc]
 
@@ -38,37 +38,37 @@ def one_line_errors() -> Iterator[None]:
     except click.exceptions.NoArgsIsHelpError:
         raise
     except click.ClickException as error:
-        raise Failure(error.format_message(), error.exit_code) from None
+        raise CommandError(error.format_message(), error.exit_code) from None
     except KeyboardInterrupt:
-        raise click.exceptions.Exit(Exit.INTERRUPTED) from None
+        raise click.exceptions.Exit(ExitCode.INTERRUPTED) from None
     except BrokenPipeError:
-        _settle_output()
-        raise click.exceptions.Exit(Exit.PIPE_CLOSED) from None
+        _flush_or_drop_output()
+        raise click.exceptions.Exit(ExitCode.PIPE_CLOSED) from None
     except (OSError, ValueError, ImportError, NotImplementedError, MemoryError) as error:
-        _settle_output()
-        raise _failure(error) from None
+        _flush_or_drop_output()
+        raise _command_error(error) from None
 
 
 def unwind_on_sigterm() -> None:
-    """Ended in this way, a command still clears away what it has begun."""
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(Exit.TERMINATED))
+    """Makes SIGTERM raise SystemExit, so that the command still removes its temporary files."""
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(ExitCode.TERMINATED))
 
 
-class Problems:
+class PathErrors:
     """Lets a command go on to its next path after an error, as cp does, and fail at the end."""
 
     def __init__(self) -> None:
         self.count = 0
 
     @contextlib.contextmanager
-    def noted(self) -> Iterator[None]:
+    def catch(self) -> Iterator[None]:
         try:
             yield
         except (OSError, ValueError) as error:
-            if concerns_every_path(error):
+            if is_fatal(error):
                 raise
             self.count += 1
-            sys.stderr.write(f"Error: {_failure(error).message}\n")
+            sys.stderr.write(f"Error: {_command_error(error).message}\n")
 
     def __enter__(self) -> Self:
         return self
@@ -76,31 +76,33 @@ class Problems:
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         if kind is None and self.count:
             sys.stdout.flush()
-            raise click.exceptions.Exit(Exit.FAILED)
+            raise click.exceptions.Exit(ExitCode.FAILED)
 
 
-def concerns_every_path(error: Exception) -> bool:
+def is_fatal(error: Exception) -> bool:
+    """Whether the remaining paths would fail too, as when the cluster is full or unreachable."""
     codes = errno.ENOSPC, errno.EDQUOT, errno.EPIPE, errno.EPROTO, errno.ENOTSUP
-    return _exit_code(error) != Exit.FAILED or getattr(error, "errno", None) in codes
+    return _exit_code(error) != ExitCode.FAILED or getattr(error, "errno", None) in codes
 
 
-def _failure(error: Exception) -> Failure:
-    from crail.wire.errors import describe  # It loads pydantic, which `--version` can do without.
+def _command_error(error: Exception) -> CommandError:
+    # Imported here because it loads pydantic, which would slow down `--version` and `--help`.
+    from crail.wire.errors import describe
 
-    return Failure(describe(error), _exit_code(error))
+    return CommandError(describe(error), _exit_code(error))
 
 
-def _exit_code(error: Exception) -> Exit:
+def _exit_code(error: Exception) -> ExitCode:
     if isinstance(error, TimeoutError | ConnectionRefusedError):
-        return Exit.UNREACHABLE
-    # With a file's name it is the local system that refuses.
+        return ExitCode.UNREACHABLE
+    # A refused token names no file. With a filename, the error is a local file's permissions.
     if isinstance(error, PermissionError) and error.errno == errno.EACCES and not error.filename:
-        return Exit.REFUSED
-    return Exit.FAILED
+        return ExitCode.REFUSED
+    return ExitCode.FAILED
 
 
-def _settle_output() -> None:
-    """Output that cannot be written is dropped, or Python would complain of it again at exit."""
+def _flush_or_drop_output() -> None:
+    """Drops output that cannot be written. Otherwise Python would report it again at exit."""
     try:
         sys.stdout.flush()
     except OSError:

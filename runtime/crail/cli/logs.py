@@ -9,32 +9,33 @@ from datetime import UTC, datetime
 
 from crail.cli.output import printable
 
-# Blanking a shorter one out of ordinary words would garble the log, and give the token away.
-_SHORTEST_HIDDEN = 6
+# A shorter token could match inside ordinary words. Redacting those would garble the log, and let
+# a reader work the token out.
+_MIN_REDACTED_LENGTH = 6
 
 
-class OneLine(logging.Formatter):
+class OneLineFormatter(logging.Formatter):
     def __init__(self, token: str, as_json: bool) -> None:
         super().__init__()
         self._as_json = as_json
         spellings = token, repr(token)[1:-1], repr(token.encode(errors="replace"))[2:-1]
-        self._secrets = spellings if len(token) >= _SHORTEST_HIDDEN else ()
+        self._secrets = spellings if len(token) >= _MIN_REDACTED_LENGTH else ()
 
     def format(self, record: logging.LogRecord) -> str:
         event = {
             "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
             "level": record.levelname,
             "logger": record.name,
-            "message": self._hidden(record.getMessage()),
+            "message": self._redact(record.getMessage()),
         }
         if record.exc_info:
-            event["exception"] = self._hidden(self.formatException(record.exc_info))
+            event["exception"] = self._redact(self.formatException(record.exc_info))
         if self._as_json:
             return json.dumps(event)
         del event["logger"]
         return printable(" ".join(event.values()))
 
-    def _hidden(self, text: str) -> str:
+    def _redact(self, text: str) -> str:
         for secret in self._secrets:
             text = text.replace(secret, "[token]")
         return text
@@ -46,7 +47,7 @@ def configure(token: str) -> None:
     if style not in ("text", "json"):
         raise ValueError(f"CRAIL_LOG_FORMAT is text or json, not {style!r}")
     handler = logging.StreamHandler()
-    handler.setFormatter(OneLine(token, style == "json"))
+    handler.setFormatter(OneLineFormatter(token, style == "json"))
     logging.basicConfig(level=logging.INFO, handlers=[handler], force=True)
     logging.captureWarnings(True)
     sys.excepthook = lambda _kind, error, _traceback: _log_uncaught(error)

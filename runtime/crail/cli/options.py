@@ -1,4 +1,4 @@
-"""Kinds of argument that several commands take."""
+"""Parameter types and options that several commands share."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -17,33 +17,35 @@ _NO_PORT = -1
 class Size(click.ParamType):  # type: ignore[type-arg]
     name = "size"
 
-    def __init__(self, least: int, most: int = limits.MAX_CAPACITY, multiple_of: int = 1) -> None:
-        self._least, self._most, self._multiple_of = least, most, multiple_of
+    def __init__(
+        self, minimum: int, maximum: int = limits.MAX_CAPACITY, multiple_of: int = 1
+    ) -> None:
+        self._minimum, self._maximum, self._multiple_of = minimum, maximum, multiple_of
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> int:
         try:
             size = parse_size(value)
         except ValueError as error:
             self.fail(str(error))
-        meant = f"{value!r} is {size:,} bytes, which"
-        if not self._least <= size <= self._most:
+        parsed = f"{value!r} is {size:,} bytes, which"
+        if not self._minimum <= size <= self._maximum:
             self.fail(
-                f"{meant} is not from {format_size(self._least)} to {format_size(self._most)}"
+                f"{parsed} is not from {format_size(self._minimum)} to {format_size(self._maximum)}"
             )
         if size % self._multiple_of:
             self.fail(
-                f"{meant} is not a multiple of {format_size(self._multiple_of)}; try Ki or Mi"
+                f"{parsed} is not a multiple of {format_size(self._multiple_of)}; try Ki or Mi"
             )
         return size
 
 
 class Seconds(click.ParamType):  # type: ignore[type-arg]
-    """Unlike click's FloatRange, it refuses `nan`, with which a wait would never end."""
+    """A duration. Unlike click's FloatRange it refuses `nan`, which would make a wait endless."""
 
     name = "seconds"
 
-    def __init__(self, least: float = 0.001, most: float = limits.TTL_SECONDS) -> None:
-        self._least, self._most = least, most
+    def __init__(self, minimum: float = 0.001, maximum: float = limits.TTL_SECONDS) -> None:
+        self._minimum, self._maximum = minimum, maximum
 
     def convert(
         self, value: Any, param: click.Parameter | None, ctx: click.Context | None
@@ -52,13 +54,13 @@ class Seconds(click.ParamType):  # type: ignore[type-arg]
             seconds = float(value)
         except ValueError:
             self.fail(f"{value!r} is not a number of seconds, such as 30 or 0.5")
-        if not self._least <= seconds <= self._most:
-            self.fail(f"{value!r} is not from {self._least:,} to {self._most:,} seconds")
+        if not self._minimum <= seconds <= self._maximum:
+            self.fail(f"{value!r} is not from {self._minimum:,} to {self._maximum:,} seconds")
         return seconds
 
 
 class Label(click.ParamType):  # type: ignore[type-arg]
-    """A server's name or place, which others must spell the same."""
+    """A server's name, location or rack. Labels are compared exactly, so white space is cut."""
 
     name = "text"
 
@@ -101,7 +103,7 @@ class HostAndPort(click.ParamType):  # type: ignore[type-arg]
 
 
 def policy_options(command: F) -> F:
-    """Adds `tier`, `replication` and `ttl`."""
+    """Adds the options --tier, --replication and --ttl to a command."""
     for name, kind, metavar, text in (
         ("--ttl", Seconds(), "SECONDS", "How long files live."),
         ("--replication", click.IntRange(1, limits.REPLICATION), "N", "Copies of each block."),

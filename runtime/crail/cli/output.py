@@ -1,4 +1,4 @@
-"""What the commands print."""
+"""Prints tables, lines and JSON, with the characters that a terminal would act on escaped."""
 
 import json
 import re
@@ -8,15 +8,16 @@ from datetime import datetime
 
 import click
 
-# Controls, line separators, the marks that reorder text, and bytes that were not UTF-8.
-_STEERING = re.compile(
+# Control characters, line separators, bidirectional marks, and the surrogates that stand for bytes
+# that were not UTF-8.
+_UNPRINTABLE = re.compile(
     r"[\x00-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff]"
 )
 
 
 def printable(text: str) -> str:
-    """Control characters are shown, so that a name cannot steer the terminal."""
-    return _STEERING.sub(_escape, text)
+    """Escapes control characters, so that a file's name cannot send commands to the terminal."""
+    return _UNPRINTABLE.sub(_escape, text)
 
 
 def on_terminal() -> bool:
@@ -28,13 +29,13 @@ def print_json(value: object) -> None:
 
 
 def print_lines(rows: Iterable[Sequence[object]]) -> None:
-    """A line for each row, with tabs between its cells."""
+    """Prints a line for each row, with tabs between its cells."""
     for row in rows:
         sys.stdout.write("\t".join(printable(str(cell)) for cell in row) + "\n")
 
 
 def print_table(rows: Sequence[Sequence[object]]) -> None:
-    """Columns under their headings, the first row. No cell is cut short, so each can be copied."""
+    """Prints columns under the headings in the first row. No cell is ever truncated."""
     measure: Callable[[str], int] = len
     if on_terminal():
         from rich.cells import cell_len

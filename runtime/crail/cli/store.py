@@ -1,4 +1,4 @@
-"""How commands reach the store. What they open is closed when the command ends."""
+"""Connects commands to the store, and completes its paths in the shell."""
 
 import posixpath
 import re
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 # These are listed so that a new field of `Stat` does not become a `--json` key by accident.
 _STAT_KEYS = "id", "size", "is_dir", "mtime", "replication"
 _COMPLETION_SECONDS = 1
-# bash puts a completion on the command line as it is, where `$(...)` in a name would be run.
+# bash inserts a completion unquoted, so `$(...)` in a name would run. Offer only safe names.
 _NEEDS_NO_QUOTES = re.compile(r"[\w@%+=.-]+")
 
 
@@ -25,11 +25,12 @@ def timeout() -> float:
 
 
 def client(url: str | None = None) -> "crail.Client":
+    """Returns a client of the cluster, which is closed when the command ends."""
     from crail.client.settings import resolve
 
     context = click.get_current_context()
     clients: dict[str, crail.Client] = context.meta.setdefault(__name__, {})
-    # One client for each address, whether it is named or the default, so that `is` compares them.
+    # There is one client for each address, so `is` tells whether two paths are in the same cluster.
     address = resolve(url, None, None, None, timeout()).address.url
     if address not in clients:
         clients[address] = context.with_resource(crail.connect(url, timeout=timeout()))
@@ -43,7 +44,7 @@ def admin() -> "Admin":
 
 
 def locate(argument: str) -> tuple["crail.Client", str]:
-    """The cluster and the path that a bare path or a crail:// URL stands for."""
+    """Returns the client and the normalized path for a bare path or a crail:// URL."""
     from crail.wire.paths import URL_START, normalize
 
     url, path = split_url(argument)
@@ -54,7 +55,7 @@ def locate(argument: str) -> tuple["crail.Client", str]:
 
 
 def describe_entry(path: str, stat: "crail.Stat") -> dict[str, Any]:
-    """A file or directory as `--json` gives it."""
+    """Returns the `--json` form of a file or directory."""
     return {"path": path} | {key: getattr(stat, key) for key in _STAT_KEYS}
 
 
@@ -67,11 +68,11 @@ class _Path(click.ParamType):  # type: ignore[type-arg]
     def shell_complete(
         self, ctx: click.Context, param: click.Parameter, incomplete: str
     ) -> list[CompletionItem]:
-        # bash ends a word at a colon, so of crail:///path it passes ///path.
+        # bash splits words at colons, so for crail:///path it passes only ///path.
         if self._bare_is_local and not (is_url(incomplete) or incomplete.startswith("///")):
             return [CompletionItem(incomplete, type="file")]
         try:
-            return [CompletionItem(path) for path in _paths_that_begin(incomplete or "/")]
+            return [CompletionItem(path) for path in _complete_path(incomplete or "/")]
         except (OSError, ValueError):
             return []
 
@@ -80,7 +81,7 @@ PATH = _Path(bare_is_local=False)
 PATH_OR_LOCAL = _Path(bare_is_local=True)
 
 
-def _paths_that_begin(typed: str) -> list[str]:
+def _complete_path(typed: str) -> list[str]:
     url, path = split_url(typed)
     directory, start = posixpath.split(path)
     with crail.connect(url, timeout=_COMPLETION_SECONDS) as fs:

@@ -1,4 +1,8 @@
-"""The standard streams, however a parent has left them: closed, unbuffered or non-blocking."""
+"""Makes the standard streams safe to use, in whatever state the parent process left them.
+
+A stream may be closed, unbuffered or non-blocking. In the last two cases Python can return from a
+read or write that did only part of the work, and a copy would then lose bytes without an error.
+"""
 
 import io
 import os
@@ -7,8 +11,11 @@ import sys
 from typing import Any
 
 
-class Descriptor(io.FileIO):
-    """Waits where a non-blocking one would give None, which passes for the end or for success."""
+class BlockingFile(io.FileIO):
+    """Blocks even if its descriptor is non-blocking.
+
+    FileIO returns None there, which callers would mistake for the end of input or for success.
+    """
 
     def __init__(self, number: int, mode: str) -> None:
         super().__init__(number, mode, closefd=False)
@@ -25,7 +32,9 @@ class Descriptor(io.FileIO):
 
 
 def prepare_streams() -> None:
-    # Python has None for a closed stream. These fail as one should, and keep its number taken.
+    # Python sets a closed stream to None. Opening /dev/null in its place keeps a later file from
+    # getting its number. For stdin and stdout the direction is wrong on purpose, so that using
+    # them fails as it would on a closed descriptor.
     for name, mode, flags in (
         ("stdin", "r", os.O_WRONLY),
         ("stdout", "w", os.O_RDONLY),
@@ -35,8 +44,8 @@ def prepare_streams() -> None:
             setattr(sys, name, os.fdopen(os.open(os.devnull, flags), mode))
     if (given := sys.__stdout__) and given is sys.stdout:
         sys.stdout = io.TextIOWrapper(
-            # Under PYTHONUNBUFFERED there is no buffer, and nothing would finish a short write.
-            io.BufferedWriter(Descriptor(given.fileno(), "w")),
+            # BufferedWriter retries a short write. With PYTHONUNBUFFERED, Python leaves it out.
+            io.BufferedWriter(BlockingFile(given.fileno(), "w")),
             given.encoding,
             errors="backslashreplace",
             line_buffering=given.isatty(),

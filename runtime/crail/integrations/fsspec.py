@@ -25,8 +25,12 @@ from crail.wire.paths import join
 __all__ = ["CrailFileSystem"]
 
 
-class _Defaults:
-    """Part of the key of fsspec's instance cache, so that a new CRAIL_URL gets a new instance."""
+class _ConnectionDefaults:
+    """A class attribute that evaluates to the cluster and token that `crail.connect()` would use.
+
+    fsspec caches file systems by their arguments and by `_extra_tokenize_attributes`. With this
+    among them, a change of CRAIL_URL gives a new instance and not one for the old cluster.
+    """
 
     def __get__(self, *_: object) -> tuple[object, ...]:
         with contextlib.suppress(OSError, ValueError):
@@ -38,7 +42,7 @@ class _Defaults:
 class CrailFileSystem(ReadingFileSystem):
     """Takes the options of `crail.connect`, and `tier`, `replication` and `ttl` for its writes."""
 
-    _defaults = _Defaults()
+    _defaults = _ConnectionDefaults()
     _extra_tokenize_attributes = ("_defaults",)
 
     def __init__(
@@ -75,7 +79,8 @@ class CrailFileSystem(ReadingFileSystem):
     ) -> Any:
         if "b" not in mode or "r" in mode or compression is None:
             return super().open(path, mode, block_size, cache_options, compression, **options)
-        # fsspec would hand out the codec's file, and closing that leaves the one beneath it open.
+        # fsspec would return the codec's wrapper. Closing that does not close our file beneath it,
+        # which would then never be published.
         codec = get_compression(self._strip_protocol(path), compression)
         file = super().open(path, mode, **options)
         if codec is not None:
@@ -87,18 +92,18 @@ class CrailFileSystem(ReadingFileSystem):
     ) -> InputFile | OutputFile:
         if mode == "rb":
             return InputFile(self, path)
-        # The store decides again at `close`, but fsspec's callers expect to be told now.
+        # The store enforces "xb" at `close`, but fsspec's callers expect the error from `open`.
         if mode == "xb" and self.exists(path):
             raise path_error(errno.EEXIST, path)
         return OutputFile(self._client.open(path, mode, **self._policy_with(options)), autocommit)
 
     def pipe_file(self, path: str, value: Buffer, mode: str = "overwrite", **options: Any) -> None:
-        opening = _opening_for(mode)
+        open_mode = _open_mode(mode)
         if self._intrans:
-            with self.open(path, opening, **options) as file:
+            with self.open(path, open_mode, **options) as file:
                 file.write(value)
         else:
-            replaces = 0 if opening == "xb" else None
+            replaces = 0 if open_mode == "xb" else None
             policy = self._policy_with(options)
             self._client.put(self._strip_protocol(path), value, replaces=replaces, **policy)
 
@@ -119,11 +124,11 @@ class CrailFileSystem(ReadingFileSystem):
         mode: str = "overwrite",
         **options: Any,
     ) -> None:
-        """fsspec's own trusts the size that it saw first, and never ends if the file is shorter."""
+        """Reads to the end of the file. fsspec's version loops for ever if the file has shrunk."""
         if os.path.isdir(lpath):
             self.makedirs(rpath, exist_ok=True)
             return
-        with open(lpath, "rb") as reader, self.open(rpath, _opening_for(mode), **options) as writer:
+        with open(lpath, "rb") as reader, self.open(rpath, _open_mode(mode), **options) as writer:
             callback.set_size(os.fstat(reader.fileno()).st_size)
             while chunk := reader.read(self.blocksize):
                 callback.relative_update(writer.write(chunk))
@@ -135,7 +140,7 @@ class CrailFileSystem(ReadingFileSystem):
         with self.open(path1) as reader, self.open(path2, "wb", **options) as writer:
             shutil.copyfileobj(reader, writer, self.blocksize)
 
-    # Changing names
+    # Directories, removal and renaming
 
     def mkdir(self, path: str, create_parents: bool = True, **options: Any) -> None:
         path = self._strip_protocol(path)
@@ -175,7 +180,7 @@ class CrailFileSystem(ReadingFileSystem):
         **_: Any,
     ) -> None:
         """A file, a directory or each match of a pattern moves by one atomic rename."""
-        # fsspec's own would copy down to that depth, and then remove what lies deeper too.
+        # fsspec's version would copy down to that depth, and then remove what lies deeper too.
         if maxdepth is not None:
             raise ValueError("mv moves a directory whole, so it takes no maxdepth")
         if is_several(path1) and is_several(path2):
@@ -203,14 +208,14 @@ class CrailFileSystem(ReadingFileSystem):
         return {name: options.get(name, default) for name, default in self._policy.items()}
 
 
-def _opening_for(mode: str) -> str:
+def _open_mode(mode: str) -> str:
     if mode not in ("overwrite", "create"):
         raise ValueError(f"the mode is 'overwrite' or 'create', not {mode!r}")
     return "xb" if mode == "create" else "wb"
 
 
 def _moves_of_matches(matches: list[str], target: str) -> list[tuple[str, str]]:
-    """As in fsspec's copies, a pattern's matches keep their places below what they all share."""
+    """As in fsspec's `copy`, matches keep their paths relative to their common directory."""
     shared = posixpath.commonpath(matches)
     below = {path: PurePosixPath(path).relative_to(shared) for path in matches if path != shared}
     moving = set(below.values())

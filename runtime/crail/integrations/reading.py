@@ -1,4 +1,9 @@
-"""The half of the fsspec file system that changes nothing: names, listings and reads."""
+"""The read-only half of the fsspec file system: paths, listings and reads.
+
+fsspec could derive most of these methods from `ls` and `open`. They are overridden for two reasons.
+Its versions make a call for each file, where the client can batch. They also swallow errors, so an
+unreachable cluster would look like a missing file.
+"""
 
 import contextlib
 import errno
@@ -15,7 +20,7 @@ from fsspec.utils import stringify_path
 
 from crail import Client, Stat
 from crail.client.internal import read_ranges
-from crail.integrations.urls import require_cluster, split_url, uncut
+from crail.integrations.urls import expand_ipv6, require_cluster, split_url
 from crail.wire.errors import path_error
 from crail.wire.paths import join, normalize
 
@@ -27,14 +32,15 @@ class ReadingFileSystem(AbstractFileSystem):  # type: ignore[misc]
     protocol = "crail"
     root_marker = "/"
 
-    def __init__(self, client: Client, is_named: bool, /, **options: Any) -> None:
+    def __init__(self, client: Client, url_was_given: bool, /, **options: Any) -> None:
         super().__init__(**options)
         self._client = client
-        self._prefix = uncut(client.url) if is_named else "crail://"
-        # fsspec needs the class's method too, which cannot know the cluster.
-        self._strip_protocol = self._own_path  # type: ignore[method-assign]
+        self._prefix = expand_ipv6(client.url) if url_was_given else "crail://"
+        # fsspec also calls `_strip_protocol` on the class, where the cluster is unknown. On an
+        # instance it must refuse the URLs of other clusters as well.
+        self._strip_protocol = self._checked_path  # type: ignore[method-assign]
 
-    # Names
+    # Paths and URLs
 
     @classmethod
     def _strip_protocol(cls, path: Any) -> Any:
@@ -42,9 +48,9 @@ class ReadingFileSystem(AbstractFileSystem):  # type: ignore[misc]
             return [cls._strip_protocol(each) for each in path]
         return normalize(split_url(stringify_path(path))[1] or "/")
 
-    def _own_path(self, path: Any) -> Any:
+    def _checked_path(self, path: Any) -> Any:
         if is_several(path):
-            return [self._own_path(each) for each in path]
+            return [self._checked_path(each) for each in path]
         require_cluster(stringify_path(path), self._client.url)
         return type(self)._strip_protocol(path)
 
@@ -56,7 +62,7 @@ class ReadingFileSystem(AbstractFileSystem):  # type: ignore[misc]
     def unstrip_protocol(self, name: str) -> str:
         return f"{self._prefix}{self._strip_protocol(name)}"
 
-    # Looking. fsspec's own versions of these take an unreachable cluster for a missing file.
+    # Metadata and listings
 
     def info(self, path: str, **_: Any) -> Info:
         path = self._strip_protocol(path)
@@ -203,7 +209,7 @@ class ReadingFileSystem(AbstractFileSystem):  # type: ignore[misc]
                     yield from self._walk(child, depth - 1)
 
     def _expand(self, path: Any, files_below: bool = False) -> list[str]:
-        """What paths and patterns stand for. A name that exists is never taken for a pattern."""
+        """Expands glob patterns. A path that exists is taken literally, even with `*` in it."""
         found: list[str] = []
         for each in (given := self._strip_protocol(path if is_several(path) else [path])):
             found += self.glob(each) if has_magic(each) and not self.exists(each) else [each]
@@ -214,7 +220,7 @@ class ReadingFileSystem(AbstractFileSystem):  # type: ignore[misc]
         return list(dict.fromkeys(found))
 
     def _get_many(self, paths: list[str], options: dict[str, Any]) -> list[bytes | None]:
-        """None stands for a file to read alone, which gives it its own error."""
+        """Reads files in one batch. The caller reads each None again alone, to get its error."""
         if options.get("start") is None and options.get("end") is None:
             try:
                 return self._client.get_many(paths)

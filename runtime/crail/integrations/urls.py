@@ -7,7 +7,7 @@ import re
 
 from crail.wire.addresses import Address, parse_url
 
-# Path libraries squeeze the slashes of crail:///path into one.
+# crail:/path is accepted too, because pathlib collapses the slashes of crail:///path.
 _URL = re.compile(r"crail:(?://([^/]*))?(/.*|)", re.IGNORECASE | re.DOTALL)
 
 
@@ -16,7 +16,7 @@ def is_url(text: str) -> bool:
 
 
 def split_url(text: str) -> tuple[str | None, str]:
-    """The cluster that a URL or bare path names, if it names one, and the path.
+    """Splits a URL or bare path into the cluster's URL, or None if it names none, and the path.
 
     Nothing is unquoted: `%`, `#` and `?` belong to the name. A host needs its port, or IPv6's
     brackets, since a forgotten slash must not turn a directory into a host.
@@ -32,7 +32,7 @@ def split_url(text: str) -> tuple[str | None, str]:
             f"{text!r} ends inside an IPv6 address; fsspec cuts a URL at '::', so write the "
             "address with all its zeros, or pass it as the option `url`"
         )
-    if not re.search(r":[0-9]+$|^\[.*:.*]$", host) and not _is_default(host):
+    if not re.search(r":[0-9]+$|^\[.*:.*]$", host) and not _is_in_crail_url(host):
         raise ValueError(
             f"{text!r} has two slashes, which makes {host!r} a host; write "
             f"crail:///{host}{path} for a path, or crail://HOST:PORT/path to name a cluster"
@@ -40,8 +40,8 @@ def split_url(text: str) -> tuple[str | None, str]:
     return parse_url(host).url, path or "/"
 
 
-def uncut(url: str) -> str:
-    """A cluster's URL without the `::` of IPv6, at which fsspec would cut it."""
+def expand_ipv6(url: str) -> str:
+    """Writes out the zeros of an IPv6 address, because fsspec splits URLs at `::`."""
     host, port = parse_url(url)
     address, percent, zone = host.partition("%")
     full = ipaddress.ip_address(address).exploded + percent + zone if ":" in host else host
@@ -49,12 +49,12 @@ def uncut(url: str) -> str:
 
 
 def require_cluster(text: str, url: str) -> None:
-    """Raises if a URL names another cluster, whose file must not be looked for in this one."""
+    """Raises if `text` is a URL of another cluster than the one at `url`."""
     if (named := split_url(text)[0]) not in (None, url):
         raise ValueError(f"{text!r} is in the cluster {named}, but this connection is to {url}")
 
 
-def _is_default(host: str) -> bool:
+def _is_in_crail_url(host: str) -> bool:
     with contextlib.suppress(ValueError):
         return parse_url(host) == parse_url(os.environ.get("CRAIL_URL", ""))
     return False

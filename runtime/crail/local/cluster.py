@@ -1,4 +1,4 @@
-"""LocalCluster."""
+"""`crail.LocalCluster`, which starts a whole cluster as child processes."""
 
 import atexit
 import importlib.util
@@ -16,9 +16,9 @@ from crail.wire import limits
 from crail.wire.arena import arena_size
 from crail.wire.quantities import format_size, parse_size
 
-_MEMORY = Path("/dev/shm")
+_SHARED_MEMORY = Path("/dev/shm")
 _JOURNAL_ROOM = 64 << 20
-_MOST_SERVERS = 64
+_MAX_SERVERS = 64
 
 
 class LocalCluster:
@@ -39,8 +39,8 @@ class LocalCluster:
     ) -> None:
         if objectservers is None:
             objectservers = int(importlib.util.find_spec("h5py") is not None)
-        _check_count("datanodes", datanodes, 0, _MOST_SERVERS)
-        _check_count("objectservers", objectservers, 0, _MOST_SERVERS)
+        _check_count("datanodes", datanodes, 0, _MAX_SERVERS)
+        _check_count("objectservers", objectservers, 0, _MAX_SERVERS)
         _check_count("replication", replication, 1, limits.REPLICATION)
         if replication > max(datanodes, 1):
             raise ValueError(f"replication={replication} needs {replication} datanodes or more")
@@ -58,7 +58,7 @@ class LocalCluster:
         self._environment = {"CRAIL_TOKEN": self.token, "CRAIL_TRANSPORT": "auto"}
         self._group = ProcessGroup(scratch)
         self._clients: weakref.WeakSet[Client] = weakref.WeakSet()
-        # At exit, not at collection: a client may well outlive the last reference to its cluster.
+        # Stop at exit and not when this object is collected, since its clients may outlive it.
         atexit.register(self._group.close)
         try:
             settings = "--replication", str(replication)
@@ -96,9 +96,9 @@ class LocalCluster:
 
     def _start_datanode(self, number: int, capacity: int) -> Server:
         name = f"datanode-{number}"
-        # Each stands for a host of its own, so that copies and locality behave as in a cluster.
-        place = "--location", f"node{number}"
-        return self._start("datanode", name, *self._dir(name), "--capacity", str(capacity), *place)
+        # Each gets a location of its own, so that copies and locality behave as on separate hosts.
+        options = "--capacity", str(capacity), "--location", f"node{number}"
+        return self._start("datanode", name, *self._dir(name), *options)
 
     def _start(self, role: str, name: str, *arguments: str) -> Server:
         named = () if role == "namenode" else ("--name", name)
@@ -109,13 +109,13 @@ class LocalCluster:
         return "--dir", str(self._directory / name)
 
 
-def _check_count(name: str, count: int, least: int, most: int) -> None:
-    if not isinstance(count, int) or not least <= count <= most:
-        raise ValueError(f"{name} is a number from {least} to {most}, not {count!r}")
+def _check_count(name: str, count: int, minimum: int, maximum: int) -> None:
+    if not isinstance(count, int) or not minimum <= count <= maximum:
+        raise ValueError(f"{name} is a number from {minimum} to {maximum}, not {count!r}")
 
 
 def _scratch_directory(size: int) -> Path:
-    """In memory where that has room, as a container's small /dev/shm may not."""
-    usable = _MEMORY.is_dir() and os.access(_MEMORY, os.W_OK)
-    fits = usable and shutil.disk_usage(_MEMORY).free > size + _JOURNAL_ROOM
-    return Path(tempfile.mkdtemp(prefix="crail-", dir=_MEMORY if fits else None))
+    """Makes a directory in /dev/shm, or on disk if that is too small, as in many containers."""
+    usable = _SHARED_MEMORY.is_dir() and os.access(_SHARED_MEMORY, os.W_OK)
+    fits = usable and shutil.disk_usage(_SHARED_MEMORY).free > size + _JOURNAL_ROOM
+    return Path(tempfile.mkdtemp(prefix="crail-", dir=_SHARED_MEMORY if fits else None))

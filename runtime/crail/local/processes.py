@@ -11,7 +11,7 @@ import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from crail.local import janitor
+from crail.local import watchdog
 from crail.wire.addresses import Address, parse_address
 
 _START_SECONDS = 300.0
@@ -37,33 +37,33 @@ class Server:
             )
 
     def wait_until_ready(self, timeout: float = _START_SECONDS) -> Address:
-        """A server prints its address when it is ready. If it fails, this raises its last words."""
+        """Returns the address that it prints when ready, or raises with its last log line."""
         assert self.process.stdout is not None
         poll = select.poll()
         poll.register(self.process.stdout, select.POLLIN)
         with self.process.stdout as output:
             if not poll.poll(timeout * 1000):
-                cause = f"the {self.role} was not ready in {timeout:g} s: {self._last_words()}"
+                cause = f"the {self.role} was not ready in {timeout:g} s: {self._last_log_line()}"
                 raise TimeoutError(errno.ETIMEDOUT, cause)
             if line := output.readline():
                 return parse_address(line.decode().strip())
         self.process.wait()
-        raise ChildProcessError(errno.ECHILD, f"the {self.role} failed: {self._last_words()}")
+        raise ChildProcessError(errno.ECHILD, f"the {self.role} failed: {self._last_log_line()}")
 
-    def _last_words(self) -> str:
+    def _last_log_line(self) -> str:
         lines = self.log.read_text(errors="replace").splitlines()
         return lines[-1].removeprefix("Error: ") if lines else "it said nothing"
 
 
 class ProcessGroup:
-    """If its owner is killed, a janitor ends the servers and removes `scratch`."""
+    """A set of servers. If this process dies, a watchdog kills them and removes `scratch`."""
 
     def __init__(self, scratch: Path | None) -> None:
         self.servers: list[Server] = []
         self._scratch = scratch
         self._owner = os.getpid()
-        script = [sys.executable, "-I", "-S", janitor.__file__, str(self._owner)]
-        self._janitor = subprocess.Popen(
+        script = [sys.executable, "-I", "-S", watchdog.__file__, str(self._owner)]
+        self._watchdog = subprocess.Popen(
             [*script, str(scratch)] if scratch else script,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,
@@ -72,16 +72,17 @@ class ProcessGroup:
         )
 
     def start(self, arguments: Sequence[str], environment: Mapping[str, str], log: Path) -> Server:
-        self.servers.append(Server(arguments, environment, log, self._janitor.pid))
+        self.servers.append(Server(arguments, environment, log, self._watchdog.pid))
         return self.servers[-1]
 
     def close(self) -> None:
-        if os.getpid() != self._owner or self._janitor.returncode is not None:
+        # A forked child inherits this object, but must leave its parent's servers running.
+        if os.getpid() != self._owner or self._watchdog.returncode is not None:
             return
         processes = [server.process for server in self.servers]
-        # Servers whose files are about to go have nothing to put in order.
+        # A clean shutdown matters only if the servers' files are kept.
         if self._scratch is None:
-            _ask_to_stop(processes)
+            _terminate(processes)
         for process in processes:
             process.kill()
             process.wait()
@@ -89,11 +90,11 @@ class ProcessGroup:
                 process.stdout.close()
         if self._scratch is not None:
             shutil.rmtree(self._scratch, ignore_errors=True)
-        self._janitor.kill()
-        self._janitor.wait()
+        self._watchdog.kill()
+        self._watchdog.wait()
 
 
-def _ask_to_stop(processes: Sequence["subprocess.Popen[bytes]"]) -> None:
+def _terminate(processes: Sequence["subprocess.Popen[bytes]"]) -> None:
     deadline = time.monotonic() + _STOP_SECONDS
     for process in processes:
         process.send_signal(signal.SIGTERM)

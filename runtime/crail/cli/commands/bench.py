@@ -17,11 +17,11 @@ from crail.cli.options import Seconds, Size, json_option
 from crail.cli.output import print_json, print_table
 from crail.wire.quantities import format_size
 
-_USUAL_SIZE = 128 << 20
+_DEFAULT_SIZE = 128 << 20
 _PAGE = 4 << 10
 _VALUE = 1 << 10
 _BATCH = 256
-# What a killed run leaves behind goes by itself.
+# The files expire, so a run that is killed does not hold space for good.
 _TTL = 3600
 
 
@@ -42,7 +42,7 @@ class _Result(NamedTuple):
 )
 @click.option(
     "--seconds",
-    type=Seconds(most=600),
+    type=Seconds(maximum=600),
     default=1.0,
     show_default=True,
     help="For each measurement.",
@@ -73,8 +73,8 @@ def bench(size: int | None, seconds: float, as_json: bool) -> None:
 def _size_that_fits(copies: int) -> int:
     with store.admin() as admin:
         free = sum(m.capacity - m.used for m in admin.status().datanodes if m.state == "live")
-    # A write holds the old file and the new, and the cluster's own jobs need room too.
-    return max(64 << 10, min(_USUAL_SIZE, free // (4 * copies) // _PAGE * _PAGE))
+    # An overwrite needs room for both versions of the file. Half is left for the cluster's users.
+    return max(64 << 10, min(_DEFAULT_SIZE, free // (4 * copies) // _PAGE * _PAGE))
 
 
 @contextlib.contextmanager
@@ -94,7 +94,7 @@ def _measure_all(
         name: str,
         call: Callable[[int], Any],
         nbytes: int,
-        is_right: Callable[[int, Any], bool] | None = None,
+        check: Callable[[int, Any], bool] | None = None,
         operations: int = 1,
     ) -> _Result:
         times: list[float] = []
@@ -103,7 +103,7 @@ def _measure_all(
             began = time.perf_counter()
             found = call(len(times))
             took = time.perf_counter() - began
-            if is_right and not is_right(len(times), found):
+            if check and not check(len(times), found):
                 raise OSError(errno.EIO, f"{name}: what was read differs from what was written")
             times.append(took)
         times.sort()
@@ -111,23 +111,24 @@ def _measure_all(
         p99 = times[len(times) * 99 // 100]
         return _Result(name, len(times), rate * nbytes, rate, statistics.median(times), p99)
 
-    chance, large = random.Random(), f"{directory}/large"
-    data = b"".join(chance.randbytes(min(1 << 20, size - at)) for at in range(0, size, 1 << 20))
+    rng, large = random.Random(), f"{directory}/large"
+    data = b"".join(rng.randbytes(min(1 << 20, size - at)) for at in range(0, size, 1 << 20))
     buffer = bytearray(size)
 
     def read(_: int) -> int:
         with fs.open(large) as file:
             return file.readinto(buffer)
 
-    def was_read(_: int, count: int) -> bool:
-        right = count == size and buffer == data
-        buffer[::_PAGE] = bytes(len(range(0, size, _PAGE)))  # The next read must bring it anew.
-        return right
+    def check_read(_: int, count: int) -> bool:
+        correct = count == size and buffer == data
+        # Spoil every page, so that the next check passes only if the next read fills the buffer.
+        buffer[::_PAGE] = bytes(len(range(0, size, _PAGE)))
+        return correct
 
     yield measure("write", lambda _: fs.put(large, data), size)
-    yield measure("read", read, size, was_read)
+    yield measure("read", read, size, check_read)
 
-    offsets = [chance.randrange(size // _PAGE) * _PAGE for _ in range(4096)]
+    offsets = [rng.randrange(size // _PAGE) * _PAGE for _ in range(4096)]
     pages = [data[offset : offset + _PAGE] for offset in offsets]
     with fs.open(large) as file:
         yield measure(
@@ -137,10 +138,10 @@ def _measure_all(
             lambda n, found: found == pages[n % len(pages)],
         )
 
-    values = {f"{directory}/{n}": chance.randbytes(_VALUE) for n in range(_BATCH)}
+    values = {f"{directory}/{n}": rng.randbytes(_VALUE) for n in range(_BATCH)}
     paths, expected = list(values), list(values.values())
-    turns = itertools.cycle(values.items())
-    yield measure("put 1Ki", lambda _: fs.put(*next(turns)), _VALUE)
+    next_values = itertools.cycle(values.items())
+    yield measure("put 1Ki", lambda _: fs.put(*next(next_values)), _VALUE)
     yield measure("put_many 1Ki", lambda _: fs.put_many(values), _VALUE, operations=_BATCH)
     yield measure(
         "get 1Ki",

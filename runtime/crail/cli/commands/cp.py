@@ -3,7 +3,7 @@ from typing import Any
 import click
 
 from crail.cli import store
-from crail.cli.failures import Problems, unwind_on_sigterm
+from crail.cli.failures import PathErrors, unwind_on_sigterm
 from crail.cli.options import policy_options
 from crail.cli.output import counted
 from crail.integrations.urls import is_url
@@ -48,9 +48,9 @@ def cp(
     Special files, broken links, cycles and names that are not UTF-8 are reported and left out,
     and the exit code is then 1.
     """
+    from crail.cli.copying.operands import parse_operand
     from crail.cli.copying.plan import Plan
-    from crail.cli.copying.progress import shown_progress
-    from crail.cli.copying.sides import side_of
+    from crail.cli.copying.progress import show_progress
     from crail.cli.copying.transfer import transfer
 
     if not is_url(target):
@@ -59,11 +59,11 @@ def cp(
         if any(value is not None for value in policy.values()):
             raise click.UsageError("--tier, --replication and --ttl are for copies into the store")
     unwind_on_sigterm()
-    with Problems() as problems:
-        plan = Plan(side_of(target, policy), recursive, skip_links, problems)
-        plan.add([side_of(source, {}) for source in sources])
-        with shown_progress(plan.size, len(plan.files), quiet) as progress:
-            transfer(plan, jobs, progress, problems)
+    with PathErrors() as errors:
+        plan = Plan(parse_operand(target, policy), recursive, skip_links, errors)
+        plan.add([parse_operand(source, {}) for source in sources])
+        with show_progress(plan.size, len(plan.files), quiet) as progress:
+            transfer(plan, jobs, progress, errors)
         if plan.links and not quiet:
             done = "left out" if skip_links else "followed"
             click.echo(f"Note: {done} {counted(plan.links, 'symbolic link')}", err=True)

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import click
 
-from crail.cli import serving
+from crail.cli import servers
 from crail.cli.options import Label, Size
 from crail.wire import limits
 from crail.wire.addresses import DEFAULT_PORT, Address
@@ -13,7 +13,7 @@ from crail.wire.addresses import DEFAULT_PORT, Address
 @click.command(
     short_help="Run a DataNode, which holds blocks.", context_settings={"show_default": True}
 )
-@serving.server_options(DEFAULT_PORT + 1)
+@servers.server_options(DEFAULT_PORT + 1)
 @click.option(
     "--dir",
     "directory",
@@ -40,7 +40,7 @@ from crail.wire.addresses import DEFAULT_PORT, Address
     "--rack", type=Label(), default="", help="Copies go to different racks where they can."
 )
 @click.option("--name", type=Label(), default="", help="A label for `crail status`.")
-@serving.advertise_option
+@servers.advertise_option
 @click.option(
     "--socket-dir",
     type=click.Path(path_type=Path),
@@ -73,8 +73,8 @@ def datanode(
         listen=listen,
         directory=directory,
         capacity=capacity,
-        token=serving.token(),
-        namenode=serving.namenode_address(),
+        token=servers.token(),
+        namenode=servers.namenode_address(),
         name=name,
         location=location or socket.gethostname(),
         rack=rack,
@@ -84,4 +84,4 @@ def datanode(
         repair_rate=repair_rate,
         rdma=rdma,
     )
-    serving.run(functools.partial(server.serve, options), http)
+    servers.run(functools.partial(server.serve, options), http)

@@ -6,9 +6,9 @@ from crail.cli import store
 from crail.cli.options import Label, Seconds
 from crail.wire.quantities import format_size
 
-_LOOK_SECONDS = 0.25
-# Room that was just freed takes a moment to count, so a lack must last to be believed.
-_LACK_SECONDS = 3.0
+_POLL_SECONDS = 0.25
+# Freed space takes a moment to show, so a lack of room is reported only after this long.
+_NO_ROOM_SECONDS = 3.0
 
 
 @click.command(short_help="Move a DataNode's blocks to the others.")
@@ -44,7 +44,7 @@ def drain(member: str, cancel: bool, timeout: float) -> None:
                 if now - shown_at >= 1:
                     shown_at = now
                     click.echo(f"{member}: {format_size(left)} left to move", err=True)
-            if found.lacking and now - moved_at > min(_LACK_SECONDS, timeout):
+            if found.lacking and now - moved_at > min(_NO_ROOM_SECONDS, timeout):
                 raise click.ClickException(
                     f"no room: the other DataNodes lack {format_size(found.lacking)} for the "
                     f"blocks of {member}; the drain goes on once you add a DataNode or remove files"
@@ -55,4 +55,4 @@ def drain(member: str, cancel: bool, timeout: float) -> None:
                     f"{member} has held {format_size(left)} for {timeout:g} s ({why}); "
                     "the drain goes on"
                 )
-            time.sleep(_LOOK_SECONDS)
+            time.sleep(_POLL_SECONDS)

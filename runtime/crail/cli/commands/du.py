@@ -4,7 +4,7 @@ import click
 
 import crail
 from crail.cli import store
-from crail.cli.failures import Problems
+from crail.cli.failures import PathErrors
 from crail.cli.options import json_option
 from crail.cli.output import on_terminal, print_json, print_lines, print_table
 from crail.wire.quantities import format_size
@@ -39,11 +39,11 @@ def du(arguments: tuple[str, ...], depth: int, as_json: bool) -> None:
 
     A line in a pipe has their bytes, their bytes with all copies, their number, and the path.
     """
-    with Problems() as problems:
+    with PathErrors() as errors:
         found: list[_Usage] = []
         for argument in arguments or ("/",):
             fs, path = store.locate(argument)
-            with problems.noted():
+            with errors.catch():
                 found += _measure(fs, path, depth)
         if as_json:
             print_json([asdict(usage) for usage in found])

@@ -9,13 +9,13 @@ from pathlib import Path
 import click
 
 import crail
-from crail.cli.failures import Failure
+from crail.cli.failures import CommandError
 from crail.cli.options import Size
 from crail.cli.output import printable
 from crail.wire import limits
 from crail.wire.quantities import format_size
 
-_NO_COMMAND = 127  # As in a shell.
+_COMMAND_NOT_FOUND = 127  # The exit code that a shell gives for this.
 
 
 @click.command(
@@ -38,7 +38,9 @@ def local(datanodes: int, capacity: int, directory: Path | None, command: tuple[
     this cluster by themselves.
     """
     if command and shutil.which(command[0]) is None:
-        raise Failure(f"{command[0]}: no such command, or it may not be run", _NO_COMMAND)
+        raise CommandError(
+            f"{command[0]}: no such command, or it may not be run", _COMMAND_NOT_FOUND
+        )
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM if command else 0))
     with crail.LocalCluster(datanodes, capacity, directory=directory) as cluster:
         if command:
@@ -48,7 +50,7 @@ def local(datanodes: int, capacity: int, directory: Path | None, command: tuple[
 
 def _run(command: tuple[str, ...], variables: dict[str, str]) -> int:
     with subprocess.Popen(command, env=os.environ | variables) as process:
-        # Ctrl-C reaches the command by itself, and it may need the cluster while it winds up.
+        # The terminal sends Ctrl-C to the command too. Keep the cluster up until it has exited.
         signal.signal(signal.SIGINT, signal.SIG_IGN)
         signal.signal(signal.SIGTERM, lambda *_: process.terminate())
         status = process.wait()

@@ -4,7 +4,7 @@ import click
 
 import crail
 from crail.cli import store
-from crail.cli.failures import Problems
+from crail.cli.failures import PathErrors
 from crail.cli.options import json_option
 from crail.cli.output import format_time, on_terminal, print_json, print_lines, print_table
 from crail.wire.quantities import format_size
@@ -22,8 +22,8 @@ def ls(arguments: tuple[str, ...], long: bool, recursive: bool, as_json: bool) -
 
     One directory's entries are given by name; with -R or several PATHs, by their whole paths.
     """
-    with Problems() as problems:
-        entries = _entries(arguments or ("/",), recursive, problems)
+    with PathErrors() as errors:
+        entries = _entries(arguments or ("/",), recursive, errors)
         if as_json:
             print_json([store.describe_entry(path, stat) for _, path, stat in entries])
         elif on_terminal():
@@ -34,12 +34,12 @@ def ls(arguments: tuple[str, ...], long: bool, recursive: bool, as_json: bool) -
 
 
 def _entries(
-    arguments: tuple[str, ...], recursive: bool, problems: Problems
+    arguments: tuple[str, ...], recursive: bool, errors: PathErrors
 ) -> Iterator[tuple[str, str, "crail.Stat"]]:
-    """Each with the name to show, and its path."""
+    """Yields the name to show, the full path and the `Stat` of each entry."""
     for argument in arguments:
         fs, top = store.locate(argument)
-        with problems.noted():
+        with errors.catch():
             if not (stat := fs.stat(top)).is_dir:
                 yield top, top, stat
             elif recursive:

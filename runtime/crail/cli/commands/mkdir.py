@@ -3,7 +3,7 @@ from typing import Any
 import click
 
 from crail.cli import store
-from crail.cli.failures import Problems
+from crail.cli.failures import PathErrors
 from crail.cli.options import policy_options
 
 
@@ -16,8 +16,8 @@ def mkdir(arguments: tuple[str, ...], **policy: Any) -> None:
 
     A directory may exist already. The options become the defaults of its new children.
     """
-    with Problems() as problems:
+    with PathErrors() as errors:
         for argument in arguments:
             fs, path = store.locate(argument)
-            with problems.noted():
+            with errors.catch():
                 fs.mkdir(path, **policy)

@@ -3,7 +3,7 @@ import posixpath
 import click
 
 from crail.cli import store
-from crail.cli.failures import Problems
+from crail.cli.failures import PathErrors
 
 
 @click.command(short_help="Move files or directories within the store.")
@@ -19,7 +19,7 @@ def mv(sources: tuple[str, ...], target: str) -> None:
     (found,) = fs.stat_many([top])
     inside = found is not None and found.is_dir
     if target.endswith("/") and not inside:
-        # As with mv, `mv directory new/` makes `new` its name.
+        # As with mv, `mv directory new/` renames the directory to `new`.
         inside = len(sources) > 1 or not _is_directory(sources[0])
     if len(sources) > 1 and not inside:
         raise click.UsageError(f"{target} is not a directory, which several sources need")
@@ -31,9 +31,9 @@ def mv(sources: tuple[str, ...], target: str) -> None:
         new = posixpath.join(top, posixpath.basename(old)) if inside else top
         if moves.setdefault(new, old) != old:
             raise click.UsageError(f"{moves[new]} and {old} would both become {new}")
-    with Problems() as problems:
+    with PathErrors() as errors:
         for new, old in moves.items():
-            with problems.noted():
+            with errors.catch():
                 fs.rename(old, new)
 
 

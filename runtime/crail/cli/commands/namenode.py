@@ -3,7 +3,7 @@ from pathlib import Path
 
 import click
 
-from crail.cli import serving
+from crail.cli import servers
 from crail.cli.options import Seconds, Size
 from crail.wire import limits
 from crail.wire.addresses import DEFAULT_PORT, Address
@@ -13,7 +13,7 @@ _SECONDS = Seconds(0.2, 3600)
 
 
 @click.command(context_settings={"show_default": True})
-@serving.server_options(DEFAULT_PORT)
+@servers.server_options(DEFAULT_PORT)
 @click.option(
     "--dir", "directory", type=click.Path(path_type=Path), required=True, help="For the journal."
 )
@@ -73,6 +73,6 @@ def namenode(
 
     settings = StoreSettings(replication, block_size, memory, lease_time, dead_time)
     options = server.Options(
-        listen, directory, serving.token(), settings, sync == "always", cluster_id, rdma
+        listen, directory, servers.token(), settings, sync == "always", cluster_id, rdma
     )
-    serving.run(functools.partial(server.serve, options), http)
+    servers.run(functools.partial(server.serve, options), http)

@@ -2,7 +2,7 @@ import functools
 
 import click
 
-from crail.cli import serving
+from crail.cli import servers
 from crail.cli.options import Label
 from crail.wire.addresses import DEFAULT_PORT, Address
 
@@ -10,9 +10,9 @@ from crail.wire.addresses import DEFAULT_PORT, Address
 @click.command(
     short_help="Run an ObjectServer, for HDF5 containers.", context_settings={"show_default": True}
 )
-@serving.server_options(DEFAULT_PORT + 2)
+@servers.server_options(DEFAULT_PORT + 2)
 @click.option("--name", type=Label(), default="", help="A label for this replica.")
-@serving.advertise_option
+@servers.advertise_option
 def objectserver(
     listen: Address, rdma: str | None, http: Address | None, name: str, advertise: str | None
 ) -> None:
@@ -20,6 +20,6 @@ def objectserver(
     from crail.hdf5.server import server
 
     options = server.Options(
-        listen, serving.namenode_address(), serving.token(), name, advertise, rdma
+        listen, servers.namenode_address(), servers.token(), name, advertise, rdma
     )
-    serving.run(functools.partial(server.serve, options), http)
+    servers.run(functools.partial(server.serve, options), http)

@@ -1,7 +1,7 @@
 import click
 
 from crail.cli import store
-from crail.cli.failures import Problems
+from crail.cli.failures import PathErrors
 
 
 @click.command()
@@ -12,9 +12,9 @@ from crail.cli.failures import Problems
 @click.option("-f", "--force", is_flag=True, help="A missing PATH is no error.")
 def rm(arguments: tuple[str, ...], recursive: bool, force: bool) -> None:
     """Remove files or directories."""
-    with Problems() as problems:
+    with PathErrors() as errors:
         for fs, path in list(map(store.locate, arguments)):
-            with problems.noted():
+            with errors.catch():
                 try:
                     fs.remove(path, recursive=recursive)
                 except FileNotFoundError:

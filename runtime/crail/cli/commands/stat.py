@@ -27,8 +27,8 @@ def stat(argument: str, as_json: bool) -> None:
         "replication": found.replication,
         "id": found.id,
     }
-    if places := Counter(place for block in blocks for place in block.locations):
-        held = (f"{place} ({counted(count, 'block')})" for place, count in sorted(places.items()))
+    if hosts := Counter(host for block in blocks for host in block.locations):
+        held = (f"{host} ({counted(count, 'block')})" for host, count in sorted(hosts.items()))
         facts["locations"] = ", ".join(held)
     for name, value in facts.items():
         click.echo(printable(f"{name + ':':<13}{value}"))

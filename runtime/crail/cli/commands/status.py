@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 _HEADINGS = "ID", "NAME", "STATE", "LOCATION", "TIER", "TRANSPORTS", "USED", "CAPACITY", "FILL"
 _BAR = 10
-# Named here, so that a new field on the wire does not become public by itself.
+# These are listed so that a new field on the wire does not become a `--json` key by accident.
 _CLUSTER_KEYS = "cluster_id", "files", "under_replicated", "missing", "objectservers"
 _MEMBER_KEYS = "id", "name", "state", "location", "rack", "tier", "transports", "used", "capacity"
 

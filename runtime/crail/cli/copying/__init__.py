@@ -1,1 +1,1 @@
-"""`crail cp`: the places that it copies between, its plan, and the transfer."""
+"""`crail cp`: `operands` picks a backend for each path, `plan` lists files, `transfer` copies."""

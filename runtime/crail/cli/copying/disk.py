@@ -1,4 +1,9 @@
-"""This machine's files, as one side of a copy."""
+"""The backend for local files.
+
+A copy must never write outside its target, and must never leave half a file. So a symbolic link
+inside the target is not followed, and each file is written under no name, or a temporary one, and
+then renamed into place.
+"""
 
 import contextlib
 import errno
@@ -9,27 +14,27 @@ import stat
 from collections.abc import Iterable, Iterator
 from typing import BinaryIO
 
-from crail.cli.copying.place import Entry, Kind, Place, chunks_of, draft_name
-from crail.cli.streams import Descriptor
+from crail.cli.copying.backend import Backend, Entry, Kind, read_chunks, temporary_name
+from crail.cli.streams import BlockingFile
 from crail.wire.errors import path_error
 
 _STREAMS = {"/dev/stdout": "/dev/fd/1", "/dev/stderr": "/dev/fd/2"}
 _DESCRIPTOR = re.compile(r"(?:/dev|/proc/self)/fd/([0-9]{1,9})")
 
 
-class Disk(Place):
-    """It writes through a link only where the user named that link as the target."""
+class DiskBackend(Backend):
+    """`operand` is the path that the user typed: the only symbolic link that is written through."""
 
-    def __init__(self, named: str) -> None:
-        self._named = named
+    def __init__(self, operand: str) -> None:
+        self._operand = operand
 
-    def look(self, path: str) -> Entry | None:
+    def stat(self, path: str) -> Entry | None:
         try:
             return _entry(os.stat(path))
         except FileNotFoundError:
             return None
 
-    def children(self, path: str) -> Iterable[tuple[str, Entry | None]]:
+    def scandir(self, path: str) -> Iterable[tuple[str, Entry | None]]:
         with os.scandir(path) as entries:
             found = sorted(entries, key=lambda entry: entry.name)
         for entry in found:
@@ -37,14 +42,15 @@ class Disk(Place):
                 yield entry.name, None if entry.is_symlink() else _entry(entry.stat())
 
     def read(self, path: str) -> Iterator[bytes]:
-        # A buffered read of a pipe goes on waiting after Ctrl-C, if that came between its parts.
-        with _naming(path), open(path, "rb", buffering=0) as file:
-            yield from chunks_of(file)
+        # A buffered read makes several system calls. If Ctrl-C arrives between two of them, it
+        # goes on waiting for a pipe, so read without a buffer.
+        with _errors_name(path), open(path, "rb", buffering=0) as file:
+            yield from read_chunks(file)
 
     def write(self, path: str, chunks: Iterable[bytes]) -> None:
-        if path == self._named:
-            with _naming(path):
-                stream = self._stream(path)
+        if path == self._operand:
+            with _errors_name(path):
+                stream = self._open_in_place(path)
             if stream is not None:
                 with stream:
                     stream.writelines(chunks)
@@ -52,35 +58,38 @@ class Disk(Place):
             path = os.path.realpath(path)
         directory, name = os.path.split(path)
         with contextlib.ExitStack() as stack:
-            with _naming(path):
+            with _errors_name(path):
                 parent = os.open(directory or ".", os.O_PATH | os.O_DIRECTORY)
                 stack.callback(os.close, parent)
-                draft = stack.enter_context(contextlib.closing(_Draft(parent)))
+                temporary = stack.enter_context(contextlib.closing(_TemporaryFile(parent)))
             for chunk in chunks:
-                with _naming(path):
-                    draft.write(chunk)
-            with _naming(path):
-                draft.publish(name)
+                with _errors_name(path):
+                    temporary.write(chunk)
+            with _errors_name(path):
+                temporary.publish(name)
 
     def mkdir(self, path: str) -> None:
-        if path != self._named and os.path.islink(path):
+        if path != self._operand and os.path.islink(path):
             raise path_error(errno.ELOOP, path, "a symbolic link, which may lead out of the target")
         os.makedirs(path, exist_ok=True)
 
-    def _stream(self, path: str) -> BinaryIO | None:
-        """What is written in place. A descriptor may lead to a file that others write as well."""
+    def _open_in_place(self, path: str) -> BinaryIO | None:
+        """Opens a device, pipe or descriptor, which cannot be replaced. Returns None for the rest.
+
+        A descriptor is not opened anew, since it may be a file that others are writing as well.
+        """
         if descriptor := _DESCRIPTOR.fullmatch(_STREAMS.get(path, path)):
-            return io.BufferedWriter(Descriptor(int(descriptor[1]), "w"))
-        found = self.look(path)
+            return io.BufferedWriter(BlockingFile(int(descriptor[1]), "w"))
+        found = self.stat(path)
         return open(path, "wb") if found and found.kind is Kind.SPECIAL else None
 
 
-class _Draft:
-    """A file with no name yet, where the file system has those, so that even a kill leaves none."""
+class _TemporaryFile:
+    """A file that is being written. With O_TMPFILE it has no name, so `kill -9` leaves nothing."""
 
     def __init__(self, directory: int) -> None:
         self._directory = directory
-        self._name = draft_name()
+        self._name = temporary_name()
         self._is_named = not os.path.isdir("/proc/self/fd")
         if not self._is_named:
             try:
@@ -120,7 +129,7 @@ class _Draft:
 
 
 @contextlib.contextmanager
-def _naming(path: str) -> Iterator[None]:
+def _errors_name(path: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:

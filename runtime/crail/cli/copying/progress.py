@@ -1,4 +1,4 @@
-"""How far a copy has come. On a terminal that is a bar, and a summary at the end."""
+"""Counts what has been copied. On a terminal it shows a bar, and a summary at the end."""
 
 import contextlib
 import sys
@@ -22,7 +22,7 @@ class Progress:
 
 
 @contextlib.contextmanager
-def shown_progress(size: int | None, files: int, quiet: bool) -> Iterator[Progress]:
+def show_progress(size: int | None, files: int, quiet: bool) -> Iterator[Progress]:
     progress, began = Progress(), time.monotonic()
     if quiet or not sys.stderr.isatty():
         yield progress
@@ -43,7 +43,7 @@ def shown_progress(size: int | None, files: int, quiet: bool) -> Iterator[Progre
         row.add_row(bar, f"{progress.files:,} of {counted(files, 'file')}", amount())
         return row
 
-    # Errors are printed above the bar by this console, and the names in them are not markup.
+    # This console also prints errors above the bar, and must not read file names as markup.
     console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
     with Live(console=console, get_renderable=render, transient=True, redirect_stdout=False):
         yield progress

@@ -1,4 +1,4 @@
-"""What the server commands share."""
+"""The options and start-up that `crail namenode`, `datanode` and `objectserver` share."""
 
 from collections.abc import Callable, Coroutine
 from typing import TYPE_CHECKING, Any
@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 
 def server_options(port: int) -> Callable[[F], F]:
-    """Adds `listen`, `rdma` and `http`."""
+    """Adds the options --listen, --rdma and --http to a command."""
     options = [
         click.option(
             "--listen",

@@ -1,4 +1,4 @@
-"""What a copy needs of the store, the local disk, a pipe or another file system."""
+"""The interface that `crail cp` uses on the store, the local disk, a pipe or an fsspec URL."""
 
 import io
 import posixpath
@@ -17,25 +17,23 @@ class Kind(Enum):
 
 
 class Entry(NamedTuple):
-    """`size` is None where it is not known. `identity` tells a directory that is met again."""
-
     kind: Kind
-    size: int | None = None
-    identity: Hashable = None
+    size: int | None = None  # None if it cannot be known in advance, as for a pipe.
+    identity: Hashable = None  # Equal for two paths to one directory, which reveals a cycle.
 
 
-class Place:
-    """Its methods are called from several threads."""
+class Backend:
+    """A kind of storage to copy from or to. Its methods are called from several threads."""
 
     # How many small files one thread takes at a time.
     batch_size = 256
 
-    def look(self, path: str) -> Entry | None:
-        """What is there, through any link."""
+    def stat(self, path: str) -> Entry | None:
+        """Describes a path, following symbolic links. Returns None if it does not exist."""
         raise NotImplementedError
 
-    def children(self, path: str) -> Iterable[tuple[str, Entry | None]]:
-        """A directory's entries. None stands for a symbolic link."""
+    def scandir(self, path: str) -> Iterable[tuple[str, Entry | None]]:
+        """Lists a directory. A symbolic link is not followed, and has None for its entry."""
         raise NotImplementedError
 
     def read(self, path: str) -> Iterator[bytes]:
@@ -49,7 +47,7 @@ class Place:
         raise NotImplementedError
 
     def check_name(self, path: str) -> None:
-        """Raises if nothing can be made under this name."""
+        """Raises if this backend does not allow the path, as when it is too long."""
 
     def read_many(self, paths: Sequence[str]) -> list[bytes]:
         return [b"".join(self.read(path)) for path in paths]
@@ -59,24 +57,24 @@ class Place:
             self.write(path, [data])
 
 
-class Side(NamedTuple):
-    """An argument of the command, as it was `typed` and as it is understood."""
+class Operand(NamedTuple):
+    """One SRC or DST: the `text` that the user typed, and the backend and path that it names."""
 
-    typed: str
-    place: Place
+    text: str
+    backend: Backend
     path: str
 
     @property
     def name(self) -> str:
-        """What it is called inside a directory. As for cp, `dir/.` has no name of its own."""
-        typed, name = (posixpath.basename(text.rstrip("/")) for text in (self.typed, self.path))
+        """Its name when it is copied into a directory. As with cp, `dir/.` has none."""
+        typed, name = (posixpath.basename(each.rstrip("/")) for each in (self.text, self.path))
         return "" if {typed, name} & {".", ".."} else name
 
 
-def draft_name() -> str:
+def temporary_name() -> str:
     return f".crail-{secrets.token_hex(6)}"
 
 
-def chunks_of(file: io.RawIOBase | io.BufferedIOBase) -> Iterator[bytes]:
+def read_chunks(file: io.RawIOBase | io.BufferedIOBase) -> Iterator[bytes]:
     while chunk := file.read(CHUNK):
         yield chunk

@@ -1,4 +1,4 @@
-"""Which place an argument names. The store and the standard streams are here too."""
+"""Chooses the backend for a SRC or DST. The store's and the standard streams' are defined here."""
 
 import errno
 import re
@@ -9,9 +9,9 @@ from typing import Any
 
 from crail import Client, Stat
 from crail.cli import store
-from crail.cli.copying.disk import Disk
-from crail.cli.copying.place import Entry, Kind, Place, Side, chunks_of
-from crail.cli.streams import Descriptor
+from crail.cli.copying.backend import Backend, Entry, Kind, Operand, read_chunks
+from crail.cli.copying.disk import DiskBackend
+from crail.cli.streams import BlockingFile
 from crail.integrations.urls import is_url
 from crail.wire.errors import path_error
 from crail.wire.paths import names_of
@@ -19,36 +19,36 @@ from crail.wire.paths import names_of
 _URL = re.compile(r"(?:[^/]*::)?[a-zA-Z][a-zA-Z0-9+.-]*://")
 
 
-def side_of(argument: str, policy: dict[str, Any]) -> Side:
+def parse_operand(argument: str, policy: dict[str, Any]) -> Operand:
     if not argument:
         raise ValueError("a path is empty")
     if argument == "-":
-        return Side(argument, Streams(), argument)
+        return Operand(argument, StdioBackend(), argument)
     if is_url(argument):
         fs, path = store.locate(argument)
-        return Side(argument, Store(fs, policy), path)
+        return Operand(argument, StoreBackend(fs, policy), path)
     if _URL.match(argument):
-        from crail.cli.copying.remote import remote_side
+        from crail.cli.copying.remote import remote_operand
 
-        return remote_side(argument)
-    return Side(argument, Disk(argument), argument)
+        return remote_operand(argument)
+    return Operand(argument, DiskBackend(argument), argument)
 
 
 @dataclass(frozen=True)
-class Store(Place):
+class StoreBackend(Backend):
     fs: Client
     policy: dict[str, Any] = field(compare=False)
 
-    def look(self, path: str) -> Entry | None:
+    def stat(self, path: str) -> Entry | None:
         (stat,) = self.fs.stat_many([path])
         return None if stat is None else _entry(stat)
 
-    def children(self, path: str) -> Iterable[tuple[str, Entry]]:
+    def scandir(self, path: str) -> Iterable[tuple[str, Entry]]:
         return ((name, _entry(stat)) for name, stat in self.fs.scandir(path))
 
     def read(self, path: str) -> Iterator[bytes]:
         with self.fs.open(path) as file:
-            yield from chunks_of(file)
+            yield from read_chunks(file)
 
     def write(self, path: str, chunks: Iterable[bytes]) -> None:
         with self.fs.open(path, "wb", **self.policy) as file:
@@ -71,14 +71,14 @@ class Store(Place):
         self.fs.put_many(files, **self.policy)
 
 
-class Streams(Place):
+class StdioBackend(Backend):
     """Standard input as a source, and standard output as a target."""
 
-    def look(self, path: str) -> Entry:
+    def stat(self, path: str) -> Entry:
         return Entry(Kind.SPECIAL)
 
     def read(self, path: str) -> Iterator[bytes]:
-        return chunks_of(Descriptor(sys.stdin.fileno(), "r"))
+        return read_chunks(BlockingFile(sys.stdin.fileno(), "r"))
 
     def write(self, path: str, chunks: Iterable[bytes]) -> None:
         sys.stdout.buffer.writelines(chunks)
