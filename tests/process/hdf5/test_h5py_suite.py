@@ -7,9 +7,14 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 import h5py
-import pytest
 
 ROOT = Path(__file__).parents[3]
+# Whichever h5py is installed, its tests are run. A release that adds or breaks any fails this one.
+COUNTED_WITH, CASES, PASSING = "3.16", 428, 385
+REMEDY = (
+    f"this is h5py {h5py.__version__}, and the cases were counted with {COUNTED_WITH}. If h5py has "
+    "changed, support what is new or add it to LEFT_OUT; update the counts here and in docs/hdf5.md"
+)
 MODULES = "group", "dataset", "attrs", "datatype", "slicing"
 LEFT_OUT = {
     "the low-level API": (
@@ -45,7 +50,6 @@ LEFT_OUT = {
 }
 
 
-@pytest.mark.skipif(not h5py.__version__.startswith("3.16."), reason="the list is of h5py 3.16")
 def test_h5pys_own_tests_pass_but_for_the_known_few(hdf5_cluster, tmp_path):
     files = [Path(h5py.__file__).with_name("tests") / f"test_{name}.py" for name in MODULES]
     options = "-c", os.devnull, "-p", "no:cacheprovider", "-p", "tests.process.hdf5.as_h5py"
@@ -59,5 +63,5 @@ def test_h5pys_own_tests_pass_but_for_the_known_few(hdf5_cluster, tmp_path):
         if len(case)
     ]
     known = tuple(name for names in LEFT_OUT.values() for name in names)
-    assert [name for name in failed if not name.startswith(known)] == []
-    assert (len(cases), len(cases) - len(failed)) == (428, 385)
+    assert [name for name in failed if not name.startswith(known)] == [], REMEDY
+    assert (len(cases), len(cases) - len(failed)) == (CASES, PASSING), REMEDY

@@ -318,10 +318,12 @@ class Group(Object, MutableMapping[Any, Any]):
 
 
 class _Keys(KeysView[Any]):
-    _mapping: Group
+    def __init__(self, group: Group) -> None:
+        super().__init__(group)
+        self._group = group
 
     def __reversed__(self) -> Iterator[Any]:
-        return reversed(self._mapping)
+        return reversed(self._group)
 
     def __repr__(self) -> str:
         return f"<KeysViewHDF5 {list(self)}>"
@@ -330,30 +332,34 @@ class _Keys(KeysView[Any]):
 class _Values(ValuesView[Any]):
     """As in h5py, a link that leads nowhere gives None."""
 
-    _mapping: Group
+    def __init__(self, group: Group) -> None:
+        super().__init__(group)
+        self._group = group
 
     def __iter__(self) -> Iterator[Any]:
-        return map(self._mapping.get, self._mapping)
+        return map(self._group.get, self._group)
 
     def __reversed__(self) -> Iterator[Any]:
-        return map(self._mapping.get, reversed(self._mapping))
+        return map(self._group.get, reversed(self._group))
 
     def __contains__(self, value: object) -> bool:
         return any(value == own for own in self)
 
 
 class _Items(ItemsView[Any, Any]):
-    _mapping: Group
+    def __init__(self, group: Group) -> None:
+        super().__init__(group)
+        self._group = group
 
     def __iter__(self) -> Iterator[tuple[Any, Any]]:
-        return ((name, self._mapping.get(name)) for name in self._mapping)
+        return ((name, self._group.get(name)) for name in self._group)
 
     def __reversed__(self) -> Iterator[tuple[Any, Any]]:
-        return ((name, self._mapping.get(name)) for name in reversed(self._mapping))
+        return ((name, self._group.get(name)) for name in reversed(self._group))
 
     def __contains__(self, item: Any) -> bool:
         name, value = item
-        return name in self._mapping and bool(value == self._mapping.get(name))
+        return name in self._group and bool(value == self._group.get(name))
 
 
 def _open(location: ObjectLocation) -> Any:

@@ -1,4 +1,15 @@
-"""The few functions of libhdf5 that h5py does not offer, from the copy that h5py has loaded."""
+"""Calls the few functions of libhdf5 that h5py does not offer, in the copy that h5py has loaded.
+
+They are needed to move values without conversion, and to describe and rebuild every datatype
+exactly. This is the only module that relies on what h5py keeps private:
+
+- `phil`, the lock that h5py holds around its own calls. libhdf5 is not thread-safe, and h5py
+  releases the GIL while it reads and writes, so the GIL alone would not keep us out.
+- That h5py's extension modules link to libhdf5 dynamically.
+
+tests/unit/hdf5/test_libhdf5.py fails if either of these changes, or the layout of a C structure
+that is read here.
+"""
 
 import ctypes
 from typing import Any
@@ -6,7 +17,7 @@ from typing import Any
 import h5py
 from h5py._objects import phil
 
-# Looking in one of h5py's modules also looks in the libraries that it links to.
+# A symbol that is looked up in one of h5py's modules is also found in the libraries it links to.
 _library = ctypes.PyDLL(h5py.h5t.__file__)
 
 Id = ctypes.c_int64
@@ -15,6 +26,8 @@ _BASIC_INFO = 1
 
 
 class _ErrorRecord(ctypes.Structure):
+    """libhdf5's H5E_error2_t."""
+
     _fields_ = (
         ("classes", Id * 3),
         ("line", ctypes.c_uint),
@@ -30,7 +43,7 @@ _Visitor = ctypes.CFUNCTYPE(
 
 
 def call(name: str, *arguments: Any, returns: Any = ctypes.c_int) -> int:
-    """Calls a function, with h5py's objects for identifiers. A failure raises OSError."""
+    """Calls a function, and raises OSError if it fails. h5py's objects are passed as their ids."""
     function = _library[name]
     function.restype = returns
     with phil:
@@ -52,7 +65,11 @@ def _innermost_cause() -> str:
 
 
 def address(item: Any) -> int:
-    """Where an object lies in its file. h5py's own call also measures the object's indexes."""
+    """Returns an object's address in its file.
+
+    h5py's `get_info` also measures the object's indexes, which is slow for a large one.
+    """
     info = (ctypes.c_uint64 * 16)()
     call("H5Oget_info3", item, info, _BASIC_INFO)
-    return int(info[1])  # After the file's number comes a token, which begins with the address.
+    # H5O_info2_t begins with the file's number and a token, whose first bytes are the address.
+    return int(info[1])
