@@ -18,7 +18,7 @@ from crail.hdf5.api import servers
 from crail.hdf5.api.arrays.workspace import Workspace
 from crail.hdf5.container import calls
 from crail.hdf5.container.calls import CommitOutcome, CommitRequest, JoinRequest, OpenMode
-from crail.hdf5.container.data import DataFiles
+from crail.hdf5.container.data import DataFiles, opened_before_fork
 from crail.hdf5.container.directory import ContainerDirectory
 from crail.hdf5.container.head import Version
 from crail.hdf5.iod import operations as ops
@@ -97,11 +97,11 @@ class ContainerSession:
     def writable_workspace(self) -> Workspace:
         if not self.writable and not self.closed:
             raise io.UnsupportedOperation(f"{self.path} is open for reading only")
+        self._check_process()
         if self._in_doubt and not self._in_transaction:
             self._resolve_doubt()
         if len(self._files.uncommitted) >= self._prune_at:
             self._prune()
-        self._check_process()
         return self.workspace
 
     def create(
@@ -339,7 +339,7 @@ class ContainerSession:
 
     def _check_process(self) -> None:
         if self._pid != os.getpid():
-            raise io.UnsupportedOperation(f"{self.path} was opened before a fork; open it again")
+            raise opened_before_fork(self.path)
 
 
 def _weak_callback(method: Any) -> Any:

@@ -1,9 +1,17 @@
-"""Data files. Clients write and read them at the DataNodes, past every other server."""
+"""Data files, which hold the values of datasets. Clients move them straight to and from DataNodes.
+
+A data file is kept for as long as any of its bytes is needed. So files are small, and fragments
+share one only if they are likely to be replaced together: they belong to one dataset and are of a
+similar size. Tiny fragments of all datasets share a file too, since they waste little.
+"""
 
 import errno
 import functools
+import io
+import os
 from collections import deque
 from collections.abc import Callable, Collection, Sequence
+from concurrent import futures
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,39 +21,44 @@ from crail.client.blocking.reader import Reader
 from crail.client.internal import read_ranges
 from crail.hdf5.container.cache import BoundedCache
 from crail.hdf5.container.directory import DATA, ContainerDirectory
-from crail.hdf5.container.errand import Errand
+from crail.hdf5.container.threads import run_in_thread
 from crail.hdf5.iod.records import DataExtent
 from crail.hdf5.iod.regions import LARGEST_TILE
 from crail.wire.framing import Bytes
 
-# A file stays while any of its bytes is needed. So files are small, and fragments share one only if
-# they are likely to be replaced together: they are of one dataset and size, or are mere crumbs.
-_PACK_BYTES = LARGEST_TILE
-_CRUMB_BYTES = 4 << 10
+_FILE_BYTES = LARGEST_TILE
+_TINY_BYTES = 4 << 10
 _LARGE_BYTES = 64 << 10
-_WORTH_A_THREAD = 1 << 20
-# While one file waits for the NameNode or a DataNode, another is being sent.
-_IN_FLIGHT = 3
+_MIN_BACKGROUND_BYTES = 1 << 20
+# Several uploads overlap, so that one is sending while another waits for a server's reply.
+_MAX_UPLOADS = 3
 _OPEN_FILES = 512
 
 Ranges = Sequence[tuple[int, memoryview]]
 
 
 @dataclass
-class _Pack:
-    """A data file that is still in memory."""
+class _BufferedFile:
+    """A data file that is still in memory. Only fragments with an equal `owner` may join it."""
 
     name: str
     buffer: NDArray[np.uint8]
     owner: object = None
     size: int = 0
+    upload: futures.Future[int] | None = None
+
+    def take_upload(self) -> futures.Future[int]:
+        assert self.upload is not None
+        upload, self.upload = self.upload, None
+        return upload
 
 
 class DataFiles:
     """Reads a container's data files, and packs one session's fragments into new ones.
 
-    Full files are sent while the next is filled. If that fails, one is sent again by the next call
-    that needs it gone, which calls `make_room` if the store is full, and raises what remains.
+    A full file is uploaded in the background while the next is filled. If that fails, the next call
+    that waits for the file raises the error. The file stays in memory, so a later call can send it
+    again. When the store is full, `make_room` is called and the upload gets one more try first.
     """
 
     def __init__(
@@ -59,18 +72,21 @@ class DataFiles:
         self._make_room = make_room
         self._readers = BoundedCache[str, Reader](_OPEN_FILES)
         self.count = 0
-        # One for crumbs, and one for the rest.
-        self._filling: dict[bool, _Pack] = {}
+        self._pid = os.getpid()
+        # The file for tiny fragments is under True, and the one for all others under False.
+        self._filling: dict[bool, _BufferedFile] = {}
         self._spare: NDArray[np.uint8] | None = None
-        self._leaving: deque[tuple[_Pack, Errand]] = deque()
-        # The stored files that no version has taken over yet.
+        # Files that take no more fragments and are not known to be stored, oldest first.
+        self._queued: deque[_BufferedFile] = deque()
+        # Files that are stored, and that no committed version refers to yet.
         self.uncommitted: set[str] = set()
 
     def read_into(self, file: str, ranges: Ranges) -> None:
-        for pack in *self._filling.values(), *(pack for pack, _ in self._leaving):
-            if file == pack.name:
+        """Fills each buffer from its offset in a data file, which may still be in memory."""
+        for buffered in *self._filling.values(), *self._queued:
+            if file == buffered.name:
                 for offset, buffer in ranges:
-                    buffer[:] = pack.buffer.data[offset : offset + len(buffer)]
+                    buffer[:] = buffered.buffer.data[offset : offset + len(buffer)]
                 return
         try:
             reader = self._readers.get(file)
@@ -89,24 +105,26 @@ class DataFiles:
         return buffer
 
     def reserve(self, size: int, dataset: bytes = b"") -> tuple[DataExtent, NDArray[np.uint8]]:
-        """Room in a file, to be filled before anything else is asked of this object."""
-        crumb = size < _CRUMB_BYTES
-        owner = None if crumb else (dataset, size >= _LARGE_BYTES)
-        pack = self._filling.get(crumb)
-        if pack and (pack.owner != owner or pack.size + size > len(pack.buffer)):
-            self._finish_sending(leave=_IN_FLIGHT - 1)
-            sending = self._send_off(crumb)
-            if pack.size >= _WORTH_A_THREAD:
-                sending.start()
-            pack = None
-        if pack is None:
+        """Reserves space in a file. The caller must fill it before its next call of this object."""
+        tiny = size < _TINY_BYTES
+        owner = None if tiny else (dataset, size >= _LARGE_BYTES)
+        buffered = self._filling.get(tiny)
+        if buffered and (buffered.owner != owner or buffered.size + size > len(buffered.buffer)):
+            self._store_queued(leave=_MAX_UPLOADS - 1)
+            self._queued.append(self._filling.pop(tiny))
+            if buffered.size >= _MIN_BACKGROUND_BYTES:
+                buffered.upload = run_in_thread(functools.partial(self._put, buffered))
+            buffered = None
+        if buffered is None:
             buffer, self._spare = self._spare, None
             if buffer is None or len(buffer) < size:
-                buffer = np.empty(max(size, _PACK_BYTES), np.uint8)
-            pack = self._filling[crumb] = _Pack(f"{self._session}-{self.count}", buffer, owner)
+                buffer = np.empty(max(size, _FILE_BYTES), np.uint8)
+            buffered = self._filling[tiny] = _BufferedFile(
+                f"{self._session}-{self.count}", buffer, owner
+            )
             self.count += 1
-        start, pack.size = pack.size, pack.size + size
-        return DataExtent(pack.name, start, size), pack.buffer[start : pack.size]
+        start, buffered.size = buffered.size, buffered.size + size
+        return DataExtent(buffered.name, start, size), buffered.buffer[start : buffered.size]
 
     def add(self, data: Bytes, dataset: bytes = b"") -> DataExtent:
         extent, room = self.reserve(len(data), dataset)
@@ -114,14 +132,15 @@ class DataFiles:
         return extent
 
     def upload(self, last: str = "") -> None:
-        """Stores all that has been packed. If that fails, it can be tried again.
+        """Stores every file that is still in memory. If that fails, it can be called again.
 
-        `make_room` removes any stored file that no fragment needs, so a batch's file goes `last`.
+        The file named `last` is stored after the others. It is for the file that holds a batch of
+        operations: no fragment refers to that one, so `make_room` would remove it.
         """
-        self._finish_sending()
-        for crumb in sorted(self._filling, key=lambda crumb: self._filling[crumb].name == last):
-            self._send_off(crumb)
-            self._finish_sending()
+        self._store_queued()
+        for tiny in sorted(self._filling, key=lambda tiny: self._filling[tiny].name == last):
+            self._queued.append(self._filling.pop(tiny))
+            self._store_queued()
 
     def remove_uncommitted(self, keep: Collection[str] = ()) -> None:
         unwanted = self.uncommitted.difference(keep)
@@ -129,38 +148,64 @@ class DataFiles:
         self._directory.remove(DATA, unwanted)
 
     def mark_committed(self) -> None:
-        """After a commit, which took what was stored. The collector may take any file so far.
+        """Leaves the stored files to the version that was just committed, and drops the others.
 
-        So what an abandoned transaction has left in memory must get no more fragments.
+        From now on the collector may remove any unused file that this session has numbered so far.
+        So a file that an abandoned transaction left in memory must not get new fragments.
         """
         self.uncommitted.clear()
         self.discard()
 
     def discard(self) -> None:
-        while self._leaving:
-            pack, sending = self._leaving.popleft()
-            sending.wait()
-            self.uncommitted.add(pack.name)
+        """Drops what is in memory, and removes what was stored since the last commit."""
+        self._wait_for(self._queued)
+        # Even an upload that failed may have stored its file.
+        self.uncommitted.update(buffered.name for buffered in self._queued)
+        self._queued.clear()
         self._filling.clear()
         self.remove_uncommitted()
 
-    def _send_off(self, crumb: bool) -> Errand:
-        pack, directory = self._filling.pop(crumb), self._directory
-        path, data = directory.file(DATA, pack.name), pack.buffer.data[: pack.size]
-        sending = Errand(functools.partial(directory.client.put, path, data))
-        self._leaving.append((pack, sending))
-        return sending
-
-    def _finish_sending(self, leave: int = 0) -> None:
-        while len(self._leaving) > leave:
-            pack, sending = self._leaving[0]
+    def _store_queued(self, leave: int = 0) -> None:
+        """Returns once no more than `leave` files are queued."""
+        while len(self._queued) > leave:
+            buffered = self._queued[0]
             try:
-                sending.finish()
+                self._store(buffered)
             except OSError as error:
                 if error.errno != errno.ENOSPC:
+                    self._reset_failed_uploads()
                     raise
                 self._make_room()
-                sending.finish()
-            self._leaving.popleft()
-            self.uncommitted.add(pack.name)
-            self._spare = pack.buffer if len(pack.buffer) == _PACK_BYTES else None
+                self._put(buffered)
+            self._queued.popleft()
+            self.uncommitted.add(buffered.name)
+            self._spare = buffered.buffer if len(buffered.buffer) == _FILE_BYTES else None
+
+    def _store(self, buffered: _BufferedFile) -> None:
+        self._wait_for([buffered])
+        if buffered.upload:
+            buffered.take_upload().result()
+        else:
+            self._put(buffered)
+
+    def _reset_failed_uploads(self) -> None:
+        """One outage fails all the uploads under way. It is reported once, not for each of them."""
+        self._wait_for(self._queued)
+        for buffered in self._queued:
+            if buffered.upload and buffered.upload.exception():
+                buffered.upload = None
+
+    def _wait_for(self, files: Collection[_BufferedFile]) -> None:
+        # A forked child has none of the threads, and its files' names would be its parent's.
+        if self._pid != os.getpid():
+            raise opened_before_fork(self._directory.path)
+        if uploads := [buffered.upload for buffered in files if buffered.upload]:
+            futures.wait(uploads)
+
+    def _put(self, buffered: _BufferedFile) -> int:
+        path = self._directory.file(DATA, buffered.name)
+        return self._directory.client.put(path, buffered.buffer.data[: buffered.size])
+
+
+def opened_before_fork(path: str) -> OSError:
+    return io.UnsupportedOperation(f"{path} was opened before a fork; open it again")

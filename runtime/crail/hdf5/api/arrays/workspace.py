@@ -1,9 +1,9 @@
 """A version plus one writer's changes, with the values of its datasets."""
 
-import contextlib
 import functools
 import os
 from collections.abc import Iterator, Sequence
+from concurrent import futures
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ from crail.hdf5.api.arrays.fragments import FragmentStore
 from crail.hdf5.api.values import cells, codecs
 from crail.hdf5.api.values.cells import Cells
 from crail.hdf5.container.data import DataFiles
-from crail.hdf5.container.errand import Errand
+from crail.hdf5.container.threads import run_in_thread
 from crail.hdf5.iod import operations as ops
 from crail.hdf5.iod.pending import PendingVersion
 from crail.hdf5.iod.records import TILES, DataExtent, Fragment, Properties, Tile
@@ -94,16 +94,20 @@ class Workspace:
             self._read(array, selection, result)
             return result
         threads = min(threads, _MOST_THREADS, len(os.sched_getaffinity(0)))
-        errands = [
-            Errand(functools.partial(self._read, array, part, result[(*at, ...)]))
+        first, *others = (
+            functools.partial(self._read, array, part, result[(*at, ...)])
             for at, part in selection.partition(array.layout.tile, threads)
-        ]
-        with contextlib.ExitStack() as running:
-            for errand in errands[1:]:
-                running.callback(errand.wait)
-                errand.start()
-            for errand in errands:
-                errand.finish()
+        )
+        running = []
+        try:
+            for read_part in others:
+                running.append(run_in_thread(read_part))
+            first()
+        finally:
+            # Even after an error, no thread may write to the caller's array once this returns.
+            futures.wait(running)
+        while running:
+            running.pop().result()
         return result
 
     def write(self, array: ArraySpec, selection: Selection, values: Cells) -> None:
