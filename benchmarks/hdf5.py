@@ -36,21 +36,21 @@ from crail import h5
 
 Opener = Callable[[str, str], Any]
 
-PEER = ("hsds==1.0.3", "h5pyd==1.0.0")
-MEMORY = "/dev/shm"
+HSDS_PACKAGES = ("hsds==1.0.3", "h5pyd==1.0.0")
+TMPFS = "/dev/shm"
 COUNT, FLUSHED, TYPES = 1000, 20, 100
 SHAPE, CHUNKS, BAND, SLAB = (8192, 8192), (512, 512), 1024, 16
 RECORD = np.dtype([("id", "<i8"), ("xyz", "<f4", (3,)), ("tag", "S8")])
 HSDS_NODES, HSDS_FIRST_PORT = 2, 6101
 
 
-def installed_peer() -> Path:
+def install_hsds() -> Path:
     """HSDS pins many packages, so it gets an environment of its own."""
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     home = cache / "crail-bench" / f"hsds-{sys.implementation.cache_tag}"
     if not (home / "installed").exists():
         subprocess.run([sys.executable, "-m", "venv", "--clear", home], check=True)
-        subprocess.run([home / "bin" / "pip", "install", "--quiet", *PEER], check=True)
+        subprocess.run([home / "bin" / "pip", "install", "--quiet", *HSDS_PACKAGES], check=True)
         (home / "installed").touch()
     sys.path.append(sysconfig.get_path("purelib", vars={"base": str(home)}))
     return home / "bin" / "python"
@@ -74,14 +74,15 @@ def wait_until_ready(endpoint: str, server: "subprocess.Popen[bytes]") -> None:
 
 @contextlib.contextmanager
 def hsds() -> Iterator[Opener]:
-    python = installed_peer()
+    python = install_hsds()
     import h5pyd
 
     for node in range(HSDS_NODES):
-        free_port(HSDS_FIRST_PORT + node)  # Its launcher takes these, or fails without a word.
+        # Check the ports first: HSDS's launcher needs them, and fails silently if one is taken.
+        free_port(HSDS_FIRST_PORT + node)
     port, password = free_port(), secrets.token_hex(8)
     endpoint = f"http://127.0.0.1:{port}"
-    with tempfile.TemporaryDirectory(dir=MEMORY, prefix="hsds-") as home:
+    with tempfile.TemporaryDirectory(dir=TMPFS, prefix="hsds-") as home:
         # A bare environment and no IAM role keep HSDS away from cloud services.
         config = yaml.safe_load(files("admin.config").joinpath("config.yml").read_text())
         config |= {"aws_iam_role": None, "groups_file": ""}
@@ -221,7 +222,7 @@ def main() -> None:
     seconds: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
     with crail.LocalCluster(capacity="768Mi") as cluster:
         ours = functools.partial(h5.File, client=cluster.connect(transport=arguments.transport))
-        with hsds() as remote, tempfile.TemporaryDirectory(dir=MEMORY) as folder:
+        with hsds() as remote, tempfile.TemporaryDirectory(dir=TMPFS) as folder:
             sides: dict[str, Opener] = {
                 "crail": ours,
                 "HSDS": remote,

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from crail.client.blocking.client import Client
     from crail.h5 import Dataset, File, Group
 
-_BOOKKEEPING = {
+_INTERNAL_ATTRIBUTES = {
     "CLASS",
     "DIMENSION_LIST",
     "NAME",
@@ -47,7 +47,8 @@ class CrailBackend(BackendEntrypoint):
     def guess_can_open(self, filename_or_obj: Any) -> bool:
         if not isinstance(filename_or_obj, str) or not is_url(filename_or_obj):
             return False
-        return not filename_or_obj.rstrip("/").endswith(".zarr")  # zarr's engine is asked later.
+        # xarray asks zarr's engine after this one, so leave it the URLs that are its own.
+        return not filename_or_obj.rstrip("/").endswith(".zarr")
 
     def open_dataset(
         self,
@@ -64,8 +65,8 @@ class CrailBackend(BackendEntrypoint):
         version: int | str | None = None,
         client: "Client | None" = None,
     ) -> xarray.Dataset:
-        return _decoded(
-            _Source(filename_or_obj, version, client),
+        return _open_group(
+            _ReopeningFile(filename_or_obj, version, client),
             group or "/",
             drop_variables=drop_variables,
             mask_and_scale=mask_and_scale,
@@ -87,11 +88,13 @@ class CrailBackend(BackendEntrypoint):
     ) -> dict[str, xarray.Dataset]:
         from crail.h5 import Group
 
-        source = _Source(filename_or_obj, version, client)
+        source = _ReopeningFile(filename_or_obj, version, client)
         top = source.group(group or "/")
         paths = [""]
         top.visititems(lambda path, item: paths.append(path) if isinstance(item, Group) else None)
-        return {f"/{p}": _decoded(source, posixpath.join(top.name, p), **decoding) for p in paths}
+        return {
+            f"/{p}": _open_group(source, posixpath.join(top.name, p), **decoding) for p in paths
+        }
 
     def open_datatree(self, filename_or_obj: Any, **options: Any) -> xarray.DataTree:
         groups = self.open_groups_as_dict(filename_or_obj, **options)
@@ -100,8 +103,8 @@ class CrailBackend(BackendEntrypoint):
         return tree
 
 
-class _Source:
-    """One version of a container. After it is closed or pickled, it opens again when it is read."""
+class _ReopeningFile:
+    """One version of a container. If it is read after a close or a pickle, it opens again."""
 
     def __init__(self, path: Any, version: int | str | None, client: "Client | None") -> None:
         from crail.h5 import File
@@ -143,10 +146,14 @@ class _Source:
         return {"_pinned": self._pinned, "_opened": None, "_reopened": None}
 
 
-class _Values(BackendArray):
-    """Along an unlimited dimension, a variable may be shorter than its longest fellow."""
+class _LazyArray(BackendArray):
+    """A variable's values, read on demand.
 
-    def __init__(self, source: _Source, dataset: "Dataset", shape: tuple[int, ...]) -> None:
+    Along an unlimited dimension a dataset may be shorter than others that share the dimension. As
+    in netCDF, the rest reads as the fill value.
+    """
+
+    def __init__(self, source: _ReopeningFile, dataset: "Dataset", shape: tuple[int, ...]) -> None:
         self.shape = shape
         self.dtype = dataset.dtype
         self._source = source
@@ -175,8 +182,8 @@ class _Values(BackendArray):
         return values
 
 
-class _Store(AbstractDataStore):
-    def __init__(self, source: _Source, path: str) -> None:
+class _GroupStore(AbstractDataStore):
+    def __init__(self, source: _ReopeningFile, path: str) -> None:
         self._source = source
         self._group = source.group(path)
         self._lengths: dict[Any, int] = {}
@@ -210,7 +217,7 @@ class _Store(AbstractDataStore):
             else:
                 names.append(posixpath.basename(scale.name))
                 shape.append(max(size, self._length(scale)))
-        data = indexing.LazilyIndexedArray(_Values(self._source, dataset, tuple(shape)))
+        data = indexing.LazilyIndexedArray(_LazyArray(self._source, dataset, tuple(shape)))
         return xarray.Variable(names, data, _attributes(dataset), _encoding(dataset, names))
 
     def _scales(self, dataset: "Dataset") -> list["Dataset | None"]:
@@ -218,7 +225,8 @@ class _Store(AbstractDataStore):
             return [dimension[-1] if len(dimension) else None for dimension in dataset.dims]
         if dataset.ndim < 2 or "_Netcdf4Coordinates" not in dataset.attrs:
             return [dataset, *[None] * dataset.ndim][: dataset.ndim]
-        # A scale cannot have scales, so a coordinate's other dimensions go by netCDF's numbers.
+        # A scale cannot have scales, so netCDF lists a coordinate's dimensions by their ids. Those
+        # are defined in this group or in one above it.
         numbered: dict[int, Dataset] = {}
         path = self._group.name
         for _ in range(path.count("/") + 1):
@@ -241,9 +249,9 @@ class _Store(AbstractDataStore):
         return self._lengths[scale]
 
 
-def _decoded(source: _Source, group: str, **decoding: Any) -> xarray.Dataset:
+def _open_group(source: _ReopeningFile, group: str, **decoding: Any) -> xarray.Dataset:
     try:
-        return StoreBackendEntrypoint().open_dataset(_Store(source, group), **decoding)
+        return StoreBackendEntrypoint().open_dataset(_GroupStore(source, group), **decoding)
     except BaseException:
         source.close()
         raise
@@ -267,12 +275,14 @@ def _is_unlimited(scale: "Dataset") -> bool:
 
 def _attributes(item: "Group | Dataset") -> dict[str, Any]:
     return {
-        name: _attribute(name, item.attrs[name]) for name in item.attrs if name not in _BOOKKEEPING
+        name: _attribute(name, item.attrs[name])
+        for name in item.attrs
+        if name not in _INTERNAL_ATTRIBUTES
     }
 
 
 def _attribute(name: str, value: Any) -> Any:
-    """A value as netCDF's libraries give it: text as str, and a list of one as its item."""
+    """Converts a value as netCDF's libraries do: text becomes str, and a list of one its item."""
     if getattr(value, "shape", ()) is None:
         return "" if value.dtype.kind == "S" else np.array([], value.dtype)
     if isinstance(value, np.ndarray):

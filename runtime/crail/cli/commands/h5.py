@@ -1,3 +1,8 @@
+"""`crail h5`.
+
+Each command imports HDF5 support when it runs, so `--help` works without the extra.
+"""
+
 import contextlib
 import sys
 import time
@@ -106,7 +111,7 @@ def _details(member: dict[str, Any]) -> str:
 
 @contextlib.contextmanager
 def _progress(verb: str) -> Iterator["Progress"]:
-    """Redraws one line on a terminal, and adds a line now and then to a log."""
+    """Shows progress: on a terminal by redrawing one line, and otherwise by a line now and then."""
     from crail.hdf5.transfer.transfers import Progress
 
     on_terminal = sys.stderr.isatty()

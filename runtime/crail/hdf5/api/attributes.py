@@ -1,4 +1,4 @@
-"""An object's attributes."""
+"""An object's attributes, with the API of h5py.AttributeManager."""
 
 import math
 from collections.abc import Iterator, MutableMapping

@@ -24,7 +24,11 @@ class CopyOptions(NamedTuple):
 
 
 class Copier:
-    """The copy is linked last: a failure leaves nothing, and a group can be copied into itself."""
+    """Copies an object and all that lies beneath it.
+
+    The copy is linked into its parent last. So a failure leaves nothing visible, and a group can be
+    copied into itself without the walk finding the copy.
+    """
 
     def __init__(self, parent: ObjectLocation, name: bytes, options: CopyOptions) -> None:
         self._target = parent.session
@@ -51,6 +55,7 @@ class Copier:
                 workspace.apply(ops.AddLink(ROOT, name, LinkRecord("hard", oid)))
 
     def _copy_of(self, source: ObjectLocation) -> bytes:
+        """Returns the id of an object's copy. A new copy is empty until `_fill` reaches it."""
         if copy := self._copies.get((source.session.container, source.oid)):
             return copy.oid
         view = source.session.workspace.pending
@@ -62,6 +67,7 @@ class Copier:
             if layout.fill:
                 fill = self._with_references(source, properties.type, [layout.fill])[0]
                 properties = properties._replace(layout=layout._replace(fill=fill))
+        # Peers that copy one object to one name must arrive at the same id.
         known_as = b"/".join([self._name, source.session.container.encode(), source.oid])
         oid = self._target.create(self._parent, None, properties, shape, known_as=known_as)
         self._copies[source.session.container, source.oid] = ObjectID.open(self._target, oid)
@@ -100,6 +106,8 @@ class Copier:
         shape = reading.pending.shape(source.oid) or ()
         mapped = cells.has_references(old.codec.kind)
         for box, tile in reading.tiles(old):
+            # Within one session the copy can share the stored fragments, unless they hold
+            # references or reach beyond the dataset's shape.
             if reading is writing and not (mapped or any(p.region.beyond(shape) for p in tile[0])):
                 for fragment in tile.fragments:
                     writing.apply(ops.Write(oid, fragment))
@@ -120,6 +128,7 @@ class Copier:
         return [cells.map_references(kind, cell, change) for cell in stored]
 
     def _reference(self, source: ObjectLocation, cell: bytes) -> bytes:
+        """Returns a reference for the copy. One that would lead into another container is null."""
         oid, area = references.split_cell(cell)
         if self._options.expand_refs and source.session.workspace.pending.find(oid):
             return references.make_cell(self._copy_of(source._replace(oid=oid)), area)

@@ -1,4 +1,4 @@
-"""What the arguments of `create_dataset` amount to."""
+"""Turns the arguments of `create_dataset` into a dataset's properties and first values."""
 
 import math
 import operator
@@ -49,7 +49,7 @@ class DatasetPlan(NamedTuple):
 def plan(
     session: ContainerSession, shape: Any, dtype: Any, data: Any, options: dict[str, Any]
 ) -> DatasetPlan:
-    """Raises whatever there is to raise, before anything is made."""
+    """Checks all the arguments before anything is created, so a bad one leaves nothing behind."""
     options = {k: v for k, v in options.items() if v is not None and k not in _IGNORED_OPTIONS}
     shape = as_shape(shape)
     if isinstance(data, h5py.Empty):
@@ -84,7 +84,7 @@ def plan(
 
 
 def options_of(other: Any) -> dict[str, Any]:
-    """The arguments that make a dataset like this one, which may be h5py's."""
+    """Returns the arguments that create a dataset like `other`, which may be one of h5py's."""
     options = {name: getattr(other, name) for name in _INHERITED}
     if other.maxshape != other.shape:
         options["maxshape"] = other.maxshape

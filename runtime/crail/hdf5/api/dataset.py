@@ -1,4 +1,4 @@
-"""Datasets."""
+"""Datasets, with the API of h5py.Dataset."""
 
 import math
 import operator
@@ -260,7 +260,7 @@ class Dataset(Object):
             selection = self._select(index)
             if selection.shape != dest_selection.shape:
                 return False
-            # Only axes of length 1 come and go, so this is a view.
+            # This only adds or removes axes of length 1, so it gives a view and not a copy.
             target = dest[dest_selection.relative_to((0,) * dest.ndim)].reshape(selection.counts)
             self._session.workspace.read(self._array, selection, target.view(self._codec.cell))
         return True
@@ -271,7 +271,7 @@ class Dataset(Object):
     def _with_fields(
         self, selection: Selection, names: tuple[str, ...], value: Any
     ) -> NDArray[Any]:
-        """The selected records as they are, but for the fields that are being written."""
+        """Reads the selected records, and replaces the fields that are being written."""
         dtype = self.dtype
         stored = self._session.workspace.read(self._array, selection)
         records = self._codec.decode(stored.reshape(selection.shape))
@@ -317,6 +317,7 @@ def _is_region(index: tuple[Any, ...]) -> bool:
 
 
 def _lacks_fields(value: Any, dtype: np.dtype[Any]) -> bool:
+    """Whether a value is made of records that have only some of the dataset's fields."""
     given = value.dtype.names if isinstance(value, np.ndarray | np.void) else None
     return bool(given and dtype.names and not set(dtype.names) <= set(given))
 

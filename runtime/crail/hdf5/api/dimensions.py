@@ -1,4 +1,4 @@
-"""Dimension scales and labels, in the attributes that HDF5's specification gives them."""
+"""Dimension scales and labels. They are kept in the attributes that HDF5's specification names."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any

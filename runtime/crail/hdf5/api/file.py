@@ -33,7 +33,8 @@ _MODES: dict[str, OpenMode] = {
     "w-": "create",
     "x": "create",
 }
-# These tune how libhdf5 lays out, caches and locks a file, so they mean nothing for a container.
+# Options that begin so tune how libhdf5 lays out, caches or locks a file. They are accepted and
+# ignored.
 _IGNORED_OPTIONS = (
     "track_times",
     "libver",
@@ -75,21 +76,23 @@ class File(Group):
         if isinstance(name, ObjectID):
             session = name.session
         else:
-            _check(name, mode, version, userblock_size, options)
+            _check_arguments(name, mode, version, userblock_size, options)
             wanted = version if version is None or isinstance(version, str) else int(version)
             session = ContainerSession(
                 client or default_client(), os.fsdecode(name), _MODES[mode], _CLASSES, wanted
             )
-            made = session.container == session.id
-            if made or mode == "w":
+            # A container's id is that of the session which created it.
+            created = session.container == session.id
+            if created or mode == "w":
                 order = creation.tracking(track_order)
                 if order or userblock_size:
                     root = ops.SetUpRoot(ROOT, order, order, bytes(userblock_size or 0))
                     session.workspace.apply(root)
                 try:
-                    session.flush(replace=not made)
+                    session.flush(replace=not created)
                 except BaseException:
-                    session.close(commit=False)  # Or the old contents would get the new root.
+                    # Do not commit: that would give the old contents the new root's properties.
+                    session.close(commit=False)
                     raise
         with session.lock:
             super().__init__(ObjectID.open(session, ROOT), b"/")
@@ -144,17 +147,17 @@ class File(Group):
         if not 0 <= rank < peers <= PEERS:
             raise ValueError(f"rank {rank} of {peers}: ranks count from 0, for up to {PEERS} peers")
         try:
-            shared = _check_join_request((_label(name), peers, rank, float(timeout)))
+            shared = _check_join_request((_checked_label(name), peers, rank, float(timeout)))
         except pydantic.ValidationError as error:
             raise ValueError(f"bad timeout {timeout!r}: {describe(error)}") from None
         return self._session.transaction(shared)
 
     def snapshot(self, name: str) -> None:
         """Commits this file's changes, and keeps the version under a name."""
-        self._session.snapshot(_label(name))
+        self._session.snapshot(_checked_label(name))
 
     def remove_snapshot(self, name: str) -> None:
-        self._session.remove_snapshot(_label(name))
+        self._session.remove_snapshot(_checked_label(name))
 
     def __enter__(self) -> Self:
         return self
@@ -183,7 +186,7 @@ _CLASSES = ObjectClasses(File, Group, Dataset, Datatype)
 _check_join_request = validator(JoinRequest)
 
 
-def _check(
+def _check_arguments(
     name: object, mode: str, version: object, userblock_size: int | None, options: dict[str, Any]
 ) -> None:
     if not isinstance(name, str | bytes | os.PathLike):
@@ -194,7 +197,7 @@ def _check(
         if mode != "r":
             raise ValueError("a version can be opened for reading only")
         if isinstance(version, str):
-            _label(version)
+            _checked_label(version)
         elif not 0 <= operator.index(version) < 1 << 63:  # type: ignore[arg-type]
             raise ValueError(f"a version's number is from 0 to 2**63 - 1, not {version}")
     size = userblock_size or 0
@@ -206,7 +209,7 @@ def _check(
         raise TypeError(f"File takes no option {unknown[0]!r}")
 
 
-def _label(name: str) -> str:
+def _checked_label(name: str) -> str:
     if not isinstance(name, str):
         raise TypeError(f"a snapshot's or transaction's name is a str, not {type(name).__name__}")
     if not 0 < len(name) <= limits.LABEL_LENGTH:

@@ -1,4 +1,4 @@
-"""Groups."""
+"""Groups, with the API of h5py.Group."""
 
 import contextlib
 import os
@@ -25,7 +25,7 @@ Name = str | bytes
 
 
 class _NameTaken(FileExistsError, ValueError):
-    """h5py raises either, depending on what is assigned."""
+    """For a name that exists h5py raises OSError or ValueError, depending on what is assigned."""
 
 
 class Group(Object, MutableMapping[Any, Any]):
@@ -248,7 +248,7 @@ class Group(Object, MutableMapping[Any, Any]):
         return locate(self._location, path)
 
     def _link(self, name: object) -> tuple[ObjectLocation, bytes, LinkRecord]:
-        """The group that holds a path's last link, the link's name, and the link."""
+        """Returns the group that holds a path's last link, that link's name, and the link."""
         parents, last = split(to_bytes(name))
         parent = self._location if parents == b"." else locate(self._location, parents)
         if last == b".":
@@ -260,7 +260,7 @@ class Group(Object, MutableMapping[Any, Any]):
         return parent, last, link
 
     def _leads_through(self, path: Name, group: ObjectLocation, name: bytes) -> bool:
-        """Whether the way from the root to a path's last link takes a group's link of this name."""
+        """Whether the route from the root to a path's parent follows the link `name` of `group`."""
         start = to_bytes(self.name or "/")
         here = ObjectLocation(self._session, ROOT, None)
         with contextlib.suppress(KeyError):
@@ -310,7 +310,8 @@ class Group(Object, MutableMapping[Any, Any]):
         with self._session.lock:
             links = self._session.workspace.pending.walk(self._oid)
             if self._session.writable:
-                links = iter(list(links))  # `func` may commit, which lets this version go.
+                # List them first: `func` may commit, and then this version may be collected.
+                links = iter(list(links))
         for path, link, new in links:
             if (new or every_link) and (result := func(to_text(path), link)) is not None:
                 return result

@@ -11,7 +11,7 @@ from crail.hdf5.iod.regions import Shape
 
 
 class ObjectID:
-    """An open object. It answers the few low-level calls that only describe it."""
+    """An open object. Of h5py's low-level API, it offers only the calls that describe it."""
 
     __slots__ = ("__weakref__", "oid", "properties", "session")
 
@@ -22,6 +22,7 @@ class ObjectID:
 
     @classmethod
     def open(cls, session: ContainerSession, oid: bytes) -> "ObjectID":
+        """In a writable session each object has one handle, which keeps it while it has no link."""
         properties = session.workspace.pending.header(oid).properties
         if not session.writable:
             return cls(session, oid, properties)
@@ -70,7 +71,7 @@ class ObjectID:
 
 
 class Unsupported(NotImplementedError, AttributeError):
-    """A name that h5py has and we lack. `hasattr` still works."""
+    """h5py has this name and `crail.h5` does not. As an AttributeError, it lets `hasattr` work."""
 
 
 def open_object(session: ContainerSession, oid: bytes, path: bytes | None = None) -> Any:

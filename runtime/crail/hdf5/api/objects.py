@@ -14,6 +14,8 @@ from crail.hdf5.iod.records import ROOT, Kind
 
 
 class Object:
+    """The base class of `Group`, `Dataset` and `Datatype`."""
+
     _kind: ClassVar[Kind]
 
     def __init__(self, bind: ObjectID, _path: bytes | None = None) -> None:
@@ -26,7 +28,7 @@ class Object:
 
     @property
     def name(self) -> Any:
-        """The path by which it was opened or, if that has gone, another. None if it has none."""
+        """The path by which it was opened, or another if that one is gone, or else None."""
         if self._session.closed:
             return None
         with self._session.lock:

@@ -1,4 +1,10 @@
-"""One opening of a container: its read context, its pending changes, and their commits."""
+"""One opening of a container: the version that it reads, its pending changes, and their commits.
+
+Changes stay in the client until a commit sends them to an ObjectServer in one batch. Each
+transaction has the next sequence number, and the container's head records how the latest one ended.
+So a request can be repeated at any replica. If no reply comes, the transaction is in doubt, and the
+session asks what became of it before it makes any other change.
+"""
 
 import atexit
 import contextlib
@@ -28,8 +34,10 @@ from crail.hdf5.iod.records import TILES, DataExtent, LinkRecord, Properties, de
 from crail.hdf5.iod.regions import Shape
 from crail.wire.paths import PathLike
 
+# A larger batch goes into a data file, not into the request.
 _INLINE_BATCH = 1 << 20
 _FILES_BEFORE_PRUNING = 4
+# Seconds between polls for a shared transaction's outcome. More peers poll less often each.
 _FIRST_POLL, _LAST_POLL, _POLL_PER_PEER = 0.0005, 0.02, 0.0005
 
 
@@ -51,8 +59,9 @@ class ObjectClasses(NamedTuple):
 
 
 class ContainerSession:
-    """Hold `lock` to use a session that is writable. One that is not needs none."""
+    """Callers hold `lock` while they use the workspace. For a reader that lock does nothing."""
 
+    # This is what `__del__` finds if `__init__` fails.
     closed = True
 
     def __init__(
@@ -68,16 +77,18 @@ class ContainerSession:
         self.classes = classes
         self.writable = mode != "read"
         self.lock: Any = threading.RLock() if self.writable else contextlib.nullcontext()
-        # Open objects by id, which stay usable until the next commit although they are unlinked.
+        # The open objects, by id. One that has lost its last link stays usable until the next
+        # commit.
         self.handles: weakref.WeakValueDictionary[bytes, Any] = weakref.WeakValueDictionary()
         self.externals: dict[tuple[str, bool], ContainerSession] = {}
         self.id = secrets.token_hex(12)
         self._pid = os.getpid()
         self._servers = servers.servers_of(client)
+        # Serializes calls to the ObjectServer. Readers need it too, for `refresh` and `close`.
         self._commit_lock = self.lock if self.writable else threading.RLock()
         self._files = DataFiles(self.directory, self.id, _weak_callback(self._make_room))
         self._sequence = 0
-        # Whether the server may know of a transaction whose outcome is not known here.
+        # True while an ObjectServer may know of a transaction whose outcome this session does not.
         self._in_doubt = False
         self._in_transaction: threading.Thread | None = None
         self.container, found = self._servers.call(
@@ -95,6 +106,7 @@ class ContainerSession:
         return self._workspace
 
     def writable_workspace(self) -> Workspace:
+        """Returns the workspace for a change, or raises if this session may not make one."""
         if not self.writable and not self.closed:
             raise io.UnsupportedOperation(f"{self.path} is open for reading only")
         self._check_process()
@@ -115,14 +127,16 @@ class ContainerSession:
         implicit: bool = False,
         known_as: bytes | None = None,
     ) -> bytes:
-        """Makes an object, with a link unless it has no name, and returns its id.
+        """Creates an object, links it if it has a name, and returns its id.
 
-        One with no name is a peer's too only if it is `known_as` the same to both.
+        An object without a name gets a random id. Peers that pass the same `known_as` get the same
+        id instead, so that their objects merge.
         """
         workspace = self.writable_workspace()
         if name is not None:
             workspace.pending.check_free(parent, name)
-        # Any two writers give a group the same id, since either may make it on the way to a name.
+        # A named group's id has no salt. Independent writers may each create it on the way to
+        # different names, and must then agree on its id.
         salt = b"" if name and properties.kind == "group" else self._salt
         label = name or known_as or secrets.token_bytes(16)
         first = id = derive_id(parent, label, salt)
@@ -259,8 +273,10 @@ class ContainerSession:
         replace: bool = False,
         shared: JoinRequest | None = None,
     ) -> None:
+        """Commits a batch and waits for the outcome. With None it moves to the newest version."""
         self._check_process()
         path = self.path
+        # A shared transaction took its number when it was joined.
         self._sequence += not shared
         self._in_doubt = True
         request = CommitRequest(self._sequence, self._files.count, batch, replace)
@@ -293,7 +309,7 @@ class ContainerSession:
         raise kind(f"{self.path}: {outcome.failure.cause}")
 
     def _resolve_doubt(self) -> None:
-        """After a failed call: the changes were either committed, or are pending again."""
+        """Finds out if a commit without a reply took effect. If not, its changes stay pending."""
         path, cause = self.path, "lost touch with the ObjectServer"
         outcome = self._servers.call(path, calls.withdraw, path, self.id, self._sequence, cause)
         self._in_doubt = False
@@ -301,6 +317,7 @@ class ContainerSession:
             self._adopt_outcome(outcome)
 
     def _roll_back(self, cause: str) -> None:
+        """Drops the pending changes, and tells the peers if the transaction was shared."""
         if self.closed or self._pid != os.getpid():
             return
         self._start_from(self.version)
@@ -343,7 +360,7 @@ class ContainerSession:
 
 
 def _weak_callback(method: Any) -> Any:
-    """The method, without keeping its object alive: a file that is dropped must close at once."""
+    """Wraps a method without keeping its object alive, so that a dropped file closes at once."""
     reference = weakref.WeakMethod(method)
     return lambda: (bound := reference()) and bound()
 

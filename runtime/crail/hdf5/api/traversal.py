@@ -1,4 +1,4 @@
-"""Paths, which external links may lead from one container into another."""
+"""Follows paths. An external link may lead one from its container into another."""
 
 import os
 import posixpath
@@ -24,7 +24,7 @@ class ObjectLocation(NamedTuple):
 def locate(
     start: ObjectLocation, path: bytes, write_external: bool | None = None
 ) -> ObjectLocation:
-    """Raises KeyError if the path leads nowhere."""
+    """Returns the object at a path, or raises KeyError if there is none."""
     session, oid, hops = start.session, start.oid, LINK_HOPS
     writable = session.writable if write_external is None else write_external
     while True:
@@ -32,7 +32,7 @@ def locate(
             found = session.workspace.pending.resolve(oid, path, hops)
         if not isinstance(found, ExternalPath):
             break
-        session, oid = _external(session, found.file, writable), ROOT
+        session, oid = _open_external(session, found.file, writable), ROOT
         path, hops = b"/" + found.path, found.hops
     names = b"/".join(names_in(path))
     if path.startswith(b"/"):
@@ -41,7 +41,7 @@ def locate(
 
 
 def split(path: bytes) -> tuple[bytes, bytes]:
-    """The path of the group that holds a path's last link, and that link's name or b"."."""
+    """Splits a path into its parent and its last name. The name is b"." if the path has none."""
     if b"/" not in path:
         return b".", path
     *parents, name = names_in(path) or [b"."]
@@ -51,9 +51,9 @@ def split(path: bytes) -> tuple[bytes, bytes]:
 def make_parents(
     start: ObjectLocation, path: bytes, attribute_order: Tracking = 0
 ) -> tuple[ObjectLocation, bytes]:
-    """The group in which a path's last link belongs, made if need be, and that link's name.
+    """Creates a path's missing groups, and returns the last of them and the path's last name.
 
-    As in libhdf5, a group that is made on the way tracks its links' order if its parent does.
+    As in libhdf5, such a group tracks the creation order of its links if its parent does.
     """
     parents, last = split(path)
     location = ObjectLocation(start.session, ROOT, b"/") if parents.startswith(b"/") else start
@@ -73,8 +73,11 @@ def make_parents(
     return location, last
 
 
-def _external(origin: ContainerSession, file: bytes, writable: bool) -> ContainerSession:
-    """A relative name is taken from the container's directory. It closes with its origin."""
+def _open_external(origin: ContainerSession, file: bytes, writable: bool) -> ContainerSession:
+    """Opens the container that an external link names. It is closed together with `origin`.
+
+    A relative name starts from the directory that holds `origin`.
+    """
     path = posixpath.normpath(posixpath.join(posixpath.dirname(origin.path), os.fsdecode(file)))
     if path == origin.path:
         return origin

@@ -1,4 +1,4 @@
-"""Other ways to index a dataset: as another type, as text, by field, and for references."""
+"""Views that read a dataset as another type, as text or by field."""
 
 from collections.abc import Callable
 from typing import Any, Protocol
@@ -34,14 +34,14 @@ class Readable(Protocol):
 
 
 class ConvertedView:
-    """Reads a dataset, and changes what was read."""
+    """Reads from a dataset, and passes the values through a function."""
 
     def __init__(
-        self, dataset: Readable, dtype: np.dtype[Any], change: Callable[[Values], Values]
+        self, dataset: Readable, dtype: np.dtype[Any], convert_values: Callable[[Values], Values]
     ) -> None:
         self.dtype = dtype
         self._dataset = dataset
-        self._change = change
+        self._convert_values = convert_values
 
     @property
     def shape(self) -> Any:
@@ -63,15 +63,16 @@ class ConvertedView:
         read = self._dataset[index]
         if isinstance(read, h5py.Empty):
             return h5py.Empty(self.dtype)
-        whole = isinstance(read, np.ndarray) and read.dtype == self._dataset.dtype.base
-        if not whole:
+        # A single element is wrapped in an array for the conversion, and unwrapped again after it.
+        is_array = isinstance(read, np.ndarray) and read.dtype == self._dataset.dtype.base
+        if not is_array:
             one = np.empty((), self._dataset.dtype)
             one[()] = read
             read = one
-        values = self._change(read)
+        values = self._convert_values(read)
         if names:
             values = values[names[0] if len(names) == 1 else list(names)]
-        return values if whole else values[()]
+        return values if is_array else values[()]
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Values:
         refuse_no_copy(copy)
@@ -108,7 +109,7 @@ def of_fields(dataset: Readable, names: Any) -> ConvertedView:
 
 
 def split_index(index: Any) -> tuple[tuple[str, ...], tuple[Any, ...]]:
-    """An index's field names, and the rest of it."""
+    """Separates the field names in an index from its other items."""
     items = index if isinstance(index, tuple) else (index,)
     names = tuple([item for item in items if isinstance(item, str)])
     return names, tuple(item for item in items if not isinstance(item, str)) if names else items

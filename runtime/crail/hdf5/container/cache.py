@@ -11,7 +11,8 @@ V = TypeVar("V")
 class BoundedCache(Generic[K, V]):
     """Keeps the values that were added last, up to a total weight.
 
-    It has no lock, so a fork or a finalizer cannot find it held. A race only skews the total.
+    It has no lock, because a forked child or a finalizer could find one held and wait for ever. A
+    race between threads only makes the total slightly wrong.
     """
 
     def __init__(self, capacity: int) -> None:

@@ -23,9 +23,10 @@ class ReadContext(NamedTuple):
 
 
 class CommitRequest(NamedTuple):
-    """A transaction's packed operations. It needs the session's data files below `uploads`.
+    """A transaction's packed operations, given directly or as a place in a data file.
 
-    With `replace`, they apply to an empty container. With no batch, it moves to the newest version.
+    `uploads` is how many data files the session has numbered so far. With `replace`, the operations
+    apply to an empty container. With no batch, the session only moves to the newest version.
     """
 
     sequence: Count
@@ -42,6 +43,8 @@ class CommitOutcome(NamedTuple):
 
 
 class JoinRequest(NamedTuple):
+    """One peer's request to enter a shared transaction."""
+
     name: Name
     peers: Annotated[int, Field(ge=1, le=PEERS)]
     rank: Count
@@ -52,7 +55,7 @@ class JoinRequest(NamedTuple):
 def open_container(
     path: str, session: SessionId, mode: OpenMode, version: int | Name | None
 ) -> ReadContext:
-    """Starts a read context: the version stays until the session moves on or ends."""
+    """Opens a session. Its version is kept until the session moves to another or ends."""
 
 
 @call
@@ -61,18 +64,19 @@ def close_container(path: str, session: SessionId) -> None: ...
 
 @call
 def commit(path: str, session: SessionId, request: CommitRequest) -> CommitOutcome | None:
-    """None means that the transaction is shared, and waits for other peers."""
+    """Returns None if the transaction is shared and other peers have yet to finish."""
 
 
 @call
 def join(
     path: str, session: SessionId, sequence: Count, request: JoinRequest
 ) -> bytes | CommitOutcome:
-    """Enters a shared transaction, and returns the salt of its object ids, unless it has failed."""
+    """Enters a shared transaction. Returns the salt for its object ids, or how it has failed."""
 
 
 @call
-def outcome(path: str, session: SessionId, sequence: Count) -> CommitOutcome | None: ...
+def outcome(path: str, session: SessionId, sequence: Count) -> CommitOutcome | None:
+    """Returns how a shared transaction ended, or None while it waits for peers."""
 
 
 @call
@@ -90,4 +94,4 @@ def remove_snapshot(path: str, session: SessionId, name: Name) -> None: ...
 
 @call
 def collect(path: str) -> None:
-    """Frees now what no kept version needs."""
+    """Frees at once whatever no kept version needs."""

@@ -17,7 +17,7 @@ from crail.wire.framing import decode, encode
 from crail.wire.paths import PathLike, normalize
 
 NODES, DATA, LEASES = "nodes", "data", "leases"
-# Files with other names are not ours, and are never removed.
+# Only files whose names match these were written by this package. No other is ever removed.
 OWN_NAMES = {
     NODES: re.compile(r"[0-9a-f]{32}"),
     DATA: re.compile(r"([0-9a-f]{24})-([0-9]+)"),
@@ -55,13 +55,13 @@ class ContainerDirectory:
                 self.client.remove(self.file(folder, name))
 
     def remove_if_empty(self) -> None:
-        """A late write makes the folders of a removed container anew. This takes them away."""
+        """Removes the empty folders that a late write leaves where a container was removed."""
         for path in *(f"{self.path}/{folder}" for folder in OWN_NAMES), self.path:
             with contextlib.suppress(OSError):
                 self.client.remove(path)
 
     def read_head(self) -> tuple[int, Head]:
-        """The head, and its file's id. An empty directory counts as no container."""
+        """Returns the id of the head's file, and the head. An empty directory is no container."""
         for last_try in False, True:
             try:
                 id, data = self._read_current_head()
@@ -71,12 +71,13 @@ class ContainerDirectory:
             except FileNotFoundError:
                 if self._holds_only_leftovers():
                     raise path_error(errno.ENOENT, self.path, "No such container") from None
-                # Its maker may have written the head just now.
+                # Another process may be creating the container, so look once more.
                 if last_try:
                     break
         raise heads.not_a_container(self.path)
 
     def swap_head(self, head: Head, replaces: int) -> int:
+        """Stores the head if its file still has the id `replaces`, and returns the new id."""
         return self.client.put(self.head_path, heads.pack(head), replaces=replaces)
 
     def tree(self, root: bytes) -> Tree:
@@ -112,7 +113,7 @@ class ContainerDirectory:
         return path_error(errno.ESTALE, self.path, cause)
 
     def _read_current_head(self) -> tuple[int, bytes]:
-        """A head that is too large for the NameNode's reply can be replaced while it is read."""
+        """Retries, because a large head lies in blocks and can be replaced while it is read."""
         backoff = Backoff(CONTENTION_SECONDS)
         while True:
             try:
@@ -123,7 +124,7 @@ class ContainerDirectory:
                     raise
 
     def _holds_only_leftovers(self) -> bool:
-        """What late writes have left of a removed container does not stand in a new one's way."""
+        """Whether nothing is here except what late writes to a removed container have left."""
         try:
             return all(
                 folder in OWN_NAMES and all(map(OWN_NAMES[folder].fullmatch, self.names(folder)))
@@ -136,9 +137,10 @@ class ContainerDirectory:
 
 
 class NewNodes:
-    """The nodes for one generation of the head. They are in the store before it is.
+    """The tree nodes for one new generation of the head. They are stored before that head is.
 
-    A node's name begins with that generation, by which the collector knows that it may be wanted.
+    A node's name begins with its generation. The collector spares nodes that are newer than the
+    head it has read, since a swap that is under way may need them.
     """
 
     def __init__(self, directory: ContainerDirectory, generation: int) -> None:

@@ -1,7 +1,8 @@
-"""The head: a container's one file that changes, and only ever by compare-and-swap.
+"""The head: the one file of a container that changes, and only ever by compare-and-swap.
 
-It holds all that ObjectServers must agree on, so they keep nothing, and any of them can take
-over at any moment. Its size depends on who has the container open, not on its past.
+It holds everything that ObjectServers must agree on. So they keep no state, and any of them can
+take over at any moment. Its size depends on who has the container open, not on its history. The
+order of these records' fields is part of the stored format.
 """
 
 import errno
@@ -30,7 +31,7 @@ SessionId = Annotated[str, Field(pattern=r"^[0-9a-f]{24}$")]
 
 
 class Version(NamedTuple):
-    """`root` names its tree. `epoch` is the last version at which the container was replaced."""
+    """`root` names its tree. `epoch` is the number of the last version that replaced everything."""
 
     number: Count
     root: bytes
@@ -39,6 +40,8 @@ class Version(NamedTuple):
 
 
 class HistoryEntry(NamedTuple):
+    """One line of `crail h5 log`."""
+
     number: Count
     time: float
     changes: Count
@@ -51,10 +54,10 @@ class TransactionFailure(NamedTuple):
 
 
 class SessionRecord(NamedTuple):
-    """A session. It keeps its `version`, and its data files from number `uploads` on.
+    """An open session. It keeps its `version` and its data files from number `uploads` on.
 
-    Each of its transactions has the next `sequence` number, and is settled once: with a
-    `failure`, or without one. A repeated request finds that outcome here.
+    `sequence` is the number of its latest transaction that has ended, and `failure` is None if that
+    one committed. A repeated request finds its outcome here, and so takes effect only once.
     """
 
     version: Version
@@ -75,7 +78,7 @@ class Participant(NamedTuple):
 
 
 class TransactionAttempt(NamedTuple):
-    """One try at a shared transaction. One that failed stays to tell the ranks that come late."""
+    """One try at a shared transaction. A failed one is kept, to tell the ranks that come late."""
 
     name: str
     salt: bytes
@@ -86,7 +89,7 @@ class TransactionAttempt(NamedTuple):
 
 
 class Head(NamedTuple):
-    """`id` is that of the session which made the container. `generation` counts the swaps."""
+    """`id` is that of the session which created the container. `generation` counts the swaps."""
 
     id: str
     generation: Count
@@ -97,6 +100,7 @@ class Head(NamedTuple):
     log: tuple[HistoryEntry, ...] = ()
 
     def with_sessions(self, changes: Mapping[str, SessionRecord | None]) -> "Head":
+        """Returns a head with these sessions added or replaced. None removes one."""
         merged = {**self.sessions, **changes}
         return self._replace(sessions={id: s for id, s in merged.items() if s is not None})
 

@@ -1,6 +1,7 @@
-"""Builds a new container out of sight, and then renames it into its place.
+"""Builds a new container in a hidden directory, and then renames it into place.
 
-Nobody else can see it meanwhile, so its tree is written as it grows, and needs no ObjectServer.
+No one else uses it meanwhile. So it needs no ObjectServer, and its tree can be stored as it grows,
+which bounds the memory that an import takes.
 """
 
 import contextlib
@@ -23,7 +24,7 @@ from crail.wire.paths import PathLike, join
 
 
 class StagedContainer:
-    """If its process is killed, the next one for the same path clears away what it left."""
+    """If its process is killed, the next import to the same path removes what it left."""
 
     def __init__(self, client: Client, path: PathLike) -> None:
         self._client = client
@@ -45,6 +46,7 @@ class StagedContainer:
             parent = posixpath.dirname(parent)
         with contextlib.suppress(FileNotFoundError):
             self._client.remove(self._staging_root, recursive=True)
+        # A rival import removes this file, and so makes the swap in `_publish` fail.
         self._placeholder = self._client.put(self._directory.head_path, b"")
         return self
 
@@ -62,7 +64,8 @@ class StagedContainer:
         finally:
             with contextlib.suppress(OSError):
                 if kind is not None:
-                    self.files.discard()  # A file on its way would make the directory anew.
+                    # Wait for uploads first, because a late one would create the directory again.
+                    self.files.discard()
                 self._client.remove(self._directory.path, recursive=True)
             for emptied in self._staging_root, *self._new_parents:
                 with contextlib.suppress(OSError):

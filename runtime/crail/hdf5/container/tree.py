@@ -9,7 +9,7 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-# Well under the size up to which the NameNode serves a value in its reply.
+# This is well under the size up to which the NameNode returns a file's bytes in its reply.
 NODE_BYTES = 6 << 10
 EMPTY = b""
 
@@ -18,7 +18,7 @@ Change = tuple[bytes, bytes | None]
 
 
 class TreeNode(NamedTuple):
-    """A leaf has level 0. Above it, each key is a child's first, and each value its name."""
+    """A leaf has level 0. Any other node has each child's first key, and its name as the value."""
 
     level: int
     keys: tuple[bytes, ...]
@@ -52,15 +52,16 @@ class Tree:
         save: Callable[[TreeNode], bytes],
         discard: Callable[[bytes], None] = lambda name: None,
     ) -> bytes:
-        """The root of the tree with these changes, which are sorted; None removes a key.
+        """Applies sorted changes, in which None removes a key, and returns the new root.
 
-        `save` names each new node. `discard` is told of each that the new tree does not share.
+        `save` stores a new node and returns its name. `discard` is called with each old node that
+        the new tree does not share.
         """
         if not changes:
             return self.root
         level, rows = self._rewrite(self.root, changes, save, discard)
         while rows and (level == 0 or len(rows) > 1):
-            level, rows = level + 1, _saved(level, rows, save)
+            level, rows = level + 1, _save_nodes(level, rows, save)
         return rows[0][1] if rows else EMPTY
 
     def _scan(self, name: bytes, prefix: bytes) -> Iterator[Row]:
@@ -83,7 +84,7 @@ class Tree:
         save: Callable[[TreeNode], bytes],
         discard: Callable[[bytes], None],
     ) -> tuple[int, list[Row]]:
-        """A node's level, and its rows after the changes."""
+        """Returns a node's level, and its rows after the changes."""
         level, keys, values = self._load(name) if name else TreeNode(0, (), ())
         if name:
             discard(name)
@@ -91,28 +92,28 @@ class Tree:
             merged = {**dict(zip(keys, values, strict=True)), **dict(changes)}
             return 0, sorted((key, value) for key, value in merged.items() if value is not None)
         rows: list[Row] = []
-        # Neighbours that both change are cut afresh, which joins those that have shrunk.
+        # The rows of adjacent changed children are split anew together, which merges small nodes.
         run: list[Row] = []
         untouched = 0
         for at, own in itertools.groupby(changes, lambda c: bisect.bisect_right(keys, c[0], 1) - 1):
             if at > untouched:
-                rows += _saved(level - 1, run, save)
+                rows += _save_nodes(level - 1, run, save)
                 rows += zip(keys[untouched:at], values[untouched:at], strict=True)
                 run = []
             run += self._rewrite(values[at], list(own), save, discard)[1]
             untouched = at + 1
-        rows += _saved(level - 1, run, save)
+        rows += _save_nodes(level - 1, run, save)
         rows += zip(keys[untouched:], values[untouched:], strict=True)
         return level, rows
 
 
-def _saved(level: int, rows: list[Row], save: Callable[[TreeNode], bytes]) -> list[Row]:
-    """Cuts rows into nodes of about equal size, and returns their parent's rows."""
+def _save_nodes(level: int, rows: list[Row], save: Callable[[TreeNode], bytes]) -> list[Row]:
+    """Splits rows into nodes of about equal size, saves those, and returns their parent's rows."""
     if not rows:
         return []
     ends = list(itertools.accumulate([len(key) + len(value) + 4 for key, value in rows]))
     share = ends[-1] / -(-ends[-1] // NODE_BYTES)
-    # However long the keys are, each level above the leaves must have fewer rows than the last.
+    # An inner node takes at least two rows. Otherwise very long keys would add levels for ever.
     fewest = 2 if level else 1
     parents = []
     start = 0

@@ -1,7 +1,9 @@
-"""Frees what no kept version needs, by marking and sweeping, off the path of commits.
+"""The garbage collector, which frees the nodes and data files that no kept version needs.
 
-A version is kept while it is the newest, has a name, or is a session's. A sweep costs as much as
-the container is large, so sweeps are spaced to take a bounded share of the time.
+A version is kept while it is the newest, has a name, or is read by a session. The collector marks
+and sweeps in a thread of its own, so commits need no reference counts, and a server that is killed
+leaves nothing to repair. A sweep's cost grows with the container, so the time between sweeps grows
+with the time that the last one took.
 """
 
 import errno
@@ -28,17 +30,18 @@ from crail.wire.paths import normalize
 
 log = logging.getLogger(__name__)
 
-# A session outlives its lease by this long, which covers a pause or a NameNode's restart.
+# A session is ended this long after its lease lapses, to allow for a pause or a NameNode's restart.
 GRACE_SECONDS = 20.0
 _LEASE_CHECK_SECONDS = 2.0
 _IDLE_SECONDS = 60.0
 _MIN_SWEEP_INTERVAL = 0.25
 _INTERVAL_PER_MARK_TIME = 10
+# Once this many data files have been written since the last sweep, the next comes sooner.
 _URGENT_FILES = 4
 
 
 class CollectedContainer(HeadUpdater):
-    """A container in the collector's care."""
+    """A container that this server has used lately, with the times of its next sweep and check."""
 
     def __init__(self, directory: ContainerDirectory) -> None:
         super().__init__(directory)
@@ -56,7 +59,8 @@ class CollectedContainer(HeadUpdater):
         with self._sweeping:
             self.sweep_at, self.new_files = math.inf, 0
             began = time.monotonic()
-            # Listing comes first: whatever is listed is then either in the head, or not yet.
+            # List before reading the head. A file that was stored after the head was read would
+            # look like garbage.
             nodes, files = self.directory.names(NODES), self.directory.names(DATA)
             _, head = self.directory.read_head()
             self._mark(head)
@@ -70,9 +74,13 @@ class CollectedContainer(HeadUpdater):
             self.directory.remove(NODES, (node for node in nodes if self._is_dead(node, head)))
 
     def expire_sessions(self, now: float) -> bool:
-        """Ends the sessions whose leases have long lapsed. False means that there are none."""
+        """Ends the sessions whose leases lapsed long ago.
+
+        Returns whether there were any sessions.
+        """
         self.lease_check_at = now + _LEASE_CHECK_SECONDS
-        # If this look fails, the clients may not have reached the store either.
+        # If the store cannot be read, clients may have been unable to renew too. So the grace
+        # period starts again after a failure.
         since, self._lapsed_since = self._lapsed_since, {}
         _, head = self.directory.read_head()
         leases = set(self.directory.names(LEASES)) if head.sessions else set()
@@ -118,7 +126,7 @@ class CollectedContainer(HeadUpdater):
 
 
 def _is_finished(file: str, head: Head) -> bool:
-    """Whether a data file can no longer become part of a version."""
+    """Whether the transaction that wrote a data file has ended, so it cannot commit it later."""
     if (match := OWN_NAMES[DATA].fullmatch(file)) is None:
         return False
     session = head.sessions.get(match[1])
@@ -126,6 +134,8 @@ def _is_finished(file: str, head: Head) -> bool:
 
 
 class Collector:
+    """Holds the containers that are in use, and does their sweeps and lease checks when due."""
+
     def __init__(self, client: Client) -> None:
         self._client = client
         self._containers: dict[str, CollectedContainer] = {}
@@ -141,7 +151,7 @@ class Collector:
         return container
 
     def expect_garbage(self, container: CollectedContainer, new_files: int = 0) -> None:
-        """Schedules a sweep; the sooner, the more data has been written since the last."""
+        """Schedules a sweep. It comes sooner if much data has been written since the last one."""
         container.new_files += new_files
         interval = (
             container.sweep_interval / _INTERVAL_PER_MARK_TIME
@@ -177,11 +187,12 @@ class Collector:
                 del self._containers[path]
         except Exception as error:
             code = getattr(error, "errno", None)
+            # The container is gone, or is not one that this server can read.
             if code in (errno.ENOENT, errno.EINVAL, errno.ENOTDIR, errno.ENOTSUP):
                 if container.last_used < now:
                     del self._containers[path]
                 return
-            # ESTALE: another replica has swept a later generation meanwhile.
+            # ESTALE only means that another replica has swept a later generation meanwhile.
             if code != errno.ESTALE:
                 log.warning("cannot collect in %s: %s", path, describe(error))
             container.sweep_at = now + _LEASE_CHECK_SECONDS

@@ -22,7 +22,7 @@ def commit(
     requests: Mapping[str, CommitRequest],
     label: str = "",
 ) -> Head:
-    """Settles every session that submits, and moves it to the version that is then the newest."""
+    """Commits the requests as one version, or fails them all. Their sessions move to the newest."""
     failure = None
     try:
         head = _next_version(directory, head, nodes, requests, label)

@@ -30,7 +30,11 @@ _PEER_CHECK_SECONDS = 0.5
 
 
 class Handlers:
-    """See crail.container.calls."""
+    """Implements the calls of `crail.hdf5.container.calls`.
+
+    Most define a function from the old head to the new one. `HeadUpdater.update` may run that
+    function several times, if other replicas change the head meanwhile.
+    """
 
     def __init__(self, collector: Collector) -> None:
         self._collector = collector
@@ -198,7 +202,7 @@ def _find_version(directory: ContainerDirectory, head: Head, wanted: int | str |
 def _finish_peer(
     directory: ContainerDirectory, head: Head, nodes: NewNodes, session: str, request: CommitRequest
 ) -> Head:
-    """Notes a peer's batch. The last one to finish commits them all, in the same swap."""
+    """Records a peer's batch. The last peer to finish commits them all, in the same swap."""
     found = shared.attempt_of(head, session)
     if found is None or request.replace or not isinstance(request.batch, DataExtent):
         raise ValueError("a peer's batch must be in a data file")
@@ -213,6 +217,10 @@ def _finish_peer(
 
 
 def _dead_peers(container: CollectedContainer, head: Head) -> list[str]:
+    """Returns the peers whose leases have lapsed.
+
+    Peers poll often, so most calls skip the check.
+    """
     if time.monotonic() - container.peers_checked < _PEER_CHECK_SECONDS:
         return []
     container.peers_checked = time.monotonic()

@@ -40,7 +40,7 @@ class Options:
 
 
 class _InThreads:
-    """The handlers, as a service whose methods leave the event loop free."""
+    """Runs each handler in a thread pool, so that the event loop never blocks on the store."""
 
     def __init__(self, handlers: Handlers, pool: ThreadPoolExecutor) -> None:
         self._handlers = handlers
@@ -87,7 +87,7 @@ async def serve(options: Options, shell: Shell) -> None:
 
 
 def _succeeds(attempt: Callable[[], object], shell: Shell) -> bool:
-    """Only an absent NameNode is worth waiting for; a refusal ends the server."""
+    """Returns False while the NameNode is unreachable. A refusal is raised, and ends the server."""
     try:
         attempt()
     except (ConnectionError, TimeoutError) as error:

@@ -1,4 +1,9 @@
-"""Shared transactions, as changes to a head. Time is an argument, and nothing here does I/O."""
+"""Shared transactions, as changes to a head. Time is an argument, and nothing here does I/O.
+
+Peers find each other by a name, and use that name again when they retry. A slow peer's first try
+must not join the others' second. So an attempt that failed stays in the head until every rank has
+been told of the failure, or until its deadline.
+"""
 
 from collections.abc import Collection
 
@@ -9,7 +14,7 @@ ATTEMPTS = 1024
 
 
 def attempt_of(head: Head, session: str) -> tuple[TransactionAttempt, Participant] | None:
-    """The open attempt that a session takes part in, and its place there."""
+    """Returns the running attempt that a session takes part in, and its record there."""
     for attempt in head.attempts:
         for peer in attempt.peers if attempt.failure is None else ():
             if peer.session == session:
@@ -18,7 +23,7 @@ def attempt_of(head: Head, session: str) -> tuple[TransactionAttempt, Participan
 
 
 def join(head: Head, peer: Participant, wanted: JoinRequest, salt: bytes, now: float) -> Head:
-    """A rank's nth entry under a name belongs to the nth attempt, so attempts never mix."""
+    """Adds a peer to the running attempt, unless it has yet to learn that an earlier one failed."""
     head = expire(head, now)
     named = [attempt for attempt in head.attempts if attempt.name == wanted.name]
     for attempt in named:
@@ -58,6 +63,7 @@ def abort_waiting_for(head: Head, sessions: Collection[str], how: str) -> Head:
 
 
 def expire(head: Head, now: float) -> Head:
+    """Aborts the attempts whose deadlines have passed, and forgets them."""
     for attempt in head.attempts:
         if attempt.failure is None and attempt.deadline <= now:
             done = {peer.rank for peer in attempt.peers if peer.batch}

@@ -1,4 +1,9 @@
-"""Changes one container's head, by compare-and-swap."""
+"""Changes one container's head, by compare-and-swap.
+
+Any replica may change the head at any time, so the copy that is cached here may be out of date. A
+change is first tried on that copy, which saves a read, and the swap fails if the copy was stale. A
+change that raises or changes nothing makes no swap, so then the head's id is checked instead.
+"""
 
 import errno
 import math
@@ -18,18 +23,18 @@ HeadChange = Callable[[Head, NewNodes], Head]
 
 
 class HeadUpdater:
-    """Its memory only saves work: another replica may change the head at any time."""
+    """Serializes this server's changes to one head."""
 
     def __init__(self, directory: ContainerDirectory) -> None:
         self.directory = directory
         self.last_used = time.monotonic()
         self._lock = threading.Lock()
         self._cached: tuple[int, Head] | None = None
-        # When the leases of shared transactions' peers were last looked at.
+        # When the leases of the peers in shared transactions were last checked.
         self.peers_checked = -math.inf
 
     def create(self, session: str) -> None:
-        """Makes the container, unless something is in its place."""
+        """Creates the container, unless it exists."""
         try:
             self.update(lambda head, _: head)
         except FileNotFoundError:
@@ -40,7 +45,7 @@ class HeadUpdater:
                 return
 
     def update(self, change: HeadChange) -> Head:
-        """Applies a change to the head as it is now, as often as it takes, and returns the result.
+        """Applies a change to the current head, retrying lost races, and returns the new head.
 
         A change that returns its argument writes nothing.
         """
@@ -64,6 +69,7 @@ class HeadUpdater:
     def _try(
         self, change: HeadChange, file_id: int, head: Head, nodes: NewNodes, just_read: bool
     ) -> Head | None:
+        """Returns the new head, or None if `head` turned out to be stale."""
         try:
             changed = change(head, nodes)
         except Exception:
@@ -92,6 +98,7 @@ class HeadUpdater:
         return True
 
     def _read(self, orphans: list[str]) -> tuple[int, Head]:
+        """Reads the head. If the container is gone, it removes the nodes of the failed tries."""
         try:
             return self.directory.read_head()
         except OSError as error:

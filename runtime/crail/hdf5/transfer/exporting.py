@@ -24,7 +24,7 @@ from crail.hdf5.iod.selections import Hyperslab
 from crail.hdf5.transfer import memory
 from crail.hdf5.transfer.transfers import Progress, box_spaces, errors_naming, portions
 
-# No object lies at this address, so a reference that dangled still does.
+# No object lies at this address, so a dangling reference still dangles in the file.
 _DANGLING = 1
 _LOSSLESS = {
     h5z.FILTER_DEFLATE,
@@ -58,7 +58,8 @@ def export_file(source: File, target: str | os.PathLike[str], progress: Progress
         with partial.open("r+b") as written:
             written.write(user_block)
             written.flush()
-            os.fsync(written.fileno())  # Or a power cut could leave neither this file nor the old.
+            # Without this, a power cut after the rename could lose both the new file and the old.
+            os.fsync(written.fileno())
         partial.replace(target)
     finally:
         partial.unlink(missing_ok=True)
@@ -72,14 +73,18 @@ def _create(path: Path, root: Properties, user_block_size: int) -> Any:
     creation.set_obj_track_times(False)
     # The format of HDF5 1.8 is the oldest that holds attributes over 64 KiB.
     access.set_libver_bounds(h5f.LIBVER_V18, h5f.LIBVER_LATEST)
-    # Each chunk is written once, and what is read back must have passed through its filters.
+    # Turn the chunk cache off. Each chunk is written once, and `_rewrite_lossy_chunks` must read
+    # back what the filters made of it.
     access.set_cache(0, 0, 0, 0)
     access.set_fclose_degree(h5f.CLOSE_STRONG)
     return h5f.create(os.fsencode(path), h5f.ACC_TRUNC, creation, access)
 
 
 class _Exporter:
-    """An object is made when a link, a reference or a user of its type first needs it."""
+    """Writes all links first, and then attributes and values, which may refer to any object.
+
+    An object is created when a link, a reference or a user of its type first needs it.
+    """
 
     def __init__(self, source: File, file: Any, progress: Progress) -> None:
         self._source = source.filename
@@ -197,7 +202,7 @@ class _Exporter:
     def _rewrite_lossy_chunks(
         self, dataset: Any, array: ArraySpec, box: Region, values: Cells
     ) -> None:
-        """A chunk that a lossy filter has changed is written again, with its filters skipped."""
+        """Writes again, with its filters skipped, each chunk that a lossy filter has changed."""
         found = np.empty_like(values)
         spaces = (*box_spaces(dataset, box), libhdf5.DEFAULT)
         libhdf5.call("H5Dread", dataset, dataset.get_type(), *spaces, memory.address_of(found))

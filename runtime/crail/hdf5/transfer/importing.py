@@ -28,6 +28,7 @@ from crail.wire.paths import PathLike
 
 _OPERATIONS_IN_MEMORY = 20_000
 _ATTRIBUTE_BYTES_IN_MEMORY = 16 << 20
+# How many elements of variable length are read to estimate the size of a block.
 _SAMPLE = 8
 _DANGLING = b"\xff" * ID_BYTES
 _KINDS: dict[int, Kind] = {h5i.GROUP: "group", h5i.DATASET: "dataset", h5i.DATATYPE: "datatype"}
@@ -48,7 +49,7 @@ def import_file(
 
 
 class _Importer:
-    """An object's id is its address in the file, so nothing needs to be remembered about it."""
+    """Uses an object's address in the file as its id, so it needs no table of the objects seen."""
 
     def __init__(self, file: h5py.File, staging: StagedContainer, progress: Progress) -> None:
         self._file = file
@@ -79,7 +80,7 @@ class _Importer:
         self._save()
 
     def _copy_link(self, group: Any, name: bytes) -> tuple[LinkRecord, Any]:
-        """The link, and its object if that was met for the first time."""
+        """Returns the link's record, and its object if this is the first link to it."""
         info = group.links.get_info(name)
         utf8 = info.cset == h5t.CSET_UTF8
         if info.type == h5l.TYPE_SOFT:
@@ -234,7 +235,7 @@ def _link_names(group: Any) -> Iterator[bytes]:
 
 
 def _stored_blocks(dataset: Any, layout: Layout, block: Shape) -> Iterable[Shape]:
-    """The first elements of the blocks that hold values. A huge dataset may have only a few."""
+    """Returns where each block that holds values starts. A huge dataset may have only a few."""
     shape, chunks = dataset.shape, layout.chunks
     if not dataset.get_storage_size():
         return ()

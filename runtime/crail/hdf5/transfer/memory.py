@@ -1,7 +1,7 @@
-"""Between cells and elements as they lie in libhdf5's memory, with pointers and addresses.
+"""Converts between cells and elements as they lie in libhdf5's memory, with pointers and addresses.
 
-Import and export move values with the file's own type as the memory type. Nothing is converted,
-so nothing is damaged, even of the types that numpy cannot express.
+Import and export use the file's own type as the memory type. libhdf5 then converts nothing, so
+values stay exact even for types that numpy cannot express.
 """
 
 import ctypes
@@ -43,7 +43,7 @@ def to_cells(kind: types.Type, elements: NDArray[Any], reference: Translate) -> 
 def from_cells(
     kind: types.Type, stored: Cells, reference: Translate, pointed_to: list[Any]
 ) -> NDArray[Any]:
-    """The elements are valid for as long as `pointed_to`, which gets their buffers, is kept."""
+    """The result points into buffers that are added to `pointed_to`. Keep that list meanwhile."""
     if not types.is_variable(kind):
         return np.ascontiguousarray(stored)
     write = _writer(kind, reference, pointed_to)
@@ -113,7 +113,7 @@ def _writer(kind: types.Type, reference: Translate, pointed_to: list[Any]) -> Tr
 
 
 def _exactly(raw: bytes, size: int) -> bytes:
-    """libhdf5 takes an element's size on trust."""
+    """Checks an element's size, because libhdf5 would read past the end of a short one."""
     if len(raw) not in (0, size):
         raise ValueError(f"a stored element has {len(raw)} bytes, and its type {size}")
     return raw or bytes(size)

@@ -1,4 +1,4 @@
-"""What import and export share."""
+"""Helpers that both import and export use."""
 
 import contextlib
 import errno
@@ -29,7 +29,7 @@ class Progress:
 
 @contextlib.contextmanager
 def errors_naming(source: str, path: bytes) -> Iterator[None]:
-    """Adds the object's path to what goes wrong while it is copied."""
+    """Adds the file's name and the object's path to any error that is raised inside it."""
     try:
         yield
     except MemoryError:
@@ -48,7 +48,7 @@ def errors_naming(source: str, path: bytes) -> Iterator[None]:
 
 
 def box_spaces(dataset: Any, box: Region) -> tuple[Any, Any]:
-    """The dataspaces, in memory and in the file, with which a box is read or written."""
+    """Returns the dataspaces, in memory and in the file, with which a box is read or written."""
     in_file = dataset.get_space()
     if box.shape:
         in_file.select_hyperslab(box.start, box.shape)
@@ -56,7 +56,7 @@ def box_spaces(dataset: Any, box: Region) -> tuple[Any, Any]:
 
 
 def portions(box: Region, weight: int) -> list[Region]:
-    """Cuts a box of variable-length values, which weigh about `weight` bytes, to bound memory."""
+    """Splits a box of variable-length values, of about `weight` bytes in all, to bound memory."""
     if weight <= LARGEST_TILE:
         return [box]
     step = choose_tile(box.shape, box.shape, None, -(-weight // math.prod(box.shape)))

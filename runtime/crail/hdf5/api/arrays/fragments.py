@@ -1,4 +1,8 @@
-"""The bytes of a fragment: how they are packed, and how few of them a selection needs."""
+"""Stores a fragment's values, and reads back as few of its bytes as a selection needs.
+
+A fragment that is not compressed is read by byte ranges, so a small selection from a large tile
+moves little data. A compressed one has to be read whole, and is cached once it is decoded.
+"""
 
 import functools
 import math
@@ -16,6 +20,7 @@ from crail.hdf5.iod.records import DataExtent, Fragment, Layout
 from crail.hdf5.iod.regions import Region
 from crail.hdf5.iod.selections import Hyperslab, Indices, Selection
 
+# Up to this size, values are kept in the tile's record and not in a data file.
 _INLINE_BYTES = 512
 # Reading across a gap of this size is cheaper than one more request.
 _GAP_BYTES = 1024
@@ -30,7 +35,7 @@ class FragmentStore:
         self._decoded = BoundedCache[DataExtent, Cells](_DECODED_BYTES)
 
     def store(self, dataset: bytes, layout: Layout, region: Region, values: Cells) -> Fragment:
-        """Whichever filter compresses a dataset in HDF5 files, here it is deflate."""
+        """Stores values as a fragment. Any compression filter of the dataset means deflate here."""
         if values.dtype.hasobject and cells.size_in_bytes(values) >= _MIN_INDEXED_BYTES:
             return Fragment(
                 region, self._store_indexed(dataset, values.ravel().tolist()), "indexed"
@@ -67,6 +72,7 @@ class FragmentStore:
         elif region.mask:
             held = _masked_offsets(region)
             wanted = selection.offsets(region)
+            # Only the elements under the mask are stored, so find each wanted one's rank there.
             ranks = np.minimum(np.searchsorted(held, wanted), len(held) - 1)
             present = held[ranks] == wanted
             if plain is None:
@@ -86,6 +92,7 @@ class FragmentStore:
         return self._files.add(b"".join([offsets.tobytes(), *parts]), dataset)
 
     def _read_indexed(self, extent: DataExtent, places: Indices, dtype: np.dtype[Any]) -> Cells:
+        """Reads cells of variable length: first their offsets, then adjacent cells in one range."""
         flat = np.ravel(places)
         spans = self._read_elements(extent, np.stack([flat, flat + 1], axis=1), _OFFSET)
         ends = np.cumsum(spans[:, 1] - spans[:, 0])
@@ -110,8 +117,12 @@ class FragmentStore:
     def _read_runs(
         self, extent: DataExtent, region: Region, slab: Hyperslab, target: Cells
     ) -> bool:
-        """Reads a run of bytes for each combination of the first axes, unless that is wasteful."""
-        # The axis within which runs are unbroken is the one that moves the fewest bytes.
+        """Reads a hyperslab as runs of bytes, or returns False if single elements cost less.
+
+        One axis is chosen as the split. For each combination of positions on the axes before it,
+        one run covers the selection's span on that axis and all of the later axes.
+        """
+        # Choose the split that moves the fewest bytes, counting each request as a gap's worth.
         stride, count, best = extent.size, 1, (math.inf, 0, 0, 0)
         for at, (axis, size) in enumerate(zip(slab.axes, region.shape, strict=True)):
             stride //= size
@@ -143,7 +154,7 @@ class FragmentStore:
         return True
 
     def _read_elements(self, extent: DataExtent, offsets: Indices, dtype: np.dtype[Any]) -> Cells:
-        """Reads scattered elements, each in one run with those that lie close to it."""
+        """Reads scattered elements. Those that lie close together are read in one range."""
         size = dtype.itemsize
         wanted = np.unique(offsets)
         (gaps,) = (np.diff(wanted) > 1 + _GAP_BYTES // size).nonzero()
@@ -176,4 +187,5 @@ def _decode(data: bytes | memoryview, codec: str, dtype: np.dtype[Any]) -> Cells
 
 
 def _transposed(data: bytes | memoryview, width: int) -> bytes:
+    """Transposes bytes as a matrix with rows of `width`. This is HDF5's shuffle filter."""
     return np.frombuffer(data, np.uint8).reshape(-1, width).T.tobytes()

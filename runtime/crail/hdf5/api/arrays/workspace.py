@@ -1,4 +1,10 @@
-"""A version plus one writer's changes, with the values of its datasets."""
+"""One writer's view of a container: a version, its own changes, and the values of its datasets.
+
+A write never reads the stored tile. A large write becomes a fragment at once, and small ones are
+gathered in a buffer for each tile that becomes one masked fragment later. A read lays a tile's
+fragments over each other, oldest first, and the buffer on top. To keep that cheap, a writer that
+finds many fragments in a tile compacts them.
+"""
 
 import functools
 import os
@@ -24,7 +30,7 @@ from crail.hdf5.iod.selections import Hyperslab, Selection
 _BUFFERED_BYTES = 64 << 20
 _MIN_FRAGMENT_BYTES = 64 << 10
 _MAX_FRAGMENTS = 8
-# Cells of any length can make a tile too large to rewrite.
+# With cells of variable length, a tile can grow too large to be worth compacting.
 _MAX_COMPACTED_BYTES = 16 << 20
 _BYTES_PER_THREAD = 4 << 20
 _MOST_THREADS = 4
@@ -41,14 +47,18 @@ class ArraySpec:
         self.codec = codecs.for_description(properties.type)
 
     def fill(self, unwritten: bool = True) -> Cells:
-        """The fill value, or what elements read as before they are written."""
+        """Returns what elements read as before they are written.
+
+        That is zero if the dataset's fill time is "never". With `unwritten=False` it is the fill
+        value even then.
+        """
         ignored = unwritten and self.layout.fill_time == h5d.FILL_TIME_NEVER
         cell = b"" if ignored else self.layout.fill or b""
         return cells.from_list([cell], self.codec.cell).reshape(())
 
 
 class _TileBuffer:
-    """Gathers small writes to a tile. Memory that is never written is never touched."""
+    """Gathers small writes to a tile. Pages that are never written take no memory."""
 
     def __init__(self, array: ArraySpec, tile: Region, first: Region) -> None:
         self.array = array
@@ -73,7 +83,7 @@ class Workspace:
     def __init__(self, pending: PendingVersion, files: DataFiles) -> None:
         self.pending = pending
         self.operations: list[ops.Operation] = []
-        # Peers can tell that they wrote the same values only by their digests.
+        # Set in a shared transaction, where digests show which writes of two peers are identical.
         self.digests = False
         self._fragments = FragmentStore(files)
         self._buffers: dict[tuple[bytes, bytes], _TileBuffer] = {}
@@ -86,9 +96,9 @@ class Workspace:
         self.operations.append(operation)
 
     def read(self, array: ArraySpec, selection: Selection, into: Cells | None = None) -> Cells:
-        """The result, or `into`, has the shape of the selection's counts."""
+        """Returns the selected cells, shaped as the selection's `counts`, in `into` if given."""
         result = np.empty(selection.counts, array.codec.cell) if into is None else into
-        # Much of a large read goes to the first touch of the result's pages, which threads share.
+        # Much of a large read's time goes to page faults in the new array. Threads share that cost.
         threads = 0 if result.dtype.hasobject else result.nbytes // _BYTES_PER_THREAD
         if threads < 2 or not isinstance(selection, Hyperslab):
             self._read(array, selection, result)
@@ -137,12 +147,12 @@ class Workspace:
                 self._flush_buffer(next(iter(self._buffers)))
 
     def flush_buffers(self, id: bytes | None = None) -> None:
-        """Turns the gathered writes to one dataset, or to all, into operations."""
+        """Turns the buffered writes to one dataset, or to all of them, into operations."""
         for slot in [slot for slot in self._buffers if id in (None, slot[0])]:
             self._flush_buffer(slot)
 
     def tiles(self, array: ArraySpec) -> Iterator[tuple[Region, Tile]]:
-        """Each tile that holds values, with the box in which they lie."""
+        """Yields each tile that holds values, with the box in which those lie."""
         self.flush_buffers(array.id)
         whole = self._whole(array)
         for _, tile in self.pending.scan(TILES, array.id):
@@ -172,6 +182,7 @@ class Workspace:
         target: Cells,
         fill: Cells,
     ) -> None:
+        """Fills `target` from fragments, beginning with the newest that covers the whole box."""
         bottom = len(fragments) - 1
         while bottom >= 0 and (
             fragments[bottom].region.mask or not fragments[bottom].region.covers(box)
@@ -218,7 +229,7 @@ class Workspace:
             self._buffered_bytes -= buffer.nbytes
 
     def _compact_if_fragmented(self, array: ArraySpec, key: bytes) -> None:
-        """Joins a tile's fragments when they are many, so that reading it stays cheap."""
+        """Merges a tile's fragments when there are many, so that reading it stays cheap."""
         fragments = self._fragments_of(array, key)
         if len(fragments) <= _MAX_FRAGMENTS:
             return
@@ -231,7 +242,8 @@ class Workspace:
                 array.id, array.layout, box, self._values(array, old, box)
             )
             self.apply(ops.Compact(array.id, fragment, self.pending.version - 1))
-        # This writer's own are joined without the gaps, which other writers may be filling.
+        # This writer's own fragments are merged under a mask. Filling the gaps between them would
+        # conflict with other writers who write there.
         if len(regions := _written(fragments[len(old) :])) > _MAX_FRAGMENTS:
             joined = union(regions)
             box = joined.common_box(self._whole(array))

@@ -1,8 +1,9 @@
-"""Elements as they are stored, which is all that the array code knows of types.
+"""Cells are elements in their stored form. The array code handles them without knowing their type.
 
-A cell of a fixed-size type is its bytes in the type's own layout, in a numpy void. Any other is a
-`bytes` object, of which the empty one is the default: a string's text, a reference's target, a
-sequence's packed cells, or the msgpack list of a compound's or an array's parts.
+A cell of a fixed-size type is a numpy void that holds the element's bytes in the type's own layout.
+A cell of any other type is a `bytes` object: a string's text, a reference's target, a sequence's
+packed cells, or the msgpack list of a compound's or an array's parts. An empty `bytes` stands for
+the type's default value.
 """
 
 import math
@@ -30,7 +31,7 @@ def pack(cells: Cells) -> bytes:
 
 
 def unpack(data: Bytes, dtype: np.dtype[Any]) -> Cells:
-    """The cells that were packed, in a row. The array may be read-only."""
+    """Returns packed cells as a flat array, which may be read-only."""
     if not dtype.hasobject:
         return np.frombuffer(data, dtype)
     return from_list(decode(data) if len(data) else (), dtype)
@@ -47,12 +48,12 @@ def from_list(cells: Sequence[bytes], dtype: np.dtype[Any]) -> Cells:
 
 
 def objects(items: Sequence[Any]) -> NDArray[Any]:
-    """An array of the items themselves, which numpy does not look into."""
+    """Returns a flat array of objects. `np.array` would turn nested sequences into more axes."""
     return np.fromiter(items, object, len(items))
 
 
 def parts(cell: bytes, count: int) -> Sequence[bytes]:
-    """The members of a compound, or the elements of an array, whose cells are objects."""
+    """Splits the cell of a variable-size compound or array into its members' cells."""
     found: Sequence[bytes] = decode(cell) if cell else (b"",) * count
     return found
 

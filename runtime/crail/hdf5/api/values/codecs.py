@@ -1,4 +1,4 @@
-"""Between cells and the arrays that h5py gives and takes."""
+"""Converts between cells and the numpy arrays that h5py's API takes and returns."""
 
 import functools
 import math
@@ -22,7 +22,10 @@ _by_dtype: "BoundedCache[str | bytes, Codec]" = BoundedCache(1024)
 
 
 class Codec:
-    """Handles a fixed-size type. An array type's values have its shape as their last axes."""
+    """Converts values of a fixed-size type. Its subclasses handle the other types.
+
+    For an array type, the type's own shape makes up the last axes of the values.
+    """
 
     def __init__(self, kind: types.Type) -> None:
         self.kind = kind
@@ -62,7 +65,7 @@ class Codec:
         if not self.is_native:
             stored = convert_bytes(stored, h5t.py_create(self.dtype), typeids.build(self.kind))
         if self._is_padded and stored.size:
-            # Whatever was in memory there would make peers' equal values differ.
+            # Padding holds whatever was in memory, which would make equal values of peers differ.
             stored = stored.copy()
             _clear_padding(self.kind, stored.reshape(-1, 1).view(np.uint8))
         return stored
@@ -166,7 +169,7 @@ def for_description(description: bytes) -> Codec:
 
 
 def for_dtype(dtype: np.dtype[Any]) -> Codec:
-    # Two dtypes that differ only in their metadata are equal, so they cannot be keys themselves.
+    # A dtype cannot be the key, because two that differ only in their metadata compare equal.
     plain = dtype.kind in "biufcS" and dtype.metadata is None
     try:
         key = dtype.str if plain else pickle.dumps(dtype)
@@ -180,7 +183,7 @@ def for_tid(tid: Any) -> Codec:
 
 
 def _value_bytes(kind: types.Type) -> int:
-    """How many of an element's bytes hold a part of its value."""
+    """Counts the bytes of an element that are not padding."""
     match kind:
         case types.Float(order=h5t.ORDER_LE, precision=precision, offset=0, pad=(0, 0)):
             return -(-precision // 8)
@@ -192,7 +195,7 @@ def _value_bytes(kind: types.Type) -> int:
 
 
 def _clear_padding(kind: types.Type, elements: NDArray[np.uint8]) -> None:
-    """The last axis of `elements` is one element's bytes."""
+    """Sets padding to zero in place. The last axis of `elements` holds one element's bytes."""
     match kind:
         case types.Array(base):
             size = types.size_of(base)

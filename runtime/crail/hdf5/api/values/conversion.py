@@ -1,4 +1,4 @@
-"""Makes arrays of what users pass, and converts them, with the results that h5py gives."""
+"""Turns what users pass into arrays, and converts between dtypes, with h5py's results."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -12,28 +12,28 @@ from crail.hdf5.api.values import cells
 
 Values = NDArray[Any]
 
-_GUESSES = (
+_REFERENCE_DTYPES = (
     (h5py.RegionReference, h5py.regionref_dtype),
     (h5py.Reference, h5py.ref_dtype),
 )
 
 
 def for_new_object(data: Any, dtype: np.dtype[Any] | None) -> Values:
-    """The first values of a dataset or attribute. With no dtype, they decide it."""
+    """Returns the first values of a dataset or attribute. With no dtype, one is inferred."""
     if isinstance(data, np.ndarray):
-        # libhdf5 rounds to half precision differently.
+        # As in h5py, numpy converts to half precision, since libhdf5 rounds differently.
         if dtype is not None and dtype.str[1:] == "f2":
             return data.astype(dtype)
         if data.dtype.kind != "O" or data.dtype.metadata or dtype is not None:
             return np.asarray(data)
     elif dtype is not None:
         return as_array(data, dtype)
-    guess = _guess(data)
+    guess = _infer_dtype(data)
     return np.asarray(data) if guess is None else np.asarray(data, guess).view(guess)
 
 
 def as_array(value: Any, dtype: np.dtype[Any]) -> Values:
-    """A value that is about to be written as `dtype`. An array keeps its own dtype if it can."""
+    """Prepares a value to be written as `dtype`. An array keeps its own dtype where it can."""
     dtype = dtype.base
     if dtype.kind == "O":
         element = h5py.check_vlen_dtype(dtype)
@@ -53,7 +53,7 @@ def as_array(value: Any, dtype: np.dtype[Any]) -> Values:
 
 
 def convert(values: Values, dtype: np.dtype[Any]) -> Values:
-    """As libhdf5 converts: numbers saturate, and the fields of records are matched by name."""
+    """Converts as libhdf5 does: numbers saturate, and the fields of records match by name."""
     source = values.dtype
     if source == dtype:
         return values
@@ -68,9 +68,9 @@ def convert(values: Values, dtype: np.dtype[Any]) -> Values:
             converted[name] = convert(values[name], dtype[name].base)
         return converted
     if source.kind == "T":
-        return convert(_each(values, str.encode), dtype)
+        return convert(_map_objects(values, str.encode), dtype)
     if dtype.kind == "T":
-        return _each(values, bytes.decode).astype(dtype)
+        return _map_objects(values, bytes.decode).astype(dtype)
     if {source.kind, dtype.kind} == {"O", "S"}:
         return values.astype(dtype)
     if source.hasobject or dtype.hasobject:
@@ -92,11 +92,11 @@ def convert_bytes(values: Values, source: Any, target: Any) -> Values:
     return buffer[:size].view((np.void, target.get_size())).reshape(values.shape)
 
 
-def _each(values: Values, change: Any) -> Values:
+def _map_objects(values: Values, change: Any) -> Values:
     return cells.objects([change(value) for value in values.flat]).reshape(values.shape)
 
 
-def _guess(data: Any) -> np.dtype[Any] | None:
+def _infer_dtype(data: Any) -> np.dtype[Any] | None:
     kinds = set(_item_types(data))
     guess: np.dtype[Any] | None = None
     if len(kinds) == 1:
@@ -104,7 +104,9 @@ def _guess(data: Any) -> np.dtype[Any] | None:
         if kind in (str, bytes):
             guess = h5py.string_dtype("utf-8" if kind is str else "ascii")
         else:
-            guess = next((dtype for base, dtype in _GUESSES if issubclass(kind, base)), None)
+            guess = next(
+                (dtype for base, dtype in _REFERENCE_DTYPES if issubclass(kind, base)), None
+            )
     return guess
 
 
@@ -119,7 +121,7 @@ def _item_types(data: Any) -> Iterator[type]:
 
 
 def _ragged(value: Any, element: np.dtype[Any]) -> Values:
-    """An array of sequences. In a value that is regular, the last axis is taken for them."""
+    """Returns an array of sequences. In a rectangular value, the last axis forms the sequences."""
     holds_objects = isinstance(value, np.ndarray) and value.dtype.kind == "O"
     if holds_objects and all(isinstance(item, np.ndarray | list | tuple) for item in value.flat):
         return np.asarray(value)

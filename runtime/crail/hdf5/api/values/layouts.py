@@ -1,4 +1,4 @@
-"""Between creation properties as they are stored and as libhdf5's property lists."""
+"""Converts creation properties between their stored form and libhdf5's property lists."""
 
 import ctypes
 import math
@@ -13,7 +13,7 @@ from crail.hdf5.iod import types
 from crail.hdf5.iod.records import Filter, Layout, MaxShape, Properties
 from crail.hdf5.iod.regions import Shape, choose_tile
 
-# What an element that holds pointers is taken to weigh when tiles are sized.
+# When tiles are sized, an element of variable length is assumed to have this many bytes.
 _VARIABLE_BYTES = 256
 
 
@@ -24,14 +24,14 @@ def plain(shape: Shape | None, kind: types.Type) -> Layout:
 def from_options(
     shape: Shape | None, kind: types.Type, tid: Any, options: dict[str, Any]
 ) -> Layout:
-    """Has h5py make an empty dataset in memory, so that its defaults and refusals are ours."""
+    """Has h5py create an empty dataset in memory, so that its defaults and errors apply here."""
     with h5py.File(secrets.token_hex(8), "w", driver="core", backing_store=False) as scratch:
         made = scratch.create_dataset(None, shape, tid, **options).id
         return from_plist(made.get_create_plist(), made.get_space(), kind)
 
 
 def from_plist(plist: Any, space: Any, kind: types.Type) -> Layout:
-    """A dataset's layout, but for its fill value."""
+    """Returns a dataset's layout, without its fill value."""
     if plist.get_layout() == h5d.VIRTUAL:
         raise NotImplementedError("virtual datasets are not supported")
     if plist.get_external_count():
@@ -51,7 +51,7 @@ def from_plist(plist: Any, space: Any, kind: types.Type) -> Layout:
 
 
 def to_plist(properties: Properties) -> Any:
-    """An object's creation property list, but for a dataset's fill value."""
+    """Returns an object's creation property list, without a dataset's fill value."""
     if properties.kind == "group":
         plist = h5p.create(h5p.GROUP_CREATE)
         plist.set_link_creation_order(properties.link_order)
@@ -73,7 +73,7 @@ def to_plist(properties: Properties) -> Any:
 
 
 def common_properties(plist: Any) -> dict[str, Any]:
-    """What the creation property list of any kind of object says, by our fields' names."""
+    """Reads the properties that every kind of object has, keyed by the fields of `Properties`."""
     order, times = ctypes.c_uint(), ctypes.c_bool()
     libhdf5.call("H5Pget_attr_creation_order", plist, ctypes.byref(order))
     libhdf5.call("H5Pget_obj_track_times", plist, ctypes.byref(times))
@@ -93,7 +93,7 @@ def to_space(shape: Shape | None, maxshape: MaxShape | None) -> Any:
 
 
 def block_of(layout: Layout) -> Shape:
-    """The unit in which libhdf5 handles each chunk once, and we each tile."""
+    """Returns the larger of tile and chunk. Copying by this unit handles each of them once."""
     return max(layout.tile, layout.chunks or layout.tile, key=math.prod)
 
 

@@ -41,7 +41,10 @@ class RegionReference(Reference, h5py.RegionReference):  # type: ignore[misc]
 
 
 class StoredSelection(NamedTuple):
-    """A region as HDF5 keeps it. A row of `numbers` is a point, or a block's first and last."""
+    """The selection of a region reference, in the form that HDF5 gives it.
+
+    Each row of `numbers` is a point, or the first and the last element of a block.
+    """
 
     form: Literal["all", "none", "points", "blocks"]
     numbers: bytes = b""
@@ -79,6 +82,7 @@ class StoredSelection(NamedTuple):
             return PointSelection(rows)
         axes = tuple(_covered(rows[:, 0, axis], rows[:, 1, axis]) for axis in range(rank))
         counts = tuple(map(len, axes))
+        # If the blocks fill the whole grid of those positions, they form a hyperslab.
         if math.prod(counts) == (rows[:, 1] - rows[:, 0] + 1).prod(axis=1).sum():
             return Hyperslab(axes, counts)
         points = [np.argwhere(np.ones(last - first + 1, bool)) + first for first, last in rows]
@@ -86,7 +90,7 @@ class StoredSelection(NamedTuple):
 
 
 def check_blocks(count: int) -> None:
-    """A strided region is kept block by block, so a short index can stand for very many."""
+    """Bounds a region's blocks. Each step of a stride is one, so a short index can mean many."""
     if count > BLOCKS:
         raise ValueError(f"a region reference may have {BLOCKS} blocks, and this has {count}")
 
@@ -132,7 +136,7 @@ def _count_runs(axis: Axis) -> int:
 
 
 def _runs(axis: Axis) -> Indices:
-    """A row for each unbroken run of positions: its first, and its last."""
+    """Returns a row for each unbroken run of positions, with its first and its last."""
     if isinstance(axis, range) and axis.step == 1:
         return np.array([(axis[0], axis[-1])])
     picked = positions(axis)
@@ -141,6 +145,7 @@ def _runs(axis: Axis) -> Indices:
 
 
 def _covered(firsts: Indices, lasts: Indices) -> Axis:
+    """Returns the positions of one axis that lie in any of the blocks."""
     spans = set(zip(firsts.tolist(), (lasts + 1).tolist(), strict=True))
     if len(spans) == 1:
         return range(*spans.pop())

@@ -1,4 +1,4 @@
-"""Between type descriptions and h5py's type objects."""
+"""Converts between datatype descriptions and h5py's low-level type objects."""
 
 import ctypes
 import functools
@@ -56,7 +56,7 @@ def describe(tid: Any, depth: int = 1) -> Type:
 
 
 def build(kind: Type) -> Any:
-    """A new h5py type."""
+    """Returns a new h5py type object for a description."""
     match kind:
         case types.Integer():
             tid = (h5t.STD_I8LE if kind.signed else h5t.STD_U8LE).copy()
@@ -104,7 +104,7 @@ def build(kind: Type) -> Any:
 
 
 def description_of(tid: Any) -> bytes:
-    """The packed description of a type."""
+    """Returns a type's packed description, after checking that it rebuilds the same type."""
     encoding = tid.encode()
     if known := _descriptions.get(encoding):
         return known
@@ -135,7 +135,7 @@ def _shape_number(tid: Any, kind: types.Integer | types.Float | types.Bitfield) 
 
 
 def _enum_member(tid: Any, index: int) -> tuple[bytes, bytes]:
-    # h5py's own accessor goes through a signed 64-bit number.
+    # h5py's own accessor converts to a signed 64-bit integer, which not every value fits.
     value = ctypes.create_string_buffer(tid.get_size())
     libhdf5.call("H5Tget_member_value", tid, index, value)
     return tid.get_member_name(index), value.raw
