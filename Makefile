@@ -2,17 +2,37 @@ PYTHON ?= python3
 BIN := .venv/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: demo check test lint soak bench crds kube-demo rdma-demo rdma-hardware rdma-kube
+JOBS ?= 2
+SIDE_BY_SIDE = +$(MAKE) --no-print-directory --keep-going --jobs=$(JOBS) --output-sync=target
+# These are found and not listed, so that `make test` cannot miss a new directory of tests.
+TIERS := $(sort $(foreach file,$(wildcard tests/*/test_*.py tests/*/*/test_*.py),$(word 2,$(subst /, ,$(file)))))
+OTHER_TIERS := $(filter-out process rdma kube,$(TIERS))
+
+.PHONY: demo check test test-loopback test-process test-hdf5 lint soak bench crds
+.PHONY: kube-demo rdma-demo rdma-hardware rdma-kube
 
 demo: .venv/plain  ## Store and read back real files in an embedded cluster
 	$(BIN)/python examples/demo.py
 	$(BIN)/crail local -- $(BIN)/python examples/simulation.py
 
-check: lint  ## The quick subset: static checks and unit tests
-	$(BIN)/pytest tests/unit
+check: .venv/dev  ## The quick subset: static checks and unit tests
+	$(SIDE_BY_SIDE) lint test-unit
 
+# The RDMA guest and the Kubernetes labs each need both cores of a small machine, so they run alone.
 test: lint  ## Everything: unit, real processes, RDMA in a guest, real Kubernetes
-	$(BIN)/pytest
+	$(MAKE) --no-print-directory --keep-going --jobs=1 test-loopback test-rdma test-kube
+
+test-loopback: .venv/dev  ## Every tier that needs only Linux
+	$(SIDE_BY_SIDE) test-process test-hdf5 $(addprefix test-,$(OTHER_TIERS))
+
+test-process: .venv/dev
+	$(BIN)/pytest tests/process --ignore=tests/process/hdf5
+
+test-hdf5: .venv/dev
+	$(BIN)/pytest tests/process/hdf5
+
+test-%: .venv/dev  ## One directory of tests, as in test-unit or test-kube
+	$(BIN)/pytest tests/$*
 
 lint: .venv/dev
 	$(BIN)/ruff check

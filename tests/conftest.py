@@ -1,4 +1,6 @@
+import compileall
 import signal
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -27,6 +29,12 @@ def _interruptible_children():
     """A shell makes a background job ignore SIGINT, and its children would inherit that."""
     if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
         signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _compiled_source():
+    """Tests start many processes. With PYTHONDONTWRITEBYTECODE, each would compile the source."""
+    compileall.compile_dir(Path(__file__).parents[1] / "runtime", quiet=2)
 
 
 @pytest.fixture
