@@ -21,15 +21,16 @@ from pathlib import Path
 import crail
 from benchmarks.measure import Trial, duration, interleave, print_table, timed
 from benchmarks.peers import CACHE
-from crail.namenode.journal import Journal
-from crail.namenode.keeper import Keeper, recover
+from crail.namenode.log.journal import Journal
+from crail.namenode.log.replay import replay
+from crail.namenode.log.writer import JournalWriter
 from crail.namenode.state import writers
 from crail.namenode.state.core import State, StoreSettings
 from crail.namenode.state.membership import Membership
 from crail.net import sockets
 from crail.rpc.channel import SocketChannel, shake_hands
 from crail.wire.framing import decode_reply, encode
-from crail.wire.records import AllocationRequest, Contact, Enrolment, Policy
+from crail.wire.records import AllocationRequest, Contact, Policy, Registration
 from tests.cluster import Cluster
 from tests.waiting import until
 
@@ -53,10 +54,10 @@ def enrol(state: State, members: int) -> None:
     """Members that exist in the NameNode's state alone."""
     membership = Membership(state)
     for n in range(members):
-        me = Enrolment(f"m{n}", "", f"host{n}", f"r{n % 5}", 0, 1 << 40, 1, Contact("", "", ""))
+        me = Registration(f"m{n}", "", f"host{n}", f"r{n % 5}", 0, 1 << 40, 1, Contact("", "", ""))
         member = membership.join(me, rebooted=False)
         membership.heartbeat(member.session, 0)
-        member.orders(state.sequence)
+        member.commands(state.clock.index)
         membership.heartbeat(member.session, 1)
 
 
@@ -67,15 +68,15 @@ def name(number: int) -> str:
 def write_journal(directory: Path, files: int) -> None:
     """One-block files in one directory, made by the NameNode's own code but without their bytes."""
     with contextlib.closing(Journal(directory)) as journal:
-        state = recover(journal, StoreSettings())
-        keeper = Keeper(state, journal, sync_always=False)
+        state = replay(journal, StoreSettings())
+        writer = JournalWriter.take_lead(state, journal, time.time())
         enrol(state, 1)
         lease = writers.open_lease(state)
         for number in range(files):
             writers.allocate(state, lease, name(number), None, WANT)
-            written = ((next(iter(state.leases[lease].blocks)), random.getrandbits(64)),)
+            written = ((next(iter(state.pool.leases[lease].blocks)), random.getrandbits(64)),)
             writers.publish(state, lease, name(number), written, None, None, time.time())
-            keeper.write()
+            writer.write()
 
 
 def resident(pid: int) -> int:

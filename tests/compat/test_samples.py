@@ -1,5 +1,6 @@
 """What was stored in any version of the formats opens, whole."""
 
+import contextlib
 import struct
 import subprocess
 
@@ -7,19 +8,34 @@ import pytest
 
 from crail import h5
 from crail.datanode.arena import Arena
+from crail.namenode.log.files import FORMAT, LogReader
 from tests.compat.sample import GRID, PARTICLE, SAMPLES, pattern
+from tests.waiting import until
 
 
 def unpack(name, directory):
     subprocess.run(["tar", "-xf", SAMPLES / f"{name}.tar.xz", "-C", directory], check=True)
 
 
-@pytest.mark.parametrize("name", ["format-1"])
+def journal_formats(directory):
+    formats = set()
+    with contextlib.suppress(FileNotFoundError):  # A compaction is under way.
+        for path in directory.glob("*-????????"):
+            with contextlib.closing(LogReader(path)) as reader:
+                formats.add(reader.preamble.format)
+        return formats
+
+
+@pytest.mark.parametrize("name", ["format-1", "format-2"])
 def test_a_stored_cluster_opens(make_cluster, tmp_path, name):
     unpack(name, tmp_path)
     cluster = make_cluster(0, "2Mi", dir=tmp_path / "namenode")
     for datanode in [cluster.add_datanode(False, dir=tmp_path / f"data{n}") for n in range(2)]:
         datanode.wait()
+    # What is checked below has thus been through the migration, and been stored anew.
+    until(lambda: journal_formats(tmp_path / "namenode") == {FORMAT})
+    cluster.namenode.restart()
+    cluster.wait_until_live()
     cluster.add_objectserver()
     fs = cluster.connect()
     for top in "/in-snapshot", "/in-journal":

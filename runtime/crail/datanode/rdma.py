@@ -19,7 +19,7 @@ from crail.datanode.arena import Arena, is_in_memory
 from crail.datanode.fence import WriteFence
 from crail.net.rdma.settings import RpcSettings
 from crail.net.rdma.verbs import LOCAL_WRITE, REMOTE_READ, REMOTE_WRITE, Device, Region
-from crail.rpc.dispatcher import Dispatcher
+from crail.rpc.dispatcher import Caller, Dispatcher
 from crail.rpc.rdma import ConnectRequest, RdmaLink, RdmaListener
 from crail.rpc.session import Session
 from crail.wire import grants, limits
@@ -41,25 +41,38 @@ class ArenaServer:
                 "what RDMA writes to %s may not reach a disk that lies under it", arena.path
             )
         self._arena = arena
-        # Those that have not been answered, the oldest first. A dict keeps the order.
+        self._writers: dict[Caller, _Writer] = {}
+        self._dispatcher = Dispatcher(calls_in(grants), self)
+        # The challenges that have not been answered, the oldest first. A dict keeps the order.
         self._challenges: dict[bytes, None] = {}
         self._admissions: set[asyncio.Task[None]] = set()
         with contextlib.ExitStack() as parts:
             self._listener = listener = RdmaListener(host, port, settings, grants.BUFFER_BYTES)
             parts.callback(listener.close)
-            self._readers, self._writers = listener.device, Device(listener.device.name)
-            parts.callback(self._writers.close)
+            self._read_only, self._read_write = listener.device, Device(listener.device.name)
+            parts.callback(self._read_write.close)
             self._grants = {
-                self._readers: self._register(self._readers, REMOTE_READ, parts),
-                self._writers: self._register(self._writers, REMOTE_READ | REMOTE_WRITE, parts),
+                self._read_only: self._register(self._read_only, REMOTE_READ, parts),
+                self._read_write: self._register(
+                    self._read_write, REMOTE_READ | REMOTE_WRITE, parts
+                ),
             }
             parts.callback(listener.hang_up)
             self.close = parts.pop_all().close
         self.address = listener.address
 
-    def serve(self, gate: WriteFence, token: str, greeting: Greeting) -> None:
-        self._gate, self._token, self._greeting = gate, token, greeting
+    def serve(self, fence: WriteFence, token: str, greeting: Greeting) -> None:
+        self._fence, self._token, self._greeting = fence, token, greeting
         self._listener.serve(self._authenticate)
+
+    def grant(self, *, caller: Caller) -> grants.Grant:
+        return self._grants[self._read_write if caller in self._writers else self._read_only]
+
+    def change_lease(self, lease: int, ticket: int, *, caller: Caller) -> Awaitable[bool]:
+        if caller not in self._writers:
+            raise PermissionError(errno.EACCES, "this connection was made for reading")
+        # If the connection ends meanwhile, the NameNode's answer must still be acted on.
+        return asyncio.shield(self._writers[caller].admit(lease, ticket))
 
     def _register(self, device: Device, access: int, parts: contextlib.ExitStack) -> grants.Grant:
         arena = self._arena
@@ -81,18 +94,18 @@ class ArenaServer:
         credentials = request.hello.credentials
         claim = grants.Claim.of(credentials)
         if claim.challenge not in self._challenges:
-            self._listener.refuse(request.caller, grants.CHALLENGE + self._new_challenge().hex())
+            self._listener.refuse(request.identity, grants.CHALLENGE + self._new_challenge().hex())
             return
         del self._challenges[claim.challenge]
         if not claim.is_proved_by(credentials, self._token):
-            log.warning("refused an RDMA connection: %s", WRONG_TOKEN)
-            self._listener.refuse(request.caller, WRONG_TOKEN)
+            log.warning("refused a connection from %s: %s", request.caller, WRONG_TOKEN)
+            self._listener.refuse(request.identity, WRONG_TOKEN)
         elif claim.lease:
             admission = asyncio.create_task(self._admit_writer(request, claim))
             self._admissions.add(admission)
             admission.add_done_callback(self._admissions.discard)
         else:
-            self._accept(request, self._readers, _Reader(self._grants[self._readers]))
+            self._listener.accept(request, self._read_only, self._open_session)
 
     def _new_challenge(self) -> bytes:
         if len(self._challenges) >= limits.CONNECTIONS:
@@ -102,59 +115,40 @@ class ArenaServer:
         return challenge
 
     async def _admit_writer(self, request: ConnectRequest, claim: grants.Claim) -> None:
-        writer = _Writer(self._grants[self._writers], self._gate)
+        writer = self._writers[request.caller] = _Writer(self._fence)
         try:
             if not await writer.admit(claim.lease, claim.ticket):
-                self._listener.refuse(request.caller, grants.LEASE_LAPSED)
-            elif self._accept(request, self._writers, writer):
+                self._listener.refuse(request.identity, grants.LEASE_LAPSED)
+            elif self._listener.accept(request, self._read_write, self._open_session):
                 return
         except (OSError, ValueError) as error:
-            self._listener.refuse(request.caller, describe(error))
-        writer.ended()
+            self._listener.refuse(request.identity, describe(error))
+        self._forget(request.caller)
 
-    def _accept(self, request: ConnectRequest, device: Device, peer: "_Reader") -> bool:
-        def open_session(link: RdmaLink) -> Session:
-            peer.abort = link.abort
-            handshake = ServerHandshake(self._token, self._greeting)
-            return Session(link, handshake, Dispatcher(calls_in(grants), peer), peer.ended)
+    def _open_session(self, link: RdmaLink) -> Session:
+        if writer := self._writers.get(link.caller):
+            writer.abort = link.abort
+        handshake = ServerHandshake(self._token, self._greeting)
+        return Session(link, handshake, self._dispatcher, lambda _: self._forget(link.caller))
 
-        return self._listener.accept(request, device, open_session)
+    def _forget(self, caller: Caller) -> None:
+        if writer := self._writers.pop(caller, None):
+            writer.ended()
 
 
-class _Reader:
-    """Answers the calls of one connection."""
+class _Writer:
+    """A connection that may write. The fence knows of it from before it is made until it ends."""
 
-    def __init__(self, grant: grants.Grant) -> None:
-        self._grant = grant
+    def __init__(self, fence: WriteFence) -> None:
         # Ends the connection or, until there is one, makes sure that it is not made.
         self.abort: Callable[[], None] = self.ended
-
-    def grant(self) -> grants.Grant:
-        return self._grant
-
-    def change_lease(self, lease: int, ticket: int) -> Awaitable[bool]:
-        raise PermissionError(errno.EACCES, "this connection was made for reading")
-
-    def ended(self, _: Session | None = None) -> None:
-        pass
-
-
-class _Writer(_Reader):
-    """It is listed at the gate, and so can be cut, from before its connection until after it."""
-
-    def __init__(self, grant: grants.Grant, gate: WriteFence) -> None:
-        super().__init__(grant)
-        self._gate = gate
+        self._fence = fence
         self._loop = asyncio.get_running_loop()
         self._gone = threading.Event()
         self._listed_as: tuple[int, int] | None = None
 
-    def change_lease(self, lease: int, ticket: int) -> Awaitable[bool]:
-        # If the connection ends meanwhile, the gate's answer must still be acted on.
-        return asyncio.shield(self.admit(lease, ticket))
-
     async def admit(self, lease: int, ticket: int) -> bool:
-        if not await asyncio.to_thread(self._gate.admit, lease, ticket, self._cut):
+        if not await asyncio.to_thread(self._fence.admit, lease, ticket, self._cut):
             return False
         self._leave()
         self._listed_as = lease, ticket
@@ -163,13 +157,13 @@ class _Writer(_Reader):
             return False
         return True
 
-    def ended(self, _: Session | None = None) -> None:
+    def ended(self) -> None:
         self._gone.set()
         self._leave()
 
     def _leave(self) -> None:
         if self._listed_as:
-            self._gate.leave(*self._listed_as)
+            self._fence.leave(*self._listed_as)
             self._listed_as = None
 
     def _cut(self) -> None:

@@ -24,7 +24,7 @@ from crail.rpc.shell import Shell
 from crail.wire import namenode as calls
 from crail.wire.addresses import Address
 from crail.wire.handshake import Greeting
-from crail.wire.records import Contact, Enrolment
+from crail.wire.records import Contact, Registration
 
 log = logging.getLogger(__name__)
 
@@ -74,7 +74,7 @@ async def serve(options: Options, shell: Shell) -> None:
         if Address(host, 0).is_wildcard:
             host = namenode.local_host
         address = Address(host, port)
-        enrolment = Enrolment(
+        registration = Registration(
             id=member,
             name=options.name,
             location=options.location,
@@ -88,7 +88,7 @@ async def serve(options: Options, shell: Shell) -> None:
         access = Access(options.token, namenode.cluster, _TIMEOUT / 2)
         group = EndpointGroup(TransportPolicy("auto"), access)
         jobs = Jobs(arena, namenode, group, options.repair_rate)
-        session = NameNodeSession(enrolment, arena, gate, jobs, namenode)
+        session = NameNodeSession(registration, arena, gate, jobs, namenode)
         if arena.rebooted:
             shell.unready("verifying its blocks after a reboot")
             await shell.wait_for(lambda: keep_trying(session.verify, shell.unready))

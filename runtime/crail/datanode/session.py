@@ -1,4 +1,4 @@
-"""A DataNode's session with its NameNode: joining, and carrying out orders."""
+"""A DataNode's session with its NameNode: joining, and carrying out commands."""
 
 import errno
 import itertools
@@ -12,7 +12,7 @@ from crail.datanode.jobs import Jobs
 from crail.rpc.client import RpcClient
 from crail.wire import namenode as calls
 from crail.wire.errors import describe
-from crail.wire.records import Enrolment, Orders
+from crail.wire.records import Commands, Registration
 
 log = logging.getLogger(__name__)
 
@@ -36,9 +36,14 @@ def keep_trying(attempt: Callable[[], object], on_trouble: Callable[[str], None]
 
 class NameNodeSession:
     def __init__(
-        self, enrolment: Enrolment, arena: Arena, gate: WriteFence, jobs: Jobs, namenode: RpcClient
+        self,
+        registration: Registration,
+        arena: Arena,
+        gate: WriteFence,
+        jobs: Jobs,
+        namenode: RpcClient,
     ) -> None:
-        self._enrolment = enrolment
+        self._enrolment = registration
         self._arena = arena
         self._gate = gate
         self._jobs = jobs
@@ -49,10 +54,10 @@ class NameNodeSession:
         log.info("the host has rebooted: verifying every block")
         session = self._join(rebooted=True)
         for turn in itertools.count():
-            orders = self._namenode.call(calls.audit, session, turn)
-            if orders is None:
+            commands = self._namenode.call(calls.audit, session, turn)
+            if commands is None:
                 break
-            outcomes = tuple((job.generation, self._jobs.do(session, job)) for job in orders.jobs)
+            outcomes = tuple((job.generation, self._jobs.do(session, job)) for job in commands.jobs)
             self._namenode.call(calls.report, session, outcomes)
         self._arena.mark_verified()
 
@@ -72,10 +77,10 @@ class NameNodeSession:
         self._gate.fence()
         return session
 
-    def _carry_out(self, orders: Orders) -> None:
-        for lease, ticket in orders.fences:
+    def _carry_out(self, commands: Commands) -> None:
+        for lease, ticket in commands.fences:
             self._gate.fence(lease, ticket)
         with self._jobs.lock:
-            for run in orders.wipes:
+            for run in commands.wipes:
                 self._arena.wipe(run)
-        self._jobs.add(orders.jobs)
+        self._jobs.add(commands.jobs)

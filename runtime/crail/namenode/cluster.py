@@ -5,22 +5,23 @@ import contextlib
 import logging
 import time
 from collections.abc import Iterator
-from typing import Any
 
-from crail.namenode.keeper import Keeper
-from crail.namenode.state import answers, files, splits, writers
+from crail.namenode.log.compaction import Compactor
+from crail.namenode.log.writer import JournalWriter
+from crail.namenode.state import files, splits, writers
 from crail.namenode.state.core import State
 from crail.namenode.state.member import Member
 from crail.namenode.state.membership import Membership
 from crail.namenode.state.repair import Repair
 from crail.wire import limits
-from crail.wire.records import Enrolment, Orders, Peer, Status
+from crail.wire.records import Commands, Peer, Registration, Status
 
 log = logging.getLogger(__name__)
 
 _TICK_SECONDS = 0.02
 _SLOW_TICKS = 5
-# A longer gap means that this process was stopped, which must not count against its peers.
+# A longer gap between ticks means that this process was stopped. That time is left out of its
+# uptime, so that it does not count as the silence of others.
 _LONGEST_TICK = 0.5
 _SWEEP_AT_ONCE = 1000
 _ANNOUNCEMENT_SECONDS = 15.0
@@ -28,51 +29,51 @@ _UPKEEP_BYTES = 64 << 10
 
 
 class ClusterService:
-    def __init__(self, state: State, keeper: Keeper, cluster: str) -> None:
+    def __init__(
+        self, state: State, writer: JournalWriter, compactor: Compactor, cluster: str
+    ) -> None:
         self._state = state
-        self._keeper = keeper
+        self._writer = writer
+        self._compactor = compactor
         self._cluster = cluster
         self._membership = Membership(state)
         self._repair = Repair(state)
         self._waiting: dict[Member, asyncio.Event] = {}
+        # By member: the session that is being audited, and the steps that queue its checks.
         self._audits: dict[int, tuple[int, Iterator[None]]] = {}
+        # The uptime at which each address was last announced.
         self._object_servers: dict[str, float] = {}
-        keeper.on_synced = self._wake_members
+        writer.on_commit = self._wake_members
 
-    async def join(self, enrolment: Enrolment, rebooted: bool) -> int:
-        self._keeper.require_reserve("/", 4096)
-        member = self._membership.join(enrolment, rebooted)
+    def join(self, registration: Registration, rebooted: bool) -> int:
+        member = self._membership.join(registration, rebooted)
         session = member.session
         if rebooted:
             self._audits[member.number] = session, self._repair.audit(member)
-        log.info("DataNode %s joined from %r", enrolment.id, enrolment.contact.address)
-        self._keeper.write()
-        await self._keeper.once_synced(None)
+        log.info("DataNode %s joined from %r", registration.id, registration.contact.address)
         return session
 
-    def audit(self, session: int, turn: int) -> Orders | None:
-        member = self._membership.take_turn(session, turn)
+    def audit(self, session: int, turn: int) -> Commands | None:
+        member = self._membership.check_turn(session, turn)
         audited, batches = self._audits.get(member.number, (0, iter(())))
         if not member.unsent_jobs and (audited != session or next(batches, True)):
             self._audits.pop(member.number, None)
             return None
-        return member.orders(synced=-1)
+        return member.commands(committed=-1)
 
-    async def heartbeat(self, session: int, turn: int) -> Orders:
+    async def heartbeat(self, session: int, turn: int) -> Commands:
         member = self._membership.heartbeat(session, turn)
         # The first answer tells the DataNode that it is listed, so it is not held back.
-        if turn and not member.has_orders(self._keeper.synced):
-            await self._wait_for_orders(member, session)
-        return self._membership.heard(session).orders(self._keeper.synced)
+        if turn and not member.has_commands(self._writer.committed):
+            await self._wait_for_commands(member, session)
+        return self._membership.heard(session).commands(self._writer.committed)
 
-    def report(self, session: int, outcomes: tuple[tuple[int, bool], ...]) -> Any:
+    def report(self, session: int, outcomes: tuple[tuple[int, bool], ...]) -> None:
         member = self._membership.heard(session)
-        self._keeper.require_reserve("/", 1024 * len(outcomes))
         for generation, good in outcomes:
             self._repair.report(member, generation, good)
         self._repair.step()
         self._wake_members()
-        return self._keeper.acknowledge(None)
 
     def suspect(self, inode: int, offset: int, generation: int) -> None:
         self._repair.suspect(inode, offset, generation)
@@ -80,54 +81,51 @@ class ClusterService:
 
     def announce(self, address: str) -> None:
         if address in self._object_servers or len(self._object_servers) < limits.BATCH:
-            self._object_servers[address] = self._state.uptime
+            self._object_servers[address] = self._state.clock.uptime
 
     def object_servers(self) -> tuple[str, ...]:
-        oldest = self._state.uptime - _ANNOUNCEMENT_SECONDS
+        oldest = self._state.clock.uptime - _ANNOUNCEMENT_SECONDS
         self._object_servers = {a: at for a, at in self._object_servers.items() if at >= oldest}
         return tuple(sorted(self._object_servers))
 
     def peers(self) -> list[Peer]:
-        return [member.peer() for member in self._state.members.values()]
+        return [member.peer() for member in self._state.pool.members.values()]
 
     def status(self) -> Status:
         names = self._state.names
         short, missing = self._repair.shortfall()
         return Status(
             cluster_id=self._cluster,
-            files=len(names.nodes) - len(names.directories),
+            files=len(names.nodes) - len(names.entries),
             under_replicated=short,
             missing=missing,
-            datanodes=tuple(member.status() for member in self._state.members.values()),
+            datanodes=tuple(member.status() for member in self._state.pool.members.values()),
             objectservers=self.object_servers(),
         )
 
-    async def set_draining(self, member: str, draining: bool) -> None:
-        self._keeper.require_reserve("/")
+    def set_draining(self, member: str, draining: bool) -> None:
         self._membership.set_draining(member, draining)
-        self._keeper.write()
-        await self._keeper.once_synced(None)
 
     async def keep_up(self) -> None:
         state, last, ticks = self._state, time.monotonic(), 0
         while True:
             await asyncio.sleep(0.001 if state.names.trash else _TICK_SECONDS)
             now, ticks = time.monotonic(), ticks + 1
-            state.uptime, last = state.uptime + min(now - last, _LONGEST_TICK), now
-            state.sweep(_SWEEP_AT_ONCE)
-            if not self._keeper.has_reserve(_UPKEEP_BYTES):
+            state.clock.uptime, last = state.clock.uptime + min(now - last, _LONGEST_TICK), now
+            state.names.sweep(_SWEEP_AT_ONCE)
+            if not self._compactor.has_room(_UPKEEP_BYTES, use_reserve=True):
                 continue
             files.expire(state, time.time())
             if ticks % _SLOW_TICKS == 0:
                 writers.lapse_leases(state)
                 splits.lapse_leases(state)
-                answers.forget_old(state)
+                state.retries.forget_old()
                 self._membership.notice_silence()
-            if self._keeper.has_room():
+            if self._compactor.has_room(0):
                 self._repair.step()
-            self._keeper.write()
+            self._writer.write()
 
-    async def _wait_for_orders(self, member: Member, session: int) -> None:
+    async def _wait_for_commands(self, member: Member, session: int) -> None:
         event = self._waiting[member] = asyncio.Event()
         try:
             with contextlib.suppress(TimeoutError):
@@ -136,7 +134,7 @@ class ClusterService:
         except asyncio.CancelledError:
             # Its connection has closed, which is the quickest news of a DataNode's death.
             if member.session == session:
-                log.warning("DataNode %s has left", member.enrolment.id)
+                log.warning("DataNode %s has left", member.registration.id)
                 self._membership.end_session(member)
             raise
         finally:
@@ -145,5 +143,5 @@ class ClusterService:
 
     def _wake_members(self) -> None:
         for member, event in self._waiting.items():
-            if member.has_orders(self._keeper.synced):
+            if member.has_commands(self._writer.committed):
                 event.set()

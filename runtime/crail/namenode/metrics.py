@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from prometheus_client.core import Metric
 
-from crail.namenode.journal import Journal
+from crail.namenode.log.journal import Journal
 from crail.namenode.state.core import State
 from crail.rpc.metrics import gauge, gauges
 from crail.wire.records import MemberState, Status
@@ -24,6 +24,8 @@ def cluster_metrics(status: Status, state: State, journal: Journal) -> Iterator[
     yield gauges("crail_used_bytes", "Room that blocks take, unless dead.", "member", used)
     yield gauge("crail_blocks_under_replicated", "Blocks short of copies.", status.under_replicated)
     yield gauge("crail_blocks_missing", "Blocks with no copy in reach.", status.missing)
-    yield gauge("crail_namenode_memory_bytes", "Names, maps and small values.", state.memory)
+    yield gauge(
+        "crail_namenode_memory_bytes", "Names, maps and small values.", state.footprint.memory
+    )
     yield gauge("crail_namenode_memory_limit_bytes", "Its --memory.", state.settings.memory)
     yield gauge("crail_journal_bytes", "What a restart would read.", journal.size)

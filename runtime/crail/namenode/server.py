@@ -4,12 +4,16 @@ import asyncio
 import contextlib
 import gc
 import logging
+import time
 from dataclasses import dataclass
 from pathlib import Path
 
 from crail.namenode.cluster import ClusterService
-from crail.namenode.journal import Journal
-from crail.namenode.keeper import Keeper, recover
+from crail.namenode.gate import CommitGate
+from crail.namenode.log.compaction import Compactor
+from crail.namenode.log.journal import Journal
+from crail.namenode.log.replay import replay
+from crail.namenode.log.writer import JournalWriter
 from crail.namenode.metrics import cluster_metrics
 from crail.namenode.service import FileService, SplitService
 from crail.namenode.state.core import StoreSettings
@@ -39,17 +43,19 @@ class Options:
 async def serve(options: Options, shell: Shell) -> None:
     with contextlib.closing(Journal(options.directory, options.cluster_id)) as journal:
         shell.unready_because = "replaying the journal"
-        state = recover(journal, options.settings)
         # A full collection would walk every file's node, and stall all clients meanwhile.
         gc.set_threshold(10_000, 10, 1 << 30)
-        keeper = Keeper(state, journal, options.sync_always)
-        cluster = ClusterService(state, keeper, journal.cluster)
-        services = FileService(state, keeper), SplitService(state, keeper), cluster
-        dispatcher = Dispatcher(calls_in(calls), *services, once=keeper.once)
+        state = replay(journal, options.settings)
+        writer = JournalWriter.take_lead(state, journal, time.time())
+        compactor = Compactor(state, journal, writer)
+        cluster = ClusterService(state, writer, compactor, journal.cluster)
+        services = FileService(state), SplitService(state), cluster
+        gate = CommitGate(state, writer, compactor, options.sync_always)
+        dispatcher = Dispatcher(calls_in(calls), *services, middleware=gate)
         greeting = Greeting("NameNode", journal.cluster, block_size=options.settings.block_size)
         server = RpcServer(dispatcher, options.token, greeting)
         metrics.watch(lambda: cluster_metrics(cluster.status(), state, journal))
-        upkeep = keeper.keep_syncing(), keeper.keep_compacting(), cluster.keep_up()
+        upkeep = writer.keep_syncing(), compactor.keep_compacting(), cluster.keep_up()
         tasks = [shell.task(work) for work in upkeep]
         try:
             address = await server.listen(options.listen, options.rdma)

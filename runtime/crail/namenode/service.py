@@ -1,15 +1,14 @@
-"""The NameNode's answers to clients. crail.wire.namenode describes each call."""
+"""The NameNode's answers to clients. crail.wire.namenode describes each call.
+
+They only read and change the state. The commit gate sees to the journal.
+"""
 
 import asyncio
-import errno
 import time
-from typing import Any
 
-from crail.namenode.keeper import Keeper
 from crail.namenode.state import files, lookups, splits, writers
 from crail.namenode.state.core import State
 from crail.wire import limits
-from crail.wire.errors import path_error
 from crail.wire.records import (
     AllocationRequest,
     BlockPage,
@@ -25,26 +24,20 @@ from crail.wire.records import (
 )
 
 _SWEEP_AT_ONCE = 500
-# The most that these take in the journal.
-_RUN_BYTES, _BLOCK_BYTES, _NAME_BYTES = 16, 64, 400
 
 
 class FileService:
-    def __init__(self, state: State, keeper: Keeper) -> None:
+    def __init__(self, state: State) -> None:
         self._state = state
-        self._keeper = keeper
 
     def get(self, path: str) -> bytes | Opened:
-        node = self._state.names.find(path)
-        if node is None:
-            raise path_error(errno.ENOENT, path)
-        return node.head if node.blocks == () else lookups.opened(self._state, node, path)
+        return lookups.value(self._state, path)
 
     def get_many(self, paths: tuple[str, ...]) -> list[bytes | Opened | None]:
         return lookups.values(self._state, paths)
 
     def open_file(self, path: str) -> Opened:
-        return lookups.opened(self._state, lookups.existing(self._state, path), path)
+        return lookups.opened(self._state, lookups.existing_file(self._state, path))
 
     def reopen(self, path: str, inode: int, offset: int) -> Opened:
         return lookups.reopened(self._state, path, inode, offset, lookups.FIRST_BLOCKS)
@@ -74,12 +67,9 @@ class FileService:
     def put(
         self, path: str, value: bytes, policy: Policy | None, condition: Condition | None
     ) -> int:
-        self._keeper.require_room(path)
         return files.put(self._state, path, value, policy, condition, time.time())
 
     def put_many(self, values: tuple[tuple[str, bytes], ...], policy: Policy | None) -> int:
-        size = sum(len(value) + _NAME_BYTES * path.count("/") for path, value in values)
-        self._keeper.require_room(values[0][0] if values else "/", size)
         now = time.time()
         for kept, (path, value) in enumerate(values):
             try:
@@ -90,42 +80,31 @@ class FileService:
         return len(values)
 
     def mkdir(self, path: str, policy: Policy | None) -> None:
-        self._keeper.require_room(path)
         files.mkdir(self._state, path, policy, time.time())
 
     def rename(self, old: str, new: str) -> None:
-        self._keeper.require_room(new)
         files.rename(self._state, old, new, time.time())
 
     def remove(self, path: str, recursive: bool) -> None:
-        self._keeper.require_reserve(path, 1024 + 2 * len(path))
         files.remove(self._state, path, recursive)
-        self._state.sweep(_SWEEP_AT_ONCE)
+        self._state.names.sweep(_SWEEP_AT_ONCE)
 
     def open_lease(self) -> tuple[int, float]:
-        self._keeper.require_room("/")
         return writers.open_lease(self._state), self._state.settings.lease_seconds
 
     def renew(self, lease: int) -> bool:
         return writers.renew(self._state, lease)
 
     def lease_is_live(self, lease: int) -> bool:
-        return lease in self._state.leases
+        return lease in self._state.pool.leases
 
     def allocate(
         self, lease: int, path: str, policy: Policy | None, want: AllocationRequest
     ) -> BlockPage:
-        self._keeper.require_room(path)
-        try:
-            return writers.allocate(self._state, lease, path, policy, want)
-        except BlockingIOError:
-            self._keeper.hurry()
-            raise
+        return writers.allocate(self._state, lease, path, policy, want)
 
-    def give_back(self, lease: int, returned: ReleasedBlocks) -> Any:
-        self._keeper.require_reserve("/", 1024 + 9 * len(returned.keys))
+    def give_back(self, lease: int, returned: ReleasedBlocks) -> None:
         writers.give_back(self._state, lease, returned)
-        return self._keeper.acknowledge(None)
 
     def publish(
         self,
@@ -135,35 +114,23 @@ class FileService:
         policy: Policy | None,
         condition: Condition | None,
     ) -> int:
-        self._keeper.require_room(path, self._journal_bytes(lease, written))
         return writers.publish(self._state, lease, path, written, policy, condition, time.time())
-
-    def _journal_bytes(self, lease: int, written: tuple[tuple[int, int], ...]) -> int:
-        held = self._state.leases.get(lease)
-        blocks = [held.blocks[key] for key, _ in written if key in held.blocks] if held else []
-        copies = [copy for block in blocks for copy in block.copies]
-        return sum(_BLOCK_BYTES + _RUN_BYTES * len(copy.runs) for copy in copies)
 
 
 class SplitService:
-    def __init__(self, state: State, keeper: Keeper) -> None:
+    def __init__(self, state: State) -> None:
         self._state = state
-        self._keeper = keeper
 
     def create_splits(self, name: str, plan: SplitPlan, paths: tuple[str, ...]) -> None:
-        self._keeper.require_room(name, sum(len(path.encode()) + 32 for path in paths))
         splits.create(self._state, name, plan, paths)
 
     def remove_splits(self, name: str) -> None:
-        self._keeper.require_reserve(name)
         splits.remove(self._state, name)
 
     def take_split(self, name: str, worker: Worker, location: str | None) -> SplitAssignment | bool:
-        self._keeper.require_room(name)
         return splits.take(self._state, name, worker, location)
 
     def settle_split(self, id: int, worker: Worker, index: int, done: bool) -> None:
-        self._keeper.require_reserve(worker.name, 2048)
         splits.settle(self._state, id, worker, index, done)
 
     def renew_splits(self, id: int, worker: Worker, indexes: tuple[int, ...]) -> bool:

@@ -4,6 +4,7 @@ import inspect
 import logging
 import reprlib
 from collections.abc import Awaitable, Callable, Iterable
+from dataclasses import dataclass
 from time import perf_counter
 from typing import Any, NamedTuple
 
@@ -17,11 +18,25 @@ from crail.wire.framing import Bytes, decode_warily, encode_error, encode_result
 
 log = logging.getLogger(__name__)
 
-Handler = Callable[..., Any]
-# Runs a handler with its arguments, unless the call with this id has been run already.
-Once = Callable[[CallId, Handler, tuple[Any, ...]], Any]
-
 _PLAIN = (bytes, int, tuple, list, type(None))
+
+
+@dataclass(frozen=True, eq=False)
+class Caller:
+    """The other end of one connection. It is equal to itself alone, so a service may key by it."""
+
+    transport: str
+    address: str
+
+    def __str__(self) -> str:
+        return f"{self.address} ({self.transport})"
+
+
+# Serves a request, given who sent it, its id if it has one, and its checked arguments.
+# It returns the result, or an awaitable of it.
+Handler = Callable[[Caller, CallId | None, tuple[Any, ...]], Any]
+# Puts a server's own rules, such as journalling, around the handler of a call.
+Middleware = Callable[[Call[..., Any], Handler], Handler]
 
 
 class _Route(NamedTuple):
@@ -32,19 +47,24 @@ class _Route(NamedTuple):
 
 
 class Dispatcher:
-    """Serves each call with a service's method of the same name, which may return an awaitable."""
+    """Serves each call with a service's method of the same name, which may return an awaitable.
+
+    A method that wants to know who is calling declares the keyword argument `caller`.
+    """
 
     def __init__(
-        self, calls: Iterable[Call[..., Any]], *services: object, once: Once | None = None
+        self,
+        calls: Iterable[Call[..., Any]],
+        *services: object,
+        middleware: Middleware = lambda call, handler: handler,
     ) -> None:
         self._routes: dict[str, _Route] = {}
         for call in calls:
-            (handler,) = (getattr(s, call.name) for s in services if hasattr(s, call.name))
-            stats = metrics.stats_for(call.name)
+            (method,) = (getattr(s, call.name) for s in services if hasattr(s, call.name))
+            handler, stats = middleware(call, _handler(method)), metrics.stats_for(call.name)
             self._routes[call.name] = _Route(call, call.check_arguments, handler, stats)
-        self._once = once
 
-    def answer(self, message: Bytes) -> bytes | Awaitable[bytes]:
+    def answer(self, message: Bytes, caller: Caller) -> bytes | Awaitable[bytes]:
         """The reply to a request. Whatever goes wrong is an error in the reply."""
         began = perf_counter()
         try:
@@ -60,26 +80,34 @@ class Dispatcher:
                 arguments = check(arguments)
             except pydantic.ValidationError as error:
                 raise call.bad_arguments(error) from None
-            if call.once and self._once is not None:
+            call_id = None
+            if call.once:
                 if len(request) != 4 or type(request[2]) is not int or type(request[3]) is not int:
                     raise ProtocolError(f"{call.name} needs a call id")
-                result = self._once(request[2:], handler, arguments)
-            else:
-                result = handler(*arguments)
+                call_id = request[2:]
+            result = handler(caller, call_id, arguments)
             if not isinstance(result, _PLAIN) and inspect.isawaitable(result):
-                return _later(result, stats, began)
+                return _later(result, caller, stats, began)
             reply = _success(result)
         except Exception as error:
-            reply = _failure(error, stats)
+            reply = _failure(error, caller, stats)
         stats.record(perf_counter() - began)
         return reply
 
 
-async def _later(result: Awaitable[object], stats: metrics.CallStats, began: float) -> bytes:
+def _handler(method: Callable[..., Any]) -> Handler:
+    if "caller" in inspect.signature(method).parameters:
+        return lambda caller, _, arguments: method(*arguments, caller=caller)
+    return lambda caller, _, arguments: method(*arguments)
+
+
+async def _later(
+    result: Awaitable[object], caller: Caller, stats: metrics.CallStats, began: float
+) -> bytes:
     try:
         reply = _success(await result)
     except Exception as error:
-        reply = _failure(error, stats)
+        reply = _failure(error, caller, stats)
     stats.record(perf_counter() - began)
     return reply
 
@@ -91,8 +119,8 @@ def _success(result: object) -> bytes:
     return reply
 
 
-def _failure(error: Exception, stats: metrics.CallStats) -> bytes:
+def _failure(error: Exception, caller: Caller, stats: metrics.CallStats) -> bytes:
     stats.errors += 1
     if not isinstance(error, EXPECTED):
-        log.error("a call failed", exc_info=error)
+        log.error("a call from %s failed", caller, exc_info=error)
     return encode_error(error)

@@ -14,6 +14,7 @@ from crail.net.rdma.discovery import Host
 from crail.net.rdma.messages import NUMBER_SHIFT, Hello, Messenger, Queues, read_hello
 from crail.net.rdma.settings import RPC_BUFFER, RpcSettings
 from crail.net.rdma.verbs import Completions, Device
+from crail.rpc.dispatcher import Caller
 from crail.rpc.session import Session
 from crail.wire import limits
 from crail.wire.addresses import Address
@@ -34,11 +35,16 @@ class RdmaLink:
     """A `ServerLink`. It takes no request while a reply waits, so its memory is bounded."""
 
     def __init__(
-        self, cluster: "_Cluster", caller: Identity, number: int, on_end: Callable[[int], object]
+        self,
+        cluster: "_Cluster",
+        request: "ConnectRequest",
+        number: int,
+        on_end: Callable[[int], object],
     ) -> None:
+        identity, self.caller = request.identity, request.caller
         self.number = number
-        self.subject = caller.subject
-        self._cluster, self._caller, self._on_end = cluster, caller, on_end
+        self.subject = identity.subject
+        self._cluster, self._identity, self._on_end = cluster, identity, on_end
         self._session: Session | None = None
         self._lingering: asyncio.TimerHandle | None = None
         self._resuming = self._has_spoken = False
@@ -53,9 +59,9 @@ class RdmaLink:
 
     def accept(self, hello: Hello, open_session: Callable[["RdmaLink"], Session]) -> None:
         self._messenger.meet(hello)
-        self.pair.prepare(self._caller)
+        self.pair.prepare(self._identity)
         self._messenger.listen()
-        self.pair.accept(self._caller, self._cluster.queues.hello)
+        self.pair.accept(self._identity, self._cluster.queues.hello)
         self._session = open_session(self)
         self._messenger.limit = self._session.limit
 
@@ -97,7 +103,7 @@ class RdmaLink:
             return
         self.pair.close()
         self._messenger.close()
-        self._caller.close()
+        self._identity.close()
         if self._lingering:
             self._lingering.cancel()
         del self._cluster.links[self.number]
@@ -190,7 +196,8 @@ class _Cluster:
 class ConnectRequest(NamedTuple):
     """It waits until the listener is told to `accept` or `refuse` it."""
 
-    caller: Identity
+    identity: Identity
+    caller: Caller
     hello: Hello
 
 
@@ -212,9 +219,7 @@ class RdmaListener:
             parts.callback(self._events.close)
             self._identity = self._bind(Address(host, port))
             parts.callback(self._identity.close)
-            self.address = Address(
-                host, library.bound_port(self._identity.cmid, self._events.channel)
-            )
+            self.address, _ = library.addresses(self._identity.cmid, self._events.channel)
             # A domain of its own: what is registered in it is out of other connections' reach.
             self.device = Device(self._identity.device_name)
             parts.callback(self.device.close)
@@ -239,28 +244,28 @@ class RdmaListener:
         self, request: ConnectRequest, device: Device, open_session: Callable[[RdmaLink], Session]
     ) -> bool:
         """The connection can reach what is registered with `device`. False if it was not made."""
-        caller, link = request.caller, None
-        if caller.closed:
+        identity, link = request.identity, None
+        if identity.closed:
             return False
         try:
             cluster = self._cluster_with_room(device)
-            link = RdmaLink(cluster, caller, next(self._numbers), self._links.pop)
+            link = RdmaLink(cluster, request, next(self._numbers), self._links.pop)
             self._links[link.subject] = link
             link.accept(request.hello, open_session)
         except OSError as error:
-            self._turn_away(caller, error)
+            self._turn_away(identity, error)
             if link:
                 link.abort()
             return False
-        self._unanswered.remove(caller)
+        self._unanswered.remove(identity)
         return True
 
-    def refuse(self, caller: Identity, reason: str) -> None:
-        if not caller.closed:
+    def refuse(self, identity: Identity, reason: str) -> None:
+        if not identity.closed:
             with contextlib.suppress(OSError):
-                caller.reject(reason.encode()[:_LONGEST_REASON])
-            caller.close()
-        self._unanswered.discard(caller)
+                identity.reject(reason.encode()[:_LONGEST_REASON])
+            identity.close()
+        self._unanswered.discard(identity)
 
     def hang_up(self) -> None:
         while self._unanswered:
@@ -310,29 +315,30 @@ class RdmaListener:
             event = self._events.next()
             if event is None:
                 return
-            if event.caller:
-                self._take_request(event.caller, event.data)
+            if event.identity:
+                self._take_request(event.identity, event.data)
             elif event.kind != EventType.ESTABLISHED and (link := self._links.get(event.subject)):
                 link.abort()
             elif event.kind == EventType.DEVICE_REMOVAL:
                 # The one exception that leaves an event loop. A restart finds the device anew.
                 raise SystemExit(f"Error: the RDMA device {self.device.name} was removed or reset")
 
-    def _take_request(self, caller: Identity, data: bytes) -> None:
+    def _take_request(self, identity: Identity, data: bytes) -> None:
         try:
             hello = read_hello(data)
             most = min(limits.CONNECTIONS, _BUFFER_BYTES // self._queues.locked)
             if len(self._links) + len(self._unanswered) >= most:
                 raise OSError(errno.EBUSY, f"over {most} connections")
         except OSError as error:
-            self._turn_away(caller, error)
+            self._turn_away(identity, error)
         else:
-            self._unanswered.add(caller)
-            self._on_request(ConnectRequest(caller, hello))
+            self._unanswered.add(identity)
+            _, peer = library.addresses(identity.cmid, self._events.channel)
+            self._on_request(ConnectRequest(identity, Caller("rdma", str(peer)), hello))
 
-    def _turn_away(self, caller: Identity, error: OSError) -> None:
+    def _turn_away(self, identity: Identity, error: OSError) -> None:
         log.warning("refused an RDMA connection: %s", describe(error))
-        self.refuse(caller, describe(error))
+        self.refuse(identity, describe(error))
 
     def _cluster_with_room(self, device: Device) -> _Cluster:
         self._clusters = [each for each in self._clusters if not each.completions.closed]

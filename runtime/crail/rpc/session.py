@@ -5,7 +5,7 @@ import logging
 from collections.abc import Callable
 from typing import Protocol
 
-from crail.rpc.dispatcher import Dispatcher
+from crail.rpc.dispatcher import Caller, Dispatcher
 from crail.wire import limits
 from crail.wire.errors import describe
 from crail.wire.framing import Bytes, encode_error
@@ -17,6 +17,8 @@ log = logging.getLogger(__name__)
 class ServerLink(Protocol):
     """What a transport gives a session."""
 
+    caller: Caller
+
     def send(self, message: bytes) -> None: ...
 
     def resume(self) -> None:
@@ -26,7 +28,9 @@ class ServerLink(Protocol):
         """Ends the connection, after what was sent."""
 
 
-class _Ended:
+class _EndedLink:
+    caller = Caller("none", "")
+
     def send(self, message: bytes) -> None:
         pass
 
@@ -49,6 +53,7 @@ class Session:
     ) -> None:
         self.busy = False
         self.limit = limits.HANDSHAKE_BYTES
+        self.caller = link.caller
         self._link = link
         self._handshake = handshake
         self._dispatcher = dispatcher
@@ -60,7 +65,7 @@ class Session:
         if not self._handshake.admitted:
             self._shake_hands(message)
             return
-        reply = self._dispatcher.answer(message)
+        reply = self._dispatcher.answer(message, self.caller)
         if isinstance(reply, bytes):
             self._link.send(reply)
         else:
@@ -70,7 +75,7 @@ class Session:
 
     def refuse(self, error: OSError) -> None:
         """Tells the peer why, and hangs up."""
-        log.warning("refused a connection: %s", describe(error))
+        log.warning("refused a connection from %s: %s", self.caller, describe(error))
         self._link.send(encode_error(error))
         self.close()
 
@@ -86,8 +91,8 @@ class Session:
             self._answering.cancel()
             self._answering = None
         self._on_end(self)
-        # The link holds this session, and a NameNode never looks for old cycles.
-        self._link = _Ended()
+        # Break the cycle with the link, because a NameNode turns full garbage collections off.
+        self._link = _EndedLink()
 
     def _shake_hands(self, message: Bytes) -> None:
         try:

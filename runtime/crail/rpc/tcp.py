@@ -6,7 +6,9 @@ from collections.abc import Callable
 
 from crail.net import sockets
 from crail.net.spin import LoopSpin
+from crail.rpc.dispatcher import Caller
 from crail.rpc.session import ServerLink, Session
+from crail.wire.addresses import Address
 from crail.wire.errors import ProtocolError
 from crail.wire.framing import JOIN_BELOW, LENGTH, Frames
 
@@ -18,11 +20,14 @@ class TcpLink(asyncio.Protocol):
         self._open_session = open_session
         self._spin = spin
         self._frames = Frames()
-        self._clogged = False
+        self._peer_is_slow = False
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = typing.cast(asyncio.Transport, transport)
         sockets.tune(transport.get_extra_info("socket"))
+        # The kernel no longer knows the peer of a connection that was reset at once.
+        host, port, *_ = transport.get_extra_info("peername") or ("unknown", 0)
+        self.caller = Caller("tcp", str(Address(host, port)))
         self._session = self._open_session(self)
 
     def connection_lost(self, exc: Exception | None) -> None:
@@ -31,19 +36,21 @@ class TcpLink(asyncio.Protocol):
     def data_received(self, data: bytes) -> None:
         session, size = self._session, len(data) - LENGTH.size
         is_one_message = 0 < size <= session.limit and LENGTH.unpack_from(data)[0] == size
-        if is_one_message and not (self._frames.pending or session.busy or self._clogged):
+        if is_one_message and not (self._frames.pending or session.busy or self._peer_is_slow):
             session.receive(memoryview(data)[LENGTH.size :])
-            if not session.busy:  # Else a thread may be at work on it, and need the GIL.
+            if (
+                not session.busy
+            ):  # Otherwise a thread may be working on the call, and needs the GIL.
                 self._spin()
         else:
             self._frames.feed(data)
             self.resume()
 
     def pause_writing(self) -> None:
-        self._clogged = True
+        self._peer_is_slow = True
 
     def resume_writing(self) -> None:
-        self._clogged = False
+        self._peer_is_slow = False
         self.resume()
 
     def send(self, message: bytes) -> None:
@@ -56,7 +63,7 @@ class TcpLink(asyncio.Protocol):
 
     def resume(self) -> None:
         session, frames = self._session, self._frames
-        while not (session.busy or self._clogged):
+        while not (session.busy or self._peer_is_slow):
             frames.limit = session.limit
             try:
                 message = frames.next()
@@ -67,7 +74,7 @@ class TcpLink(asyncio.Protocol):
                 self._transport.resume_reading()
                 return
             session.receive(message)
-        # With nothing waiting it reads on, which is how it learns that the peer has gone.
+        # While no further request waits, keep reading: that is how a closed connection shows.
         if frames.pending:
             self._transport.pause_reading()
 

@@ -1,5 +1,6 @@
 """A call is declared once, as a typed stub. Clients, servers and validation all follow from it."""
 
+import enum
 import functools
 import inspect
 import typing
@@ -14,8 +15,17 @@ from crail.wire.errors import ProtocolError, describe
 P = ParamSpec("P")
 R = TypeVar("R")
 
-# Names one attempt to change something: who asks, and how many changes they have asked for.
+# Names one change that a client wants: the sender's random id, and its count of changes so far.
 CallId = tuple[int, int]
+
+
+class Kind(enum.Enum):
+    """What a call does with the server's stored state, which decides how it is retried and held."""
+
+    SESSION = "It neither shows nor changes any, so it never waits for the journal."
+    READ = "It shows some."
+    UPDATE = "It may change some, and is safe to repeat."
+    UPDATE_ONCE = "It may change some, and must take effect once however often it is sent."
 
 
 def validator(shape: Any) -> Callable[[object], Any]:
@@ -25,11 +35,25 @@ def validator(shape: Any) -> Callable[[object], Any]:
 
 
 class Call(Generic[P, R]):
-    """A request is `(name, arguments)`, followed by a `CallId` if it must take effect once."""
+    """A request is `(name, arguments)`, followed by a `CallId` if it must take effect once.
 
-    def __init__(self, stub: Callable[P, R], once: bool) -> None:
+    An update that `uses_reserve` is served even when the journal's disk is all but full, because
+    it frees room or keeps the cluster running. One that is `always_synced` is on the disk before
+    it is answered, whatever the server's `--sync` says.
+    """
+
+    def __init__(
+        self,
+        stub: Callable[P, R],
+        kind: Kind,
+        uses_reserve: bool = False,
+        always_synced: bool = False,
+    ) -> None:
         self.name = stub.__name__
-        self.once = once
+        self.kind = kind
+        self.once = kind is Kind.UPDATE_ONCE
+        self.uses_reserve = uses_reserve
+        self.always_synced = always_synced
         self._stub = stub
 
     # The validators are built on first use, so that a short-lived client pays only for its own.
@@ -59,13 +83,21 @@ class Call(Generic[P, R]):
 
 
 def call(stub: Callable[P, R]) -> Call[P, R]:
-    """Declares a call that is safe to repeat."""
-    return Call(stub, once=False)
+    """Declares a call that is safe to repeat, and that writes nothing to the server's journal."""
+    return Call(stub, Kind.READ)
 
 
-def call_once(stub: Callable[P, R]) -> Call[P, R]:
-    """Declares a call that a server must not carry out twice, however often it is sent."""
-    return Call(stub, once=True)
+def session_call(stub: Callable[P, R]) -> Call[P, R]:
+    """Declares a call that keeps a session or lease alive, which a slow disk must not delay."""
+    return Call(stub, Kind.SESSION)
+
+
+def update(
+    *, once: bool, uses_reserve: bool = False, always_synced: bool = False
+) -> Callable[[Callable[P, R]], Call[P, R]]:
+    """Declares a call that may write to the journal. Without `once` it must be safe to repeat."""
+    kind = Kind.UPDATE_ONCE if once else Kind.UPDATE
+    return lambda stub: Call(stub, kind, uses_reserve, always_synced)
 
 
 def calls_in(module: ModuleType) -> list[Call[..., Any]]:

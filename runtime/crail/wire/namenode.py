@@ -6,21 +6,21 @@ from typing import Annotated, TypeVar
 from pydantic import Field
 
 from crail.wire import limits
-from crail.wire.calls import call, call_once
+from crail.wire.calls import call, session_call, update
 from crail.wire.records import (
     AllocationRequest,
     BlockPage,
     Checksum,
+    Commands,
     Condition,
     Count,
     Endpoint,
-    Enrolment,
     Label,
     Many,
     Opened,
-    Orders,
     Peer,
     Policy,
+    Registration,
     ReleasedBlocks,
     SplitAssignment,
     SplitPlan,
@@ -90,58 +90,58 @@ def usage(path: Path) -> Usage:
 # Changing. A `policy` or `condition` of None stands for the defaults, and is quicker to check.
 
 
-@call_once
+@update(once=True)
 def put(path: Path, value: SmallValue, policy: Policy | None, condition: Condition | None) -> int:
     """Keeps a small value and returns its id, or 0 if it must go to a DataNode instead."""
 
 
-@call_once
+@update(once=True)
 def put_many(files: Batch[tuple[Path, SmallValue]], policy: Policy | None) -> int:
     """How many of the first files were kept; the rest must go to DataNodes."""
 
 
-@call_once
+@update(once=True)
 def mkdir(path: Path, policy: Policy | None) -> None: ...
 
 
-@call_once
+@update(once=True)
 def rename(old: Path, new: Path) -> None: ...
 
 
-@call_once
+@update(once=True, uses_reserve=True)
 def remove(path: Path, recursive: bool) -> None: ...
 
 
 # Writing blocks
 
 
-@call_once
+@update(once=True)
 def open_lease() -> tuple[int, float]:
     """A lease, and the seconds that it lasts unless it is renewed."""
 
 
-@call
+@session_call
 def renew(lease: Count) -> bool: ...
 
 
-@call_once
+@update(once=True)
 def allocate(
     lease: Count, path: Path, policy: Policy | None, want: AllocationRequest
 ) -> BlockPage: ...
 
 
-@call
+@update(once=False, uses_reserve=True)
 def give_back(lease: Count, returned: ReleasedBlocks) -> None: ...
 
 
-@call_once
+@update(once=True)
 def publish(
     lease: Count, path: Path, written: Written, policy: Policy | None, condition: Condition | None
 ) -> int:
     """Makes a file of the written blocks, each a key and a checksum, and returns its id."""
 
 
-@call
+@session_call
 def suspect(inode: Count, offset: Count, generation: Count) -> None:
     """A reader found this copy wrong. Its DataNode is told to check it."""
 
@@ -149,47 +149,47 @@ def suspect(inode: Count, offset: Count, generation: Count) -> None:
 # Splits
 
 
-@call_once
+@update(once=True)
 def create_splits(name: Label, plan: SplitPlan, paths: PerSplit[Path]) -> None: ...
 
 
-@call_once
+@update(once=True, uses_reserve=True)
 def remove_splits(name: Label) -> None: ...
 
 
-@call_once
+@update(once=True)
 def take_split(name: Label, worker: Worker, location: Label | None) -> SplitAssignment | bool:
     """The worker's next split or, with none free, whether other workers still hold any."""
 
 
-@call_once
+@update(once=True, uses_reserve=True)
 def settle_split(id: Count, worker: Worker, index: Count, done: bool) -> None:
     """Marks a split done, or hands it back."""
 
 
-@call
+@session_call
 def renew_splits(id: Count, worker: Worker, indexes: PerSplit[Count]) -> bool: ...
 
 
 # DataNodes
 
 
-@call
-def join(enrolment: Enrolment, rebooted: bool) -> int:
+@update(once=False, uses_reserve=True, always_synced=True)
+def join(registration: Registration, rebooted: bool) -> int:
     """Starts a session. After a reboot the member is not used until its audit is over."""
 
 
-@call
-def audit(session: Count, turn: Count) -> Orders | None:
+@session_call
+def audit(session: Count, turn: Count) -> Commands | None:
     """The next copies to check after a reboot, or None when all have been."""
 
 
-@call
-def heartbeat(session: Count, turn: Count) -> Orders:
-    """Confirms the last turn's orders, and waits a moment for more. Turns count from 0."""
+@session_call
+def heartbeat(session: Count, turn: Count) -> Commands:
+    """Confirms the last turn's commands, and waits a moment for more. Turns count from 0."""
 
 
-@call
+@update(once=False, uses_reserve=True)
 def report(session: Count, outcomes: Batch[tuple[Count, bool]]) -> None:
     """For each job, by its generation: whether the member now has a good copy."""
 
@@ -201,12 +201,12 @@ def lease_is_live(lease: Count) -> bool: ...
 # ObjectServers and admins
 
 
-@call
+@session_call
 def announce(address: Endpoint) -> None:
     """An ObjectServer is listed for as long as it repeats this every few seconds."""
 
 
-@call
+@session_call
 def object_servers() -> tuple[str, ...]: ...
 
 
@@ -218,5 +218,5 @@ def peers() -> tuple[Peer, ...]: ...
 def status() -> Status: ...
 
 
-@call
+@update(once=False, uses_reserve=True, always_synced=True)
 def set_draining(member: Label, draining: bool) -> None: ...

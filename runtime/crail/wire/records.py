@@ -152,7 +152,7 @@ class SplitAssignment(NamedTuple):
     lease: float
 
 
-class Enrolment(NamedTuple):
+class Registration(NamedTuple):
     """A DataNode as it describes itself."""
 
     id: Label
@@ -175,7 +175,7 @@ class Job(NamedTuple):
     target: tuple[Run, ...]
 
 
-class Orders(NamedTuple):
+class Commands(NamedTuple):
     """A DataNode cuts the `fences` (lease, ticket or 0 for all), and then wipes the stamps."""
 
     fences: tuple[tuple[int, int], ...] = ()

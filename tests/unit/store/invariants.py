@@ -2,8 +2,10 @@
 
 from collections import Counter
 
-from crail.namenode.state.core import State, layout_of
+from crail.namenode.state.blockpool import layout_of
+from crail.namenode.state.core import State
 from crail.namenode.state.namespace import ROOT, TRASH
+from crail.namenode.state.nodes import File
 from crail.wire.blocks import unpack_block
 
 
@@ -15,11 +17,12 @@ def check_invariants(state):
     check_pages(state)
     check_tree(state)
     layouts = Counter(
-        layout_of(unpack_block(packed), node)
+        layout_of(unpack_block(packed), node.copies_wanted)
         for node in state.names.nodes.values()
-        for packed in node.blocks or ()
+        if isinstance(node, File)
+        for packed in node.blocks
     )
-    assert dict(state.layouts) == dict(layouts)
+    assert dict(state.pool.layouts) == dict(layouts)
     assert all(len(set(members)) == len(members) for _, members in layouts)
     rebuilt = State(state.settings)
     for change in state.snapshot():
@@ -29,16 +32,20 @@ def check_invariants(state):
 
 def check_pages(state):
     """Every page is in exactly one place: none is owned twice, and none has leaked."""
-    copies = [copy for block in state.all_blocks() for copy in block.copies]
+    copies = [
+        copy
+        for block in [*state.names.blocks(), *state.pool.leased_blocks()]
+        for copy in block.copies
+    ]
     assert len({copy.generation for copy in copies}) == len(copies)
-    for number, member in state.members.items():
+    for number, member in state.pool.members.items():
         owned = pages_of(run for copy in copies if copy.member == number for run in copy.runs)
-        retired = pages_of(chore.wipe for chore in member.chores if chore.wipe)
+        retired = pages_of(command.wipe for command in member.reclaims if command.wipe)
         targets = [task.target for task in member.tasks.values() if task.target]
         copying = pages_of(run for target in targets for run in target.runs)
-        free = pages_of(member.space)
+        free = pages_of(member.free)
         assert sorted(owned + retired + copying + free) == list(range(member.pages))
-        counted = member.used_pages, member.retired_pages, member.space.pages
+        counted = member.used_pages, member.retired_pages, member.free.pages
         assert counted == (len(owned), len(retired), len(free))
 
 
@@ -46,7 +53,7 @@ def check_tree(state):
     names = state.names
     linked = [
         (parent, name, inode)
-        for parent, directory in names.directories.items()
+        for parent, directory in names.entries.items()
         for name, inode in directory.items()
     ]
     expected = [
@@ -55,8 +62,8 @@ def check_tree(state):
         if node.inode != ROOT and node.inode not in names.trash
     ]
     assert sorted(linked) == sorted(expected)
-    assert all(node.parent in (TRASH, *names.directories) for node in names.nodes.values())
-    mortal = (node for node in names.nodes.values() if node.policy.ttl and not node.is_dir)
+    assert all(node.parent in (TRASH, *names.entries) for node in names.nodes.values())
+    mortal = (node for node in names.nodes.values() if node.policy.ttl and isinstance(node, File))
     assert list(names.expiries) == sorted((n.mtime + n.policy.ttl, n.inode) for n in mortal)
 
 
@@ -64,9 +71,11 @@ def durable(state):
     """All that a restart must bring back."""
     return {
         "nodes": state.names.nodes,
-        "leases": {id: lease.blocks for id, lease in state.leases.items()},
-        "members": {n: (m.enrolment, m.draining, m.used_pages) for n, m in state.members.items()},
-        "sizes": (state.memory, state.stored, state.small_bytes),
+        "leases": {id: lease.blocks for id, lease in state.pool.leases.items()},
+        "members": {
+            n: (m.registration, m.draining, m.used_pages) for n, m in state.pool.members.items()
+        },
+        "sizes": state.footprint,
         "splits": list(map(_unordered, state.splits.snapshot())),
     }
 

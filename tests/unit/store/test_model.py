@@ -7,20 +7,19 @@ from dataclasses import dataclass, field
 
 import pytest
 
-from crail.namenode.state import files, lookups, splits, writers
-from crail.namenode.state.changes import from_stored, to_stored
+from crail.namenode.log.entries import pack_entry, unpack_entry
+from crail.namenode.state import files, lookups, nodes, splits, writers
 from crail.namenode.state.core import State, StoreSettings
 from crail.namenode.state.membership import Membership
 from crail.namenode.state.repair import Repair
 from crail.wire.arena import PAGE
 from crail.wire.blocks import unpack_block
-from crail.wire.framing import decode, encode
 from crail.wire.records import (
     AllocationRequest,
     Condition,
     Contact,
-    Enrolment,
     Policy,
+    Registration,
     ReleasedBlocks,
     SplitPlan,
     Worker,
@@ -35,7 +34,7 @@ PATHS = ["/" + "/".join(p) for n in (1, 2, 3) for p in itertools.product("ab", r
 class Arena:
     """A DataNode. A page holds a label in place of bytes."""
 
-    enrolment: Enrolment
+    registration: Registration
     up: bool = True
     session: int = 0
     turn: int = 0
@@ -98,7 +97,7 @@ class World:
         self.reference, self.journal, self.labels = Reference(), [], itertools.count(1)
         self.uploads, self.abandoned, self.seen, self.ids = [], [], [], set()
         self.arenas = [
-            Arena(Enrolment(f"m{n}", "", f"h{n % 3}", "", 0, 48 * PAGE, 1, Contact("", "", "")))
+            Arena(Registration(f"m{n}", "", f"h{n % 3}", "", 0, 48 * PAGE, 1, Contact("", "", "")))
             for n in range(4)
         ]
         self.state = None
@@ -108,6 +107,7 @@ class World:
         weights = {
             (self.allocate, self.heartbeat): 40,
             (self.publish, self.tick, self.sync): 12,
+            (self.rewrite,): 6,
             (self.put, self.mkdir, self.rename, self.remove, self.split): 5,
             (self.abandon, self.flip_member, self.drain): 2,
             (self.crash, self.compact): 1,
@@ -119,26 +119,26 @@ class World:
             self.send(upload)
 
     def write_journal(self):
-        self.journal.append(encode(to_stored(self.state.unwritten)))
+        self.journal.append(pack_entry(0, 0, self.state.unwritten))
         self.state.unwritten.clear()
 
     def crash(self):
         old, self.state = self.state, State(SETTINGS)
         for entry in self.journal:
-            for tag, fields in decode(entry):
-                self.state.apply(from_stored(tag, fields))
-        self.state.start(0)
+            for change in unpack_entry(entry).changes:
+                self.state.apply(change)
+        self.state.take_lead(0)
         if old:
-            old.sweep()
+            old.names.sweep()
             assert durable(self.state) == durable(old)
         self.membership, self.repair = Membership(self.state), Repair(self.state)
         self.sync()
 
     def compact(self):
-        self.journal = [encode(to_stored(list(self.state.snapshot())))]
+        self.journal = [pack_entry(0, 0, self.state.snapshot())]
 
     def sync(self):
-        self.synced = self.state.sequence
+        self.synced = self.state.clock.index
 
     def attempt(self, expected, change, *arguments):
         """True if the change was made. It is refused exactly when the reference says so."""
@@ -216,7 +216,7 @@ class World:
             return
         upload = self.uploads.pop(-self.dice.randint(1, min(4, len(self.uploads))))
         path, append = upload.path, self.dice.random() < 0.4
-        live = upload.lease in self.state.leases
+        live = upload.lease in self.state.pool.leases
         refusal = self.reference.refusal(path, False) if live else errno.ESTALE
         written = tuple((block.key, label) for block, label, _ in upload.blocks)
         policy, condition = Policy(replication=upload.replication, ttl=1e6), Condition(append)
@@ -224,6 +224,30 @@ class World:
         if self.attempt(refusal, writers.publish, *arguments):
             before = self.reference.entries.get(path, []) if append else []
             self.reference.set(path, before + [label for _, label in written])
+
+    def rewrite(self):
+        """Gives a file other last blocks: it keeps its first few, and takes an upload's."""
+        upload = self.uploads[-1] if self.uploads else None
+        if not upload or not self.reference.entries.get(upload.path):
+            return
+        self.uploads.pop()
+        old = lookups.existing_file(self.state, upload.path)
+        kept = list(map(unpack_block, old.blocks))[: self.dice.randint(0, 2)]
+        sizes = [block.size for block, _, _ in upload.blocks]
+        first = len(old.head) + sum(block.size for block in kept)
+        *starts, size = itertools.accumulate(sizes, initial=first)
+        written = tuple((block.key, label) for block, label, _ in upload.blocks)
+        dropped = [unpack_block(packed).start for packed in old.blocks[len(kept) :]]
+        arguments = upload.lease, upload.path, old.id, size, written, tuple(starts), self.now
+        live = upload.lease in self.state.pool.leases
+        if live and any(start < size and start not in starts for start in dropped):
+            with pytest.raises(ValueError, match="exactly once"):
+                writers.publish_changes(self.state, *arguments)
+        elif self.attempt(None if live else errno.ESTALE, writers.publish_changes, *arguments):
+            before = self.reference.entries[upload.path][: bool(old.head) + len(kept)]
+            expiry = old.policy.ttl and self.now + old.policy.ttl
+            self.reference.set(upload.path, before + [label for _, label in written], expiry)
+            assert self.state.names.file(old.inode) is None
 
     def abandon(self):
         """The writer gives its blocks back, though its bytes may still be on their way."""
@@ -249,8 +273,8 @@ class World:
 
     def tick(self):
         self.now += 0.5
-        self.state.uptime += 0.5
-        self.state.sweep(2)
+        self.state.clock.uptime += 0.5
+        self.state.names.sweep(2)
         files.expire(self.state, self.now)
         for path, expiry in list(self.reference.expiry.items()):
             if expiry and expiry <= self.now:
@@ -265,7 +289,7 @@ class World:
         arena.up = not arena.up or self.dice.random() < 0.5
 
     def drain(self):
-        if ids := [member.enrolment.id for member in self.state.members.values()]:
+        if ids := [member.registration.id for member in self.state.pool.members.values()]:
             self.membership.set_draining(self.dice.choice(ids), self.dice.random() < 0.3)
 
     def heartbeat(self, arena=None):
@@ -275,17 +299,17 @@ class World:
         try:
             member = self.membership.heartbeat(arena.session, arena.turn)
         except ConnectionAbortedError:
-            arena.session, arena.turn = self.membership.join(arena.enrolment, False).session, 0
+            arena.session, arena.turn = self.membership.join(arena.registration, False).session, 0
             arena.connected.clear()
             return
-        orders = member.orders(self.synced)
+        commands = member.commands(self.synced)
         if self.dice.random() < 0.05:
             return  # The reply was lost.
         arena.turn += 1
-        arena.connected -= {lease for lease, _ in orders.fences}
-        for page in pages_of(orders.wipes):
+        arena.connected -= {lease for lease, _ in commands.fences}
+        for page in pages_of(commands.wipes):
             arena.stamps.pop(page, None)
-        for job in orders.jobs:
+        for job in commands.jobs:
             block = unpack_block(job.block)
             members = {peer.number: int(peer.id[1:]) for peer in job.peers}
             found = {self.arenas[members[copy.member]].read(copy) for copy in block.copies}
@@ -294,7 +318,7 @@ class World:
             self.repair.report(member, job.generation, good)
 
     def arena_of(self, copy):
-        return self.arenas[int(self.state.members[copy.member].enrolment.id[1:])]
+        return self.arenas[int(self.state.pool.members[copy.member].registration.id[1:])]
 
     def contents(self, directory="/"):
         for name, stat in lookups.entries(self.state, directory, ""):
@@ -323,8 +347,8 @@ class World:
 
     def heal(self):
         self.uploads.clear()
-        for member in self.state.members.values():
-            self.membership.set_draining(member.enrolment.id, False)
+        for member in self.state.pool.members.values():
+            self.membership.set_draining(member.registration.id, False)
         for _ in range(60):
             self.tick()
             self.sync()
@@ -334,7 +358,8 @@ class World:
 
 
 @pytest.mark.parametrize("seed", range(15))
-def test_random_histories(seed):
+def test_random_histories(seed, monkeypatch):
+    monkeypatch.setattr(nodes, "_CHUNK", 2)
     world = World(seed)
     for _ in range(1000):
         world.step()
@@ -349,5 +374,10 @@ def test_random_histories(seed):
         splits.remove(world.state, name)
     world.heal()
     state = world.state
-    assert [member.used_pages for member in state.members.values()] == [0] * 4
-    assert (state.memory, state.stored, state.small_bytes, state.leases) == (0, 0, 0, {})
+    assert [member.used_pages for member in state.pool.members.values()] == [0] * 4
+    assert (
+        state.footprint.memory,
+        state.footprint.snapshot,
+        state.footprint.small_values,
+        state.pool.leases,
+    ) == (0, 0, 0, {})

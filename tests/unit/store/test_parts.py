@@ -11,18 +11,18 @@ from hypothesis import strategies as st
 from crail.client.core import records
 from crail.namenode.state import writers
 from crail.namenode.state.core import State, StoreSettings
+from crail.namenode.state.freelist import FreeList
 from crail.namenode.state.membership import Membership
-from crail.namenode.state.space import Space
 from crail.wire import limits
 from crail.wire.addresses import Address, parse_url
 from crail.wire.arena import PAGE
 from crail.wire.blocks import Copy
 from crail.wire.errors import ProtocolError, from_wire, to_wire
 from crail.wire.framing import LENGTH, Frames, decode, decode_reply, encode, encode_result
-from crail.wire.handshake import Greeting, ServerHandshake, introduce
+from crail.wire.handshake import PROTOCOL, Greeting, ServerHandshake, introduce
 from crail.wire.paths import names_of, normalize
 from crail.wire.quantities import parse_quantity, parse_size
-from crail.wire.records import AllocationRequest, Contact, Enrolment
+from crail.wire.records import AllocationRequest, Contact, Registration
 from tests.data import raises_errno
 from tests.unit.store.invariants import pages_of
 
@@ -94,10 +94,10 @@ def test_frames_come_out_whole_however_the_stream_is_cut(messages, step):
 
 
 @given(st.lists(MESSAGES, max_size=3))
-def test_nothing_gets_past_the_doorman_without_the_token(messages):
+def test_nothing_gets_past_the_handshake_without_the_token(messages):
     handshake = ServerHandshake("token", GREETING)
     with contextlib.suppress(ProtocolError, PermissionError):
-        for message in [encode(("crail", 1, bytes(16))), *messages][len(messages) % 2 :]:
+        for message in [encode(("crail", PROTOCOL, bytes(16))), *messages][len(messages) % 2 :]:
             handshake.answer(message)
     assert not handshake.admitted
 
@@ -152,7 +152,7 @@ def test_any_text_is_a_number_or_a_value_error(text):
 
 @given(st.lists(st.integers(1, 12) | st.none(), max_size=60))
 def test_space_hands_out_each_page_once_and_merges_what_returns(requests):
-    space, held = Space(), []
+    space, held = FreeList(), []
     space.give(0, 50)
     for pages in requests:
         if pages is None and held:
@@ -169,7 +169,7 @@ def test_space_hands_out_each_page_once_and_merges_what_returns(requests):
 
 
 def test_a_copy_never_has_more_runs_than_one_transfer_takes():
-    space = Space()
+    space = FreeList()
     for page in range(0, 4000, 2):
         space.give(page, 1)
     assert (space.fits(limits.COPY_RUNS), space.fits(limits.COPY_RUNS + 1)) == (True, False)
@@ -204,10 +204,10 @@ def test_records_begin_where_split_says(data, delimiter, window):
 def test_a_grant_in_a_fragmented_arena_fits_the_room_that_the_journal_keeps():
     state = State(StoreSettings())
     membership = Membership(state)
-    me = Enrolment("m", "", "host", "", 0, 1 << 30, 1, Contact("", "", ""))
+    me = Registration("m", "", "host", "", 0, 1 << 30, 1, Contact("", "", ""))
     member = membership.heartbeat(membership.join(me, rebooted=False).session, 0)
     for page in range(0, member.pages, 2):
-        member.space.give(page, 1)
+        member.free.give(page, 1)
     want = AllocationRequest(1 << 20, limits.PAGE_OF_BLOCKS, False, None, ())
     page = writers.allocate(state, writers.open_lease(state), "/f", None, want)
     assert len(page.blocks) > 1

@@ -1,53 +1,71 @@
-"""Everything that can happen to the state. These are the journal's records, a stored format."""
+"""Everything that can happen to the state. These are the journal's records, a stored format.
+
+Fields are stored by position, also those of the records within them: Policy, Registration, Contact
+and SplitPlan. So never reorder or remove one. `log/entries.py` says how a record can grow.
+"""
 
 import functools
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from crail.wire.records import Contact, Enrolment, Policy, SplitPlan
+from crail.wire.records import Policy, Registration, SplitPlan
 
 # A file as it was when splits were made of it: its path, inode and size.
 Input = tuple[str, int, int]
 
 
-class Node(NamedTuple):
-    """A file or directory. It never changes in place, so a list of nodes is a snapshot."""
-
-    inode: int
-    id: int
-    parent: int
-    name: str
-    mtime: float
-    policy: Policy
-    size: int = 0
-    head: bytes = b""
-    blocks: tuple[bytes, ...] | None = None
-
-    @property
-    def is_dir(self) -> bool:
-        return self.blocks is None
-
-
 class IdsReserved(NamedTuple):
-    """Every id and generation given out so far, or before the next such record, is below this."""
+    """Until the next such record, every id and generation that is given out is below this."""
 
     ceiling: int
 
 
-class Linked(NamedTuple):
-    """A new node, in place of any file of its name. Its blocks were `lease`'s."""
+class FileCreated(NamedTuple):
+    """It replaces any file of its name. Its blocks were granted under `lease`, unless that is 0."""
 
-    node: Node
+    inode: int
+    parent: int
+    name: str
+    mtime: float
+    policy: Policy
+    id: int
+    size: int
+    head: bytes
+    blocks: tuple[bytes, ...]
     lease: int
 
 
+class DirectoryCreated(NamedTuple):
+    inode: int
+    parent: int
+    name: str
+    mtime: float
+    policy: Policy
+
+
 class Appended(NamedTuple):
+    """A file has grown to `size`, by `head` or by `blocks`."""
+
     inode: int
     id: int
     mtime: float
     policy: Policy
     size: int
     head: bytes
+    blocks: tuple[bytes, ...]
+    lease: int
+
+
+class Rewritten(NamedTuple):
+    """A file has changed in the middle, and hands its unchanged blocks over to a new inode, `id`.
+
+    `blocks` take the place of those that start where they do, and blocks from `size` on are
+    dropped. The inode must be new, because readers of the old one must not see a mix of the two.
+    """
+
+    inode: int
+    id: int
+    mtime: float
+    size: int
     blocks: tuple[bytes, ...]
     lease: int
 
@@ -67,8 +85,8 @@ class PolicySet(NamedTuple):
     policy: Policy
 
 
-class Recopied(NamedTuple):
-    """A block has other copies now."""
+class CopiesChanged(NamedTuple):
+    """A file's block, packed, with the copies that it has now."""
 
     inode: int
     block: bytes
@@ -92,9 +110,9 @@ class LeaseLapsed(NamedTuple):
     lease: int
 
 
-class Enrolled(NamedTuple):
+class MemberRegistered(NamedTuple):
     number: int
-    enrolment: Enrolment
+    registration: Registration
 
 
 class DrainSet(NamedTuple):
@@ -102,14 +120,14 @@ class DrainSet(NamedTuple):
     draining: bool
 
 
-class Forgotten(NamedTuple):
+class MemberForgotten(NamedTuple):
     number: int
 
 
 class Answered(NamedTuple):
-    """How a caller's latest call ended, for when it is asked again."""
+    """How a client's latest update ended, for when it is sent again."""
 
-    caller: int
+    sender: int
     number: int
     error: Any
     result: Any
@@ -128,7 +146,7 @@ class SplitsRemoved(NamedTuple):
 
 class SplitTaken(NamedTuple):
     id: int
-    ledger: str
+    queue: str
     number: int
     holder: int
 
@@ -137,16 +155,16 @@ class SplitSettled(NamedTuple):
     """A split is done, or else free again."""
 
     id: int
-    ledger: str
+    queue: str
     number: int
     done: bool
 
 
 class SplitsProgressed(NamedTuple):
-    """A whole ledger, in a snapshot."""
+    """All the progress of one queue of splits, in a snapshot."""
 
     id: int
-    ledger: str
+    queue: str
     cursor: int
     ahead: tuple[int, ...]
     returned: tuple[int, ...]
@@ -155,52 +173,8 @@ class SplitsProgressed(NamedTuple):
 
 Change = tuple[Any, ...]
 
-# A kind's tag is stored, so it is kept for good and never given to another.
-_KINDS: dict[int, Callable[..., Change]] = {
-    1: IdsReserved,
-    2: Linked,
-    3: Appended,
-    4: Moved,
-    5: Removed,
-    6: PolicySet,
-    7: Recopied,
-    8: LeaseOpened,
-    9: Granted,
-    10: GivenBack,
-    11: LeaseLapsed,
-    12: Enrolled,
-    13: DrainSet,
-    14: Forgotten,
-    15: Answered,
-    16: SplitsCreated,
-    17: SplitsRemoved,
-    18: SplitTaken,
-    19: SplitSettled,
-    20: SplitsProgressed,
-}
-_TAGS = {kind: tag for tag, kind in _KINDS.items()}
-
 
 @functools.lru_cache(maxsize=1024)
 def shared_policy(policy: tuple[Any, ...]) -> Policy:
     """One object for equal policies, since every node holds one."""
     return Policy(*policy)
-
-
-def to_stored(changes: list[Change]) -> list[tuple[int, Change]]:
-    return [(_TAGS[type(change)], change) for change in changes]
-
-
-def from_stored(tag: int, fields: tuple[Any, ...]) -> Change:
-    change = _KINDS[tag](*fields)
-    match change:
-        case Linked((inode, id, parent, name, mtime, policy, size, head, blocks), lease):
-            id = inode if id == inode else id  # One int in memory, not two.
-            node = Node(inode, id, parent, name, mtime, shared_policy(policy), size, head, blocks)
-            return Linked(node, lease)
-        case Appended(policy=policy) | PolicySet(policy=policy):
-            return change._replace(policy=shared_policy(policy))
-        case Enrolled(number, enrolment):
-            enrolment = Enrolment(*enrolment)
-            return Enrolled(number, enrolment._replace(contact=Contact(*enrolment.contact)))
-    return change

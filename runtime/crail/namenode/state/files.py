@@ -1,16 +1,17 @@
-"""Changes to names and files. Each is checked whole before any part of it is committed."""
+"""Changes to names and files. Each is checked whole before any part of it is recorded."""
 
 import errno
 import functools
 from typing import NamedTuple
 
 from crail.namenode.state import changes as c
-from crail.namenode.state.changes import Node, shared_policy
+from crail.namenode.state.changes import shared_policy
 from crail.namenode.state.core import State
 from crail.namenode.state.lookups import existing
 from crail.namenode.state.namespace import ROOT
+from crail.namenode.state.nodes import Directory, File, Node
 from crail.wire import limits
-from crail.wire.blocks import Block
+from crail.wire.blocks import Block, unpack_block
 from crail.wire.errors import path_error
 from crail.wire.paths import names_of
 from crail.wire.quantities import format_size
@@ -26,13 +27,17 @@ class Target(NamedTuple):
     missing: list[str]
     found: Node | None
 
+    @property
+    def file(self) -> File | None:
+        return self.found if isinstance(self.found, File) else None
+
 
 def locate(state: State, path: str) -> Target:
     names = names_of(path)
     node, depth = state.names.descend(names)
     if depth == len(names):
         return Target(state.names.nodes[node.parent], [], node)
-    if node.blocks is not None:
+    if isinstance(node, File):
         raise path_error(errno.ENOTDIR, path, f"Not a directory: /{'/'.join(names[:depth])}")
     return Target(node, names[depth:], None)
 
@@ -41,7 +46,7 @@ def locate_file(state: State, path: str, condition: Condition | None = None) -> 
     """Where a file may be written, if `condition` allows it."""
     target = locate(state, path)
     found = target.found
-    if found is not None and found.blocks is None:
+    if isinstance(found, Directory):
         raise path_error(errno.EISDIR, path)
     if condition is not None and condition.replaces not in (None, found.id if found else 0):
         if condition.replaces == 0:
@@ -52,7 +57,7 @@ def locate_file(state: State, path: str, condition: Condition | None = None) -> 
 
 
 def policy_for(state: State, target: Target, asked: Policy | None, append: bool) -> Policy:
-    """A file's policy, with nothing left open but the ttl."""
+    """A file's policy, with its tier and replication filled in from the defaults."""
     inherited = target.found if append and target.found else target.above
     return _resolve(asked, inherited.policy, state.settings.replication)
 
@@ -74,14 +79,14 @@ def put(
     target = locate_file(state, path, condition)
     append = condition is not None and condition.append
     growth = len(value)
-    if (old := target.found) is not None:
+    if (old := target.file) is not None:
         if not append:
             growth -= len(old.head)
         elif value and (old.blocks or old.size + len(value) > limits.SMALL_VALUE):
             return 0
     if growth > 0 and (
-        state.small_bytes + growth > state.settings.small_value_budget
-        or state.memory + growth > state.settings.memory
+        state.footprint.small_values + growth > state.settings.small_value_budget
+        or state.footprint.memory + growth > state.settings.memory
     ):
         return 0
     return write(state, path, target, value, [], 0, policy, append, now)
@@ -99,12 +104,12 @@ def write(
     now: float,
 ) -> int:
     """Makes a file, or adds to one, of `head` or of a lease's `blocks`. Returns its new id."""
-    old = target.found
+    old = target.file
     kept = old if append else None
-    if old is None or len(blocks) > (0 if append else len(old.blocks or ())):
+    if old is None or len(blocks) > (0 if append else len(old.blocks)):
         require_memory(state, path)
-    if len(blocks) + (len(kept.blocks or ()) if kept else 0) > limits.FILE_BLOCKS:
-        raise path_error(errno.EFBIG, path, f"a file may have {limits.FILE_BLOCKS} blocks")
+    if len(blocks) + (len(kept.blocks) if kept else 0) > limits.FILE_BLOCKS:
+        raise _too_many_blocks(path)
     size = len(head) + (kept.size if kept else 0)
     packed = []
     for block in blocks:
@@ -114,10 +119,33 @@ def write(
     parent, name = (old.parent, old.name) if old else _make_parents(state, target, now)
     id = state.new_id()
     if kept:
-        state.commit(c.Appended(kept.inode, id, now, policy, size, head, tuple(packed), lease))
+        state.record(c.Appended(kept.inode, id, now, policy, size, head, tuple(packed), lease))
     else:
-        node = Node(id, id, parent, name, now, policy, size, head, tuple(packed))
-        state.commit(c.Linked(node, lease))
+        created = c.FileCreated(id, parent, name, now, policy, id, size, head, tuple(packed), lease)
+        state.record(created)
+    return id
+
+
+def rewrite(
+    state: State, path: str, replaces: int, size: int, blocks: list[Block], lease: int, now: float
+) -> int:
+    """Puts `blocks` into the file whose id is `replaces`, and cuts it to `size`. Its new id."""
+    old = locate_file(state, path, Condition(replaces=replaces)).file
+    if old is None:
+        raise path_error(errno.ENOENT, path)
+    starts = {block.start for block in blocks}
+    kept = [b for b in map(unpack_block, old.blocks) if b.start < size and b.start not in starts]
+    end = len(old.head)
+    for block in sorted(kept + blocks):
+        end = end + block.size if block.start == end else -1
+    if end != size:
+        raise ValueError(f"{path}: its blocks would not cover its {size} bytes exactly once")
+    if len(kept) + len(blocks) > limits.FILE_BLOCKS:
+        raise _too_many_blocks(path)
+    if len(kept) + len(blocks) > len(old.blocks):
+        require_memory(state, path)
+    packed = tuple(block.pack() for block in blocks)
+    state.record(c.Rewritten(old.inode, id := state.new_id(), now, size, packed, lease))
     return id
 
 
@@ -127,40 +155,40 @@ def mkdir(state: State, path: str, policy: Policy | None, now: float) -> None:
         require_memory(state, path)
         own = shared_policy((policy or Policy()).over(target.above.policy))
         _make_directory(state, *_make_parents(state, target, now), own, now)
-    elif not target.found.is_dir:
+    elif target.file:
         raise path_error(errno.EEXIST, path)
     elif policy is not None:
         own = shared_policy(policy.over(target.found.policy))
-        state.commit(c.PolicySet(target.found.inode, own))
+        state.record(c.PolicySet(target.found.inode, own))
 
 
 def rename(state: State, old: str, new: str, now: float) -> None:
     node = existing(state, old)
     if old == new:
         return
-    if node.is_dir and (node.inode == ROOT or new.startswith(old + "/")):
+    if isinstance(node, Directory) and (node.inode == ROOT or new.startswith(old + "/")):
         raise path_error(errno.EINVAL, old, f"a directory cannot move into itself, to {new}")
     target = locate(state, new)
     if (found := target.found) is None:
         if len(target.missing) > 1:
             require_memory(state, new)
         parent, name = _make_parents(state, target, now)
-    elif found.is_dir != node.is_dir:
-        raise path_error(errno.EISDIR if found.is_dir else errno.ENOTDIR, new)
-    elif found.is_dir and state.names.directories[found.inode]:
+    elif type(found) is not type(node):
+        raise path_error(errno.ENOTDIR if target.file else errno.EISDIR, new)
+    elif state.names.entries.get(found.inode):
         raise path_error(errno.ENOTEMPTY, new)
     else:
         parent, name = found.parent, found.name
-    state.commit(c.Moved(node.inode, parent, name))
+    state.record(c.Moved(node.inode, parent, name))
 
 
 def remove(state: State, path: str, recursive: bool) -> None:
     node = existing(state, path)
     if node.inode == ROOT:
         raise path_error(errno.EINVAL, path, "the root cannot be removed")
-    if node.is_dir and not recursive and state.names.directories[node.inode]:
+    if not recursive and state.names.entries.get(node.inode):
         raise path_error(errno.ENOTEMPTY, path)
-    state.commit(c.Removed(node.inode))
+    state.record(c.Removed(node.inode))
 
 
 def expire(state: State, now: float) -> None:
@@ -168,15 +196,19 @@ def expire(state: State, now: float) -> None:
     for _ in range(_EXPIRIES_AT_ONCE):
         if not expiries or expiries[0][0] > now:
             return
-        state.commit(c.Removed(expiries[0][1]))
+        state.record(c.Removed(expiries[0][1]))
 
 
 def require_memory(state: State, path: str, size: int = 0) -> None:
-    if state.memory + size >= state.settings.memory:
+    if state.footprint.memory + size >= state.settings.memory:
         if state.names.trash:
             raise path_error(errno.EAGAIN, path, "removed files are still being freed")
         cause = f"the NameNode's {format_size(state.settings.memory)} of memory for names is full"
         raise path_error(errno.ENOSPC, path, f"{cause}; remove files or raise its --memory")
+
+
+def _too_many_blocks(path: str) -> OSError:
+    return path_error(errno.EFBIG, path, f"a file may have {limits.FILE_BLOCKS} blocks")
 
 
 def _make_parents(state: State, target: Target, now: float) -> tuple[int, str]:
@@ -189,5 +221,5 @@ def _make_parents(state: State, target: Target, now: float) -> tuple[int, str]:
 
 def _make_directory(state: State, parent: int, name: str, policy: Policy, now: float) -> int:
     id = state.new_id()
-    state.commit(c.Linked(Node(id, id, parent, name, now, policy), 0))
+    state.record(c.DirectoryCreated(id, parent, name, now, policy))
     return id

@@ -3,12 +3,12 @@
 import errno
 from collections.abc import Iterable, Iterator
 
-from crail.namenode.state.changes import Node
-from crail.namenode.state.core import State, block_index
+from crail.namenode.state.core import State
+from crail.namenode.state.nodes import Directory, File, Node
 from crail.wire.arena import PAGE, pages_for
 from crail.wire.errors import path_error
 from crail.wire.framing import decode
-from crail.wire.records import BlockPage, Opened, Peer, Stat, Usage
+from crail.wire.records import BlockPage, Opened, Stat, Usage
 
 FIRST_BLOCKS = 16
 _REPLY_BYTES = 4 << 20
@@ -23,6 +23,19 @@ def existing(state: State, path: str) -> Node:
     return node
 
 
+def existing_file(state: State, path: str) -> File:
+    node = existing(state, path)
+    if isinstance(node, Directory):
+        raise path_error(errno.EISDIR, path)
+    return node
+
+
+def value(state: State, path: str) -> bytes | Opened:
+    """A small file's bytes, or where a larger one's are."""
+    file = existing_file(state, path)
+    return opened(state, file) if file.blocks else file.head
+
+
 def values(state: State, paths: Iterable[str]) -> list[bytes | Opened | None]:
     found: list[bytes | Opened | None] = []
     size, find = 0, state.names.find
@@ -31,49 +44,44 @@ def values(state: State, paths: Iterable[str]) -> list[bytes | Opened | None]:
         if node is None:
             found.append(None)
             continue
+        if isinstance(node, Directory):
+            raise path_error(errno.EISDIR, path)
         size += len(node.head)
-        if node.blocks == ():
+        if not node.blocks:
             found.append(node.head)
         else:
-            found.append(file := opened(state, node, path))
+            found.append(file := opened(state, node))
             size += sum(map(len, file.page.blocks)) + _PEER_BYTES * len(file.page.peers)
         if size > _REPLY_BYTES:
             break
     return found
 
 
-def opened(state: State, node: Node, path: str) -> Opened:
-    if node.blocks is None:
-        raise path_error(errno.EISDIR, path)
-    page = page_of(state, node.blocks[:FIRST_BLOCKS])
-    return Opened(node.id, node.inode, node.size, node.head, page)
+def opened(state: State, file: File, first: int = 0, count: int = FIRST_BLOCKS) -> Opened:
+    page = page_of(state, tuple(file.blocks[first : first + count]))
+    return Opened(file.id, file.inode, file.size, file.head, page)
 
 
 def reopened(state: State, path: str, inode: int, offset: int, blocks: int) -> Opened:
-    node = state.names.nodes.get(inode)
-    if node is None or node.blocks is None:
+    file = state.names.file(inode)
+    if file is None:
         raise path_error(errno.ESTALE, path, "the file has been replaced or removed meanwhile")
-    first = block_index(node, offset)
-    page = page_of(state, node.blocks[first : first + blocks])
-    return Opened(node.id, node.inode, node.size, node.head, page)
+    return opened(state, file, file.block_index(offset), blocks)
 
 
 def page_of(state: State, packed: tuple[bytes, ...]) -> BlockPage:
-    return BlockPage(packed, peers_of(state, packed))
-
-
-def peers_of(state: State, packed: Iterable[bytes]) -> tuple[Peer, ...]:
-    numbers = {copy[0] for block in packed for copy in decode(block)[3]}
-    return tuple([state.members[number].peer() for number in numbers])
+    return BlockPage(packed, state.pool.peers_of(packed))
 
 
 def stat(state: State, node: Node) -> Stat:
     replication = node.policy.replication or state.settings.replication
-    return Stat(node.id, node.size, node.blocks is None, node.mtime, replication)
+    if isinstance(node, File):
+        return Stat(node.id, node.size, False, node.mtime, replication)
+    return Stat(node.inode, 0, True, node.mtime, replication)
 
 
 def names(state: State, path: str, after: str) -> list[str]:
-    directory = state.names.directories.get(existing(state, path).inode)
+    directory = state.names.entries.get(existing(state, path).inode)
     if directory is None:
         raise path_error(errno.ENOTDIR, path)
     return directory.page(after)
@@ -81,7 +89,7 @@ def names(state: State, path: str, after: str) -> list[str]:
 
 def entries(state: State, path: str, after: str) -> list[tuple[str, Stat]]:
     page = names(state, path, after)
-    directory = state.names.directories[existing(state, path).inode]
+    directory = state.names.entries[existing(state, path).inode]
     return [(name, stat(state, state.names.nodes[directory[name]])) for name in page]
 
 
@@ -95,15 +103,16 @@ def usage(state: State, path: str) -> Iterator[Usage | None]:
         if node is None or node.inode in seen:
             continue
         seen.add(node.inode)
-        if node.blocks is None:
-            waiting += state.names.directories[node.inode].values()
+        if isinstance(node, File):
+            size, files, blocks = size + node.size, files + 1, node.blocks
         else:
-            size, files = size + node.size, files + 1
-        for packed in node.blocks or (None,):
+            waiting += state.names.entries[node.inode].values()
+            blocks = ()
+        for packed in blocks or (b"",):
             if packed:
                 _, block_size, _, copies = decode(packed)
                 pages += pages_for(block_size) * len(copies)
             if (work := work + 1) % _COUNTED_AT_ONCE == 0:
                 yield None
-    free = sum(member.pages - member.used_pages for member in state.pool.members)
+    free = sum(member.pages - member.used_pages for member in state.pool.placement.members)
     yield Usage(size, pages * PAGE, files, free * PAGE)

@@ -1,7 +1,8 @@
 """One DataNode, as the NameNode sees it.
 
-A page is free, owned by a block, or retired. A retired page becomes free only when its release is
-synced, the DataNode has cut any writer that might still reach it, and its stamp is wiped.
+Each of its pages is free, owned by a block, or retired. Readers and writers reach pages without
+asking anyone, so a retired page becomes free only after three things: its release is committed, the
+DataNode has cut off any writer that might still reach it, and its stamp has been wiped.
 """
 
 from collections import deque
@@ -9,17 +10,17 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from crail.namenode.state.space import Space
+from crail.namenode.state.freelist import FreeList
 from crail.wire.arena import PAGE
 from crail.wire.blocks import Copy, Run
-from crail.wire.records import Enrolment, Job, MemberState, MemberStatus, Orders, Peer
+from crail.wire.records import Commands, Job, MemberState, MemberStatus, Peer, Registration
 
-_CHORES_PER_ORDER = 2048
-_JOBS_PER_ORDER = 32
+_RECLAIMS_AT_ONCE = 2048
+_JOBS_AT_ONCE = 32
 
 
-class Chore(NamedTuple):
-    """A fence or a wipe, which is due once the journal is synced up to change number `after`."""
+class ReclaimCommand(NamedTuple):
+    """A fence or a wipe, which may be sent once the journal is committed up to index `after`."""
 
     after: int
     fence: tuple[int, int] | None
@@ -27,7 +28,7 @@ class Chore(NamedTuple):
 
 
 class Task(NamedTuple):
-    """A job that a member has yet to report on. A `target` is a copy being made; else a check."""
+    """A job that a member has yet to report on: making the copy `target` or, if None, a check."""
 
     inode: int
     start: int
@@ -37,28 +38,32 @@ class Task(NamedTuple):
 @dataclass(eq=False)
 class Member:
     number: int
-    enrolment: Enrolment
+    registration: Registration
     draining: bool = False
     used_pages: int = 0
     # None while the journal is replayed: what is free is worked out afterwards.
-    space: Space | None = None
+    free: FreeList | None = None
     retired_pages: int = 0
-    chores: deque[Chore] = field(default_factory=deque)
-    chores_sent: int = 0
+    reclaims: deque[ReclaimCommand] = field(default_factory=deque)
+    # How many of the first `reclaims` went out in the last reply. The next heartbeat confirms them.
+    reclaims_sent: int = 0
     tasks: dict[int, Task] = field(default_factory=dict)
     unsent_jobs: deque[Job] = field(default_factory=deque)
     session: int = 0
+    # The number that its next heartbeat must carry.
     turn: int = 0
     online: bool = False
     heard_at: float = 0.0
-    # Silent for so long that its copies are made again, and so long that nobody waits for it.
-    gone: bool = False
+    # It has been silent for so long that its blocks are copied anew elsewhere.
+    dead: bool = False
+    # It has been silent for so long that clients no longer wait for it.
     lost: bool = False
+    # Bytes that a drain cannot move, for lack of room elsewhere.
     lacking: int = 0
 
     @property
     def pages(self) -> int:
-        return self.enrolment.capacity // PAGE
+        return self.registration.capacity // PAGE
 
     @property
     def takes_blocks(self) -> bool:
@@ -66,7 +71,7 @@ class Member:
 
     @property
     def state(self) -> MemberState:
-        settled = not (self.online and self.chores)
+        settled = not (self.online and self.reclaims)
         if self.draining and not self.used_pages and not self.tasks and settled:
             return "drained"
         if not self.online:
@@ -74,63 +79,65 @@ class Member:
         return "draining" if self.draining else "live"
 
     def has_free(self, pages: int) -> bool:
-        return self.space is not None and self.space.fits(pages)
+        return self.free is not None and self.free.fits(pages)
 
     def will_have_free(self, pages: int) -> bool:
-        if self.space is None:
+        if self.free is None:
             return False
-        soon = self.retired_pages and self.space.pages + self.retired_pages >= pages
-        return bool(soon) or self.space.fits(pages)
+        soon = self.retired_pages and self.free.pages + self.retired_pages >= pages
+        return bool(soon) or self.free.fits(pages)
 
     def take(self, pages: int, generation: int) -> Copy:
-        assert self.space is not None
-        return Copy(self.number, generation, self.space.take(pages))
+        assert self.free is not None
+        return Copy(self.number, generation, self.free.take(pages))
 
     def retire(self, runs: Iterable[Run], after: int) -> None:
-        if self.space is not None:
+        if self.free is not None:
             for run in runs:
-                self.chores.append(Chore(after, None, run))
+                self.reclaims.append(ReclaimCommand(after, None, run))
                 self.retired_pages += run[1]
 
     def fence(self, lease: int, ticket: int, after: int) -> None:
-        # Without a session there is nothing to order: a DataNode cuts all writers when it joins.
+        # One without a session needs no command, since a DataNode cuts all writers when it joins.
         if self.session:
-            self.chores.append(Chore(after, (lease, ticket), None))
+            self.reclaims.append(ReclaimCommand(after, (lease, ticket), None))
 
-    def has_orders(self, synced: int) -> bool:
-        return bool(self.unsent_jobs) or (bool(self.chores) and self.chores[0].after <= synced)
+    def has_commands(self, committed: int) -> bool:
+        return bool(self.unsent_jobs) or (
+            bool(self.reclaims) and self.reclaims[0].after <= committed
+        )
 
-    def orders(self, synced: int) -> Orders:
-        """What is due. The chores stay queued until they are confirmed."""
-        due: list[Chore] = []
-        for chore in self.chores:
-            if chore.after > synced or len(due) == _CHORES_PER_ORDER:
+    def commands(self, committed: int) -> Commands:
+        """What is due. Fences and wipes stay queued until they are confirmed."""
+        due: list[ReclaimCommand] = []
+        for command in self.reclaims:
+            if command.after > committed or len(due) == _RECLAIMS_AT_ONCE:
                 break
-            due.append(chore)
-        self.chores_sent = len(due)
-        count = min(len(self.unsent_jobs), _JOBS_PER_ORDER)
-        return Orders(
-            fences=tuple(chore.fence for chore in due if chore.fence),
-            wipes=tuple(chore.wipe for chore in due if chore.wipe),
+            due.append(command)
+        self.reclaims_sent = len(due)
+        count = min(len(self.unsent_jobs), _JOBS_AT_ONCE)
+        return Commands(
+            fences=tuple(command.fence for command in due if command.fence),
+            wipes=tuple(command.wipe for command in due if command.wipe),
             jobs=tuple(self.unsent_jobs.popleft() for _ in range(count)),
         )
 
-    def confirm_chores(self) -> None:
-        assert self.space is not None
-        for _ in range(self.chores_sent):
-            if run := self.chores.popleft().wipe:
-                self.space.give(*run)
+    def confirm_reclaims(self) -> None:
+        assert self.free is not None
+        for _ in range(self.reclaims_sent):
+            if run := self.reclaims.popleft().wipe:
+                self.free.give(*run)
                 self.retired_pages -= run[1]
-        self.chores_sent = 0
+        self.reclaims_sent = 0
 
     def peer(self) -> Peer:
-        me = self.enrolment
+        me = self.registration
         return Peer(
             self.number, me.id, me.incarnation, me.location, me.contact, self.online, self.lost
         )
 
     def status(self) -> MemberStatus:
-        me = self.enrolment
+        me = self.registration
         return MemberStatus(
             id=me.id,
             name=me.name,

@@ -12,8 +12,8 @@ Locate = Callable[[int], tuple[str, ...]]
 _LOCATE_AT_ONCE = 1024
 
 
-class Ledger:
-    """Which of `count` splits are free, held and done. Its size follows what is held, not count."""
+class SplitQueue:
+    """Which of `count` splits are free, held and done. It keeps nothing for one that is done."""
 
     def __init__(self, count: int) -> None:
         self.count = count
@@ -57,36 +57,36 @@ class Ledger:
 
 
 class Organizer(Protocol):
-    def ledger_name(self, worker: str) -> str:
-        """Workers with the same ledger share the splits between them."""
+    def queue_name(self, worker: str) -> str:
+        """Workers with the same queue share the splits between them."""
 
-    def pick(self, ledger: Ledger, location: str | None, locate: Locate) -> int | None:
+    def pick(self, queue: SplitQueue, location: str | None, locate: Locate) -> int | None:
         """A free split, if there is one."""
 
     def returned(self, index: int) -> None: ...
 
 
-class Queue:
+class InOrder:
     """Each split goes to one worker, in order."""
 
-    def ledger_name(self, worker: str) -> str:
+    def queue_name(self, worker: str) -> str:
         return ""
 
-    def pick(self, ledger: Ledger, location: str | None, locate: Locate) -> int | None:
-        return ledger.first_free()
+    def pick(self, queue: SplitQueue, location: str | None, locate: Locate) -> int | None:
+        return queue.first_free()
 
     def returned(self, index: int) -> None:
         pass
 
 
-class Broadcast(Queue):
+class Broadcast(InOrder):
     """Each worker has a queue of all the splits to itself."""
 
-    def ledger_name(self, worker: str) -> str:
+    def queue_name(self, worker: str) -> str:
         return worker
 
 
-class Local(Queue):
+class Local(InOrder):
     """A queue that gives a worker the splits at its own location first.
 
     Splits are located a batch at a time, when a worker has none nearby, so no call takes long.
@@ -96,32 +96,32 @@ class Local(Queue):
         self._locations: list[tuple[str, ...]] = []
         self._nearby: defaultdict[str, deque[int]] = defaultdict(deque)
 
-    def pick(self, ledger: Ledger, location: str | None, locate: Locate) -> int | None:
+    def pick(self, queue: SplitQueue, location: str | None, locate: Locate) -> int | None:
         if location is None:
-            return ledger.first_free()
-        index = self._pick_nearby(ledger, location)
+            return queue.first_free()
+        index = self._pick_nearby(queue, location)
         if index is None:
-            for later in range(len(self._locations), ledger.count)[:_LOCATE_AT_ONCE]:
+            for later in range(len(self._locations), queue.count)[:_LOCATE_AT_ONCE]:
                 self._locations.append(locate(later))
                 self.returned(later)
-            index = self._pick_nearby(ledger, location)
-        return ledger.first_free() if index is None else index
+            index = self._pick_nearby(queue, location)
+        return queue.first_free() if index is None else index
 
     def returned(self, index: int) -> None:
         if index < len(self._locations):
             for location in self._locations[index]:
                 self._nearby[location].append(index)
 
-    def _pick_nearby(self, ledger: Ledger, location: str) -> int | None:
+    def _pick_nearby(self, queue: SplitQueue, location: str) -> int | None:
         nearby = self._nearby.get(location)
         while nearby:
-            if ledger.is_free(index := nearby.popleft()):
+            if queue.is_free(index := nearby.popleft()):
                 return index
         return None
 
 
 ORGANIZERS: dict[str, Callable[[], Organizer]] = {
     "broadcast": Broadcast,
-    "queue": Queue,
+    "queue": InOrder,
     "local": Local,
 }

@@ -13,7 +13,7 @@ class _Tier:
         self.racks: set[str] = set()
 
     def in_turn(self, location: str | None) -> Iterator[Member]:
-        """Every member, those at `location` first, each going to the back of its ring."""
+        """Every member, those at `location` first. Each one seen goes last, to spread the load."""
         for ring in self.by_location.get(location or ""), self.ring:
             if ring:
                 for _ in range(len(ring)):
@@ -21,18 +21,18 @@ class _Tier:
                     yield ring[-1]
 
 
-class Pool:
+class Placement:
     """The members that take new blocks. It is made anew when they change."""
 
     def __init__(self, members: Iterable[Member]) -> None:
         self.members = [member for member in members if member.takes_blocks]
-        self.hosts = {member.enrolment.location for member in self.members}
+        self.hosts = {member.registration.location for member in self.members}
         tiers: defaultdict[int, _Tier] = defaultdict(_Tier)
         for member in self.members:
-            tier = tiers[member.enrolment.tier]
+            tier = tiers[member.registration.tier]
             tier.ring.append(member)
-            tier.by_location[member.enrolment.location].append(member)
-            tier.racks.add(member.enrolment.rack)
+            tier.by_location[member.registration.location].append(member)
+            tier.racks.add(member.registration.rack)
         self._tiers = sorted(tiers.items(), key=lambda numbered: numbered[0])
 
     def choose(
@@ -49,8 +49,8 @@ class Pool:
         Best is, in this order: not to be avoided, on another host than the copies `beside` it, in
         the lowest tier, in another rack, with room now, at `location`, and next in turn.
         """
-        hosts = {member.enrolment.location for member in beside}
-        racks = {member.enrolment.rack for member in beside}
+        hosts = {member.registration.location for member in beside}
+        racks = {member.registration.rack for member in beside}
         must_share_host = self.hosts <= hosts
         best, best_rank = None, None
         for number, tier in self._tiers:
@@ -64,9 +64,9 @@ class Pool:
                     continue
                 rank = (
                     member.number in avoid,
-                    member.enrolment.location in hosts,
+                    member.registration.location in hosts,
                     number,
-                    member.enrolment.rack in racks,
+                    member.registration.rack in racks,
                     not member.has_free(pages),
                 )
                 if rank == ideal:

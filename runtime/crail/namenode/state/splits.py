@@ -6,8 +6,8 @@ from collections import Counter
 
 from crail.namenode.state import changes as c
 from crail.namenode.state import files, lookups
-from crail.namenode.state.core import State, block_index
-from crail.namenode.state.organizers import Ledger
+from crail.namenode.state.core import State
+from crail.namenode.state.organizers import SplitQueue
 from crail.namenode.state.splitsets import SplitSet, cost, count_splits
 from crail.wire import limits
 from crail.wire.blocks import unpack_block
@@ -23,38 +23,35 @@ def create(state: State, name: str, plan: SplitPlan, paths: tuple[str, ...]) -> 
         if known.plan != plan:
             raise path_error(errno.EEXIST, name, "splits of this name exist, with other arguments")
         return
-    nodes = [lookups.existing(state, path) for path in paths]
-    for path, node in zip(paths, nodes, strict=True):
-        if node.is_dir:
-            raise path_error(errno.EISDIR, path)
+    nodes = [lookups.existing_file(state, path) for path in paths]
     count = sum(count_splits(node.size, plan.size) for node in nodes)
     if count > limits.SPLITS:
         raise ValueError(f"{count} splits are over the limit of {limits.SPLITS}; raise their size")
     inputs = tuple((path, node.inode, node.size) for path, node in zip(paths, nodes, strict=True))
     files.require_memory(state, name, cost(inputs, count))
-    state.commit(c.SplitsCreated(state.new_id(), name, plan, inputs))
+    state.record(c.SplitsCreated(state.new_id(), name, plan, inputs))
 
 
 def remove(state: State, name: str) -> None:
-    state.commit(c.SplitsRemoved(_named(state, name).id))
+    state.record(c.SplitsRemoved(_named(state, name).id))
 
 
 def take(state: State, name: str, worker: Worker, location: str | None) -> SplitAssignment | bool:
     """The worker's next split or, with none free, whether other workers still hold any."""
     splits = _named(state, name)
-    ledger_name = splits.organizer.ledger_name(worker.name)
-    ledger = splits.ledgers.get(ledger_name)
-    if ledger is None:
+    queue_name = splits.organizer.queue_name(worker.name)
+    queue = splits.queues.get(queue_name)
+    if queue is None:
         files.require_memory(state, name)
-        ledger = Ledger(splits.count)
-    elif ledger_name and len(ledger.held) > ledger.holdings[worker.holder]:
-        # The worker has restarted, and goes back to where it was without waiting for a lease.
-        for index in [i for i, holder in ledger.held.items() if holder != worker.holder]:
-            state.commit(c.SplitSettled(splits.id, ledger_name, index, False))
-    picked = splits.organizer.pick(ledger, location, functools.partial(_locations, state, splits))
+        queue = SplitQueue(splits.count)
+    elif queue_name and len(queue.held) > queue.holdings[worker.holder]:
+        # The worker has restarted. Its earlier process's splits are freed now, not when they lapse.
+        for index in [i for i, holder in queue.held.items() if holder != worker.holder]:
+            state.record(c.SplitSettled(splits.id, queue_name, index, False))
+    picked = splits.organizer.pick(queue, location, functools.partial(_locations, state, splits))
     if picked is None:
-        return len(ledger.held) > ledger.holdings[worker.holder]
-    state.commit(c.SplitTaken(splits.id, ledger_name, picked, worker.holder))
+        return len(queue.held) > queue.holdings[worker.holder]
+    state.record(c.SplitTaken(splits.id, queue_name, picked, worker.holder))
     (path, inode, file_size), offset, size = splits.extent(picked)
     plan = splits.plan
     return SplitAssignment(
@@ -64,20 +61,20 @@ def take(state: State, name: str, worker: Worker, location: str | None) -> Split
 
 def settle(state: State, id: int, worker: Worker, index: int, done: bool) -> None:
     """Work that is done counts even after its lease has lapsed."""
-    if found := _ledger(state, id, worker):
-        _, name, ledger = found
-        open_still = index in ledger.held or index in ledger.returned
-        if open_still if done else ledger.held.get(index) == worker.holder:
-            state.commit(c.SplitSettled(id, name, index, done))
+    if found := _queue(state, id, worker):
+        _, name, queue = found
+        open_still = index in queue.held or index in queue.returned
+        if open_still if done else queue.held.get(index) == worker.holder:
+            state.record(c.SplitSettled(id, name, index, done))
 
 
 def renew(state: State, id: int, worker: Worker, indexes: tuple[int, ...]) -> bool:
     """False once the set has been removed."""
-    if found := _ledger(state, id, worker):
-        splits, name, ledger = found
+    if found := _queue(state, id, worker):
+        splits, name, queue = found
         for index in indexes:
-            if ledger.held.get(index) == worker.holder:
-                splits.renewals[name, index] = state.uptime
+            if queue.held.get(index) == worker.holder:
+                splits.renewals[name, index] = state.clock.uptime
                 splits.renewals.move_to_end((name, index))
     return found is not None
 
@@ -87,9 +84,9 @@ def lapse_leases(state: State) -> None:
     for splits in state.splits.by_id.values():
         while left and splits.renewals:
             (name, index), renewed_at = next(iter(splits.renewals.items()))
-            if renewed_at >= state.uptime - splits.plan.lease:
+            if renewed_at >= state.clock.uptime - splits.plan.lease:
                 break
-            state.commit(c.SplitSettled(splits.id, name, index, False))
+            state.record(c.SplitSettled(splits.id, name, index, False))
             left -= 1
 
 
@@ -99,26 +96,28 @@ def _named(state: State, name: str) -> SplitSet:
     return state.splits.by_name[name]
 
 
-def _ledger(state: State, id: int, worker: Worker) -> tuple[SplitSet, str, Ledger] | None:
+def _queue(state: State, id: int, worker: Worker) -> tuple[SplitSet, str, SplitQueue] | None:
     if splits := state.splits.by_id.get(id):
-        name = splits.organizer.ledger_name(worker.name)
-        if name in splits.ledgers:
-            return splits, name, splits.ledgers[name]
+        name = splits.organizer.queue_name(worker.name)
+        if name in splits.queues:
+            return splits, name, splits.queues[name]
     return None
 
 
 def _locations(state: State, splits: SplitSet, index: int) -> tuple[str, ...]:
     """Where the largest part of a split is stored, going by some of its blocks."""
     (_, inode, _), start, size = splits.extent(index)
-    node = state.names.nodes.get(inode)
+    node = state.names.file(inode)
     if node is None or not node.blocks:
         return ()
-    first, last = block_index(node, start), block_index(node, start + size - 1)
+    first, last = node.block_index(start), node.block_index(start + size - 1)
     stride = (last - first) // _BLOCKS_SAMPLED + 1
     shares = Counter[str]()
     for block in map(unpack_block, node.blocks[first : last + 1 : stride]):
         overlap = min(start + size, block.start + block.size) - max(start, block.start)
-        for location in {state.members[copy.member].enrolment.location for copy in block.copies}:
+        for location in {
+            state.pool.members[copy.member].registration.location for copy in block.copies
+        }:
             shares[location] += overlap
     most = max(shares.values(), default=0)
     return tuple(location for location, share in shares.items() if share == most)

@@ -7,11 +7,12 @@ from collections.abc import Callable, Iterator
 
 from crail.namenode.state import changes as c
 from crail.namenode.state.changes import Change, Input
-from crail.namenode.state.organizers import ORGANIZERS, Ledger
+from crail.namenode.state.clock import Clock, Footprint
+from crail.namenode.state.organizers import ORGANIZERS, SplitQueue
 from crail.wire.records import SplitPlan
 
 _SET_BYTES, _INPUT_BYTES, _SPLIT_BYTES = 1000, 250, 100
-_LEDGER_BYTES = 2000
+_QUEUE_BYTES = 2000
 
 
 def count_splits(file_size: int, split_size: int | None) -> int:
@@ -31,7 +32,7 @@ class SplitSet:
         self.count = self._firsts[-1]
         self.cost = cost(inputs, self.count)
         self.organizer = ORGANIZERS[plan.mode]()
-        self.ledgers: dict[str, Ledger] = {}
+        self.queues: dict[str, SplitQueue] = {}
         # When each held split was last renewed, the longest ago first.
         self.renewals: OrderedDict[tuple[str, int], float] = OrderedDict()
 
@@ -45,11 +46,11 @@ class SplitSet:
 
 
 class SplitSets:
-    def __init__(self, uptime: Callable[[], float], account: Callable[[int], None]) -> None:
+    def __init__(self, clock: Clock, footprint: Footprint) -> None:
         self.by_name: dict[str, SplitSet] = {}
         self.by_id: dict[int, SplitSet] = {}
-        self._uptime = uptime
-        self._account = account
+        self._clock = clock
+        self._footprint = footprint
         self.appliers: dict[type, Callable[..., None]] = {
             c.SplitsCreated: self._created,
             c.SplitsRemoved: self._removed,
@@ -61,26 +62,26 @@ class SplitSets:
     def snapshot(self) -> Iterator[Change]:
         for id, splits in self.by_id.items():
             yield c.SplitsCreated(id, splits.name, splits.plan, splits.inputs)
-            for name, ledger in splits.ledgers.items():
-                sets = tuple(ledger.ahead), tuple(ledger.returned), tuple(ledger.held.items())
-                yield c.SplitsProgressed(id, name, ledger.cursor, *sets)
+            for name, queue in splits.queues.items():
+                sets = tuple(queue.ahead), tuple(queue.returned), tuple(queue.held.items())
+                yield c.SplitsProgressed(id, name, queue.cursor, *sets)
 
     def _created(self, id: int, name: str, plan: SplitPlan, inputs: tuple[Input, ...]) -> None:
-        self.by_id[id] = self.by_name[name] = splits = SplitSet(id, name, SplitPlan(*plan), inputs)
+        self.by_id[id] = self.by_name[name] = splits = SplitSet(id, name, plan, inputs)
         self._account(splits.cost)
 
     def _removed(self, id: int) -> None:
         splits = self.by_name.pop(self.by_id.pop(id).name)
-        self._account(-splits.cost - _LEDGER_BYTES * len(splits.ledgers))
+        self._account(-splits.cost - _QUEUE_BYTES * len(splits.queues))
 
-    def _taken(self, id: int, ledger: str, index: int, holder: int) -> None:
-        self._ledger(id, ledger).hold(index, holder)
-        self.by_id[id].renewals[ledger, index] = self._uptime()
+    def _taken(self, id: int, queue: str, index: int, holder: int) -> None:
+        self._queue(id, queue).hold(index, holder)
+        self.by_id[id].renewals[queue, index] = self._clock.uptime
 
-    def _settled(self, id: int, ledger: str, index: int, done: bool) -> None:
+    def _settled(self, id: int, queue: str, index: int, done: bool) -> None:
         splits = self.by_id[id]
-        splits.ledgers[ledger].settle(index, done)
-        splits.renewals.pop((ledger, index), None)
+        splits.queues[queue].settle(index, done)
+        splits.renewals.pop((queue, index), None)
         if not done:
             splits.organizer.returned(index)
 
@@ -93,15 +94,19 @@ class SplitSets:
         returned: tuple[int, ...],
         held: tuple[tuple[int, int], ...],
     ) -> None:
-        ledger = self._ledger(id, name)
-        ledger.cursor, ledger.ahead = cursor, set(ahead)
-        ledger.returned.update(returned)
+        queue = self._queue(id, name)
+        queue.cursor, queue.ahead = cursor, set(ahead)
+        queue.returned.update(returned)
         for index, holder in held:
             self._taken(id, name, index, holder)
 
-    def _ledger(self, id: int, name: str) -> Ledger:
+    def _queue(self, id: int, name: str) -> SplitQueue:
         splits = self.by_id[id]
-        if name not in splits.ledgers:
-            splits.ledgers[name] = Ledger(splits.count)
-            self._account(_LEDGER_BYTES)
-        return splits.ledgers[name]
+        if name not in splits.queues:
+            splits.queues[name] = SplitQueue(splits.count)
+            self._account(_QUEUE_BYTES)
+        return splits.queues[name]
+
+    def _account(self, size: int) -> None:
+        self._footprint.memory += size
+        self._footprint.snapshot += size // 2

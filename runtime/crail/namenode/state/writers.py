@@ -4,7 +4,8 @@ import errno
 
 from crail.namenode.state import changes as c
 from crail.namenode.state import files, lookups
-from crail.namenode.state.core import Lease, State
+from crail.namenode.state.blockpool import Lease
+from crail.namenode.state.core import State
 from crail.namenode.state.member import Member
 from crail.wire.arena import PAGE, pages_for
 from crail.wire.blocks import Block
@@ -12,26 +13,26 @@ from crail.wire.errors import path_error
 from crail.wire.quantities import format_size
 from crail.wire.records import AllocationRequest, BlockPage, Condition, Policy, ReleasedBlocks
 
-# Blocks in fragmented arenas are long, and a grant must fit the room that the journal keeps.
+# In a fragmented arena a block has many runs, and a grant must still fit the journal's spare room.
 _GRANT_BYTES = 24 << 10
 
 
 def open_lease(state: State) -> int:
     lease = state.new_id()
-    state.commit(c.LeaseOpened(lease))
+    state.record(c.LeaseOpened(lease))
     return lease
 
 
 def renew(state: State, lease: int) -> bool:
-    if held := state.leases.get(lease):
-        held.renewed_at = state.uptime
+    if held := state.pool.leases.get(lease):
+        held.renewed_at = state.clock.uptime
     return held is not None
 
 
 def lapse_leases(state: State) -> None:
-    oldest = state.uptime - state.settings.lease_seconds
-    for lease in [lease for lease, held in state.leases.items() if held.renewed_at < oldest]:
-        state.commit(c.LeaseLapsed(lease))
+    oldest = state.clock.uptime - state.settings.lease_seconds
+    for lease in [lease for lease, held in state.pool.leases.items() if held.renewed_at < oldest]:
+        state.record(c.LeaseLapsed(lease))
 
 
 def allocate(
@@ -57,18 +58,18 @@ def allocate(
         # A spare may go unused, so it never takes room that another writer could be needing.
         if len(members) < len(copies) or not all(_has_plenty(m, pages) for m in members):
             break
-    state.commit(c.Granted(lease, tuple(blocks)))
+    state.record(c.Granted(lease, tuple(blocks)))
     return lookups.page_of(state, tuple(blocks))
 
 
 def give_back(state: State, lease: int, returned: ReleasedBlocks) -> None:
-    if (held := state.leases.get(lease)) is None:
+    if (held := state.pool.leases.get(lease)) is None:
         return
     for number, ticket in returned.fences:
-        if member := state.members.get(number):
-            member.fence(lease, ticket, state.sequence)
+        if member := state.pool.members.get(number):
+            member.fence(lease, ticket, state.clock.index)
     if keys := tuple(sorted(held.blocks.keys() & returned.keys)):
-        state.commit(c.GivenBack(lease, keys))
+        state.record(c.GivenBack(lease, keys))
 
 
 def publish(
@@ -80,28 +81,50 @@ def publish(
     condition: Condition | None,
     now: float,
 ) -> int:
+    blocks = _written_blocks(state, lease, path, written)
+    target = files.locate_file(state, path, condition)
+    append = condition is not None and condition.append
+    return files.write(state, path, target, b"", blocks, lease, policy, append, now)
+
+
+def publish_changes(
+    state: State,
+    lease: int,
+    path: str,
+    replaces: int,
+    size: int,
+    written: tuple[tuple[int, int], ...],
+    starts: tuple[int, ...],
+    now: float,
+) -> int:
+    """Makes a new version of the file `replaces` from its own blocks and those at `starts`."""
+    blocks = _written_blocks(state, lease, path, written)
+    placed = [block._replace(start=start) for block, start in zip(blocks, starts, strict=True)]
+    return files.rewrite(state, path, replaces, size, placed, lease, now)
+
+
+def _written_blocks(
+    state: State, lease: int, path: str, written: tuple[tuple[int, int], ...]
+) -> list[Block]:
     held = _held(state, lease, path).blocks
     keys = {key for key, _ in written}
     if len(keys) < len(written) or not keys <= held.keys():
         raise ValueError(f"{path}: the blocks to publish are not this writer's")
-    blocks = [held[key]._replace(checksum=checksum) for key, checksum in written]
-    target = files.locate_file(state, path, condition)
-    append = condition is not None and condition.append
-    return files.write(state, path, target, b"", blocks, lease, policy, append, now)
+    return [held[key]._replace(checksum=checksum) for key, checksum in written]
 
 
 def _held(state: State, lease: int, path: str) -> Lease:
     if not renew(state, lease):
         cause = "the write's lease lapsed, because the writer stalled or a server's host rebooted"
         raise path_error(errno.ESTALE, path, f"{cause}; nothing was published")
-    return state.leases[lease]
+    return state.pool.leases[lease]
 
 
 def _choose(state: State, pages: int, policy: Policy, want: AllocationRequest) -> list[Member]:
     members: list[Member] = []
     for _ in range(policy.replication or 1):
         location = None if members else want.location
-        member = state.pool.choose(pages, policy.tier or 0, members, location, want.avoid)
+        member = state.pool.placement.choose(pages, policy.tier or 0, members, location, want.avoid)
         if member is None:
             break
         members.append(member)
@@ -109,17 +132,19 @@ def _choose(state: State, pages: int, policy: Policy, want: AllocationRequest) -
 
 
 def _has_plenty(member: Member, pages: int) -> bool:
-    free = member.space.pages if member.space else 0
+    free = member.free.pages if member.free else 0
     return member.has_free(pages) and free - pages >= member.pages // 4
 
 
 def _no_room(state: State, path: str, pages: int, policy: Policy, placed: int) -> OSError:
     """Why a block found too few members: EAGAIN if waiting may help, else ENOSPC."""
     tier, replication = policy.tier or 0, policy.replication or 1
-    eligible = [m for m in state.members.values() if m.enrolment.tier >= tier and not m.draining]
+    eligible = [
+        m for m in state.pool.members.values() if m.registration.tier >= tier and not m.draining
+    ]
     away = [m for m in eligible if not m.online and not m.lost and m.will_have_free(pages)]
     if placed + len(away) >= replication:
-        names = ", ".join(member.enrolment.id for member in away[:3])
+        names = ", ".join(member.registration.id for member in away[:3])
         return path_error(errno.EAGAIN, path, f"waiting for a DataNode that is down ({names})")
     if state.names.trash:
         return path_error(errno.EAGAIN, path, "removed files are still being freed")

@@ -49,7 +49,7 @@ class Event(NamedTuple):
     name: str
     subject: int
     data: bytes
-    caller: "Identity | None"
+    identity: "Identity | None"
 
     @property
     def reason(self) -> str:
@@ -74,7 +74,7 @@ class Events(Resource):
         self._opened()
 
     def next(self) -> Event | None:
-        """A request to connect comes with a `caller`, which must be closed in the end."""
+        """A request to connect comes with an `identity`, which must be closed in the end."""
         if self.closed:
             raise closed_error()
         try:
@@ -82,12 +82,12 @@ class Events(Resource):
         except pyverbs().PyverbsError:
             return None
         try:
-            kind, caller = event.event_type, None
+            kind, identity = event.event_type, None
             if kind == EventType.CONNECT_REQUEST:
                 # When it closes, an accepted id clears its listen_id's domain: give it a blank.
-                caller = Identity(pyverbs().CMID(creator=event, listen_id=pyverbs().CMID()))
+                identity = Identity(pyverbs().CMID(creator=event, listen_id=pyverbs().CMID()))
             name = event.event_str().removeprefix("RDMA_CM_EVENT_")
-            return Event(kind, name, library.event_subject(event), event.private_data, caller)
+            return Event(kind, name, library.event_subject(event), event.private_data, identity)
         finally:
             event.ack_cm_event()
 

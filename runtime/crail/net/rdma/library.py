@@ -3,13 +3,17 @@
 import ctypes
 import errno
 import functools
+import ipaddress
 import logging
 import os
+import socket
 import struct
 import sys
 from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any
+
+from crail.wire.addresses import Address
 
 # Registered bytes: their address, their length and the key.
 Segment = tuple[int, int, int]
@@ -87,12 +91,23 @@ def event_subject(event: Any) -> int:
     return _pointer_at(c_struct(event))
 
 
-def bound_port(cmid: Any, channel: Any) -> int:
-    """An rdma_cm_id has four pointers, of which the second is its channel, and then its address."""
+def addresses(cmid: Any, channel: Any) -> tuple[Address, Address]:
+    """An id's own address and its peer's.
+
+    An rdma_cm_id begins with four pointers, of which the second is its channel. Two socket
+    addresses follow them, with 128 bytes for each.
+    """
     fields = c_struct(cmid)
     if _pointer_at(fields + _POINTER) != c_struct(channel):
         raise _unknown_layout()
-    return int.from_bytes(ctypes.string_at(fields + 4 * _POINTER + 2, 2), "big")
+    own = fields + 4 * _POINTER
+    return _socket_address(own), _socket_address(own + 128)
+
+
+def _socket_address(start: int) -> Address:
+    family, port, ipv4, ipv6 = struct.unpack("=H2s4s16s", ctypes.string_at(start, 24))
+    host = ipaddress.ip_address(ipv6 if family == socket.AF_INET6 else ipv4)
+    return Address(str(host), int.from_bytes(port, "big"))
 
 
 def c_struct(wrapper: Any) -> int:

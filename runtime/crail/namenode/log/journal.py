@@ -1,4 +1,9 @@
-"""The NameNode's directory: `snapshot-N` holds all that came before the segment `journal-N`."""
+"""The NameNode's directory: `snapshot-N` holds all that came before the segment `journal-N`.
+
+A change is applied before it is journalled, and cannot be taken back. So disk space is allocated
+ahead of the entries, and a call is refused beforehand if its entry might not fit. The last of that
+space is a reserve, so that removals, which are the remedy for a full disk, still work.
+"""
 
 import contextlib
 import errno
@@ -7,12 +12,11 @@ import re
 import secrets
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
-from crail.namenode.logfile import Damaged, LogReader, LogWriter
+from crail.namenode.log.files import FORMAT, Damaged, LogReader, LogWriter
 from crail.net.host import boot_id, lock_directory
 
-# Disk space is set aside ahead of the entries, so that a change is never applied and then found
-# not to fit. The last of it is a reserve for removals, which mend a full disk, and for upkeep.
 _GROWTH = 1 << 20
 _RESERVE = 256 << 10
 _LARGEST_PLAIN_ENTRY = 128 << 10
@@ -23,8 +27,15 @@ _COMPACT_SEGMENTS = 8
 _END = b""
 
 
+class StoredEntry(NamedTuple):
+    payload: bytes
+    path: Path
+    format: int
+    in_snapshot: bool
+
+
 class Journal:
-    """Call `replay` to its end, then `begin_segment`; only then `append`."""
+    """Call `read` to its end, then `begin_segment`; only then `append`."""
 
     def __init__(self, directory: Path, expected_cluster: str | None = None) -> None:
         self.directory = directory
@@ -38,9 +49,11 @@ class Journal:
         self._segment: LogWriter
         self._allocated = 0
         self._snapshot_size = 0
+        # The sizes of the segments between the snapshot and the current one.
         self._closed_segments: list[int] = []
+        self._has_older_format = False
 
-    def replay(self) -> Iterator[bytes]:
+    def read(self) -> Iterator[StoredEntry]:
         for leftover in self.directory.glob("*.tmp"):
             leftover.unlink()
         snapshots, segments = self._numbers("snapshot"), self._numbers("journal")
@@ -50,9 +63,9 @@ class Journal:
         first = max(snapshots, default=1)
         self._number = max([first, *segments])
         if snapshots:
-            yield from self._replay_snapshot(self._path("snapshot", first))
+            yield from self._read_snapshot(self._path("snapshot", first))
         for number in range(first, self._number + 1):
-            yield from self._replay_segment(self._path("journal", number), number == self._number)
+            yield from self._read_segment(self._path("journal", number), number == self._number)
         self.drop_before(first)
 
     def begin_segment(self) -> None:
@@ -62,7 +75,7 @@ class Journal:
             old.sync()
         new = LogWriter(self._path("journal", self._number + 1), self.cluster, self._boot)
         try:
-            # At start any room will do: with less than usual, only removals are served.
+            # A NameNode must start even on a full disk. It then serves only reads and removals.
             size = _set_aside(new, _RESERVE + _LARGEST_PLAIN_ENTRY, insist=old is not None)
             new.install()
         except OSError:
@@ -96,7 +109,7 @@ class Journal:
 
     def wants_compaction(self, live: int) -> bool:
         many = len(self._closed_segments) > _COMPACT_SEGMENTS
-        return many or self.size > _COMPACT_FROM + 2 * live
+        return many or self._has_older_format or self.size > _COMPACT_FROM + 2 * live
 
     def begin_snapshot(self) -> LogWriter:
         """A file for the state as it was when the current segment began."""
@@ -106,6 +119,7 @@ class Journal:
         snapshot.append(_END)
         snapshot.install()
         self._snapshot_size, self._closed_segments = snapshot.end, []
+        self._has_older_format = False
         self.drop_before(self._number)
 
     def drop_before(self, number: int) -> None:
@@ -156,23 +170,24 @@ class Journal:
             reader.close()
             raise Damaged(path, f"it is of cluster {cluster}, not {expected}", "check the volume")
         self.cluster = cluster
+        self._has_older_format |= reader.preamble.format < FORMAT
         return contextlib.closing(reader)
 
-    def _replay_snapshot(self, path: Path) -> Iterator[bytes]:
+    def _read_snapshot(self, path: Path) -> Iterator[StoredEntry]:
         with self._open(path) as reader:
             for payload in reader.entries():
                 if payload == _END:
                     self._snapshot_size = reader.end
                     return
-                yield payload
+                yield StoredEntry(payload, path, reader.preamble.format, in_snapshot=True)
             raise Damaged(path, f"the snapshot is damaged at byte {reader.end}")
 
-    def _replay_segment(self, path: Path, last: bool) -> Iterator[bytes]:
+    def _read_segment(self, path: Path, last: bool) -> Iterator[StoredEntry]:
         with self._open(path) as reader:
             payload = None
             for payload in reader.entries():
                 if payload != _END:
-                    yield payload
+                    yield StoredEntry(payload, path, reader.preamble.format, in_snapshot=False)
             cut_off = reader.preamble.boot != self._boot and payload != _END
             self.lost_power = cut_off or (self.lost_power and payload is None)
             if not (self._is_torn_tail(reader) if last else reader.is_read_whole()):

@@ -15,7 +15,8 @@ from typing import NamedTuple
 
 import xxhash
 
-FORMAT = 1
+# The files are laid out alike in every format. What differs is their entries' payloads.
+FORMAT = 2
 
 _MAGIC = b"CRAILLOG"
 # magic, format, salt, cluster id, boot id; then a checksum of those
@@ -35,6 +36,7 @@ class Damaged(OSError):
 
 
 class Preamble(NamedTuple):
+    format: int
     salt: int
     cluster: str
     boot: str
@@ -106,7 +108,7 @@ class LogReader:
 
     def later_syncs(self) -> Iterator[int]:
         """For each whole entry beyond `end`: how far the file was synced when it was written."""
-        # Python 3.11.2 reads one byte beyond the end of a search, which must not be the mapping's.
+        # Python 3.11.2 reads one byte past the end of a search, so stop short of the mapping's end.
         offset, last = self.end, len(self._bytes) - 1
         while (offset := self._bytes.find(_MARK, offset + 1, last)) >= 0:
             if entry := self._entry_at(offset):
@@ -141,6 +143,7 @@ class LogReader:
         ):
             raise Damaged(self.path, "the file's first bytes are damaged")
         return Preamble(
+            version,
             salt,
             cluster.rstrip(b"\0").decode(errors="replace"),
             boot.rstrip(b"\0").decode(errors="replace"),

@@ -8,7 +8,7 @@ from crail.wire import limits
 from crail.wire.blocks import Run
 
 
-class Space:
+class FreeList:
     """Gives out the run that fits best or, where none is long enough, several."""
 
     def __init__(self) -> None:

@@ -1,0 +1,121 @@
+"""The commit gate, which stands between the dispatcher and every one of the NameNode's calls.
+
+The services only read and change the state. What a call owes to the journal follows from the kind
+that its stub declares, and is done here alone:
+
+1. An update is refused unless its entry is sure to fit, since a change cannot be taken back.
+2. An update that is sent again gets its first answer, which was journalled with its changes.
+3. With `--sync always`, a reply waits until all that it could reveal is committed. That goes for
+   reads and errors too, so that no client sees a state which a power cut could undo.
+"""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from crail.namenode.log.compaction import Compactor
+from crail.namenode.log.writer import JournalWriter
+from crail.namenode.state.changes import Answered
+from crail.namenode.state.core import State
+from crail.rpc.dispatcher import Caller, Handler
+from crail.wire.calls import Call, CallId, Kind
+from crail.wire.errors import from_wire, to_wire
+
+# Enough for any entry that does not grow with a list among its call's arguments.
+_USUAL_ENTRY = 4 << 10
+# The most that each of these adds to an entry, beside its own bytes.
+_NAME, _COPY, _RUN, _KEY, _INPUT, _OUTCOME = 400, 64, 16, 9, 32, 1024
+
+
+class CommitGate:
+    def __init__(
+        self, state: State, writer: JournalWriter, compactor: Compactor, sync_always: bool
+    ) -> None:
+        self._state = state
+        self._writer = writer
+        self._compactor = compactor
+        self._sync_always = sync_always
+        # What the lists in a call's arguments add to its entry.
+        self._list_bytes: dict[str, Callable[..., int]] = {
+            "put_many": lambda files, _: sum(len(v) + _NAME * path.count("/") for path, v in files),
+            "publish": self._published_bytes,
+            "give_back": lambda _, released: _KEY * len(released.keys),
+            "create_splits": lambda _, __, paths: sum(len(p.encode()) + _INPUT for p in paths),
+            "report": lambda _, outcomes: _OUTCOME * len(outcomes),
+        }
+
+    def __call__(self, call: Call[..., Any], handler: Handler) -> Handler:
+        if call.kind in (Kind.UPDATE, Kind.UPDATE_ONCE):
+            handler = self._journalled(call, handler)
+        if call.always_synced or (self._sync_always and call.kind is not Kind.SESSION):
+            handler = self._held_until_committed(handler)
+        return handler
+
+    def _journalled(self, call: Call[..., Any], handler: Handler) -> Handler:
+        state, writer, compactor = self._state, self._writer, self._compactor
+        list_bytes = self._list_bytes.get(call.name)
+
+        def update(caller: Caller, call_id: CallId | None, arguments: tuple[Any, ...]) -> Any:
+            if call_id and (answered := state.retries.recall(call_id)):
+                if answered.error is not None:
+                    raise from_wire(answered.error)
+                return answered.result
+            error = result = None
+            try:
+                size = _USUAL_ENTRY + (list_bytes(*arguments) if list_bytes else 0)
+                if not compactor.has_room(size, call.uses_reserve):
+                    raise compactor.disk_full(_first_text(arguments) or "/")
+                result = handler(caller, call_id, arguments)
+            except Exception as failure:
+                error = to_wire(failure)
+                if isinstance(failure, BlockingIOError):
+                    writer.sync_soon()  # The client waits for freed pages, and they for a commit.
+                raise
+            finally:
+                if call_id and state.unwritten:
+                    state.record(Answered(*call_id, error, result))
+                elif call_id:
+                    # It changed nothing, so running it again after a restart would do no harm.
+                    state.retries.remember(*call_id, error, result)
+                writer.write()
+            return result
+
+        return update
+
+    def _held_until_committed(self, handler: Handler) -> Handler:
+        writer = self._writer
+
+        async def later(result: Any = None, error: Exception | None = None) -> Any:
+            try:
+                if error is not None:
+                    raise error
+                return await result if inspect.isawaitable(result) else result
+            finally:
+                await writer.until_committed()
+
+        def held(caller: Caller, call_id: CallId | None, arguments: tuple[Any, ...]) -> Any:
+            try:
+                result = handler(caller, call_id, arguments)
+            except Exception as error:
+                if writer.committed < writer.written:
+                    return later(error=error)
+                raise
+            if writer.committed < writer.written or inspect.iscoroutine(result):
+                return later(result)
+            return result
+
+        return held
+
+    def _published_bytes(
+        self, lease: int, path: str, written: tuple[tuple[int, int], ...], *_: object
+    ) -> int:
+        held = self._state.pool.leases.get(lease)
+        blocks = [held.blocks[key] for key, _ in written if key in held.blocks] if held else []
+        return sum(_COPY + _RUN * len(copy.runs) for block in blocks for copy in block.copies)
+
+
+def _first_text(value: object) -> str | None:
+    """The path or name that a call is about, which is the first text in its arguments."""
+    if isinstance(value, tuple):
+        return next(filter(None, map(_first_text, value)), None)
+    return value if isinstance(value, str) else None

@@ -1,0 +1,87 @@
+"""The payload of a journal entry: its place in the log, and changes that take effect together.
+
+In format 2 it is `[epoch, index, [[tag, [field, ...]], ...]]` in msgpack, where `index` is that of
+the entry's last change. Every entry of a snapshot has the position at which the snapshot was taken.
+
+A record can grow without a new format: give it a further field with a default, which older entries
+then get. A new kind of record takes a new tag. Either way an older NameNode refuses the journal.
+"""
+
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+from crail.namenode.state import changes as c
+from crail.namenode.state.changes import Change, shared_policy
+from crail.wire.framing import decode, encode
+from crail.wire.records import Contact, Registration, SplitPlan
+
+# A tag is stored, so it is kept for good and never given to another kind. Format 1 used 2.
+KINDS: dict[int, Callable[..., Change]] = {
+    1: c.IdsReserved,
+    3: c.Appended,
+    4: c.Moved,
+    5: c.Removed,
+    6: c.PolicySet,
+    7: c.CopiesChanged,
+    8: c.LeaseOpened,
+    9: c.Granted,
+    10: c.GivenBack,
+    11: c.LeaseLapsed,
+    12: c.MemberRegistered,
+    13: c.DrainSet,
+    14: c.MemberForgotten,
+    15: c.Answered,
+    16: c.SplitsCreated,
+    17: c.SplitsRemoved,
+    18: c.SplitTaken,
+    19: c.SplitSettled,
+    20: c.SplitsProgressed,
+    21: c.FileCreated,
+    22: c.DirectoryCreated,
+    23: c.Rewritten,
+}
+TAGS = {kind: tag for tag, kind in KINDS.items()}
+
+
+class Entry(NamedTuple):
+    epoch: int
+    last_index: int
+    changes: list[Change]
+
+
+class UnknownRecord(ValueError):
+    """A record of a kind, or with a field, that only a newer release knows."""
+
+
+def pack_entry(epoch: int, last_index: int, changes: Iterable[Change]) -> bytes:
+    return encode((epoch, last_index, [(TAGS[type(change)], change) for change in changes]))
+
+
+def unpack_entry(payload: bytes) -> Entry:
+    epoch, last_index, records = decode(payload)
+    return Entry(epoch, last_index, [unpack_change(tag, fields) for tag, fields in records])
+
+
+def unpack_change(tag: int, fields: tuple[Any, ...]) -> Change:
+    try:
+        return _with_typed_fields(KINDS[tag](*fields))
+    except (KeyError, TypeError):
+        raise UnknownRecord(f"a record with tag {tag} and {len(fields)} fields") from None
+
+
+def _with_typed_fields(change: Change) -> Change:
+    """msgpack gives plain tuples back for the records that lie within a record."""
+    match change:
+        case c.FileCreated(inode, parent, name, mtime, policy, id, size, head, blocks, lease):
+            id = inode if id == inode else id  # They are usually equal, and can share one object.
+            policy = shared_policy(policy)
+            return c.FileCreated(inode, parent, name, mtime, policy, id, size, head, blocks, lease)
+        case c.DirectoryCreated() | c.Appended() | c.PolicySet():
+            return change._replace(policy=shared_policy(change.policy))
+        case c.MemberRegistered(number, fields):
+            registration = Registration(*fields)
+            contact = Contact(*registration.contact)
+            return c.MemberRegistered(number, registration._replace(contact=contact))
+        case c.SplitsCreated():
+            return change._replace(plan=SplitPlan(*change.plan))
+    return change

@@ -1,0 +1,50 @@
+"""Rebuilds the state from the journal. That changes nothing, and does not make this a leader."""
+
+import gc
+
+from crail.namenode.log import format1
+from crail.namenode.log.entries import Entry, UnknownRecord, unpack_entry
+from crail.namenode.log.files import Damaged
+from crail.namenode.log.journal import Journal, StoredEntry
+from crail.namenode.state.core import State, StoreSettings
+
+
+def replay(journal: Journal, settings: StoreSettings) -> State:
+    state = State(settings)
+    gc.disable()  # Replay makes no cycles, and looking for them would make it quadratic.
+    try:
+        for stored in journal.read():
+            entry = _unpack(stored, state)
+            if not stored.in_snapshot:
+                _check_follows(stored, entry, state)
+            state.clock.epoch, state.clock.index = entry.epoch, entry.last_index
+            for change in entry.changes:
+                state.apply(change)
+    finally:
+        gc.freeze()
+        gc.enable()
+    return state
+
+
+def _unpack(stored: StoredEntry, state: State) -> Entry:
+    try:
+        if stored.format > 1:
+            return unpack_entry(stored.payload)
+        # Format 1 comes before all else, so numbering its changes gives the same result each time.
+        changes = format1.unpack_changes(stored.payload)
+        return Entry(0, 0 if stored.in_snapshot else state.clock.index + len(changes), changes)
+    except UnknownRecord as error:
+        cause = f"it has {error}, which this NameNode does not know"
+        raise Damaged(stored.path, cause, "run the newer release that wrote it") from None
+
+
+def _check_follows(stored: StoredEntry, entry: Entry, state: State) -> None:
+    first, clock = entry.last_index - len(entry.changes) + 1, state.clock
+    if first != clock.index + 1 or entry.epoch < clock.epoch:
+        raise Damaged(
+            stored.path,
+            f"change {first} of epoch {entry.epoch} follows change {clock.index} of epoch "
+            f"{clock.epoch}, so a part of the journal is missing or from another backup",
+            "restore the whole directory from a backup or, to give up the changes from here on, "
+            "delete this file and the later journal-* files",
+        )

@@ -1,0 +1,24 @@
+"""The counters that the state's parts share: where it stands, and how large it is."""
+
+from dataclasses import dataclass
+
+
+@dataclass(slots=True)
+class Clock:
+    # Rises each time that a NameNode takes the lead.
+    epoch: int = 0
+    # The number of the latest change. It counts from the cluster's first, across all epochs.
+    index: int = 0
+    # Seconds for which this process has been serving. Leases and silences are measured by it,
+    # so that an outage of the NameNode does not count against anyone else.
+    uptime: float = 0.0
+
+
+@dataclass(slots=True)
+class Footprint:
+    """Estimates, in bytes."""
+
+    memory: int = 0
+    snapshot: int = 0
+    # The part of `memory` that holds the contents of small files.
+    small_values: int = 0

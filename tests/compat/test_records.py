@@ -1,0 +1,46 @@
+"""The journal stores fields by position, so a record may only gain fields, with defaults."""
+
+import pytest
+
+from crail.namenode.log.entries import KINDS
+from crail.wire.blocks import Block, Copy
+from crail.wire.records import Contact, Policy, Registration, SplitPlan
+
+# Every field of format 2, by the record's tag or, for one that lies within another, by its type.
+STORED = {
+    1: "ceiling",
+    3: "inode id mtime policy size head blocks lease",
+    4: "inode parent name",
+    5: "inode",
+    6: "inode policy",
+    7: "inode block",
+    8: "lease",
+    9: "lease blocks",
+    10: "lease keys",
+    11: "lease",
+    12: "number registration",
+    13: "number draining",
+    14: "number",
+    15: "sender number error result",
+    16: "id name plan inputs",
+    17: "id",
+    18: "id queue number holder",
+    19: "id queue number done",
+    20: "id queue cursor ahead returned held",
+    21: "inode parent name mtime policy id size head blocks lease",
+    22: "inode parent name mtime policy",
+    23: "inode id mtime size blocks lease",
+    Block: "start size checksum copies",
+    Contact: "address socket rdma",
+    Copy: "member generation runs",
+    Policy: "tier replication ttl",
+    Registration: "id name location rack tier capacity incarnation contact",
+    SplitPlan: "paths_digest size mode delimiter lease",
+}
+
+
+@pytest.mark.parametrize("key", STORED)
+def test_a_stored_record_keeps_its_fields(key):
+    record, stored = KINDS.get(key, key), tuple(STORED[key].split())
+    assert record._fields[: len(stored)] == stored
+    assert set(record._fields[len(stored) :]) <= record._field_defaults.keys()

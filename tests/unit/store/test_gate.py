@@ -1,0 +1,126 @@
+"""The commit gate, around the real services and a real journal. The tests decide when it syncs."""
+
+import asyncio
+import contextlib
+import errno
+import itertools
+
+import pytest
+
+from crail.namenode.cluster import ClusterService
+from crail.namenode.gate import CommitGate
+from crail.namenode.log.compaction import Compactor
+from crail.namenode.log.journal import Journal
+from crail.namenode.log.replay import replay
+from crail.namenode.log.writer import JournalWriter
+from crail.namenode.service import FileService, SplitService
+from crail.namenode.state.core import StoreSettings
+from crail.rpc.dispatcher import Caller, Dispatcher
+from crail.wire import namenode as calls
+from crail.wire.calls import Kind, call, calls_in
+from crail.wire.framing import decode_reply, encode
+from crail.wire.records import Contact, Registration
+from tests.data import raises_errno
+
+CALLER = Caller("tcp", "192.0.2.1:5000")
+DATANODE = Registration("m", "", "host", "", 0, 1 << 20, 1, Contact("", "", ""))
+
+
+class NameNode:
+    def __init__(self, journal, sync_always):
+        self.journal, self._numbers = journal, itertools.count(1)
+        state = replay(journal, StoreSettings())
+        self.writer = JournalWriter.take_lead(state, journal, 0)
+        compactor = Compactor(state, journal, self.writer)
+        cluster = ClusterService(state, self.writer, compactor, journal.cluster)
+        self._dispatcher = Dispatcher(
+            calls_in(calls),
+            *(FileService(state), SplitService(state), cluster),
+            middleware=CommitGate(state, self.writer, compactor, sync_always),
+        )
+
+    def send(self, call, *arguments, number=None):
+        """The reply, or an awaitable of it if it is held back."""
+        call_id = (7, number or next(self._numbers)) if call.once else ()
+        return self._dispatcher.answer(encode((call.name, arguments, *call_id)), CALLER)
+
+    def release(self, *held):
+        """Shows that the replies wait for a sync and for nothing else."""
+
+        async def run():
+            replies = asyncio.gather(*held)
+            for _ in range(10):
+                await asyncio.sleep(0)
+            assert len(self.writer._waiters) == len(held)
+            syncing = asyncio.create_task(self.writer.keep_syncing())
+            found = await replies
+            syncing.cancel()
+            return found
+
+        return asyncio.run(run())
+
+
+@pytest.fixture
+def start(tmp_path):
+    with contextlib.closing(Journal(tmp_path)) as journal:
+        yield lambda sync_always: NameNode(journal, sync_always)
+
+
+def test_under_sync_always_nothing_shows_a_change_before_it_is_committed(start):
+    namenode = start(sync_always=True)
+    held = [
+        namenode.send(calls.put, "/f", b"new", None, None),
+        namenode.send(calls.get, "/f"),
+        namenode.send(calls.usage, "/"),
+        namenode.send(calls.mkdir, "/f", None),
+    ]
+    assert decode_reply(namenode.send(calls.renew, 1)) is False  # Leases do not wait for the disk.
+    put, get, usage, mkdir = namenode.release(*held)
+    assert (decode_reply(put) > 0, decode_reply(get), decode_reply(usage)[0]) == (True, b"new", 3)
+    with raises_errno(errno.EEXIST):
+        decode_reply(mkdir)
+    assert decode_reply(namenode.send(calls.get, "/f")) == b"new"
+
+
+def test_under_sync_interval_only_a_change_of_membership_waits(start):
+    namenode = start(sync_always=False)
+    assert decode_reply(namenode.send(calls.put, "/f", b"new", None, None))
+    assert namenode.writer.written > namenode.writer.committed
+    assert decode_reply(namenode.send(calls.get, "/f")) == b"new"
+    (session,) = namenode.release(namenode.send(calls.join, DATANODE, False))
+    assert decode_reply(session)
+    assert namenode.writer.written == namenode.writer.committed
+
+
+def test_a_full_disk_refuses_updates_but_not_repeats_or_removals(start, monkeypatch):
+    namenode = start(sync_always=False)
+    put = namenode.send(calls.put, "/f", b"", None, None, number=1)
+    monkeypatch.setattr(namenode.journal, "has_room", lambda size, headroom: False)
+    assert namenode.send(calls.put, "/f", b"", None, None, number=1) == put
+    with raises_errno(errno.ENOSPC, "journal is full.*/first"):
+        decode_reply(namenode.send(calls.put_many, (("/first", b""), ("/g", b"")), None, number=2))
+    assert decode_reply(namenode.send(calls.remove, "/f", False, number=3)) is None
+
+
+def test_the_room_that_is_checked_holds_the_entry(start, monkeypatch):
+    namenode, asked = start(sync_always=False), []
+    has_room = namenode.journal.has_room
+    monkeypatch.setattr(
+        namenode.journal, "has_room", lambda size, more: asked.append(size) or has_room(size, more)
+    )
+    files = tuple((f"/{number}" + "/d" * 50, bytes(1000)) for number in range(200))
+    before = namenode.journal.size
+    assert decode_reply(namenode.send(calls.put_many, files, None)) == len(files)
+    assert 400_000 < namenode.journal.size - before < asked[0]
+
+
+def test_a_handler_may_ask_who_calls():
+    @call
+    def who() -> str: ...
+
+    class Service:
+        def who(self, *, caller):
+            return str(caller)
+
+    reply = Dispatcher([who], Service()).answer(encode(("who", ())), CALLER)
+    assert (decode_reply(reply), who.kind) == ("192.0.2.1:5000 (tcp)", Kind.READ)
