@@ -152,8 +152,8 @@ def many_clients() -> Iterator[Figure]:
         for _ in range(clients):
             channel = SocketChannel(sockets.connect(cluster.namenode.address, 30))
             shake_hands(channel, cluster.token)
-            channels[channel.socket.fileno()], counts[channel.socket.fileno()] = channel, 0
-            poll.register(channel.socket, select.EPOLLIN)
+            channels[channel.stream.fileno()], counts[channel.stream.fileno()] = channel, 0
+            poll.register(channel.stream, select.EPOLLIN)
             channel.send(request)
         deadline = time.monotonic() + seconds
         while time.monotonic() < deadline:

@@ -120,7 +120,7 @@ def test_bad_calls_get_errors_and_the_connection_lives_on(calm_cluster):
     for _, cause in cases:
         with pytest.raises((OSError, ValueError), match=cause):
             decode_reply(channel.receive())
-    channel.socket.sendall(LENGTH.pack(1 << 31))
+    channel.stream.sendall(LENGTH.pack(1 << 31))
     with raises_errno(errno.EPROTO, "over the limit"):
         decode_reply(channel.receive())
 
@@ -165,7 +165,7 @@ def test_pipelined_calls_are_answered_in_order_and_a_stalled_reader_costs_little
     shake_hands(channel, cluster.token)
     before = resident()
     requests = b"".join(framed(encode((calls.get.name, (f"/{n % 3}",)))) for n in range(6000))
-    sender = threading.Thread(target=sockets.send, args=(channel.socket, requests))
+    sender = threading.Thread(target=channel.stream.write, args=(requests,))
     sender.start()
     for _ in range(200):
         fs.stat("/")

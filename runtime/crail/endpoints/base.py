@@ -1,4 +1,4 @@
-"""What hides a data transport from the client."""
+"""The interfaces that each data transport implements."""
 
 import errno
 import secrets
@@ -56,10 +56,10 @@ class Lane(Protocol):
     def finish_write(self) -> None: ...
 
     def flush(self) -> None:
-        """Sets off all that has begun. Until this or a finish, a lane may gather it in a batch."""
+        """Sends all that has begun. Until this or a finish, a lane may hold it back in a batch."""
 
     def release(self) -> None:
-        """Ends the caller's turn. Unfinished transfers touch none of its buffers afterwards."""
+        """Gives the lane up. Unfinished transfers touch none of the caller's buffers afterwards."""
 
 
 class Endpoint(Protocol):

@@ -19,30 +19,32 @@ if TYPE_CHECKING:
 
 TRANSPORTS = ("tcp", "shm", "rdma")
 
-_SHUN_SECONDS = 30.0
-# If the member answers over TCP, these say that the transport does not lead there.
+_AVOID_SECONDS = 30.0
+# From a member that answers over TCP, these errors mean that another transport will never work.
 _LASTING = (errno.ENOTSUP, errno.ENODEV)
 
 
 class EndpointGroup:
     """Its transport is one of TRANSPORTS, which is used or raises, or "auto" for the best."""
 
-    def __init__(self, choice: TransportPolicy, access: Access) -> None:
+    def __init__(self, policy: TransportPolicy, access: Access) -> None:
         self.rdma: RdmaGroup | None = None
-        self._choice = choice
+        self._making_rdma = threading.Lock()
+        self._policy = policy
         self.moved = dict.fromkeys(TRANSPORTS, 0)
         # The endpoints that have their member's arena mapped, by its id.
         self.mapped: dict[str, shm.MappedEndpoint] = {}
         self._access = access
+        # Each member's endpoint, with the incarnation that it leads to.
         self._endpoints: dict[str, tuple[int, Endpoint]] = {}
         self._connecting: dict[str, threading.Lock] = {}
         self._failed_at: dict[str, float] = {}
         # Members that "auto" serves by TCP for now, and when to try their RDMA again.
-        self._rdma_from: dict[str, float] = {}
-        self._refusals: dict[str, tuple[float, OSError]] = {}
+        self._retry_rdma_at: dict[str, float] = {}
+        self._connect_errors: dict[str, tuple[float, OSError]] = {}
 
     def endpoint(self, peer: Peer) -> Endpoint:
-        if self._rdma_from and time.monotonic() > self._rdma_from.get(peer.id, math.inf):
+        if self._retry_rdma_at and time.monotonic() > self._retry_rdma_at.get(peer.id, math.inf):
             self._drop(peer.id)
         known = self._endpoints.get(peer.id)
         if known is not None and known[0] >= peer.incarnation:
@@ -52,15 +54,16 @@ class EndpointGroup:
             known = self._endpoints.get(peer.id)
             if known is not None and known[0] >= peer.incarnation:
                 return known[1]
-            # Threads that waited for a try that failed share it, rather than queue for their own.
-            if (refusal := self._refusals.get(peer.id)) and refusal[0] > asked_at:
-                raise copy.copy(refusal[1])
+            # If an attempt failed while this thread waited for the lock, it takes that error.
+            # Otherwise each waiting thread would sit through a time-out of its own, in turn.
+            if (failure := self._connect_errors.get(peer.id)) and failure[0] > asked_at:
+                raise copy.copy(failure[1])
             self._drop(peer.id)
-            self._drop_the_gone()
+            self._drop_departed()
             try:
                 endpoint = self._connect(peer)
             except OSError as error:
-                self._refusals[peer.id] = time.monotonic(), copy.copy(error)
+                self._connect_errors[peer.id] = time.monotonic(), copy.copy(error)
                 raise
             self._endpoints[peer.id] = peer.incarnation, endpoint
             if isinstance(endpoint, shm.MappedEndpoint):
@@ -76,7 +79,7 @@ class EndpointGroup:
 
     def failed_lately(self, peer: Peer) -> bool:
         failed_at = self._failed_at.get(peer.id)
-        return failed_at is not None and time.monotonic() - failed_at < _SHUN_SECONDS
+        return failed_at is not None and time.monotonic() - failed_at < _AVOID_SECONDS
 
     def close(self) -> None:
         for member in list(self._endpoints):
@@ -85,44 +88,52 @@ class EndpointGroup:
             self.rdma.close()
 
     def _connect(self, peer: Peer) -> Endpoint:
-        transport = self._choice.transport
+        transport = self._policy.transport
         if transport == "tcp":
             return tcp.connect(peer, self._access)
-        tries_rdma = bool(peer.contact.rdma) and self._choice.tries_rdma
+        if transport == "auto":
+            return self._connect_best(peer)
         try:
-            return self._connect_best(peer, tries_rdma)
+            return shm.connect(peer, self._access) if transport == "shm" else self._over_rdma(peer)
         except OSError as error:
-            may_fall_back = transport == "auto" and tries_rdma
-            if not (may_fall_back or error.errno in _LASTING):
+            if error.errno not in _LASTING:
                 raise
             # If TCP fails too, the member is merely down, and that is the error to raise.
-            endpoint = tcp.connect(peer, self._access)
-            if transport != "rdma":
-                # It may have been starting a moment ago, with its unix socket not yet there.
-                with contextlib.suppress(OSError):
-                    mapped = shm.connect(peer, self._access)
-                    endpoint.close()
-                    return mapped
-            if transport != "auto":
-                endpoint.close()
-                cause = f"{transport} does not reach DataNode {peer.id}: {describe(error)}"
-                raise Unavailable(cause) from None
-            if tries_rdma:
-                name = f"DataNode {peer.id}"
-                self._rdma_from[peer.id] = self._choice.pass_over_rdma(name, error)
-            elif peer.contact.rdma:
-                self._rdma_from[peer.id] = self._choice.rdma_from
-            return endpoint
+            endpoint = self._over_sockets(peer)
+            if endpoint.transport == transport:
+                return endpoint
+            endpoint.close()
+            cause = f"{transport} does not reach DataNode {peer.id}: {describe(error)}"
+            raise Unavailable(cause) from None
 
-    def _connect_best(self, peer: Peer, tries_rdma: bool) -> Endpoint:
-        transport = self._choice.transport
-        if transport != "rdma":
-            try:
-                return shm.connect(peer, self._access)
-            except Unavailable:
-                if not tries_rdma:
-                    raise
-        with self._connecting.setdefault("", threading.Lock()):
+    def _connect_best(self, peer: Peer) -> Endpoint:
+        try:
+            return shm.connect(peer, self._access)
+        except (ConnectionError, TimeoutError):
+            raise  # The member is on this host and in trouble. No other transport would do better.
+        except OSError:
+            if not peer.contact.rdma:
+                return self._over_sockets(peer)
+        endpoint, retry_rdma_at = self._policy.connect(
+            f"DataNode {peer.id}", lambda: self._over_rdma(peer), lambda: self._over_sockets(peer)
+        )
+        if retry_rdma_at is not None and endpoint.transport == "tcp":
+            self._retry_rdma_at[peer.id] = retry_rdma_at
+        return endpoint
+
+    def _over_sockets(self, peer: Peer) -> Endpoint:
+        """Connects over TCP, after a better transport has failed."""
+        endpoint = tcp.connect(peer, self._access)
+        if self._policy.transport != "rdma":
+            # The member may have been starting a moment ago, with its unix socket not yet there.
+            with contextlib.suppress(OSError):
+                mapped = shm.connect(peer, self._access)
+                endpoint.close()
+                return mapped
+        return endpoint
+
+    def _over_rdma(self, peer: Peer) -> Endpoint:
+        with self._making_rdma:
             if self.rdma is None:
                 from crail.endpoints.rdma.endpoint import RdmaGroup
 
@@ -130,12 +141,12 @@ class EndpointGroup:
         return self.rdma.connect(peer)
 
     def _drop(self, member: str) -> None:
-        self._rdma_from.pop(member, None)
+        self._retry_rdma_at.pop(member, None)
         self.mapped.pop(member, None)
         if known := self._endpoints.pop(member, None):
             known[1].close()
 
-    def _drop_the_gone(self) -> None:
+    def _drop_departed(self) -> None:
         """A mapping keeps a departed member's memory in use, so it must not linger."""
         for member, (_, endpoint) in list(self._endpoints.items()):
             if endpoint.is_gone():

@@ -26,9 +26,9 @@ L = TypeVar("L", bound=PooledLane)
 
 
 class PooledEndpoint(Generic[L]):
-    """`dial(put_back, lease)` makes a lane that may write if there is a lease.
+    """`dial(put_back, lease)` makes a new lane, which must be able to write if `lease` is not 0.
 
-    The lane passes itself to `put_back` when it is released in good order.
+    A lane that is still usable when it is released passes itself to `put_back`.
     """
 
     def __init__(self, transport: str, dial: Callable[[Callable[[L], None], int], L]) -> None:
@@ -48,7 +48,7 @@ class PooledEndpoint(Generic[L]):
     def lane(self, lease: int = 0) -> L:
         lane = self._take_idle()
         if lease and lane and not lane.may_write:
-            lane.close()  # The one that replaces it serves readers too.
+            lane.close()  # Nothing is lost: the lane that replaces it can read too.
             lane = None
         lane = lane or self._dial(self._put_back, lease)
         if lease and lane.lease != lease:

@@ -1,6 +1,8 @@
-"""Huge pages, where the kernel gives them, behind arenas and large results.
+"""Memory for arenas and large results, on huge pages where the kernel gives them.
 
-A huge page takes one fault and one TLB entry where small ones take 512.
+A huge page takes one fault and one TLB entry where small ones take 512. The `mmap` module can
+neither align a mapping nor give its address, so this module calls libc and CPython's stable C API
+through ctypes.
 """
 
 import contextlib
@@ -13,7 +15,7 @@ _HUGE_PAGE = 2 << 20
 _MAP_FIXED, _MAP_NORESERVE = 0x10, 0x4000
 MADV_POPULATE_WRITE, _MADV_COLLAPSE = 23, 25
 
-# A Py_buffer, which is 80 bytes and begins with the address.
+# Room for a Py_buffer, which takes 80 bytes and begins with the address.
 _PyBuffer = ctypes.c_size_t * 16
 _get_buffer = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, _PyBuffer, ctypes.c_int)(
     ("PyObject_GetBuffer", ctypes.pythonapi)
@@ -31,14 +33,15 @@ _madvise = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_size_t, ctypes.c_size_t, ctyp
 
 
 class Mapping:
-    """A whole file, shared, as `view`. It is unmapped when the last view of it goes."""
+    """A shared mapping of a whole file, as `view`. It is unmapped when the last view of it goes."""
 
     def __init__(self, descriptor: int, writable: bool) -> None:
         access = mmap.PROT_READ | (mmap.PROT_WRITE if writable else 0)
         status = os.fstat(descriptor)
         size, self._start = status.st_size, 0
-        # `mmap` takes no address, so the file is put in place of a part of a larger mapping.
-        # hugetlbfs, which has large blocks, aligns its mappings itself.
+        # Huge pages need an aligned address, which `mmap.mmap` cannot be given. So a larger range
+        # is reserved, and libc maps the file over an aligned part of it. A file on hugetlbfs, which
+        # shows by its block size, is aligned by the kernel.
         if status.st_blksize < _HUGE_PAGE and (room := _reserve(size + _HUGE_PAGE, access)):
             base = address_of(memoryview(room))
             self._pages, self._start = room, -base % _HUGE_PAGE
@@ -59,25 +62,34 @@ class Mapping:
 
 
 def prefer_huge_pages(descriptor: int, size: int) -> None:
-    """Grows an empty file on tmpfs. It has holes if Linux is before 6.1, or short of huge pages."""
+    """Grows an empty file on tmpfs to `size`, and backs it with huge pages.
+
+    The file is left with holes if Linux is older than 6.1, or short of huge pages.
+    """
     room = os.fstatvfs(descriptor)
     if room.f_blocks and size > room.f_bavail * room.f_frsize:
-        return  # It would take all that there is before it failed.
+        return  # The file cannot fit, and would fill the file system before that showed.
     with contextlib.suppress(OSError):
         os.ftruncate(descriptor, size)
         mapping = Mapping(descriptor, writable=True)
         for offset in range(0, size - _HUGE_PAGE + 1, _HUGE_PAGE):
-            # The kernel gathers only a stretch that has a page, and fills in the rest itself.
+            # MADV_COLLAPSE skips a range with no page at all, so one is faulted in first.
             mapping.advise(MADV_POPULATE_WRITE, offset, 1)
             with contextlib.suppress(BlockingIOError):
                 mapping.advise(_MADV_COLLAPSE, offset, _HUGE_PAGE)
 
 
 def unfilled(size: int) -> io.BytesIO:
-    """Room for `bytes`, which `getvalue` hands over without a copy. It begins as garbage."""
+    """Room for a `bytes` result. It holds garbage, so the caller must write every byte of it.
+
+    Python has no way to receive into new `bytes`, and a second pass over a large result, to zero or
+    to copy it, costs about as much as the read. This relies on a detail of CPython, which the tests
+    pin: a BytesIO that has the only reference to its bytes writes to them in place, and `getvalue`
+    returns that same object. Without that, results would still be right, only slower.
+    """
     holder = io.BytesIO(_new_bytes(None, size))
     if size >= 2 * _HUGE_PAGE:
-        # As NumPy does: the faults of small pages cost more than filling them.
+        # Faulting small pages in would cost more than filling them. NumPy does the same.
         address = address_of(holder.getbuffer())
         skipped = -address % mmap.PAGESIZE
         _madvise(address + skipped, size - skipped, mmap.MADV_HUGEPAGE)
@@ -94,7 +106,7 @@ def address_of(view: memoryview) -> int:
 
 
 def _reserve(size: int, access: int) -> mmap.mmap | None:
-    """Addresses alone. A limit on private memory may refuse even those."""
+    """Reserves addresses without memory. None if a limit on private memory refuses even that."""
     try:
         return mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | _MAP_NORESERVE, prot=access)
     except OSError:

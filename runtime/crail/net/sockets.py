@@ -12,23 +12,65 @@ from crail.wire.errors import describe
 from crail.wire.framing import Bytes
 
 _BACKLOG = 1024
+_NO_SIGNAL = socket.MSG_NOSIGNAL
 _TEN_MILLISECONDS = struct.pack("ll", 0, 10_000)
 
 
 class Connection(socket.socket):
-    """A client's socket. Use it through `send_all` and `receive_all`, or `wait` on BlockingIOError.
+    """A client's TCP or unix socket, as a `Stream`.
 
     Python's own time-outs add a `poll` to every call, and the kernel's start again at each signal.
-    So the kernel waits for a moment, which is nearly always enough, and `wait` does the rest.
+    So the kernel is told to wait for 10 ms, which is nearly always enough. After that the socket
+    raises BlockingIOError, and `wait` sees to the rest of the time-out.
     """
 
     def __init__(self, plain: socket.socket, seconds: float) -> None:
         plain.settimeout(None)
         super().__init__(fileno=plain.detach())
         self.seconds = seconds
-        self.spin = SocketSpin(self.fileno())
+        self._spin = SocketSpin(self.fileno())
         self.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, _TEN_MILLISECONDS)
         self.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, _TEN_MILLISECONDS)
+
+    def write(self, data: bytes) -> None:
+        try:
+            sent = self.send(data, _NO_SIGNAL)
+        except BlockingIOError:
+            sent = 0
+        if sent < len(data):
+            send_all(self, (data[sent:],), len(data) - sent)
+
+    def write_parts(self, parts: Sequence[Bytes], size: int) -> None:
+        send_all(self, parts, size)
+
+    def read_some(self, into: memoryview) -> int:
+        self._spin()
+        while True:
+            try:
+                received = self.recv_into(into)
+            except BlockingIOError:
+                wait(self, select.POLLIN)
+                continue
+            if not received:
+                raise hung_up()
+            return received
+
+    def read_parts(self, parts: Sequence[memoryview], size: int) -> None:
+        receive_all(self, parts, size, self._spin)
+
+    def has_ended(self) -> bool:
+        # No reply is awaited, so the only thing to read can be the end of the stream.
+        poll = select.poll()
+        poll.register(self, select.POLLIN)
+        return bool(poll.poll(0))
+
+    def read_descriptor(self, size: int) -> tuple[bytes, int]:
+        """Receives `size` bytes that come with a file descriptor, on a unix socket."""
+        wait(self, select.POLLIN)
+        data, descriptors, _, _ = socket.recv_fds(self, size, 1)
+        if len(data) != size or not descriptors:
+            raise hung_up()
+        return data, descriptors[0]
 
 
 def listen(address: Address) -> socket.socket:
@@ -103,27 +145,17 @@ def hung_up() -> ConnectionResetError:
     return ConnectionResetError(errno.ECONNRESET, "the peer closed the connection")
 
 
-def send(connection: socket.socket, data: bytes) -> None:
-    """As `send_all`, but quicker for a few bytes."""
-    try:
-        sent = connection.send(data, socket.MSG_NOSIGNAL)
-    except BlockingIOError:
-        sent = 0
-    if sent < len(data):
-        send_all(connection, (data[sent:],), len(data) - sent)
-
-
 def send_all(connection: socket.socket, parts: Sequence[Bytes], size: int) -> None:
     """Sends `parts`, which hold `size` bytes together, without joining them."""
     while True:
         try:
-            sent = connection.sendmsg(parts, (), socket.MSG_NOSIGNAL)
+            sent = connection.sendmsg(parts, (), _NO_SIGNAL)
         except BlockingIOError:
             wait(connection, select.POLLOUT)
             continue
         if sent == size:
             return
-        parts, size = _after(parts, sent), size - sent
+        parts, size = _skip_bytes(parts, sent), size - sent
 
 
 def receive_all(
@@ -134,7 +166,8 @@ def receive_all(
 ) -> None:
     """Fills `parts`, which hold `size` bytes together.
 
-    Polling pays in the midst of a transfer too: a sender is slowed by each wake-up that it causes.
+    With `spin` it polls before each receive, even in the middle of a transfer, because a sender
+    loses time whenever it has to wake the receiver.
     """
     while True:
         flags = socket.MSG_DONTWAIT if spin and spin() else socket.MSG_WAITALL
@@ -147,10 +180,10 @@ def receive_all(
             return
         if not received:
             raise hung_up()
-        parts, size = _after(parts, received), size - received
+        parts, size = _skip_bytes(parts, received), size - received
 
 
-def _after(parts: Sequence[Bytes], done: int) -> list[memoryview]:
+def _skip_bytes(parts: Sequence[Bytes], done: int) -> list[memoryview]:
     rest = []
     for part in parts:
         if done < len(part):

@@ -8,27 +8,33 @@ from time import perf_counter
 
 from crail.net.host import cpu_quota
 
-# Bytes that are owed are waited for longer than a request that may never come. That wait outlasts
-# a sleeping peer's wake-up even on a slow virtual machine, so two sleepers find back to polling.
+# How long to poll, in seconds. A reply is sure to come, so it gets longer than a request, which may
+# not. Poll for a reply for longer than a peer takes to wake, even on a slow virtual machine.
+# Otherwise, once both sides have slept, neither would ever see polling succeed.
 FOR_AN_ANSWER, FOR_A_REQUEST = 600e-6, 250e-6
-_LONGEST_REST = 256
+_MOST_SKIPPED = 256
 
+# The thread that most recently began to wait for a socket.
 _last_waiter = 0
 
 
 class SpinPolicy:
-    """Learns whether polling pays. Each miss doubles the number of waits that then go without."""
+    """Learns whether polling pays.
 
-    __slots__ = ("_penalty", "_rest")
+    After a poll that found nothing, some waits sleep at once. Each further miss doubles their
+    number, and each hit halves it.
+    """
+
+    __slots__ = ("_penalty", "_waits_to_skip")
 
     def __init__(self) -> None:
         self._penalty = 0
-        # Polling would use up a small quota, and the process be held back for far longer.
-        self._rest = math.inf if cpu_quota() < 2 else 0
+        # Polling would use up a small CPU quota, and the kernel would then throttle the process.
+        self._waits_to_skip = math.inf if cpu_quota() < 2 else 0
 
     def favour_polling(self) -> bool:
-        if self._rest:
-            self._rest -= 1
+        if self._waits_to_skip:
+            self._waits_to_skip -= 1
             return False
         return True
 
@@ -36,58 +42,62 @@ class SpinPolicy:
         self._penalty //= 2
 
     def miss(self) -> None:
-        self._rest = self._penalty
-        self._penalty = min(2 * self._penalty + 1, _LONGEST_REST)
+        self._waits_to_skip = self._penalty
+        self._penalty = min(2 * self._penalty + 1, _MOST_SKIPPED)
 
 
 class SocketSpin:
-    """Goes before a receive. True means that it need not block."""
+    """Call it before a receive. It polls, and returns True if there is something to read."""
 
-    __slots__ = ("_odds", "_poll", "_seconds")
+    __slots__ = ("_policy", "_poll", "_seconds")
 
     def __init__(self, descriptor: int, seconds: float = FOR_AN_ANSWER) -> None:
         self._seconds = seconds
-        self._odds = SpinPolicy()
+        self._policy = SpinPolicy()
         self._poll = select.poll()
         self._poll.register(descriptor, select.POLLIN)
 
     def __call__(self) -> bool:
         global _last_waiter
-        # Where threads take turns, one that polled would keep the GIL from the others.
+        # If another thread waited last, several are at work, and polling would hog the GIL.
         before, _last_waiter = _last_waiter, threading.get_ident()
-        if before != _last_waiter or not self._odds.favour_polling():
+        if before != _last_waiter or not self._policy.favour_polling():
             return False
         poll, deadline = self._poll.poll, perf_counter() + self._seconds
         while not poll(0) and perf_counter() < deadline:
             pass
-        # An answer that is seen late counts as a miss too: this thread has lost its turn meanwhile.
+        # Bytes that are seen after the deadline count as a miss: this thread was descheduled, so
+        # the CPU is wanted for other work.
         if perf_counter() < deadline:
-            self._odds.hit()
+            self._policy.hit()
             return True
-        self._odds.miss()
+        self._policy.miss()
         return False
 
 
 class LoopSpin:
-    """Keeps an event loop awake after a call, for the next. All else on the loop runs meanwhile."""
+    """Keeps an event loop from sleeping for a moment after a call, since another often follows.
+
+    It does so by scheduling an empty callback again and again, so the loop's other work goes on.
+    """
 
     def __init__(self, call_soon: Callable[[Callable[[], None]], object]) -> None:
-        self._soon = call_soon
-        self._odds = SpinPolicy()
+        self._call_soon = call_soon
+        self._policy = SpinPolicy()
         self._deadline = 0.0
 
     def __call__(self) -> None:
         if self._deadline:
-            self._odds.hit()
-        elif self._odds.favour_polling():
-            self._soon(self._turn)
+            self._policy.hit()
+        elif self._policy.favour_polling():
+            self._call_soon(self._keep_awake)
         else:
             return
         self._deadline = perf_counter() + FOR_A_REQUEST
 
-    def _turn(self) -> None:
+    def _keep_awake(self) -> None:
         if perf_counter() < self._deadline:
-            self._soon(self._turn)
+            self._call_soon(self._keep_awake)
         else:
             self._deadline = 0.0
-            self._odds.miss()
+            self._policy.miss()

@@ -1,15 +1,14 @@
 """A client's view of a connection that carries whole messages, in order."""
 
-import select
 from typing import Protocol
 
-from crail.net import sockets
+from crail.net.stream import Stream
 from crail.wire import limits
 from crail.wire.errors import ProtocolError
 from crail.wire.framing import JOIN_BELOW, LENGTH, Bytes, too_long
 from crail.wire.handshake import Greeting, introduce
 
-_FIRST_READ = 64 << 10
+_BUFFER_BYTES = 64 << 10
 
 
 class Channel(Protocol):
@@ -27,19 +26,20 @@ class Channel(Protocol):
 
 
 class SocketChannel:
-    """A channel on a TCP or unix socket."""
+    """A channel on a stream, where each message follows its length."""
 
-    def __init__(self, connection: sockets.Connection) -> None:
-        self.socket = connection
-        self._buffer = memoryview(bytearray(_FIRST_READ))
+    def __init__(self, stream: Stream) -> None:
+        self.stream = stream
+        self._buffer = memoryview(bytearray(_BUFFER_BYTES))
+        # The part of the buffer that has been received and not yet returned.
         self._start = self._end = 0
 
     def send(self, message: bytes) -> None:
         size = len(message)
         if size < JOIN_BELOW:
-            sockets.send(self.socket, LENGTH.pack(size) + message)
+            self.stream.write(LENGTH.pack(size) + message)
         else:
-            sockets.send_all(self.socket, (LENGTH.pack(size), message), LENGTH.size + size)
+            self.stream.write_parts((LENGTH.pack(size), message), LENGTH.size + size)
 
     def receive(self) -> Bytes:
         buffer, start, end = self._buffer, self._start, self._end
@@ -56,30 +56,22 @@ class SocketChannel:
         message[: end - start] = buffer[start:end]
         self._start = self._end = 0
         rest = message[end - start :]
-        sockets.receive_all(self.socket, (rest,), len(rest), self.socket.spin)
+        self.stream.read_parts((rest,), len(rest))
         return message
 
     def set_timeout(self, seconds: float) -> None:
-        self.socket.seconds = seconds
+        self.stream.seconds = seconds
 
     def close(self) -> None:
-        self.socket.close()
+        self.stream.close()
 
     def _refill(self) -> int:
         """Reads until the buffer begins with a whole length, and returns how much it holds."""
         buffer, held = self._buffer, self._end - self._start
         if held:
             buffer[:held] = bytes(buffer[self._start : self._end])
-        self.socket.spin()
         while held < LENGTH.size:
-            try:
-                received = self.socket.recv_into(buffer[held:] if held else buffer)
-            except BlockingIOError:
-                sockets.wait(self.socket, select.POLLIN)
-                continue
-            if not received:
-                raise sockets.hung_up()
-            held += received
+            held += self.stream.read_some(buffer[held:] if held else buffer)
         return held
 
 

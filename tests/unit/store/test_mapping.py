@@ -3,6 +3,7 @@ import os
 import subprocess
 import sys
 import tempfile
+import tracemalloc
 from pathlib import Path
 
 import pytest
@@ -75,6 +76,20 @@ def test_unfilled_bytes_are_their_holders_own(size):
     holder, other = unfilled(size), unfilled(size)
     holder.getbuffer()[:], other.getbuffer()[:] = b"a" * size, b"b" * size
     assert (holder.getvalue(), other.getvalue()) == (b"a" * size, b"b" * size)
+
+
+def test_unfilled_bytes_are_never_copied():
+    """If this fails, CPython's BytesIO has changed, and `unfilled` no longer saves anything."""
+    tracemalloc.start()
+    try:
+        holder = unfilled(MIB)
+        filled_at = address_of(holder.getbuffer())
+        result = holder.getvalue()
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert address_of(memoryview(result)) == filled_at
+    assert peak < 1.5 * MIB
 
 
 def test_a_read_only_descriptor_cannot_be_mapped_for_writing(file):

@@ -10,9 +10,10 @@ from crail.client.blocking.leases import Leases
 from crail.client.settings import Settings
 from crail.endpoints.base import Access
 from crail.endpoints.group import EndpointGroup
-from crail.net.backoff import Backoff, one_try
-from crail.rpc.client import RpcClient, Unreachable
+from crail.net.backoff import Backoff, attempt_timeout
+from crail.rpc.client import RpcClient
 from crail.rpc.policy import TransportPolicy
+from crail.rpc.retry import Unreachable
 from crail.wire.calls import Call
 from crail.wire.errors import path_error
 
@@ -34,7 +35,7 @@ class ClientSession:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.closed = False
-        self.choice = TransportPolicy(settings.transport)
+        self.transport_policy = TransportPolicy(settings.transport)
         self._start(cluster="")
         _links.add(self)
 
@@ -45,10 +46,10 @@ class ClientSession:
             if self.closed:
                 raise ValueError("the client is closed")
             settings = self.settings
-            timeout = one_try(self.namenode.timeout)
+            timeout = attempt_timeout(self.namenode.timeout)
             access = Access(settings.token, self.namenode.greeting.cluster, timeout)
             with self._lock:
-                group = self._group = self._group or EndpointGroup(self.choice, access)
+                group = self._group = self._group or EndpointGroup(self.transport_policy, access)
                 self.moved = group.moved
         return group
 
@@ -80,7 +81,12 @@ class ClientSession:
         settings = self.settings
         self.pid = os.getpid()
         self.namenode = RpcClient(
-            settings.address, settings.token, "NameNode", settings.timeout, cluster, self.choice
+            settings.address,
+            settings.token,
+            "NameNode",
+            settings.timeout,
+            cluster,
+            self.transport_policy,
         )
         self.leases = Leases()
         self.moved = {}

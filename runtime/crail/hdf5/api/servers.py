@@ -19,10 +19,11 @@ from crail.hdf5.container import directory as directories
 from crail.hdf5.container.calls import ROLE
 from crail.hdf5.container.directory import LEASES, ContainerDirectory
 from crail.net.backoff import Backoff
-from crail.rpc.channel import Channel
-from crail.rpc.client import RpcClient, Unreachable
-from crail.wire import limits, namenode
-from crail.wire.addresses import parse_address
+from crail.rpc.client import RpcClient
+from crail.rpc.resolver import FixedAddress
+from crail.rpc.retry import Unreachable
+from crail.wire import namenode
+from crail.wire.addresses import Address, parse_address
 from crail.wire.calls import Call
 from crail.wire.errors import describe
 
@@ -30,8 +31,8 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 _LIST_SECONDS = 5.0
-_SHUN_SECONDS = 15.0
-_DIAL_SECONDS = 3.0
+_AVOID_SECONDS = 15.0
+_CONNECT_SECONDS = 3.0
 _RENEWALS_PER_LEASE = 5
 
 
@@ -39,14 +40,36 @@ class _Gone(Exception):
     """A replica cannot be reached. It is no OSError, so that RpcClient does not wait for it."""
 
 
-class _Replica(RpcClient):
-    shunned_until = 0.0
+class _FailFast(FixedAddress):
+    """Ends a call as soon as its replica cannot be reached, so that another can be tried."""
 
-    def _dial(self, timeout: float) -> Channel:
-        try:
-            return super()._dial(min(timeout, _DIAL_SECONDS))
-        except OSError as error:
-            raise _Gone(f"the {ROLE} at {self.address}: {describe(error)}") from None
+    def failed(self, address: Address, error: OSError) -> None:
+        raise _Gone(f"the {ROLE} at {address}: {describe(error)}") from None
+
+
+class _Replica:
+    def __init__(self, address: Address, session: ClientSession) -> None:
+        self.address = address
+        self.avoided_until = 0.0
+        settings = session.settings
+        # Each attempt may take a quarter of this. A replica that still accepts connections is only
+        # busy, so it gets this long even from a client with a short time-out.
+        timeout = max(settings.timeout, 8.0)
+        self._rpc = RpcClient(
+            _FailFast(address),
+            settings.token,
+            ROLE,
+            timeout,
+            session.namenode.cluster,
+            session.transport_policy,
+            connect_seconds=_CONNECT_SECONDS,
+        )
+
+    def call(self, call: Call[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
+        return self._rpc.call(call, *args, **kwargs)
+
+    def close(self) -> None:
+        self._rpc.close()
 
 
 class Servers:
@@ -71,7 +94,7 @@ class Servers:
                 try:
                     return replica.call(call, *args, **kwargs)
                 except (_Gone, Unreachable) as error:
-                    replica.shunned_until = time.monotonic() + _SHUN_SECONDS
+                    replica.avoided_until = time.monotonic() + _AVOID_SECONDS
                     cause = describe(error)
             backoff = backoff or Backoff(self._link.settings.timeout)
             if not backoff.pause():
@@ -105,28 +128,15 @@ class Servers:
         self._listed_at = time.monotonic()
         known = self._replicas
         # A NameNode that has just restarted lists none, although they are there.
-        self._replicas = {at: known.get(at) or self._replica(at) for at in addresses} or known
-
-    def _replica(self, address: str) -> _Replica:
-        link = self._link
-        settings = link.settings
-        # Each try takes a quarter of this. A replica that still greets is busy, not gone.
-        timeout = min(max(settings.timeout, 8.0), limits.RETRY_SECONDS)
-        return _Replica(
-            parse_address(address),
-            settings.token,
-            ROLE,
-            timeout,
-            link.namenode.cluster,
-            link.choice,
-        )
+        listed = {at: known.get(at) or _Replica(parse_address(at), link) for at in addresses}
+        self._replicas = listed or known
 
     def _ranked(self, path: str) -> list[_Replica]:
         now = time.monotonic()
 
         def rank(replica: _Replica) -> tuple[bool, int]:
             draw = xxhash.xxh3_64_intdigest(f"{replica.address}{path}".encode())
-            return replica.shunned_until > now, draw
+            return replica.avoided_until > now, draw
 
         return sorted(self._replicas.values(), key=rank)
 
