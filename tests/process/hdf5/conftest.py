@@ -9,11 +9,29 @@ from tests.cluster import Cluster
 _numbers = itertools.count()
 
 
+def with_members(cluster, objectservers=1):
+    """Starts a DataNode and the ObjectServers side by side, and waits for them all."""
+    members = [cluster.add_datanode(wait=False)]
+    members += [cluster.add_objectserver(wait=False) for _ in range(objectservers)]
+    for member in members:
+        member.wait()
+    return cluster
+
+
 @pytest.fixture(scope="session")
 def hdf5_cluster():
-    with Cluster(datanodes=1, capacity="256Mi") as cluster:
-        cluster.add_objectserver()
-        yield cluster
+    with Cluster(datanodes=0, capacity="256Mi") as cluster:
+        yield with_members(cluster)
+
+
+@pytest.fixture
+def make_hdf5_cluster(make_cluster):
+    """Makes a cluster of the test's own, for one that fills the store or kills its servers."""
+
+    def make(objectservers=1, **options):
+        return with_members(make_cluster(datanodes=0, **options), objectservers)
+
+    return make
 
 
 @pytest.fixture(scope="session")

@@ -22,9 +22,8 @@ def collect(fs, path):
     servers_of(fs).call(path, calls.collect, path)
 
 
-def test_rewriting_a_dataset_1000_times_does_not_fill_the_store(make_cluster):
-    cluster = make_cluster(datanodes=1, capacity="16Mi")
-    cluster.add_objectserver()
+def test_rewriting_a_dataset_1000_times_does_not_fill_the_store(make_hdf5_cluster):
+    cluster = make_hdf5_cluster(capacity="16Mi")
     fs = cluster.connect()
     with h5.File("/run.h5", "w", client=fs) as f:
         data = f.create_dataset("x", (1 << 15,), "i4")
@@ -39,9 +38,8 @@ def test_rewriting_a_dataset_1000_times_does_not_fill_the_store(make_cluster):
     until(lambda: stored_bytes(fs, "/run.h5") < 5 << 20)
 
 
-def test_a_full_store_fails_the_write_and_keeps_the_container(make_cluster):
-    cluster = make_cluster(datanodes=1, capacity="8Mi")
-    cluster.add_objectserver()
+def test_a_full_store_fails_the_write_and_keeps_the_container(make_hdf5_cluster):
+    cluster = make_hdf5_cluster(capacity="8Mi")
     with h5.File("/run.h5", "w", client=cluster.connect()) as f:
         f["small"] = 1
         with pytest.raises(OSError, match=r"/run\.h5") as raised, f.transaction():

@@ -36,9 +36,9 @@ def objects_in(file):
     return sum(key[16:] == HEADERS.tag for key, _ in rows)
 
 
-def test_the_exact_type_comes_back_after_every_server_is_killed(make_cluster, tmp_path):
-    cluster = make_cluster(datanodes=1)
-    server, fs = cluster.add_objectserver(), cluster.connect()
+def test_the_exact_type_comes_back_after_every_server_is_killed(make_hdf5_cluster, tmp_path):
+    cluster = make_hdf5_cluster()
+    server, fs = cluster.objectservers[0], cluster.connect()
     with h5.File("/types.h5", "w", client=fs) as f:
         f.update(DTYPES)
     for member in server, cluster.namenode, *cluster.datanodes:

@@ -13,9 +13,9 @@ from crail.hdf5.container import calls
 from tests.waiting import until
 
 
-def test_killing_replicas_loses_no_version_and_shows_no_partial_one(make_cluster):
-    cluster = make_cluster(datanodes=1)
-    replicas = [replica.wait() for replica in [cluster.add_objectserver(False) for _ in range(2)]]
+def test_killing_replicas_loses_no_version_and_shows_no_partial_one(make_hdf5_cluster):
+    cluster = make_hdf5_cluster(objectservers=2)
+    replicas = cluster.objectservers
     fs, stop, acknowledged = cluster.connect(), threading.Event(), [0, 0]
     with h5.File("/run.h5", "w", client=fs) as f:
         f.create_dataset("grid", (2, 2000), "i8")
@@ -85,9 +85,9 @@ def test_a_commit_whose_reply_is_lost_takes_effect_once(opened, monkeypatch):
         assert (f.version, len(f)) == (3, 3)
 
 
-def test_changes_outlast_a_time_without_any_objectserver(make_cluster):
-    cluster = make_cluster(datanodes=1)
-    server = cluster.add_objectserver()
+def test_changes_outlast_a_time_without_any_objectserver(make_hdf5_cluster):
+    cluster = make_hdf5_cluster()
+    server = cluster.objectservers[0]
     with h5.File("/run.h5", "w", client=cluster.connect(timeout=2)) as f:
         f["x"] = np.arange(100_000)
         assert server.kill(signal.SIGTERM) == 0
@@ -136,9 +136,8 @@ def test_a_replacement_that_fails_changes_nothing(opened, monkeypatch):
     assert (list(opened()), opened().userblock_size) == (["old"], 512)
 
 
-def test_it_works_when_the_namenode_has_no_room_for_small_values(make_cluster):
-    cluster = make_cluster(datanodes=1, memory="1Mi")
-    cluster.add_objectserver()
+def test_it_works_when_the_namenode_has_no_room_for_small_values(make_hdf5_cluster):
+    cluster = make_hdf5_cluster(memory="1Mi")
     fs = cluster.connect()
     fs.put_many(
         {f"/filler/{number}": bytes(size) for number, size in enumerate([4096] * 80 + [64] * 80)}

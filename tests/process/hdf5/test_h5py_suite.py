@@ -55,7 +55,9 @@ def test_h5pys_own_tests_pass_but_for_the_known_few(hdf5_cluster, tmp_path):
     options = "-c", os.devnull, "-p", "no:cacheprovider", "-p", "tests.process.hdf5.as_h5py"
     report = tmp_path / "report.xml"
     command = [sys.executable, "-m", "pytest", *options, "--tb=no", f"--junitxml={report}", *files]
-    subprocess.run(command, cwd=ROOT, env=os.environ | hdf5_cluster.environment, check=False)
+    # Only the outcomes are read, so other plugins and rewritten assertions would just cost time.
+    lean = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "PYTEST_ADDOPTS": "--assert=plain"}
+    subprocess.run(command, cwd=ROOT, env=os.environ | hdf5_cluster.environment | lean, check=False)
     cases = list(ElementTree.parse(report).iter("testcase"))
     failed = [
         f"{case.get('classname').rpartition('tests.')[2]}.{case.get('name')}"
