@@ -19,7 +19,7 @@ def objectserver(
     """Run an ObjectServer, which commits HDF5 containers for the NameNode at CRAIL_URL."""
     from crail.hdf5.server import server
 
-    options = server.Options(
+    options = server.ObjectServerOptions(
         listen, servers.namenode_address(), servers.token(), name, advertise, rdma
     )
     servers.run(functools.partial(server.serve, options), http)

@@ -1,4 +1,4 @@
-"""What an open file is pickled as: enough for another process to open the same version."""
+"""The pickled form of an open file, from which another process opens the same version."""
 
 import errno
 import os

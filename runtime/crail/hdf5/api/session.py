@@ -42,7 +42,7 @@ _FIRST_POLL, _LAST_POLL, _POLL_PER_PEER = 0.0005, 0.02, 0.0005
 
 
 class TransactionAborted(RuntimeError):
-    """A peer raised, died, never came or repeated a rank. Nothing of the transaction was kept."""
+    """A peer raised, died, timed out or repeated a rank. Nothing of the transaction was kept."""
 
 
 class ObjectClasses(NamedTuple):
@@ -227,7 +227,7 @@ class ContainerSession:
 
     def __del__(self) -> None:
         if not self.closed:
-            # Objects that were reached through external links may still be in use.
+            # Leave linked containers open, since objects that were reached in them may be in use.
             self.externals.clear()
             self.close()
 

@@ -167,5 +167,5 @@ def generation_of(node: str) -> int:
 
 
 def snapshot_keys(name: str, number: int) -> tuple[bytes, bytes]:
-    """A snapshot has two rows in its tree, so that its version is found by number too."""
+    """Returns a snapshot's two keys: one to find it by name, and one by its version's number."""
     return _BY_NAME + name.encode(), _BY_NUMBER + number.to_bytes(8) + name.encode()

@@ -121,7 +121,8 @@ def _save_nodes(level: int, rows: list[Row], save: Callable[[TreeNode], bytes]) 
         before = ends[start - 1] if start else 0
         stop = bisect.bisect_left(ends, before + share) + 1
         if stop <= len(rows) and ends[stop - 1] - before > 2 * NODE_BYTES:
-            stop -= 1  # A large row gets a node of its own.
+            # Leave a very large row for a node of its own.
+            stop -= 1
         stop = max(stop, start + fewest)
         keys, values = zip(*rows[start:stop], strict=True)
         parents.append((keys[0], save(TreeNode(level, keys, values))))

@@ -45,7 +45,7 @@ class CollectedContainer(HeadUpdater):
 
     def __init__(self, directory: ContainerDirectory) -> None:
         super().__init__(directory)
-        # A server that was killed may have left a sweep undone.
+        # Sweep soon, in case a server was killed before it could.
         self.sweep_at = time.monotonic() + _LEASE_CHECK_SECONDS
         self.lease_check_at = time.monotonic() + _LEASE_CHECK_SECONDS
         self.new_files = 0

@@ -30,7 +30,7 @@ _ANNOUNCE_SECONDS = 1.0
 
 
 @dataclass(frozen=True)
-class Options:
+class ObjectServerOptions:
     listen: Address
     namenode: Address
     token: str
@@ -51,7 +51,7 @@ class _InThreads:
         return functools.partial(loop.run_in_executor, self._pool, getattr(self._handlers, name))
 
 
-async def serve(options: Options, shell: Shell) -> None:
+async def serve(options: ObjectServerOptions, shell: Shell) -> None:
     client = Client(options.namenode.url, options.token)
     link = session_of(client).namenode
 

@@ -33,7 +33,7 @@ def address_of(array: NDArray[Any]) -> ctypes.c_void_p:
 
 
 def to_cells(kind: types.Type, elements: NDArray[Any], reference: Translate) -> Cells:
-    """`reference` turns a reference's bytes in the file into its cell."""
+    """Copies elements into cells. `reference` turns a reference's bytes in the file into a cell."""
     if not types.is_variable(kind):
         return elements
     read = _reader(kind, reference)

@@ -37,7 +37,7 @@ _MOST_THREADS = 4
 
 
 class ArraySpec:
-    """What never changes about a dataset."""
+    """What never changes about a dataset: its id, its layout and its codec."""
 
     def __init__(self, id: bytes, properties: Properties) -> None:
         if properties.layout is None:
@@ -121,7 +121,7 @@ class Workspace:
         return result
 
     def write(self, array: ArraySpec, selection: Selection, values: Cells) -> None:
-        """`values` has the shape of the selection's counts."""
+        """Writes cells, which have the shape of the selection's `counts`."""
         whole = self._whole(array)
         for at, part in selection.by_tile(array.layout.tile) if values.size else ():
             box = part.bounds()

@@ -15,7 +15,7 @@ BLOCKS = 1 << 20
 
 
 class Reference(h5py.Reference):  # type: ignore[misc]
-    """Index a group of the same container with it to get its object."""
+    """A reference to an object. `group[reference]` opens it, from any group of its container."""
 
     _cell = b""
 
@@ -37,7 +37,7 @@ class Reference(h5py.Reference):  # type: ignore[misc]
 
 
 class RegionReference(Reference, h5py.RegionReference):  # type: ignore[misc]
-    """Index its dataset with it to get the region's values."""
+    """A reference to some elements of a dataset. `dataset[reference]` reads them."""
 
 
 class StoredSelection(NamedTuple):

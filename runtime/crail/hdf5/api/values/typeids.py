@@ -63,7 +63,7 @@ def build(kind: Type) -> Any:
             _shape_number(tid, kind)
         case types.Float():
             tid = h5t.IEEE_F64LE.copy()
-            # Each step must leave a valid type, so it is made wide first and trimmed last.
+            # libhdf5 checks the type after each step, so widen it first and narrow it last.
             tid.set_precision(8 * max(kind.size, 8))
             tid.set_fields(*kind.fields)
             tid.set_ebias(kind.bias)
