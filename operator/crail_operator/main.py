@@ -69,7 +69,7 @@ def main(
     # kopf reads POD_ID too, and without it fails for a user that has no passwd entry.
     identity = os.environ.setdefault("POD_ID", f"{socket.gethostname()}-{os.getpid()}")
     try:
-        logs.configure(token="")  # No cluster's token is ever given to a logger.
+        logs.configure(token="")  # There is nothing to redact: the operator logs no token.
         logging.getLogger().setLevel(logging.WARNING)
         logging.getLogger("crail_operator").setLevel(log_level.upper())
         kube = Kube()
@@ -110,7 +110,7 @@ def _kopf_settings() -> kopf.OperatorSettings:
     settings.watching.client_timeout = 330
     settings.watching.connect_timeout = 10
     settings.watching.chunk_size = 500
-    # Each object that has had an event keeps a task, and its body, for this long.
+    # kopf keeps a task and a copy of each object for this long after an event, which costs memory.
     settings.queueing.idle_timeout = 0.1
     settings.persistence.progress_storage = kopf.AnnotationsProgressStorage(prefix=GROUP)
     settings.persistence.diffbase_storage = kopf.AnnotationsDiffBaseStorage(prefix=GROUP)
@@ -127,8 +127,8 @@ def _handlers(reconciler: Reconciler, lease: Lease, stall_limit: float) -> kopf.
         group, _, version = kind.api_version.rpartition("/")
 
         @kopf.on.event(group, version, kind.plural, id=kind.plural, registry=registry)
-        async def notice(event: kopf.RawEvent, **_: Any) -> None:
-            reconciler.mirror.notice(kind, event["type"], dict(event["object"]))
+        async def on_event(event: kopf.RawEvent, **_: Any) -> None:
+            reconciler.cache.on_event(kind, event["type"], dict(event["object"]))
 
     for kind in WATCHED:
         watch(kind)
@@ -153,7 +153,7 @@ def _handlers(reconciler: Reconciler, lease: Lease, stall_limit: float) -> kopf.
     async def finish(**_: Any) -> None:
         stop_rounds.set()
         await asyncio.to_thread(rounds.join, 10)
-        if not rounds.is_alive():  # Otherwise the Lease must run out by itself.
+        if not rounds.is_alive():  # A round that is still running must keep the Lease.
             stop_lease.set()
             await asyncio.to_thread(renewals.join, 5)
 

@@ -17,7 +17,7 @@ _SCALE = {
 
 
 def definitions() -> list[Manifest]:
-    joiner = [
+    dependent = [
         _column("Cluster", ".spec.nameNode"),
         _column("Wanted", ".spec.replicas", "integer"),
         _column("Serving", ".status.readyReplicas", "integer"),
@@ -31,10 +31,10 @@ def definitions() -> list[Manifest]:
         _member_definition(
             Kind.DataNode,
             "A set of servers that hold a Crail cluster's bytes.",
-            [*joiner, _column("Medium", ".spec.medium"), _column("Capacity", ".spec.capacity")],
+            [*dependent, _column("Medium", ".spec.medium"), _column("Capacity", ".spec.capacity")],
         ),
         _member_definition(
-            Kind.ObjectServer, "A set of servers of the HDF5 files in a Crail cluster.", joiner
+            Kind.ObjectServer, "A set of servers of the HDF5 files in a Crail cluster.", dependent
         ),
         _definition(
             Kind.CrailNode,
@@ -135,7 +135,7 @@ def _schema(description: str, spec: type[BaseModel], status: type[BaseModel]) ->
 
 
 def _structural(schema: Manifest, shared: Manifest | None = None) -> Manifest:
-    """pydantic's JSON Schema as Kubernetes takes it: no references, no nulls, no titles."""
+    """Converts pydantic's JSON Schema to a structural one: no references, nulls or titles."""
     shared = schema.get("$defs", shared)
     flat = {key: value for key, value in schema.items() if value is not None}
     if "anyOf" in flat:
@@ -150,7 +150,7 @@ def _structural(schema: Manifest, shared: Manifest | None = None) -> Manifest:
         flat[key] = _structural(flat[key], shared)
     for name, field in flat.get("properties", {}).items():
         converted = _structural(field, shared)
-        # A rule against change is skipped while its field is absent, so `storage` never is.
+        # Kubernetes skips a rule against change while the field is absent, so give it a default.
         if name == "storage":
             converted["default"] = {}
         flat["properties"] = flat["properties"] | {name: converted}

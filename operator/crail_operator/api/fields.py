@@ -31,7 +31,7 @@ def immutable(remedy: str) -> Any:
 
 
 def unchanged(field: str) -> str:
-    """A CEL rule that holds an optional field as it was, set or not."""
+    """A CEL rule that forbids changing, setting or unsetting an optional field."""
     return (
         f"has(self.{field}) ? has(oldSelf.{field}) && self.{field} == oldSelf.{field}"
         f" : !has(oldSelf.{field})"
@@ -64,14 +64,14 @@ def _size_rules(field: str, least: str, most: str, *more: tuple[str, str]) -> li
 
 
 def _memory_rules() -> Manifest:
-    """Kubernetes itself takes `memory: 512m` without a word, for half a byte."""
+    """Rules that refuse `memory: 512m`, which Kubernetes itself accepts as half a byte."""
     none = "!('memory' in self) || string(self['memory']) == '0'"
     checks = _size_rules("self['memory']", "1Mi", "1Pi")
     return rules(*((f"{none} || {rule}", f"memory: {message}") for rule, message in checks))
 
 
 def byte_quantity(size: int) -> str:
-    """`size` exactly, in the largest binary unit that divides it."""
+    """Writes `size` exactly, in the largest binary unit that divides it."""
     unit = ""
     for larger in ("Ki", "Mi", "Gi", "Ti"):
         if not size or size % 1024:

@@ -14,20 +14,20 @@ COMPONENT = "app.kubernetes.io/component"
 INSTANCE = "app.kubernetes.io/instance"
 MANAGED_BY = "app.kubernetes.io/managed-by"
 CLUSTER = f"{GROUP}/cluster"
-EVICTABLE = f"{GROUP}/evictable"  # Takes a pod out of its budget. Its value says since when.
+EVICTABLE = f"{GROUP}/evictable"  # Exempts a pod from its budget. The value is when it was set.
 OPERATOR = "crail-operator"
 
-# The operator's only memory is these annotations, and the resources' status.
+# The operator remembers nothing but these annotations and the resources' status.
 SLOT = f"{GROUP}/slot"
 NODE = f"{GROUP}/node"  # The node that a pod is pinned to.
-DIGEST = f"{GROUP}/digest"  # Of all that cannot change without a new pod.
-IMAGE = f"{GROUP}/image"  # As asked for: an admission webhook may respell the pod's own.
-RESTARTING = f"{GROUP}/restarting"  # The container that a new image is to replace, and since when.
-CAPACITY = f"{GROUP}/capacity"  # Of the arena on a claim.
-CLUSTER_ID = f"{GROUP}/cluster-id"  # Whose blocks an arena holds.
-MEMBER_ID = f"{GROUP}/member-id"
-SILENT_SINCE = f"{GROUP}/silent-since"  # When a member on a dead node was first missed.
-LEAVING = f"{GROUP}/leaving"  # Tells the operator's drains from an admin's.
+DIGEST = f"{GROUP}/digest"  # A hash of everything in a pod that only a new pod can change.
+IMAGE = f"{GROUP}/image"  # The image that we set. An admission webhook may rewrite the pod's own.
+RESTARTING = f"{GROUP}/restarting"  # The id of the container that a new image replaces, and a time.
+CAPACITY = f"{GROUP}/capacity"  # The capacity of the arena on a claim.
+CLUSTER_ID = f"{GROUP}/cluster-id"  # The cluster whose data a pod or claim holds.
+MEMBER_ID = f"{GROUP}/member-id"  # The id under which the NameNode lists a DataNode.
+SILENT_SINCE = f"{GROUP}/silent-since"  # When a member on a dead node lost touch with the NameNode.
+LEAVING = f"{GROUP}/leaving"  # Why the operator drains a member. An admin's drain has none.
 
 
 class Kind(Enum):

@@ -1,4 +1,4 @@
-"""Reading Kubernetes objects."""
+"""Helpers that read Kubernetes objects in their JSON form."""
 
 from datetime import UTC, datetime
 from typing import Any, NamedTuple

@@ -7,7 +7,7 @@ from crail_operator.api.names import Kind, Manifest
 from crail_operator.api.objects import Ref
 from crail_operator.api.specs import (
     DataNodeSpec,
-    JoinerSpec,
+    DependentSpec,
     MemberSpec,
     NameNodeSpec,
     ObjectServerSpec,
@@ -20,9 +20,14 @@ SPECS: dict[Kind, type[MemberSpec]] = {
 }
 
 
+def component_of(kind: Kind) -> str:
+    """The `crail` subcommand that runs this kind of server, and its pods' component label."""
+    return kind.name.lower()
+
+
 def prefix_of(resource: Ref) -> str:
     """What the names of a resource's objects begin with."""
-    return f"{resource.name}-{resource.kind.name.lower()}"
+    return f"{resource.name}-{component_of(resource.kind)}"
 
 
 @dataclass(frozen=True)
@@ -56,15 +61,16 @@ class Resource:
 
     @property
     def component(self) -> str:
-        return self.ref.kind.name.lower()
+        return component_of(self.ref.kind)
 
     @property
     def cluster(self) -> str:
-        return self.spec.name_node if isinstance(self.spec, JoinerSpec) else self.ref.name
+        """The name of the NameNode resource that it is or joins."""
+        return self.spec.name_node if isinstance(self.spec, DependentSpec) else self.ref.name
 
     @property
     def replicas(self) -> int:
-        return self.spec.replicas if isinstance(self.spec, JoinerSpec) else 1
+        return self.spec.replicas if isinstance(self.spec, DependentSpec) else 1
 
     @property
     def prefix(self) -> str:
@@ -82,11 +88,12 @@ class Resource:
         """The name of a member's pod, and of its claim."""
         return f"{self.prefix}-{ordinal}"
 
-    def beside(self, kind: Kind, name: str) -> Ref:
+    def sibling(self, kind: Kind, name: str) -> Ref:
+        """Refers to another object in this namespace."""
         return Ref(kind, self.ref.namespace, name)
 
     def metadata(self, name: str) -> Manifest:
-        """The metadata of an object that goes when this resource does."""
+        """The metadata for an object that this resource owns, and that is deleted with it."""
         owner = {
             "apiVersion": names.API_VERSION,
             "kind": self.ref.kind.name,

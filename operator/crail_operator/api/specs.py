@@ -145,7 +145,8 @@ class NameNodeSpec(MemberSpec):
     """Let only members, the operator and these clients reach the servers. `{}` turns it on."""
 
 
-class JoinerSpec(MemberSpec):
+# The fields of every kind whose members join a NameNode. A docstring would end up in the CRDs.
+class DependentSpec(MemberSpec):
     name_node: Annotated[
         str,
         Field(pattern=DNS_LABEL, max_length=MAX_CLUSTER_NAME),
@@ -163,7 +164,7 @@ class ArenaStorage(Model):
     """The storage class of each member's claim; by default the cluster's."""
 
 
-class DataNodeSpec(JoinerSpec):
+class DataNodeSpec(DependentSpec):
     model_config = ConfigDict(
         json_schema_extra=rules(
             (
@@ -192,7 +193,7 @@ class DataNodeSpec(JoinerSpec):
     """Serve pods on the same node through shared memory. They mount the hostPath `/run/crail`."""
 
 
-class ObjectServerSpec(JoinerSpec):
+class ObjectServerSpec(DependentSpec):
     pass
 
 

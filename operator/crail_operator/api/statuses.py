@@ -10,14 +10,14 @@ from crail_operator.api.names import Manifest
 Time = Annotated[str, Field(json_schema_extra={"format": "date-time"})]
 
 
-class Reported(Model):
+class StatusModel(Model):
     model_config = ConfigDict(populate_by_name=True)
 
     def manifest(self) -> Manifest:
         return self.model_dump(by_alias=True, exclude_none=True)
 
 
-class Condition(Reported):
+class Condition(StatusModel):
     type: str
     """`Ready`: every member runs as the spec says, and serves."""
     status: Literal["True", "False"]
@@ -32,7 +32,7 @@ class Condition(Reported):
     """The generation of the spec that this describes."""
 
 
-class Refusal(Reported):
+class Refusal(StatusModel):
     node: str
     """The node that did not take a member."""
     message: str
@@ -43,7 +43,7 @@ class Refusal(Reported):
     """When the node may be tried again."""
 
 
-class ResourceStatus(Reported):
+class ResourceStatus(StatusModel):
     observed_generation: int | None = None
     """The generation of the spec that this describes."""
     conditions: list[Condition] | None = None
@@ -65,7 +65,7 @@ class NameNodeStatus(ResourceStatus):
     """The id of the cluster's journal. The NameNode starts on no other, unless it is ephemeral."""
 
 
-class Assignment(Reported):
+class Assignment(StatusModel):
     slot: int
     """The slot's number."""
     cluster: str
@@ -74,7 +74,7 @@ class Assignment(Reported):
     """The member's pod."""
 
 
-class Summary(Reported):
+class Summary(StatusModel):
     slots: str
     """Slots in use, and in all."""
     cpu_free: str
@@ -85,7 +85,7 @@ class Summary(Reported):
     """Free units of the resources that a `spec.rdma` names, or that have `rdma` in their name."""
 
 
-class CrailNodeStatus(Reported):
+class CrailNodeStatus(StatusModel):
     alive: bool
     """Whether the Node exists and is Ready."""
     rack: str | None = None

@@ -22,7 +22,7 @@ class KubeError(OSError):
 
 class Kube:
     def __init__(self) -> None:
-        """Use the pod's service account, or outside a pod the kubeconfig."""
+        """Uses the pod's service account, or outside a pod the kubeconfig."""
         configuration = client.Configuration()
         try:
             config.load_incluster_config(configuration)
@@ -56,7 +56,7 @@ class Kube:
                 return
 
     def create(self, manifest: Manifest) -> Manifest:
-        # A misspelt field in a podTemplate is then an error, not something silently dropped.
+        # Without this, the API server would silently drop a misspelt field of a podTemplate.
         strict = [("fieldValidation", "Strict")]
         collection = Ref.to(manifest)._replace(name="")
         return self._call("post", collection, manifest, query_params=strict)

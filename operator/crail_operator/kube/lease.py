@@ -10,8 +10,8 @@ from crail_operator.api.objects import Ref, format_time
 from crail_operator.kube.client import Kube, KubeError
 
 DURATION = 15
-_TRUSTED = 10  # We stop this long after a renewal, well before another may take over.
-_INTERVAL = 2
+_RENEW_DEADLINE = 10  # We stop acting this long after a renewal, well before another takes over.
+_RETRY_PERIOD = 2
 
 log = logging.getLogger(__name__)
 
@@ -22,23 +22,24 @@ class Lease:
         self._ref = Ref(Kind.Lease, namespace, OPERATOR)
         self._identity = identity
         self._held_until = 0.0
-        self._last_change = ("", 0.0)  # Timed by our own clock: the holder's may differ.
-        self._rival = ""
-        self.term = 0  # Grows whenever someone else may have acted in between.
+        # The Lease's version and when we first saw it, by our clock, since the holder's may differ.
+        self._last_change = ("", 0.0)
+        self._other_holder = ""
+        self.term = 0  # Grows each time we gain the Lease, as another may have acted meanwhile.
 
     @property
     def held(self) -> bool:
         return time.monotonic() < self._held_until
 
     def keep(self, stop: threading.Event) -> None:
-        """Take and renew the Lease until `stop` is set, then hand it over."""
+        """Acquires and renews the Lease until `stop` is set, and then releases it."""
         while not stop.is_set():
             try:
                 self._renew()
             except KubeError as error:
                 if error.status != 409:
                     log.warning("cannot renew %s: %s", self._ref, error)
-            stop.wait(_INTERVAL)
+            stop.wait(_RETRY_PERIOD)
         self._held_until = 0
         with contextlib.suppress(KubeError):
             lease = self._kube.get(self._ref)
@@ -47,10 +48,10 @@ class Lease:
 
     def _renew(self) -> None:
         began, lease = time.monotonic(), self._kube.get(self._ref)
-        if lease and not self._is_ours_to_take(lease):
+        if lease and not self._may_acquire(lease):
             self._held_until = 0
-            if self._rival != (holder := lease["spec"]["holderIdentity"]):
-                self._rival = holder
+            if self._other_holder != (holder := lease["spec"]["holderIdentity"]):
+                self._other_holder = holder
                 log.info("standing by: %s holds %s", holder, self._ref)
             return
         spec = {
@@ -66,9 +67,9 @@ class Lease:
         if not self.held:
             self.term += 1
             log.info("%s holds %s", self._identity, self._ref)
-        self._held_until = began + _TRUSTED
+        self._held_until = began + _RENEW_DEADLINE
 
-    def _is_ours_to_take(self, lease: Manifest) -> bool:
+    def _may_acquire(self, lease: Manifest) -> bool:
         version = lease["metadata"]["resourceVersion"]
         if version != self._last_change[0]:
             self._last_change = version, time.monotonic()

@@ -1,4 +1,10 @@
-"""The one pod builder."""
+"""Builds the pods of every kind of member.
+
+A pod whose digest differs from its template's is replaced, and a cluster with one in-memory copy
+has nowhere to drain to. So a new operator must compute the same digest as the last release for the
+same spec. Whatever goes into `PodTemplate.pod` changes the digest. What `PodTemplate.member` adds
+does not, and reaches only new pods.
+"""
 
 import copy
 from typing import Any
@@ -9,19 +15,19 @@ from crail_operator.api.fields import byte_quantity
 from crail_operator.api.names import Kind, Manifest
 from crail_operator.api.objects import dig
 from crail_operator.api.resource import InstallSettings, Resource
-from crail_operator.api.specs import DataNodeSpec, MemberSpec, Rdma
-from crail_operator.manifests.companions import client_secret_name, digest
+from crail_operator.api.specs import MemberSpec, Rdma
 from crail_operator.manifests.merge import merge
 from crail_operator.manifests.servers import (
     DATA_DIR,
     HTTP_PORTS,
     PORTS,
     SOCKET_DIR,
-    Server,
+    ServerProfile,
     check_memory,
     process_memory,
-    server_for,
+    profile_of,
 )
+from crail_operator.manifests.supporting import client_secret_name, digest
 
 CONTAINER = "crail"
 USER = 10001
@@ -40,12 +46,12 @@ _LOCKED_DOWN = {
 class PodTemplate:
     """What the pods of a resource have in common. A spec that cannot run raises ValueError.
 
-    A change of `salt` makes the pods stale, although it shows nowhere in them.
+    `salt` goes into the digest only, so changing it replaces the pods without showing in them.
     """
 
     def __init__(self, resource: Resource, settings: InstallSettings, salt: str = "") -> None:
         self.resource = resource
-        self.server = server_for(resource)
+        self.server = profile_of(resource)
         self.pod = _with_overrides(_base(resource, self.server, settings), resource.spec)
         container = main_container(self.pod)
         check_memory(self.server, dig(container, "resources", "limits", "memory"))
@@ -65,9 +71,9 @@ class PodTemplate:
             names.IMAGE: self.image,
         }
         args = container.setdefault("args", [])
-        if resource.ref.kind is Kind.DataNode and rack:
+        if rack and self.server.takes_rack:
             args.append(f"--rack={rack}")
-        if cluster_id and resource.ref.kind is Kind.NameNode:
+        if cluster_id and self.server.takes_cluster_id:
             args.append(f"--cluster-id={cluster_id}")
         elif cluster_id:
             annotations[names.CLUSTER_ID] = cluster_id
@@ -92,11 +98,9 @@ def main_container(pod: Manifest) -> Manifest:
     raise ValueError(f"podTemplate must keep the container {CONTAINER}")
 
 
-def _base(resource: Resource, server: Server, settings: InstallSettings) -> Manifest:
+def _base(resource: Resource, server: ServerProfile, settings: InstallSettings) -> Manifest:
     spec, kind = resource.spec, resource.ref.kind
     args = [resource.component, f"--listen=:{PORTS[kind]}", f"--http=:{HTTP_PORTS[kind]}"]
-    if kind is Kind.ObjectServer:
-        args.append("--name=$(POD_NAME)")
     container = {
         "name": CONTAINER,
         "image": spec.image or settings.image,
@@ -117,7 +121,7 @@ def _base(resource: Resource, server: Server, settings: InstallSettings) -> Mani
         "securityContext": _LOCKED_DOWN,
         "terminationMessagePolicy": "FallbackToLogsOnError",
     }
-    # Left to the taint manager, a pod on a silent node is evicted without a drain.
+    # Without these, Kubernetes would evict a pod from an unreachable node before it is drained.
     tolerations = [
         {"key": f"node.kubernetes.io/{trouble}", "operator": "Exists", "effect": "NoExecute"}
         for trouble in ("not-ready", "unreachable")
@@ -147,11 +151,11 @@ def _base(resource: Resource, server: Server, settings: InstallSettings) -> Mani
         },
     }
     pod = merge(pod, _mount("tmp", "/tmp", emptyDir={}))
-    if server.scratch is not None:
-        pod = merge(pod, _mount("data", DATA_DIR, emptyDir=server.scratch))
+    if server.empty_dir is not None:
+        pod = merge(pod, _mount("data", DATA_DIR, emptyDir=server.empty_dir))
     if server.claim_size:
         pod = merge(pod, _mount("data", DATA_DIR))
-    if isinstance(spec, DataNodeSpec) and spec.local_access:
+    if server.mounts_socket_dir:
         pod = _with_local_access(pod, settings)
     return _with_rdma(pod, spec.rdma) if spec.rdma else pod
 
@@ -171,11 +175,11 @@ def _environment(resource: Resource) -> list[Manifest]:
     return env
 
 
-def _resources(spec: MemberSpec, server: Server) -> Manifest:
+def _resources(spec: MemberSpec, server: ServerProfile) -> Manifest:
     requests, limits = dict(spec.resources.requests), dict(spec.resources.limits)
     requests["memory"], limits["memory"] = map(byte_quantity, process_memory(spec, server.memory))
     requests.setdefault("cpu", limits.get("cpu", "100m"))
-    for name, size in server.added.items():
+    for name, size in server.arena.items():
         for amounts in (requests, limits):
             amounts[name] = byte_quantity(int(parse_quantity(amounts.get(name, 0))) + size)
     if spec.rdma:
@@ -198,7 +202,7 @@ def _with_local_access(pod: Manifest, settings: InstallSettings) -> Manifest:
     patch = _mount(
         "sockets", SOCKET_DIR, hostPath={"path": SOCKET_DIR, "type": "DirectoryOrCreate"}
     )
-    # The kubelet makes the directory for root alone.
+    # The kubelet creates the directory as root, so an init container hands it to the server's user.
     as_root = {"runAsNonRoot": False, "runAsUser": 0, "capabilities": {"add": ["CHOWN"]}}
     patch["spec"]["initContainers"] = [
         {
@@ -243,7 +247,7 @@ def _with_overrides(pod: Manifest, spec: MemberSpec) -> Manifest:
             raise ValueError(f"podTemplate.spec.{field} must be a map")
     if "nodeName" in merged["spec"]:
         raise ValueError("podTemplate cannot set nodeName: use placement.nodeSelector")
-    # A merge replaces this list, and the pod needs what was in it.
+    # A strategic merge replaces the tolerations, but the pod still needs ours.
     if dig(spec.pod_template, "spec", "tolerations"):
         merged["spec"]["tolerations"] = pod["spec"]["tolerations"] + merged["spec"]["tolerations"]
     return merged
@@ -259,19 +263,20 @@ def _pin(spec: Manifest, node: str) -> None:
 
 
 def _digest(pod: Manifest, salt: str) -> str:
+    """Hashes all but the image, which can be changed in place."""
     pod = copy.deepcopy(pod)
     del main_container(pod)["image"]
-    return digest([_respelt(pod), salt])
+    return digest([_canonical(pod), salt])
 
 
-def _respelt(value: Any, key: str = "") -> Any:
+def _canonical(value: Any, key: str = "") -> Any:
     """`value` with one spelling for each quantity, so that `1000m` for `1` restarts nothing."""
     if isinstance(value, list):
-        return [_respelt(item) for item in value]
+        return [_canonical(item) for item in value]
     if key == "sizeLimit":
         return str(parse_quantity(value))
     if not isinstance(value, dict):
         return value
     if key in ("requests", "limits", "overhead"):
         return {name: str(parse_quantity(amount)) for name, amount in value.items()}
-    return {name: _respelt(item, name) for name, item in value.items()}
+    return {name: _canonical(item, name) for name, item in value.items()}

@@ -1,14 +1,16 @@
-"""What differs between the three kinds of server: arguments, memory and volumes."""
+"""What differs between the pods of each kind of server: arguments, memory and volumes."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 from crail.wire.arena import arena_size
 from crail.wire.quantities import format_size, parse_quantity
 from crail_operator.api.fields import byte_quantity
 from crail_operator.api.names import Kind, Manifest
 from crail_operator.api.resource import Resource
-from crail_operator.api.specs import DataNodeSpec, MemberSpec, NameNodeSpec
+from crail_operator.api.specs import DataNodeSpec, MemberSpec, NameNodeSpec, ObjectServerSpec
 
 MIB = 1 << 20
 PORTS = {Kind.NameNode: 9060, Kind.DataNode: 9061, Kind.ObjectServer: 9062}
@@ -21,22 +23,22 @@ _HUGE_PAGE = 2 * MIB
 
 
 @dataclass
-class Server:
+class ServerProfile:
     memory: int  # The process's request and limit, unless the spec gives them.
     least_memory: int = _PROCESS
     args: list[str] = field(default_factory=list)
-    added: dict[str, int] = field(default_factory=dict)  # On top of the process's resources.
-    scratch: Manifest | None = None  # An emptyDir for its data, or:
+    arena: dict[str, int] = field(default_factory=dict)  # What its arena needs, by resource name.
+    # Its data is on an emptyDir or on a claim, or it has none.
+    empty_dir: Manifest | None = None
     claim_size: int | None = None
     storage_class: str | None = None
+    mounts_socket_dir: bool = False
+    takes_rack: bool = False  # Whether it is given --rack.
+    takes_cluster_id: bool = False  # Whether it is given --cluster-id.
 
 
-def server_for(resource: Resource) -> Server:
-    if isinstance(resource.spec, NameNodeSpec):
-        return _namenode(resource.spec)
-    if isinstance(resource.spec, DataNodeSpec):
-        return _datanode(resource.spec)
-    return Server(memory=1024 * MIB)  # One commit of 100,000 datasets takes half of it.
+def profile_of(resource: Resource) -> ServerProfile:
+    return _PROFILES[resource.ref.kind](resource.spec)
 
 
 def process_memory(spec: MemberSpec, default: int) -> tuple[int, int]:
@@ -49,9 +51,9 @@ def process_memory(spec: MemberSpec, default: int) -> tuple[int, int]:
     return limit if request is None else request, limit
 
 
-def check_memory(server: Server, limit: str | int | None) -> None:
-    """Refuse a limit under which the kernel would kill the server as its store fills."""
-    arena = server.added.get("memory", 0)
+def check_memory(server: ServerProfile, limit: str | int | None) -> None:
+    """Refuses a limit under which the kernel would kill the server as its store fills."""
+    arena = server.arena.get("memory", 0)
     if limit is not None and (given := math.ceil(parse_quantity(limit))) < (
         needed := arena + server.least_memory
     ):
@@ -63,8 +65,10 @@ def check_memory(server: Server, limit: str | int | None) -> None:
         )
 
 
-def _namenode(spec: NameNodeSpec) -> Server:
-    server = Server(memory=1280 * MIB + _PROCESS, least_memory=_PROCESS + 32 * MIB)
+def _namenode(spec: NameNodeSpec) -> ServerProfile:
+    server = ServerProfile(
+        memory=1280 * MIB + _PROCESS, least_memory=_PROCESS + 32 * MIB, takes_cluster_id=True
+    )
     _, limit = process_memory(spec, server.memory)
     budget = (limit - _PROCESS) * 4 // 5
     server.args = [
@@ -76,16 +80,16 @@ def _namenode(spec: NameNodeSpec) -> Server:
     if spec.block_size:
         server.args.append(f"--block-size={byte_quantity(spec.block_size)}")
     if spec.storage.ephemeral:
-        # No sizeLimit: the kubelet would answer a full journal by evicting the pod, and all files.
-        server.scratch = {}
+        # With a sizeLimit, a full journal would get the pod evicted, and all files would be lost.
+        server.empty_dir = {}
     else:
         server.claim_size, server.storage_class = spec.storage.size, spec.storage.storage_class_name
     return server
 
 
-def _datanode(spec: DataNodeSpec) -> Server:
+def _datanode(spec: DataNodeSpec) -> ServerProfile:
     tier = int(spec.medium == "Disk") if spec.tier is None else spec.tier
-    server = Server(memory=192 * MIB)
+    server = ServerProfile(memory=192 * MIB, takes_rack=True, mounts_socket_dir=spec.local_access)
     server.args = [
         f"--dir={DATA_DIR}",
         f"--capacity={byte_quantity(spec.capacity)}",
@@ -98,13 +102,25 @@ def _datanode(spec: DataNodeSpec) -> Server:
     size = arena_size(spec.capacity, MIB)
     if spec.medium == "Memory":
         # The kernel charges the pod for the arena's page tables and page index as well.
-        server.added = {"memory": size + size // 128 // MIB * MIB}
-        server.scratch = {"medium": "Memory", "sizeLimit": byte_quantity(size + MIB)}
+        server.arena = {"memory": size + size // 128 // MIB * MIB}
+        server.empty_dir = {"medium": "Memory", "sizeLimit": byte_quantity(size + MIB)}
     elif spec.medium == "HugePages":
-        server.added = {"hugepages-2Mi": arena_size(spec.capacity, _HUGE_PAGE)}
-        server.scratch = {"medium": "HugePages-2Mi"}
+        server.arena = {"hugepages-2Mi": arena_size(spec.capacity, _HUGE_PAGE)}
+        server.empty_dir = {"medium": "HugePages-2Mi"}
     else:
         # A file system keeps part of its volume for itself.
         server.claim_size = size + (size // 16 // MIB + 32) * MIB
         server.storage_class = spec.storage.storage_class_name
     return server
+
+
+def _objectserver(spec: ObjectServerSpec) -> ServerProfile:
+    # One commit of 100,000 datasets takes half of this memory.
+    return ServerProfile(memory=1024 * MIB, args=["--name=$(POD_NAME)"])
+
+
+_PROFILES: dict[Kind, Callable[[Any], ServerProfile]] = {
+    Kind.NameNode: _namenode,
+    Kind.DataNode: _datanode,
+    Kind.ObjectServer: _objectserver,
+}

@@ -26,35 +26,43 @@ class SetStatus(NamedTuple):
 
 
 class SetDraining(NamedTuple):
+    """A call to the NameNode that starts or cancels the drain of a DataNode."""
+
     namenode: Ref
     member_id: str
     draining: bool
 
 
 class Notify(NamedTuple):
-    """An Event on the resource."""
+    """Records an Event on the resource."""
 
     reason: str
     message: str
     warning: bool = False
 
 
-Action = Create | Patch | Delete | SetStatus | SetDraining | Notify
+Write = Create | Patch | Delete | SetStatus
+"""The actions that change an object which the next round will read."""
+
+Action = Write | SetDraining | Notify
 
 
-class Hold(NamedTuple):
-    """Why a resource is not Ready."""
+class Blocker(NamedTuple):
+    """One reason why a resource is not Ready, as its condition will show it."""
 
     reason: str
     message: str
 
 
 class Batch(NamedTuple):
+    """One round's actions for one resource or CrailNode."""
+
     subject: Manifest
     actions: list[Action]
     ready: bool = True
-    unplaced: int = 0
+    unplaced: int = 0  # How many of its members fit on no node.
 
 
 def annotate(target: Manifest, annotations: dict[str, str | None]) -> Patch:
+    """Sets annotations. A value of None removes one."""
     return Patch(target, {"metadata": {"annotations": annotations}})

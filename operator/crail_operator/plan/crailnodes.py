@@ -1,4 +1,4 @@
-"""A CrailNode for each RasNode."""
+"""Keeps a CrailNode for each node, whose status shows the operator's accounting."""
 
 from collections.abc import Collection, Iterator
 
@@ -14,29 +14,30 @@ from crail_operator.ras.amounts import Amounts, exact, is_extended, rounded
 from crail_operator.ras.nodes import RasNode, RasNodes
 
 
-def account(seen: Observed) -> RasNodes:
-    specs = {name: _spec(manifest) for name, manifest in seen.crailnodes.items()}
-    return RasNodes(seen.nodes.values(), seen.pods, specs, seen.settings.rack_label)
+def account(observed: Observed) -> RasNodes:
+    specs = {name: _spec(manifest) for name, manifest in observed.crailnodes.items()}
+    return RasNodes(observed.nodes.values(), observed.pods, specs, observed.settings.rack_label)
 
 
-def plan_crailnodes(seen: Observed, nodes: RasNodes) -> Iterator[Batch]:
+def plan_crailnodes(observed: Observed, nodes: RasNodes) -> Iterator[Batch]:
     devices = {
-        dig(manifest, "spec", "rdma", "resourceName") for manifest in seen.resources.values()
+        dig(manifest, "spec", "rdma", "resourceName") for manifest in observed.resources.values()
     }
-    for name in sorted(nodes.keys() | seen.crailnodes.keys()):
-        found, node = seen.crailnodes.get(name), nodes.get(name)
+    for name in sorted(nodes.keys() | observed.crailnodes.keys()):
+        found, node = observed.crailnodes.get(name), nodes.get(name)
         if found is None:
             wanted = Kind.CrailNode.manifest({"name": name})
             yield Batch(wanted, [Create(wanted)])
             continue
         spec = _spec(found)
-        if node is None and spec != CrailNodeSpec() and (facts := seen.nodes.get(name)):
-            # An admin's settings outlast a reboot.
-            rack = facts.labels.get(seen.settings.rack_label, "")
-            node = RasNode(name, facts, rack, spec.slots)
+        if node is None and spec != CrailNodeSpec() and (info := observed.nodes.get(name)):
+            # Keep the CrailNode of a dead node if an admin has set its spec, as for a reboot.
+            rack = info.labels.get(observed.settings.rack_label, "")
+            node = RasNode(name, info, rack, spec.slots)
         if node and (status := _status(node, devices)) != found.get("status"):
             yield Batch(found, [SetStatus(found, status)])
-        elif node is None and "status" in found:  # One without was made ahead of its Node.
+        elif node is None and "status" in found:
+            # One that has no status was made by an admin before its Node joined, and stays.
             yield Batch(found, [Delete(found)])
 
 
@@ -51,16 +52,16 @@ def _status(node: RasNode, devices: Collection[str]) -> Manifest:
     used, free = node.used, node.free
     shown = sorted(name for name in {*node.total, *used} if node.total.get(name) or used.get(name))
 
-    def spelt(amounts: Amounts) -> dict[str, str]:
+    def as_quantities(amounts: Amounts) -> dict[str, str]:
         return {name: exact(name, amounts.get(name, 0)) for name in shown}
 
     rdma = [name for name in free if name in devices or (is_extended(name) and "rdma" in name)]
     return CrailNodeStatus(
         alive=node.alive,
         rack=node.rack or None,
-        total=spelt(node.total),
-        used=spelt(used),
-        free=spelt(free),
+        total=as_quantities(node.total),
+        used=as_quantities(used),
+        free=as_quantities(free),
         assignments=[
             Assignment(slot=slot, cluster=worker.cluster, pod=worker.pod)
             for slot, worker in sorted(node.workers.items())

@@ -1,38 +1,50 @@
-"""A new image is set in place, which restarts the server and keeps its pod's volumes."""
+"""Rolls out a new image by setting it in the existing pods.
+
+The kubelet then restarts the server and keeps the pod's volumes, so no drain is needed. That makes
+an upgrade to a new protocol possible: the operator cannot talk to the old NameNode, so nothing here
+may depend on its answer. The NameNode restarts first. The old servers exit when they meet it, and
+each then gets the new image at once, which also resets the kubelet's crash back-off.
+"""
 
 from crail_operator.api import names
-from crail_operator.api.objects import annotation, format_time, parse_time
+from crail_operator.api.objects import annotation, format_time
 from crail_operator.manifests.pods import main_container
 from crail_operator.plan.actions import Notify, Patch
-from crail_operator.plan.draft import Draft
 from crail_operator.plan.members import Member
+from crail_operator.plan.messages import protocol_mismatch
+from crail_operator.plan.pods import current_image
+from crail_operator.plan.resource_plan import ResourcePlan
 
-_RESTART_TIME = 90  # A kubelet restarts nothing if an image is changed back before it looks.
 
+def update_images(plan: ResourcePlan) -> None:
+    image, now = plan.template.image, plan.observed.now
+    members = [member for member in plan.members if member.active]
+    done = [member for member in members if current_image(member.pod, now) == image]
+    if len(done) == len(members):
+        return
+    outdated = [member for member in members if annotation(member.pod, names.IMAGE) != image]
+    allowed = [member for member in outdated if not plan.role.image_must_wait(member)]
+    progress = f"{len(done)} of {len(members)} members have restarted with {image}"
+    if len(allowed) < len(outdated):
+        progress += f", waiting for {plan.cluster.ref} to run it first"
+    plan.block("Updating", progress)
 
-def plan_images(draft: Draft) -> None:
-    image = draft.template.image
-    members = [member for member in draft.members if member.active]
-    old = [member for member in members if annotation(member.pod, names.IMAGE) != image]
-    new = [member for member in members if annotation(member.pod, names.IMAGE) == image]
-    restarting = [member for member in new if _is_restarting(member, draft.seen.now)]
-    if old or restarting:
-        done = len(new) - len(restarting)
-        draft.hold("Updating", f"{done} of {len(members)} members have restarted with {image}")
-    # A server that is not running loses nothing, so a bad image is replaced without waiting.
-    due = [member for member in old if not member.container("state", "running")]
-    if old and not due and not restarting and all(member.ready for member in new):
-        due = [min(old, key=lambda member: (member.ready, -member.ordinal))]
+    # Restarting a server that is down costs nothing, so those do not wait for their turn.
+    due = [member for member in allowed if _is_down(member)]
+    none_restarting = len(done) + len(outdated) == len(members)
+    if allowed and not due and none_restarting and all(member.ready for member in done):
+        due = [min(allowed, key=plan.role.roll_order)]
     for member in due:
-        _set_image(draft, member, image)
+        _set_image(plan, member, image)
 
 
-def _is_restarting(member: Member, now: float) -> bool:
-    container, _, since = annotation(member.pod, names.RESTARTING).partition(" ")
-    return container == member.container("containerID") and now - parse_time(since) < _RESTART_TIME
+def _is_down(member: Member) -> bool:
+    """Whether the server is not running, or runs only until the NameNode refuses it again."""
+    last_output = member.container("lastState", "terminated", "message") or ""
+    return not member.running or (not member.ready and bool(protocol_mismatch(last_output)))
 
 
-def _set_image(draft: Draft, member: Member, image: str) -> None:
+def _set_image(plan: ResourcePlan, member: Member, image: str) -> None:
     if member.pod is None:
         return
     spec, main = member.pod["spec"], main_container(member.pod)
@@ -42,12 +54,12 @@ def _set_image(draft: Draft, member: Member, image: str) -> None:
         for field, containers in (("containers", [main]), ("initContainers", helpers))
         if containers
     }
-    running = member.container("containerID")
-    notes = {
+    replaced = member.container("containerID")
+    annotations = {
         names.IMAGE: image,
-        names.RESTARTING: f"{running} {format_time(draft.seen.now)}" if running else None,
+        names.RESTARTING: f"{replaced} {format_time(plan.observed.now)}" if replaced else None,
     }
-    draft.actions += [
-        Patch(member.pod, {"metadata": {"annotations": notes}, "spec": changes}),
+    plan.actions += [
+        Patch(member.pod, {"metadata": {"annotations": annotations}, "spec": changes}),
         Notify("ImageSet", f"restarting {member.name} with {image}"),
     ]

@@ -1,4 +1,4 @@
-"""All that a round has seen."""
+"""The planner's input: a snapshot of Kubernetes and of the stores."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -10,27 +10,32 @@ from crail_operator.api import names
 from crail_operator.api.names import Manifest
 from crail_operator.api.objects import Ref
 from crail_operator.api.resource import InstallSettings, prefix_of
-from crail_operator.ras.facts import NodeFacts, PodFacts
+from crail_operator.ras.info import NodeInfo, PodInfo
 
 ByOrdinal = dict[tuple[str, str], dict[int, Manifest]]
-"""By namespace and prefix, then by the number that ends the name."""
+"""Objects by namespace and name prefix, and then by the number that ends their name."""
 
 
 @dataclass(frozen=True)
 class Observed:
     settings: InstallSettings
     now: float
-    entropy: str = ""  # The secret from which new tokens are made.
+    entropy: str = ""  # Random bytes for new tokens, since the planner may draw none itself.
     resources: Mapping[Ref, Manifest] = field(default_factory=dict)
     crailnodes: Mapping[str, Manifest] = field(default_factory=dict)
-    nodes: Mapping[str, NodeFacts] = field(default_factory=dict)
-    pods: Sequence[PodFacts] = ()
+    nodes: Mapping[str, NodeInfo] = field(default_factory=dict)
+    pods: Sequence[PodInfo] = ()
     claims: Sequence[Manifest] = ()
-    volumes: Mapping[str, Sequence[Manifest]] = field(default_factory=dict)  # Node selector terms.
-    companions: Mapping[Ref, Manifest] = field(default_factory=dict)
-    stores: Mapping[Ref, Status | str] = field(default_factory=dict)  # An answer, or the error.
-    excuses: Mapping[str, str] = field(default_factory=dict)  # By a pod's uid: why it is not ready.
-    failures: Mapping[str, str] = field(default_factory=dict)  # By a resource's uid: a late error.
+    # The node selector terms of each PersistentVolume, by its name.
+    volumes: Mapping[str, Sequence[Manifest]] = field(default_factory=dict)
+    # The Secrets, Services, budgets and network policies that the roles asked for.
+    supporting: Mapping[Ref, Manifest] = field(default_factory=dict)
+    # For each NameNode that is ready, its status or the error that came instead.
+    stores: Mapping[Ref, Status | str] = field(default_factory=dict)
+    # What running servers give as the reason for not being ready, by their pod's uid.
+    unready_reasons: Mapping[str, str] = field(default_factory=dict)
+    # The error of each resource that is backing off after a failed request, by its uid.
+    failures: Mapping[str, str] = field(default_factory=dict)
 
     def pods_of(self, resource: Ref) -> dict[int, Manifest]:
         """The pods that have the names of a resource's members, whoever owns them."""
@@ -39,26 +44,41 @@ class Observed:
     def claims_of(self, resource: Ref) -> dict[int, Manifest]:
         return self._member_claims.get((resource.namespace, prefix_of(resource)), {})
 
+    def hosts_of(self, namenode: Ref, component: str) -> set[str]:
+        """The nodes on which a cluster has pods with this component label."""
+        return self._member_hosts.get((namenode.namespace, namenode.name, component), set())
+
+    def node_is_lost(self, name: str) -> bool:
+        """Whether a node has been dead for the grace period.
+
+        A deleted node is not, since Kubernetes removes its pods without our help.
+        """
+        node = self.nodes.get(name)
+        if node is None or node.dead_since is None:
+            return False
+        return self.now - node.dead_since >= self.settings.dead_node_grace
+
     @cached_property
     def _member_pods(self) -> ByOrdinal:
-        return by_ordinal(pod.member for pod in self.pods if pod.member)
+        return _by_ordinal(pod.member for pod in self.pods if pod.member)
 
     @cached_property
     def _member_claims(self) -> ByOrdinal:
-        return by_ordinal(self.claims)
+        return _by_ordinal(self.claims)
 
     @cached_property
-    def datanode_hosts(self) -> set[tuple[str, str, str]]:
-        """The namespace, cluster and node of each DataNode pod."""
-        return {
-            (metadata["namespace"], metadata["labels"][names.CLUSTER], pod.node)
-            for pod in self.pods
-            if pod.member
-            and (metadata := pod.member["metadata"])["labels"].get(names.COMPONENT) == "datanode"
-        }
+    def _member_hosts(self) -> dict[tuple[str, str, str], set[str]]:
+        hosts: dict[tuple[str, str, str], set[str]] = {}
+        for pod in self.pods:
+            if pod.member:
+                metadata = pod.member["metadata"]
+                labels = metadata["labels"]
+                key = metadata["namespace"], labels[names.CLUSTER], labels.get(names.COMPONENT, "")
+                hosts.setdefault(key, set()).add(pod.node)
+        return hosts
 
 
-def by_ordinal(objects: Iterable[Manifest]) -> ByOrdinal:
+def _by_ordinal(objects: Iterable[Manifest]) -> ByOrdinal:
     index: ByOrdinal = defaultdict(dict)
     for manifest in objects:
         metadata = manifest["metadata"]

@@ -1,83 +1,94 @@
-"""The one planner."""
+"""Plans one round for every resource of every cluster.
+
+Resources compete for the same nodes, so they are planned one after another against a single account
+of what is free. Each resource goes through these steps, in this order:
+
+1. `ensure_supporting_objects`, since a pod needs its Secret and its budget from the start. If they
+   cannot be had, step 2 is skipped.
+2. `MEMBER_PASSES`.
+3. `report_status`, which sums up what the others found.
+"""
+
+from collections.abc import Callable
 
 from pydantic import ValidationError
 
-from crail_operator.api.names import Kind, Manifest
+from crail_operator.api.names import Manifest
 from crail_operator.api.objects import Ref, dig, is_deleting
 from crail_operator.api.resource import Resource
-from crail_operator.manifests.pods import PodTemplate
-from crail_operator.plan.actions import Batch, Hold
-from crail_operator.plan.arrivals import plan_arrivals
-from crail_operator.plan.companions import grow_journal, plan_companions, wanted_token
+from crail_operator.plan.actions import Batch
 from crail_operator.plan.crailnodes import account, plan_crailnodes
-from crail_operator.plan.departures import plan_departures
-from crail_operator.plan.draft import Draft
-from crail_operator.plan.images import plan_images
-from crail_operator.plan.members import Cluster, members_of, one_line
+from crail_operator.plan.images import update_images
+from crail_operator.plan.messages import one_line
 from crail_operator.plan.observed import Observed
-from crail_operator.plan.report import report, set_ready
-from crail_operator.plan.upkeep import plan_upkeep, recent_refusals
+from crail_operator.plan.placement import grow_claims, place_members
+from crail_operator.plan.recovery import recent_refusals, recover_members
+from crail_operator.plan.removal import remove_members
+from crail_operator.plan.resource_plan import ResourcePlan
+from crail_operator.plan.roles import ROLES
+from crail_operator.plan.status import report_status, set_ready
+from crail_operator.plan.supporting import ensure_supporting_objects
 from crail_operator.ras.placer import Placer
 
+# Besides adding actions and blockers, a pass tells later ones only two things: which members it
+# has removed, and which nodes have refused a pod.
+MEMBER_PASSES: tuple[Callable[[ResourcePlan], None], ...] = (
+    recover_members,  # First, so that no pass drains or waits for a pod that has failed.
+    remove_members,
+    update_images,  # After the removals, so that no pod is restarted as it is deleted.
+    place_members,  # After recovery, so that it avoids a node that has just refused a pod.
+    grow_claims,  # Last, since a class may forbid it, and a failed action stops those after it.
+)
 
-def plan(seen: Observed) -> list[Batch]:
-    nodes = account(seen)
-    # Before placing: a CrailNode shows pods that exist, not those that we hope to make.
-    ledger = list(plan_crailnodes(seen, nodes))
+
+def plan(observed: Observed) -> list[Batch]:
+    nodes = account(observed)
+    # This comes before placement, so that a CrailNode shows only pods that exist.
+    crailnode_batches = list(plan_crailnodes(observed, nodes))
     placer = Placer(nodes)
     batches: list[Batch] = []
     drains_begun: set[Ref] = set()
-    for manifest in sorted(seen.resources.values(), key=_precedence):
+    for manifest in sorted(observed.resources.values(), key=_planning_order):
         if is_deleting(manifest):
             continue
         try:
-            batches.append(_plan_resource(manifest, seen, placer, drains_begun))
+            batches.append(_plan_resource(manifest, observed, placer, drains_begun))
         except ValidationError as error:
             faults = (f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors())
-            batches.append(_stalled(manifest, seen, "InvalidSpec", "; ".join(faults)))
+            batches.append(_report_only(manifest, observed, "InvalidSpec", "; ".join(faults)))
         except ValueError as error:
-            batches.append(_stalled(manifest, seen, "InvalidSpec", str(error)))
-        except Exception as error:  # Whatever a podTemplate holds, the other resources go on.
-            batches.append(_stalled(manifest, seen, "CannotPlan", repr(error)))
-    return batches + ledger
+            batches.append(_report_only(manifest, observed, "InvalidSpec", str(error)))
+        except Exception as error:  # A podTemplate can hold anything, and must not stop the others.
+            batches.append(_report_only(manifest, observed, "CannotPlan", repr(error)))
+    return batches + crailnode_batches
 
 
-def _precedence(manifest: Manifest) -> tuple[int, bool, str, str]:
+def _planning_order(manifest: Manifest) -> tuple[int, int, str, str]:
     priority, metadata = dig(manifest, "spec", "placement", "priority"), manifest["metadata"]
-    is_joiner = manifest["kind"] != Kind.NameNode.name
-    return -(priority or 0), is_joiner, metadata["creationTimestamp"], metadata["uid"]
+    rank = ROLES[Ref.to(manifest).kind].placement_rank
+    return -(priority or 0), rank, metadata["creationTimestamp"], metadata["uid"]
 
 
 def _plan_resource(
-    manifest: Manifest, seen: Observed, placer: Placer, drains_begun: set[Ref]
+    manifest: Manifest, observed: Observed, placer: Placer, drains_begun: set[Ref]
 ) -> Batch:
     resource = Resource.parse(manifest)
-    if failure := seen.failures.get(resource.uid):
-        return _stalled(manifest, seen, "RequestFailed", failure)
-    token = wanted_token(resource, seen)
-    template = PodTemplate(resource, seen.settings, salt=token)
-    cluster = Cluster.of(resource, seen)
-    members = members_of(resource, cluster, seen, claimed=bool(template.server.claim_size))
-    refusals = recent_refusals(manifest, seen.now)
-    draft = Draft(resource, seen, cluster, template, members, refusals, drains_begun)
+    if failure := observed.failures.get(resource.uid):
+        return _report_only(manifest, observed, "RequestFailed", failure)
+    role = ROLES[resource.ref.kind](resource, observed)
+    planned = ResourcePlan(role, recent_refusals(manifest, observed.now), placer, drains_begun)
+    if not role.cluster.exists:
+        planned.block("NoNameNode", role.cluster.problem)
 
-    if not cluster.exists:
-        draft.hold("NoNameNode", cluster.trouble)
-    if plan_companions(draft, token):
-        plan_upkeep(draft)
-        plan_departures(draft)
-        plan_images(draft)
-        if cluster.exists:
-            plan_arrivals(draft, placer)
-        if draft.kind is Kind.NameNode:
-            grow_journal(draft)
-    actions = draft.actions + report(draft, manifest)
-    return Batch(manifest, actions, not draft.holds, draft.unplaced)
+    if ensure_supporting_objects(planned):
+        for member_pass in MEMBER_PASSES:
+            member_pass(planned)
+    report_status(planned, manifest)
+    return Batch(manifest, planned.actions, not planned.blockers, planned.unplaced)
 
 
-def _stalled(manifest: Manifest, seen: Observed, reason: str, message: str) -> Batch:
-    """Leave the members as they are, and say why."""
-    verdict = Hold(reason, one_line(message, 800))
-    return Batch(
-        manifest, set_ready(manifest, manifest.get("status", {}), verdict, seen.now), False
-    )
+def _report_only(manifest: Manifest, observed: Observed, reason: str, message: str) -> Batch:
+    """Leaves the members as they are, and says why in the condition."""
+    status = manifest.get("status", {})
+    actions = set_ready(manifest, status, reason, one_line(message, 800), observed.now)
+    return Batch(manifest, actions, ready=False)

@@ -10,7 +10,7 @@ from crail_operator.api.names import Manifest
 from crail_operator.api.objects import condition, dig
 
 Amounts = dict[str, int]
-"""By resource name, in thousandths: the finest step that the API server keeps."""
+"""Amounts by resource name. They are in thousandths, the finest step that the API server keeps."""
 
 UNIT = 1000
 _MOST = ((1 << 63) - 1) * UNIT  # The scheduler counts no higher.
@@ -101,6 +101,6 @@ def pod_requests(pod: Manifest) -> Amounts:
 
 
 def _requests(resources: Manifest | None) -> Amounts:
-    # The API server has not yet copied limits to missing requests in a pod that we only plan.
+    # A missing request defaults to the limit. In a planned pod, the API server has not done that.
     resources = resources or {}
     return parse_amounts((resources.get("limits") or {}) | (resources.get("requests") or {}))

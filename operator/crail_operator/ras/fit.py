@@ -1,4 +1,4 @@
-"""Whether a member may go on a node, by the scheduler's rules and ours; and if not, why."""
+"""Whether a member fits on a node, by the scheduler's rules and ours, and if not, why."""
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
@@ -8,7 +8,7 @@ from typing import NamedTuple
 from crail_operator.api.names import Manifest
 from crail_operator.api.objects import dig
 from crail_operator.ras.amounts import UNIT, Amounts, is_extended, pod_requests, rounded
-from crail_operator.ras.facts import NodeFacts
+from crail_operator.ras.info import NodeInfo
 from crail_operator.ras.nodes import SLOTS, RasNode
 
 REQUIRED_AFFINITY = ("affinity", "nodeAffinity", "requiredDuringSchedulingIgnoredDuringExecution")
@@ -16,72 +16,76 @@ REQUIRED_AFFINITY = ("affinity", "nodeAffinity", "requiredDuringSchedulingIgnore
 _SINGULAR = {"are": "is", "have": "has", "lack": "lacks", "do": "does"}
 
 
-class Misfit(NamedTuple):
+class FitFailure(NamedTuple):
+    """Why a node does not fit, worded to follow a count of nodes, as in "3 are cordoned"."""
+
     verb: str
     rest: str
     short_of: str = ""  # The resource of which the node has too little.
 
 
 @dataclass
-class Demand:
+class PlacementRequest:
     """What the members of one resource ask of their nodes."""
 
     cluster: str
     pod: Manifest
     pack: bool = False
     max_per_node: int | None = None
-    siblings: Counter[str] = field(default_factory=Counter)  # Members so far, by node.
+    siblings: Counter[str] = field(default_factory=Counter)  # The resource's members, by node.
     volume_terms: Sequence[Manifest] = ()
-    refused: Mapping[str, str] = field(default_factory=dict)  # Why, by node.
+    refused: Mapping[str, str] = field(default_factory=dict)  # Nodes to avoid, with the reason.
 
     def __post_init__(self) -> None:
         self.requests = {name: amount for name, amount in pod_requests(self.pod).items() if amount}
         self.needs: Amounts = self.requests | {SLOTS: UNIT}
 
-    def barred(self, node: RasNode) -> Misfit | None:
+    def exclusion(self, node: RasNode) -> FitFailure | None:
         """What keeps a member off the node, however much room it has."""
-        spec, facts = self.pod["spec"], node.facts
-        if facts is None or not node.alive:
-            return Misfit("are", "dead")
-        if facts.cordoned:
-            return Misfit("are", "cordoned")
+        spec, info = self.pod["spec"], node.info
+        if info is None or not node.alive:
+            return FitFailure("are", "dead")
+        if info.cordoned:
+            return FitFailure("are", "cordoned")
         if node.unschedulable:
-            return Misfit("have", "an unschedulable CrailNode")
-        if not (spec.get("nodeSelector") or {}).items() <= facts.labels.items():
-            return Misfit("do", "not match the node selector")
-        if not matches(dig(spec, *REQUIRED_AFFINITY, "nodeSelectorTerms") or (), facts):
-            return Misfit("do", "not match the node affinity")
-        if not matches(self.volume_terms, facts):
-            return Misfit("are", "out of reach of its volume")
-        for taint in facts.taints:
+            return FitFailure("have", "an unschedulable CrailNode")
+        if not (spec.get("nodeSelector") or {}).items() <= info.labels.items():
+            return FitFailure("do", "not match the node selector")
+        if not matches(dig(spec, *REQUIRED_AFFINITY, "nodeSelectorTerms") or (), info):
+            return FitFailure("do", "not match the node affinity")
+        if not matches(self.volume_terms, info):
+            return FitFailure("are", "out of reach of its volume")
+        for taint in info.taints:
             if not _tolerated(taint, spec.get("tolerations") or ()):
-                return Misfit("have", f"the taint {taint['key']}")
+                return FitFailure("have", f"the taint {taint['key']}")
         if self.max_per_node and self.siblings[node.name] >= self.max_per_node:
-            return Misfit("have", f"reached maxPerNode ({self.max_per_node})")
+            return FitFailure("have", f"reached maxPerNode ({self.max_per_node})")
         if node.name in self.refused:
-            return Misfit("have", f"refused it ({self.refused[node.name]})")
+            return FitFailure("have", f"refused it ({self.refused[node.name]})")
         return None
 
-    def misfit(self, node: RasNode) -> Misfit | None:
-        if barred := self.barred(node):
-            return barred
+    def fit_failure(self, node: RasNode) -> FitFailure | None:
+        if exclusion := self.exclusion(node):
+            return exclusion
         room = node.room
         for name in sorted(self.needs, key=lambda name: (not is_extended(name), name)):
             if self.needs[name] <= room.get(name, 0):
                 continue
             if name == SLOTS:
-                return Misfit("have", "no free slot")
+                return FitFailure("have", "no free slot")
             if not node.total.get(name):
-                return Misfit("lack", name)
-            return Misfit("have", f"of the {rounded(name, self.needs[name])} {name} needed", name)
+                return FitFailure("lack", name)
+            return FitFailure(
+                "have", f"of the {rounded(name, self.needs[name])} {name} needed", name
+            )
         return None
 
     def explain(self, nodes: Iterable[RasNode]) -> str:
         """Why none of the nodes fits, with the reasons counted."""
-        groups: dict[Misfit, list[RasNode]] = {}
+        groups: dict[FitFailure, list[RasNode]] = {}
         for node in nodes:
-            if misfit := self.misfit(node):
-                groups.setdefault(misfit, []).append(node)
+            if failure := self.fit_failure(node):
+                groups.setdefault(failure, []).append(node)
         reasons = []
         for (verb, rest, name), group in sorted(groups.items(), key=lambda g: (-len(g[1]), g[0])):
             if name:
@@ -95,7 +99,7 @@ class Demand:
         return f"0/{count} nodes fit: {', '.join(reasons) or 'no Node is Ready'}"
 
 
-def matches(terms: Sequence[Manifest], node: NodeFacts) -> bool:
+def matches(terms: Sequence[Manifest], node: NodeInfo) -> bool:
     """Whether the node satisfies any of a NodeSelector's terms, or there are none."""
     fields = {"metadata.name": node.name}
     return not terms or any(

@@ -9,7 +9,7 @@ from crail_operator.api import names
 from crail_operator.api.objects import annotation
 from crail_operator.api.specs import DEFAULT_SLOTS, CrailNodeSpec
 from crail_operator.ras.amounts import UNIT, Amounts, add, exact, parse_amounts, remainder
-from crail_operator.ras.facts import NodeFacts, PodFacts
+from crail_operator.ras.info import NodeInfo, PodInfo
 
 SLOTS = "slots"
 
@@ -25,7 +25,7 @@ class Worker(NamedTuple):
 @dataclass
 class RasNode:
     name: str
-    facts: NodeFacts | None  # None once the Node is deleted.
+    info: NodeInfo | None  # None once the Node is deleted.
     rack: str = ""
     slots: int = DEFAULT_SLOTS
     unschedulable: bool = False
@@ -35,7 +35,7 @@ class RasNode:
 
     @property
     def alive(self) -> bool:
-        return self.facts is not None and self.facts.dead_since is None
+        return self.info is not None and self.info.dead_since is None
 
     @property
     def used(self) -> Amounts:
@@ -47,7 +47,7 @@ class RasNode:
 
     @property
     def free_slots(self) -> list[int]:
-        # A member keeps its number when `slots` is lowered past it, and still counts.
+        # If `slots` is lowered below a member's slot number, it keeps that slot and still counts.
         count = max(0, self.slots - len(self.workers)) if self.alive else 0
         return list(itertools.islice(self._unused_numbers(), count))
 
@@ -65,7 +65,7 @@ class RasNode:
         return by_cluster
 
     def assign(self, worker: Worker, slot: int | None = None) -> int:
-        """Put a member in `slot`, by default the lowest that is free."""
+        """Puts a member in `slot`, by default the lowest that is free."""
         if not self.alive:
             raise ValueError(f"cannot assign {worker.pod} to {self.name}: the node is dead")
         free_slots, free = self.free_slots, self.free
@@ -84,10 +84,10 @@ class RasNode:
             raise ValueError(f"slot {slot} of {self.name} is already free")
         return self.workers.pop(slot)
 
-    def seat(self, claims: Iterable[tuple[str, Worker]]) -> None:
-        """Record the members that are here, each in the slot that it names if that can be."""
+    def restore(self, members: Iterable[tuple[str, Worker]]) -> None:
+        """Records existing members, each in the slot that its pod names unless that is taken."""
         displaced = []
-        for slot, worker in claims:
+        for slot, worker in members:
             if slot.isdecimal() and len(slot) < 6 and int(slot) not in self.workers:
                 self.workers[int(slot)] = worker
             else:
@@ -110,8 +110,8 @@ class RasNodes(Mapping[str, RasNode]):
 
     def __init__(
         self,
-        nodes: Iterable[NodeFacts],
-        pods: Iterable[PodFacts],
+        nodes: Iterable[NodeInfo],
+        pods: Iterable[PodInfo],
         specs: Mapping[str, CrailNodeSpec],
         rack_label: str,
     ) -> None:
@@ -128,17 +128,17 @@ class RasNodes(Mapping[str, RasNode]):
                 slot = annotation(pod.member, names.SLOT)
                 members.setdefault(pod.node, []).append((created, slot, worker))
 
-        known, default = {facts.name: facts for facts in nodes}, CrailNodeSpec()
+        known, default = {info.name: info for info in nodes}, CrailNodeSpec()
         self._nodes: dict[str, RasNode] = {}
         for name in sorted(known.keys() | members.keys()):
-            facts, spec = known.get(name), specs.get(name, default)
-            node = RasNode(name, facts, slots=spec.slots, unschedulable=spec.unschedulable)
+            info, spec = known.get(name), specs.get(name, default)
+            node = RasNode(name, info, slots=spec.slots, unschedulable=spec.unschedulable)
             node.others = add(*others.get(name, ()))
-            if facts:
-                node.rack = facts.labels.get(rack_label, "")
-                node.total = remainder(facts.allocatable, parse_amounts(spec.reserved))
+            if info:
+                node.rack = info.labels.get(rack_label, "")
+                node.total = remainder(info.allocatable, parse_amounts(spec.reserved))
             oldest_first = sorted(members.get(name, ()), key=lambda m: (m[0], *m[2][:2]))
-            node.seat((slot, worker) for _, slot, worker in oldest_first)
+            node.restore((slot, worker) for _, slot, worker in oldest_first)
             if node.alive or node.workers:
                 self._nodes[name] = node
 

@@ -1,4 +1,4 @@
-"""Finding the best of many racks or nodes without looking at them all.
+"""Finds the best of many racks or nodes without looking at them all.
 
 Every placement changes the parent's free amounts, and with them every item's share, so no sorted
 order lasts. The items are kept in a k-d tree instead. Each branch knows the most that any item
@@ -31,14 +31,14 @@ class _Branch:
         self.parent = parent
         self.first = first  # The first name, in order, under this branch.
         self.children: tuple[_Branch, ...] = ()
-        self.most: Amounts = {}
-        self.least: Amounts = {}  # Of extended resources only.
+        self.most: Amounts = {}  # The most that any item under it has free, of each resource.
+        self.least: Amounts = {}  # The least, of extended resources only.
 
-    def hold(self, free: Amounts) -> None:
+    def set_free(self, free: Amounts) -> None:
         self.most = free
         self.least = _extended(free)
 
-    def gather(self) -> None:
+    def recompute(self) -> None:
         left, right = self.children
         self.most = largest([left.most, right.most])
         self.least = {name: min(n, right.least.get(name, 0)) for name, n in left.least.items()}
@@ -58,25 +58,25 @@ class Pool:
     ) -> _Branch:
         branch = _Branch(parent, min(name for name, _ in items))
         if len(items) == 1:
-            branch.hold(items[0][1])
+            branch.set_free(items[0][1])
             self.leaves[branch.first] = branch
             return branch
         axis = ("memory", "cpu")[depth % 2]
         items = sorted(items, key=lambda item: (self._devices[item[0]], item[1].get(axis, 0)))
         halves = items[: len(items) // 2], items[len(items) // 2 :]
         branch.children = tuple(self._grow(branch, half, depth + 1) for half in halves)
-        branch.gather()
+        branch.recompute()
         return branch
 
     def take(self, name: str, amounts: Amounts) -> None:
         taken = {resource: -amount for resource, amount in amounts.items()}
         self.free = add(self.free, taken)
         branch = self.leaves[name]
-        branch.hold(add(branch.most, taken))
+        branch.set_free(add(branch.most, taken))
         while branch.parent:
             branch = branch.parent
             before = branch.most, branch.least
-            branch.gather()
+            branch.recompute()
             if before == (branch.most, branch.least):
                 return
 
@@ -87,12 +87,13 @@ class Ranking:
     def __init__(self, pool: Pool, needs: Amounts) -> None:
         self._pool = pool
         self._needs = needs
-        # For the branches that differ from the pool's: the lowest crowding under each, and the
-        # most that the items with that crowding have.
+        # An item's crowding is the first key of its rank: how many related members it has, negated
+        # for Pack. For each branch with any crowding under it, this holds the lowest crowding
+        # there, and the most that the items with that crowding have free.
         self._front: dict[_Branch, tuple[float, Amounts]] = {}
 
-    def crowd(self, name: str, change: float) -> None:
-        """Add to the first thing that ranks an item. Call it after each `take`, too."""
+    def add_crowding(self, name: str, change: float) -> None:
+        """Changes an item's crowding. It also refreshes its amounts, so call it after `take`."""
         branch = self._pool.leaves[name]
         self._front[branch] = self._front_of(branch)[0] + change, branch.most
         while branch.parent:
@@ -107,7 +108,7 @@ class Ranking:
         return self._front.get(branch) or (0, branch.most)
 
     def exclude(self, name: str) -> None:
-        self.crowd(name, math.inf)
+        self.add_crowding(name, math.inf)
 
     def best(self) -> str | None:
         """The first item that has room for a member."""
@@ -125,7 +126,7 @@ class Ranking:
             opened = branch.children
 
     def _rank(self, branch: _Branch) -> Rank | None:
-        """An item's rank, or for a branch one that no item under it beats. Lower is better."""
+        """An item's rank, or a lower bound on the ranks under a branch. Lower is better."""
         needs, most, (crowding, front) = self._needs, branch.most, self._front_of(branch)
         if crowding == math.inf or any(most.get(name, 0) < need for name, need in needs.items()):
             return None

@@ -1,12 +1,12 @@
-"""Carrying out actions."""
+"""Carries out a plan's actions."""
 
 import logging
 import time
 
 from crail_operator.api.names import GROUP, OPERATOR, Kind, Manifest
 from crail_operator.api.objects import Ref, format_time
+from crail_operator.kube.cache import InformerCache
 from crail_operator.kube.client import Kube, KubeError
-from crail_operator.kube.mirror import Mirror
 from crail_operator.plan.actions import (
     Action,
     Create,
@@ -15,6 +15,7 @@ from crail_operator.plan.actions import (
     Patch,
     SetDraining,
     SetStatus,
+    Write,
 )
 from crail_operator.plan.observed import Observed
 from crail_operator.reconcile.servers import admin_for
@@ -25,47 +26,47 @@ log = logging.getLogger(__name__)
 
 
 class OutOfDateError(Exception):
-    """The plan rested on an object that has since changed. The next one will not."""
+    """The plan was made from an object that has since changed, so it must be made again."""
 
 
 class Applier:
-    def __init__(self, kube: Kube, mirror: Mirror, identity: str) -> None:
+    def __init__(self, kube: Kube, cache: InformerCache, identity: str) -> None:
         self._kube = kube
-        self._mirror = mirror
+        self._cache = cache
         self._identity = identity
 
-    def apply(self, action: Action, subject: Manifest, seen: Observed) -> None:
+    def apply(self, action: Action, subject: Manifest, observed: Observed) -> None:
         """Raises OSError if the action fails."""
         if isinstance(action, Notify):
             self._notify(subject, action)
         elif isinstance(action, SetDraining):
-            with admin_for(action.namenode, seen) as admin:
+            with admin_for(action.namenode, observed) as admin:
                 (admin.drain if action.draining else admin.undrain)(action.member_id)
             log.debug("done: %s %s", "Drain" if action.draining else "Undrain", action.member_id)
         else:
-            ref = Ref.to(action[0])
+            ref = Ref.to(action.manifest if isinstance(action, Create) else action.target)
             try:
                 self._write(action)
             except KubeError as error:
-                # Even a write that timed out may have happened.
-                if self._mirror.refresh(ref):
+                # Our copy may be stale, and a write that timed out may have happened all the same.
+                if self._cache.refresh(ref):
                     raise OutOfDateError from error
                 verb = {Create: "create", Delete: "delete"}.get(type(action), "update")
                 raise KubeError(f"cannot {verb} {ref}: {error}") from None
             log.debug("done: %s %s", type(action).__name__, ref)
 
-    def _write(self, action: Create | Patch | Delete | SetStatus) -> None:
-        # The next round must see this write, whether or not its event has come.
+    def _write(self, action: Write) -> None:
+        # Each result goes into the cache, since the next round may begin before its event comes.
         match action:
             case Create(manifest):
-                self._mirror.remember(self._kube.create(manifest))
+                self._cache.store(self._kube.create(manifest))
             case Patch(target, changes):
-                self._mirror.remember(self._kube.patch(target, changes))
+                self._cache.store(self._kube.patch(target, changes))
             case SetStatus(target, status):
-                self._mirror.remember(self._kube.set_status(target, status))
+                self._cache.store(self._kube.set_status(target, status))
             case Delete(target, force):
                 self._kube.delete(target, force)
-                self._mirror.refresh(Ref.to(target))
+                self._cache.refresh(Ref.to(target))
 
     def _notify(self, subject: Manifest, notice: Notify) -> None:
         ref = Ref.to(subject)

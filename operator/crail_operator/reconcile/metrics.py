@@ -1,4 +1,4 @@
-"""What the operator tells Prometheus."""
+"""The operator's Prometheus metrics."""
 
 from collections.abc import Iterable
 

@@ -1,4 +1,4 @@
-"""Questions and orders for the servers themselves."""
+"""The operator's calls to the Crail servers."""
 
 import http.client
 from collections.abc import Callable, Hashable, Mapping
@@ -10,8 +10,7 @@ from crail.wire.records import Status
 from crail_operator.api.names import Kind, Manifest
 from crail_operator.api.objects import Ref
 from crail_operator.manifests.servers import HTTP_PORTS, PORTS
-from crail_operator.plan.companions import current_token
-from crail_operator.plan.members import namenode_pod
+from crail_operator.plan.cluster import current_token, serving_namenode
 from crail_operator.plan.observed import Observed
 
 TIMEOUT = 3
@@ -20,8 +19,12 @@ Key = TypeVar("Key", bound=Hashable)
 Answer = TypeVar("Answer")
 
 
-class Poll(Generic[Key, Answer]):
-    """Asks many servers at once. One that hangs delays one round, and is then not waited for."""
+class ServerPoller(Generic[Key, Answer]):
+    """Asks many servers at once.
+
+    A server that hangs delays only one round. After a failure it is asked in the background, and
+    rounds wait for it again once it has answered.
+    """
 
     def __init__(self) -> None:
         self._threads = ThreadPoolExecutor(16, "poll")
@@ -29,13 +32,15 @@ class Poll(Generic[Key, Answer]):
         self._errors: dict[Key, str] = {}
 
     def ask(self, questions: Mapping[Key, Callable[[], Answer]]) -> dict[Key, Answer | str]:
-        """Each answer is of this moment. In place of one that is missing stands the error."""
+        """Returns, for each key, an answer obtained during this call or else the latest error."""
         asked = {key: self._asked[key] for key in questions if key in self._asked}
         errors = {key: self._errors[key] for key in questions if key in self._errors}
         for key, late in list(asked.items()):
             if late.done():
                 del asked[key]
-                if not late.exception():
+                if error := late.exception():
+                    errors[key] = str(error)
+                else:
                     errors.pop(key, None)
         fresh = {key: self._threads.submit(questions[key]) for key in questions.keys() - asked}
         wait([future for key, future in fresh.items() if key not in errors], TIMEOUT + 1)
@@ -53,22 +58,22 @@ class Poll(Generic[Key, Answer]):
         return answers | errors
 
 
-def admin_for(namenode: Ref, seen: Observed) -> Admin:
-    pod = namenode_pod(namenode, seen)
+def admin_for(namenode: Ref, observed: Observed) -> Admin:
+    pod = serving_namenode(namenode, observed)
     if pod is None:
-        raise ConnectionError(f"{namenode} has no pod")
+        raise ConnectionError(f"{namenode} has no ready pod")
     host = pod["status"]["podIP"]
     url = f"crail://{f'[{host}]' if ':' in host else host}:{PORTS[Kind.NameNode]}"
-    return Admin(url, current_token(namenode, seen), timeout=TIMEOUT)
+    return Admin(url, current_token(namenode, observed), timeout=TIMEOUT)
 
 
-def store_status(namenode: Ref, seen: Observed) -> Status:
-    with admin_for(namenode, seen) as admin:
+def store_status(namenode: Ref, observed: Observed) -> Status:
+    with admin_for(namenode, observed) as admin:
         return admin.status()
 
 
-def excuse(kind: Kind, pod: Manifest) -> str:
-    """Why a running server says that it is not ready; the kubelet does not pass that on."""
+def unready_reason(kind: Kind, pod: Manifest) -> str:
+    """Asks a running server why it is not ready, since the kubelet does not pass that on."""
     connection = http.client.HTTPConnection(pod["status"]["podIP"], HTTP_PORTS[kind], TIMEOUT)
     try:
         connection.request("GET", "/readyz")

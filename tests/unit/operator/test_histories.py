@@ -8,7 +8,7 @@ import pytest
 from crail_operator.api import names
 from crail_operator.api.objects import annotation
 from crail_operator.ras.amounts import add, parse_amounts, pod_requests
-from crail_operator.ras.facts import node_of
+from crail_operator.ras.info import node_of
 from tests.lab.objects import VF, datanode, namenode, node, pod
 from tests.unit.operator.views import new_pods, observed
 

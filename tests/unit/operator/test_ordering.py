@@ -4,7 +4,7 @@ from collections import Counter
 import pytest
 
 from crail_operator.ras.amounts import add, is_extended
-from crail_operator.ras.fit import Demand
+from crail_operator.ras.fit import PlacementRequest
 from crail_operator.ras.nodes import Worker
 from crail_operator.ras.placer import Placer
 from crail_operator.ras.ranking import Pool, Ranking, shares
@@ -52,8 +52,8 @@ def test_storms_shares_skip_what_the_parent_lacks():
     assert (smallest, round(mean, 4)) == (0.1, 0.2833)
 
 
-def demand(requests=None, spec=None, **options):
-    return Demand("default/demo", pod("p", None, requests, **spec or {}), **options)
+def request(requests=None, spec=None, **options):
+    return PlacementRequest("default/demo", pod("p", None, requests, **spec or {}), **options)
 
 
 def place(nodes, wanted, count):
@@ -62,8 +62,8 @@ def place(nodes, wanted, count):
 
 def test_storms_work_without_gpus_leaves_their_rack_alone():
     nodes = [node("a", {GPU: "4"}, rack="a"), node("b", rack="b")]
-    assert place(account(nodes), demand({"cpu": "1"}), 1) == ["b"]
-    assert place(account(nodes), demand({GPU: "1"}), 1) == ["a"]
+    assert place(account(nodes), request({"cpu": "1"}), 1) == ["b"]
+    assert place(account(nodes), request({GPU: "1"}), 1) == ["a"]
 
 
 def test_every_reason_is_counted():
@@ -92,7 +92,7 @@ def test_every_reason_is_counted():
         "affinity": {"nodeAffinity": required},
         "tolerations": [{"key": "gpu", "value": "shared"}],
     }
-    wanted = demand({"memory": "4Gi"}, spec, max_per_node=2)
+    wanted = request({"memory": "4Gi"}, spec, max_per_node=2)
     assert place(nodes, wanted, 3) == ["tolerated", "tolerated"]
     assert wanted.explain(nodes.values()) == (
         "0/9 nodes fit: 2 have at most 3Gi of the 4Gi memory needed, 1 is cordoned,"
@@ -119,7 +119,7 @@ def plain_choice(nodes, wanted):
             )
             return crowding, spare, *(-s for s in shares(free[name], parent, wanted.needs)), name
 
-        fitting = [name for name in groups if any(not wanted.misfit(n) for n in groups[name])]
+        fitting = [name for name in groups if any(not wanted.fit_failure(n) for n in groups[name])]
         return min(fitting, key=key, default=None)
 
     racks = {}
@@ -157,8 +157,8 @@ def test_the_search_finds_what_a_plain_sort_would(seed):
             "pack": rng.random() < 0.4,
             "max_per_node": rng.choice([None, 1, 2]),
         }
-        found = [n.name for _, n, _ in placer.place(demand(**options), map(str, range(25)))]
-        expected, wanted = [], demand(**options)
+        found = [n.name for _, n, _ in placer.place(request(**options), map(str, range(25)))]
+        expected, wanted = [], request(**options)
         while len(expected) < 25 and (name := plain_choice(sorted_, wanted)):
             sorted_[name].assign(Worker(wanted.cluster, "p", wanted.requests))
             wanted.siblings[name] += 1

@@ -7,7 +7,7 @@ from crail_operator.manifests.pods import PodTemplate
 from crail_operator.plan.actions import Create
 from crail_operator.plan.observed import Observed
 from crail_operator.plan.round import plan
-from crail_operator.ras.facts import NodeFacts, PodFacts
+from crail_operator.ras.info import NodeInfo, PodInfo
 from crail_operator.ras.nodes import RasNodes
 from tests.lab.objects import ZONE, stored
 
@@ -17,7 +17,7 @@ NOW = 1_800_000_000
 
 def account(nodes, pods=(), **specs):
     specs = {name: CrailNodeSpec(**spec) for name, spec in specs.items()}
-    return RasNodes(map(NodeFacts.of, nodes), map(PodFacts.of, pods), specs, ZONE)
+    return RasNodes(map(NodeInfo.of, nodes), map(PodInfo.of, pods), specs, ZONE)
 
 
 def template(manifest):
@@ -29,8 +29,8 @@ def observed(resources, nodes, pods=(), **more):
         SETTINGS,
         NOW,
         resources={Ref.to(manifest): manifest for manifest in map(stored, resources)},
-        nodes={facts.name: facts for facts in map(NodeFacts.of, nodes)},
-        pods=[PodFacts.of(stored(manifest)) for manifest in pods],
+        nodes={info.name: info for info in map(NodeInfo.of, nodes)},
+        pods=[PodInfo.of(stored(manifest)) for manifest in pods],
         **more,
     )
 

@@ -1,7 +1,9 @@
-"""A copy of the objects that the rounds read.
+"""A local copy of the objects that the rounds read, like the cache of a client-go informer.
 
-Lists are the truth. Between them the copy follows watch events and our own writes, and the resource
-versions keep an older state from replacing a newer one.
+kopf's own index is not enough: it never learns of an object that was deleted while a watch was
+down, and it lags behind our own writes, so a round would make the same pod twice. This cache lists
+each kind periodically and whenever its watch restarts. In between it takes in watch events and the
+results of our writes, and compares resource versions so that an older state never replaces a newer.
 """
 
 import math
@@ -24,39 +26,42 @@ class _Entry(NamedTuple):
     value: Any
 
 
-class Mirror:
-    """`watched` gives, for each kind, what to keep of an object. Only `notice` is thread-safe."""
+class InformerCache:
+    """`watched` has a function for each kind, which picks what to keep of an object.
+
+    Only `on_event` may be called from another thread.
+    """
 
     def __init__(self, kube: Kube, watched: Mapping[Kind, Callable[[Manifest], Any]]) -> None:
-        self.stirred = threading.Event()
+        self.has_events = threading.Event()
         self._kube = kube
         self._watched = watched
         self._entries: dict[Kind, dict[Ref, _Entry]] = {kind: {} for kind in watched}
-        self._listed_at = dict.fromkeys(watched, 0)  # A resource version.
+        self._listed_at = dict.fromkeys(watched, 0)  # The resource version of the last list.
         self._deleted: dict[Kind, set[str]] = {kind: set() for kind in watched}
-        self._looked_up: dict[Ref, tuple[float, Manifest | None]] = {}
+        self._unwatched: dict[Ref, tuple[float, Manifest | None]] = {}
         self._lock = threading.Lock()
         self._inbox: dict[str, tuple[Manifest, bool]] = {}
         self._list_due = dict.fromkeys(watched, 0.0)
 
-    def notice(self, kind: Kind, event: str | None, manifest: Manifest) -> None:
+    def on_event(self, kind: Kind, event: str | None, manifest: Manifest) -> None:
         with self._lock:
             if event is None:
-                # The watch has begun anew, and says nothing of what was deleted in the gap.
+                # The watch has restarted, and only a list can show what was deleted meanwhile.
                 if self._list_due[kind]:
                     self._list_due[kind] = time.monotonic() + 0.5
             else:
                 self._inbox[manifest["metadata"]["uid"]] = manifest, event == "DELETED"
-        self.stirred.set()
+        self.has_events.set()
 
-    def distrust(self) -> None:
-        """Read everything again before the next round."""
-        self._looked_up.clear()
+    def invalidate(self) -> None:
+        """Makes the next `sync` read everything again."""
+        self._unwatched.clear()
         with self._lock:
             self._list_due = dict.fromkeys(self._watched, 0.0)
 
-    def catch_up(self) -> bool:
-        """Take in the news. True if anything that we keep has changed."""
+    def sync(self) -> bool:
+        """Runs the lists that are due and applies queued events. Returns True on any change."""
         changed = False
         for kind in self._watched:
             if time.monotonic() >= self._list_due[kind]:
@@ -65,28 +70,29 @@ class Mirror:
         with self._lock:
             inbox, self._inbox = self._inbox, {}
         for manifest, deleted in inbox.values():
-            changed |= self._forget(manifest) if deleted else self.remember(manifest)
+            changed |= self._forget(manifest) if deleted else self.store(manifest)
         return changed
 
     def all(self, kind: Kind) -> dict[Ref, Any]:
         return {ref: entry.value for ref, entry in self._entries[kind].items()}
 
-    def look_up(self, refs: Iterable[Ref]) -> dict[Ref, Manifest]:
-        """Objects of kinds that we have no right to watch, as they were a moment ago."""
+    def get_unwatched(self, refs: Iterable[Ref]) -> dict[Ref, Manifest]:
+        """Reads objects that we may not watch. A copy is reused for LOOKUP_INTERVAL seconds."""
         found = {}
         for ref in refs:
-            when, manifest = self._looked_up.get(ref, (-math.inf, None))
+            when, manifest = self._unwatched.get(ref, (-math.inf, None))
             if time.monotonic() - when > LOOKUP_INTERVAL:
                 manifest = self._kube.get(ref)
-                self._looked_up[ref] = time.monotonic(), manifest
+                self._unwatched[ref] = time.monotonic(), manifest
             if manifest:
                 found[ref] = manifest
         return found
 
-    def remember(self, manifest: Manifest) -> bool:
+    def store(self, manifest: Manifest) -> bool:
+        """Keeps an object unless we know a later state. Returns True if that changed our copy."""
         ref, entry = Ref.to(manifest), self._entry(manifest)
         if ref.kind not in self._watched:
-            self._looked_up[ref] = time.monotonic(), manifest
+            self._unwatched[ref] = time.monotonic(), manifest
             return True
         old = self._entries[ref.kind].get(ref)
         if entry.version <= (old.version if old else self._listed_at[ref.kind]):
@@ -97,14 +103,14 @@ class Mirror:
         return old is None or old.value != entry.value
 
     def refresh(self, ref: Ref) -> bool:
-        """Read one object again. True if our copy was out of date."""
+        """Reads one object again. Returns True if our copy was out of date."""
         manifest = self._kube.get(ref)
         if ref.kind not in self._watched:
-            _, old_manifest = self._looked_up.get(ref, (0, None))
-            self._looked_up[ref] = time.monotonic(), manifest
+            _, old_manifest = self._unwatched.get(ref, (0, None))
+            self._unwatched[ref] = time.monotonic(), manifest
             return manifest != old_manifest
         if manifest:
-            return self.remember(manifest)
+            return self.store(manifest)
         if old := self._entries[ref.kind].pop(ref, None):
             # Events from before its deletion may still be on their way.
             self._deleted[ref.kind].add(old.uid)
@@ -120,7 +126,7 @@ class Mirror:
         return False
 
     def _list(self, kind: Kind) -> None:
-        # Before it is read: a watch that begins anew meanwhile must bring another list.
+        # Set this before listing, so that a watch which restarts meanwhile causes another list.
         with self._lock:
             self._list_due[kind] = time.monotonic() + RELIST_INTERVAL
         entries = {}
@@ -134,7 +140,7 @@ class Mirror:
         self._entries[kind], self._listed_at[kind] = entries, listed_at
         self._deleted[kind].clear()
         recent = time.monotonic() - LOOKUP_INTERVAL
-        self._looked_up = {ref: seen for ref, seen in self._looked_up.items() if seen[0] > recent}
+        self._unwatched = {ref: read for ref, read in self._unwatched.items() if read[0] > recent}
 
     def _entry(self, manifest: Manifest) -> _Entry:
         metadata, keep = manifest["metadata"], self._watched.get(Kind[manifest["kind"]])

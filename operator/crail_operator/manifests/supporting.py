@@ -1,4 +1,4 @@
-"""The objects that go with the pods: Service, Secret, claims, budget and network policy."""
+"""The objects that support the pods: Service, Secret, claims, budget and network policy."""
 
 import base64
 import hashlib
@@ -9,7 +9,7 @@ from crail_operator.api.fields import byte_quantity
 from crail_operator.api.names import Kind, Manifest
 from crail_operator.api.resource import InstallSettings, Resource
 from crail_operator.api.specs import NetworkPolicy
-from crail_operator.manifests.servers import HTTP_PORTS, PORTS, Server
+from crail_operator.manifests.servers import HTTP_PORTS, PORTS, ServerProfile
 
 
 def digest(value: object) -> str:
@@ -38,18 +38,20 @@ def client_secret(namenode: Resource, settings: InstallSettings, token: str) -> 
 
 def service(namenode: Resource) -> Manifest:
     port = {"name": "crail", "port": PORTS[Kind.NameNode], "targetPort": "crail"}
-    # Members and clients retry by themselves, and need not wait for the kubelet's next probe.
+    # Members and clients retry by themselves, so they need not wait for the readiness probe.
     spec = {"selector": namenode.selector, "ports": [port], "publishNotReadyAddresses": True}
     return Kind.Service.manifest(namenode.metadata(namenode.prefix), spec=spec)
 
 
-def claim(resource: Resource, server: Server, ordinal: int, notes: dict[str, str]) -> Manifest:
+def claim(
+    resource: Resource, server: ServerProfile, ordinal: int, annotations: dict[str, str]
+) -> Manifest:
     spec = {
         "accessModes": ["ReadWriteOnce"],
         "resources": {"requests": {"storage": byte_quantity(server.claim_size or 0)}},
     }
     named = {} if server.storage_class is None else {"storageClassName": server.storage_class}
-    metadata = resource.metadata(resource.member_name(ordinal)) | {"annotations": notes}
+    metadata = resource.metadata(resource.member_name(ordinal)) | {"annotations": annotations}
     return Kind.PersistentVolumeClaim.manifest(metadata, spec=spec | named)
 
 
@@ -77,6 +79,6 @@ def network_policy(
         {"ports": [{"port": port} for port in HTTP_PORTS.values()]},
     ]
     spec = {"podSelector": members, "policyTypes": ["Ingress"], "ingress": ingress}
-    # The digest shows a change that only takes something away, such as a peer's selector.
-    notes = {"annotations": {names.DIGEST: digest(spec)}}
-    return Kind.NetworkPolicy.manifest(namenode.metadata(namenode.prefix) | notes, spec=spec)
+    # The planner ignores extra fields when it compares, so only a digest reveals a removed one.
+    stamp = {"annotations": {names.DIGEST: digest(spec)}}
+    return Kind.NetworkPolicy.manifest(namenode.metadata(namenode.prefix) | stamp, spec=spec)

@@ -1,4 +1,4 @@
-"""The little that accounting needs of each node and pod, so that large clusters fit in memory."""
+"""What accounting needs of each node and pod. The rest is dropped, to save memory."""
 
 from typing import NamedTuple
 
@@ -8,7 +8,7 @@ from crail_operator.api.objects import annotation, condition, dig, parse_time
 from crail_operator.ras.amounts import Amounts, parse_amounts, pod_requests
 
 
-class NodeFacts(NamedTuple):
+class NodeInfo(NamedTuple):
     name: str
     labels: dict[str, str]
     taints: list[Manifest]
@@ -17,7 +17,7 @@ class NodeFacts(NamedTuple):
     dead_since: float | None
 
     @classmethod
-    def of(cls, node: Manifest) -> "NodeFacts":
+    def of(cls, node: Manifest) -> "NodeInfo":
         metadata, ready = node["metadata"], condition(node, "Ready")
         changed = ready.get("lastTransitionTime") or metadata.get("creationTimestamp")
         return cls(
@@ -30,13 +30,13 @@ class NodeFacts(NamedTuple):
         )
 
 
-class PodFacts(NamedTuple):
+class PodInfo(NamedTuple):
     node: str  # Where it runs, or is pinned to; empty if neither.
     requests: Amounts
     member: Manifest | None  # The whole pod, if it is a member of a Crail cluster.
 
     @classmethod
-    def of(cls, pod: Manifest) -> "PodFacts":
+    def of(cls, pod: Manifest) -> "PodInfo":
         labels = pod["metadata"].get("labels", {})
         ours = labels.get(names.MANAGED_BY) == names.OPERATOR and names.CLUSTER in labels
         return cls(node_of(pod), pod_requests(pod), pod if ours else None)

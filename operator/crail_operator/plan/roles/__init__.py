@@ -1,0 +1,17 @@
+"""All that differs between kinds of member, as far as the planner is concerned.
+
+The passes are the same for every kind, and put their questions to a `Role`. To add a kind, give it
+a role here. One whose servers keep no state can use `StatelessRole` as it is.
+"""
+
+from crail_operator.api.names import Kind
+from crail_operator.plan.roles.base import Role
+from crail_operator.plan.roles.datanode import DataNodeRole
+from crail_operator.plan.roles.namenode import NameNodeRole
+from crail_operator.plan.roles.stateless import StatelessRole
+
+ROLES: dict[Kind, type[Role]] = {
+    Kind.NameNode: NameNodeRole,
+    Kind.DataNode: DataNodeRole,
+    Kind.ObjectServer: StatelessRole,
+}

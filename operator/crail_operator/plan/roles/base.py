@@ -1,0 +1,145 @@
+"""The questions that the planner asks of a role."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import ClassVar, NamedTuple
+
+from crail.wire.records import MemberStatus
+from crail_operator.api import names
+from crail_operator.api.names import Manifest
+from crail_operator.api.objects import Ref, annotation
+from crail_operator.api.resource import Resource
+from crail_operator.manifests.pods import PodTemplate
+from crail_operator.plan.actions import Blocker
+from crail_operator.plan.cluster import Cluster
+from crail_operator.plan.members import Member, members_of
+from crail_operator.plan.observed import Observed
+
+JOIN_TIMEOUT = 15  # A running server that has not joined after this many seconds is not about to.
+
+
+class SupportingObjects(NamedTuple):
+    """The objects other than pods and claims that a resource should have, and should not."""
+
+    wanted: Sequence[Manifest] = ()
+    unwanted: Sequence[Ref] = ()
+    blocker: Blocker | None = None
+    pods_must_wait: bool = False
+
+
+class Role(ABC):
+    """One resource as a round sees it, with the rules of its kind.
+
+    A role only answers questions; the passes decide on the actions. The default answers suit a
+    server that joins a NameNode. A spec that cannot run raises ValueError.
+    """
+
+    placement_rank: ClassVar[int] = 1  # Among resources of one priority, the lowest goes first.
+    joins_namenode: ClassVar[bool] = True
+    adopts_claims: ClassVar[bool] = False  # Whether a member may use a claim that has no owner.
+    grows_claims: ClassVar[bool] = False  # Whether a claim is resized when the spec asks for more.
+
+    def __init__(self, resource: Resource, observed: Observed) -> None:
+        self.resource = resource
+        self.observed = observed
+        self.cluster = Cluster.of(resource, observed)
+        self.template = PodTemplate(resource, observed.settings, self.digest_salt())
+        self.members = members_of(
+            resource,
+            observed.pods_of(resource.ref),
+            observed.claims_of(resource.ref) if self.template.server.claim_size else {},
+            {resource.uid, None} if self.adopts_claims else {resource.uid},
+            self.store_entries(),
+        )
+
+    # What it is made of.
+
+    @staticmethod
+    def supporting_refs(resource: Resource) -> list[Ref]:
+        """The objects that must be read into `Observed.supporting` before it is planned."""
+        return []
+
+    def supporting_objects(self) -> SupportingObjects:
+        return SupportingObjects()
+
+    def digest_salt(self) -> str:
+        """A value that is not in the pods, but whose change must replace them."""
+        return ""
+
+    def template_for(self, member: Member) -> PodTemplate:
+        return self.template
+
+    def cluster_id_for_new_pod(self) -> str | None:
+        """The id of the cluster that a new member belongs to, if that is certain."""
+        return self.cluster.id if self.cluster.status else None
+
+    def claim_annotations(self) -> dict[str, str]:
+        return {}
+
+    def extra_status(self) -> Manifest:
+        return {}
+
+    # Whether a member serves.
+
+    def store_entries(self) -> Sequence[MemberStatus]:
+        """The entries in the NameNode's status that may describe its members."""
+        return ()
+
+    def serves(self, member: Member) -> bool:
+        return member.ready and self.cluster.status is not None
+
+    def may_be_healthy(self, member: Member) -> bool:
+        """Whether it serves, or might if the NameNode did. Such members go one at a time."""
+        return self.serves(member)
+
+    # Whether a member must go.
+
+    def reason_to_leave_node(self, member: Member) -> str | None:
+        return None
+
+    def reason_to_replace(self, member: Member) -> str | None:
+        if member.active and annotation(member.pod, names.DIGEST) != self.template.digest:
+            return "its pod has changed"
+        return None
+
+    def claim_must_go(self, member: Member) -> bool:
+        """Whether its claim is to be deleted along with its pod."""
+        return False
+
+    def belongs_to_former_cluster(self, member: Member) -> bool:
+        """Whether it joined a cluster that has since been replaced by a new one."""
+        if self.cluster.status is None or member.connected:
+            return False
+        return annotation(member.data_owner, names.CLUSTER_ID) not in ("", self.cluster.id)
+
+    # Whether a member may go.
+
+    @abstractmethod
+    def may_go(self, member: Member) -> bool:
+        """Whether its pod can be deleted now without losing data."""
+
+    def reason_to_stay(self, member: Member) -> Blocker | None:
+        """For a member that may not go, why no drain can change that."""
+        return None
+
+    @abstractmethod
+    def may_force_delete(self, member: Member) -> bool:
+        """Whether to give up its pod on a lost node, where the server may still be running."""
+
+    # What comes first, and in what order to roll.
+
+    def image_must_wait(self, member: Member) -> bool:
+        """Whether it must keep its old image until the NameNode has the new one.
+
+        A server exits if its NameNode speaks another protocol. Restarting it too early would take
+        it out of a cluster that works, and for good if the NameNode's spec pins the old image.
+        """
+        cluster, image = self.cluster, self.template.image
+        if cluster.status or cluster.images <= {image}:
+            return False
+        cannot_join = bool(cluster.mismatch) and image == self.observed.settings.image
+        return cannot_join or member.running
+
+    def roll_order(self, member: Member) -> tuple[int, ...]:
+        """The sort key by which members are restarted or replaced: unready first, then highest."""
+        return member.ready, -member.ordinal

@@ -1,0 +1,98 @@
+"""DataNodes. A pod may hold the only copy of a block, so it stays until proven empty."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import cast
+
+from crail.wire.records import MemberStatus
+from crail_operator.api import names
+from crail_operator.api.names import Kind
+from crail_operator.api.objects import Ref, annotation, dig, is_deleting, parse_time
+from crail_operator.api.resource import Resource
+from crail_operator.api.specs import DataNodeSpec
+from crail_operator.manifests import supporting
+from crail_operator.manifests.pods import PodTemplate
+from crail_operator.plan.members import Member
+from crail_operator.plan.roles.base import JOIN_TIMEOUT, Role, SupportingObjects
+
+
+class DataNodeRole(Role):
+    @property
+    def spec(self) -> DataNodeSpec:
+        return cast(DataNodeSpec, self.resource.spec)
+
+    @staticmethod
+    def supporting_refs(resource: Resource) -> list[Ref]:
+        return [resource.sibling(Kind.PodDisruptionBudget, resource.prefix)]
+
+    def supporting_objects(self) -> SupportingObjects:
+        # The budget allows no eviction. A drained pod is let out of it by a label.
+        pods = sum(member.pod is not None for member in self.members)
+        budget = supporting.budget(self.resource, max(pods, self.resource.replicas))
+        return SupportingObjects([budget])
+
+    def template_for(self, member: Member) -> PodTemplate:
+        if not (capacity := self._old_capacity(member)):
+            return self.template
+        # The arena on its claim must be served once more at its old size, to be drained.
+        spec = self.spec.model_copy(update={"capacity": capacity})
+        return PodTemplate(dataclasses.replace(self.resource, spec=spec), self.observed.settings)
+
+    def claim_annotations(self) -> dict[str, str]:
+        return {names.CAPACITY: str(self.spec.capacity)}
+
+    def store_entries(self) -> Sequence[MemberStatus]:
+        return self.cluster.status.datanodes if self.cluster.status else ()
+
+    def serves(self, member: Member) -> bool:
+        return member.ready and member.entry is not None and member.entry.state == "live"
+
+    def reason_to_leave_node(self, member: Member) -> str | None:
+        node = self.observed.nodes.get(member.node)
+        if node and node.cordoned:
+            return f"{member.node} is cordoned"
+        return f"{member.node} is dead" if self.observed.node_is_lost(member.node) else None
+
+    def reason_to_replace(self, member: Member) -> str | None:
+        if self.claim_must_go(member):
+            return "it needs a new claim"
+        return super().reason_to_replace(member)
+
+    def claim_must_go(self, member: Member) -> bool:
+        return member.claim is not None and (
+            member.ordinal >= self.resource.replicas
+            or is_deleting(member.claim)
+            or self._old_capacity(member) is not None
+        )
+
+    def may_go(self, member: Member) -> bool:
+        if not self.cluster.exists:
+            return True
+        if member.entry:
+            return member.entry.state == "drained"
+        # We found no entry for it. It may go only if it cannot have joined, nor be about to.
+        if member.ready or any(e.used and e.state != "dead" for e in member.same_name_entries):
+            return False
+        if self.cluster.status is None:
+            return not annotation(member.data_owner, names.MEMBER_ID) and not member.has_run
+        started = member.container("state", "running", "startedAt")
+        since = parse_time(started or dig(member.pod, "metadata", "creationTimestamp"))
+        waited = self.observed.now - max(since, self.cluster.up_since)
+        return not member.scheduled or waited > JOIN_TIMEOUT
+
+    def may_force_delete(self, member: Member) -> bool:
+        if not member.active or self.may_go(member):
+            return True
+        if member.connected or self.cluster.status is None:
+            return False  # It can still be drained, or the NameNode may yet say so.
+        # Every member looks dead for a moment when it or the NameNode reconnects.
+        now, grace = self.observed.now, self.observed.settings.dead_node_grace
+        silent_since = parse_time(annotation(member.pod, names.SILENT_SINCE)) or now
+        return now - silent_since > grace and now - self.cluster.up_since > max(grace, JOIN_TIMEOUT)
+
+    def _old_capacity(self, member: Member) -> int | None:
+        """The capacity of the arena on the member's claim, if the spec now asks for another."""
+        capacity = annotation(member.claim, names.CAPACITY)
+        if capacity.isdecimal() and int(capacity) != self.spec.capacity:
+            return int(capacity)
+        return None

@@ -1,0 +1,120 @@
+"""NameNodes. The resource stands for the cluster, so it also owns the token and the Service."""
+
+import hashlib
+from functools import cached_property
+from typing import cast
+
+from crail_operator.api import names
+from crail_operator.api.names import Kind, Manifest
+from crail_operator.api.objects import Ref, annotation
+from crail_operator.api.resource import Resource, component_of
+from crail_operator.api.specs import NameNodeSpec
+from crail_operator.api.statuses import NameNodeStatus
+from crail_operator.manifests import supporting
+from crail_operator.plan.actions import Blocker
+from crail_operator.plan.cluster import current_token
+from crail_operator.plan.members import Member
+from crail_operator.plan.roles.base import Role, SupportingObjects
+
+
+class NameNodeRole(Role):
+    placement_rank = 0
+    joins_namenode = False
+    adopts_claims = True  # An admin may bring a journal of their own, as when restoring one.
+    grows_claims = True
+
+    @property
+    def spec(self) -> NameNodeSpec:
+        return cast(NameNodeSpec, self.resource.spec)
+
+    @staticmethod
+    def supporting_refs(resource: Resource) -> list[Ref]:
+        secrets = [supporting.client_secret_name(resource.cluster)]
+        if key := cast(NameNodeSpec, resource.spec).token_secret_ref:
+            secrets.append(key.name)
+        kinds = Kind.PodDisruptionBudget, Kind.Service, Kind.NetworkPolicy
+        return [
+            *(resource.sibling(kind, resource.prefix) for kind in kinds),
+            *(resource.sibling(Kind.Secret, name) for name in secrets),
+        ]
+
+    def supporting_objects(self) -> SupportingObjects:
+        resource, settings, blocker = self.resource, self.observed.settings, None
+        if (key := self.spec.token_secret_ref) and not self._users_token:
+            missing = f"tokenSecretRef: no Secret {key.name} with a key {key.key} is here"
+            blocker = Blocker("NoToken", missing)
+        if not self._wanted_token:
+            return SupportingObjects(blocker=blocker, pods_must_wait=True)
+        wanted = [
+            supporting.client_secret(resource, settings, self._token_for_clients()),
+            supporting.service(resource),
+            supporting.budget(resource, sum(map(self._must_not_be_evicted, self.members))),
+        ]
+        if policy := self.spec.network_policy:
+            wanted.append(supporting.network_policy(resource, policy, settings))
+        unwanted = [] if policy else [resource.sibling(Kind.NetworkPolicy, resource.prefix)]
+        return SupportingObjects(wanted, unwanted, blocker)
+
+    def digest_salt(self) -> str:
+        return self._wanted_token
+
+    def cluster_id_for_new_pod(self) -> str | None:
+        # With the id, the server refuses to start on any other journal, an empty one included.
+        return None if self.spec.storage.ephemeral else self.cluster.id
+
+    def extra_status(self) -> Manifest:
+        url = supporting.cluster_url(self.resource, self.observed.settings)
+        return NameNodeStatus(url=url, cluster_id=self.cluster.id).manifest()
+
+    def reason_to_replace(self, member: Member) -> str | None:
+        reason = super().reason_to_replace(member)
+        if not reason and member.active and self.cluster.journal_lost:
+            # Only a cluster's first pod lacks the id. Its replacement has it, and will not start.
+            return "it started on an empty journal"
+        return reason
+
+    def belongs_to_former_cluster(self, member: Member) -> bool:
+        return False
+
+    def may_go(self, member: Member) -> bool:
+        empty = not self.cluster.status.files if self.cluster.status else not member.has_run
+        return empty or not self.spec.storage.ephemeral
+
+    def reason_to_stay(self, member: Member) -> Blocker | None:
+        remedy = "undo the change, or delete the pod to lose them"
+        return Blocker("Ephemeral", f"all files would go with it: {remedy}")
+
+    def may_force_delete(self, member: Member) -> bool:
+        return False  # Two NameNodes on one journal would ruin it.
+
+    def image_must_wait(self, member: Member) -> bool:
+        return False
+
+    def _must_not_be_evicted(self, member: Member) -> bool:
+        # DataNodes on its node need the NameNode for their own drains, so it leaves after them.
+        datanode_hosts = self.observed.hosts_of(self.resource.ref, component_of(Kind.DataNode))
+        return member.node in datanode_hosts or not self.may_go(member)
+
+    @cached_property
+    def _users_token(self) -> str:
+        """The token that `tokenSecretRef` names, or "" if there is none."""
+        if not (key := self.spec.token_secret_ref):
+            return ""
+        secret = self.observed.supporting.get(self.resource.sibling(Kind.Secret, key.name))
+        return supporting.secret_text(secret, key.key)
+
+    @cached_property
+    def _wanted_token(self) -> str:
+        """The token for a new pod, or "" if the user's Secret has never been there."""
+        current = current_token(self.resource.ref, self.observed)
+        if self.spec.token_secret_ref:
+            return self._users_token or current
+        seed = f"{self.observed.entropy}{self.resource.uid}"
+        return current or hashlib.sha256(seed.encode()).hexdigest()
+
+    def _token_for_clients(self) -> str:
+        digests = {annotation(member.pod, names.DIGEST) for member in self.members}
+        if self.spec.storage.ephemeral and digests - {"", self.template.digest}:
+            # The outdated pod may have to stay, and it knows only the token that it started with.
+            return current_token(self.resource.ref, self.observed) or self._wanted_token
+        return self._wanted_token

@@ -1,0 +1,114 @@
+"""A resource's status: whether it is Ready, and in plain words why not."""
+
+from crail_operator.api.names import Manifest
+from crail_operator.api.objects import condition, format_time
+from crail_operator.api.statuses import Condition, ResourceStatus
+from crail_operator.plan.actions import Action, Blocker, Notify, SetStatus
+from crail_operator.plan.members import Member
+from crail_operator.plan.messages import one_line, protocol_mismatch
+from crail_operator.plan.pods import current_image, describe_failure
+from crail_operator.plan.resource_plan import ResourcePlan
+
+# These reasons need nothing from the user. They come last in a message, and raise no warning.
+_ROUTINE = ("Ready", "Starting", "Stopping", "Updating", "Draining", "NameNodeNotReady")
+_BLOCKERS_SHOWN = 3
+
+
+def report_status(plan: ResourcePlan, manifest: Manifest) -> None:
+    not_serving = [member for member in plan.members if not plan.role.serves(member)]
+    plan.blockers += filter(None, (_why_not_serving(plan, member) for member in not_serving))
+    serving = len(plan.members) - len(not_serving)
+    status = ResourceStatus(
+        replicas=sum(member.pod is not None for member in plan.members),
+        ready_replicas=serving,
+        selector=",".join(f"{key}={value}" for key, value in plan.resource.selector.items()),
+        refusals=list(plan.refusals.values()) or None,
+    ).manifest()
+    status |= plan.role.extra_status()
+
+    reason, message = "Ready", f"{serving} of {plan.resource.replicas} members serve"
+    if blockers := sorted(dict.fromkeys(plan.blockers), key=lambda b: b.reason in _ROUTINE):
+        parts = [blocker.message for blocker in blockers[:_BLOCKERS_SHOWN]]
+        if len(blockers) > _BLOCKERS_SHOWN:
+            parts.append(f"and {len(blockers) - _BLOCKERS_SHOWN} more")
+        reason, message = blockers[0].reason, "; ".join(parts)
+    plan.actions += set_ready(manifest, status, reason, message, plan.observed.now)
+
+
+def set_ready(
+    manifest: Manifest, status: Manifest, reason: str, message: str, now: float
+) -> list[Action]:
+    """The actions that write `status` with a Ready condition; none if that changes nothing."""
+    generation, before = manifest["metadata"]["generation"], condition(manifest, "Ready")
+    ready = Condition(
+        type="Ready",
+        status="True" if reason == "Ready" else "False",
+        reason=reason,
+        message=message,
+        last_transition_time=format_time(now),
+        observed_generation=generation,
+    ).manifest()
+    if ready["status"] == before.get("status"):
+        ready["lastTransitionTime"] = before["lastTransitionTime"]
+    status = status | {"observedGeneration": generation, "conditions": [ready]}
+    if status == manifest.get("status"):
+        return []
+    actions: list[Action] = [SetStatus(manifest, status)]
+    is_news = any(ready[key] != before.get(key) for key in ("reason", "observedGeneration"))
+    if is_news and (reason == "Ready" or reason not in _ROUTINE):
+        actions.append(Notify(reason, message, warning=reason != "Ready"))
+    return actions
+
+
+def _why_not_serving(plan: ResourcePlan, member: Member) -> Blocker | None:
+    name, node = member.name, plan.observed.nodes.get(member.node)
+    if member.name_conflict:
+        return Blocker("NameInUse", member.name_conflict)
+    if member.pod is None:
+        return None if plan.unplaced else Blocker("Starting", f"{name} has no pod yet")
+    if node is None or node.dead_since is not None:
+        return Blocker("NodeDead", f"{name} is on {member.node}, which is dead")
+    if not member.active:
+        return Blocker("Stopping", f"{name} is stopping")
+    if not member.scheduled:
+        if message := condition(member.pod, "PodScheduled").get("message"):
+            return Blocker("Unscheduled", f"{name} is not scheduled: {one_line(message)}")
+    elif mismatch := _version_mismatch(plan, member):
+        return mismatch
+    elif not member.ready and (failure := describe_failure(member.pod)):
+        return Blocker("Failing", f"{name}: {failure}")
+    unready_reason = plan.observed.unready_reasons.get(member.pod["metadata"]["uid"])
+    if unready_reason and not member.ready:
+        return Blocker("Starting", f"{name} is not ready: {one_line(unready_reason)}")
+    if plan.cluster.status is None and (member.ready or plan.role.joins_namenode):
+        return Blocker("NameNodeNotReady", plan.cluster.problem)
+    if not member.entry or member.entry.state not in ("draining", "drained"):
+        return Blocker("Starting", f"{name} starts")
+    if member.leaving:
+        return Blocker("Draining", f"{name} is draining")
+    return Blocker("Drained", f"{name} was drained by hand: delete its pod to have a new one")
+
+
+def _version_mismatch(plan: ResourcePlan, member: Member) -> Blocker | None:
+    """Explains a member that cannot work with its NameNode or the operator, for its protocol."""
+    cluster, image, ours = plan.cluster, plan.template.image, plan.observed.settings.image
+    if member.ready:
+        # It is the NameNode that refuses us, or it has joined that one and so speaks its protocol.
+        mismatch, finding = cluster.mismatch, "which cannot work with this operator"
+    else:
+        mismatch = protocol_mismatch(describe_failure(member.pod))
+        finding = f"which {cluster.ref} refuses"
+    if not mismatch:
+        return None
+    on_wanted_image = current_image(member.pod, plan.observed.now) == image
+    if not on_wanted_image or (image == ours and not member.ready and not cluster.mismatch):
+        return Blocker("Updating", f"{member.name} has yet to restart with {image}")
+    if image != ours:
+        remedy = f"the spec pins that image: remove it, or set it to {ours}"
+    elif cluster.images != {ours}:
+        remedy = f"remove the image from the spec of {cluster.ref}, or set it to {ours}"
+    else:
+        remedy = "that tag has named two versions: give the new one a tag of its own"
+    return Blocker(
+        "VersionMismatch", f"{member.name} runs {image}, {finding} ({mismatch}); {remedy}"
+    )

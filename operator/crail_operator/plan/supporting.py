@@ -1,0 +1,42 @@
+"""Keeps a resource's Secret, Service, budget and network policy as its role wants them."""
+
+from typing import Any
+
+from crail_operator.api.names import Manifest
+from crail_operator.api.objects import Ref, controller_uid
+from crail_operator.plan.actions import Create, Delete, Patch
+from crail_operator.plan.messages import describe_name_conflict
+from crail_operator.plan.resource_plan import ResourcePlan
+
+
+def ensure_supporting_objects(plan: ResourcePlan) -> bool:
+    """Returns False if the resource's pods must be left alone for now."""
+    objects = plan.role.supporting_objects()
+    if objects.blocker:
+        plan.block(*objects.blocker)
+    for ref in objects.unwanted:
+        found = plan.observed.supporting.get(ref)
+        if found and controller_uid(found) == plan.resource.uid:
+            plan.actions.append(Delete(found))
+    return all(_ensure(plan, wanted) for wanted in objects.wanted) and not objects.pods_must_wait
+
+
+def _ensure(plan: ResourcePlan, wanted: Manifest) -> bool:
+    found = plan.observed.supporting.get(Ref.to(wanted))
+    if found is None:
+        plan.actions.append(Create(wanted))
+    elif controller_uid(found) != plan.resource.uid:
+        plan.block("NameInUse", describe_name_conflict(found))
+        return False
+    elif not _matches(found, wanted):
+        plan.actions.append(Patch(found, wanted))
+    return True
+
+
+def _matches(found: Any, wanted: Any) -> bool:
+    """Compares the two, ignoring fields that the API server adds and empty ones that it drops."""
+    if isinstance(wanted, dict):
+        return all(_matches((found or {}).get(key), value) for key, value in wanted.items())
+    if isinstance(wanted, list):
+        return len(found or ()) == len(wanted) and all(map(_matches, found or (), wanted))
+    return bool(found == wanted)
