@@ -9,7 +9,7 @@ from crail.cli.options import F, Host, HostAndPort
 from crail.wire.addresses import Address, parse_url
 
 if TYPE_CHECKING:
-    from crail.rpc.shell import Shell
+    from crail.rpc.process import ServerProcess
 
 
 def server_options(port: int) -> Callable[[F], F]:
@@ -55,9 +55,9 @@ def namenode_address() -> Address:
     return parse_url(url)
 
 
-def run(main: Callable[["Shell"], Coroutine[Any, Any, None]], http: Address | None) -> None:
+def run(main: Callable[["ServerProcess"], Coroutine[Any, Any, None]], http: Address | None) -> None:
     from crail.cli import logs
-    from crail.rpc import shell
+    from crail.rpc import process
 
     logs.configure(token())
-    shell.run(main, http)
+    process.run(main, http)

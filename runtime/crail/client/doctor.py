@@ -13,7 +13,7 @@ from crail.client.settings import chosen_transport, resolve
 from crail.endpoints.base import Access, Unavailable
 from crail.endpoints.group import TRANSPORTS, EndpointGroup
 from crail.net.rdma import library, locking
-from crail.net.rdma.connection import Events
+from crail.net.rdma.connection import EventChannel
 from crail.net.rdma.discovery import Host
 from crail.net.rdma.settings import GroupSettings
 from crail.net.rdma.verbs import Device
@@ -93,7 +93,7 @@ def _pyverbs() -> str:
 
 
 def _open_devices(host: Host) -> str:
-    Events().close()
+    EventChannel().close()
     names = sorted({gid.device for gid in host.gids()})
     for name in names:
         Device(name).close()

@@ -124,7 +124,7 @@ class Arena:
         self._mapping.flush(PAGE)
 
     def _touch(self) -> None:
-        """A first touch is slow, and charges the page to whoever makes it. So all are made here."""
+        """Faults every page in. Otherwise the first client to use one would wait and pay for it."""
         try:
             self._mapping.advise(MADV_POPULATE_WRITE)
         except OSError as error:
@@ -184,7 +184,7 @@ def _no_room(path: Path, size: int, error: OSError) -> OSError:
 
 
 def is_in_memory(path: Path) -> bool:
-    """An arena on a disk may be far larger than memory, so only its blocks are reserved."""
+    """Whether the file lies on a file system that has no disk."""
     device = path.stat().st_dev
     number = f"{os.major(device)}:{os.minor(device)}"
     for line in Path("/proc/self/mountinfo").read_text(errors="replace").splitlines():

@@ -1,4 +1,8 @@
-"""Who may write to the arena, on any transport, and how they are stopped."""
+"""Who may write to the arena, on any transport, and how they are stopped.
+
+A writer sends bytes straight to pages, and the DataNode does not know whose pages they are. So
+before the NameNode gives a page to someone else, it has the old writer's connections cut.
+"""
 
 import threading
 from collections.abc import Callable
@@ -17,7 +21,7 @@ class WriteFence:
 
     def admit(self, lease: int, ticket: int, cut: Cut) -> bool:
         """Asks the NameNode about the lease, and raises OSError if it does not answer."""
-        # Listed before asking, so that a fence that overtakes the answer still finds it.
+        # It is listed first, so that a fence which arrives before the answer still finds it.
         with self._lock:
             if self._writers.setdefault((lease, ticket), cut) is not cut:
                 return False

@@ -21,11 +21,12 @@ _REPORT_EVERY = 16
 
 
 class Jobs:
-    """The NameNode bounds the queue: it has only so many jobs open for a member."""
+    """Its queue needs no bound, because the NameNode has only so many jobs open for a member."""
 
     def __init__(self, arena: Arena, namenode: RpcClient, group: EndpointGroup, rate: int) -> None:
         self.session = 0
-        # Held while pages or stamps change, so that a job of an ended session changes none.
+        # Held while pages or stamps change. Once a new session has begun, the NameNode may have
+        # given an old job's pages to someone else, so that job must not touch them.
         self.lock = threading.Lock()
         self._arena = arena
         self._namenode = namenode

@@ -94,12 +94,14 @@ class ArenaServer:
         credentials = request.hello.credentials
         claim = grants.Claim.of(credentials)
         if claim.challenge not in self._challenges:
-            self._listener.refuse(request.identity, grants.CHALLENGE + self._new_challenge().hex())
+            self._listener.refuse(
+                request.connection_id, grants.CHALLENGE + self._new_challenge().hex()
+            )
             return
         del self._challenges[claim.challenge]
         if not claim.is_proved_by(credentials, self._token):
             log.warning("refused a connection from %s: %s", request.caller, WRONG_TOKEN)
-            self._listener.refuse(request.identity, WRONG_TOKEN)
+            self._listener.refuse(request.connection_id, WRONG_TOKEN)
         elif claim.lease:
             admission = asyncio.create_task(self._admit_writer(request, claim))
             self._admissions.add(admission)
@@ -118,11 +120,11 @@ class ArenaServer:
         writer = self._writers[request.caller] = _Writer(self._fence)
         try:
             if not await writer.admit(claim.lease, claim.ticket):
-                self._listener.refuse(request.identity, grants.LEASE_LAPSED)
+                self._listener.refuse(request.connection_id, grants.LEASE_LAPSED)
             elif self._listener.accept(request, self._read_write, self._open_session):
                 return
         except (OSError, ValueError) as error:
-            self._listener.refuse(request.identity, describe(error))
+            self._listener.refuse(request.connection_id, describe(error))
         self._forget(request.caller)
 
     def _open_session(self, link: RdmaLink) -> Session:

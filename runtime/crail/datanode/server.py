@@ -19,8 +19,8 @@ from crail.net import sockets
 from crail.net.rdma.settings import GroupSettings, RpcSettings
 from crail.rpc.client import RpcClient
 from crail.rpc.policy import TransportPolicy
+from crail.rpc.process import ServerProcess
 from crail.rpc.rdma import RdmaListener
-from crail.rpc.shell import Shell
 from crail.wire import namenode as calls
 from crail.wire.addresses import Address
 from crail.wire.handshake import Greeting
@@ -48,16 +48,16 @@ class Options:
     rdma: str | None
 
 
-async def serve(options: Options, shell: Shell) -> None:
+async def serve(options: Options, process: ServerProcess) -> None:
     settings, rdma_host = RpcSettings.from_environment(), None
     settings.take_cpus()
     if options.rdma is not None:
-        shell.unready_because = "looking for its RDMA device"
-        GroupSettings.from_environment()  # Repairs use them, and a bad one should show now.
+        process.unready_because = "looking for its RDMA device"
+        GroupSettings.from_environment()  # Repairs will need them, so refuse a bad one now.
         rdma_host = await RdmaListener.find_host(options.rdma)
     with contextlib.ExitStack() as stack:
         tcp = stack.enter_context(sockets.listen(options.listen))
-        shell.unready_because = "preparing the arena"
+        process.unready_because = "preparing the arena"
         arena = Arena(options.directory, options.capacity)
         member = arena.header.member
         socket_name, unix = stack.enter_context(_unix_listener(options.socket_directory, member))
@@ -67,7 +67,7 @@ async def serve(options: Options, shell: Shell) -> None:
             stack.callback(one_sided.close)
 
         namenode = RpcClient(options.namenode, options.token, "NameNode", _TIMEOUT)
-        await shell.wait_for(lambda: keep_trying(namenode.connect, shell.unready))
+        await process.wait_for(lambda: keep_trying(namenode.connect, process.unready))
         arena.belong_to(namenode.cluster)
 
         host = options.advertise or options.listen.host
@@ -84,34 +84,34 @@ async def serve(options: Options, shell: Shell) -> None:
             incarnation=arena.header.incarnation,
             contact=Contact(str(address), socket_name, str(one_sided.address) if one_sided else ""),
         )
-        gate = WriteFence(lambda lease: namenode.call(calls.lease_is_live, lease))
+        fence = WriteFence(lambda lease: namenode.call(calls.lease_is_live, lease))
         access = Access(options.token, namenode.cluster, _TIMEOUT / 2)
         group = EndpointGroup(TransportPolicy("auto"), access)
         jobs = Jobs(arena, namenode, group, options.repair_rate)
-        session = NameNodeSession(registration, arena, gate, jobs, namenode)
+        session = NameNodeSession(registration, arena, fence, jobs, namenode)
         if arena.rebooted:
-            shell.unready("verifying its blocks after a reboot")
-            await shell.wait_for(lambda: keep_trying(session.verify, shell.unready))
+            process.unready("verifying its blocks after a reboot")
+            await process.wait_for(lambda: keep_trying(session.verify, process.unready))
 
         greeting = Greeting("DataNode", namenode.cluster, member)
-        streams = StreamServer(arena, gate, options.token, greeting)
+        streams = StreamServer(arena, fence, options.token, greeting)
         for listener in tcp, unix:
-            stack.callback(shell.task(streams.accept(listener)).cancel)
+            stack.callback(process.task(streams.accept(listener)).cancel)
         if one_sided:
-            one_sided.serve(gate, options.token, greeting)
+            one_sided.serve(fence, options.token, greeting)
         log.info("DataNode %s serves at %s", member, address)
 
         def one_session() -> None:
-            session.serve(on_listed=lambda: shell.ready(address))
+            session.serve(on_online=lambda: process.ready(address))
 
-        shell.thread("jobs", jobs.work)
-        shell.thread("session", lambda: keep_trying(one_session, shell.unready))
-        await shell.stopped()
+        process.thread("jobs", jobs.work)
+        process.thread("session", lambda: keep_trying(one_session, process.unready))
+        await process.stopped()
 
 
 @contextlib.contextmanager
 def _unix_listener(directory: Path | None, member: str) -> Iterator[tuple[str, socket.socket]]:
-    """An abstract socket reaches this network namespace; one in a directory, whoever mounts it."""
+    """An abstract socket serves this network namespace. A file serves all who can mount it."""
     if directory is None:
         with sockets.listen_unix(name := f"@crail/{member}") as listener:
             yield name, listener

@@ -16,11 +16,11 @@ from crail.wire.records import Commands, Registration
 
 log = logging.getLogger(__name__)
 
-_REST_SECONDS = 0.2
+_RETRY_SECONDS = 0.2
 _REFUSALS = (errno.EACCES, errno.EPROTO, errno.ESTALE)
 
 
-def keep_trying(attempt: Callable[[], object], on_trouble: Callable[[str], None]) -> None:
+def keep_trying(attempt: Callable[[], object], on_failure: Callable[[str], None]) -> None:
     """Repeats `attempt` until it returns. Only a wrong token, protocol or cluster ends that."""
     while True:
         try:
@@ -28,8 +28,8 @@ def keep_trying(attempt: Callable[[], object], on_trouble: Callable[[str], None]
         except OSError as error:
             if error.errno in _REFUSALS:
                 raise
-            on_trouble(describe(error))
-            time.sleep(_REST_SECONDS)
+            on_failure(describe(error))
+            time.sleep(_RETRY_SECONDS)
         else:
             return
 
@@ -39,18 +39,18 @@ class NameNodeSession:
         self,
         registration: Registration,
         arena: Arena,
-        gate: WriteFence,
+        fence: WriteFence,
         jobs: Jobs,
         namenode: RpcClient,
     ) -> None:
         self._enrolment = registration
         self._arena = arena
-        self._gate = gate
+        self._fence = fence
         self._jobs = jobs
         self._namenode = namenode
 
     def verify(self) -> None:
-        """After a reboot the page cache is gone, and with it what had not reached the disk."""
+        """Checks every block, since a reboot loses whatever had not reached the disk."""
         log.info("the host has rebooted: verifying every block")
         session = self._join(rebooted=True)
         for turn in itertools.count():
@@ -61,25 +61,25 @@ class NameNodeSession:
             self._namenode.call(calls.report, session, outcomes)
         self._arena.mark_verified()
 
-    def serve(self, on_listed: Callable[[], None]) -> None:
+    def serve(self, on_online: Callable[[], None]) -> None:
         """Runs one session. It ends only by raising."""
         session = self._join(rebooted=False)
         for turn in itertools.count():
             if self._jobs.session != session:
                 raise ConnectionAbortedError(errno.ECONNABORTED, "the session has ended")
             self._carry_out(self._namenode.call(calls.heartbeat, session, turn))
-            on_listed()
+            on_online()
 
     def _join(self, rebooted: bool) -> int:
         session = self._namenode.call(calls.join, self._enrolment, rebooted)
         self._jobs.begin_session(session)
-        # Fences ordered before this session may have been lost with it.
-        self._gate.fence()
+        # Commands to fence may have been lost with the last session, so cut every writer.
+        self._fence.fence()
         return session
 
     def _carry_out(self, commands: Commands) -> None:
         for lease, ticket in commands.fences:
-            self._gate.fence(lease, ticket)
+            self._fence.fence(lease, ticket)
         with self._jobs.lock:
             for run in commands.wipes:
                 self._arena.wipe(run)

@@ -28,21 +28,21 @@ from crail.wire.transfers import HEADER, SPAN, Op
 
 log = logging.getLogger(__name__)
 
-_ACCEPT_REST_SECONDS = 0.1
+_ACCEPT_RETRY_SECONDS = 0.1
 _READ, _WRITTEN = 0, 1
 _READS = Op.READ, Op.READ_SUMMED
-# Below this, a second call costs more than the copy that it saves.
-_LEND_FROM = 64 << 10
+# For fewer bytes, the extra system call of sendfile costs more than the copy that it saves.
+_SENDFILE_FROM = 64 << 10
 
 
 class StreamServer:
-    def __init__(self, arena: Arena, gate: WriteFence, token: str, greeting: Greeting) -> None:
+    def __init__(self, arena: Arena, fence: WriteFence, token: str, greeting: Greeting) -> None:
         self._arena = arena
-        self._gate = gate
+        self._fence = fence
         self._token = token
         self._greeting = greeting
         self._streams: set[_Stream] = set()
-        # Bytes read and written. Mapped reads and RDMA pass this process by, so they are not here.
+        # Bytes read and written. Mapped reads and RDMA bypass this process, and are not counted.
         self._moved = {"tcp": [0, 0], "shm": [0, 0]}
         metrics.watch(self._metrics)
 
@@ -54,11 +54,11 @@ class StreamServer:
                 connection, _ = await loop.sock_accept(listener)
             except OSError as error:
                 log.warning("could not accept a connection: %s", describe(error))
-                await asyncio.sleep(_ACCEPT_REST_SECONDS)
+                await asyncio.sleep(_ACCEPT_RETRY_SECONDS)
                 continue
             handshake = ServerHandshake(self._token, self._greeting)
             moved = self._moved["shm" if connection.family == socket.AF_UNIX else "tcp"]
-            stream = _Stream(connection, self._arena, self._gate, handshake, moved)
+            stream = _Stream(connection, self._arena, self._fence, handshake, moved)
             try:
                 self._start(stream)
             except RuntimeError as error:
@@ -95,18 +95,19 @@ class _Stream:
         self,
         connection: socket.socket,
         arena: Arena,
-        gate: WriteFence,
+        fence: WriteFence,
         handshake: ServerHandshake,
         moved: list[int],
     ) -> None:
         self._moved = moved
         self._socket = connection
         self._arena = arena
-        self._gate = gate
+        self._fence = fence
         self._handshake = handshake
         self._await_request = SocketSpin(connection.fileno(), FOR_A_REQUEST)
         self._await_bytes = SocketSpin(connection.fileno())
-        self._pass: tuple[int, int] | None = None
+        # The lease and ticket under which it may write.
+        self._writes_as: tuple[int, int] | None = None
         self._is_cut = False
         self._writing = threading.Lock()
         # Keeps `cut` from shutting down a descriptor that has been closed and given to another.
@@ -133,7 +134,7 @@ class _Stream:
         with self._closing, contextlib.suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
         with self._writing:
-            pass
+            pass  # A write that was under way has now ended.
 
     def cut_unless_admitted(self) -> None:
         if not self._handshake.admitted:
@@ -167,10 +168,10 @@ class _Stream:
                 spans += SPAN.iter_unpack(self._receive(more * SPAN.size))
                 size = sum(size for _, size in spans)
             if op in _READS:
-                # The kernel copies these in order, so the stamp is as it was after the bytes.
+                # The kernel copies these in order, so the stamp is read after the bytes.
                 parts, sent = [*arena.views(spans), arena.stamp(page)], 0
-                if op == Op.READ_SUMMED and not more and size >= _LEND_FROM:
-                    sent = self._lend(offset, size)
+                if op == Op.READ_SUMMED and not more and size >= _SENDFILE_FROM:
+                    sent = self._send_file(offset, size)
                     parts[0] = parts[0][sent:]
                 sockets.send_all(connection, parts, size - sent + STAMP.size)
                 self._moved[_READ] += size
@@ -186,18 +187,18 @@ class _Stream:
                 raise ProtocolError(f"unknown operation {op}")
             self._await_request()
 
-    def _lend(self, offset: int, size: int) -> int:
+    def _send_file(self, offset: int, size: int) -> int:
         """Sends pages without copying them, as far as the arena's file system allows."""
         start, sent = data_offset(self._arena.capacity) + offset, 0
         out, arena = self._socket.fileno(), self._arena.read_only_descriptor
-        # hugetlbfs refuses. If it is the socket that failed, the next send says so too.
+        # hugetlbfs has no sendfile, so the caller sends the rest. A broken socket shows there too.
         with contextlib.suppress(OSError):
             while sent < size and (count := os.sendfile(out, arena, start + sent, size - sent)):
                 sent += count
         return sent
 
     def _write(self, into: list[memoryview], size: int, stamp: memoryview, generation: int) -> None:
-        if self._pass is None:
+        if self._writes_as is None:
             raise ProtocolError("a write came without a lease")
         with self._writing:
             if self._is_cut:
@@ -208,14 +209,14 @@ class _Stream:
 
     def _bind(self, lease: int, ticket: int) -> None:
         self._leave()
-        if lease < 1 << 63 and self._gate.admit(lease, ticket, self.cut):
-            self._pass = lease, ticket
-        self._socket.sendall(STAMP.pack(self._pass is not None))
+        if lease < 1 << 63 and self._fence.admit(lease, ticket, self.cut):
+            self._writes_as = lease, ticket
+        self._socket.sendall(STAMP.pack(self._writes_as is not None))
 
     def _leave(self) -> None:
-        if self._pass is not None:
-            self._gate.leave(*self._pass)
-            self._pass = None
+        if self._writes_as is not None:
+            self._fence.leave(*self._writes_as)
+            self._writes_as = None
 
     def _receive(self, size: int) -> memoryview:
         data = memoryview(bytearray(size))

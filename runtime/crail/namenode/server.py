@@ -19,8 +19,8 @@ from crail.namenode.service import FileService, SplitService
 from crail.namenode.state.core import StoreSettings
 from crail.rpc import metrics
 from crail.rpc.dispatcher import Dispatcher
+from crail.rpc.process import ServerProcess
 from crail.rpc.server import RpcServer
-from crail.rpc.shell import Shell
 from crail.wire import namenode as calls
 from crail.wire.addresses import Address
 from crail.wire.calls import calls_in
@@ -40,9 +40,9 @@ class Options:
     rdma: str | None
 
 
-async def serve(options: Options, shell: Shell) -> None:
+async def serve(options: Options, process: ServerProcess) -> None:
     with contextlib.closing(Journal(options.directory, options.cluster_id)) as journal:
-        shell.unready_because = "replaying the journal"
+        process.unready_because = "replaying the journal"
         # A full collection would walk every file's node, and stall all clients meanwhile.
         gc.set_threshold(10_000, 10, 1 << 30)
         state = replay(journal, options.settings)
@@ -56,12 +56,12 @@ async def serve(options: Options, shell: Shell) -> None:
         server = RpcServer(dispatcher, options.token, greeting)
         metrics.watch(lambda: cluster_metrics(cluster.status(), state, journal))
         upkeep = writer.keep_syncing(), compactor.keep_compacting(), cluster.keep_up()
-        tasks = [shell.task(work) for work in upkeep]
+        tasks = [process.task(work) for work in upkeep]
         try:
             address = await server.listen(options.listen, options.rdma)
             log.info("the NameNode of cluster %s serves at %s", journal.cluster, address)
-            shell.ready(address)
-            await shell.stopped()
+            process.ready(address)
+            await process.stopped()
         finally:
             server.close()
             for task in tasks:

@@ -1,1 +1,1 @@
-"""Calls between processes: one channel interface, one dispatcher, one server shell."""
+"""Calls between processes: the client, the dispatcher, and what every server runs in."""

@@ -14,7 +14,7 @@ from crail.rpc import metrics
 from crail.wire import limits
 from crail.wire.calls import Call, CallId
 from crail.wire.errors import EXPECTED, ProtocolError
-from crail.wire.framing import Bytes, decode_warily, encode_error, encode_result
+from crail.wire.framing import Bytes, decode_untrusted, encode_error, encode_result
 
 log = logging.getLogger(__name__)
 
@@ -68,7 +68,7 @@ class Dispatcher:
         """The reply to a request. Whatever goes wrong is an error in the reply."""
         began = perf_counter()
         try:
-            request = decode_warily(message)
+            request = decode_untrusted(message)
             call, check, handler, stats = self._routes[request[0]]
             arguments = request[1]
         except ProtocolError as error:

@@ -1,4 +1,8 @@
-"""Sessions over RDMA send and receive, served by the event loop."""
+"""Sessions over RDMA send and receive, served by the event loop.
+
+A completion queue costs a descriptor and a wake-up, so connections share them in groups. The
+settings call such a group a cluster, as Apache Crail does.
+"""
 
 import asyncio
 import contextlib
@@ -9,7 +13,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from crail.net.rdma import library
-from crail.net.rdma.connection import Events, EventType, Identity, QueuePair
+from crail.net.rdma.connection import ConnectionId, EventChannel, EventType, QueuePair
 from crail.net.rdma.discovery import Host
 from crail.net.rdma.messages import NUMBER_SHIFT, Hello, Messenger, Queues, read_hello
 from crail.net.rdma.settings import RPC_BUFFER, RpcSettings
@@ -26,7 +30,7 @@ _LINGER_SECONDS = 1.0
 _PROBE_SECONDS = 30.0
 _EVENTS_AT_ONCE = 16
 _LONGEST_REASON = 140
-# For the buffers of all connections, which are locked before the token is proved.
+# The most that all connections' buffers may lock. A peer gets them before it proves the token.
 _BUFFER_BYTES = 256 << 20
 _FEWEST_CONNECTIONS = 16
 
@@ -36,32 +40,32 @@ class RdmaLink:
 
     def __init__(
         self,
-        cluster: "_Cluster",
+        group: "_QueueGroup",
         request: "ConnectRequest",
         number: int,
         on_end: Callable[[int], object],
     ) -> None:
-        identity, self.caller = request.identity, request.caller
+        connection_id, self.caller = request.connection_id, request.caller
         self.number = number
-        self.subject = identity.subject
-        self._cluster, self._identity, self._on_end = cluster, identity, on_end
+        self.subject = connection_id.subject
+        self._group, self._connection_id, self._on_end = group, connection_id, on_end
         self._session: Session | None = None
         self._lingering: asyncio.TimerHandle | None = None
         self._resuming = self._has_spoken = False
-        device, queues = cluster.device, cluster.queues
-        self.pair = QueuePair(device, cluster.completions, queues.capacity)
+        device, queues = group.device, group.queues
+        self.pair = QueuePair(device, group.completions, queues.capacity)
         try:
             self._messenger = Messenger(device, self.pair, queues, number)
         except BaseException:
             self.pair.close()
             raise
-        cluster.links[number] = self
+        group.links[number] = self
 
     def accept(self, hello: Hello, open_session: Callable[["RdmaLink"], Session]) -> None:
         self._messenger.meet(hello)
-        self.pair.prepare(self._identity)
+        self.pair.prepare(self._connection_id)
         self._messenger.listen()
-        self.pair.accept(self._identity, self._cluster.queues.hello)
+        self.pair.accept(self._connection_id, self._group.queues.hello)
         self._session = open_session(self)
         self._messenger.limit = self._session.limit
 
@@ -88,12 +92,12 @@ class RdmaLink:
         self._resuming = False
 
     def probe(self) -> None:
-        # Until then its queue pair may not be ready, and the handshake's deadline applies.
+        # Before the peer has sent anything, its queue pair may not be ready to answer a probe.
         if self._has_spoken:
             self._attempt(self._messenger.probe)
 
     def close(self) -> None:
-        """The peer gets a moment to read why, and usually hangs up first."""
+        """Ends the connection after a moment, in which the peer can read the last message."""
         if not (self._lingering or self.pair.closed):
             self._lingering = asyncio.get_running_loop().call_later(_LINGER_SECONDS, self.abort)
 
@@ -103,10 +107,10 @@ class RdmaLink:
             return
         self.pair.close()
         self._messenger.close()
-        self._identity.close()
+        self._connection_id.close()
         if self._lingering:
             self._lingering.cancel()
-        del self._cluster.links[self.number]
+        del self._group.links[self.number]
         self._on_end(self.subject)
         if session := self._session:
             self._session = None
@@ -135,7 +139,7 @@ class RdmaLink:
                 self.abort()
 
 
-class _Cluster:
+class _QueueGroup:
     """Connections that share a completion queue."""
 
     def __init__(self, device: Device, queues: Queues, settings: RpcSettings) -> None:
@@ -144,13 +148,13 @@ class _Cluster:
         self.completions = Completions(device, settings.cluster_size * queues.completions)
         self._settings = settings
         self._loop = asyncio.get_running_loop()
-        self._next_turn: asyncio.Handle | None = None
+        self._next_poll: asyncio.Handle | None = None
         if not settings.polling:
             self._loop.add_reader(self.completions.descriptor, self._woken)
-        self._take_turn()
+        self._poll_once()
 
-    def make_room(self) -> None:
-        """Clears out what departed connections left, so that a new one cannot overflow it."""
+    def drain(self) -> None:
+        """Takes the completions that closed connections left, to make room for a new one's."""
         for _ in range(0, self.completions.queue.cqe, self._settings.poll_size):
             if self._poll() < self._settings.poll_size:
                 return
@@ -158,8 +162,8 @@ class _Cluster:
     def close(self) -> None:
         if self.completions.closed:
             return
-        if self._next_turn:
-            self._next_turn.cancel()
+        if self._next_poll:
+            self._next_poll.cancel()
         self._loop.remove_reader(self.completions.descriptor)
         for link in list(self.links.values()):
             link.abort()
@@ -167,12 +171,12 @@ class _Cluster:
 
     def _woken(self) -> None:
         self.completions.take_event()
-        if self._next_turn is None:
-            self._take_turn()
+        if self._next_poll is None:
+            self._poll_once()
 
-    def _take_turn(self) -> None:
+    def _poll_once(self) -> None:
         """One poll, after which the loop's other work has its turn."""
-        self._next_turn = None
+        self._next_poll = None
         polling = self._settings.polling
         try:
             if not (polling or self.completions.armed):
@@ -183,7 +187,7 @@ class _Cluster:
             self.close()
             return
         if polling or is_full:
-            self._next_turn = self._loop.call_soon(self._take_turn)
+            self._next_poll = self._loop.call_soon(self._poll_once)
 
     def _poll(self) -> int:
         completions = self.completions.poll(self._settings.poll_size)
@@ -196,7 +200,7 @@ class _Cluster:
 class ConnectRequest(NamedTuple):
     """It waits until the listener is told to `accept` or `refuse` it."""
 
-    identity: Identity
+    connection_id: ConnectionId
     caller: Caller
     hello: Hello
 
@@ -209,19 +213,19 @@ class RdmaListener:
     ) -> None:
         self._settings = settings
         self._queues = Queues(settings.recv_queue, settings.send_queue, buffer, settings.max_inline)
-        self._clusters: list[_Cluster] = []
+        self._groups: list[_QueueGroup] = []
         self._links: dict[int, RdmaLink] = {}
-        self._unanswered: set[Identity] = set()
+        self._unanswered: set[ConnectionId] = set()
         self._numbers = itertools.count(1)
         self._loop = asyncio.get_running_loop()
         with contextlib.ExitStack() as parts:
-            self._events = Events()
+            self._events = EventChannel()
             parts.callback(self._events.close)
-            self._identity = self._bind(Address(host, port))
-            parts.callback(self._identity.close)
-            self.address, _ = library.addresses(self._identity.cmid, self._events.channel)
-            # A domain of its own: what is registered in it is out of other connections' reach.
-            self.device = Device(self._identity.device_name)
+            self._connection_id = self._bind(Address(host, port))
+            parts.callback(self._connection_id.close)
+            self.address, _ = library.addresses(self._connection_id.cmid, self._events.channel)
+            # Not the shared device: this process's outgoing connections must not reach its memory.
+            self.device = Device(self._connection_id.device_name)
             parts.callback(self.device.close)
             self._check_settings()
             self._parts = parts.pop_all()
@@ -244,49 +248,49 @@ class RdmaListener:
         self, request: ConnectRequest, device: Device, open_session: Callable[[RdmaLink], Session]
     ) -> bool:
         """The connection can reach what is registered with `device`. False if it was not made."""
-        identity, link = request.identity, None
-        if identity.closed:
+        connection_id, link = request.connection_id, None
+        if connection_id.closed:
             return False
         try:
-            cluster = self._cluster_with_room(device)
-            link = RdmaLink(cluster, request, next(self._numbers), self._links.pop)
+            group = self._group_with_room(device)
+            link = RdmaLink(group, request, next(self._numbers), self._links.pop)
             self._links[link.subject] = link
             link.accept(request.hello, open_session)
         except OSError as error:
-            self._turn_away(identity, error)
+            self._turn_away(connection_id, error)
             if link:
                 link.abort()
             return False
-        self._unanswered.remove(identity)
+        self._unanswered.remove(connection_id)
         return True
 
-    def refuse(self, identity: Identity, reason: str) -> None:
-        if not identity.closed:
+    def refuse(self, connection_id: ConnectionId, reason: str) -> None:
+        if not connection_id.closed:
             with contextlib.suppress(OSError):
-                identity.reject(reason.encode()[:_LONGEST_REASON])
-            identity.close()
-        self._unanswered.discard(identity)
+                connection_id.reject(reason.encode()[:_LONGEST_REASON])
+            connection_id.close()
+        self._unanswered.discard(connection_id)
 
     def hang_up(self) -> None:
         while self._unanswered:
             self._unanswered.pop().close()
-        while self._clusters:
-            self._clusters.pop().close()
+        while self._groups:
+            self._groups.pop().close()
 
     def close(self) -> None:
         self.hang_up()
         self._parts.close()
 
-    def _bind(self, address: Address) -> Identity:
-        identity = Identity.on(self._events)
+    def _bind(self, address: Address) -> ConnectionId:
+        connection_id = ConnectionId.on(self._events)
         try:
-            identity.listen(address)
+            connection_id.listen(address)
         except OSError as error:
-            identity.close()
+            connection_id.close()
             if address.port and error.errno in (errno.EADDRINUSE, errno.EADDRNOTAVAIL):
                 return self._bind(address._replace(port=0))
             raise
-        return identity
+        return connection_id
 
     def _check_settings(self) -> None:
         device, capacity, settings = self.device, self._queues.capacity, self._settings
@@ -303,7 +307,7 @@ class RdmaListener:
         with contextlib.closing(Completions(device, 1)) as trial:
             with contextlib.closing(QueuePair(device, trial, capacity._replace(inline=0))) as pair:
                 Messenger(device, pair, self._queues).close()
-            # A device tells how much it takes inline only by refusing more.
+            # A device does not report its limit on inline data, so try the setting out.
             try:
                 QueuePair(device, trial, capacity).close()
             except OSError:
@@ -315,45 +319,45 @@ class RdmaListener:
             event = self._events.next()
             if event is None:
                 return
-            if event.identity:
-                self._take_request(event.identity, event.data)
+            if event.connection_id:
+                self._take_request(event.connection_id, event.data)
             elif event.kind != EventType.ESTABLISHED and (link := self._links.get(event.subject)):
                 link.abort()
             elif event.kind == EventType.DEVICE_REMOVAL:
-                # The one exception that leaves an event loop. A restart finds the device anew.
+                # An event loop swallows other exceptions. A restart opens the device anew.
                 raise SystemExit(f"Error: the RDMA device {self.device.name} was removed or reset")
 
-    def _take_request(self, identity: Identity, data: bytes) -> None:
+    def _take_request(self, connection_id: ConnectionId, data: bytes) -> None:
         try:
             hello = read_hello(data)
             most = min(limits.CONNECTIONS, _BUFFER_BYTES // self._queues.locked)
             if len(self._links) + len(self._unanswered) >= most:
                 raise OSError(errno.EBUSY, f"over {most} connections")
         except OSError as error:
-            self._turn_away(identity, error)
+            self._turn_away(connection_id, error)
         else:
-            self._unanswered.add(identity)
-            _, peer = library.addresses(identity.cmid, self._events.channel)
-            self._on_request(ConnectRequest(identity, Caller("rdma", str(peer)), hello))
+            self._unanswered.add(connection_id)
+            _, peer = library.addresses(connection_id.cmid, self._events.channel)
+            self._on_request(ConnectRequest(connection_id, Caller("rdma", str(peer)), hello))
 
-    def _turn_away(self, identity: Identity, error: OSError) -> None:
+    def _turn_away(self, connection_id: ConnectionId, error: OSError) -> None:
         log.warning("refused an RDMA connection: %s", describe(error))
-        self.refuse(identity, describe(error))
+        self.refuse(connection_id, describe(error))
 
-    def _cluster_with_room(self, device: Device) -> _Cluster:
-        self._clusters = [each for each in self._clusters if not each.completions.closed]
-        for cluster in self._clusters:
-            if cluster.device is device and len(cluster.links) < self._settings.cluster_size:
-                cluster.make_room()
-                return cluster
-        self._clusters.append(_Cluster(device, self._queues, self._settings))
-        return self._clusters[-1]
+    def _group_with_room(self, device: Device) -> _QueueGroup:
+        self._groups = [each for each in self._groups if not each.completions.closed]
+        for group in self._groups:
+            if group.device is device and len(group.links) < self._settings.cluster_size:
+                group.drain()
+                return group
+        self._groups.append(_QueueGroup(device, self._queues, self._settings))
+        return self._groups[-1]
 
     def _probe(self) -> None:
-        """A connection has no keep-alive of its own, and a host that dies says nothing."""
+        """Finds clients whose hosts have died, since RDMA has no keep-alive of its own."""
         self._probes = self._loop.call_later(_PROBE_SECONDS, self._probe)
         for link in list(self._links.values()):
             link.probe()
-        for cluster in self._clusters:
-            if not cluster.links:
-                cluster.close()
+        for group in self._groups:
+            if not group.links:
+                group.close()

@@ -8,7 +8,14 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from crail.net import sockets
-from crail.net.rdma.connection import Event, Events, EventType, Identity, QueuePair, event_error
+from crail.net.rdma.connection import (
+    ConnectionId,
+    Event,
+    EventChannel,
+    EventType,
+    QueuePair,
+    event_error,
+)
 from crail.net.rdma.discovery import Host
 from crail.net.rdma.messages import Messenger, Queues, read_hello
 from crail.net.rdma.settings import RPC_BUFFER
@@ -20,7 +27,8 @@ from crail.wire.framing import Bytes
 # Marks the id of a one-sided request. The rest of the id counts them.
 ONE_SIDED = 1 << 62
 
-# A card answers sooner than a sleeping thread wakes. Spinning holds the GIL, so not for long.
+# A card answers sooner than a sleeping thread wakes, so poll first. Polling holds the GIL, so
+# keep it short.
 _SPIN_SECONDS = 50e-6
 _POLL_SIZE = 64
 _UNREAD_REPLIES = 64
@@ -32,7 +40,7 @@ _REQUESTS_TO_CONNECT = 3
 Authenticate = Callable[[str], bytes]
 
 
-class Shape(NamedTuple):
+class QueueSizes(NamedTuple):
     """A connection's queues: for messages and, beyond those, for one-sided requests."""
 
     queues: Queues
@@ -41,29 +49,29 @@ class Shape(NamedTuple):
     completions: int = 0
 
 
-FOR_CALLS = Shape(Queues(receives=6, sends=4, buffer=RPC_BUFFER))
+FOR_CALLS = QueueSizes(Queues(receives=6, sends=4, buffer=RPC_BUFFER))
 
 
 class RdmaChannel:
     """A `Channel`. `completed` is the count of the last one-sided request known to have ended."""
 
-    events: Events
+    events: EventChannel
 
     def __init__(
         self,
         address: Address,
         timeout: float,
-        shape: Shape = FOR_CALLS,
+        sizes: QueueSizes = FOR_CALLS,
         authenticate: Authenticate = lambda reason: b"",
     ) -> None:
         self._parts = contextlib.ExitStack()
         self._ending: OSError | None = None
         self.completed = 0
         self.timeout = timeout
-        # How completions are awaited. An active endpoint group puts its own way here.
+        # In active mode, what waits for completions in place of `_poll`.
         self.wait: Callable[[], list[Any]] | None = None
         try:
-            self._connect(address, shape, authenticate)
+            self._connect(address, sizes, authenticate)
         except BaseException as error:
             self.close()
             if isinstance(error, OSError) and error.errno != errno.ENOTSUP:
@@ -111,58 +119,58 @@ class RdmaChannel:
     __del__ = close
 
     def _open_messenger(self) -> Messenger:
-        """In a forked child, its buffers are still the parent's."""
+        """Raises in a forked child, which shares the messenger's buffers with its parent."""
         if self.pair.closed:
             raise closed_error()
         return self._messenger
 
-    def _connect(self, address: Address, shape: Shape, authenticate: Authenticate) -> None:
+    def _connect(self, address: Address, sizes: QueueSizes, authenticate: Authenticate) -> None:
         source = Host(status_seconds=self.timeout).source_for(address.host)
-        self.events = Events()
+        self.events = EventChannel()
         deadline = time.monotonic() + self.timeout
         self._parts.callback(self.events.close)
         self._waits = select.poll()
         self._waits.register(self.events.descriptor, select.POLLIN)
-        identity = self._find_route(address, source, deadline)
-        device = Device.shared(identity.device_name)
+        connection_id = self._find_route(address, source, deadline)
+        device = Device.shared(connection_id.device_name)
         try:
-            self._make_queues(device, shape)
+            self._make_queues(device, sizes)
         except OSError as error:
             if error.errno == errno.EIO:
                 device.forget()
             raise
-        self.pair.prepare(identity)
+        self.pair.prepare(connection_id)
         self._messenger.listen()
-        self.pair.connect(identity, shape.queues.hello)
+        self.pair.connect(connection_id, sizes.queues.hello)
         answer = self._next_event(deadline)
         for _ in range(_REQUESTS_TO_CONNECT - 1):
             if not (credentials := authenticate(answer.reason)):
                 break
-            # An id asks only once. The queues have not been used, and serve the next one.
-            identity.close()
-            identity = self._find_route(address, source, deadline)
-            self.pair.connect(identity, shape.queues.hello + credentials)
+            # An rdma_cm id is good for one request. The unused queues can be kept.
+            connection_id.close()
+            connection_id = self._find_route(address, source, deadline)
+            self.pair.connect(connection_id, sizes.queues.hello + credentials)
             answer = self._next_event(deadline)
         self._messenger.meet(read_hello(_expect(EventType.CONNECT_RESPONSE, answer).data))
-        self.pair.establish(identity)
+        self.pair.establish(connection_id)
         self._waits.register(self.completions.descriptor, select.POLLIN)
 
-    def _find_route(self, address: Address, source: str | None, deadline: float) -> Identity:
-        identity = Identity.on(self.events)
-        self._parts.callback(identity.close)
-        identity.resolve_address(address, source, self.timeout)
+    def _find_route(self, address: Address, source: str | None, deadline: float) -> ConnectionId:
+        connection_id = ConnectionId.on(self.events)
+        self._parts.callback(connection_id.close)
+        connection_id.resolve_address(address, source, self.timeout)
         _expect(EventType.ADDR_RESOLVED, self._next_event(deadline))
-        identity.resolve_route(self.timeout)
+        connection_id.resolve_route(self.timeout)
         _expect(EventType.ROUTE_RESOLVED, self._next_event(deadline))
-        return identity
+        return connection_id
 
-    def _make_queues(self, device: Device, shape: Shape) -> None:
-        own = shape.queues.capacity
+    def _make_queues(self, device: Device, sizes: QueueSizes) -> None:
+        own = sizes.queues.capacity
         limits = device.limits
         usual = max(1, min(_USUAL_SEGMENTS, limits.max_sge, limits.max_sge_rd))
-        self.segments: int = shape.segments or usual
-        capacity = own._replace(sends=own.sends + shape.requests, segments=self.segments)
-        completions = shape.queues.completions + shape.completions
+        self.segments: int = sizes.segments or usual
+        capacity = own._replace(sends=own.sends + sizes.requests, segments=self.segments)
+        completions = sizes.queues.completions + sizes.completions
         device.require("CRAIL_RDMA_MAX_WR", capacity.sends, "max_qp_wr")
         device.require("CRAIL_RDMA_MAX_SGE", self.segments, "max_sge")
         if self.segments > 1:
@@ -173,10 +181,10 @@ class RdmaChannel:
         self._parts.callback(self.completions.close)
         self.pair = QueuePair(device, self.completions, capacity)
         try:
-            self._messenger = Messenger(device, self.pair, shape.queues, hold=_UNREAD_REPLIES)
+            self._messenger = Messenger(device, self.pair, sizes.queues, hold=_UNREAD_REPLIES)
             self._parts.callback(self._messenger.close)
         finally:
-            # The first to go, so that the device is done with the buffers when they do.
+            # Registered last and so closed first: the device must stop before its buffers go.
             self._parts.callback(self.pair.close)
 
     def _next_event(self, deadline: float) -> Event:
@@ -195,7 +203,7 @@ class RdmaChannel:
             if not queue.armed:
                 queue.arm()
                 continue
-            # Only now, so that a peer's last words are not lost.
+            # The queue is empty, so a message sent just before the disconnect has been taken.
             if self._ending:
                 raise self._ending
             ready = self._waits.poll(max(0, self.timeout - waited) * 1000)

@@ -1,4 +1,4 @@
-"""The RPC server group: one service, on every transport that it listens on."""
+"""The RPC server: one dispatcher, on every transport that it listens on."""
 
 import asyncio
 import errno

@@ -22,7 +22,8 @@ _CAUSES: dict[type[Exception], str] = {
     MemoryError: "it takes more memory than the server has",
 }
 
-# A packer is dear to make, and a collection can let another thread in while one is at work.
+# A packer is slow to make, so they are reused. One is not enough: a garbage collection in the
+# middle of packing can switch to another thread.
 _idle_packers: list[msgpack.Packer] = []
 
 
@@ -43,12 +44,12 @@ def decode(data: Bytes) -> Any:
         raise _malformed(error) from None
 
 
-def decode_warily(data: Bytes) -> Any:
-    """As `decode`, for what a client sent: the memory that it takes follows its true size."""
+def decode_untrusted(data: Bytes) -> Any:
+    """As `decode`, but a message cannot take memory by announcing more items than it has."""
     if len(data) < _HARMLESS_BELOW:
         return decode(data)
     try:
-        # msgpack makes room for an array when it is announced. Skipping shows that it is there.
+        # msgpack allocates an array as soon as it reads the length, so first check that it is true.
         unpacker = msgpack.Unpacker(max_buffer_size=len(data), read_size=len(data))
         unpacker.feed(data)
         unpacker.skip()

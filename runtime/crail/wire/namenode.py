@@ -186,7 +186,7 @@ def audit(session: Count, turn: Count) -> Commands | None:
 
 @session_call
 def heartbeat(session: Count, turn: Count) -> Commands:
-    """Confirms the last turn's commands, and waits a moment for more. Turns count from 0."""
+    """Confirms the last reply's commands, and waits a moment for more. `turn` counts from 0."""
 
 
 @update(once=False, uses_reserve=True)

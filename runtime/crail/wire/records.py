@@ -176,7 +176,11 @@ class Job(NamedTuple):
 
 
 class Commands(NamedTuple):
-    """A DataNode cuts the `fences` (lease, ticket or 0 for all), and then wipes the stamps."""
+    """What a heartbeat's reply tells a DataNode to do, in this order.
+
+    It cuts the connections in `fences`, each a lease and a ticket or 0 for all of the lease's. It
+    then wipes the stamps of the pages in `wipes`, and queues the `jobs`.
+    """
 
     fences: tuple[tuple[int, int], ...] = ()
     wipes: tuple[Run, ...] = ()

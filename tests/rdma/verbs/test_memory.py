@@ -1,6 +1,7 @@
 """Registered memory: the cache, the pool, lock limits, forks and leaks."""
 
 import asyncio
+import errno
 import gc
 import itertools
 import mmap
@@ -10,6 +11,7 @@ import sys
 
 import numpy
 import pytest
+from pyverbs import fork
 
 import crail
 from crail.datanode.arena import Arena
@@ -19,9 +21,10 @@ from crail.endpoints.rdma import endpoint as endpoints
 from crail.endpoints.rdma import memory as memories
 from crail.endpoints.rdma.endpoint import RdmaGroup
 from crail.net.mapping import address_of
+from crail.net.rdma import library
 from crail.net.rdma.settings import RpcSettings
 from crail.net.rdma.verbs import Region
-from tests.data import KIB, MIB, noise
+from tests.data import KIB, MIB, noise, raises_errno
 from tests.rdma.rig import ADDRESS, LONG
 from tests.rdma.tools import Child, first_copy, holdings, limit_locking, memory
 from tests.waiting import until
@@ -99,6 +102,17 @@ def test_before_linux_5_12_pinned_pages_stay_out_of_a_child(cluster, fs):
     fs.put("/file", noise(MIB))
     program = [sys.executable, "-m", "tests.rdma.old_kernel"]
     subprocess.run(program, env=os.environ | cluster.environment, check=True)
+
+
+def test_before_linux_5_12_rdma_is_refused_if_it_is_too_late_to_make_fork_safe(fs):
+    fs.put("/file", noise(MIB))  # This process has now pinned pages, unprotected.
+
+    def load_anew():
+        fork.is_fork_initialized = lambda: 0
+        with raises_errno(errno.ENOTSUP, "set RDMAV_FORK_SAFE=1"):
+            library.pyverbs.__wrapped__()
+
+    assert Child(load_anew).succeeds()
 
 
 def test_idle_connections_are_bounded(fs, monkeypatch):

@@ -20,7 +20,7 @@ from crail.rpc.channel import shake_hands
 from crail.rpc.client import RpcClient
 from crail.rpc.dispatcher import Dispatcher
 from crail.rpc.policy import TransportPolicy
-from crail.rpc.rdma_channel import RdmaChannel, Shape
+from crail.rpc.rdma_channel import QueueSizes, RdmaChannel
 from crail.rpc.server import RpcServer
 from crail.rpc.tcp import TcpLink
 from crail.wire import limits
@@ -48,6 +48,10 @@ def hold() -> None: ...
 def cpus() -> tuple[int, ...]: ...
 
 
+@call
+def who() -> str: ...
+
+
 class Server:
     def __init__(self, port=0):
         self.loop = uvloop.new_event_loop()
@@ -56,7 +60,9 @@ class Server:
         self.go_on = asyncio.Event()
         self.rpc = None
         try:
-            self.rpc = RpcServer(Dispatcher([echo, hold, cpus], self), TOKEN, Greeting("Test", "c"))
+            self.rpc = RpcServer(
+                Dispatcher([echo, hold, cpus, who], self), TOKEN, Greeting("Test", "c")
+            )
             listening = self.rpc.listen(Address("127.0.0.1", port), ADDRESS)
             self.address = asyncio.run_coroutine_threadsafe(listening, self.loop).result()
         except BaseException:
@@ -68,6 +74,9 @@ class Server:
 
     async def hold(self):
         await self.go_on.wait()
+
+    def who(self, *, caller):
+        return str(caller)
 
     def cpus(self):
         return tuple(os.sched_getaffinity(0))
@@ -226,6 +235,12 @@ def test_polling_spins_and_waiting_does_not(serve, watch, polling):
     assert (len(polls) >= 20, any(armed)) == (polling, not polling)
 
 
+def test_a_handler_knows_its_caller(serve):
+    with serve().client() as client:
+        address, transport = client.call(who).split()
+    assert (parse_address(address).host, transport) == (ADDRESS, "(rdma)")
+
+
 def test_affinity(serve):
     last = max(os.sched_getaffinity(0))
     with serve(affinity=last).client() as client:
@@ -262,7 +277,7 @@ def test_bad_clients_lose_only_their_own_connections(serve):
     good = server.channel()
 
     with pytest.raises(ConnectionRefusedError, match="this version of Crail's RDMA protocol"):
-        server.dial(Shape(Queues(receives=2, sends=2, buffer=16)))
+        server.dial(QueueSizes(Queues(receives=2, sends=2, buffer=16)))
 
     long_winded = server.dial()
     long_winded.send(bytes(limits.HANDSHAKE_BYTES + 1))

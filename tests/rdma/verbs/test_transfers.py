@@ -100,7 +100,7 @@ def test_blocks_that_are_checked_together_each_get_their_own_verdict(fs, watch, 
         lane.begin_read(copy, 0, MIB, None if ahead else into, wanted)
     lane.flush()
     while lane._in_flight:
-        lane._retire()
+        lane._await_completion()
     assert [lane.finish_read(into) for into in buffers] == [True, False, True, True, False, True]
     assert all(into == data for into in buffers)
     assert together == [5] * has_spare_cpu()
@@ -112,7 +112,9 @@ def test_all_datanodes_are_at_work_while_one_is_waited_for(watch):
     with rdma_cluster(2, "16Mi") as cluster:
         fs = cluster.connect(transport="rdma")
         fs.put("/file", data := noise(4 * MIB))
-        steps = watch(RdmaLane, "_retire", lambda _, lane: [len(each._batch) for each in lanes])
+        steps = watch(
+            RdmaLane, "_await_completion", lambda _, lane: [len(each._batch) for each in lanes]
+        )
         lanes = watch(RdmaLane, "_begin", lambda _, lane, transfer: lane)
         fs.put("/file", data)
         assert fs.get("/file") == data

@@ -8,15 +8,15 @@ from collections.abc import Callable
 
 from crail.endpoints.base import Access, LeaseRefused, Unavailable, new_ticket
 from crail.endpoints.pool import PooledEndpoint
+from crail.endpoints.rdma.active import CompletionThread
 from crail.endpoints.rdma.checksums import Checksummer
 from crail.endpoints.rdma.lane import RdmaLane
-from crail.endpoints.rdma.memory import Memory
-from crail.endpoints.rdma.waker import Waker
+from crail.endpoints.rdma.memory import RegisteredMemory
 from crail.net.rdma.messages import Queues
 from crail.net.rdma.settings import GroupSettings
 from crail.net.rdma.verbs import Device
 from crail.rpc.channel import shake_hands
-from crail.rpc.rdma_channel import RdmaChannel, Shape
+from crail.rpc.rdma_channel import QueueSizes, RdmaChannel
 from crail.wire import grants
 from crail.wire.addresses import parse_address
 from crail.wire.errors import ProtocolError
@@ -32,12 +32,12 @@ class RdmaGroup:
     def __init__(self, access: Access) -> None:
         settings = GroupSettings.from_environment()
         self._access, self._settings = access, settings
-        self._shape = Shape(_QUEUES, settings.max_wr, settings.max_sge, settings.cq_size)
-        self._waker = Waker() if settings.mode == "active" else None
+        self._sizes = QueueSizes(_QUEUES, settings.max_wr, settings.max_sge, settings.cq_size)
+        self._completion_thread = CompletionThread() if settings.mode == "active" else None
         self._checksummer = Checksummer()
         self._endpoints: weakref.WeakSet[PooledEndpoint[RdmaLane]] = weakref.WeakSet()
         self._lock = threading.RLock()
-        self._memories: dict[Device, Memory] = {}
+        self._memories: dict[Device, RegisteredMemory] = {}
         self.close = weakref.finalize(self, _close_all, self._memories)
         self.close.atexit = False
 
@@ -65,7 +65,7 @@ class RdmaGroup:
         channel = RdmaChannel(
             parse_address(peer.contact.rdma),
             min(settings.connect_timeout, access.timeout),
-            self._shape,
+            self._sizes,
             functools.partial(answer_refusal, access.token, lease, ticket),
         )
         try:
@@ -73,11 +73,18 @@ class RdmaGroup:
             expect(shake_hands(channel, access.token), "DataNode", access.cluster, peer.id)
             device = channel.device
             if device not in self._memories:
-                self._memories.setdefault(device, Memory(device))
+                self._memories.setdefault(device, RegisteredMemory(device))
                 device.caches.add(self)
             memory = self._memories[device]
             return RdmaLane(
-                channel, memory, self._checksummer, settings, self._waker, put_back, lease, ticket
+                channel,
+                memory,
+                self._checksummer,
+                settings,
+                self._completion_thread,
+                put_back,
+                lease,
+                ticket,
             )
         except BaseException:
             channel.close()
@@ -99,6 +106,6 @@ def answer_refusal(token: str, lease: int, ticket: int, reason: str) -> bytes:
     return grants.Claim(challenge, lease, ticket).credentials(token)
 
 
-def _close_all(memories: dict[Device, Memory]) -> None:
+def _close_all(memories: dict[Device, RegisteredMemory]) -> None:
     for memory in list(memories.values()):
         memory.close()

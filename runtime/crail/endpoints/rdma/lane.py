@@ -1,4 +1,9 @@
-"""One caller's one-sided transfers, on a connection of their own."""
+"""One caller's one-sided transfers, on a connection of their own.
+
+A transfer is a request for each piece of its bytes, followed by requests for the block's stamp.
+Requests gather in a batch and are posted together. A connection completes them in order, so they
+are numbered, and one completion settles all up to its number.
+"""
 
 import contextlib
 from collections import deque
@@ -6,9 +11,9 @@ from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
 from crail.endpoints.base import LeaseRefused, new_ticket
+from crail.endpoints.rdma.active import CompletionThread
 from crail.endpoints.rdma.checksums import Checksummer
-from crail.endpoints.rdma.memory import POOL_BUFFER, Memory
-from crail.endpoints.rdma.waker import Waker
+from crail.endpoints.rdma.memory import POOL_BUFFER, RegisteredMemory
 from crail.net.mapping import address_of
 from crail.net.rdma.connection import FENCE, READ, SIGNALED, WRITE
 from crail.net.rdma.library import Segment, Work
@@ -29,11 +34,11 @@ R = TypeVar("R")
 _PIECE = 1 << 20
 # Below this, copying costs less than registering.
 _IN_PLACE_FROM = 128 << 10
-# The lane's own buffer: for small transfers, and to get on when no other memory is to be had.
+# The lane's own buffer. It serves small transfers, and any when no other memory can be registered.
 _OWN_BYTES = 20 << 10
 
-# The requests that follow a block's bytes, the last first. The fence holds a read of the stamp
-# back until earlier reads are done; after writes, any read shows that they have landed.
+# The requests for the stamp, in reverse order. After a read, FENCE makes the device read the stamp
+# only once it has the bytes. After a write, reading the stamp back proves that both have arrived.
 _AFTER_READ = ((READ, FENCE),)
 _AFTER_WRITE = ((READ, 0), (WRITE, 0))
 
@@ -70,7 +75,7 @@ class _Transfer:
         self.spans = deque(copy.spans(offset, size) if size else ())
         self.steps = list(_AFTER_READ if operation == READ else _AFTER_WRITE)
         self.posted = 0
-        # The count of its last request, once that is posted.
+        # The number of its last request, once that is posted.
         self.last = 0
         self.stamp: int | None = None
         # Pieces that were read before the caller named its buffer.
@@ -126,10 +131,10 @@ class RdmaLane:
     def __init__(
         self,
         channel: RdmaChannel,
-        memory: Memory,
+        memory: RegisteredMemory,
         checksummer: Checksummer,
         settings: GroupSettings,
-        waker: Waker | None,
+        completion_thread: CompletionThread | None,
         put_back: Callable[["RdmaLane"], None],
         lease: int,
         ticket: int,
@@ -148,44 +153,44 @@ class RdmaLane:
         # After the buffer comes a stamp for each request that can be in flight.
         self._own = Region.allocate(channel.device, _OWN_BYTES + settings.max_wr * STAMP.size)
         self._own_is_free = self._usable = True
-        if waker:
-            watch = waker.watch(channel)
-            self._hang_up = lambda: waker.close(watch)
+        if completion_thread:
+            watch = completion_thread.watch(channel)
+            self._hang_up = lambda: completion_thread.close(watch)
 
     def bind(self, lease: int) -> None:
         self.lease, ticket = 0, new_ticket()
-        if not self._guarded(self._call, grants.change_lease, lease, ticket):
+        if not self._or_close(self._call, grants.change_lease, lease, ticket):
             raise LeaseRefused
         self.lease, self.ticket = lease, ticket
 
     def begin_read(
         self, copy: Copy, offset: int, size: int, into: memoryview | None, checksum: int | None
     ) -> None:
-        self._guarded(self._begin, _Transfer(READ, copy, offset, size, into, checksum))
+        self._or_close(self._begin, _Transfer(READ, copy, offset, size, into, checksum))
 
     def finish_read(self, into: memoryview) -> bool:
-        return self._guarded(self._finish, into)
+        return self._or_close(self._finish, into)
 
     def begin_write(self, copy: Copy, data: memoryview) -> None:
-        self._guarded(self._begin, _Transfer(WRITE, copy, 0, len(data), data))
+        self._or_close(self._begin, _Transfer(WRITE, copy, 0, len(data), data))
 
     def finish_write(self) -> None:
-        if not self._guarded(self._finish, None):
+        if not self._or_close(self._finish, None):
             self.close()
             raise ProtocolError("the DataNode holds another stamp than the one written")
 
     def flush(self) -> None:
         if self._batch:
-            self._guarded(self._ring)
+            self._or_close(self._post_batch)
 
     def release(self) -> None:
         if self._begun and self._usable:
             if any(transfer.operation == WRITE for transfer in self._begun):
                 self.close()
             else:
-                # Reads in flight end sooner than a new connection is made.
+                # Waiting for the reads in flight is quicker than making a new connection.
                 with contextlib.suppress(OSError):
-                    self._guarded(self._abandon)
+                    self._or_close(self._abandon)
         if self._usable:
             self._put_back(self)
 
@@ -206,8 +211,8 @@ class RdmaLane:
 
     __del__ = close
 
-    def _guarded(self, step: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
-        """Whatever cuts a step short, the device is stopped before the caller has its buffers."""
+    def _or_close(self, step: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
+        """Closes the connection on any exception, so the device stops using the buffers."""
         try:
             if self._channel.pair.closed:
                 raise closed_error()
@@ -226,26 +231,26 @@ class RdmaLane:
                 raise ProtocolError("a block lies outside its arena")
         self._begun.append(transfer)
         self._unposted.append(transfer)
-        self._post()
+        self._fill_batch()
 
     def _finish(self, into: memoryview | None) -> bool:
         transfer = self._begun[0]
         if transfer.view is None and into is not None:
             transfer.view = into
             while transfer.waiting:
-                self._land(transfer, transfer.waiting.pop())
+                self._deliver(transfer, transfer.waiting.pop())
         while True:
             if self._unposted:
-                self._post()
+                self._fill_batch()
             # While the device is ahead of the caller, requests gather into larger batches.
             if transfer.stamp is None or 2 * len(self._batch) >= self._settings.max_wr:
-                self._ring()
+                self._post_batch()
             if transfer.stamp is not None:
                 if transfer.checksum is not None:
                     self._check(transfer)
                 self._keep_registered(self._begun.popleft(), None)
                 return transfer.stamp == transfer.copy.generation and transfer.is_intact
-            self._retire()
+            self._await_completion()
 
     def _check(self, first: _Transfer) -> None:
         """Checks a read's checksum and, if many more have arrived, theirs at the same time."""
@@ -259,9 +264,9 @@ class RdmaLane:
 
     def _abandon(self) -> None:
         self._unposted.clear()
-        self._ring()
+        self._post_batch()
         while self._in_flight:
-            self._retire()
+            self._await_completion()
         self._forget_transfers()
 
     def _forget_transfers(self) -> None:
@@ -271,20 +276,20 @@ class RdmaLane:
             for piece in transfer.waiting:
                 self._free(piece)
 
-    def _post(self) -> None:
+    def _fill_batch(self) -> None:
         unposted, most = self._unposted, self._settings.max_wr
         while unposted and len(self._in_flight) < most:
             transfer = unposted[0]
             if transfer.spans:
-                if not self._post_piece(transfer):
+                if not self._add_piece(transfer):
                     return
             else:
-                self._post_stamp(transfer)
+                self._add_stamp(transfer)
                 if not transfer.steps:
                     transfer.last = self._count
                     unposted.popleft()
 
-    def _post_piece(self, transfer: _Transfer) -> bool:
+    def _add_piece(self, transfer: _Transfer) -> bool:
         start, size = transfer.spans[0]
         piece = self._find_memory(transfer, min(size, _PIECE))
         if piece is None:
@@ -300,7 +305,7 @@ class RdmaLane:
         self._request(transfer, transfer.operation, 0, piece.segments, self._data + start)
         return True
 
-    def _post_stamp(self, transfer: _Transfer) -> None:
+    def _add_stamp(self, transfer: _Transfer) -> None:
         operation, flags = transfer.steps.pop()
         own, place = self._own, self._stamp_place(self._count + 1)
         STAMP.pack_into(own.view, place, transfer.copy.generation if operation == WRITE else 0)
@@ -312,14 +317,14 @@ class RdmaLane:
     def _request(
         self, transfer: _Transfer, operation: int, flags: int, segments: list[Segment], remote: int
     ) -> None:
-        # A completion stands for all requests before it, so none is asked for if a stamp is next.
+        # A completion covers all earlier requests, so none is needed just before a stamp's.
         if transfer.spans or not transfer.steps or len(self._in_flight) == self._settings.max_wr:
             flags |= SIGNALED
         self._count += 1
         work_id = ONE_SIDED | self._count
         self._batch.append((work_id, operation, flags, segments, self._grant.key, remote))
 
-    def _ring(self) -> None:
+    def _post_batch(self) -> None:
         if batch := self._batch:
             self._batch = []
             self._channel.pair.post_all(batch)
@@ -339,7 +344,7 @@ class RdmaLane:
         self._own_is_free = False
         return _Piece(start, min(size, _OWN_BYTES), [self._own])
 
-    def _retire(self) -> None:
+    def _await_completion(self) -> None:
         """Waits for a completion, and settles every request up to it."""
         channel, in_flight = self._channel, self._in_flight
         channel.advance()
@@ -353,14 +358,14 @@ class RdmaLane:
             elif transfer.view is None:
                 transfer.waiting.append(piece)
             else:
-                self._land(transfer, piece)
+                self._deliver(transfer, piece)
 
     def _keep_registered(self, transfer: _Transfer, piece: _Piece | None) -> None:
         earlier, transfer.registered = transfer.registered, piece
         if earlier:
             self._free(earlier)
 
-    def _land(self, transfer: _Transfer, piece: _Piece) -> None:
+    def _deliver(self, transfer: _Transfer, piece: _Piece) -> None:
         try:
             if transfer.operation == READ and transfer.view is not None:
                 piece.copy(transfer.view, READ)

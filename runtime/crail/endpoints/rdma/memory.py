@@ -23,7 +23,7 @@ _PLAIN_BUFFERS = bytes, bytearray, type(io.BytesIO().getbuffer().obj)
 _Key = tuple[int, int, int, bool]
 
 
-class Memory:
+class RegisteredMemory:
     """Keeps no more than `budget` bytes registered. Safe across threads.
 
     A registration pins pages, not addresses: it goes stale, without a sign, when its memory is
@@ -37,10 +37,10 @@ class Memory:
 
     def __init__(self, device: Device) -> None:
         limit = locking.limit()
-        # Connections need locked memory too.
+        # Half of a lock limit is left for the connections' own buffers.
         self.budget = _BUDGET if limit is None else min(_BUDGET, limit // 2)
         self.registered = 0
-        # Otherwise pinned pages are left out of a forked child, which needs the caller's.
+        # On older kernels a forked child lacks all pinned pages, so the caller's are never pinned.
         self._in_place: bool = pyverbs().kernel_handles_fork
         self._device = device
         # Reentrant, because the garbage collector may close a lane at any moment.
@@ -83,7 +83,7 @@ class Memory:
                 self._drop(region)
                 return
             self._cached[key] = region, weakref.ref(owner, lambda _: self._forget(key))
-            region.let_go()
+            region.release_view()
 
     def borrow(self, count: int) -> list[Region]:
         """Up to `count` buffers of POOL_BUFFER bytes, until `give_back`."""
@@ -100,7 +100,7 @@ class Memory:
                 self.shrink()
 
     def shrink(self) -> None:
-        # Whoever holds the lock may be waiting to shrink the caller's own memory.
+        # Give up rather than deadlock: the lock's holder may be shrinking another group's cache.
         if self._device.closed or not self._lock.acquire(timeout=0.1):
             return
         try:
@@ -113,7 +113,7 @@ class Memory:
             self._lock.release()
 
     def close(self) -> None:
-        """What is in use goes when it is given back."""
+        """Frees what is idle. What is in use is freed when it is given back."""
         self._closed = True
         if not self._device.closed:
             with self._lock:
@@ -180,7 +180,7 @@ class Memory:
         self._drop(self._cached.popitem(last=False)[1][0])
 
     def _forget(self, key: _Key) -> None:
-        """Runs in whichever thread frees the array, so it never waits. Eviction gets the rest."""
+        """Runs in whichever thread frees the array, so it never waits. Eviction mends a miss."""
         if not self._device.closed and self._lock.acquire(blocking=False):
             try:
                 if entry := self._cached.pop(key, None):

@@ -14,7 +14,7 @@ from crail.hdf5.iod.records import Attribute, Fragment, Id, LinkRecord, Name, Pr
 from crail.hdf5.iod.regions import Shape
 from crail.wire.calls import validator
 from crail.wire.errors import ProtocolError, describe
-from crail.wire.framing import decode_warily, encode
+from crail.wire.framing import decode_untrusted, encode
 from crail.wire.records import Count
 
 
@@ -108,7 +108,7 @@ def pack(operations: Iterable[Operation]) -> bytes:
 
 def unpack(batch: bytes) -> list[Operation]:
     try:
-        return [_validator(_KINDS[name])(tuple(fields)) for name, fields in decode_warily(batch)]
+        return [_validator(_KINDS[name])(tuple(fields)) for name, fields in decode_untrusted(batch)]
     except (ProtocolError, pydantic.ValidationError) as error:
         raise ValueError(f"malformed transaction: {describe(error)}") from None
     except (KeyError, TypeError, ValueError):

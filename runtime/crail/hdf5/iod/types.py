@@ -16,7 +16,7 @@ from pydantic import Field
 
 from crail.wire.calls import validator
 from crail.wire.errors import ProtocolError, describe
-from crail.wire.framing import decode_warily, encode
+from crail.wire.framing import decode_untrusted, encode
 
 NESTING = 32
 RANK = 32
@@ -164,7 +164,7 @@ def unpack(description: bytes) -> Type:
     if len(description) > DESCRIPTION_BYTES:
         raise ValueError(f"a datatype's description may have {DESCRIPTION_BYTES} bytes")
     try:
-        return _parse(decode_warily(description), depth=1)
+        return _parse(decode_untrusted(description), depth=1)
     except (ProtocolError, pydantic.ValidationError) as error:
         raise ValueError(f"malformed datatype: {describe(error)}") from None
 

@@ -15,8 +15,8 @@ from crail.hdf5.container import calls
 from crail.hdf5.server.collector import Collector
 from crail.hdf5.server.handlers import Handlers
 from crail.rpc.dispatcher import Dispatcher
+from crail.rpc.process import ServerProcess
 from crail.rpc.server import RpcServer
-from crail.rpc.shell import Shell
 from crail.wire import namenode
 from crail.wire.addresses import Address
 from crail.wire.calls import calls_in
@@ -51,15 +51,15 @@ class _InThreads:
         return functools.partial(loop.run_in_executor, self._pool, getattr(self._handlers, name))
 
 
-async def serve(options: ObjectServerOptions, shell: Shell) -> None:
+async def serve(options: ObjectServerOptions, process: ServerProcess) -> None:
     client = Client(options.namenode.url, options.token)
     link = session_of(client).namenode
 
     def reach_namenode() -> None:
-        while not _succeeds(link.connect, shell):
+        while not _succeeds(link.connect, process):
             time.sleep(_ANNOUNCE_SECONDS)
 
-    await shell.wait_for(reach_namenode)
+    await process.wait_for(reach_namenode)
     collector = Collector(client)
     pool = ThreadPoolExecutor(_THREADS)
     dispatcher = Dispatcher(calls_in(calls), _InThreads(Handlers(collector), pool))
@@ -73,24 +73,24 @@ async def serve(options: ObjectServerOptions, shell: Shell) -> None:
 
         def keep_announcing() -> None:
             while True:
-                if _succeeds(lambda: link.call(namenode.announce, str(address)), shell):
-                    shell.ready(address)
+                if _succeeds(lambda: link.call(namenode.announce, str(address)), process):
+                    process.ready(address)
                 time.sleep(_ANNOUNCE_SECONDS)
 
-        shell.thread("collector", collector.run)
-        shell.thread("announcements", keep_announcing)
-        await shell.stopped()
+        process.thread("collector", collector.run)
+        process.thread("announcements", keep_announcing)
+        await process.stopped()
     finally:
         server.close()
         client.close()
         pool.shutdown(wait=False, cancel_futures=True)
 
 
-def _succeeds(attempt: Callable[[], object], shell: Shell) -> bool:
+def _succeeds(attempt: Callable[[], object], process: ServerProcess) -> bool:
     """Returns False while the NameNode is unreachable. A refusal is raised, and ends the server."""
     try:
         attempt()
     except (ConnectionError, TimeoutError) as error:
-        shell.unready(describe(error))
+        process.unready(describe(error))
         return False
     return True

@@ -1,4 +1,8 @@
-"""Reliable connections: rdma_cm sets them up, and the queue pair is ours."""
+"""Reliable connections. rdma_cm finds the route and agrees on the connection.
+
+We make the queue pair ourselves, because the one that pyverbs' rdma_cm wrapper makes can give its
+requests neither an id nor an offset.
+"""
 
 import enum
 import errno
@@ -27,13 +31,13 @@ _RELIABLE, _PORT_SPACE, _PASSIVE = 2, 0x106, 1
 _INIT, _READY_TO_RECEIVE, _READY_TO_SEND = 1, 2, 3
 _READS_IN_FLIGHT = 16
 # Seven tries of 4.096 us * 2**17 each: a dead peer is given up after about four seconds.
-# Soft-RoCE takes one retry more to mean that it should never give up.
+# Do not raise the retries to 7: Soft-RoCE would then never give up.
 _ACK_TIMEOUT, _RETRIES = 17, 6
 _BACKLOG = 1024
 
 
 class EventType(enum.IntEnum):
-    """The values of rdma_cm_event_type that call for more than giving up."""
+    """The values of rdma_cm_event_type that we act on. Any other ends the connection."""
 
     ADDR_RESOLVED = 0
     ROUTE_RESOLVED = 2
@@ -49,7 +53,7 @@ class Event(NamedTuple):
     name: str
     subject: int
     data: bytes
-    identity: "Identity | None"
+    connection_id: "ConnectionId | None"
 
     @property
     def reason(self) -> str:
@@ -58,7 +62,7 @@ class Event(NamedTuple):
         return text if self.kind == EventType.REJECTED and text.isprintable() else ""
 
 
-class Events(Resource):
+class EventChannel(Resource):
     """The channel on which rdma_cm reports. `descriptor` is readable while an event waits."""
 
     def __init__(self) -> None:
@@ -74,7 +78,7 @@ class Events(Resource):
         self._opened()
 
     def next(self) -> Event | None:
-        """A request to connect comes with an `identity`, which must be closed in the end."""
+        """A request to connect comes with an `connection_id`, which must be closed in the end."""
         if self.closed:
             raise closed_error()
         try:
@@ -82,12 +86,16 @@ class Events(Resource):
         except pyverbs().PyverbsError:
             return None
         try:
-            kind, identity = event.event_type, None
+            kind, connection_id = event.event_type, None
             if kind == EventType.CONNECT_REQUEST:
-                # When it closes, an accepted id clears its listen_id's domain: give it a blank.
-                identity = Identity(pyverbs().CMID(creator=event, listen_id=pyverbs().CMID()))
+                # Closing this id would clear its listen_id's protection domain, so pass a dummy.
+                connection_id = ConnectionId(
+                    pyverbs().CMID(creator=event, listen_id=pyverbs().CMID())
+                )
             name = event.event_str().removeprefix("RDMA_CM_EVENT_")
-            return Event(kind, name, library.event_subject(event), event.private_data, identity)
+            return Event(
+                kind, name, library.event_subject(event), event.private_data, connection_id
+            )
         finally:
             event.ack_cm_event()
 
@@ -95,7 +103,7 @@ class Events(Resource):
         self.channel.close()
 
 
-class Identity(Resource):
+class ConnectionId(Resource):
     """An rdma_cm id: a listener, or one end of a connection. Closing it tells the peer."""
 
     def __init__(self, cmid: Any) -> None:
@@ -104,7 +112,7 @@ class Identity(Resource):
         self._opened()
 
     @classmethod
-    def on(cls, events: Events) -> "Identity":
+    def on(cls, events: EventChannel) -> "ConnectionId":
         with trying_to("make an rdma_cm id"):
             return cls(pyverbs().CMID(creator=events.channel, port_space=_PORT_SPACE))
 
@@ -179,24 +187,24 @@ class QueuePair(Resource):
         self._segments = capacity.segments
         self._opened()
 
-    def prepare(self, identity: Identity) -> None:
+    def prepare(self, connection_id: ConnectionId) -> None:
         """After this, receives may be posted."""
-        self._move(identity, _INIT)
+        self._move(connection_id, _INIT)
 
-    def connect(self, identity: Identity, data: bytes) -> None:
+    def connect(self, connection_id: ConnectionId, data: bytes) -> None:
         with trying_to("connect over RDMA"):
-            identity.cmid.connect(self._parameters(data))
+            connection_id.cmid.connect(self._parameters(data))
 
-    def establish(self, identity: Identity) -> None:
+    def establish(self, connection_id: ConnectionId) -> None:
         """The caller's last step, once the listener has accepted."""
-        self._move(identity, _INIT, _READY_TO_RECEIVE, _READY_TO_SEND)
+        self._move(connection_id, _INIT, _READY_TO_RECEIVE, _READY_TO_SEND)
         with trying_to("establish an RDMA connection"):
-            identity.cmid.establish()
+            connection_id.cmid.establish()
 
-    def accept(self, identity: Identity, data: bytes) -> None:
-        self._move(identity, _READY_TO_RECEIVE, _READY_TO_SEND)
+    def accept(self, connection_id: ConnectionId, data: bytes) -> None:
+        self._move(connection_id, _READY_TO_RECEIVE, _READY_TO_SEND)
         with trying_to("accept an RDMA connection"):
-            identity.cmid.accept(self._parameters(data))
+            connection_id.cmid.accept(self._parameters(data))
 
     def receive(self, work_id: int, segment: Segment) -> None:
         """Posts a receive buffer. An id always stands for the same one."""
@@ -223,7 +231,7 @@ class QueuePair(Resource):
         self.post_all([(work_id, operation, flags, segments, remote_key, remote_address)])
 
     def post_all(self, batch: Sequence[Work]) -> None:
-        """Hands the device a chain of requests at one ring of its doorbell."""
+        """Posts a chain of requests in one call, which notifies the device just once."""
         if self.closed:
             raise closed_error()
         requests, following = self._requests, 0
@@ -241,11 +249,11 @@ class QueuePair(Resource):
         """Reads nothing from the peer. Its device answers, or the request fails."""
         self.post(work_id, READ, SIGNALED, ())
 
-    def _move(self, identity: Identity, *states: int) -> None:
+    def _move(self, connection_id: ConnectionId, *states: int) -> None:
         limits = self._device.limits
         with trying_to("set up a queue pair"):
             for state in states:
-                attributes, mask = identity.cmid.init_qp_attr(state)
+                attributes, mask = connection_id.cmid.init_qp_attr(state)
                 attributes.qp_access_flags = REMOTE_READ | REMOTE_WRITE
                 attributes.timeout = _ACK_TIMEOUT
                 attributes.max_rd_atomic = min(attributes.max_rd_atomic, limits.max_qp_init_rd_atom)
@@ -260,7 +268,7 @@ class QueuePair(Resource):
             resources=min(_READS_IN_FLIGHT, limits.max_qp_rd_atom),
             depth=min(_READS_IN_FLIGHT, limits.max_qp_init_rd_atom),
             retry=_RETRIES,
-            # Credits see to it that a buffer is always there. If none is, that is a fault.
+            # Flow control ensures that the peer has a receive buffer, so a lack of one is a bug.
             rnr_retry=0,
             qp_num=self._pair.qp_num,
             data_len=len(data),

@@ -1,4 +1,9 @@
-"""Loads pyverbs, and reaches what it hides. No other module relies on its private layout."""
+"""Loads pyverbs, and reaches what it hides. No other module relies on its private layout.
+
+pyverbs never releases the GIL, so we must wait on descriptors, and release 44 does not expose them.
+They are read from its objects' memory instead. Each such read first checks that the layout is the
+expected one, and otherwise refuses RDMA by name.
+"""
 
 import ctypes
 import errno
@@ -170,7 +175,7 @@ def _descriptor(address: int, kind: str) -> int:
         is_that_kind = False
     if not is_that_kind:
         raise _unknown_layout()
-    # No call of pyverbs releases the GIL, so none may ever wait.
+    # A call of pyverbs that waited would stop every thread.
     os.set_blocking(descriptor, False)
     return descriptor
 

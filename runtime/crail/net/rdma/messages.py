@@ -2,7 +2,7 @@
 
 A message goes in fragments, one to a buffer. Each takes a credit, which the peer gives back on a
 fragment of its own. A peer with nothing to say sends a bare header once it owes half its window,
-so at most two of those are ever unread, and two buffers beyond the window are kept for them.
+without using a credit. At most two of those can be unread, so two extra buffers are kept for them.
 """
 
 import struct
@@ -24,7 +24,8 @@ _VERSION = b"crail2"
 _SPARE_BUFFERS = 2
 _SMALLEST_BUFFER = 256
 
-# A work request's id is its connection's number, then its kind, then a buffer or a count.
+# From its high bits down, a work request's id holds its connection's number, its kind, and the
+# index of its receive buffer or the count of its send.
 NUMBER_SHIFT = 20
 _SENT, _PROBED, _LOW_BITS = 1 << 18, 1 << 19, (1 << 18) - 1
 

@@ -1,9 +1,14 @@
-"""The CRAIL_RDMA_* settings of endpoint groups, and the CRAIL_RPC_* settings of servers."""
+"""The CRAIL_RDMA_* settings of endpoint groups, and the CRAIL_RPC_* settings of servers.
+
+A field's description is what an error tells the user to write instead.
+"""
 
 import os
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+import pydantic
+from pydantic import BeforeValidator, Field
 
 # The most that one message, or one fragment of a larger one, takes in a receive buffer.
 RPC_BUFFER = 8 << 10
@@ -11,120 +16,87 @@ RPC_BUFFER = 8 << 10
 _LONGEST_QUEUE = 1 << 15
 
 
-@dataclass(frozen=True)
-class GroupSettings:
-    mode: str = "passive"
-    max_wr: int = 32
-    max_sge: int | None = None  # Left to the device.
-    cq_size: int = 64
-    connect_timeout: float = 10.0
+def _count(default: int | None, least: int, most: int) -> Any:
+    return Field(default, ge=least, le=most, description=f"a whole number from {least} to {most}")
+
+
+class _Settings(pydantic.BaseModel, frozen=True, defer_build=True):
+    prefix: ClassVar[str]
 
     @classmethod
-    def from_environment(cls, environment: Mapping[str, str] = os.environ) -> "GroupSettings":
-        given = _read(
-            environment,
-            "CRAIL_RDMA_",
-            mode=_mode,
-            max_wr=_count(1, _LONGEST_QUEUE),
-            max_sge=_count(1, 1024),
-            cq_size=_count(1, 1 << 30),
-            connect_timeout=_seconds,
+    def from_environment(cls, environment: Mapping[str, str] = os.environ) -> Self:
+        variables = {name: cls.prefix + name.upper() for name in cls.model_fields}
+        texts = {
+            name: environment.get(variable, "").strip() for name, variable in variables.items()
+        }
+        try:
+            settings = cls.model_validate({name: text for name, text in texts.items() if text})
+        except pydantic.ValidationError as error:
+            name = str(error.errors()[0]["loc"][0])
+            remedy = f"write {cls.model_fields[name].description}"
+            raise ValueError(f"{variables[name]}={texts[name]!r}: {remedy}") from None
+        return settings._checked()
+
+    def _checked(self) -> Self:
+        """Applies the rules that one field's own bounds cannot express."""
+        raise NotImplementedError
+
+
+class GroupSettings(_Settings, frozen=True):
+    prefix = "CRAIL_RDMA_"
+
+    mode: Literal["passive", "active"] = Field("passive", description="passive or active")
+    max_wr: int = _count(32, 1, _LONGEST_QUEUE)
+    max_sge: int | None = _count(None, 1, 1024)  # None leaves it to the device.
+    cq_size: int = _count(64, 1, 1 << 30)
+    connect_timeout: float = Field(
+        10.0, gt=0, le=3600, description="a number of seconds above 0 and up to 3600"
+    )
+
+    def _checked(self) -> Self:
+        if self.cq_size >= self.max_wr:
+            return self
+        if "cq_size" not in self.model_fields_set:
+            return self.model_copy(update={"cq_size": self.max_wr})
+        raise ValueError(
+            f"CRAIL_RDMA_CQ_SIZE={self.cq_size} cannot hold the completions of "
+            f"CRAIL_RDMA_MAX_WR={self.max_wr} requests; raise the one or lower the other"
         )
-        given.setdefault("cq_size", max(cls.cq_size, given.get("max_wr", 0)))
-        settings = cls(**given)
-        if settings.cq_size < settings.max_wr:
-            raise ValueError(
-                f"CRAIL_RDMA_CQ_SIZE={settings.cq_size} cannot hold the completions of "
-                f"CRAIL_RDMA_MAX_WR={settings.max_wr} requests; raise the one or lower the other"
-            )
-        return settings
 
 
-@dataclass(frozen=True)
-class RpcSettings:
-    affinity: frozenset[int] = frozenset()
-    polling: bool = False
-    max_inline: int = 0
-    recv_queue: int = 8
-    send_queue: int = 8
-    poll_size: int = 32
-    cluster_size: int = 128
+_Cpus = Annotated[
+    frozenset[pydantic.NonNegativeInt],
+    BeforeValidator(lambda cpus: cpus.split(",") if isinstance(cpus, str) else cpus),
+]
 
-    @classmethod
-    def from_environment(cls, environment: Mapping[str, str] = os.environ) -> "RpcSettings":
-        given = _read(
-            environment,
-            "CRAIL_RPC_",
-            affinity=_allowed_cpus,
-            polling=_switch,
-            max_inline=_count(0, RPC_BUFFER),
-            recv_queue=_count(1, _LONGEST_QUEUE),
-            send_queue=_count(1, _LONGEST_QUEUE),
-            poll_size=_count(1, 1 << 30),
-            cluster_size=_count(1, 1 << 20),
-        )
-        settings = cls(**given)
-        most = settings.cluster_size * (settings.recv_queue + settings.send_queue)
-        if given.get("poll_size", 0) > most:
-            raise ValueError(
-                f"CRAIL_RPC_POLL_SIZE={settings.poll_size} is more than the {most} completions "
-                "that cluster_size * (recv_queue + send_queue) allows; lower it"
-            )
-        return settings
+
+class RpcSettings(_Settings, frozen=True):
+    prefix = "CRAIL_RPC_"
+
+    affinity: _Cpus = Field(
+        frozenset(), description="CPU numbers with commas between them, as in 0,2"
+    )
+    polling: bool = Field(False, description="true or false")
+    max_inline: int = _count(0, 0, RPC_BUFFER)
+    recv_queue: int = _count(8, 1, _LONGEST_QUEUE)
+    send_queue: int = _count(8, 1, _LONGEST_QUEUE)
+    poll_size: int = _count(32, 1, 1 << 30)
+    cluster_size: int = _count(128, 1, 1 << 20)
 
     def take_cpus(self) -> None:
         """Binds this thread, and those that it starts, to `affinity`."""
         if self.affinity:
             os.sched_setaffinity(0, self.affinity)
 
-
-def _read(
-    environment: Mapping[str, str], prefix: str, **parsers: Callable[[str], object]
-) -> dict[str, Any]:
-    given = {}
-    for name, parse in parsers.items():
-        variable = prefix + name.upper()
-        if text := environment.get(variable, "").strip():
-            try:
-                given[name] = parse(text)
-            except ValueError as error:
-                raise ValueError(f"{variable}={text!r}: {error}") from None
-    return given
-
-
-def _count(least: int, most: int) -> Callable[[str], int]:
-    def parse(text: str) -> int:
-        if not (text.isdecimal() and least <= int(text) <= most):
-            raise ValueError(f"write a whole number from {least} to {most}")
-        return int(text)
-
-    return parse
-
-
-def _seconds(text: str) -> float:
-    if not (text.replace(".", "", 1).isdecimal() and 0 < float(text) <= 3600):
-        raise ValueError("write a number of seconds above 0 and up to 3600")
-    return float(text)
-
-
-def _mode(text: str) -> str:
-    if text not in ("passive", "active"):
-        raise ValueError("write passive or active")
-    return text
-
-
-def _switch(text: str) -> bool:
-    if text.lower() not in ("true", "false"):
-        raise ValueError("write true or false")
-    return text.lower() == "true"
-
-
-def _allowed_cpus(text: str) -> frozenset[int]:
-    parts = [part.strip() for part in text.split(",")]
-    if not all(part.isdecimal() for part in parts):
-        raise ValueError("write CPU numbers with commas between them, as in 0,2")
-    cpus, allowed = frozenset(map(int, parts)), os.sched_getaffinity(0)
-    if not cpus <= allowed:
-        listed = ",".join(map(str, sorted(allowed)))
-        raise ValueError(f"this process may not use CPU {min(cpus - allowed)}; choose of {listed}")
-    return cpus
+    def _checked(self) -> Self:
+        if forbidden := self.affinity - (allowed := os.sched_getaffinity(0)):
+            given, listed = (",".join(map(str, sorted(cpus))) for cpus in (self.affinity, allowed))
+            cause = f"this process may not use CPU {min(forbidden)}; choose of {listed}"
+            raise ValueError(f"CRAIL_RPC_AFFINITY={given!r}: {cause}")
+        most = self.cluster_size * (self.recv_queue + self.send_queue)
+        if "poll_size" in self.model_fields_set and self.poll_size > most:
+            raise ValueError(
+                f"CRAIL_RPC_POLL_SIZE={self.poll_size} is more than the {most} completions "
+                "that cluster_size * (recv_queue + send_queue) allows; lower it"
+            )
+        return self

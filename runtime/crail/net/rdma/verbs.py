@@ -1,4 +1,9 @@
-"""Devices, registered memory and completion queues, with explicit lifetimes that survive `fork`."""
+"""Devices, registered memory and completion queues, each of which lives until it is closed.
+
+pyverbs frees a resource when its object is collected. That is unsafe here: a forked child would
+free its parent's, and at exit the order would be wrong. So every open resource is held in one set,
+which a child abandons and which is never collected.
+"""
 
 import contextlib
 import errno
@@ -17,10 +22,9 @@ from crail.net.rdma.library import pyverbs, unsupported
 LOCAL_WRITE, REMOTE_WRITE, REMOTE_READ = 1, 2, 4
 
 _open: set["Resource"] = set()
-# The process id, once for each fork that is under way.
+# The parent's process id, once for each fork that is under way.
 _forking: list[int] = []
 _shared: dict[str, "Device"] = {}
-# At exit the kernel frees all of it, in an order that the garbage collector does not know.
 library.keep_forever(_open)
 
 
@@ -34,9 +38,9 @@ class Resource:
 
     @property
     def closed(self) -> bool:
-        # Other at-fork hooks, which close things, may run in the child before ours does.
+        # Another at-fork hook may run in the child before ours, and close things.
         if _forking and _forking[0] != os.getpid():
-            _disown()
+            _abandon_in_child()
         return self not in _open
 
     def close(self) -> None:
@@ -57,7 +61,7 @@ class Resource:
         raise NotImplementedError
 
 
-def _disown() -> None:
+def _abandon_in_child() -> None:
     if not _forking:
         return
     _forking.clear()
@@ -74,7 +78,7 @@ def _disown() -> None:
 os.register_at_fork(
     before=lambda: _forking.append(os.getpid()),
     after_in_parent=lambda: _forking and _forking.pop(),
-    after_in_child=_disown,
+    after_in_child=_abandon_in_child,
 )
 
 
@@ -156,7 +160,7 @@ class Device(Resource):
 
 
 class Region(Resource):
-    """Memory that the device may use. It holds `view` open, unless `let_go` is called."""
+    """Memory that the device may use. It holds `view` open, unless `release_view` is called."""
 
     def __init__(self, device: Device, view: memoryview, access: int) -> None:
         if device.closed:
@@ -177,10 +181,10 @@ class Region(Resource):
 
     @classmethod
     def allocate(cls, device: Device, size: int) -> "Region":
-        # A shared mapping is never copied on write, so a fork cannot part it from its pages.
+        # A shared mapping is never copied on write, so after a fork it still has the same pages.
         return cls(device, memoryview(mmap.mmap(-1, size)), LOCAL_WRITE)
 
-    def let_go(self) -> None:
+    def release_view(self) -> None:
         self.view = memoryview(b"")
 
     def _register(self, device: Device, access: int) -> None:
@@ -189,7 +193,7 @@ class Region(Resource):
 
     def _free(self) -> None:
         self._region.close()
-        self.let_go()
+        self.release_view()
 
 
 class Completions(Resource):
@@ -214,7 +218,7 @@ class Completions(Resource):
         return completions
 
     def arm(self) -> None:
-        """Poll once more after this: what completed before it wakes nobody."""
+        """Poll once more after this, since a completion that came before it raises no event."""
         try:
             self.queue.req_notify()
         except self._errors as error:
@@ -225,7 +229,7 @@ class Completions(Resource):
         try:
             self._channel.get_cq_event(self.queue)
         except self._errors:
-            return  # The event went with the connection that caused it.
+            return  # The connection that caused the event has been closed, which withdrew it.
         self.queue.ack_events(1)
         self.armed = False
 

@@ -20,20 +20,20 @@ class Watch:
         self.channel = channel
         self.descriptors = channel.completions.descriptor, channel.events.descriptor
         self.lock = threading.RLock()
-        self._news: queue.SimpleQueue[list[Any] | OSError] = queue.SimpleQueue()
+        self._arrived: queue.SimpleQueue[list[Any] | OSError] = queue.SimpleQueue()
         self._error: OSError | None = None
 
     def wait(self) -> list[Any]:
         if self.channel.pair.closed:
             raise closed_error()
         try:
-            news = self._error or self._news.get(timeout=self.channel.timeout)
+            arrived = self._error or self._arrived.get(timeout=self.channel.timeout)
         except queue.Empty:
             raise sockets.timed_out() from None
-        if isinstance(news, OSError):
-            self._error = news
-            raise news
-        return news
+        if isinstance(arrived, OSError):
+            self._error = arrived
+            raise arrived
+        return arrived
 
     def collect(self) -> None:
         completions = self.channel.completions
@@ -46,21 +46,21 @@ class Watch:
                 if not completions.armed:
                     completions.arm()
                 while batch := completions.poll(_POLL_SIZE):
-                    self._news.put(batch)
+                    self._arrived.put(batch)
             except OSError as error:
                 ending = error
             if ending:
-                self._news.put(ending)
+                self._arrived.put(ending)
 
 
-class Waker:
+class CompletionThread:
     """Its thread runs while there is a connection to watch."""
 
     def __init__(self) -> None:
         self._lock = threading.RLock()
         self._watches: dict[int, Watch] = {}
         self._epoll: select.epoll | None = None
-        self._bell = -1
+        self._stop_event = -1
 
     def watch(self, channel: RdmaChannel) -> Watch:
         watch = Watch(channel)
@@ -75,7 +75,7 @@ class Waker:
         return watch
 
     def close(self, watch: Watch) -> None:
-        """Closes the connection, out of the thread's way."""
+        """Closes the connection, at a moment when the thread is not using it."""
         if watch.channel.pair.closed:
             return
         with self._lock:
@@ -84,25 +84,25 @@ class Waker:
                 if self._epoll:
                     self._epoll.unregister(descriptor)
             if not self._watches:
-                os.eventfd_write(self._bell, 1)
+                os.eventfd_write(self._stop_event, 1)
                 self._epoll = None
         with watch.lock:
             watch.channel.wait = None
             watch.channel.close()
 
     def _start(self) -> select.epoll:
-        self._epoll, self._bell = select.epoll(), os.eventfd(0)
-        self._epoll.register(self._bell, select.EPOLLIN)
-        arguments = self._epoll, self._bell
+        self._epoll, self._stop_event = select.epoll(), os.eventfd(0)
+        self._epoll.register(self._stop_event, select.EPOLLIN)
+        arguments = self._epoll, self._stop_event
         threading.Thread(target=self._run, args=arguments, name="crail-rdma", daemon=True).start()
         return self._epoll
 
-    def _run(self, epoll: select.epoll, bell: int) -> None:
+    def _run(self, epoll: select.epoll, stop_event: int) -> None:
         with epoll:
             while True:
                 for descriptor, _ in epoll.poll():
-                    if descriptor == bell:
-                        os.close(bell)
+                    if descriptor == stop_event:
+                        os.close(stop_event)
                         return
                     if watch := self._watches.get(descriptor):
                         watch.collect()

@@ -1,4 +1,4 @@
-"""What every server does alike: its event loop, signals, readiness and last words."""
+"""What every server does alike: its event loop, signals, readiness probe and exit."""
 
 import asyncio
 import contextlib
@@ -24,7 +24,7 @@ class _Stopped(Exception):
     """The server was told to stop before it had started."""
 
 
-class Shell:
+class ServerProcess:
     """Handed to a server's main coroutine. Its methods may be called from any thread."""
 
     def __init__(self) -> None:
@@ -99,16 +99,18 @@ class Shell:
             self._stop.set_exception(error)
 
 
-def run(main: Callable[[Shell], Coroutine[Any, Any, None]], http: Address | None = None) -> None:
+def run(
+    main: Callable[[ServerProcess], Coroutine[Any, Any, None]], http: Address | None = None
+) -> None:
     """Runs a server until SIGTERM or SIGINT. `http` is where it answers /readyz and /metrics."""
 
     async def serve() -> None:
-        shell = Shell()
+        process = ServerProcess()
         for number in signal.SIGTERM, signal.SIGINT:
-            asyncio.get_running_loop().add_signal_handler(number, shell.stop)
-        probes = _probes(shell, http) if http else contextlib.nullcontext()
+            asyncio.get_running_loop().add_signal_handler(number, process.stop)
+        probes = _probes(process, http) if http else contextlib.nullcontext()
         with probes, contextlib.suppress(_Stopped):
-            await main(shell)
+            await main(process)
 
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
@@ -116,7 +118,7 @@ def run(main: Callable[[Shell], Coroutine[Any, Any, None]], http: Address | None
 
 
 @contextlib.contextmanager
-def _probes(shell: Shell, address: Address) -> Iterator[None]:
+def _probes(process: ServerProcess, address: Address) -> Iterator[None]:
     loop = asyncio.get_running_loop()
 
     async def scrape() -> bytes:
@@ -127,7 +129,7 @@ def _probes(shell: Shell, address: Address) -> Iterator[None]:
 
         def do_GET(self) -> None:
             if self.path == "/readyz":
-                reason = shell.unready_because
+                reason = process.unready_because
                 self._reply(503 if reason else 200, f"{reason or 'ready'}\n".encode())
             elif self.path == "/metrics":
                 scraped = asyncio.run_coroutine_threadsafe(scrape(), loop)
@@ -150,7 +152,7 @@ def _probes(shell: Shell, address: Address) -> Iterator[None]:
     server = http.server.ThreadingHTTPServer(address, Handler, bind_and_activate=False)
     server.socket.close()
     server.socket = sockets.listen(address)
-    shell.thread("http", lambda: server.serve_forever(poll_interval=0.2))
+    process.thread("http", lambda: server.serve_forever(poll_interval=0.2))
     try:
         yield
     finally:
