@@ -57,17 +57,26 @@ def failing_with(code):
     return fail
 
 
-def test_failed_uploads_are_reported_once_and_the_next_flush_sends_them_again(
-    opened, before_background_upload
+def test_a_close_after_an_outage_that_failed_its_uploads_loses_nothing(
+    opened, before_background_upload, caplog
 ):
-    before_background_upload(failing_with(errno.EIO))
+    before_background_upload(failing_with(errno.ETIMEDOUT))
     with opened("w") as f:
         f["x"] = VALUES
-        with pytest.raises(OSError, match="injected"):
+    assert np.array_equal(opened()["x"], VALUES)
+    assert caplog.messages == ["sending a data file again, after: injected"] * 3
+
+
+def test_a_bug_in_an_upload_reaches_the_caller(opened, before_background_upload):
+    before_background_upload(lambda: 1 / 0)
+    f = opened("w")
+    f["x"] = VALUES
+    for _ in range(3):
+        with pytest.raises(ZeroDivisionError):
             f.flush()
-        assert list(opened()) == []
-        f.flush()
-        assert np.array_equal(opened()["x"], VALUES)
+    assert list(opened()) == []
+    f.close()
+    assert np.array_equal(opened()["x"], VALUES)
 
 
 def test_a_file_that_found_the_store_full_still_commits_when_it_is_dropped(

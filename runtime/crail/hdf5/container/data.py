@@ -8,6 +8,7 @@ similar size. Tiny fragments of all datasets share a file too, since they waste 
 import errno
 import functools
 import io
+import logging
 import os
 from collections import deque
 from collections.abc import Callable, Collection, Sequence
@@ -24,7 +25,10 @@ from crail.hdf5.container.directory import DATA, ContainerDirectory
 from crail.hdf5.container.threads import run_in_thread
 from crail.hdf5.iod.records import DataExtent
 from crail.hdf5.iod.regions import LARGEST_TILE
+from crail.wire.errors import describe
 from crail.wire.framing import Bytes
+
+log = logging.getLogger("crail")
 
 _FILE_BYTES = LARGEST_TILE
 _TINY_BYTES = 4 << 10
@@ -56,9 +60,10 @@ class _BufferedFile:
 class DataFiles:
     """Reads a container's data files, and packs one session's fragments into new ones.
 
-    A full file is uploaded in the background while the next is filled. If that fails, the next call
-    that waits for the file raises the error. The file stays in memory, so a later call can send it
-    again. When the store is full, `make_room` is called and the upload gets one more try first.
+    A full file is uploaded in the background while the next is filled. If the store fails that
+    upload, the failure may be long past when a call needs the file stored, and a `close` that
+    raised would lose it. So the failure is logged, and that call sends the file again or raises
+    its own error. When the store is full, `make_room` is called first.
     """
 
     def __init__(
@@ -173,7 +178,6 @@ class DataFiles:
                 self._store(buffered)
             except OSError as error:
                 if error.errno != errno.ENOSPC:
-                    self._reset_failed_uploads()
                     raise
                 self._make_room()
                 self._put(buffered)
@@ -184,16 +188,15 @@ class DataFiles:
     def _store(self, buffered: _BufferedFile) -> None:
         self._wait_for([buffered])
         if buffered.upload:
-            buffered.take_upload().result()
-        else:
-            self._put(buffered)
-
-    def _reset_failed_uploads(self) -> None:
-        """One outage fails all the uploads under way. It is reported once, not for each of them."""
-        self._wait_for(self._queued)
-        for buffered in self._queued:
-            if buffered.upload and buffered.upload.exception():
-                buffered.upload = None
+            try:
+                buffered.take_upload().result()
+            except OSError as error:
+                if error.errno == errno.ENOSPC:
+                    raise
+                log.warning("sending a data file again, after: %s", describe(error))
+            else:
+                return
+        self._put(buffered)
 
     def _wait_for(self, files: Collection[_BufferedFile]) -> None:
         # A forked child has none of the threads, and its files' names would be its parent's.
