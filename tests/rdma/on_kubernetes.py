@@ -102,6 +102,7 @@ def check_doctor(kube):
     say("a job's pod that forgets IPC_LOCK, then one that has it")
     spec = example_job()["spec"]["template"]["spec"]
     (container,) = spec["containers"]
+    del spec["volumes"], container["volumeMounts"]
     capabilities = container["securityContext"]["capabilities"]
     added = capabilities.pop("add")
     container["command"] = ["crail", "doctor", "--json"]
