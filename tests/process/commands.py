@@ -10,7 +10,7 @@ from tests.waiting import until
 
 
 def emptied(cluster):
-    """A client of the cluster, which holds nothing any more."""
+    """Removes every file, waits until the space is free, and returns a client."""
     fs = cluster.connect()
     for name in fs.listdir("/"):
         fs.remove(f"/{name}", recursive=True)
@@ -25,12 +25,12 @@ def start(cluster, *arguments, **options):
 
 
 def on_terminal(cluster, *arguments):
-    """All that the command sent to a pseudo-terminal."""
+    """Runs a command on a pseudo-terminal, and returns all that it printed."""
     ours, theirs = pty.openpty()
     shown = b""
     with start(cluster, *arguments, stdout=theirs, stderr=theirs):
         os.close(theirs)
-        with contextlib.suppress(OSError):  # How a terminal says that its other end has closed.
+        with contextlib.suppress(OSError):  # A terminal raises EIO once its other end is closed.
             while more := os.read(ours, 65536):
                 shown += more
     os.close(ours)

@@ -1,4 +1,4 @@
-"""The commands that look at the store and change its names, run as a user runs them."""
+"""`crail ls`, `mv`, `rm` and the other commands on files, run as a user runs them."""
 
 import json
 import os

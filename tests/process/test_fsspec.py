@@ -261,7 +261,7 @@ def test_a_write_that_is_meant_is_published_while_an_error_is_handled(fs):
     assert fs.cat("/*") == {"/closed": b"", "/last-words": b"it failed"}
 
 
-@pytest.mark.parametrize("name", sorted(OPENERS.keys() - {"zip"}))  # zipfile has its own complaint.
+@pytest.mark.parametrize("name", sorted(OPENERS.keys() - {"zip"}))  # zipfile gives its own warning.
 def test_a_dropped_file_is_not_published(fs, name):
     def write_and_drop():
         opened, data = OPENERS[name](fs)
