@@ -25,7 +25,7 @@ def test_a_pages_python_runs_from_top_to_bottom(make_cluster, tmp_path, page):
     subprocess.run([sys.executable, "page.py"], cwd=tmp_path, env=environment, check=True)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CONTRIBUTING.md"], ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
         path = page.parent / (target or page.name)
