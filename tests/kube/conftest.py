@@ -2,9 +2,11 @@ import contextlib
 import itertools
 import os
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 
+from tests.lab import release
 from tests.lab.kube import IMAGE, ROOT, Kubernetes, running_lab, why_no_lab
 
 _numbers = itertools.count()
@@ -25,14 +27,15 @@ def kube(cluster):
     kube = cluster.within(namespace)
     yield kube
     print(kube.kubectl("get", "crail,pods,events", "-o=wide"))  # Shown if the test failed.
-    kube.kubectl("delete", "namenodes,datanodes,objectservers", "--all", "--wait=false")
-    kube.kubectl("delete", "pods", "--all", "--force", "--grace-period=0")
-    kube.kubectl("delete", "namespace", namespace, "--wait=false")
+    kube.discard_namespace()
 
 
 @pytest.fixture(scope="session")
-def lab_with_nodes(request):
-    """It starts, and gets the image, while the tests that need no node run. Call this to wait."""
+def lab_with_nodes(request, tmp_path_factory):
+    """Futures of the lab and of the release's source, each done once the nodes have its image.
+
+    The work goes on in the background, while the tests that need no node run.
+    """
     wanted = any(ROOT / "tests/kube/nodes" in item.path.parents for item in request.session.items)
     if not wanted or "CRAIL_TEST_KUBECONFIG" in os.environ or why_no_lab(nodes=3):
         yield None
@@ -46,5 +49,13 @@ def lab_with_nodes(request):
         lab.control("build", ROOT, IMAGE)
         return lab
 
+    def build_release():
+        release.unpack(tree)
+        lab.result().control("build", tree, release.IMAGE)
+        return tree
+
+    tree = tmp_path_factory.mktemp("release")
+    upgrades = any("release_tree" in item.fixturenames for item in request.session.items)
     with contextlib.ExitStack() as running, ThreadPoolExecutor(1) as starter:
-        yield starter.submit(start).result
+        lab = starter.submit(start)
+        yield SimpleNamespace(lab=lab, release=starter.submit(build_release) if upgrades else None)

@@ -21,6 +21,8 @@ KUBE_LAB = str(ROOT / "tests/lab/kube-lab")
 CHART = str(ROOT / "charts/crail-operator")
 SYSTEM = "crail-system"
 IMAGE = os.environ.get("CRAIL_TEST_IMAGE", "crail-operator:test")
+# Seconds between polls that run kubectl. Back to back, they would take a core from the cluster.
+POLL = 0.3
 
 _FETCH = "import sys, urllib.request as u; sys.stdout.buffer.write(u.urlopen(sys.argv[1]).read())"
 
@@ -83,9 +85,9 @@ class Kubernetes:
     def fetch(self, url):
         return self.run(sys.executable, "-c", _FETCH, url)
 
-    def install(self, *settings):
+    def install(self, *settings, chart=CHART):
         values = [f"--set={setting}" for setting in settings]
-        self.helm("upgrade", "--install", "crail-operator", CHART, "--create-namespace", *values)
+        self.helm("upgrade", "--install", "crail-operator", chart, "--create-namespace", *values)
 
     def apply(self, *objects, verb=("apply",)):
         listed = {"apiVersion": "v1", "kind": "List", "items": objects}
@@ -119,11 +121,17 @@ class Kubernetes:
             return current and last["reason"] == reason and saying in last["message"]
 
         try:
-            until(reached, timeout=timeout, what=f"{what} to be {reason} ({saying})")
+            until(reached, timeout=timeout, what=f"{what} to be {reason} ({saying})", interval=POLL)
         except BaseException as error:
             error.add_note(f"its condition: {last}")
             raise
         return last["message"]
+
+    def discard_namespace(self):
+        """Deletes the namespace, and its pods without their grace periods."""
+        self.kubectl("delete", "namenodes,datanodes,objectservers", "--all", "--wait=false")
+        self.kubectl("delete", "pods", "--all", "--force", "--grace-period=0", "--wait=false")
+        self.kubectl("delete", "namespace", self.namespace, "--wait=false")
 
     def requests(self):
         """What service accounts, and so the operator, have asked of the lab's API server."""

@@ -3,8 +3,9 @@
 import json
 import textwrap
 
-from tests.lab.kube import IMAGE
+from tests.lab.kube import CHART, IMAGE, POLL, SYSTEM
 from tests.lab.objects import pod
+from tests.waiting import until
 
 _FILES = """
 import crail, json, random
@@ -15,12 +16,12 @@ files = {f"/data/{n}": random.Random(n).randbytes(size) for n, size in enumerate
 
 
 class Client:
-    def __init__(self, kube, host, local_access=False):
+    def __init__(self, kube, host, local_access=False, image=IMAGE):
         self._kube = kube
         self._name = f"client-{host}"
         container = {
             "name": "main",
-            "image": IMAGE,
+            "image": image,
             "command": ["sleep", "infinity"],
             "envFrom": [{"secretRef": {"name": "demo-client"}}],
         }
@@ -54,6 +55,26 @@ class Client:
 
 def on(host):
     return {"nodeSelector": {"kubernetes.io/hostname": host}}
+
+
+def install_operator(kube, host, image=IMAGE, chart=CHART):
+    """Installs or upgrades the chart, and waits for its pod."""
+    repository, _, tag = image.rpartition(":")
+    kube.install(
+        f"image.repository={repository}",
+        f"image.tag={tag}",
+        "deadNodeGraceSeconds=2",
+        rf"nodeSelector.kubernetes\.io/hostname={host}",
+        chart=chart,
+    )
+    kube.within(SYSTEM).kubectl("rollout", "status", "deploy/crail-operator", "--timeout=3m")
+
+
+def stop_operator(kube):
+    """Stops the operator's pod while it has the rights to release its Lease for the next one."""
+    system = kube.within(SYSTEM)
+    system.kubectl("scale", "deploy/crail-operator", "--replicas=0")
+    until(lambda: not system.items("pods"), what="the operator to stop", interval=POLL)
 
 
 def all_ready(kube, *resources):

@@ -2,7 +2,8 @@ import os
 
 import pytest
 
-from tests.lab.kube import IMAGE, ROOT, SYSTEM, Kubernetes, why_no_lab
+from tests.kube.nodes.client import install_operator
+from tests.lab.kube import ROOT, Kubernetes, why_no_lab
 from tests.lab.rigs import unavailable
 
 
@@ -16,7 +17,10 @@ def bare_cluster(lab_with_nodes):
         return
     if reason := why_no_lab(nodes=3):
         unavailable(reason)
-    yield (lab := lab_with_nodes())
+    lab = lab_with_nodes.lab.result()
+    if lab_with_nodes.release:
+        lab_with_nodes.release.exception()  # Waits: an image cannot be loaded during a power cut.
+    yield lab
     lab.control("down")  # Now, so that it does not idle beside the other tiers.
 
 
@@ -31,17 +35,8 @@ def hosts(bare_cluster):
 
 @pytest.fixture(scope="package")
 def cluster(bare_cluster, hosts):
-    repository, _, tag = IMAGE.rpartition(":")
     bare_cluster.kubectl("apply", "-f", ROOT / "crds")
-    bare_cluster.install(
-        f"image.repository={repository}",
-        f"image.tag={tag}",
-        "deadNodeGraceSeconds=2",
-        rf"nodeSelector.kubernetes\.io/hostname={hosts[0]}",
-    )
-    bare_cluster.within(SYSTEM).kubectl(
-        "rollout", "status", "deploy/crail-operator", "--timeout=3m"
-    )
+    install_operator(bare_cluster, hosts[0])
     yield bare_cluster
     bare_cluster.helm("uninstall", "crail-operator")
 
@@ -51,3 +46,9 @@ def lab(cluster):
     if not cluster.lab:
         pytest.skip("this test cuts power or reaches into nodes, which only the lab allows")
     return cluster
+
+
+@pytest.fixture(scope="package")
+def release_tree(lab, lab_with_nodes):
+    """The last release's source. The nodes have its image."""
+    return lab_with_nodes.release.result()
