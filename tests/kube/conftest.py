@@ -1,3 +1,4 @@
+import compileall
 import contextlib
 import itertools
 import os
@@ -17,6 +18,12 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if ROOT / "tests/kube" in item.path.parents:
             item.add_marker(pytest.mark.timeout(900))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _compiled_operator():
+    """Tests start it dozens of times. With PYTHONDONTWRITEBYTECODE, each would compile it."""
+    compileall.compile_dir(ROOT / "operator", quiet=2)
 
 
 @pytest.fixture

@@ -9,6 +9,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -209,21 +210,30 @@ class Operator:
     def _step_or_finish(self, finished, timeout):
         before = len(self.steps())
         self.start()
-        # `finished` is slow to ask, and the kill must come before the next step.
-        with ThreadPoolExecutor(1) as asker:
-            asked = [asker.submit(finished)]
+        stepped = threading.Event()
+        # `finished` is slow, so another thread polls it: the kill must come before the next step.
+        with ThreadPoolExecutor(1) as poller:
+
+            def poll_until_finished():
+                while not finished() and not stepped.wait(POLL):
+                    pass
 
             def happened():
-                if len(self.steps()) > before:
-                    self.process.kill()
-                    return "step"
-                if asked[-1].done():
-                    if asked[-1].result():
-                        return "finish"
-                    asked.append(asker.submit(finished))
-                return None
+                nonlocal log_size
+                if (size := self.log.stat().st_size) != log_size:
+                    log_size = size
+                    if len(self.steps()) > before:
+                        self.process.kill()
+                        return "step"
+                return polling.done() and "finish"
 
-            return until(happened, timeout, "a step or the end", interval=0.005) == "finish"
+            log_size, polling = None, poller.submit(poll_until_finished)
+            try:
+                outcome = until(happened, timeout, "a step or the end", interval=0.005)
+            finally:
+                stepped.set()
+        polling.result()
+        return outcome == "finish"
 
     def __enter__(self):
         return self.start()

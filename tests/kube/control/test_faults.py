@@ -7,7 +7,7 @@ import pytest
 
 from crail_operator.api.objects import dig
 from tests.kube.control.waits import crailnode, rounds_pass, scheduled, uids
-from tests.lab.kube import ROOT, SYSTEM, CommandError, Operator
+from tests.lab.kube import POLL, ROOT, SYSTEM, CommandError, Operator
 from tests.lab.objects import datanode, namenode, node, objectserver, pod
 from tests.waiting import until
 
@@ -23,7 +23,12 @@ def placed(kube, operator):
 
 
 def replaced(kube, name, uid):
-    until(lambda: uids(kube).get(name) not in (None, uid), timeout=60, what=f"a new {name}")
+    until(
+        lambda: uids(kube).get(name) not in (None, uid),
+        timeout=60,
+        what=f"a new {name}",
+        interval=POLL,
+    )
 
 
 def test_a_namespace_is_deleted_with_the_operator_gone(kube, operator):
@@ -168,7 +173,7 @@ def test_one_replica_acts_and_the_other_takes_over(kube, operator, placed):
             return False
 
     with Operator(kube, "second") as second:
-        until(standing_by, timeout=60, what="the second replica")
+        until(standing_by, timeout=60, what="the second replica", interval=POLL)
         kube.kubectl("scale", "datanode/demo", "--replicas=3")
         scheduled(kube, 3)
         assert (holder(), second.steps()) == ("first", [])
@@ -197,7 +202,7 @@ def test_liveness_fails_when_rounds_stop(kube, operator):
             kube.within(SYSTEM).patch("lease/crail-operator", {"spec": {"holderIdentity": holder}})
             leads = f"crail_operator_leader {float(holder == 'first')}"
             until(lambda leads=leads: leads in kube.fetch(operator.metrics), what=leads)
-        until(lambda: "Error 500" in probe(), timeout=60, what="liveness to fail")
+        until(lambda: "Error 500" in probe(), timeout=60, what="liveness to fail", interval=POLL)
     finally:
         kube.patch(account, {"rules": rules})
     until(lambda: "leading" in probe(), timeout=60, what="liveness to return")

@@ -1,6 +1,7 @@
 """What several tests wait for."""
 
 from crail_operator.api.objects import dig
+from tests.lab.kube import POLL
 from tests.waiting import until
 
 
@@ -13,7 +14,7 @@ def scheduled(kube, count, component="datanode"):
         found.update({name: p["spec"].get("nodeName") for name, p in kube.pods(component).items()})
         return len(found) == count and all(found.values())
 
-    until(bound, timeout=60, what=f"{count} scheduled {component} pods")
+    until(bound, timeout=60, what=f"{count} scheduled {component} pods", interval=POLL)
     return found
 
 
@@ -39,4 +40,4 @@ def rounds_pass(kube, operator, count=2):
         return next(float(n.split()[1]) for n in lines if "round_seconds_count" in n)
 
     start = rounds()
-    until(lambda: rounds() >= start + count, timeout=60, what=f"{count} rounds")
+    until(lambda: rounds() >= start + count, timeout=60, what=f"{count} rounds", interval=POLL)

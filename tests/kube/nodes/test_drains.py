@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from crail_operator.api.objects import condition
-from tests.kube.nodes.client import Client, all_ready, on
+from tests.kube.nodes.client import Client, all_ready, on, stop_operator
 from tests.lab.kube import IMAGE, SYSTEM, CommandError, Operator
 from tests.lab.objects import datanode, namenode
 
@@ -16,7 +16,7 @@ def kube(lab, hosts):
     kube = lab.within("crail-test-drains")
     kube.apply(namenode(storage={}, placement=on(hosts[1])), datanode(replicas=3))
     yield kube
-    kube.kubectl("delete", "namespace", kube.namespace, "--wait=false")
+    kube.discard_namespace()
 
 
 @pytest.fixture(scope="module")
@@ -31,11 +31,10 @@ def client(kube, hosts):
 @pytest.fixture(scope="module")
 def mortal_operator(lab, client):
     """A process in place of the pod, since a kubelet would wait longer after each kill."""
-    system = lab.within(SYSTEM)
-    system.kubectl("scale", "deploy/crail-operator", "--replicas=0")
+    stop_operator(lab)
     with Operator(lab, "mortal") as operator:
         yield operator
-    system.kubectl("scale", "deploy/crail-operator", "--replicas=1")
+    lab.within(SYSTEM).kubectl("scale", "deploy/crail-operator", "--replicas=1")
 
 
 @pytest.fixture

@@ -3,7 +3,7 @@
 import json
 
 from tests.kube.nodes.client import all_ready
-from tests.lab.kube import IMAGE, ROOT, CommandError
+from tests.lab.kube import IMAGE, POLL, ROOT, CommandError
 from tests.lab.objects import datanode, namenode, objectserver
 from tests.waiting import until
 
@@ -22,7 +22,7 @@ def test_four_ranks_and_a_reader_outlast_an_objectserver(kube):
         except CommandError:
             return ""
 
-    until(lambda: "version" in reader_says(), timeout=120, what="the first steps")
+    until(lambda: "version" in reader_says(), timeout=120, what="the first steps", interval=POLL)
     # Clients prefer one of the two, so both must go.
     kube.kubectl("delete", "pods", "--wait=false", *kube.pods("objectserver"))
     jobs = "job/simulation-ranks", "job/simulation-reader"

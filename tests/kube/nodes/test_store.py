@@ -6,7 +6,7 @@ import pytest
 
 from crail_operator.api.objects import dig
 from tests.kube.nodes.client import Client, all_ready, on
-from tests.lab.kube import CHART, SYSTEM, CommandError
+from tests.lab.kube import CHART, POLL, SYSTEM, CommandError
 from tests.lab.objects import datanode, namenode, objectserver
 from tests.waiting import until
 
@@ -48,6 +48,7 @@ def test_local_access_a_full_arena_and_a_new_token(kube, hosts):
         lambda: kube.get("pod/demo-datanode-0")["status"]["containerStatuses"][0]["restartCount"],
         timeout=120,
         what="the DataNode to restart with the new token",
+        interval=POLL,
     )
     Client(kube, hosts[2]).verify()
     with pytest.raises(CommandError, match="PermissionError"):
@@ -81,6 +82,7 @@ def test_disk_members_survive_drains_and_an_ephemeral_cluster_starts_anew(kube, 
     until(
         lambda: dig(kube.get("pvc/demo-datanode-0"), "metadata", "uid") not in (None, old_claim),
         what="a claim for the new cluster",
+        interval=POLL,
     )
     all_ready(kube)
     assert client.run("print(fs.listdir('/'))") == "[]\n"
@@ -120,10 +122,11 @@ def test_two_copies_survive_a_power_cut(lab, kube, hosts):
             lambda: dig(kube.get(f"pod/{victim}"), "spec", "nodeName") in hosts[:2],
             timeout=120,
             what=f"{victim} on another node",
+            interval=POLL,
         )
         all_ready(kube)
         client.verify()
-        until(lambda: not client.status()["under_replicated"], what="repair")
+        until(lambda: not client.status()["under_replicated"], what="repair", interval=POLL)
         assert kube.get(f"crailnode/{hosts[2]}") is None
     finally:
         lab.control("start-node", hosts[2])
