@@ -24,11 +24,11 @@ from crail.wire.errors import describe
 from crail.wire.quantities import format_size
 from crail.wire.records import Peer
 
-# A note is something that this host lacks and that nothing here needs.
+# A "note" reports something that this host lacks, but that this cluster does not need.
 State = Literal["ok", "note", "failed"]
 
 _LONGEST_CHECK = 10.0
-_CLIENT_LOCKS = 8 << 20
+_CLIENT_LOCKED_BYTES = 8 << 20
 _REMEDIES = {
     "tcp": "check that it runs, and that no firewall or NetworkPolicy blocks that port",
     "shm": "check that it runs",
@@ -44,32 +44,32 @@ class Finding(NamedTuple):
 
 def examine(timeout: float = _LONGEST_CHECK) -> Iterator[Finding]:
     timeout = min(timeout, _LONGEST_CHECK)
-    yield (choice := _try("transport", "failed", chosen_transport))
-    wanted = choice.detail if choice.state == "ok" else "auto"
-    cluster, access, peers = _meet_the_namenode(timeout)
+    yield (transport := _run_check("transport", "failed", chosen_transport))
+    wanted = transport.detail if transport.state == "ok" else "auto"
+    cluster, access, peers = _check_namenode(timeout)
     rdma_matters = (
         any(peer.contact.rdma for peer in peers)
         or wanted == "rdma"
         or "CRAIL_RDMA_RESOURCE" in os.environ
     )
-    yield from _host(Host(status_seconds=timeout), "failed" if rdma_matters else "note")
+    yield from _check_host(Host(status_seconds=timeout), "failed" if rdma_matters else "note")
     yield from cluster
     if access:
         for peer in peers:
-            yield from _datanode(peer, access, wanted)
+            yield from _check_datanode(peer, access, wanted)
 
 
-def _try(check: str, otherwise: State, look: Callable[[], str]) -> Finding:
+def _run_check(check: str, on_error: State, probe: Callable[[], str]) -> Finding:
     try:
-        return Finding(check, "ok", look())
+        return Finding(check, "ok", probe())
     except OSError as error:
-        return Finding(check, otherwise, describe(error))
+        return Finding(check, on_error, describe(error))
     except ValueError as error:
         return Finding(check, "failed", describe(error))
 
 
-def _host(host: Host, otherwise: State) -> Iterator[Finding]:
-    yield (pyverbs := _try("pyverbs", otherwise, _pyverbs))
+def _check_host(host: Host, on_error: State) -> Iterator[Finding]:
+    yield (pyverbs := _run_check("pyverbs", on_error, _pyverbs))
     # Each of these needs the one before it.
     steps: dict[str, Callable[[], str]] = {
         "devices": lambda: ", ".join(host.devices()),
@@ -78,13 +78,13 @@ def _host(host: Host, otherwise: State) -> Iterator[Finding]:
     }
     if pyverbs.state == "ok":
         steps["device access"] = lambda: _open_devices(host)
-    for check, look in steps.items():
-        yield (finding := _try(check, otherwise, look))
+    for check, probe in steps.items():
+        yield (finding := _run_check(check, on_error, probe))
         if finding.state != "ok":
             break
-    yield _try("RDMA settings", "failed", _settings)
-    yield _try("lock limit", otherwise, _lock_limit)
-    yield _try("huge pages", "note", _huge_pages)
+    yield _run_check("RDMA settings", "failed", _settings)
+    yield _run_check("lock limit", on_error, _lock_limit)
+    yield _run_check("huge pages", "note", _huge_pages)
 
 
 def _pyverbs() -> str:
@@ -109,8 +109,8 @@ def _lock_limit() -> str:
     limit = locking.limit()
     if limit is None:
         return "none"
-    if limit < _CLIENT_LOCKS:
-        need = f"an RDMA client wants {format_size(_CLIENT_LOCKS)}"
+    if limit < _CLIENT_LOCKED_BYTES:
+        need = f"an RDMA client wants {format_size(_CLIENT_LOCKED_BYTES)}"
         raise OSError(errno.ENOMEM, f"{need}, and {locking.advice()}")
     return f"{format_size(limit)}: enough for a client; an RDMA DataNode needs twice its arena"
 
@@ -124,34 +124,34 @@ def _huge_pages() -> str:
     return f"{format_size(free)} free"
 
 
-def _meet_the_namenode(timeout: float) -> tuple[list[Finding], Access | None, tuple[Peer, ...]]:
+def _check_namenode(timeout: float) -> tuple[list[Finding], Access | None, tuple[Peer, ...]]:
     try:
         settings = resolve(None, None, "tcp", None, timeout)
-        with contextlib.closing(ClientSession(settings)) as link:
-            greeting = link.namenode.connect()
-            members = link.namenode.call(calls.status).datanodes
+        with contextlib.closing(ClientSession(settings)) as session:
+            greeting = session.namenode.connect()
+            members = session.namenode.call(calls.status).datanodes
             drained = {member.id for member in members if member.state == "drained"}
-            peers = tuple(p for p in link.namenode.call(calls.peers) if p.id not in drained)
+            peers = tuple(p for p in session.namenode.call(calls.peers) if p.id not in drained)
     except (OSError, ValueError) as error:
         check = "token" if isinstance(error, PermissionError) else "NameNode"
         return [Finding(check, "failed", describe(error))], None, ()
 
     def over_rdma() -> str:
-        with contextlib.closing(ClientSession(settings._replace(transport="rdma"))) as link:
-            return f"answers at {link.namenode.connect().rdma}"
+        with contextlib.closing(ClientSession(settings._replace(transport="rdma"))) as session:
+            return f"answers at {session.namenode.connect().rdma}"
 
     findings = [
         Finding("token", "ok", f"cluster {greeting.cluster} accepts it"),
         Finding("NameNode tcp", "ok", f"answers at {settings.address}"),
     ]
     if greeting.rdma:
-        findings.append(_try("NameNode rdma", "failed", over_rdma))
+        findings.append(_run_check("NameNode rdma", "failed", over_rdma))
     if not peers:
         findings.append(Finding("DataNodes", "failed", "none has joined; start one"))
     return findings, Access(settings.token, greeting.cluster, timeout), peers
 
 
-def _datanode(peer: Peer, access: Access, wanted: str) -> Iterator[Finding]:
+def _check_datanode(peer: Peer, access: Access, wanted: str) -> Iterator[Finding]:
     name, contact = f"DataNode {peer.id}", peer.contact
     if not peer.online:
         remedy = f"start it again on {peer.location}, and look at its log"
@@ -162,7 +162,7 @@ def _datanode(peer: Peer, access: Access, wanted: str) -> Iterator[Finding]:
         check, place = f"{name} {transport}", places[transport]
         try:
             with contextlib.closing(EndpointGroup(TransportPolicy(transport), access)) as group:
-                # Whose bytes they are does not matter: it is the way to them that is tried.
+                # This tests the route, so any byte of the arena will do, whatever its stamp.
                 group.endpoint(peer).read(Copy(0, 1, ((0, 1),)), 0, memoryview(bytearray(1)))
             yield Finding(check, "ok", f"read from {place}")
         except Unavailable as error:

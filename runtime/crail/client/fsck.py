@@ -5,13 +5,9 @@ from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 from crail.client.blocking.client import Client
-from crail.client.blocking.source import Source
-from crail.client.core.trouble import describe_failure
-from crail.endpoints.base import Unavailable
-from crail.endpoints.fetch import Located, Miss, fetch
-from crail.net.backoff import Backoff
-from crail.wire import namenode as calls
-from crail.wire.errors import path_error
+from crail.client.core.health import count_good_copies
+from crail.client.internal import open_version
+from crail.endpoints.blocking import run
 from crail.wire.paths import normalize
 from crail.wire.records import Stat
 
@@ -36,50 +32,13 @@ def check(client: Client, path: str = "/", verify: bool = False) -> Iterator[Hea
         if stat.is_dir:
             continue
         try:
-            yield _check_file(client._source(file), stat, verify)
+            yield _check_file(client, file, stat, verify)
         except OSError as error:
+            # A file that has been removed or replaced since it was listed is passed over.
             if error.errno not in (errno.ENOENT, errno.EISDIR, errno.ESTALE):
                 raise
 
 
-def _check_file(source: Source, stat: Stat, verify: bool) -> Health:
-    missing = short = 0
-    for located in source.blocks():
-        if verify:
-            good = _verified_copies(source, located, stat.replication)
-        else:
-            good = sum(peer.online for _, peer in located.routes)
-        missing += good == 0
-        short += 0 < good < stat.replication
-    return Health(source.path, missing, short)
-
-
-def _verified_copies(source: Source, located: Located, wanted: int) -> int:
-    """A copy on a DataNode that is up and out of this client's reach is neither good nor bad."""
-    link = source.link
-    backoff = Backoff(link.settings.timeout)
-    while True:
-        good, misses = _read_copies(source, located)
-        if good >= wanted:
-            return good
-        # Meanwhile its DataNode may have gone, or repair or a drain may have moved the block.
-        tried, located = set(located.block.copies), source.look_up(located.block.start)
-        online = {copy for copy, peer in located.routes if peer.online}
-        unread = next((miss for miss in misses if miss.error and miss.copy in online), None)
-        if unread is None and online <= tried:
-            return good
-        if unread and isinstance(unread.error, Unavailable):
-            raise path_error(errno.ENOTSUP, source.path, unread.error.strerror)
-        if unread and not backoff.pause():
-            raise link.gave_up(source.path, describe_failure(unread.peer, unread.error))
-
-
-def _read_copies(source: Source, located: Located) -> tuple[int, list[Miss]]:
-    block, link = located.block, source.link
-    data, misses = memoryview(bytearray(block.size)), list[Miss]()
-    copies = (Located(block, [route]) for route in located.routes if route[1].online)
-    good = sum(fetch(link.group, copy, 0, data, misses.append) for copy in copies)
-    for miss in misses:
-        if miss.error is None:
-            link.ask(source.path, calls.suspect, source.inode, block.start, miss.copy.generation)
-    return good, misses
+def _check_file(client: Client, path: str, stat: Stat, verify: bool) -> Health:
+    counts = run(count_good_copies(open_version(client, path), stat.replication, verify))
+    return Health(path, counts.count(0), sum(0 < good < stat.replication for good in counts))

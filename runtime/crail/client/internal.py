@@ -8,7 +8,8 @@ from collections.abc import Iterable
 from crail.client.blocking.client import Client
 from crail.client.blocking.reader import Reader
 from crail.client.blocking.session import ClientSession
-from crail.client.blocking.source import Source
+from crail.client.core.version import FileVersion, open_file
+from crail.endpoints.blocking import run
 
 
 def session_of(client: Client) -> ClientSession:
@@ -16,9 +17,9 @@ def session_of(client: Client) -> ClientSession:
     return client._session
 
 
-def open_version(client: Client, path: str) -> Source:
+def open_version(client: Client, path: str) -> FileVersion:
     """The file that is now at a normalized path. A subclass of `Reader` is made from this."""
-    return client._source(path)
+    return run(open_file(client._session, path))
 
 
 def read_ranges(reader: Reader, ranges: Iterable[tuple[int, memoryview]]) -> None:

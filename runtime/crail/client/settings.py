@@ -58,7 +58,7 @@ def chosen_transport(given: str | None = None) -> str:
 
 
 def variable(name: str) -> str | None:
-    """Values come from files and Secrets, with what their editors add. An empty one is unset."""
+    """An environment variable, tidied because it often comes from a file. None if it is empty."""
     return _tidy(os.environ.get(name, "")) or None
 
 
@@ -98,7 +98,8 @@ def _token(given: str | None, address: Address) -> str:
 
 
 def _tidy(text: str) -> str:
-    return text.removeprefix("\N{BYTE ORDER MARK}").strip()
+    """Drops surrounding white space, and the byte-order mark with which some editors begin."""
+    return text.encode("utf-8", "surrogatepass").decode("utf-8-sig", "surrogatepass").strip()
 
 
 def _running_local_cluster() -> dict[str, str] | None:

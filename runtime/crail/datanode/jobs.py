@@ -7,7 +7,8 @@ import threading
 import time
 
 from crail.datanode.arena import Arena
-from crail.endpoints.fetch import Miss, fetch, locate
+from crail.endpoints.blocking import BlockingDataNodes, run
+from crail.endpoints.copies import Miss, locate, read_any_copy
 from crail.endpoints.group import EndpointGroup
 from crail.rpc.client import RpcClient
 from crail.wire import namenode as calls
@@ -77,7 +78,11 @@ class Jobs:
         due = time.monotonic() + block.size / self._rate
         data = memoryview(bytearray(block.size))
         located = locate(block, {peer.number: peer for peer in job.peers}, None)
-        if not fetch(self._group, located, 0, data, on_miss):
+        misses: list[Miss] = []
+        is_read = run(read_any_copy(BlockingDataNodes(self._group), located, 0, data, misses))
+        for miss in misses:
+            on_miss(miss)
+        if not is_read:
             return False
         with self.lock:
             if session != self.session:

@@ -2,15 +2,14 @@
 
 import errno
 import io
-import sys
 from collections.abc import Callable
 from typing import IO, Any
 
+from crail.client.blocking.closing import PublishedOnClose
 from crail.client.blocking.reader import Reader
-from crail.client.blocking.unwinding import is_unwinding
 from crail.client.blocking.writer import Writer
 from crail.client.core.buffers import Buffer
-from crail.client.internal import open_version
+from crail.client.internal import open_version, session_of
 from crail.wire.errors import path_error
 
 
@@ -18,7 +17,7 @@ class InputFile(Reader):
     """It pickles, as the same version of the same file."""
 
     def __init__(self, fs: Any, path: str, id: int | None = None, position: int = 0) -> None:
-        super().__init__(open_version(fs._client, path))
+        super().__init__(session_of(fs._client), open_version(fs._client, path))
         if id not in (None, self.id):
             raise path_error(errno.ESTALE, path, "the file has changed since it was opened")
         self.fs, self.path = fs, path
@@ -28,23 +27,19 @@ class InputFile(Reader):
         return type(self), (self.fs, self.path, self.id, self.tell())
 
 
-class OutputFile(io.BufferedIOBase):
+class OutputFile(PublishedOnClose):
     """Published at `close` or, inside a transaction, at `commit`."""
 
     def __init__(self, writer: Writer, autocommit: bool) -> None:
+        super().__init__()
         self.path = writer.name
         self.mode = writer.mode
         self._writer = writer
         self._stream: Writer | IO[bytes] = writer
         self._autocommit = autocommit
-        self._earlier_error = sys.exception()
-        self._wrapper_dropped = False
 
     def compress_with(self, codec: Callable[..., IO[bytes]]) -> None:
         self._stream = codec(_KeptOpen(self._writer), mode=self.mode[0])
-
-    def writable(self) -> bool:
-        return True
 
     def tell(self) -> int:
         return self._stream.tell()
@@ -54,14 +49,21 @@ class OutputFile(io.BufferedIOBase):
             raise ValueError(f"{self.path} is closed")
         return self._stream.write(data)
 
-    def close(self) -> None:
-        if self.closed or self._wrapper_dropped:
-            self._wrapper_dropped = False
+    def commit(self) -> None:
+        self.close()
+        self._writer.close()
+
+    def discard(self) -> None:
+        """Also discards a file that has been closed and awaits its transaction's commit."""
+        super().discard()
+        self._writer.discard()
+
+    def _end(self, publish: bool) -> None:
+        if self.closed:
             return
-        if is_unwinding(self._earlier_error):
-            self.discard()
-            return
-        super().close()
+        super()._end(publish)
+        if not publish:
+            self._writer.discard()
         try:
             self._end_compression()
         except BaseException:
@@ -69,22 +71,6 @@ class OutputFile(io.BufferedIOBase):
             raise
         if self._autocommit:
             self._writer.close()
-
-    def commit(self) -> None:
-        self.close()
-        self._writer.close()
-
-    def discard(self) -> None:
-        super().close()
-        self._writer.discard()
-        self._end_compression()
-
-    def __del__(self) -> None:
-        """Dropping a file does not publish it. Its Writer gives the warning."""
-
-    def _dealloc_warn(self, _wrapper: object) -> None:
-        """A TextIOWrapper that was dropped unclosed calls this, and then a `close` nobody meant."""
-        self._wrapper_dropped = True
 
     def _end_compression(self) -> None:
         stream, self._stream = self._stream, self._writer

@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from crail.client.core import records
+from crail.endpoints import blocking
 from crail.namenode.state import writers
 from crail.namenode.state.core import State, StoreSettings
 from crail.namenode.state.freelist import FreeList
@@ -188,7 +189,7 @@ def test_spans_follow_a_copys_runs(offset, size):
     window=st.integers(1, 8),
 )
 def test_records_begin_where_split_says(data, delimiter, window):
-    def pread(size, offset):
+    async def pread(size, offset):
         return io.BytesIO(data[offset:]).read(size)
 
     starts, position = [0], 0
@@ -198,7 +199,8 @@ def test_records_begin_where_split_says(data, delimiter, window):
         patch.setattr(records, "_FIRST_WINDOW", window)
         for offset in range(len(data) + 1):
             expected = min(start for start in [*starts, len(data)] if start >= offset)
-            assert records.next_record(pread, len(data), delimiter, offset) == expected
+            found = blocking.run(records.next_record(pread, len(data), delimiter, offset))
+            assert found == expected
 
 
 def test_a_grant_in_a_fragmented_arena_fits_the_room_that_the_journal_keeps():

@@ -15,7 +15,7 @@ class Bag(io.RawIOBase):
         self.name = name
         self._files = files
         self._failure: str | None = None
-        self._file: io.BufferedIOBase | None = None  # For the finalizer, should `next` raise.
+        self._file: io.BufferedIOBase | None = None  # The finalizer needs it if `next` raises.
         self._file = next(files, None)
 
     def readable(self) -> bool:
@@ -32,7 +32,8 @@ class Bag(io.RawIOBase):
                 self._file.close()
                 self._file = next(self._files, None)
         except BaseException as error:
-            # The read that this is part of drops what it had gathered, so going on leaves a gap.
+            # The buffered read above this one drops the bytes that it had gathered. Reading on
+            # would skip them silently.
             self._failure = describe(error)
             raise
         return 0

@@ -1,30 +1,27 @@
 """The store's Python API."""
 
-import contextlib
-import errno
 import io
-import numbers
-import os
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Literal, NamedTuple, Self, overload
 
-from crail.client.blocking import batches, splits
 from crail.client.blocking.bag import Bag
 from crail.client.blocking.reader import Reader
 from crail.client.blocking.session import ClientSession
-from crail.client.blocking.source import Source
-from crail.client.blocking.splits import Split
-from crail.client.blocking.writer import Writer, store
+from crail.client.blocking.splits import Split, iterate_splits
+from crail.client.blocking.writer import Writer
+from crail.client.core import arguments, batches, listings, writing
+from crail.client.core.arguments import normalize_all, write_policy
 from crail.client.core.buffers import Buffer, readable_bytes
+from crail.client.core.reading import read_whole
+from crail.client.core.splits import SplitConsumer, create_splits
+from crail.client.core.version import open_file
 from crail.client.settings import resolve
+from crail.endpoints.blocking import run
 from crail.endpoints.group import TRANSPORTS
-from crail.wire import limits
 from crail.wire import namenode as calls
-from crail.wire.errors import path_error
-from crail.wire.paths import PathLike, join, names_of, normalize
-from crail.wire.records import Condition, Policy, SplitMode, Stat, Usage
+from crail.wire.paths import PathLike, normalize
+from crail.wire.records import Condition, SplitMode, Stat, Usage
 
-_CONDITIONS = {"wb": None, "xb": Condition(replaces=0), "ab": Condition(append=True)}
 _BAG_BUFFER = 256 << 10
 
 
@@ -77,11 +74,11 @@ class Client:
     def get(self, path: PathLike) -> bytes:
         path = normalize(path)
         value = self._session.ask(path, calls.get, path)
-        return value if type(value) is bytes else batches.read_whole(self._session, path, value)
+        return value if type(value) is bytes else run(read_whole(self._session, path, value))
 
     def get_many(self, paths: Iterable[PathLike]) -> list[bytes | None]:
         """Each file's bytes, or None where it is missing."""
-        return batches.get_many(self._session, _normalize_all(paths))
+        return run(batches.get_many(self._session, normalize_all(paths)))
 
     def put(
         self,
@@ -98,9 +95,13 @@ class Client:
         With `replaces` it writes only if that is still the file's id, and else raises ESTALE.
         An id of 0 stands for no file, and then the error is FileExistsError.
         """
-        condition = None if replaces is None else Condition(replaces=_whole("replaces", replaces))
-        policy = _policy(tier, replication, ttl)
-        return store(self._session, normalize(path), readable_bytes(data), policy, condition)
+        condition = None
+        if replaces is not None:
+            condition = Condition(replaces=arguments.whole_number("replaces", replaces))
+        policy = write_policy(tier, replication, ttl)
+        return run(
+            writing.put(self._session, normalize(path), readable_bytes(data), policy, condition)
+        )
 
     def put_many(
         self,
@@ -111,12 +112,8 @@ class Client:
         ttl: float | None = None,
     ) -> None:
         """Writes many files, each whole or not at all."""
-        if not isinstance(files, Mapping):
-            raise TypeError(
-                f"put_many takes a mapping of paths to data, not {type(files).__name__}"
-            )
-        views = {normalize(path): readable_bytes(data) for path, data in files.items()}
-        batches.put_many(self._session, views, _policy(tier, replication, ttl))
+        views = arguments.files_to_put(files)
+        run(batches.put_many(self._session, views, write_policy(tier, replication, ttl)))
 
     def stat(self, path: PathLike) -> Stat:
         path = normalize(path)
@@ -126,7 +123,7 @@ class Client:
         return self.stat_many([path])[0] is not None
 
     def stat_many(self, paths: Iterable[PathLike]) -> list[Stat | None]:
-        return batches.stat_many(self._session, _normalize_all(paths))
+        return run(batches.stat_many(self._session, normalize_all(paths)))
 
     @overload
     def open(self, path: PathLike, mode: Literal["rb"] = "rb") -> Reader: ...
@@ -152,24 +149,16 @@ class Client:
         ttl: float | None = None,
     ) -> Reader | Writer:
         """A binary file. What is written appears at `close`, which also decides "xb" and "ab"."""
-        path, policy = normalize(path), _policy(tier, replication, ttl)
-        if mode in _CONDITIONS:
-            if not names_of(path):
-                raise path_error(errno.EISDIR, path)
-            return Writer(self._session, path, mode, policy, _CONDITIONS[mode])
-        if mode != "rb":
-            raise ValueError(f"the mode is 'rb', 'wb', 'xb' or 'ab', not {mode!r}")
-        if policy is not None:
-            raise ValueError("tier, replication and ttl are for writing")
-        return Reader(self._source(path))
+        path, policy = normalize(path), write_policy(tier, replication, ttl)
+        arguments.check_open(path, mode, policy)
+        if mode == "rb":
+            return Reader(self._session, run(open_file(self._session, path)))
+        return Writer(self._session, path, mode, policy)
 
     def open_bag(self, directory: PathLike) -> io.BufferedReader:
         """The files in a directory, in name order, as one stream."""
         path = normalize(directory)
-        paths = (join(path, name) for name, stat in self.scandir(path) if not stat.is_dir)
-        return io.BufferedReader(
-            Bag(path, batches.open_each(self._session, path, paths)), _BAG_BUFFER
-        )
+        return io.BufferedReader(Bag(path, self._bag_files(path)), _BAG_BUFFER)
 
     def mkdir(
         self,
@@ -181,35 +170,23 @@ class Client:
     ) -> None:
         """Makes a directory, which may exist. The values are the defaults of its new children."""
         path = normalize(path)
-        self._session.ask(path, calls.mkdir, path, _policy(tier, replication, ttl))
+        self._session.ask(path, calls.mkdir, path, write_policy(tier, replication, ttl))
 
     def listdir(self, path: PathLike = "/") -> list[str]:
         """A directory's names, sorted."""
-        path, names = normalize(path), list[str]()
-        while True:
-            page = self._session.ask(path, calls.list_names, path, names[-1] if names else "")
-            names += page
-            if len(page) < limits.BATCH:
-                return names
+        return run(listings.list_names(self._session, normalize(path)))
 
     def scandir(self, path: PathLike = "/") -> Iterator[tuple[str, Stat]]:
         """A directory's entries in name order, a page at a time."""
-        path, after = normalize(path), ""
-        while True:
-            page = self._session.ask(path, calls.list_entries, path, after)
+        listing = listings.Listing(self._session, normalize(path))
+        while page := run(listing.next_page()):
             yield from page
-            if len(page) < limits.BATCH:
-                return
-            after = page[-1][0]
 
     def walk(self, path: PathLike = "/") -> Iterator[tuple[str, Stat]]:
         """Everything below a directory, each directory before its entries."""
-        path = normalize(path)
-        for name, stat in self.scandir(path):
-            yield (child := join(path, name)), stat
-            if stat.is_dir:
-                with contextlib.suppress(FileNotFoundError, NotADirectoryError):
-                    yield from self.walk(child)
+        walk = listings.Walk(self._session, normalize(path))
+        while page := run(walk.next_page()):
+            yield from page
 
     def usage(self, path: PathLike = "/") -> Usage:
         """Adds up a file, or all the files beneath a directory."""
@@ -226,9 +203,9 @@ class Client:
         self._session.ask(path, calls.remove, path, bool(recursive))
 
     def locations(self, path: PathLike) -> list[BlockLocation]:
-        source = self._source(normalize(path))
-        found = [BlockLocation(0, len(source.head), [])] if source.head else []
-        for block, routes in source.blocks():
+        file = run(open_file(self._session, normalize(path)))
+        found = [BlockLocation(0, len(file.head), [])] if file.head else []
+        for block, routes in run(file.all_blocks()):
             places = [peer.location for _, peer in routes if peer.online]
             found.append(BlockLocation(block.start, block.size, places))
         return found
@@ -248,16 +225,9 @@ class Client:
         worker gets every split; in "queue" each split goes to one worker; "local" is a queue that
         prefers the worker's location. Creating again with the same arguments does nothing.
         """
-        given = _normalize_all([paths] if isinstance(paths, str | os.PathLike) else paths)
-        plan = splits.plan(given, size, mode, delimiter, lease)
-        files: list[str] = []
-        for path, stat in zip(given, self.stat_many(given), strict=True):
-            below = self.walk(path) if stat and stat.is_dir else [(path, None)]
-            files += (file for file, found in below if not (found and found.is_dir))
-        if len(files) > limits.SPLITS:
-            raise ValueError(f"{len(files)} files are over the limit of {limits.SPLITS} splits")
-        name = splits.checked_name("the name of splits", name)
-        self._session.ask(name, calls.create_splits, name, plan, tuple(files))
+        given = arguments.normalize_one_or_all(paths)
+        plan = arguments.split_plan(given, size, mode, delimiter, lease)
+        run(create_splits(self._session, name, given, plan))
 
     def splits(self, name: str, worker: str | None = None, wait: bool = True) -> Iterator[Split]:
         """This worker's splits. One that is not done when its worker dies or raises goes out again.
@@ -265,12 +235,11 @@ class Client:
         The loop ends when all splits that this worker does not hold are done or, without `wait`,
         when none is free. `worker` defaults to one for each process.
         """
-        return splits.Shift(self._session, name, worker).splits(wait)
+        return iterate_splits(SplitConsumer(self._session, name, worker), wait)
 
     def remove_splits(self, name: str) -> None:
-        self._session.ask(
-            name, calls.remove_splits, splits.checked_name("the name of splits", name)
-        )
+        name = arguments.checked_label("the name of splits", name)
+        self._session.ask(name, calls.remove_splits, name)
 
     def counters(self) -> dict[str, int]:
         """The block bytes that this client has moved in this process, by transport."""
@@ -291,29 +260,7 @@ class Client:
     def __repr__(self) -> str:
         return f"<crail.Client {self.url}>"
 
-    def _source(self, path: str) -> Source:
-        return Source(self._session, path, self._session.ask(path, calls.open_file, path))
-
-
-def _normalize_all(paths: Iterable[PathLike]) -> list[str]:
-    if isinstance(paths, str | bytes):
-        raise TypeError("pass a list of paths, not one path")
-    return list(map(normalize, paths))
-
-
-def _policy(tier: int | None, replication: int | None, ttl: float | None) -> Policy | None:
-    if tier is None and replication is None and ttl is None:
-        return None
-    if tier is not None:
-        tier = _whole("tier", tier, 0, limits.TIER)
-    if replication is not None:
-        replication = _whole("replication", replication, 1, limits.REPLICATION)
-    if ttl is not None and not (isinstance(ttl, numbers.Real) and 0 < ttl <= limits.TTL_SECONDS):
-        raise ValueError(f"ttl is a positive number of seconds, up to 100 years, not {ttl!r}")
-    return Policy(tier, replication, None if ttl is None else float(ttl))
-
-
-def _whole(name: str, value: int, lowest: int = 0, highest: int = (1 << 63) - 1) -> int:
-    if not isinstance(value, numbers.Integral) or not lowest <= value <= highest:
-        raise ValueError(f"{name} is a whole number from {lowest} to {highest}, not {value!r}")
-    return int(value)
+    def _bag_files(self, path: str) -> Iterator[io.BufferedIOBase]:
+        files = listings.BagFiles(self._session, path)
+        while (file := run(files.next_file())) is not None:
+            yield io.BytesIO(file) if isinstance(file, bytes) else Reader(self._session, file)

@@ -1,115 +1,140 @@
-"""Everything that a client holds open, in the process that it is in now."""
+"""The blocking driver: all that a client holds open, in the process that it is in now."""
 
-import errno
 import os
 import threading
+import time
 import weakref
-from typing import ParamSpec, TypeVar
+from collections.abc import Iterable
+from typing import Any, ParamSpec, TypeVar
 
-from crail.client.blocking.leases import Leases
+from crail.client.blocking.renewer import LeaseRenewer
+from crail.client.core import driver
+from crail.client.core.asking import UNANSWERED, ask_again
+from crail.client.core.leases import WriteLeases
+from crail.client.core.permits import ReadAheadPermits
 from crail.client.settings import Settings
 from crail.endpoints.base import Access
+from crail.endpoints.blocking import BlockingDataNodes, run
 from crail.endpoints.group import EndpointGroup
 from crail.net.backoff import Backoff, attempt_timeout
+from crail.net.mapping import unfilled
 from crail.rpc.client import RpcClient
 from crail.rpc.policy import TransportPolicy
-from crail.rpc.retry import Unreachable
 from crail.wire.calls import Call
-from crail.wire.errors import path_error
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
-_READERS_AHEAD = 16
-
-_links: "weakref.WeakSet[ClientSession]" = weakref.WeakSet()
+_sessions: "weakref.WeakSet[ClientSession]" = weakref.WeakSet()
 
 
 class ClientSession:
-    """Open files share it with their client, and keep it alive."""
+    """A `Driver` whose coroutines block and never suspend, so that `run` can run the core on it.
 
+    Open files share it with their client, and keep it alive.
+    """
+
+    leases: driver.Leases
     moved: dict[str, int]
-    _group: EndpointGroup | None
+    _datanodes: BlockingDataNodes | None
     _lock: threading.Lock
+
+    now = staticmethod(time.monotonic)
+    new_bytes = staticmethod(unfilled)
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
+        self.timeout = settings.timeout
+        self.location = settings.location
         self.closed = False
         self.transport_policy = TransportPolicy(settings.transport)
         self._start(cluster="")
-        _links.add(self)
+        _sessions.add(self)
+
+    @property
+    def datanodes(self) -> BlockingDataNodes:
+        return self._datanodes or self._make_datanodes()
 
     @property
     def group(self) -> EndpointGroup:
-        group = self._group
-        if group is None:
-            if self.closed:
-                raise ValueError("the client is closed")
-            settings = self.settings
-            timeout = attempt_timeout(self.namenode.timeout)
-            access = Access(settings.token, self.namenode.greeting.cluster, timeout)
-            with self._lock:
-                group = self._group = self._group or EndpointGroup(self.transport_policy, access)
-                self.moved = group.moved
-        return group
+        return self.datanodes.group
 
     def ask(self, path: str, call: Call[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
-        """Calls the NameNode about `path`, and again for as long as it says "not yet"."""
-        backoff = None
-        while True:
-            try:
-                return self.namenode.call(call, *args, **kwargs)
-            except BlockingIOError as error:
-                backoff = backoff or Backoff(self.settings.timeout)
-                if not backoff.pause():
-                    raise self.gave_up(path, error.strerror or "") from None
-            except Unreachable as error:
-                raise path_error(errno.ETIMEDOUT, path, error.strerror) from None
+        """The core's `ask`, for an operation of one call. Only a failure enters the core."""
+        try:
+            return self.namenode.call(call, *args, **kwargs)
+        except UNANSWERED as error:
+            return run(ask_again(self, path, call, args, error))
 
-    def gave_up(self, path: str, cause: str) -> OSError:
-        cause = f"no progress for {self.settings.timeout:g} s: {cause}"
-        return path_error(errno.ETIMEDOUT, path, cause)
+    async def call(self, call: Call[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
+        return self.namenode.call(call, *args, **kwargs)
+
+    async def call_each(self, call: Call[..., R], arguments: Iterable[tuple[Any, ...]]) -> list[R]:
+        return list(self.namenode.pipeline(call, arguments))
+
+    async def block_size(self) -> int:
+        return self.namenode.greeting.block_size
+
+    def backoff(self, timeout: float, since: float | None = None) -> Backoff:
+        return Backoff(timeout, since)
+
+    async def pause(self, backoff: driver.Backoff) -> bool:
+        if (seconds := backoff.next_pause()) is not None:
+            time.sleep(seconds)
+        return seconds is not None
+
+    def keep_renewing(self, renewal: driver.Renewal) -> None:
+        self._renewer.add(renewal)
 
     def close(self) -> None:
         self.closed = True
-        self._hang_up()
+        self._disconnect()
 
     def __del__(self) -> None:
-        self._hang_up()
+        self._disconnect()
 
     def _start(self, cluster: str) -> None:
-        settings = self.settings
+        """Makes everything that belongs to one process, and that a forked child must not share."""
+        address, token = self.settings.address, self.settings.token
         self.pid = os.getpid()
         self.namenode = RpcClient(
-            settings.address,
-            settings.token,
-            "NameNode",
-            settings.timeout,
-            cluster,
-            self.transport_policy,
+            address, token, "NameNode", self.timeout, cluster, self.transport_policy
         )
-        self.leases = Leases()
+        self.leases = WriteLeases(time.monotonic)
+        self.permits = ReadAheadPermits()
         self.moved = {}
-        # Reading ahead keeps connections between calls, so only so many open files may do it.
-        self.readers_ahead = threading.Semaphore(_READERS_AHEAD)
-        self._group = None
+        self._renewer = LeaseRenewer(self)
+        self._datanodes = None
         self._lock = threading.Lock()
 
-    def _hang_up(self) -> None:
+    def _make_datanodes(self) -> BlockingDataNodes:
+        if self.closed:
+            raise ValueError("the client is closed")
+        timeout = attempt_timeout(self.namenode.timeout)
+        access = Access(self.settings.token, self.namenode.greeting.cluster, timeout)
+        with self._lock:
+            made = self._datanodes or BlockingDataNodes(
+                EndpointGroup(self.transport_policy, access)
+            )
+            self._datanodes, self.moved = made, made.group.moved
+        return made
+
+    def _disconnect(self) -> None:
+        self._renewer.stop()
         self.namenode.close()
-        group, self._group = self._group, None
-        if group is not None:
-            group.close()
+        datanodes, self._datanodes = self._datanodes, None
+        if datanodes is not None:
+            datanodes.group.close()
 
     def _after_fork(self) -> None:
-        self._hang_up()
+        self._disconnect()
         if not self.closed:
             self._start(self.namenode.cluster)
 
 
 def _after_fork() -> None:
-    for link in list(_links):
-        link._after_fork()
+    for session in list(_sessions):
+        session._after_fork()
 
 
 os.register_at_fork(after_in_child=_after_fork)

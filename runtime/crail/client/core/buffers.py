@@ -7,6 +7,7 @@ from typing import Any
 Buffer = Any
 
 _FIELD_NAME = re.compile(":[^:]*:")
+_ZEROS = memoryview(bytes(64 << 10))
 
 
 def readable_bytes(data: Buffer) -> memoryview:
@@ -14,6 +15,7 @@ def readable_bytes(data: Buffer) -> memoryview:
         view = memoryview(data)
     except TypeError:
         raise TypeError(f"a bytes-like object is required, not {type(data).__name__}") from None
+    # In a format, "O" is an object, unless it is part of the name of a record's field.
     if view.format != "B" and "O" in _FIELD_NAME.sub("", view.format):
         raise TypeError("an array of Python objects holds their addresses, not their bytes")
     if not view.c_contiguous or not view.nbytes:
@@ -26,3 +28,10 @@ def writable_bytes(buffer: Buffer) -> memoryview:
     if view.readonly or not view.c_contiguous:
         raise TypeError("the buffer must be writable and contiguous")
     return view.cast("B") if view.nbytes else memoryview(bytearray())
+
+
+def zero(buffer: memoryview) -> None:
+    """A failed read may have brought another file's bytes, which the caller must not find."""
+    for start in range(0, len(buffer), len(_ZEROS)):
+        part = buffer[start : start + len(_ZEROS)]
+        part[:] = _ZEROS[: len(part)]

@@ -1,21 +1,22 @@
 """Finds where records begin in a file, without reading it from its start."""
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 
-Pread = Callable[[int, int], bytes]
+# Takes a size and an offset. It returns fewer bytes only at the end of the file.
+Pread = Callable[[int, int], Awaitable[bytes]]
 
 _FIRST_WINDOW = 4 << 10
 _LARGEST_WINDOW = 1 << 20
 
 
-def next_record(pread: Pread, size: int, delimiter: bytes, offset: int) -> int:
+async def next_record(pread: Pread, size: int, delimiter: bytes, offset: int) -> int:
     """Where the first record at or after `offset` begins, as `bytes.split` would have it."""
     if not 0 < offset < size:
         return min(offset, size)
-    position = _clear_point(pread, delimiter, max(0, offset - len(delimiter)))
+    position = await _safe_start(pread, delimiter, max(0, offset - len(delimiter)))
     window = _FIRST_WINDOW
     while position + len(delimiter) <= size:
-        data = pread(window + len(delimiter), position)
+        data = await pread(window + len(delimiter), position)
         scanned = 0
         while (found := data.find(delimiter, scanned)) >= 0:
             scanned = found + len(delimiter)
@@ -26,17 +27,18 @@ def next_record(pread: Pread, size: int, delimiter: bytes, offset: int) -> int:
     return size
 
 
-def _clear_point(pread: Pread, delimiter: bytes, offset: int) -> int:
-    """An offset up to `offset` that lies inside no match, from which a scan finds true ones.
+async def _safe_start(pread: Pread, delimiter: bytes, offset: int) -> int:
+    """An offset up to `offset` that lies inside no occurrence of the delimiter.
 
-    A delimiter such as a blank line can overlap itself, and then only some matches are true.
+    A delimiter such as a blank line can overlap itself, and `bytes.split` then counts only some of
+    its occurrences. A scan that starts outside all of them counts the same ones.
     """
     reach = len(delimiter) - 1
     if not any(delimiter.startswith(delimiter[start:]) for start in range(1, len(delimiter))):
         return offset
     while True:
         base = max(0, offset - _FIRST_WINDOW - reach)
-        data = pread(offset + reach - base, base)
+        data = await pread(offset + reach - base, base)
         while base == 0 or offset - base >= reach:
             found = data.find(delimiter, max(0, offset - base - reach), offset - base + reach)
             if found < 0:

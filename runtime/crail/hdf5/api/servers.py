@@ -4,7 +4,6 @@ import contextlib
 import errno
 import functools
 import os
-import threading
 import time
 import weakref
 from typing import ParamSpec, TypeVar
@@ -13,6 +12,8 @@ import xxhash
 
 from crail.client.blocking.client import Client
 from crail.client.blocking.session import ClientSession
+from crail.client.core.driver import Driver
+from crail.client.core.failures import timed_out
 from crail.client.internal import session_of
 from crail.client.settings import Settings, resolve
 from crail.hdf5.container import directory as directories
@@ -72,16 +73,35 @@ class _Replica:
         self._rpc.close()
 
 
-class Servers:
-    """One for each client and process."""
+class _SessionLeases:
+    """The `Renewal` of the sessions that a client's open HDF5 files have."""
 
-    def __init__(self, link: ClientSession) -> None:
-        self._link = weakref.proxy(link)
+    def __init__(self) -> None:
+        self.held: dict[str, ContainerDirectory] = {}
+
+    @property
+    def interval(self) -> float:
+        return directories.LEASE_SECONDS / _RENEWALS_PER_LEASE
+
+    @property
+    def is_needed(self) -> bool:
+        return bool(self.held)
+
+    async def renew(self, driver: Driver) -> None:
+        for session, directory in list(self.held.items()):
+            # A session that has lapsed finds out at its next call.
+            with contextlib.suppress(OSError, ValueError):
+                renew(directory, session)
+
+
+class Servers:
+    """The ObjectServers of a cluster, as one client in one process knows them."""
+
+    def __init__(self, client_session: ClientSession) -> None:
+        self._client_session = weakref.proxy(client_session)
         self._replicas: dict[str, _Replica] = {}
         self._listed_at = -_LIST_SECONDS
-        self._lock = threading.Lock()
-        self._leases: dict[str, ContainerDirectory] = {}
-        self._renewing = False
+        self._leases = _SessionLeases()
 
     def call(self, path: str, call: Call[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
         """All clients of a container prefer the same replica, so replicas seldom race."""
@@ -89,16 +109,16 @@ class Servers:
         cause = f"no {ROLE} is running; start one with `crail objectserver`, or apply one"
         while True:
             if backoff or time.monotonic() - self._listed_at > _LIST_SECONDS:
-                self._list(path)
+                self._refresh_replicas(path)
             for replica in self._ranked(path):
                 try:
                     return replica.call(call, *args, **kwargs)
                 except (_Gone, Unreachable) as error:
                     replica.avoided_until = time.monotonic() + _AVOID_SECONDS
                     cause = describe(error)
-            backoff = backoff or Backoff(self._link.settings.timeout)
+            backoff = backoff or Backoff(self._client_session.timeout)
             if not backoff.pause():
-                raise self._link.gave_up(path, cause)
+                raise timed_out(path, self._client_session.timeout, cause)
 
     def tell(self, path: str, call: Call[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R | None:
         """For a call that may be lost: it tries each known replica once."""
@@ -108,27 +128,26 @@ class Servers:
         return None
 
     def hold(self, session: str, directory: ContainerDirectory) -> None:
-        """Renews a session's lease from now on. One that ends soon never needs any."""
-        self._leases[session] = directory
-        with self._lock:
-            if not self._renewing:
-                self._renewing = True
-                threading.Thread(target=self._renew_all, name="crail-h5", daemon=True).start()
+        """Renews a session's lease until `release`, starting after one interval."""
+        self._leases.held[session] = directory
+        self._client_session.keep_renewing(self._leases)
 
     def release(self, session: str) -> None:
-        self._leases.pop(session, None)
+        self._leases.held.pop(session, None)
 
     def __del__(self) -> None:
         for replica in self._replicas.values():
             replica.close()
 
-    def _list(self, path: str) -> None:
-        link = self._link
-        addresses = link.ask(path, namenode.object_servers)
+    def _refresh_replicas(self, path: str) -> None:
+        client_session = self._client_session
+        addresses = client_session.ask(path, namenode.object_servers)
         self._listed_at = time.monotonic()
         known = self._replicas
         # A NameNode that has just restarted lists none, although they are there.
-        listed = {at: known.get(at) or _Replica(parse_address(at), link) for at in addresses}
+        listed = {
+            at: known.get(at) or _Replica(parse_address(at), client_session) for at in addresses
+        }
         self._replicas = listed or known
 
     def _ranked(self, path: str) -> list[_Replica]:
@@ -140,22 +159,10 @@ class Servers:
 
         return sorted(self._replicas.values(), key=rank)
 
-    def _renew_all(self) -> None:
-        while True:
-            time.sleep(directories.LEASE_SECONDS / _RENEWALS_PER_LEASE)
-            with self._lock:
-                if not self._leases:
-                    self._renewing = False
-                    return
-            for session, directory in list(self._leases.items()):
-                # A session that has lapsed finds out at its next call.
-                with contextlib.suppress(OSError, ValueError):
-                    renew(directory, session)
-
 
 def renew(directory: ContainerDirectory, session: str) -> None:
     # Writing into a container that has gone would make its directory anew.
-    if directory.client.stat_many([directory.head_path])[0] is None:
+    if not directory.client.exists(directory.head_path):
         raise OSError(errno.ESTALE, "the container was removed or renamed", directory.path)
     directory.client.put(directory.file(LEASES, session), b"", ttl=directories.LEASE_SECONDS)
 
@@ -165,8 +172,10 @@ os.register_at_fork(after_in_child=_servers.clear)
 
 
 def servers_of(client: Client) -> Servers:
-    link = session_of(client)
-    return _servers.get(link) or _servers.setdefault(link, Servers(link))
+    client_session = session_of(client)
+    return _servers.get(client_session) or _servers.setdefault(
+        client_session, Servers(client_session)
+    )
 
 
 def default_client() -> Client:

@@ -1,6 +1,8 @@
-"""Words for a DataNode that did not serve."""
+"""The errors with which an operation gives up."""
 
-from crail.wire.errors import describe
+import errno
+
+from crail.wire.errors import describe, path_error
 from crail.wire.records import Peer
 
 _OUT_OF_REACH = (
@@ -10,9 +12,13 @@ _OUT_OF_REACH = (
 
 
 def describe_failure(peer: Peer, error: Exception | None) -> str:
-    """Without an `error`, the DataNode answered, with the wrong bytes."""
+    """Why a DataNode did not serve. Without an `error`, it answered with the wrong bytes."""
     cause = "its copy is damaged" if error is None else describe(error)
     # RDMA's errors bring a remedy of their own.
     unreached = peer.online and isinstance(error, OSError) and "RDMA" not in cause
     hint = f" ({_OUT_OF_REACH})" if unreached else ""
     return f"DataNode {peer.id} at {peer.contact.address}: {cause}{hint}"
+
+
+def timed_out(path: str, timeout: float, cause: str) -> OSError:
+    return path_error(errno.ETIMEDOUT, path, f"no progress for {timeout:g} s: {cause}")

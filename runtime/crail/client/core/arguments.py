@@ -1,0 +1,90 @@
+"""Checks the arguments of the client's methods, and turns them into the records of calls."""
+
+import errno
+import math
+import numbers
+import os
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import xxhash
+
+from crail.client.core.buffers import Buffer, readable_bytes
+from crail.wire import limits
+from crail.wire.errors import path_error
+from crail.wire.framing import encode
+from crail.wire.paths import PathLike, names_of, normalize
+from crail.wire.quantities import format_size, parse_size
+from crail.wire.records import Condition, Policy, SplitMode, SplitPlan
+
+WRITE_MODES = {"wb": None, "xb": Condition(replaces=0), "ab": Condition(append=True)}
+_SPLIT_MODES = ("broadcast", "queue", "local")
+
+
+def normalize_all(paths: Iterable[PathLike]) -> list[str]:
+    if isinstance(paths, str | bytes):
+        raise TypeError("pass a list of paths, not one path")
+    return list(map(normalize, paths))
+
+
+def normalize_one_or_all(paths: PathLike | Iterable[PathLike]) -> list[str]:
+    return normalize_all([paths] if isinstance(paths, str | os.PathLike) else paths)
+
+
+def files_to_put(files: Mapping[Any, Buffer]) -> dict[str, memoryview]:
+    if not isinstance(files, Mapping):
+        raise TypeError(f"put_many takes a mapping of paths to data, not {type(files).__name__}")
+    return {normalize(path): readable_bytes(data) for path, data in files.items()}
+
+
+def check_open(path: str, mode: str, policy: Policy | None) -> None:
+    if mode in WRITE_MODES:
+        if not names_of(path):
+            raise path_error(errno.EISDIR, path)
+    elif mode != "rb":
+        raise ValueError(f"the mode is 'rb', 'wb', 'xb' or 'ab', not {mode!r}")
+    elif policy is not None:
+        raise ValueError("tier, replication and ttl are for writing")
+
+
+def write_policy(tier: int | None, replication: int | None, ttl: float | None) -> Policy | None:
+    if tier is None and replication is None and ttl is None:
+        return None
+    if tier is not None:
+        tier = whole_number("tier", tier, 0, limits.TIER)
+    if replication is not None:
+        replication = whole_number("replication", replication, 1, limits.REPLICATION)
+    if ttl is not None and not (isinstance(ttl, numbers.Real) and 0 < ttl <= limits.TTL_SECONDS):
+        raise ValueError(f"ttl is a positive number of seconds, up to 100 years, not {ttl!r}")
+    return Policy(tier, replication, None if ttl is None else float(ttl))
+
+
+def whole_number(name: str, value: int, lowest: int = 0, highest: int = (1 << 63) - 1) -> int:
+    if not isinstance(value, numbers.Integral) or not lowest <= value <= highest:
+        raise ValueError(f"{name} is a whole number from {lowest} to {highest}, not {value!r}")
+    return int(value)
+
+
+def split_plan(
+    paths: list[str], size: int | str | None, mode: SplitMode, delimiter: bytes | None, lease: float
+) -> SplitPlan:
+    size = None if size is None else parse_size(size)
+    if size is not None and not 0 < size <= limits.MAX_CAPACITY:
+        most = format_size(limits.MAX_CAPACITY)
+        raise ValueError(f"a split's size is from 1 byte to {most}, or None for whole files")
+    if mode not in _SPLIT_MODES:
+        raise ValueError(f"the mode is 'broadcast', 'queue' or 'local', not {mode!r}")
+    if delimiter is not None:
+        if not isinstance(delimiter, bytes):
+            raise TypeError(f"the delimiter is bytes, such as b'\\n', not {delimiter!r}")
+        if not 0 < len(delimiter) <= limits.DELIMITER_BYTES:
+            raise ValueError(f"a delimiter has 1 to {limits.DELIMITER_BYTES} bytes")
+    if not isinstance(lease, int | float) or not 0 < lease < math.inf:
+        raise ValueError(f"the lease is a positive number of seconds, not {lease!r}")
+    return SplitPlan(xxhash.xxh3_128_digest(encode(paths)), size, mode, delimiter, float(lease))
+
+
+def checked_label(what: str, name: str) -> str:
+    if not isinstance(name, str) or not 0 < len(name) <= limits.LABEL_LENGTH:
+        raise ValueError(f"{what} is a text of 1 to {limits.LABEL_LENGTH} characters, not {name!r}")
+    return name

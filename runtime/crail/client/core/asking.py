@@ -1,0 +1,46 @@
+"""Calls to the NameNode that wait while it says "not yet"."""
+
+import errno
+from typing import Any, ParamSpec, TypeVar
+
+from crail.client.core.driver import Driver
+from crail.client.core.failures import timed_out
+from crail.wire.calls import Call
+from crail.wire.errors import path_error
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+# The errors of a first attempt that `ask_again` deals with.
+UNANSWERED = (BlockingIOError, TimeoutError)
+
+
+async def ask(
+    driver: Driver, path: str, call: Call[P, R], /, *args: P.args, **kwargs: P.kwargs
+) -> R:
+    """Makes a call about `path`, which a time-out then names."""
+    try:
+        return await driver.call(call, *args, **kwargs)
+    except UNANSWERED as error:
+        return await ask_again(driver, path, call, args, error)
+
+
+async def ask_again(
+    driver: Driver, path: str, call: Call[..., R], args: tuple[Any, ...], error: OSError
+) -> R:
+    """Goes on with a call whose first attempt raised `error`."""
+    backoff = driver.backoff(driver.timeout)
+    cause = _reason_to_wait(path, error)
+    while await driver.pause(backoff):
+        try:
+            return await driver.call(call, *args)
+        except UNANSWERED as again:
+            cause = _reason_to_wait(path, again)
+    raise timed_out(path, driver.timeout, cause) from None
+
+
+def _reason_to_wait(path: str, error: OSError) -> str:
+    """Why the NameNode said "not yet". A call that timed out has had its time, so that raises."""
+    if isinstance(error, TimeoutError):
+        raise path_error(errno.ETIMEDOUT, error.filename or path, error.strerror) from None
+    return error.strerror or ""

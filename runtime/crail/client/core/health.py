@@ -1,0 +1,57 @@
+"""Counts the good copies of a file's blocks."""
+
+import errno
+
+from crail.client.core.asking import ask
+from crail.client.core.failures import describe_failure, timed_out
+from crail.client.core.version import FileVersion
+from crail.endpoints.base import Unavailable
+from crail.endpoints.copies import LocatedBlock, Miss, read_any_copy
+from crail.wire import namenode as calls
+from crail.wire.errors import path_error
+
+
+async def count_good_copies(file: FileVersion, wanted: int, verify: bool) -> list[int]:
+    """For each block. Without `verify`, any copy on a live DataNode counts as good."""
+    counts, offset = [], len(file.head)
+    while offset < file.size:
+        located = await file.block_at(offset)
+        if verify:
+            counts.append(await _verified_copies(file, located, wanted))
+        else:
+            counts.append(sum(peer.online for _, peer in located.routes))
+        offset += located.block.size
+    return counts
+
+
+async def _verified_copies(file: FileVersion, located: LocatedBlock, wanted: int) -> int:
+    """It raises rather than count a copy as bad that is live but out of this client's reach."""
+    driver = file.driver
+    backoff = driver.backoff(driver.timeout)
+    while True:
+        good, misses = await _read_every_copy(file, located)
+        if good >= wanted:
+            return good
+        # Meanwhile its DataNode may have gone, or repair or a drain may have moved the block.
+        tried, located = set(located.block.copies), await file.look_up(located.block.start)
+        online = {copy for copy, peer in located.routes if peer.online}
+        unread = next((miss for miss in misses if miss.error and miss.copy in online), None)
+        if unread is None and online <= tried:
+            return good
+        if unread and isinstance(unread.error, Unavailable):
+            raise path_error(errno.ENOTSUP, file.path, unread.error.strerror)
+        if unread and not await driver.pause(backoff):
+            raise timed_out(file.path, driver.timeout, describe_failure(unread.peer, unread.error))
+
+
+async def _read_every_copy(file: FileVersion, located: LocatedBlock) -> tuple[int, list[Miss]]:
+    block, driver = located.block, file.driver
+    data, good, misses = memoryview(bytearray(block.size)), 0, list[Miss]()
+    for copy, peer in located.routes:
+        if peer.online:
+            alone = LocatedBlock(block, [(copy, peer)])
+            good += await read_any_copy(driver.datanodes, alone, 0, data, misses)
+    for copy, _, error in misses:
+        if error is None:
+            await ask(driver, file.path, calls.suspect, file.inode, block.start, copy.generation)
+    return good, misses

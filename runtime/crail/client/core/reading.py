@@ -1,0 +1,99 @@
+"""Reads ranges of files, by cutting them into reads of single blocks."""
+
+import errno
+import operator
+from collections import deque
+from collections.abc import Iterable
+
+from crail.client.core.asking import ask
+from crail.client.core.buffers import zero
+from crail.client.core.driver import Driver
+from crail.client.core.pipeline import BlockRead, ReadPipeline
+from crail.client.core.version import FileVersion
+from crail.wire import namenode as calls
+from crail.wire.records import Opened
+
+# Below this size, copying a result costs less than `new_bytes` does.
+_COPY_BELOW = 32 << 10
+
+
+async def read_whole(driver: Driver, path: str, value: bytes | Opened) -> bytes:
+    """The bytes of a file, given the reply to `get`. If it is replaced meanwhile, the new one's."""
+    backoff = None
+    while isinstance(value, Opened):
+        try:
+            return await read_bytes(FileVersion(driver, path, value), 0, value.size)
+        except OSError as error:
+            backoff = backoff or driver.backoff(driver.timeout)
+            if error.errno != errno.ESTALE or backoff.left <= 0:
+                raise
+        value = await ask(driver, path, calls.get, path)
+    return value
+
+
+async def read_bytes(file: FileVersion, offset: int, size: int) -> bytes:
+    """A range that lies within the file, as new `bytes`."""
+    return file.read_mapped(offset, size) or await read_unmapped(file, offset, size)
+
+
+async def read_unmapped(file: FileVersion, offset: int, size: int) -> bytes:
+    """The rest of `read_bytes`, once `read_mapped` has declined."""
+    if size < _COPY_BELOW:
+        buffer = bytearray(size)
+        await read_range(file, offset, memoryview(buffer))
+        return bytes(buffer)
+    result = file.driver.new_bytes(size)
+    await read_range(file, offset, result.getbuffer())
+    return result.getvalue()
+
+
+async def read_range(file: FileVersion, offset: int, into: memoryview) -> None:
+    """Fills `into` from a range that lies within the file."""
+    end = offset + len(into)
+    if len(file.head) <= offset < end:
+        located = file.cached_block(offset) or await file.look_up(offset)
+        if end <= located.block.start + located.block.size:
+            await file.read_block(located, offset, into)
+            return
+    if end <= len(file.head):
+        into[:] = file.head[offset:end]
+    elif into:
+        await read_together(file.driver, [(file, offset, into)])
+
+
+async def read_ranges(file: FileVersion, ranges: Iterable[tuple[int, memoryview]]) -> None:
+    """Fills each view from its offset. It reads nothing unless all lie within the file."""
+    wanted = [(file, operator.index(offset), into) for offset, into in ranges]
+    for _, offset, into in wanted:
+        if not 0 <= offset <= file.size - len(into):
+            raise ValueError(f"{len(into)} bytes at {offset} lie outside {file.path}")
+    if wanted:
+        await read_together(file.driver, wanted)
+
+
+async def read_together(
+    driver: Driver, ranges: Iterable[tuple[FileVersion, int, memoryview]]
+) -> None:
+    """Fills each view from its offset in its file, with many reads in flight."""
+    pipeline, unfinished = ReadPipeline(driver), deque[memoryview]()
+    try:
+        for file, offset, into in ranges:
+            if head := file.head[offset : offset + len(into)]:
+                into[: len(head)] = head
+                offset, into = offset + len(head), into[len(head) :]
+            while into:
+                located = await file.block_at(offset)
+                size = min(len(into), located.block.start + located.block.size - offset)
+                while not pipeline.has_room:
+                    await pipeline.finish(unfinished[0])
+                    unfinished.popleft()
+                unfinished.append(part := into[:size])
+                await pipeline.begin(BlockRead(file, located, offset, size), part)
+                offset, into = offset + size, into[size:]
+        while unfinished:
+            await pipeline.finish(unfinished[0])
+            unfinished.popleft()
+    finally:
+        pipeline.close()
+        for part in unfinished:
+            zero(part)

@@ -1,0 +1,272 @@
+"""Sends a file's blocks to DataNodes, several at a time, and publishes them as one.
+
+A block is written once, over one connection for each copy. If a connection fails, its bytes may
+still arrive later, so the same pages are never tried again. All unconfirmed blocks are given back,
+with the tickets of the connections that the NameNode must have cut, and are sent anew to new pages.
+"""
+
+import contextlib
+import errno
+from collections import deque
+from typing import NamedTuple
+
+from crail.client.core.asking import ask
+from crail.client.core.driver import Backoff, Driver
+from crail.client.core.failures import describe_failure, timed_out
+from crail.endpoints.base import LeaseRefused, Unavailable
+from crail.endpoints.copies import OpenLane
+from crail.wire import limits
+from crail.wire import namenode as calls
+from crail.wire.blocks import Block, checksum, unpack_block
+from crail.wire.errors import path_error
+from crail.wire.records import AllocationRequest, Condition, Peer, Policy, ReleasedBlocks
+
+_BYTES_IN_FLIGHT = 16 << 20
+_BLOCKS_IN_FLIGHT = 32
+# Spares are blocks that are allocated before their turn, to save calls.
+_MOST_SPARES = 63
+_MOST_GUESSED_SPARES = 31
+
+
+class _BlockWrite(NamedTuple):
+    data: memoryview
+    block: Block
+    checksum: int = 0
+
+
+class _MemberFailed(Exception):
+    def __init__(self, member: int, error: OSError | LeaseRefused) -> None:
+        self.member, self.error = member, error
+
+
+class Upload:
+    """For one caller at a time. Dropping it unpublished gives its blocks back."""
+
+    _lease = 0
+
+    def __init__(
+        self,
+        driver: Driver,
+        block_size: int,
+        path: str,
+        policy: Policy | None,
+        condition: Condition | None,
+    ) -> None:
+        self.block_size = block_size
+        self._driver = driver
+        self._path = path
+        self._policy = policy
+        self._condition = condition
+        self._datanodes = driver.datanodes
+        self._leases = driver.leases
+        # Stands for this upload in `_leases`, which must not keep the upload itself alive.
+        self._holder = object()
+        self._window = max(2, min(_BLOCKS_IN_FLIGHT, _BYTES_IN_FLIGHT // block_size))
+        self._unsent: deque[memoryview] = deque()
+        self._in_flight: deque[_BlockWrite] = deque()
+        # The key and checksum of each confirmed block, in the file's order.
+        self._written: list[tuple[int, int]] = []
+        self._spares: deque[Block] = deque()
+        self._peers: dict[int, Peer] = {}
+        self._lanes: dict[int, OpenLane] = {}
+        self._avoid: set[int] = set()
+        # The connections, by member and ticket, that may still deliver a block in flight.
+        self._tickets: set[tuple[int, int]] = set()
+        self._has_all_data = False
+        self._progress_at = 0.0
+        self._backoff: Backoff | None = None
+        # False once an allocation has gone unanswered: the lease may hold blocks that we never saw.
+        self._knows_all_blocks = True
+
+    async def add(self, data: memoryview) -> None:
+        """Sends more bytes, which must not change until they are confirmed.
+
+        Only the file's last block may be short.
+        """
+        for start in range(0, len(data), self.block_size):
+            self._unsent.append(data[start : start + self.block_size])
+        await self._send(leave_in_flight=self._window)
+
+    async def wait_until_confirmed(self) -> None:
+        await self._send(leave_in_flight=0)
+
+    async def publish(self, rest: memoryview) -> int:
+        """Sends the file's last bytes and makes it visible. If that fails, it is abandoned."""
+        try:
+            self._has_all_data = True
+            await self.add(rest)
+            await self.wait_until_confirmed()
+            await self._give_back()
+            path, written = self._path, tuple(self._written)
+            arguments = self._lease, path, written, self._policy, self._condition
+            id = await ask(self._driver, path, calls.publish, *arguments)
+            self._written.clear()
+        except BaseException as error:
+            await self.abandon(error)
+            raise
+        self._release_lease()
+        return id
+
+    async def abandon(self, cause: BaseException | None = None) -> None:
+        """Publishes nothing. The space returns now or, failing that, a little later."""
+        try:
+            # After a time-out, asking again would only double the wait.
+            if self._lease and not isinstance(cause, TimeoutError):
+                with contextlib.suppress(OSError, ValueError):
+                    await self._give_back(written_too=True)
+        finally:
+            self._release_lease()
+
+    def __del__(self) -> None:
+        self._release_lease()
+
+    def _release_lease(self) -> None:
+        if self._lease:
+            self._release_lanes()
+            unused = self._unused(written_too=True)
+            self._leases.release(self._holder, self._knows_all_blocks, unused)
+            self._lease = 0
+
+    async def _send(self, leave_in_flight: int) -> None:
+        self._progress_at = self._driver.now()
+        while self._unsent or len(self._in_flight) > leave_in_flight:
+            try:
+                if self._unsent and len(self._in_flight) < self._window:
+                    await self._begin_block()
+                else:
+                    await self._finish_block()
+            except _MemberFailed as failure:
+                await self._recover(failure.member, failure.error)
+        if not self._in_flight:
+            self._tickets.clear()
+            self._release_lanes()
+
+    async def _begin_block(self) -> None:
+        block = await self._next_block(len(self._unsent[0]))
+        data = self._unsent.popleft()
+        self._in_flight.append(_BlockWrite(data, block))
+        for copy in block.copies:
+            try:
+                lane = self._lanes.get(copy.member) or await self._open_lane(copy.member)
+                self._tickets.add((copy.member, lane.ticket))
+                await lane.begin_write(copy, data)
+            except (OSError, LeaseRefused) as error:
+                raise _MemberFailed(copy.member, error) from None
+        if len(self._in_flight) == 1 and not self._unsent:
+            await self._flush()
+        # The checksum comes last. By now the bytes are in the cache, and the DataNodes are at work.
+        self._in_flight[-1] = _BlockWrite(data, block, checksum(data))
+
+    async def _flush(self) -> None:
+        """Sets all DataNodes to work, before a checksum or a wait for one of them."""
+        for member, lane in self._lanes.items():
+            try:
+                await lane.flush()
+            except OSError as error:
+                raise _MemberFailed(member, error) from None
+
+    async def _finish_block(self) -> None:
+        if len(self._lanes) > 1:
+            await self._flush()
+        write = self._in_flight[0]
+        for copy in write.block.copies:
+            try:
+                await self._lanes[copy.member].finish_write(len(write.data))
+            except (OSError, LeaseRefused) as error:
+                raise _MemberFailed(copy.member, error) from None
+        self._written.append((write.block.key, write.checksum))
+        self._in_flight.popleft()
+        self._progress_at, self._backoff = self._driver.now(), None
+
+    async def _recover(self, member: int, error: OSError | LeaseRefused) -> None:
+        driver, peer = self._driver, self._peers[member]
+        if isinstance(error, Unavailable) and member in self._avoid:
+            raise path_error(errno.ENOTSUP, self._path, error.strerror)
+        if isinstance(error, OSError):
+            # One broken connection is no reason to avoid a member: it may just have been idle.
+            if isinstance(error, Unavailable | TimeoutError) or self._datanodes.failed_lately(peer):
+                self._avoid.add(member)
+            if member in self._lanes:
+                self._lanes[member].fail()
+            else:
+                self._datanodes.failed(peer)
+        unconfirmed = [write.data for write in self._in_flight]
+        await self._give_back()
+        self._unsent.extendleft(reversed(unconfirmed))
+        self._backoff = self._backoff or driver.backoff(driver.timeout, self._progress_at)
+        if not await driver.pause(self._backoff):
+            raise timed_out(self._path, driver.timeout, describe_failure(peer, error))
+
+    def _unused(self, written_too: bool) -> ReleasedBlocks:
+        """The spares and all that is in flight, with the connections that must be cut for that."""
+        keys = [write.block.key for write in self._in_flight]
+        keys += (block.key for block in self._spares)
+        if written_too:
+            keys += (key for key, _ in self._written)
+        return ReleasedBlocks(tuple(keys), tuple(self._tickets))
+
+    async def _give_back(self, written_too: bool = False) -> None:
+        self._release_lanes()
+        unused = self._unused(written_too)
+        if unused.keys:
+            await ask(self._driver, self._path, calls.give_back, self._lease, unused)
+        self._in_flight.clear()
+        self._spares.clear()
+        self._tickets.clear()
+        if written_too:
+            self._written.clear()
+
+    async def _next_block(self, size: int) -> Block:
+        if self._spares and size == self.block_size:
+            return self._spares.popleft()
+        if self._spares:
+            # This is the short last block, so the full-sized spares are of no use.
+            spares = ReleasedBlocks(tuple(block.key for block in self._spares))
+            await ask(self._driver, self._path, calls.give_back, self._lease, spares)
+            self._spares.clear()
+        try:
+            await self._allocate(size)
+        except OSError as error:
+            # A lease that lapsed before anything was written under it can simply be replaced.
+            if error.errno != errno.ESTALE or self._written or self._in_flight:
+                raise
+            self._leases.release(self._holder, reusable=False)
+            self._lease = 0
+            self._release_lanes()
+            await self._allocate(size)
+        return self._spares.popleft()
+
+    async def _allocate(self, size: int) -> None:
+        driver, path = self._driver, self._path
+        if not self._lease:
+            self._lease = await self._leases.acquire(driver, self._holder, path)
+        # Ask too for the blocks that are known to follow. If more data may come, guess from how
+        # much has come so far.
+        guess = min((len(self._written) + len(self._in_flight)) // 2, _MOST_GUESSED_SPARES)
+        spare = max(len(self._unsent) - 1, 0 if self._has_all_data else guess)
+        request = AllocationRequest(
+            size=size,
+            spare=min(spare, _MOST_SPARES) if size == self.block_size else 0,
+            append=self._condition is not None and self._condition.append,
+            location=driver.location,
+            avoid=tuple(self._avoid)[: limits.BATCH],
+        )
+        knew_all_blocks, self._knows_all_blocks = self._knows_all_blocks, False
+        try:
+            page = await ask(driver, path, calls.allocate, self._lease, path, self._policy, request)
+        except OSError as error:
+            self._knows_all_blocks = knew_all_blocks and not isinstance(error, TimeoutError)
+            raise
+        self._spares += map(unpack_block, page.blocks)
+        self._peers.update({peer.number: peer for peer in page.peers})
+        self._knows_all_blocks = knew_all_blocks
+
+    async def _open_lane(self, member: int) -> OpenLane:
+        lane = await self._datanodes.open_write_lane(self._peers[member], self._lease)
+        self._lanes[member] = lane
+        return lane
+
+    def _release_lanes(self) -> None:
+        lanes, self._lanes = self._lanes, {}
+        for lane in lanes.values():
+            lane.release()

@@ -1,0 +1,154 @@
+"""One version of a stored file: where its blocks are, and reading them through any failure.
+
+Every read of a block ends in `FileVersion.read_block`. Two things may come before it, and each is
+only a first attempt that leaves all failures to it: a request that a pipeline has sent ahead, and
+`read_mapped`.
+"""
+
+import bisect
+import contextlib
+import errno
+
+from crail.client.core.asking import ask
+from crail.client.core.driver import Driver
+from crail.client.core.failures import describe_failure, timed_out
+from crail.endpoints.base import Unavailable
+from crail.endpoints.copies import LocatedBlock, Miss, OpenLane, locate, read_any_copy
+from crail.wire import namenode as calls
+from crail.wire.blocks import unpack_block
+from crail.wire.errors import ProtocolError, path_error
+from crail.wire.records import BlockPage, Opened
+
+_MOST_CACHED_BLOCKS = 16384
+
+
+class FileVersion:
+    """It begins with `head`, which came from the NameNode. It is safe across threads."""
+
+    def __init__(self, driver: Driver, path: str, opened: Opened) -> None:
+        self.driver = driver
+        self.path = path
+        self.id = opened.id
+        self.inode = opened.inode
+        self.size = opened.size
+        self.head = opened.head
+        # The sorted offsets of the known blocks, and the blocks by offset. The pair is replaced
+        # whole and never changed, so that readers need no lock.
+        self._cache: tuple[list[int], dict[int, LocatedBlock]] = [], {}
+        self._remember(opened.page)
+
+    def cached_block(self, offset: int) -> LocatedBlock | None:
+        """The block that holds `offset`, if it is known without a call."""
+        starts, blocks = self._cache
+        if index := bisect.bisect_right(starts, offset):
+            located = blocks[starts[index - 1]]
+            if offset < located.block.start + located.block.size:
+                return located
+        return None
+
+    async def block_at(self, offset: int) -> LocatedBlock:
+        return self.cached_block(offset) or await self.look_up(offset)
+
+    async def look_up(self, offset: int) -> LocatedBlock:
+        """Asks where the block at `offset` is now. The reply brings the blocks after it too."""
+        page = await ask(self.driver, self.path, calls.blocks, self.path, self.inode, offset)
+        found = self._remember(page)
+        if not found or not 0 <= offset - found[0].block.start < found[0].block.size:
+            raise ProtocolError(f"the NameNode knows no block of {self.path} at byte {offset}")
+        return found[0]
+
+    async def all_blocks(self) -> list[LocatedBlock]:
+        blocks, offset = [], len(self.head)
+        while offset < self.size:
+            blocks.append(located := await self.block_at(offset))
+            offset += located.block.size
+        return blocks
+
+    def read_mapped(self, offset: int, size: int) -> bytes | None:
+        """The bytes, if they lie in one block whose first copy is mapped and good. Never waits."""
+        located = self.cached_block(offset)
+        if located is None or not located.routes:
+            return None
+        block, (copy, peer) = located.block, located.routes[0]
+        within = offset - block.start
+        if not 0 < size <= block.size - within:
+            return None
+        return self.driver.datanodes.read_mapped(peer, copy, within, size, block.checksum_for(size))
+
+    async def read_block(
+        self,
+        located: LocatedBlock,
+        offset: int,
+        into: memoryview,
+        since: float | None = None,
+        requested_on: OpenLane | None = None,
+    ) -> None:
+        """Fills `into` from the file's `offset`, within one block.
+
+        The time-out runs from `since`. If the read has already been begun on a lane, and is the
+        next to finish there, that lane is `requested_on`.
+        """
+        driver = self.driver
+        since = since or driver.now()
+        if requested_on is not None and not requested_on.is_released:
+            try:
+                if await requested_on.finish_read(into):
+                    return
+            except OSError:
+                requested_on.fail()
+        backoff = None
+        while True:
+            misses: list[Miss] = []
+            within = offset - located.block.start
+            is_read = await read_any_copy(driver.datanodes, located, within, into, misses)
+            if misses:
+                await self._report_wrong_copies(offset, misses)
+            if is_read:
+                return
+            # No copy served. The block may have moved, or its DataNode may be restarting.
+            located = await self.look_up(offset)
+            self._raise_if_hopeless(located, misses)
+            backoff = backoff or driver.backoff(driver.timeout, since)
+            if not await driver.pause(backoff):
+                raise timed_out(self.path, driver.timeout, _describe_all(misses))
+
+    def _raise_if_hopeless(self, located: LocatedBlock, misses: list[Miss]) -> None:
+        """There is hope in a copy that is new, or whose DataNode may yet come back."""
+        errors = {miss.copy: miss.error for miss in misses}
+        unavailable = None
+        for copy, peer in located.routes:
+            if copy not in errors:
+                return
+            if isinstance(errors[copy], Unavailable):
+                unavailable = errors[copy]
+            elif errors[copy] is not None and not peer.lost:
+                return
+        if unavailable is not None:
+            raise path_error(errno.ENOTSUP, self.path, unavailable.strerror)
+        cause = f"no good copy is left of the block at byte {located.block.start}"
+        details = f" ({_describe_all(misses)})" if misses else ""
+        raise path_error(errno.EIO, self.path, f"{cause}{details}; see `crail fsck`")
+
+    async def _report_wrong_copies(self, offset: int, misses: list[Miss]) -> None:
+        for miss in misses:
+            if miss.error is None:
+                with contextlib.suppress(OSError):
+                    await self.driver.call(calls.suspect, self.inode, offset, miss.copy.generation)
+
+    def _remember(self, page: BlockPage) -> list[LocatedBlock]:
+        peers = {peer.number: peer for peer in page.peers}
+        location = self.driver.location
+        found = [locate(unpack_block(packed), peers, location) for packed in page.blocks]
+        known = self._cache[1]
+        blocks = dict(known) if len(known) < _MOST_CACHED_BLOCKS else {}
+        blocks.update({located.block.start: located for located in found})
+        self._cache = sorted(blocks), blocks
+        return found
+
+
+async def open_file(driver: Driver, path: str) -> FileVersion:
+    return FileVersion(driver, path, await ask(driver, path, calls.open_file, path))
+
+
+def _describe_all(misses: list[Miss]) -> str:
+    return "; ".join(describe_failure(miss.peer, miss.error) for miss in misses)
