@@ -1,0 +1,87 @@
+"""What the split into a core and a driver promises."""
+
+import asyncio
+import threading
+import time
+import weakref
+
+import pytest
+
+import crail
+from crail import h5
+from crail.client.blocking.session import ClientSession
+from crail.client.core import batches, listings, writing
+from crail.client.internal import session_of
+from crail.client.settings import resolve
+from crail.endpoints.blocking import run
+from tests.data import MIB, noise
+from tests.waiting import until
+
+
+def renewing_threads():
+    return {thread for thread in threading.enumerate() if thread.name == "crail-leases"}
+
+
+class SuspendingSession(ClientSession):
+    """Lets other tasks run during each call, as a driver for asyncio would."""
+
+    async def call(self, call, /, *args):
+        return await asyncio.to_thread(self.namenode.call, call, *args)
+
+
+def test_the_core_also_runs_on_a_driver_that_suspends(calm_cluster, home):
+    driver = SuspendingSession(resolve(calm_cluster.url, calm_cluster.token, "tcp", None, 30))
+    files = {f"{home}/{size}": noise(size) for size in (10, MIB, 3 * MIB + 1)}
+
+    async def work():
+        puts = (writing.put(driver, p, memoryview(data), None, None) for p, data in files.items())
+        await asyncio.gather(*puts)
+        walked = await listings.Walk(driver, home).next_page()
+        paths = [path for path, _ in walked]
+        return dict(zip(paths, await batches.get_many(driver, paths), strict=True))
+
+    assert asyncio.run(work()) == files
+
+
+def test_the_blocking_driver_refuses_a_coroutine_that_suspends():
+    with pytest.raises(RuntimeError, match="needs an event loop"):
+        run(asyncio.sleep(0))
+
+
+def test_a_blocking_listing_outlasts_an_event_loop_that_it_began_in(calm_cluster, home):
+    fs = calm_cluster.connect()
+    fs.put(f"{home}/d/f", b"")
+    walk = fs.walk(home)
+
+    async def first():
+        return next(walk)
+
+    assert [path for path, _ in [asyncio.run(first()), *walk]] == [f"{home}/d", f"{home}/d/f"]
+
+
+def test_one_thread_renews_a_writer_a_split_and_an_hdf5_file(make_cluster):
+    cluster = make_cluster(1, lease_time=2)
+    cluster.add_objectserver()
+    fs, other, earlier = cluster.connect(), cluster.connect(), renewing_threads()
+    fs.put("/input", b"x")
+    fs.create_splits("job", "/input", lease=2)
+    with h5.File("/run.h5", "w", client=fs), fs.open("/out", "wb") as file:
+        file.write(data := noise(2 * MIB))
+        split = next(loop := fs.splits("job"))
+        (thread,) = renewing_threads() - earlier
+        # Another worker keeps asking for the split, for longer than two leases.
+        end = time.monotonic() + 5
+        until(lambda: list(other.splits("job", "other", wait=False)) or time.monotonic() > end)
+        assert time.monotonic() > end
+        split.done()
+        assert not list(loop)
+    assert fs.get("/out") == data
+    until(lambda: not thread.is_alive())
+
+
+def test_the_renewing_thread_does_not_keep_a_dropped_client_alive(calm_cluster, home):
+    fs = crail.connect(calm_cluster.url, calm_cluster.token)
+    fs.put(f"{home}/f", noise(MIB))
+    session = weakref.ref(session_of(fs))
+    del fs
+    until(lambda: session() is None, timeout=1)
