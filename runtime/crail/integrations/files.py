@@ -63,6 +63,7 @@ class OutputFile(PublishedOnClose):
             return
         super()._end(publish)
         if not publish:
+            # This comes first, so that what the codec flushes as it closes goes nowhere.
             self._writer.discard()
         try:
             self._end_compression()
@@ -79,7 +80,7 @@ class OutputFile(PublishedOnClose):
 
 
 class _KeptOpen(io.RawIOBase):
-    """Some codecs close the file beneath them, which would publish it."""
+    """Stands between a codec and the writer. Some codecs close their file, which would publish."""
 
     def __init__(self, writer: Writer) -> None:
         self._writer = writer

@@ -1,4 +1,9 @@
-"""Reaching a cluster's ObjectServers, and telling them which sessions are still alive."""
+"""Reaching a cluster's ObjectServers, and telling them which sessions are still alive.
+
+Any replica can serve any container, because all state is in the store. So a call does not wait for
+a replica that is down: it goes on to the next. For the same reason a session's lease is a file with
+a `ttl` in its container, where every replica can see it.
+"""
 
 import contextlib
 import errno
@@ -172,10 +177,8 @@ os.register_at_fork(after_in_child=_servers.clear)
 
 
 def servers_of(client: Client) -> Servers:
-    client_session = session_of(client)
-    return _servers.get(client_session) or _servers.setdefault(
-        client_session, Servers(client_session)
-    )
+    session = session_of(client)
+    return _servers.get(session) or _servers.setdefault(session, Servers(session))
 
 
 def default_client() -> Client:
