@@ -8,6 +8,7 @@ import sys
 import pytest
 
 from tests.cluster import Cluster, run_cli
+from tests.lab.rigs import unavailable
 from tests.rdma.tools import limit_locking
 from tests.waiting import until
 
@@ -76,6 +77,15 @@ def test_a_low_lock_limit_is_named(plain):
 
     run = plain.cli("doctor", preexec_fn=limit)
     assert "may lock 65536 bytes: raise `ulimit -l`" in run.stdout
+
+
+def test_ipc_lock_does_not_count_in_a_user_namespace():
+    advise = "from crail.net.rdma import locking; print(locking.advice())"
+    inside = ["prlimit", "--memlock=65536", "unshare", "--map-root-user"]
+    if subprocess.run([*inside, "true"]).returncode:
+        unavailable("this test needs user namespaces: allow `unshare -r`")
+    said = subprocess.check_output([*inside, sys.executable, "-c", advise], text=True)
+    assert "65536 bytes: raise `ulimit -l`, since IPC_LOCK does not count" in said
 
 
 def test_a_datanode_that_is_down_fails(make_cluster):

@@ -169,7 +169,8 @@ class _Writer:
             self._listed_as = None
 
     def _cut(self) -> None:
-        with contextlib.suppress(RuntimeError):  # The loop ends only after its connections.
+        # If the loop has ended, it closed every connection first, and `_gone` is already set.
+        with contextlib.suppress(RuntimeError):
             # `abort` is looked up on the loop, since the connection may be made before that.
             self._loop.call_soon_threadsafe(lambda: self.abort())
         self._gone.wait()

@@ -21,10 +21,14 @@ from crail.rpc.dispatcher import Caller, Handler
 from crail.wire.calls import Call, CallId, Kind
 from crail.wire.errors import from_wire, to_wire
 
-# Enough for any entry that does not grow with a list among its call's arguments.
+# Enough for an entry that may use the reserve. For others the journal keeps a wider margin itself.
 _USUAL_ENTRY = 4 << 10
-# The most that each of these adds to an entry, beside its own bytes.
-_NAME, _COPY, _RUN, _KEY, _INPUT, _OUTCOME = 400, 64, 16, 9, 32, 1024
+# The most that each of these adds to an entry, beside the bytes of its name or value.
+_PER_NAME_IN_PATH = 400
+_PER_COPY, _PER_RUN = 64, 16
+_PER_BLOCK_KEY = 9
+_PER_SPLIT_INPUT = 32
+_PER_JOB_OUTCOME = 1024
 
 
 class CommitGate:
@@ -37,11 +41,15 @@ class CommitGate:
         self._sync_always = sync_always
         # What the lists in a call's arguments add to its entry.
         self._list_bytes: dict[str, Callable[..., int]] = {
-            "put_many": lambda files, _: sum(len(v) + _NAME * path.count("/") for path, v in files),
+            "put_many": lambda files, _: sum(
+                len(v) + _PER_NAME_IN_PATH * path.count("/") for path, v in files
+            ),
             "publish": self._published_bytes,
-            "give_back": lambda _, released: _KEY * len(released.keys),
-            "create_splits": lambda _, __, paths: sum(len(p.encode()) + _INPUT for p in paths),
-            "report": lambda _, outcomes: _OUTCOME * len(outcomes),
+            "give_back": lambda _, released: _PER_BLOCK_KEY * len(released.keys),
+            "create_splits": lambda _, __, paths: sum(
+                len(p.encode()) + _PER_SPLIT_INPUT for p in paths
+            ),
+            "report": lambda _, outcomes: _PER_JOB_OUTCOME * len(outcomes),
         }
 
     def __call__(self, call: Call[..., Any], handler: Handler) -> Handler:
@@ -111,7 +119,9 @@ class CommitGate:
     ) -> int:
         held = self._state.pool.leases.get(lease)
         blocks = [held.blocks[key] for key, _ in written if key in held.blocks] if held else []
-        return sum(_COPY + _RUN * len(copy.runs) for block in blocks for copy in block.copies)
+        return sum(
+            _PER_COPY + _PER_RUN * len(copy.runs) for block in blocks for copy in block.copies
+        )
 
 
 def _first_text(value: object) -> str | None:

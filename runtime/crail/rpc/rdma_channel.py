@@ -33,7 +33,7 @@ _SPIN_SECONDS = 50e-6
 _POLL_SIZE = 64
 _UNREAD_REPLIES = 64
 _USUAL_SEGMENTS = 4
-# One more than a challenge takes, in case the listener has forgotten the first.
+# One to get a challenge, one to answer it, and one more in case the listener forgot the challenge.
 _REQUESTS_TO_CONNECT = 3
 
 # Given the listener's reason for a refusal, it returns credentials to try again with, or nothing.
@@ -184,7 +184,7 @@ class RdmaChannel:
             self._messenger = Messenger(device, self.pair, sizes.queues, hold=_UNREAD_REPLIES)
             self._parts.callback(self._messenger.close)
         finally:
-            # Registered last and so closed first: the device must stop before its buffers go.
+            # So it is closed before the messenger: the device must stop before its buffers go.
             self._parts.callback(self.pair.close)
 
     def _next_event(self, deadline: float) -> Event:

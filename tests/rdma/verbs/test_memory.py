@@ -98,9 +98,10 @@ def test_a_reused_address_never_gets_a_stale_registration(fs, make):
     assert len(set(addresses)) < len(addresses)
 
 
-def test_before_linux_5_12_pinned_pages_stay_out_of_a_child(cluster, fs):
+@pytest.mark.parametrize("why", ["old kernel", "RDMAV_FORK_SAFE"])
+def test_under_libibverbs_fork_protection_a_child_keeps_the_callers_memory(cluster, fs, why):
     fs.put("/file", noise(MIB))
-    program = [sys.executable, "-m", "tests.rdma.old_kernel"]
+    program = [sys.executable, "-m", "tests.rdma.protected_fork", why]
     subprocess.run(program, env=os.environ | cluster.environment, check=True)
 
 

@@ -147,11 +147,13 @@ def test_replay_alone_leads_nobody_and_writes_nothing(tmp_path):
 def test_an_entry_that_does_not_follow_the_one_before_is_refused(tmp_path, position):
     write(tmp_path, [pack_entry(2, 1, [LeaseOpened(5)])])
     later, _ = write(tmp_path, [pack_entry(*position, [LeaseOpened(6)])])
-    refused = pytest.raises(Damaged, match=r"follows change 1 of epoch 2.*delete this file")
+    refused = pytest.raises(
+        Damaged, match=rf"follows change 1 of epoch 2.*cut the file to {FIRST_ENTRY} "
+    )
     with contextlib.closing(Journal(tmp_path)) as journal, refused as caught:
         lead(journal)
     assert caught.value.filename == str(later)
-    later.unlink()
+    os.truncate(later, FIRST_ENTRY)
     with contextlib.closing(Journal(tmp_path)) as journal:
         assert list(lead(journal)[0].pool.leases) == [5]
 
@@ -183,6 +185,16 @@ def test_any_edit_gives_a_true_prefix_or_a_refusal(tmp_path_factory, offset, ins
     with contextlib.suppress(Damaged):
         found = replay(directory)
         assert found == ENTRIES[: len(found)]
+
+
+def test_a_compaction_is_not_begun_on_a_disk_that_cannot_hold_the_snapshot(tmp_path):
+    for _ in range(10):
+        write(tmp_path, ENTRIES)
+    with contextlib.closing(Journal(tmp_path)) as journal:
+        list(journal.read())
+        journal.begin_segment()
+        assert journal.wants_compaction(live=1000)
+        assert not journal.wants_compaction(live=shutil.disk_usage(tmp_path).total)
 
 
 def test_a_full_disk_is_not_final_until_a_compaction_has_freed_its_files(tmp_path, monkeypatch):

@@ -18,7 +18,7 @@ _SHARED_FROM = 3 << 20
 
 
 class Checksummer:
-    """Safe across threads. Its helper thread starts when it is first needed, and ends with it."""
+    """Safe across threads. Its thread starts on first use, and ends when this is collected."""
 
     def __init__(self) -> None:
         self._helper = ThreadPoolExecutor(1, "crail-checksums")

@@ -70,7 +70,7 @@ class _Transfer:
         checksum: int | None = None,
     ) -> None:
         self.operation, self.copy, self.size, self.view = operation, copy, size, view
-        # None once the bytes have been held against it, which settles `is_intact`.
+        # What its bytes must match, or None if they need no check or have had it already.
         self.checksum, self.is_intact = checksum, True
         self.spans = deque(copy.spans(offset, size) if size else ())
         self.steps = list(_AFTER_READ if operation == READ else _AFTER_WRITE)
@@ -80,8 +80,8 @@ class _Transfer:
         self.stamp: int | None = None
         # Pieces that were read before the caller named its buffer.
         self.waiting: list[_Piece] = []
-        # Its latest piece of the caller's memory, which stays registered until it is finished.
-        # By then later transfers have begun, which can share the registration.
+        # Its latest piece of the caller's memory. That stays registered until the transfer is
+        # finished, so that the next transfers into the same buffer can share the registration.
         self.registered: _Piece | None = None
 
     def bytes_read(self) -> list[memoryview]:
@@ -317,7 +317,7 @@ class RdmaLane:
     def _request(
         self, transfer: _Transfer, operation: int, flags: int, segments: list[Segment], remote: int
     ) -> None:
-        # A completion covers all earlier requests, so none is needed just before a stamp's.
+        # Ask for a completion, unless a request for the stamp can follow at once and cover this.
         if transfer.spans or not transfer.steps or len(self._in_flight) == self._settings.max_wr:
             flags |= SIGNALED
         self._count += 1

@@ -8,8 +8,7 @@ from collections import Counter, OrderedDict
 
 from crail.net.mapping import address_of
 from crail.net.rdma import locking
-from crail.net.rdma.library import pyverbs
-from crail.net.rdma.verbs import LOCAL_WRITE, Device, Region
+from crail.net.rdma.verbs import LOCAL_WRITE, Device, Region, children_lack_pinned_pages
 
 POOL_BUFFER = 256 << 10
 
@@ -40,8 +39,8 @@ class RegisteredMemory:
         # Half of a lock limit is left for the connections' own buffers.
         self.budget = _BUDGET if limit is None else min(_BUDGET, limit // 2)
         self.registered = 0
-        # On older kernels a forked child lacks all pinned pages, so the caller's are never pinned.
-        self._in_place: bool = pyverbs().kernel_handles_fork
+        # A forked child needs the caller's memory, so that is pinned only if the child keeps it.
+        self._in_place = not children_lack_pinned_pages(device)
         self._device = device
         # Reentrant, because the garbage collector may close a lane at any moment.
         self._lock = threading.RLock()
@@ -180,7 +179,10 @@ class RegisteredMemory:
         self._drop(self._cached.popitem(last=False)[1][0])
 
     def _forget(self, key: _Key) -> None:
-        """Runs in whichever thread frees the array, so it never waits. Eviction mends a miss."""
+        """Runs in whichever thread frees the array, so it must not wait for the lock.
+
+        An entry that it cannot drop is harmless, and is evicted later.
+        """
         if not self._device.closed and self._lock.acquire(blocking=False):
             try:
                 if entry := self._cached.pop(key, None):

@@ -43,7 +43,7 @@ class Compactor:
     def disk_full(self, path: str) -> OSError:
         """The error for a call that found no room. If compacting would make some, that begins."""
         self._short_of_disk = True
-        # Until a compaction has ended, the garbage may be off the books and still on the disk.
+        # Near its end, a compaction no longer counts the old files, but has yet to delete them.
         if self._can_compact and (self._under_way or self._has_garbage()):
             return path_error(errno.EAGAIN, path, "the journal is being compacted")
         cause = "the disk of the NameNode's journal is full; remove files or give it more room"

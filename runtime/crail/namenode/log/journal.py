@@ -19,6 +19,8 @@ from crail.net.host import boot_id, lock_directory
 
 _GROWTH = 1 << 20
 _RESERVE = 256 << 10
+# Always kept free beside the reserve, so that callers need not size an entry that is smaller: one
+# with a small value, a grant of blocks, or the directories of a deep path.
 _LARGEST_PLAIN_ENTRY = 128 << 10
 
 _COMPACT_FROM = 32 << 20
@@ -108,8 +110,10 @@ class Journal:
         return self._snapshot_size + sum(self._closed_segments) + self._segment.end
 
     def wants_compaction(self, live: int) -> bool:
+        """Whether it is time for a snapshot of about `live` bytes, and the disk could hold one."""
         many = len(self._closed_segments) > _COMPACT_SEGMENTS
-        return many or self._has_older_format or self.size > _COMPACT_FROM + 2 * live
+        due = many or self._has_older_format or self.size > _COMPACT_FROM + 2 * live
+        return due and live < self._free_disk()
 
     def begin_snapshot(self) -> LogWriter:
         """A file for the state as it was when the current segment began."""
@@ -140,8 +144,7 @@ class Journal:
         os.close(self._lock)
 
     def _grow(self, needed: int, headroom: int) -> bool:
-        disk = os.fstatvfs(self._segment.descriptor)
-        spare = disk.f_bavail * disk.f_frsize - (headroom + _GROWTH if headroom else 0)
+        spare = self._free_disk() - (headroom + _GROWTH if headroom else 0)
         for size in needed + _GROWTH, needed:
             if size - self._allocated <= spare:
                 with contextlib.suppress(OSError):
@@ -150,6 +153,10 @@ class Journal:
                     self._allocated = size
                     return True
         return False
+
+    def _free_disk(self) -> int:
+        disk = os.fstatvfs(self._segment.descriptor)
+        return disk.f_bavail * disk.f_frsize
 
     def _mint_cluster(self) -> None:
         if self._expected_cluster:

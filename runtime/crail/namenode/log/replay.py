@@ -1,10 +1,13 @@
-"""Rebuilds the state from the journal. That changes nothing, and does not make this a leader."""
+"""Rebuilds the state from the journal, without recording any change or taking the lead.
+
+Reading the journal does tidy its directory: it drops a torn tail, and what a snapshot has replaced.
+"""
 
 import gc
 
 from crail.namenode.log import format1
 from crail.namenode.log.entries import Entry, UnknownRecord, unpack_entry
-from crail.namenode.log.files import Damaged
+from crail.namenode.log.files import FIRST_ENTRY, Damaged
 from crail.namenode.log.journal import Journal, StoredEntry
 from crail.namenode.state.core import State, StoreSettings
 
@@ -30,7 +33,8 @@ def _unpack(stored: StoredEntry, state: State) -> Entry:
     try:
         if stored.format > 1:
             return unpack_entry(stored.payload)
-        # Format 1 comes before all else, so numbering its changes gives the same result each time.
+        # It has no indexes, so its changes are counted. Its files precede those of any later
+        # format, so each replay arrives at the index with which the first of those begins.
         changes = format1.unpack_changes(stored.payload)
         return Entry(0, 0 if stored.in_snapshot else state.clock.index + len(changes), changes)
     except UnknownRecord as error:
@@ -46,5 +50,5 @@ def _check_follows(stored: StoredEntry, entry: Entry, state: State) -> None:
             f"change {first} of epoch {entry.epoch} follows change {clock.index} of epoch "
             f"{clock.epoch}, so a part of the journal is missing or from another backup",
             "restore the whole directory from a backup or, to give up the changes from here on, "
-            "delete this file and the later journal-* files",
+            f"cut the file to {FIRST_ENTRY} bytes (truncate -s) and delete later journal-* files",
         )

@@ -76,7 +76,7 @@ class State:
     def new_id(self) -> int:
         """An unused number, for an inode, version, lease, session or generation."""
         self._last_id += 1
-        # Half a range lasts for minutes, so the next is committed long before it is needed.
+        # Reserve more when half are left. Those last for minutes, and a commit takes milliseconds.
         if self._id_ceiling - self._last_id < _ID_RANGE // 2:
             self.record(c.IdsReserved(self._last_id + _ID_RANGE))
         return self._last_id

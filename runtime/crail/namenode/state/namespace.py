@@ -214,7 +214,7 @@ class Namespace:
             self._entries_of(node.parent).add(node.name, node.inode)
 
     def _forget(self, node: Node) -> None:
-        """Undoes `_add`, but for its name in its parent and, for a directory, its own entries."""
+        """Takes a node out. Its name stays in its parent, and a directory keeps its entries."""
         del self.nodes[node.inode]
         if node.policy.ttl and isinstance(node, File):
             self.expiries.remove((node.mtime + node.policy.ttl, node.inode))

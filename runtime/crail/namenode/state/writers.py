@@ -97,7 +97,10 @@ def publish_changes(
     starts: tuple[int, ...],
     now: float,
 ) -> int:
-    """Makes a new version of the file `replaces` from its own blocks and those at `starts`."""
+    """Makes a new version of the file `replaces` from its own blocks and those at `starts`.
+
+    No call leads here yet. The format has the record so that writing in place needs no migration.
+    """
     blocks = _written_blocks(state, lease, path, written)
     placed = [block._replace(start=start) for block, start in zip(blocks, starts, strict=True)]
     return files.rewrite(state, path, replaces, size, placed, lease, now)

@@ -78,7 +78,7 @@ class EventChannel(Resource):
         self._opened()
 
     def next(self) -> Event | None:
-        """A request to connect comes with an `connection_id`, which must be closed in the end."""
+        """A request to connect comes with a `connection_id`, which must be closed in the end."""
         if self.closed:
             raise closed_error()
         try:

@@ -30,8 +30,7 @@ _REMEDY = (
     "virtualenv with --system-site-packages"
 )
 _POINTER = ctypes.sizeof(ctypes.c_void_p)
-# The values of ibv_fork_status.
-_FORK_UNSAFE, _FORK_SAFE_BY_KERNEL = 0, 2
+_FORK_DISABLED = 0  # Of ibv_fork_status.
 
 
 def unsupported(cause: str) -> OSError:
@@ -60,19 +59,18 @@ def pyverbs() -> Any:
     expected = classes.PyverbsObject.__basicsize__ + 2 * _POINTER
     if {classes.CMEvent.__basicsize__, classes.CMEventChannel.__basicsize__} != {expected}:
         raise _unknown_layout()
-    classes.kernel_handles_fork = _make_fork_safe(fork, classes.PyverbsError)
+    _make_fork_safe(fork, classes.PyverbsError)
     return classes
 
 
-def _make_fork_safe(fork: Any, errors: type[Exception]) -> bool:
-    """True if the kernel sees to it. Otherwise libibverbs must, from before any queue is made.
+def _make_fork_safe(fork: Any, errors: type[Exception]) -> None:
+    """Turns libibverbs' protection on, unless the kernel reports that it needs none.
 
-    Before Linux 5.12, the first write after a fork moves a process to a copy of a private page,
-    while the card goes on using the original. A card's own queues are such pages. libibverbs
-    prevents that by leaving every pinned page out of the child.
+    On an older kernel, the first write after a fork moves a process to a copy of a private page,
+    while the card goes on using the original. A card's own queues are such pages. The protection
+    leaves every pinned page out of the child, and must begin before the first is pinned.
     """
-    status = fork.is_fork_initialized()
-    if status == _FORK_UNSAFE:
+    if fork.is_fork_initialized() == _FORK_DISABLED:
         try:
             fork.fork_init()
         except errors:
@@ -80,7 +78,6 @@ def _make_fork_safe(fork: Any, errors: type[Exception]) -> bool:
                 "another library has begun to use RDMA, so on this kernel a fork could corrupt "
                 "transfers; set RDMAV_FORK_SAFE=1"
             ) from None
-    return bool(status == _FORK_SAFE_BY_KERNEL)
 
 
 def event_channel_descriptor(channel: Any) -> int:

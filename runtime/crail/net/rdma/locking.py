@@ -15,11 +15,15 @@ _IPC_LOCK = 1 << 14
 def limit() -> int | None:
     """In bytes, or None if there is none."""
     soft, _ = resource.getrlimit(resource.RLIMIT_MEMLOCK)
-    return None if _status("CapEff") & _IPC_LOCK or soft == resource.RLIM_INFINITY else soft
+    is_lifted = _status("CapEff") & _IPC_LOCK and not _in_user_namespace()
+    return None if is_lifted or soft == resource.RLIM_INFINITY else soft
 
 
 def advice() -> str:
     """Names the steps that are missing."""
+    cause = f"this process may lock {limit()} bytes: raise `ulimit -l`"
+    if _in_user_namespace():
+        return f"{cause}, since IPC_LOCK does not count in a user namespace"
     steps = []
     if not _status("CapBnd") & _IPC_LOCK:
         steps.append("add IPC_LOCK to the container's securityContext.capabilities")
@@ -30,7 +34,13 @@ def advice() -> str:
             "start Python as the image's python3-rdma, or as another copy that has had "
             "`setcap cap_ipc_lock+ep`"
         )
-    return f"this process may lock {limit()} bytes: raise `ulimit -l`, or {' and '.join(steps)}"
+    return f"{cause}, or {' and '.join(steps)}"
+
+
+def _in_user_namespace() -> bool:
+    """The host's own namespace maps every user id to itself. Without any, the file is absent."""
+    ids = Path("/proc/self/uid_map")
+    return ids.exists() and ids.read_text().split() != ["0", "0", "4294967295"]
 
 
 def _status(field: str) -> int:

@@ -12,6 +12,7 @@ import os
 import re
 import weakref
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any, Protocol
 
 from crail.net.mapping import address_of
@@ -194,6 +195,17 @@ class Region(Resource):
     def _free(self) -> None:
         self._region.close()
         self.release_view()
+
+
+def children_lack_pinned_pages(device: Device) -> bool:
+    """Whether libibverbs' fork protection is on, which another library or a variable may have done.
+
+    Before release 52 it does not tell, on a kernel that needs none. But it marks each page that is
+    registered, and the kernel then lists that page as a mapping of its own.
+    """
+    pages = memoryview(mmap.mmap(-1, 3 * mmap.PAGESIZE))
+    with contextlib.closing(Region(device, pages[mmap.PAGESIZE : -mmap.PAGESIZE], 0)) as middle:
+        return b"\n%08x-" % middle.address in Path("/proc/self/maps").read_bytes()
 
 
 class Completions(Resource):

@@ -1,9 +1,11 @@
-"""A client that forks, in a process of its own, where libibverbs finds a kernel before 5.12.
+"""A client that forks under libibverbs' protection, which lasts for the life of a process.
 
-Only that answer is made up. The protection that libibverbs then gives is real.
+With the argument "old kernel", libibverbs is made to report a kernel that needs the protection.
 """
 
+import os
 import re
+import sys
 from pathlib import Path
 
 import numpy
@@ -31,7 +33,10 @@ def read():
     assert array.tobytes() == noise(MIB)
 
 
-fork.is_fork_initialized = lambda: 0
+if sys.argv[1] == "old kernel":
+    fork.is_fork_initialized = lambda: 0
+else:
+    os.environ["RDMAV_FORK_SAFE"] = "1"
 fs, array = crail.connect(transport="rdma"), numpy.zeros(MIB, "u1")
 read()
 (memory,) = fs._session.group.rdma._memories.values()
