@@ -85,3 +85,27 @@ def test_the_renewing_thread_does_not_keep_a_dropped_client_alive(calm_cluster, 
     session = weakref.ref(session_of(fs))
     del fs
     until(lambda: session() is None, timeout=1)
+
+
+@pytest.mark.parametrize("transport", ["tcp", "shm"])
+def test_a_small_read_whose_first_attempt_fails_goes_on_to_another_copy(make_cluster, transport):
+    cluster = make_cluster(2, replication=2)
+    fs, data = cluster.connect(transport=transport, location="host0"), noise(MIB)
+    fs.put("/f", data)
+    cluster.datanodes[0].kill()
+    with cluster.connect(transport=transport, location="host0").open("/f") as file:
+        assert file.pread(4096, 100) == data[100:4196]
+
+
+def test_a_failed_first_attempt_counts_towards_the_time_out(make_cluster):
+    cluster = make_cluster(1, dead_time=60)
+    fs = cluster.connect(transport="tcp", timeout=2)
+    fs.put("/f", noise(MIB))
+    with fs.open("/f") as file:
+        cluster.datanodes[0].pause()
+        began = time.monotonic()
+        with pytest.raises(TimeoutError, match="no progress for 2 s: DataNode"):
+            file.pread(4096, 0)
+        # The one attempt takes 2 s, and a second would make it 4.
+        assert time.monotonic() - began < 3.9
+        cluster.datanodes[0].resume()

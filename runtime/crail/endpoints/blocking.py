@@ -8,6 +8,7 @@ from collections.abc import Coroutine
 from typing import Any, TypeVar
 
 from crail.endpoints.base import Endpoint, Lane
+from crail.endpoints.copies import Miss
 from crail.endpoints.group import EndpointGroup
 from crail.wire.blocks import Copy
 from crail.wire.records import Peer
@@ -34,17 +35,22 @@ class BlockingDataNodes:
 
     async def read(
         self, peer: Peer, copy: Copy, offset: int, into: memoryview, checksum: int | None
-    ) -> bool:
+    ) -> Miss | None:
+        return self.read_now(peer, copy, offset, into, checksum)
+
+    def read_now(
+        self, peer: Peer, copy: Copy, offset: int, into: memoryview, checksum: int | None
+    ) -> Miss | None:
         group, endpoint = self.group, None
         try:
             endpoint = group.endpoint(peer)
             if not endpoint.read(copy, offset, into, checksum):
-                return False
-        except OSError:
+                return Miss(copy, peer, None)
+        except OSError as error:
             group.failed(peer, endpoint)
-            raise
+            return Miss(copy, peer, error)
         group.moved[endpoint.transport] += len(into)
-        return True
+        return None
 
     def read_mapped(
         self, peer: Peer, copy: Copy, offset: int, size: int, checksum: int | None

@@ -56,8 +56,8 @@ class DataNodes(Protocol):
 
     async def read(
         self, peer: Peer, copy: Copy, offset: int, into: memoryview, checksum: int | None
-    ) -> bool:
-        """As `Endpoint.read`. An OSError is counted against the member."""
+    ) -> Miss | None:
+        """One read on its own. None if it succeeded. An OSError counts against the member."""
 
     def read_mapped(
         self, peer: Peer, copy: Copy, offset: int, size: int, checksum: int | None
@@ -101,15 +101,14 @@ async def read_any_copy(
 ) -> bool:
     """Fills `into` from `offset` in the block, and adds the copies that did not serve to `misses`.
 
-    It tries each copy once. If it returns False, `into` holds garbage.
+    It tries each copy once, except those that are in `misses` already. If it returns False,
+    `into` holds garbage.
     """
     checksum = located.block.checksum_for(len(into))
     for copy, peer in preferred_routes(datanodes, located):
-        try:
-            if await datanodes.read(peer, copy, offset, into, checksum):
-                return True
-        except OSError as error:
-            misses.append(Miss(copy, peer, error))
-        else:
-            misses.append(Miss(copy, peer, None))
+        if misses and any(miss.copy == copy for miss in misses):
+            continue
+        if (miss := await datanodes.read(peer, copy, offset, into, checksum)) is None:
+            return True
+        misses.append(miss)
     return False

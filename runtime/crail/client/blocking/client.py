@@ -18,6 +18,7 @@ from crail.client.core.version import open_file
 from crail.client.settings import resolve
 from crail.endpoints.blocking import run
 from crail.endpoints.group import TRANSPORTS
+from crail.wire import limits
 from crail.wire import namenode as calls
 from crail.wire.paths import PathLike, normalize
 from crail.wire.records import Condition, SplitMode, Stat, Usage
@@ -99,9 +100,13 @@ class Client:
         if replaces is not None:
             condition = Condition(replaces=arguments.whole_number("replaces", replaces))
         policy = write_policy(tier, replication, ttl)
-        return run(
-            writing.put(self._session, normalize(path), readable_bytes(data), policy, condition)
-        )
+        path, view = normalize(path), readable_bytes(data)
+        # This is the core's `put`, with its first call made here: that saves a small value a tenth.
+        if len(view) <= limits.SMALL_VALUE:
+            id = self._session.ask(path, calls.put, path, view.tobytes(), policy, condition)
+            if id:
+                return id
+        return run(writing.put_blocks(self._session, path, view, policy, condition))
 
     def put_many(
         self,

@@ -5,12 +5,13 @@ import io
 import operator
 import os
 import threading
+import time
 from collections.abc import Iterable
 
 from crail.client.blocking.session import ClientSession
 from crail.client.core.buffers import Buffer, writable_bytes
 from crail.client.core.cursor import SMALLEST_FILL, ReadCursor
-from crail.client.core.reading import read_ranges, read_unmapped
+from crail.client.core.reading import COPY_BELOW, read_after_miss, read_bytes, read_ranges
 from crail.client.core.version import FileVersion
 from crail.endpoints.blocking import run
 
@@ -95,7 +96,19 @@ class Reader(io.BufferedIOBase):
             raise ValueError(f"the size and offset may not be negative: {size}, {offset}")
         if offset + size > self.size:
             size = max(0, self.size - offset)
-        return self._file.read_mapped(offset, size) or run(read_unmapped(self._file, offset, size))
+        if not (attempt := self._file.first_attempt(offset, size)):
+            return run(read_bytes(self._file, offset, size))
+        # Entering the core would slow a small read by a fifth, so only a failure does.
+        peer, copy, within, checksum = attempt
+        datanodes = self._session.datanodes
+        if data := datanodes.read_mapped(peer, copy, within, size, checksum):
+            return data
+        if size >= COPY_BELOW:
+            return run(read_bytes(self._file, offset, size))
+        since, into = time.monotonic(), memoryview(bytearray(size))
+        if miss := datanodes.read_now(peer, copy, within, into, checksum):
+            run(read_after_miss(self._file, offset, into, since, miss))
+        return into.tobytes()
 
     def close(self) -> None:
         super().close()

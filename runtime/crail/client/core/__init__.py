@@ -7,9 +7,11 @@ event loop. A driver for asyncio can suspend in them, and run the same code.
 Generators that yield their requests would do too. But every request would then be an object that
 travels up through each frame to an interpreter, and its reply would lose its type.
 
-Entering a coroutine takes about half a microsecond, which shows in the smallest operations. So a
-few steps that cannot wait, such as copying from a buffer or a mapped arena, are plain functions. A
-driver tries those first, and enters the coroutine if they decline. There are no asynchronous
-generators, because an event loop that happens to run in the caller's thread would close them when
-it ends. Whatever goes on across calls, such as a listing, is an object with a `next...` method.
+Each coroutine that is entered costs up to a microsecond, which shows in the smallest operations. So
+a driver may take bytes from a buffer, or make the first attempt of a small call or read, by itself.
+It enters the core for a failure, and for whatever takes several steps.
+
+There are no asynchronous generators, because an event loop that happens to run in the caller's
+thread would close them when it ends. Whatever goes on across calls, such as a listing, is an object
+with a `next...` method.
 """

@@ -10,11 +10,12 @@ from crail.client.core.buffers import zero
 from crail.client.core.driver import Driver
 from crail.client.core.pipeline import BlockRead, ReadPipeline
 from crail.client.core.version import FileVersion
+from crail.endpoints.copies import Miss
 from crail.wire import namenode as calls
 from crail.wire.records import Opened
 
 # Below this size, copying a result costs less than `new_bytes` does.
-_COPY_BELOW = 32 << 10
+COPY_BELOW = 32 << 10
 
 
 async def read_whole(driver: Driver, path: str, value: bytes | Opened) -> bytes:
@@ -33,18 +34,24 @@ async def read_whole(driver: Driver, path: str, value: bytes | Opened) -> bytes:
 
 async def read_bytes(file: FileVersion, offset: int, size: int) -> bytes:
     """A range that lies within the file, as new `bytes`."""
-    return file.read_mapped(offset, size) or await read_unmapped(file, offset, size)
-
-
-async def read_unmapped(file: FileVersion, offset: int, size: int) -> bytes:
-    """The rest of `read_bytes`, once `read_mapped` has declined."""
-    if size < _COPY_BELOW:
+    if attempt := file.first_attempt(offset, size):
+        peer, copy, within, checksum = attempt
+        if data := file.driver.datanodes.read_mapped(peer, copy, within, size, checksum):
+            return data
+    if size < COPY_BELOW:
         buffer = bytearray(size)
         await read_range(file, offset, memoryview(buffer))
         return bytes(buffer)
     result = file.driver.new_bytes(size)
     await read_range(file, offset, result.getbuffer())
     return result.getvalue()
+
+
+async def read_after_miss(
+    file: FileVersion, offset: int, into: memoryview, since: float, missed: Miss
+) -> None:
+    """Goes on with a read whose `first_attempt`, made at `since`, has failed."""
+    await file.read_block(await file.block_at(offset), offset, into, since, missed=missed)
 
 
 async def read_range(file: FileVersion, offset: int, into: memoryview) -> None:

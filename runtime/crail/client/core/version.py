@@ -1,8 +1,8 @@
 """One version of a stored file: where its blocks are, and reading them through any failure.
 
-Every read of a block ends in `FileVersion.read_block`. Two things may come before it, and each is
-only a first attempt that leaves all failures to it: a request that a pipeline has sent ahead, and
-`read_mapped`.
+`FileVersion.read_block` is the one route by which a block is read. Only a first attempt may be made
+elsewhere: ahead of time by a pipeline, or at once by a caller that wants to save entering a
+coroutine. Whatever goes wrong with such an attempt is left to `read_block`.
 """
 
 import bisect
@@ -13,11 +13,18 @@ from crail.client.core.asking import ask
 from crail.client.core.driver import Driver
 from crail.client.core.failures import describe_failure, timed_out
 from crail.endpoints.base import Unavailable
-from crail.endpoints.copies import LocatedBlock, Miss, OpenLane, locate, read_any_copy
+from crail.endpoints.copies import (
+    LocatedBlock,
+    Miss,
+    OpenLane,
+    locate,
+    preferred_routes,
+    read_any_copy,
+)
 from crail.wire import namenode as calls
-from crail.wire.blocks import unpack_block
+from crail.wire.blocks import Copy, unpack_block
 from crail.wire.errors import ProtocolError, path_error
-from crail.wire.records import BlockPage, Opened
+from crail.wire.records import BlockPage, Opened, Peer
 
 _MOST_CACHED_BLOCKS = 16384
 
@@ -64,16 +71,22 @@ class FileVersion:
             offset += located.block.size
         return blocks
 
-    def read_mapped(self, offset: int, size: int) -> bytes | None:
-        """The bytes, if they lie in one block whose first copy is mapped and good. Never waits."""
+    def first_attempt(self, offset: int, size: int) -> tuple[Peer, Copy, int, int | None] | None:
+        """Where to try first for a range: a member, its copy, the offset there and the checksum.
+
+        None unless the range lies in one block that is known without a call.
+        """
         located = self.cached_block(offset)
         if located is None or not located.routes:
             return None
-        block, (copy, peer) = located.block, located.routes[0]
+        block, routes = located
         within = offset - block.start
         if not 0 < size <= block.size - within:
             return None
-        return self.driver.datanodes.read_mapped(peer, copy, within, size, block.checksum_for(size))
+        if len(routes) > 1:
+            routes = preferred_routes(self.driver.datanodes, located)
+        copy, peer = routes[0]
+        return peer, copy, within, block.checksum_for(size)
 
     async def read_block(
         self,
@@ -82,11 +95,13 @@ class FileVersion:
         into: memoryview,
         since: float | None = None,
         requested_on: OpenLane | None = None,
+        missed: Miss | None = None,
     ) -> None:
         """Fills `into` from the file's `offset`, within one block.
 
         The time-out runs from `since`. If the read has already been begun on a lane, and is the
-        next to finish there, that lane is `requested_on`.
+        next to finish there, that lane is `requested_on`. If a first attempt has failed, `missed`
+        says how.
         """
         driver = self.driver
         since = since or driver.now()
@@ -96,9 +111,8 @@ class FileVersion:
                     return
             except OSError:
                 requested_on.fail()
-        backoff = None
+        backoff, misses = None, [missed] if missed else []
         while True:
-            misses: list[Miss] = []
             within = offset - located.block.start
             is_read = await read_any_copy(driver.datanodes, located, within, into, misses)
             if misses:
@@ -111,6 +125,7 @@ class FileVersion:
             backoff = backoff or driver.backoff(driver.timeout, since)
             if not await driver.pause(backoff):
                 raise timed_out(self.path, driver.timeout, _describe_all(misses))
+            misses = []
 
     def _raise_if_hopeless(self, located: LocatedBlock, misses: list[Miss]) -> None:
         """There is hope in a copy that is new, or whose DataNode may yet come back."""

@@ -19,6 +19,13 @@ async def put(
         id = await ask(driver, path, calls.put, path, data.tobytes(), policy, condition)
         if id:
             return id
+    return await put_blocks(driver, path, data, policy, condition)
+
+
+async def put_blocks(
+    driver: Driver, path: str, data: memoryview, policy: Policy | None, condition: Condition | None
+) -> int:
+    """The rest of `put`, for a file that the NameNode will not keep itself."""
     return await Upload(driver, await driver.block_size(), path, policy, condition).publish(data)
 
 
