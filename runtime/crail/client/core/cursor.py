@@ -83,8 +83,12 @@ class ReadCursor:
                     size = located.block.size
                     await file.read_block(located, position, into[:size])
                     self._run_end = position + size
+                elif not self._is_in_memory() and (size := await self._direct_size(len(into))):
+                    await self._fetch(into[:size])
                 else:
-                    size = await self._read_some(into)
+                    start = await self._fill()
+                    size = min(len(into), len(self._buffer) - start)
+                    into[:size] = memoryview(self._buffer)[start : start + size]
                 self.position, into = position + size, into[size:]
         except BaseException:
             self.position = began
@@ -111,23 +115,18 @@ class ReadCursor:
             and not (self._read_ahead and self._read_ahead.is_under_way)
         )
 
-    async def _read_some(self, into: memoryview) -> int:
+    def _is_in_memory(self) -> bool:
+        """Whether the byte at the position is in the buffer, or in the file's head."""
         position = self.position
-        is_buffered = 0 <= position - self._buffer_at < len(self._buffer)
-        needs_fetch = position >= len(self._file.head) and not is_buffered
-        if needs_fetch and (size := await self._direct_size(len(into))):
-            await self._fetch(into[:size])
-            return size
-        start = await self._fill()
-        size = min(len(into), len(self._buffer) - start)
-        into[:size] = memoryview(self._buffer)[start : start + size]
-        return size
+        return 0 <= position - self._buffer_at < len(self._buffer) or position < len(
+            self._file.head
+        )
 
     async def _direct_size(self, wanted: int) -> int:
         """How much of a read goes straight to its caller. 0 if it should go through the buffer."""
-        position = self.position
-        last = (await self._file.block_at(position + wanted - 1)).block
-        if position + wanted == last.start + last.size:
+        file, position, end = self._file, self.position, self.position + wanted
+        last = (file.cached_block(end - 1) or await file.look_up(end - 1)).block
+        if end == last.start + last.size:
             return wanted
         if last.start > position:
             return last.start - position
@@ -156,7 +155,7 @@ class ReadCursor:
         position, end = self.position, self.position + len(into)
         if position != self._run_end:
             self._run_start = position
-        last = (await self._file.block_at(end - 1)).block
+        last = (self._file.cached_block(end - 1) or await self._file.look_up(end - 1)).block
         run = position - self._run_start
         if end == last.start + last.size and run >= last.size:
             if self._read_ahead is None or self._read_ahead.is_inherited:

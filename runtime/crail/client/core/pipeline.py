@@ -56,7 +56,10 @@ class ReadPipeline:
         """`into` is the buffer that `finish` will get, or None if that is not known yet."""
         lane = None
         for copy, peer in preferred_routes(self.datanodes, read.located)[:1]:
-            if lane := await self._lane_to(peer):
+            lane = self._lanes.get(peer.id)
+            if peer.id not in self._lanes or (lane and lane.is_released):
+                lane = self._lanes[peer.id] = await self._open_lane(peer)
+            if lane:
                 block = read.located.block
                 within, checksum = read.offset - block.start, block.checksum_for(read.size)
                 try:
@@ -95,16 +98,12 @@ class ReadPipeline:
                 except OSError:
                     lane.fail()
 
-    async def _lane_to(self, peer: Peer) -> OpenLane | None:
-        lane = self._lanes.get(peer.id)
-        if peer.id not in self._lanes or (lane and lane.is_released):
-            try:
-                lane = await self.datanodes.open_read_lane(peer)
-            except OSError:
-                lane = None
-                self.datanodes.failed(peer)
-            self._lanes[peer.id] = lane
-        return lane
+    async def _open_lane(self, peer: Peer) -> OpenLane | None:
+        try:
+            return await self.datanodes.open_read_lane(peer)
+        except OSError:
+            self.datanodes.failed(peer)
+            return None
 
 
 class ReadAhead:
@@ -159,7 +158,7 @@ class ReadAhead:
     async def _request_next(self, rest: memoryview) -> None:
         """`rest` is what is left of the caller's buffer. It is empty for a block beyond that."""
         offset = self._requested_until
-        located = await self._file.block_at(offset)
+        located = self._file.cached_block(offset) or await self._file.look_up(offset)
         size = located.block.start + located.block.size - offset
         read = BlockRead(self._file, located, offset, size)
         await self._pipeline.begin(read, rest[:size] if rest else None)

@@ -54,6 +54,7 @@ class FileVersion:
         return None
 
     async def block_at(self, offset: int) -> LocatedBlock:
+        """Code that runs for every block of a stream spells this out, to save a coroutine."""
         return self.cached_block(offset) or await self.look_up(offset)
 
     async def look_up(self, offset: int) -> LocatedBlock:
@@ -76,12 +77,14 @@ class FileVersion:
 
         None unless the range lies in one block that is known without a call.
         """
-        located = self.cached_block(offset)
-        if located is None or not located.routes:
+        # This does not call `cached_block`, since a call is a twentieth of a small mapped read.
+        starts, blocks = self._cache
+        if not (index := bisect.bisect_right(starts, offset)):
             return None
-        block, routes = located
+        located = blocks[starts[index - 1]]
+        block, routes = located.block, located.routes
         within = offset - block.start
-        if not 0 < size <= block.size - within:
+        if not routes or not 0 < size <= block.size - within:
             return None
         if len(routes) > 1:
             routes = preferred_routes(self.driver.datanodes, located)
