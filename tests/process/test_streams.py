@@ -16,6 +16,7 @@ import numpy
 import pytest
 
 import crail
+from crail.endpoints import tcp
 from tests.data import KIB, MIB, noise, raises_errno
 from tests.waiting import until
 
@@ -278,3 +279,17 @@ def test_closed_things_say_so(fs, home):
     for operation in reader.read, lambda: writer.write(b""), lambda: fs.get(f"{home}/f"):
         with pytest.raises(ValueError, match="closed"):
             operation()
+
+
+def test_an_interrupt_as_a_tcp_read_begins_leaves_later_reads_right(make_cluster, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    fs = make_cluster(1).connect(transport="tcp")
+    files = {f"/{number}": noise(MIB, number) for number in range(3)}
+    fs.put_many(files)
+    with monkeypatch.context() as patch:
+        patch.setattr(tcp, "transfer_request", interrupt)
+        with pytest.raises(KeyboardInterrupt):
+            fs.get("/0")
+    assert {path: fs.get(path) for path in reversed(files)} == files

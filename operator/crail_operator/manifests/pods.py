@@ -123,8 +123,8 @@ def _base(resource: Resource, server: ServerProfile, settings: InstallSettings) 
     }
     # Without these, Kubernetes would evict a pod from an unreachable node before it is drained.
     tolerations = [
-        {"key": f"node.kubernetes.io/{trouble}", "operator": "Exists", "effect": "NoExecute"}
-        for trouble in ("not-ready", "unreachable")
+        {"key": f"node.kubernetes.io/{condition}", "operator": "Exists", "effect": "NoExecute"}
+        for condition in ("not-ready", "unreachable")
     ]
     tolerations += [
         toleration.model_dump(by_alias=True, exclude_none=True)

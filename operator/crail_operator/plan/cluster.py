@@ -22,6 +22,7 @@ class Cluster:
     mismatch: str = ""  # The NameNode's refusal, if its protocol is not the operator's.
     journal_lost: bool = False
     images: frozenset[str] = frozenset()  # The `current_image` of each NameNode pod.
+    pinned_image: str | None = None  # The image in the NameNode's spec.
     up_since: float = 0
     replication: int = 1
 
@@ -33,7 +34,8 @@ class Cluster:
             return cls(ref, False, problem=f"there is no {ref} in namespace {ref.namespace}")
         recorded_id, answer = dig(manifest, "status", "clusterId"), observed.stores.get(ref)
         images = frozenset(current_image(pod, observed.now) for pod in _own_pods(ref, observed))
-        known = cls(ref, True, recorded_id, images=images)
+        pinned = dig(manifest, "spec", "image")
+        known = cls(ref, True, recorded_id, images=images, pinned_image=pinned)
         if answer is None:
             return replace(known, problem=f"{ref} is not ready")
         if isinstance(answer, str):

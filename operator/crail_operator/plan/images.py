@@ -7,13 +7,15 @@ each then gets the new image at once, which also resets the kubelet's crash back
 """
 
 from crail_operator.api import names
-from crail_operator.api.objects import annotation, format_time
+from crail_operator.api.objects import annotation, format_time, parse_time
 from crail_operator.manifests.pods import main_container
 from crail_operator.plan.actions import Notify, Patch
 from crail_operator.plan.members import Member
 from crail_operator.plan.messages import protocol_mismatch
 from crail_operator.plan.pods import current_image
 from crail_operator.plan.resource_plan import ResourcePlan
+
+_RECENT_SECONDS = 60
 
 
 def update_images(plan: ResourcePlan) -> None:
@@ -30,7 +32,7 @@ def update_images(plan: ResourcePlan) -> None:
     plan.block("Updating", progress)
 
     # Restarting a server that is down costs nothing, so those do not wait for their turn.
-    due = [member for member in allowed if _is_down(member)]
+    due = [member for member in allowed if _is_down(member, now)]
     none_restarting = len(done) + len(outdated) == len(members)
     if allowed and not due and none_restarting and all(member.ready for member in done):
         due = [min(allowed, key=plan.role.roll_order)]
@@ -38,10 +40,13 @@ def update_images(plan: ResourcePlan) -> None:
         _set_image(plan, member, image)
 
 
-def _is_down(member: Member) -> bool:
+def _is_down(member: Member, now: float) -> bool:
     """Whether the server is not running, or runs only until the NameNode refuses it again."""
-    last_output = member.container("lastState", "terminated", "message") or ""
-    return not member.running or (not member.ready and bool(protocol_mismatch(last_output)))
+    last_exit = member.container("lastState", "terminated") or {}
+    # A pod keeps its last exit for good, so an old one may be from an earlier upgrade.
+    is_recent = now - parse_time(last_exit.get("finishedAt")) < _RECENT_SECONDS
+    was_refused = is_recent and bool(protocol_mismatch(last_exit.get("message", "")))
+    return not member.running or (not member.ready and was_refused)
 
 
 def _set_image(plan: ResourcePlan, member: Member, image: str) -> None:

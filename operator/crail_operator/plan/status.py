@@ -93,7 +93,7 @@ def _version_mismatch(plan: ResourcePlan, member: Member) -> Blocker | None:
     """Explains a member that cannot work with its NameNode or the operator, for its protocol."""
     cluster, image, ours = plan.cluster, plan.template.image, plan.observed.settings.image
     if member.ready:
-        # It is the NameNode that refuses us, or it has joined that one and so speaks its protocol.
+        # A ready member speaks its NameNode's protocol, so only the operator's can differ.
         mismatch, finding = cluster.mismatch, "which cannot work with this operator"
     else:
         mismatch = protocol_mismatch(describe_failure(member.pod))
@@ -101,6 +101,7 @@ def _version_mismatch(plan: ResourcePlan, member: Member) -> Blocker | None:
     if not mismatch:
         return None
     on_wanted_image = current_image(member.pod, plan.observed.now) == image
+    # Just after its restart with the right image, a pod still shows the old server's refusal.
     if not on_wanted_image or (image == ours and not member.ready and not cluster.mismatch):
         return Blocker("Updating", f"{member.name} has yet to restart with {image}")
     if image != ours:

@@ -6,10 +6,28 @@ These are functions and not methods, so that they do not become part of the publ
 from collections.abc import Iterable
 
 from crail.client.blocking.client import Client
+from crail.client.blocking.closing import PublishedOnClose
 from crail.client.blocking.reader import Reader
 from crail.client.blocking.session import ClientSession
+from crail.client.blocking.writer import Writer
+from crail.client.core.buffers import Buffer
+from crail.client.core.driver import Driver
+from crail.client.core.failures import timed_out
 from crail.client.core.version import FileVersion, open_file
 from crail.endpoints.blocking import run
+
+__all__ = [
+    "Buffer",
+    "ClientSession",
+    "Driver",
+    "PublishedOnClose",
+    "Reader",
+    "Writer",
+    "open_version",
+    "read_ranges",
+    "session_of",
+    "timed_out",
+]
 
 
 def session_of(client: Client) -> ClientSession:

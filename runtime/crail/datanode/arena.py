@@ -1,4 +1,8 @@
-"""The preallocated file that holds a member's blocks, and outlives its process."""
+"""The preallocated file that holds a member's blocks, and outlives its process.
+
+It is a file so that a restarted DataNode finds its blocks again, and so that clients on the same
+host can map it. It holds no index: only the NameNode knows which pages belong to which block.
+"""
 
 import errno
 import mmap

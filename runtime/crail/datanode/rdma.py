@@ -142,7 +142,7 @@ class _Writer:
     """A connection that may write. The fence knows of it from before it is made until it ends."""
 
     def __init__(self, fence: WriteFence) -> None:
-        # Ends the connection or, until there is one, makes sure that it is not made.
+        # What a cut calls. Before the connection is accepted, it only makes `admit` fail.
         self.abort: Callable[[], None] = self.ended
         self._fence = fence
         self._loop = asyncio.get_running_loop()

@@ -50,10 +50,9 @@ class SocketLane:
         self.lease = self.ticket = 0
         self._put_back = put_back
         self._stamp = memoryview(bytearray(STAMP.size))
-        # The stamp that each unfinished transfer expects. If any is left at `release`, a reply is
-        # still on its way or was cut short, so the stream cannot be used again.
-        self._generations: deque[int] = deque()
-        self._checksums: deque[int | None] = deque()
+        # The stamp and checksum that each unfinished transfer expects. If any is left at
+        # `release`, a reply is still on its way or was cut short, so the stream cannot be reused.
+        self._expected: deque[tuple[int, int | None]] = deque()
 
     def bind(self, lease: int) -> None:
         ticket = new_ticket()
@@ -69,17 +68,16 @@ class SocketLane:
         self, copy: Copy, offset: int, size: int, into: memoryview | None, checksum: int | None
     ) -> None:
         op = Op.READ if checksum is None else Op.READ_SUMMED
-        self._checksums.append(checksum)
-        self._begin(copy.generation, transfer_request(op, copy, offset, size))
+        self._begin(copy.generation, transfer_request(op, copy, offset, size), checksum)
 
     def finish_read(self, into: memoryview) -> bool:
         self._stream.read_parts((into, self._stamp), len(into) + STAMP.size)
-        checksum = self._checksums.popleft()
-        return self._stamp_matches() and matches(into, checksum)
+        generation, checksum = self._expected.popleft()
+        return STAMP.unpack(self._stamp)[0] == generation and matches(into, checksum)
 
     def begin_write(self, copy: Copy, data: memoryview) -> None:
         request = transfer_request(Op.WRITE, copy, 0, len(data))
-        self._generations.append(copy.generation)
+        self._expected.append((copy.generation, None))
         self._stream.write_parts((request, data), len(request) + len(data))
 
     def finish_write(self) -> None:
@@ -91,7 +89,7 @@ class SocketLane:
         """Every request was sent when it began."""
 
     def release(self) -> None:
-        if self._generations:
+        if self._expected:
             self._stream.close()
         else:
             self._put_back(self)
@@ -102,10 +100,10 @@ class SocketLane:
     def hung_up(self) -> bool:
         return self._stream.has_ended()
 
-    def _begin(self, generation: int, request: bytes) -> None:
-        self._generations.append(generation)
+    def _begin(self, generation: int, request: bytes, checksum: int | None = None) -> None:
+        self._expected.append((generation, checksum))
         self._stream.write(request)
 
     def _stamp_matches(self) -> bool:
         stamp: int = STAMP.unpack(self._stamp)[0]
-        return stamp == self._generations.popleft()
+        return stamp == self._expected.popleft()[0]

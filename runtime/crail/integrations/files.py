@@ -5,11 +5,7 @@ import io
 from collections.abc import Callable
 from typing import IO, Any
 
-from crail.client.blocking.closing import PublishedOnClose
-from crail.client.blocking.reader import Reader
-from crail.client.blocking.writer import Writer
-from crail.client.core.buffers import Buffer
-from crail.client.internal import open_version, session_of
+from crail.client.internal import Buffer, PublishedOnClose, Reader, Writer, open_version, session_of
 from crail.wire.errors import path_error
 
 

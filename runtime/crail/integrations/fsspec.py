@@ -15,7 +15,7 @@ from fsspec.core import get_compression
 from fsspec.utils import stringify_path
 
 from crail import connect
-from crail.client.core.buffers import Buffer
+from crail.client.internal import Buffer
 from crail.client.settings import resolve
 from crail.integrations.files import InputFile, OutputFile
 from crail.integrations.reading import ReadingFileSystem, is_several

@@ -21,7 +21,8 @@ from crail.rpc.dispatcher import Caller, Handler
 from crail.wire.calls import Call, CallId, Kind
 from crail.wire.errors import from_wire, to_wire
 
-# Enough for an entry that may use the reserve. For others the journal keeps a wider margin itself.
+# The room that every update asks for. An entry that uses the reserve is no larger, apart from its
+# lists. Other entries can be, but `Journal.has_room` always adds a margin that covers them.
 _USUAL_ENTRY = 4 << 10
 # The most that each of these adds to an entry, beside the bytes of its name or value.
 _PER_NAME_IN_PATH = 400
@@ -77,7 +78,8 @@ class CommitGate:
             except Exception as failure:
                 error = to_wire(failure)
                 if isinstance(failure, BlockingIOError):
-                    writer.sync_soon()  # The client waits for freed pages, and they for a commit.
+                    # It may lack pages that were freed, and those are usable only once committed.
+                    writer.sync_soon()
                 raise
             finally:
                 if call_id and state.unwritten:

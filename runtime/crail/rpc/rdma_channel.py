@@ -1,4 +1,8 @@
-"""A client's RDMA connection: messages, and the completions of its one-sided requests."""
+"""A client's RDMA connection: messages, and the completions of its one-sided requests.
+
+Each connection has a completion queue of its own, and one thread uses it at a time. So the caller
+polls for its own completions, and no other thread need wake to pass them on.
+"""
 
 import contextlib
 import errno
@@ -184,7 +188,7 @@ class RdmaChannel:
             self._messenger = Messenger(device, self.pair, sizes.queues, hold=_UNREAD_REPLIES)
             self._parts.callback(self._messenger.close)
         finally:
-            # So it is closed before the messenger: the device must stop before its buffers go.
+            # Callbacks run in reverse, and the device must stop before the buffers are freed.
             self._parts.callback(self.pair.close)
 
     def _next_event(self, deadline: float) -> Event:

@@ -10,7 +10,9 @@ import threading
 import numpy as np
 import pytest
 
+from crail import h5
 from crail.hdf5.container.data import DataFiles
+from tests.waiting import until
 
 # Three data files are uploaded in the background while the fourth is filled.
 VALUES = np.arange(2 << 20)
@@ -89,6 +91,24 @@ def test_a_file_that_found_the_store_full_still_commits_when_it_is_dropped(
         assert np.array_equal(opened()["x"], np.tile(VALUES, 2))
     finally:
         gc.enable()
+
+
+def test_a_dropped_file_that_is_collected_in_its_own_upload_still_commits(
+    hdf5_cluster, path, opened, before_background_upload
+):
+    dropped = threading.Event()
+    before_background_upload(lambda: dropped.wait() and gc.collect())
+    gc.disable()
+    try:
+        cycle = [h5.File(path, "w", client=hdf5_cluster.connect())]
+        cycle[0]["x"] = VALUES
+        cycle.append(cycle)
+        del cycle
+        dropped.set()
+        until(lambda: "x" in opened())
+    finally:
+        gc.enable()
+    assert np.array_equal(opened()["x"], VALUES)
 
 
 def test_an_error_in_a_reading_thread_reaches_the_caller(opened, monkeypatch):

@@ -184,7 +184,7 @@ def test_the_mode_decides_who_polls(connect, watch, mode):
         pollers = watch(Completions, "poll", lambda *_: threading.current_thread().name)
         file.read()
     # The NameNode's connection is its caller's to poll in either mode, but a read needs none.
-    assert set(pollers) - {"crail-lease"} == {"crail-rdma" if mode == "active" else "MainThread"}
+    assert set(pollers) - {"crail-renewal"} == {"crail-rdma" if mode == "active" else "MainThread"}
     assert waker_runs() == (mode == "active")
     fs.close()
     until(lambda: not waker_runs())

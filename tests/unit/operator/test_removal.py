@@ -64,7 +64,7 @@ def steps(pods, store, nodes=(), replication=1, **spec):
         (running(1, marked=True), [listed(1, "draining", used=0)], []),
         (running(1, marked=True), [listed(1, "drained", used=0)], ["delete 1"]),
         (running(1, marked=True, ready=False), [listed(1, "dead")], ["drain id1"]),
-        # A drained forerunner of the same name and address says nothing of this one.
+        # An earlier, drained member of the same name and address says nothing of this one.
         (running(1, True), [listed(1, "drained", 0, "old"), listed(1, "dead")], ["drain id1"]),
         (
             running(1, recorded=False),

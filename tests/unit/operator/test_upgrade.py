@@ -55,7 +55,7 @@ def role_of(manifest):
     )
 
 
-def pod(manifest, ordinal, image, state="ready"):
+def pod(manifest, ordinal, image, state="ready", seconds_since_exit=5):
     """A member's pod. It is ready, restarting, exited (on the mismatch) or retrying after that."""
     built = role_of(manifest).template.member(ordinal, "n0", ordinal)
     built["spec"]["nodeName"] = "n0"
@@ -64,6 +64,7 @@ def pod(manifest, ordinal, image, state="ready"):
         built["metadata"]["annotations"][names.RESTARTING] = f"c://1 {format_time(NOW)}"
     container = {"name": "crail", "containerID": "c://1", "state": {"running": {"startedAt": ""}}}
     exited = {"terminated": {"exitCode": 1, "message": REFUSES_MEMBER}}
+    exited["terminated"]["finishedAt"] = format_time(NOW - seconds_since_exit)
     container |= {"exited": {"state": exited}, "retrying": {"lastState": exited}}.get(state, {})
     ready = {"type": "Ready", "status": str(state in ("ready", "restarting"))}
     return built | {"status": {"containerStatuses": [container], "conditions": [ready]}}
@@ -131,3 +132,21 @@ def test_no_member_is_given_an_image_that_a_pinned_namenode_would_refuse():
     restarted, conditions = outcome(REFUSES_OPERATOR, *pods, resources=resources)
     assert (restarted, conditions["NameNode"]["reason"]) == ([], "VersionMismatch")
     assert "waiting for NameNode demo" in conditions["DataNode"]["message"]
+
+
+def test_a_refusal_in_an_earlier_upgrade_does_not_restart_all_members_at_once():
+    unready = [pod(datanode(), n, OLD, "retrying", seconds_since_exit=86400) for n in range(2)]
+    assert outcome(None, pod(namenode(), 0, NEW), *unready)[0] == ["datanode-1"]
+
+
+@pytest.mark.parametrize("namenode_pods", [0, 1], ids=["evicted", "rebooted"])
+def test_members_wait_for_a_pinned_namenode_that_is_away(namenode_pods):
+    resources = namenode(image=OLD), datanode(replicas=2), objectserver()
+    pods = [pod(namenode(), 0, OLD, "exited")] * namenode_pods + others("ready", "exited", "ready")
+    assert outcome(None, *pods, resources=resources)[0] == []
+
+
+def test_a_member_may_be_pinned_to_another_name_for_its_namenodes_version():
+    resources = namenode(image=OLD), datanode(image="mirror/crail:0.1.0")
+    pods = pod(namenode(), 0, OLD), pod(datanode(), 0, OLD)
+    assert outcome(REFUSES_OPERATOR, *pods, resources=resources)[0] == ["datanode-0"]

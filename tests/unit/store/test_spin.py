@@ -15,20 +15,20 @@ def cgroup(tmp_path, monkeypatch):
     return tmp_path
 
 
-def polls_among(waits, odds, outcome):
+def polls_among(waits, policy, outcome):
     polls = 0
     for _ in range(waits):
-        if odds.favour_polling():
+        if policy.favour_polling():
             polls += 1
             outcome()
     return polls
 
 
 def test_polling_that_keeps_missing_becomes_rare_and_comes_back_with_a_hit():
-    odds = SpinPolicy()
-    assert polls_among(1000, odds, odds.hit) == 1000
-    assert polls_among(10_000, odds, odds.miss) < 50
-    assert polls_among(1000, odds, odds.hit) > 700
+    policy = SpinPolicy()
+    assert polls_among(1000, policy, policy.hit) == 1000
+    assert polls_among(10_000, policy, policy.miss) < 50
+    assert polls_among(1000, policy, policy.hit) > 700
 
 
 @pytest.mark.parametrize(
@@ -45,8 +45,8 @@ def test_a_container_with_a_small_cpu_limit_does_not_poll(cgroup, files, polls):
     (cgroup / "cpu").mkdir()
     for name, text in files.items():
         (cgroup / name).write_text(text + "\n")
-    odds = SpinPolicy()
-    assert polls_among(10, odds, odds.hit) == polls
+    policy = SpinPolicy()
+    assert polls_among(10, policy, policy.hit) == polls
 
 
 def test_polling_gives_up_on_a_silent_peer_and_notices_one_that_speaks():

@@ -135,10 +135,15 @@ class Role(ABC):
         it out of a cluster that works, and for good if the NameNode's spec pins the old image.
         """
         cluster, image = self.cluster, self.template.image
-        if cluster.status or cluster.images <= {image}:
+        is_operators = image == self.observed.settings.image
+        if cluster.status:
+            return False  # The NameNode speaks the operator's protocol.
+        if cluster.pinned_image not in (None, image):
+            # It will never have this image. One that the member's own spec names is up to the user.
+            return is_operators
+        if cluster.images <= {image}:
             return False
-        cannot_join = bool(cluster.mismatch) and image == self.observed.settings.image
-        return cannot_join or member.running
+        return member.running or (is_operators and bool(cluster.mismatch))
 
     def roll_order(self, member: Member) -> tuple[int, ...]:
         """The sort key by which members are restarted or replaced: unready first, then highest."""

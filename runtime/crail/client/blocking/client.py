@@ -101,7 +101,7 @@ class Client:
             condition = Condition(replaces=arguments.whole_number("replaces", replaces))
         policy = write_policy(tier, replication, ttl)
         path, view = normalize(path), readable_bytes(data)
-        # This is the core's `put`, with its first call made here: that saves a small value a tenth.
+        # This repeats the start of the core's `put`, which makes a small one about 10% faster.
         if len(view) <= limits.SMALL_VALUE:
             id = self._session.ask(path, calls.put, path, view.tobytes(), policy, condition)
             if id:

@@ -114,7 +114,8 @@ class Reader(io.BufferedIOBase):
         super().close()
         # The finalizer also closes an object whose subclass failed before calling `__init__`.
         if hasattr(self, "_cursor"):
-            # Only the lanes of a read-ahead are worth waiting for another thread's read.
+            # Taking the lock waits for any other thread's read, so do that only if a read-ahead
+            # has connections to release.
             with self._lock if self._cursor.has_read_ahead else contextlib.nullcontext():
                 self._cursor.close()
 

@@ -1,10 +1,17 @@
-"""The one thread that renews a client's leases: its writers', its splits' and its HDF5 files'.
+"""Renews all of a client's leases: its writers', its splits' and its HDF5 files'.
 
-They all go to the same NameNode, so if one renewal has to wait, the others would have too. The
-thread runs only while there is something to renew, and does not keep its client alive.
+One thread keeps the schedule, and runs only while there is something to renew. It makes no call
+itself, because a call can stall for longer than another lease lasts, for example on a connection
+that has gone silent. Each renewal gets a thread for the moment that it takes.
+
+The garbage collector can run a finalizer that writes, and so adds a renewal, in the middle of any
+of this. Hence the reentrant lock, and a `SimpleQueue` in place of an `Event`.
 """
 
+import contextlib
 import logging
+import math
+import queue
 import threading
 import time
 import weakref
@@ -14,55 +21,71 @@ from crail.endpoints.blocking import run
 
 log = logging.getLogger("crail")
 
+_UNDER_WAY = math.inf
+
 
 class LeaseRenewer:
     def __init__(self, driver: Driver) -> None:
         self._driver = weakref.ref(driver)
-        self._lock = threading.Lock()
-        self._wake = threading.Event()
+        self._lock = threading.RLock()
+        self._wake: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._due_at: dict[Renewal, float] = {}
         self._is_running = False
         self._is_stopped = False
 
     def add(self, renewal: Renewal) -> None:
-        """Call it after `is_needed` has become true, or the thread may just be forgetting it."""
+        """Its `is_needed` must be true already, since a renewal that is not needed is dropped."""
         with self._lock:
-            if renewal in self._due_at:
+            if self._is_running and renewal in self._due_at:
                 return
-            if not self._is_running:
-                threading.Thread(target=self._work, name="crail-leases", daemon=True).start()
-                self._is_running = True
-            self._due_at[renewal] = time.monotonic() + renewal.interval
-            self._wake.set()
+            self._due_at.setdefault(renewal, time.monotonic() + renewal.interval)
+            was_running, self._is_running = self._is_running, True
+        self._wake.put(None)
+        if not was_running:
+            try:
+                threading.Thread(target=self._schedule, name="crail-leases", daemon=True).start()
+            except RuntimeError:
+                self._is_running = False
+                raise
 
     def stop(self) -> None:
-        """The thread ends when it next wakes. This takes no lock, so a finalizer may call it."""
         self._is_stopped = True
+        self._wake.put(None)
 
-    def _work(self) -> None:
-        while (seconds := self._renew_next()) is not None:
-            self._wake.wait(seconds)
+    def _schedule(self) -> None:
+        while (seconds := self._start_next()) is not None:
+            with contextlib.suppress(queue.Empty):
+                self._wake.get(timeout=None if seconds == _UNDER_WAY else seconds)
 
-    def _renew_next(self) -> float | None:
-        """Makes a renewal if one is due. Returns how long to sleep, or None to end the thread."""
+    def _start_next(self) -> float | None:
+        """Starts a renewal if one is due. Returns how long to sleep, or None to end the thread."""
         driver = self._driver()
         with self._lock:
-            self._wake.clear()
             if driver is None or self._is_stopped or not self._due_at:
                 self._due_at.clear()
                 self._is_running = False
                 return None
-            renewal = min(self._due_at, key=self._due_at.__getitem__)
-            if (early := self._due_at[renewal] - time.monotonic()) > 0:
+            renewal, due_at = min(self._due_at.copy().items(), key=lambda entry: entry[1])
+            if (early := due_at - time.monotonic()) > 0:
                 return early
             if not renewal.is_needed:
                 del self._due_at[renewal]
                 return 0
+            self._due_at[renewal] = _UNDER_WAY
+        arguments = renewal, driver
+        try:
+            threading.Thread(
+                target=self._renew, args=arguments, name="crail-renewal", daemon=True
+            ).start()
+        except RuntimeError:  # The process may start no more threads.
+            self._renew(*arguments)
+        return 0
+
+    def _renew(self, renewal: Renewal, driver: Driver) -> None:
         try:
             run(renewal.renew(driver))
         except Exception:
-            # The other leases depend on this thread, so it must go on.
             log.exception("could not renew a lease")
         with self._lock:
             self._due_at[renewal] = time.monotonic() + renewal.interval
-        return 0
+        self._wake.put(None)

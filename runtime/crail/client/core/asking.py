@@ -40,7 +40,7 @@ async def ask_again(
 
 
 def _reason_to_wait(path: str, error: OSError) -> str:
-    """Why the NameNode said "not yet". A call that timed out has had its time, so that raises."""
+    """Why the NameNode said "not yet". Raises if the call timed out instead."""
     if isinstance(error, TimeoutError):
         raise path_error(errno.ETIMEDOUT, error.filename or path, error.strerror) from None
     return error.strerror or ""

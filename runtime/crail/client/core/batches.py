@@ -62,7 +62,7 @@ async def _read_blocks(
     except OSError as error:
         if error.errno != errno.ESTALE:
             raise
-        # Some file has been replaced or removed meanwhile. Read singly, each follows its own path.
+        # A file has been replaced or removed meanwhile. Read each alone, looking it up anew.
         return [await _read_if_there(driver, *both) for both in zip(paths, values, strict=True)]
     return [
         large[index][1].getvalue() if isinstance(value, Opened) else value

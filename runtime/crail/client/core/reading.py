@@ -19,7 +19,7 @@ COPY_BELOW = 32 << 10
 
 
 async def read_whole(driver: Driver, path: str, value: bytes | Opened) -> bytes:
-    """The bytes of a file, given the reply to `get`. If it is replaced meanwhile, the new one's."""
+    """A file's bytes, given the reply to `get`. If it is replaced meanwhile, reads the new file."""
     backoff = None
     while isinstance(value, Opened):
         try:

@@ -83,7 +83,7 @@ class SplitConsumer:
                 return reply
             if not (reply and wait):
                 return None
-            # Others still hold splits. Their leases bound this wait: one that lapses comes here.
+            # Others still hold splits. Wait until each is done, or is free again for this worker.
             backoff = backoff or driver.backoff(math.inf)
             await driver.pause(backoff)
 

@@ -1,8 +1,8 @@
 """One version of a stored file: where its blocks are, and reading them through any failure.
 
-`FileVersion.read_block` is the one route by which a block is read. Only a first attempt may be made
-elsewhere: ahead of time by a pipeline, or at once by a caller that wants to save entering a
-coroutine. Whatever goes wrong with such an attempt is left to `read_block`.
+`FileVersion.read_block` is the one route by which a file's block is read. Only a first attempt may
+be made elsewhere: ahead of time by a pipeline, or at once by a caller that wants to avoid entering
+a coroutine. Whatever goes wrong with such an attempt is left to `read_block`.
 """
 
 import bisect
@@ -30,7 +30,7 @@ _MOST_CACHED_BLOCKS = 16384
 
 
 class FileVersion:
-    """It begins with `head`, which came from the NameNode. It is safe across threads."""
+    """The file's first bytes, `head`, came from the NameNode. Safe across threads."""
 
     def __init__(self, driver: Driver, path: str, opened: Opened) -> None:
         self.driver = driver
@@ -45,7 +45,7 @@ class FileVersion:
         self._remember(opened.page)
 
     def cached_block(self, offset: int) -> LocatedBlock | None:
-        """The block that holds `offset`, if it is known without a call."""
+        """The block that holds `offset`, if it is known without asking the NameNode."""
         starts, blocks = self._cache
         if index := bisect.bisect_right(starts, offset):
             located = blocks[starts[index - 1]]
@@ -54,7 +54,7 @@ class FileVersion:
         return None
 
     async def block_at(self, offset: int) -> LocatedBlock:
-        """Code that runs for every block of a stream spells this out, to save a coroutine."""
+        """Code that runs for every block of a stream inlines this, to avoid a coroutine."""
         return self.cached_block(offset) or await self.look_up(offset)
 
     async def look_up(self, offset: int) -> LocatedBlock:
@@ -75,9 +75,9 @@ class FileVersion:
     def first_attempt(self, offset: int, size: int) -> tuple[Peer, Copy, int, int | None] | None:
         """Where to try first for a range: a member, its copy, the offset there and the checksum.
 
-        None unless the range lies in one block that is known without a call.
+        None unless the range lies in one block that is known without asking the NameNode.
         """
-        # This does not call `cached_block`, since a call is a twentieth of a small mapped read.
+        # `cached_block` is inlined here, which makes a small mapped read 5% faster.
         starts, blocks = self._cache
         if not (index := bisect.bisect_right(starts, offset)):
             return None
@@ -131,7 +131,7 @@ class FileVersion:
             misses = []
 
     def _raise_if_hopeless(self, located: LocatedBlock, misses: list[Miss]) -> None:
-        """There is hope in a copy that is new, or whose DataNode may yet come back."""
+        """Raises unless a copy has not been tried, or its DataNode may still come back."""
         errors = {miss.copy: miss.error for miss in misses}
         unavailable = None
         for copy, peer in located.routes:

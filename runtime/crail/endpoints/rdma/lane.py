@@ -98,7 +98,7 @@ class _Piece:
     def __init__(self, start: int, size: int, buffers: list[Region]) -> None:
         self.start, self.buffers, self.size = start, buffers, 0
         self.in_place: Region | None = None
-        # What it takes of `buffers`, for Python and for the device.
+        # The used part of each buffer: as a view to copy with, and as a segment for the device.
         self.parts: list[memoryview] = []
         self.segments: list[Segment] = []
         for buffer in buffers:

@@ -1,4 +1,8 @@
-"""An endpoint group's registered memory: callers' own buffers, and a pool to copy through."""
+"""An endpoint group's registered memory: callers' own buffers, and a pool to copy through.
+
+A card can only reach memory that has been registered, which is slow and counts against the lock
+limit. Large transfers are worth it, since they save a copy. Small ones go through the pool.
+"""
 
 import io
 import sys

@@ -33,8 +33,8 @@ _MODES: dict[str, OpenMode] = {
     "w-": "create",
     "x": "create",
 }
-# Options that begin so tune how libhdf5 lays out, caches or locks a file. They are accepted and
-# ignored.
+# Prefixes of the options that tune how libhdf5 lays out, caches or locks a file. Those options are
+# accepted and ignored.
 _IGNORED_OPTIONS = (
     "track_times",
     "libver",

@@ -16,10 +16,7 @@ from typing import ParamSpec, TypeVar
 import xxhash
 
 from crail.client.blocking.client import Client
-from crail.client.blocking.session import ClientSession
-from crail.client.core.driver import Driver
-from crail.client.core.failures import timed_out
-from crail.client.internal import session_of
+from crail.client.internal import ClientSession, Driver, session_of, timed_out
 from crail.client.settings import Settings, resolve
 from crail.hdf5.container import directory as directories
 from crail.hdf5.container.calls import ROLE
@@ -93,6 +90,7 @@ class _SessionLeases:
         return bool(self.held)
 
     async def renew(self, driver: Driver) -> None:
+        # This blocks, as all of HDF5 does, so it suits the blocking driver alone.
         for session, directory in list(self.held.items()):
             # A session that has lapsed finds out at its next call.
             with contextlib.suppress(OSError, ValueError):

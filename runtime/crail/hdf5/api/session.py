@@ -27,6 +27,7 @@ from crail.hdf5.container.calls import CommitOutcome, CommitRequest, JoinRequest
 from crail.hdf5.container.data import DataFiles, opened_before_fork
 from crail.hdf5.container.directory import ContainerDirectory
 from crail.hdf5.container.head import Version
+from crail.hdf5.container.threads import is_in_background
 from crail.hdf5.iod import operations as ops
 from crail.hdf5.iod.conflicts import ConflictError
 from crail.hdf5.iod.pending import PendingVersion
@@ -229,7 +230,12 @@ class ContainerSession:
         if not self.closed:
             # Leave linked containers open, since objects that were reached in them may be in use.
             self.externals.clear()
-            self.close()
+            if is_in_background():
+                # Closing waits for the uploads, and the collector may have interrupted one of them.
+                _open_sessions.add(self)
+                threading.Thread(target=self.close, name="crail-h5-close").start()
+            else:
+                self.close()
 
     def _end(self) -> None:
         self.closed = True

@@ -18,8 +18,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from crail.client.blocking.reader import Reader
-from crail.client.internal import read_ranges
+from crail.client.internal import Reader, read_ranges
 from crail.hdf5.container.cache import BoundedCache
 from crail.hdf5.container.directory import DATA, ContainerDirectory
 from crail.hdf5.container.threads import run_in_thread

@@ -14,16 +14,23 @@ from typing import TypeVar
 
 T = TypeVar("T")
 
+_NAME = "crail-h5-io"
+
 
 def run_in_thread(work: Callable[[], T]) -> Future[T]:
     """Runs `work` exactly once: in a new thread, or before returning if none can be started."""
     future = Future[T]()
     future.set_running_or_notify_cancel()
     try:
-        threading.Thread(target=_run, args=(work, future), name="crail-h5-io", daemon=True).start()
+        threading.Thread(target=_run, args=(work, future), name=_NAME, daemon=True).start()
     except RuntimeError:  # The process has too many threads, or Python is exiting.
         _run(work, future)
     return future
+
+
+def is_in_background() -> bool:
+    """Whether this is one of those threads, for which a file's owner may be waiting."""
+    return threading.current_thread().name == _NAME
 
 
 def _run(work: Callable[[], T], future: Future[T]) -> None:

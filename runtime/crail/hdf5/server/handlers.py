@@ -1,4 +1,8 @@
-"""What each call does to a container. Handlers block on the store, so they run in threads."""
+"""What each call does to a container. Handlers block on the store, so they run in threads.
+
+Most are a function from the container's head to a new one. That is stored by compare-and-swap, and
+the function runs again if another replica was first, so replicas need no lock between them.
+"""
 
 import errno
 import secrets

@@ -19,8 +19,8 @@ from crail.net.host import boot_id, lock_directory
 
 _GROWTH = 1 << 20
 _RESERVE = 256 << 10
-# Always kept free beside the reserve, so that callers need not size an entry that is smaller: one
-# with a small value, a grant of blocks, or the directories of a deep path.
+# `has_room` adds this margin, so callers need not work out the size of most entries. It covers a
+# small value, a grant of blocks, or the directories of a deep path.
 _LARGEST_PLAIN_ENTRY = 128 << 10
 
 _COMPACT_FROM = 32 << 20

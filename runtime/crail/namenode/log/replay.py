@@ -33,8 +33,8 @@ def _unpack(stored: StoredEntry, state: State) -> Entry:
     try:
         if stored.format > 1:
             return unpack_entry(stored.payload)
-        # It has no indexes, so its changes are counted. Its files precede those of any later
-        # format, so each replay arrives at the index with which the first of those begins.
+        # Format 1 has no indexes, so its changes are numbered as they are read. Nothing more is
+        # ever written in it, so every replay gives them the same numbers.
         changes = format1.unpack_changes(stored.payload)
         return Entry(0, 0 if stored.in_snapshot else state.clock.index + len(changes), changes)
     except UnknownRecord as error:

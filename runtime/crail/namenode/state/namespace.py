@@ -289,7 +289,8 @@ class Namespace:
 
 
 def _as_changes(nodes: list[Node]) -> Iterator[Change]:
-    # Each node is let go in turn. Freeing all that were replaced meanwhile at once would stall.
+    # Pop the nodes one by one. This list may be the last to refer to many of them, and freeing all
+    # of those at the end would stall the server.
     nodes.reverse()
     while nodes:
         match nodes.pop():

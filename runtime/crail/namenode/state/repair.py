@@ -152,7 +152,7 @@ class Repair:
         return None if target.registration.location in hosts else target
 
     def _best(self, copies: list[Copy], file: File) -> list[Copy]:
-        """As many copies as the file wants: those that are reachable, staying and apart."""
+        """Keeps as many copies as the file wants. It prefers live, undrained and separate hosts."""
         members = self._state.pool.members
         hosts = Counter(members[copy.member].registration.location for copy in copies)
 

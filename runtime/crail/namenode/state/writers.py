@@ -1,4 +1,8 @@
-"""Leases, and the blocks that writers hold under them until they publish a file."""
+"""Leases, and the blocks that writers hold under them until they publish a file.
+
+A writer sends its bytes straight to DataNodes, so the NameNode cannot see whether it is still at
+work. The lease stands in for that: when it is no longer renewed, its blocks are taken back.
+"""
 
 import errno
 

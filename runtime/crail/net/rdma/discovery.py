@@ -1,4 +1,9 @@
-"""Which device and address to use: from sysfs, the device plugin's variables and Multus' status."""
+"""Which device and address to use: from sysfs, the device plugin's variables and Multus' status.
+
+A pod can often see every device of its host, but may use only the one that it was given, and its
+RDMA address is not its pod IP. So each source narrows the choice, and if several candidates remain
+a server refuses to guess.
+"""
 
 import fcntl
 import ipaddress

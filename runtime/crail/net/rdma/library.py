@@ -186,4 +186,5 @@ def _unknown_layout() -> OSError:
 
 
 def keep_forever(value: object) -> None:
+    """Keeps it from being freed, even at exit, when Python clears every module's variables."""
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
