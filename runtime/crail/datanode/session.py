@@ -53,8 +53,8 @@ class NameNodeSession:
         """Checks every block, since a reboot loses whatever had not reached the disk."""
         log.info("the host has rebooted: verifying every block")
         session = self._join(rebooted=True)
-        for turn in itertools.count():
-            commands = self._namenode.call(calls.audit, session, turn)
+        for sequence in itertools.count():
+            commands = self._namenode.call(calls.audit, session, sequence)
             if commands is None:
                 break
             outcomes = tuple((job.generation, self._jobs.do(session, job)) for job in commands.jobs)
@@ -64,10 +64,10 @@ class NameNodeSession:
     def serve(self, on_online: Callable[[], None]) -> None:
         """Runs one session. It ends only by raising."""
         session = self._join(rebooted=False)
-        for turn in itertools.count():
+        for sequence in itertools.count():
             if self._jobs.session != session:
                 raise ConnectionAbortedError(errno.ECONNABORTED, "the session has ended")
-            self._carry_out(self._namenode.call(calls.heartbeat, session, turn))
+            self._carry_out(self._namenode.call(calls.heartbeat, session, sequence))
             on_online()
 
     def _join(self, rebooted: bool) -> int:

@@ -53,18 +53,18 @@ class ClusterService:
         log.info("DataNode %s joined from %r", registration.id, registration.contact.address)
         return session
 
-    def audit(self, session: int, turn: int) -> Commands | None:
-        member = self._membership.check_turn(session, turn)
+    def audit(self, session: int, sequence: int) -> Commands | None:
+        member = self._membership.check_sequence(session, sequence)
         audited, batches = self._audits.get(member.number, (0, iter(())))
         if not member.unsent_jobs and (audited != session or next(batches, True)):
             self._audits.pop(member.number, None)
             return None
         return member.commands(committed=-1)
 
-    async def heartbeat(self, session: int, turn: int) -> Commands:
-        member = self._membership.heartbeat(session, turn)
+    async def heartbeat(self, session: int, sequence: int) -> Commands:
+        member = self._membership.heartbeat(session, sequence)
         # The first answer tells the DataNode that it is listed, so it is not held back.
-        if turn and not member.has_commands(self._writer.committed):
+        if sequence and not member.has_commands(self._writer.committed):
             await self._wait_for_commands(member, session)
         return self._membership.heard(session).commands(self._writer.committed)
 

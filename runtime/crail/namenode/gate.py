@@ -15,7 +15,7 @@ from typing import Any
 
 from crail.namenode.log.compaction import Compactor
 from crail.namenode.log.writer import JournalWriter
-from crail.namenode.state.changes import Answered
+from crail.namenode.state.changes import CallOutcome
 from crail.namenode.state.core import State
 from crail.rpc.dispatcher import Caller, Handler
 from crail.wire.calls import Call, CallId, Kind
@@ -65,10 +65,10 @@ class CommitGate:
         list_bytes = self._list_bytes.get(call.name)
 
         def update(caller: Caller, call_id: CallId | None, arguments: tuple[Any, ...]) -> Any:
-            if call_id and (answered := state.retries.recall(call_id)):
-                if answered.error is not None:
-                    raise from_wire(answered.error)
-                return answered.result
+            if call_id and (outcome := state.retries.recall(call_id)):
+                if outcome.error is not None:
+                    raise from_wire(outcome.error)
+                return outcome.result
             error = result = None
             try:
                 size = _USUAL_ENTRY + (list_bytes(*arguments) if list_bytes else 0)
@@ -83,7 +83,7 @@ class CommitGate:
                 raise
             finally:
                 if call_id and state.unwritten:
-                    state.record(Answered(*call_id, error, result))
+                    state.record(CallOutcome(*call_id, error, result))
                 elif call_id:
                     # It changed nothing, so running it again after a restart would do no harm.
                     state.retries.remember(*call_id, error, result)

@@ -180,13 +180,13 @@ def join(registration: Registration, rebooted: bool) -> int:
 
 
 @session_call
-def audit(session: Count, turn: Count) -> Commands | None:
+def audit(session: Count, sequence: Count) -> Commands | None:
     """The next copies to check after a reboot, or None when all have been."""
 
 
 @session_call
-def heartbeat(session: Count, turn: Count) -> Commands:
-    """Confirms the last reply's commands, and waits a moment for more. `turn` counts from 0."""
+def heartbeat(session: Count, sequence: Count) -> Commands:
+    """Confirms the last reply's commands, and waits a moment for more. `sequence` counts from 0."""
 
 
 @update(once=False, uses_reserve=True)

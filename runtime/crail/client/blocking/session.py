@@ -9,9 +9,9 @@ from typing import Any, ParamSpec, TypeVar
 
 from crail.client.blocking.renewer import LeaseRenewer
 from crail.client.core import driver
-from crail.client.core.asking import UNANSWERED, ask_again
 from crail.client.core.leases import WriteLeases
 from crail.client.core.permits import ReadAheadPermits
+from crail.client.core.requests import UNANSWERED, ask_again
 from crail.client.settings import Settings
 from crail.endpoints.base import Access
 from crail.endpoints.blocking import BlockingDataNodes, run

@@ -4,9 +4,9 @@ import errno
 from collections.abc import Iterator, Sequence
 from typing import TypeVar
 
-from crail.client.core.asking import ask
 from crail.client.core.driver import Driver
 from crail.client.core.reading import read_together, read_whole
+from crail.client.core.requests import ask
 from crail.client.core.version import FileVersion
 from crail.client.core.writing import put
 from crail.wire import limits

@@ -2,8 +2,8 @@
 
 import errno
 
-from crail.client.core.asking import ask
 from crail.client.core.failures import describe_failure, timed_out
+from crail.client.core.requests import ask
 from crail.client.core.version import FileVersion
 from crail.endpoints.base import Unavailable
 from crail.endpoints.copies import LocatedBlock, Miss, read_any_copy

@@ -9,8 +9,8 @@ import contextlib
 from collections import deque
 from collections.abc import Callable
 
-from crail.client.core.asking import ask
 from crail.client.core.driver import Driver
+from crail.client.core.requests import ask
 from crail.wire import namenode as calls
 from crail.wire.records import ReleasedBlocks
 

@@ -7,9 +7,9 @@ misses one that was there throughout, whatever else changes meanwhile.
 import errno
 from collections import deque
 
-from crail.client.core.asking import ask
 from crail.client.core.batches import stat_many
 from crail.client.core.driver import Driver
+from crail.client.core.requests import ask
 from crail.client.core.version import FileVersion
 from crail.wire import limits
 from crail.wire import namenode as calls

@@ -5,10 +5,10 @@ import operator
 from collections import deque
 from collections.abc import Iterable
 
-from crail.client.core.asking import ask
 from crail.client.core.buffers import zero
 from crail.client.core.driver import Driver
 from crail.client.core.pipeline import BlockRead, ReadPipeline
+from crail.client.core.requests import ask
 from crail.client.core.version import FileVersion
 from crail.endpoints.copies import Miss
 from crail.wire import namenode as calls

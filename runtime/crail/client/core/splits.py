@@ -8,12 +8,12 @@ import secrets
 import xxhash
 
 from crail.client.core.arguments import checked_label
-from crail.client.core.asking import ask
 from crail.client.core.batches import stat_many
 from crail.client.core.driver import Driver
 from crail.client.core.listings import Walk
 from crail.client.core.reading import read_bytes
 from crail.client.core.records import next_record
+from crail.client.core.requests import ask
 from crail.client.core.version import FileVersion
 from crail.wire import limits
 from crail.wire import namenode as calls

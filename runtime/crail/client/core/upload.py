@@ -10,9 +10,9 @@ import errno
 from collections import deque
 from typing import NamedTuple
 
-from crail.client.core.asking import ask
 from crail.client.core.driver import Backoff, Driver
 from crail.client.core.failures import describe_failure, timed_out
+from crail.client.core.requests import ask
 from crail.endpoints.base import LeaseRefused, Unavailable
 from crail.endpoints.copies import OpenLane
 from crail.wire import limits

@@ -9,9 +9,9 @@ import bisect
 import contextlib
 import errno
 
-from crail.client.core.asking import ask
 from crail.client.core.driver import Driver
 from crail.client.core.failures import describe_failure, timed_out
+from crail.client.core.requests import ask
 from crail.endpoints.base import Unavailable
 from crail.endpoints.copies import (
     LocatedBlock,

@@ -2,8 +2,8 @@
 
 import errno
 
-from crail.client.core.asking import ask
 from crail.client.core.driver import Driver
+from crail.client.core.requests import ask
 from crail.client.core.upload import Upload
 from crail.wire import limits
 from crail.wire import namenode as calls

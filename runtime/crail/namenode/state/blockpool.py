@@ -41,7 +41,7 @@ class BlockPool:
         self.appliers: dict[type, Callable[..., None]] = {
             c.LeaseOpened: self._lease_opened,
             c.Granted: self._granted,
-            c.GivenBack: self._given_back,
+            c.BlocksReturned: self._blocks_returned,
             c.LeaseLapsed: self._lease_lapsed,
             c.MemberRegistered: self._member_registered,
             c.DrainSet: self._drain_set,
@@ -111,7 +111,7 @@ class BlockPool:
             self.leases[lease].blocks[block.key] = block
             self._count_pages(block, 1)
 
-    def _given_back(self, lease: int, keys: Iterable[int]) -> None:
+    def _blocks_returned(self, lease: int, keys: Iterable[int]) -> None:
         for key in keys:
             block = self.leases[lease].blocks.pop(key)
             self._count_pages(block, -1)
@@ -122,7 +122,7 @@ class BlockPool:
         # The writer may still be writing, so its DataNodes must cut it off before they wipe pages.
         for number in {copy.member for block in blocks.values() for copy in block.copies}:
             self.members[number].fence(lease, 0, self._clock.index)
-        self._given_back(lease, list(blocks))
+        self._blocks_returned(lease, list(blocks))
         del self.leases[lease]
 
     def _member_registered(self, number: int, registration: Registration) -> None:

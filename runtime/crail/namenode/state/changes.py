@@ -101,7 +101,7 @@ class Granted(NamedTuple):
     blocks: tuple[bytes, ...]
 
 
-class GivenBack(NamedTuple):
+class BlocksReturned(NamedTuple):
     lease: int
     keys: tuple[int, ...]
 
@@ -124,7 +124,7 @@ class MemberForgotten(NamedTuple):
     number: int
 
 
-class Answered(NamedTuple):
+class CallOutcome(NamedTuple):
     """How a client's latest update ended, for when it is sent again."""
 
     sender: int

@@ -51,7 +51,7 @@ class Member:
     unsent_jobs: deque[Job] = field(default_factory=deque)
     session: int = 0
     # The number that its next heartbeat must carry.
-    turn: int = 0
+    sequence: int = 0
     online: bool = False
     heard_at: float = 0.0
     # It has been silent for so long that its blocks are copied anew elsewhere.

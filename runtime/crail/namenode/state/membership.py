@@ -33,7 +33,7 @@ class Membership:
         self.end_session(member)
         if rebooted:
             self._lapse_writers_of(member)
-        member.session, member.turn = state.new_id(), 0
+        member.session, member.sequence = state.new_id(), 0
         self._sessions[member.session] = member
         return self.heard(member.session)
 
@@ -45,16 +45,16 @@ class Membership:
         member.dead = member.lost = False
         return member
 
-    def check_turn(self, session: int, turn: int) -> Member:
+    def check_sequence(self, session: int, sequence: int) -> Member:
         """Heartbeats are numbered. A repeat means that a reply was lost, so the session ends."""
         member = self.heard(session)
-        if turn != member.turn:
+        if sequence != member.sequence:
             self.end_session(member)
-        member.turn += 1
+        member.sequence += 1
         return self.heard(session)
 
-    def heartbeat(self, session: int, turn: int) -> Member:
-        member = self.check_turn(session, turn)
+    def heartbeat(self, session: int, sequence: int) -> Member:
+        member = self.check_sequence(session, sequence)
         member.confirm_reclaims()
         if not member.online:
             member.online = True

@@ -5,7 +5,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from crail.namenode.state.changes import Answered
+from crail.namenode.state.changes import CallOutcome
 from crail.namenode.state.clock import Clock
 from crail.wire import limits
 from crail.wire.calls import CallId
@@ -17,13 +17,13 @@ class RetryCache:
     def __init__(self, clock: Clock) -> None:
         self._clock = clock
         # By sender, with the uptime at which it was given. The oldest is first.
-        self._answers: OrderedDict[int, tuple[Answered, float]] = OrderedDict()
-        self.appliers: dict[type, Callable[..., None]] = {Answered: self.remember}
+        self._answers: OrderedDict[int, tuple[CallOutcome, float]] = OrderedDict()
+        self.appliers: dict[type, Callable[..., None]] = {CallOutcome: self.remember}
 
     def __len__(self) -> int:
         return len(self._answers)
 
-    def recall(self, call_id: CallId) -> Answered | None:
+    def recall(self, call_id: CallId) -> CallOutcome | None:
         """How this call ended before, if it has been carried out."""
         sender, number = call_id
         known = self._answers.get(sender)
@@ -34,7 +34,7 @@ class RetryCache:
         return known[0]
 
     def remember(self, sender: int, number: int, error: Any, result: Any) -> None:
-        self._answers[sender] = Answered(sender, number, error, result), self._clock.uptime
+        self._answers[sender] = CallOutcome(sender, number, error, result), self._clock.uptime
         self._answers.move_to_end(sender)
 
     def forget_old(self) -> None:
@@ -44,5 +44,5 @@ class RetryCache:
         ):
             answers.popitem(last=False)
 
-    def snapshot(self) -> Iterator[Answered]:
+    def snapshot(self) -> Iterator[CallOutcome]:
         return (answer for answer, _ in list(self._answers.values()))

@@ -73,7 +73,7 @@ def give_back(state: State, lease: int, returned: ReleasedBlocks) -> None:
         if member := state.pool.members.get(number):
             member.fence(lease, ticket, state.clock.index)
     if keys := tuple(sorted(held.blocks.keys() & returned.keys)):
-        state.record(c.GivenBack(lease, keys))
+        state.record(c.BlocksReturned(lease, keys))
 
 
 def publish(
