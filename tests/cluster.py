@@ -12,6 +12,7 @@ import crail
 from crail.client.admin import Admin
 from crail.local.processes import ProcessGroup
 from crail.wire.addresses import parse_address
+from tests.disks import Disk
 from tests.waiting import until
 
 
@@ -21,12 +22,17 @@ def flags(**options):
 
 
 class Member:
-    """One server, across its restarts. It keeps its directory and its port."""
+    """One server, across its restarts. It keeps its directory and its port.
+
+    With the option `disk`, a size, its directory lies on a disk of its own that can lose power.
+    """
 
     def __init__(self, cluster, role, name, options, environment=None):
         self.cluster, self.role, self.name = cluster, role, name
         self.options, self.environment = options, environment or {}
-        self.directory = Path(options.pop("dir", cluster.directory / name))
+        self.disk = cluster.add_disk(options.pop("disk")) if "disk" in options else None
+        home = self.disk.path if self.disk else cluster.directory
+        self.directory = Path(options.pop("dir", home / name))
         self.log = cluster.directory / f"{name}.log"
         self.address = options.pop("listen", f"{cluster.host}:0")
         self.server = None
@@ -35,7 +41,8 @@ class Member:
         own = {} if self.role == "objectserver" else {"dir": self.directory}
         command = [self.role, *flags(listen=self.address, **own, **self.options)]
         environment = self.cluster.environment | self.environment
-        self.server = self.cluster.group.start(command, environment, self.log)
+        launcher = self.disk.launcher if self.disk else ()
+        self.server = self.cluster.group.start(command, environment, self.log, launcher)
         return self.wait() if wait else self
 
     def wait(self):
@@ -70,6 +77,12 @@ class Member:
         self.kill()
         return self.start()
 
+    def cut_power(self):
+        """Its host goes down, and keeps only what was synced. `start` then runs in a new boot."""
+        self.kill()
+        self.disk.cut_power()
+        return self
+
     def pause(self):
         os.kill(self.pid, signal.SIGSTOP)
         until(lambda: is_stopped(self.pid), interval=0.002)
@@ -95,7 +108,7 @@ class Cluster:
         self.group = ProcessGroup(self.directory)
         self.token = secrets.token_hex(8)
         self.environment = {"CRAIL_TOKEN": self.token}
-        self.datanodes, self.objectservers, self._clients = [], [], []
+        self.datanodes, self.objectservers, self._clients, self._disks = [], [], [], []
         self._each = {"capacity": capacity, **(each or {})}
         try:
             self.namenode = Member(self, "namenode", "namenode", options).start()
@@ -115,6 +128,10 @@ class Cluster:
         name = f"object{len(self.objectservers)}"
         self.objectservers.append(Member(self, "objectserver", name, options, environment))
         return self.objectservers[-1].start(wait)
+
+    def add_disk(self, size):
+        self._disks.append(Disk(size))
+        return self._disks[-1]
 
     def connect(self, **options):
         self._clients.append(crail.connect(**{"url": self.url, "token": self.token, **options}))
@@ -142,6 +159,8 @@ class Cluster:
         for client in self._clients:
             client.close()
         self.group.close()
+        while self._disks:
+            self._disks.pop().close()
 
     def __enter__(self):
         return self

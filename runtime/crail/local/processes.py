@@ -22,13 +22,18 @@ class Server:
     """One `crail` server command. Its log is kept in a file."""
 
     def __init__(
-        self, arguments: Sequence[str], environment: Mapping[str, str], log: Path, group: int
+        self,
+        arguments: Sequence[str],
+        environment: Mapping[str, str],
+        log: Path,
+        group: int,
+        launcher: Sequence[str] = (),
     ) -> None:
         self.role = arguments[0]
         self.log = log
         with log.open("ab") as errors:
             self.process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "crail", *arguments],
+                [*launcher, sys.executable, "-P", "-m", "crail", *arguments],
                 env={**os.environ, **environment},
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
@@ -71,8 +76,15 @@ class ProcessGroup:
             process_group=0,
         )
 
-    def start(self, arguments: Sequence[str], environment: Mapping[str, str], log: Path) -> Server:
-        self.servers.append(Server(arguments, environment, log, self._watchdog.pid))
+    def start(
+        self,
+        arguments: Sequence[str],
+        environment: Mapping[str, str],
+        log: Path,
+        launcher: Sequence[str] = (),
+    ) -> Server:
+        """`launcher` is a command, such as `unshare`, that executes the server in its own place."""
+        self.servers.append(Server(arguments, environment, log, self._watchdog.pid, launcher))
         return self.servers[-1]
 
     def close(self) -> None:

@@ -29,9 +29,21 @@ def has_spare_cpu() -> bool:
     return min(cpu_quota(), len(os.sched_getaffinity(0))) >= 2
 
 
+def sync_directory(directory: Path) -> None:
+    """Makes the names in a directory outlast a power cut. Syncing a file does not do that."""
+    descriptor = os.open(directory, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
 def lock_directory(directory: Path) -> int:
     """Makes a directory this process's alone, for as long as the returned descriptor is open."""
+    missing = [path for path in (directory, *directory.parents) if not path.exists()]
     directory.mkdir(mode=0o700, parents=True, exist_ok=True)
+    for path in missing:
+        sync_directory(path.parent)
     descriptor = os.open(directory, os.O_RDONLY | os.O_DIRECTORY)
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -15,6 +15,8 @@ from typing import NamedTuple
 
 import xxhash
 
+from crail.net.host import sync_directory
+
 # The files are laid out alike in every format. What differs is their entries' payloads.
 FORMAT = 2
 
@@ -148,11 +150,3 @@ class LogReader:
             cluster.rstrip(b"\0").decode(errors="replace"),
             boot.rstrip(b"\0").decode(errors="replace"),
         )
-
-
-def sync_directory(directory: Path) -> None:
-    descriptor = os.open(directory, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
