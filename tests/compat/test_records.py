@@ -30,6 +30,7 @@ STORED = {
     21: "inode parent name mtime policy id size head blocks lease",
     22: "inode parent name mtime policy",
     23: "inode id mtime size blocks lease",
+    24: "id",
     Block: "start size checksum copies",
     Contact: "address socket rdma",
     Copy: "member generation runs",

@@ -8,7 +8,7 @@ from tests.cluster import Cluster
 @pytest.fixture(scope="session")
 def calm_cluster():
     """For tests that break nothing. Its small blocks put many boundaries into little data."""
-    with Cluster(datanodes=2, capacity="128Mi", block_size="64Ki") as cluster:
+    with Cluster(datanodes=2, capacity="128Mi", block_size="64Ki", replication=1) as cluster:
         yield cluster
 
 

@@ -87,7 +87,7 @@ def test_a_bad_copy_is_skipped_and_replaced(make_cluster, transport):
 
 
 def test_fsck_names_damaged_files_and_those_short_of_copies(make_cluster):
-    cluster = make_cluster(2, "8Mi")
+    cluster = make_cluster(2, "8Mi", replication=1)
     fs = cluster.connect(location="host0")
     fs.put_many({"/d/spoilt": noise(MIB, 1), "/d/fine": noise(MIB, 2), "/small": b"x"})
     fs.put("/twice", noise(MIB, 3), replication=2)
@@ -147,7 +147,7 @@ def test_a_drain_moves_everything_while_readers_and_writers_carry_on(make_cluste
 
 
 def test_a_drain_without_room_says_how_much_is_lacking_and_goes_on_later(make_cluster):
-    cluster = make_cluster(2, "4Mi")
+    cluster = make_cluster(2, "4Mi", replication=1)
     fs, member = cluster.connect(), cluster.datanodes[0]
     fs.put("/f", noise(6 * MIB))
     result = cluster.cli("drain", member.id, "--timeout", 3)
@@ -207,7 +207,7 @@ def test_a_stream_over_near_and_far_datanodes_keeps_its_connections(make_cluster
         connects.append(arguments)
         return connect(*arguments)
 
-    cluster = make_cluster(1, block_size="64Ki")
+    cluster = make_cluster(1, block_size="64Ki", replication=1)
     cluster.add_datanode(socket_dir=cluster.directory / "far")
     next((cluster.directory / "far").iterdir()).unlink()
     fs, block = cluster.connect(), bytearray(64 * KIB)

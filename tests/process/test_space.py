@@ -32,7 +32,7 @@ def small_disk(tmp_path):
 
 
 def test_every_byte_is_usable_and_freed_space_is_usable_at_once(make_cluster):
-    fs = make_cluster(2, "4Mi").connect()
+    fs = make_cluster(2, "4Mi", replication=1).connect()
     for turn in range(10):
         with fs.open("/whole", "wb") as file:
             for _ in range(8):
@@ -69,7 +69,7 @@ def test_scattered_free_pages_hold_a_large_file(make_cluster, transport):
 
 
 def test_allocation_spills_to_the_next_tier_and_never_down(make_cluster):
-    cluster = make_cluster(1, "2Mi")
+    cluster = make_cluster(1, "2Mi", replication=1)
     cluster.add_datanode(tier=1, capacity="4Mi")
     fs = cluster.connect(location="host1")
     fs.put("/cold", noise(MIB), tier=1)

@@ -17,6 +17,7 @@ LONG = "RDMA_TEST_LONG" in os.environ or not IN_GUEST
 
 def rdma_cluster(datanodes=1, capacity="128Mi", **options):
     """Its TCP listeners are on loopback."""
+    options = {"replication": 1} | options
     return Cluster(datanodes, capacity, each={"rdma": ADDRESS}, rdma=ADDRESS, **options)
 
 

@@ -68,10 +68,10 @@ def first_copy(fs, path):
 
 
 def allocate(fs, size):
-    """A lease that nobody renews, a block's copy under it, and that copy's DataNode."""
+    """The alias of a lease that nobody renews, a block's copy under it, and its DataNode."""
     namenode = fs._session.namenode
     lease, _ = namenode.call(calls.open_lease)
-    page = namenode.call(
+    alias, page = namenode.call(
         calls.allocate, lease, "/unpublished", None, AllocationRequest(size, 0, False, None, ())
     )
-    return lease, unpack_block(page.blocks[0]).copies[0], page.peers[0]
+    return alias, unpack_block(page.blocks[0]).copies[0], page.peers[0]

@@ -13,6 +13,7 @@ from crail.namenode.state.core import State
 from crail.namenode.state.member import Member
 from crail.namenode.state.membership import Membership
 from crail.namenode.state.repair import Repair
+from crail.namenode.state.scrub import Scrub
 from crail.wire import limits
 from crail.wire.records import Commands, Peer, Registration, Status
 
@@ -38,6 +39,7 @@ class ClusterService:
         self._cluster = cluster
         self._membership = Membership(state)
         self._repair = Repair(state)
+        self._scrub = Scrub(state, self._repair, time.time())
         self._waiting: dict[Member, asyncio.Event] = {}
         # By member: the session that is being audited, and the steps that queue its checks.
         self._audits: dict[int, tuple[int, Iterator[None]]] = {}
@@ -88,6 +90,9 @@ class ClusterService:
         self._object_servers = {a: at for a, at in self._object_servers.items() if at >= oldest}
         return tuple(sorted(self._object_servers))
 
+    def damaged_blocks(self, inode: int) -> list[int]:
+        return [start for its_inode, start in self._repair.damaged if its_inode == inode]
+
     def peers(self) -> list[Peer]:
         return [member.peer() for member in self._state.pool.members.values()]
 
@@ -121,6 +126,7 @@ class ClusterService:
                 splits.lapse_leases(state)
                 state.retries.forget_old()
                 self._membership.notice_silence()
+                self._scrub.step()
             if self._compactor.has_room(0):
                 self._repair.step()
             self._writer.write()

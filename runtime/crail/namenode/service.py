@@ -10,6 +10,7 @@ from crail.namenode.state import files, lookups, splits, writers
 from crail.namenode.state.core import State
 from crail.wire import limits
 from crail.wire.records import (
+    Allocation,
     AllocationRequest,
     BlockPage,
     Condition,
@@ -95,12 +96,12 @@ class FileService:
     def renew(self, lease: int) -> bool:
         return writers.renew(self._state, lease)
 
-    def lease_is_live(self, lease: int) -> bool:
-        return lease in self._state.pool.leases
+    def lease_is_live(self, alias: int) -> bool:
+        return self._state.pool.alias(alias) in self._state.pool.leases
 
     def allocate(
         self, lease: int, path: str, policy: Policy | None, want: AllocationRequest
-    ) -> BlockPage:
+    ) -> Allocation:
         return writers.allocate(self._state, lease, path, policy, want)
 
     def give_back(self, lease: int, returned: ReleasedBlocks) -> None:

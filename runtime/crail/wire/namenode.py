@@ -8,6 +8,7 @@ from pydantic import Field
 from crail.wire import limits
 from crail.wire.calls import call, session_call, update
 from crail.wire.records import (
+    Allocation,
     AllocationRequest,
     BlockPage,
     Checksum,
@@ -127,7 +128,7 @@ def renew(lease: Count) -> bool: ...
 @update(once=True)
 def allocate(
     lease: Count, path: Path, policy: Policy | None, want: AllocationRequest
-) -> BlockPage: ...
+) -> Allocation: ...
 
 
 @update(once=False, uses_reserve=True)
@@ -195,7 +196,7 @@ def report(session: Count, outcomes: Batch[tuple[Count, bool]]) -> None:
 
 
 @call
-def lease_is_live(lease: Count) -> bool: ...
+def lease_is_live(alias: Count) -> bool: ...
 
 
 # ObjectServers and admins
@@ -208,6 +209,11 @@ def announce(address: Endpoint) -> None:
 
 @session_call
 def object_servers() -> tuple[str, ...]: ...
+
+
+@session_call
+def damaged_blocks(inode: Count) -> tuple[int, ...]:
+    """Where those of a file's blocks begin whose last copy has been found damaged."""
 
 
 @call

@@ -106,6 +106,13 @@ class AllocationRequest(NamedTuple):
     avoid: Annotated[Many[Count], Field(max_length=limits.BATCH)]
 
 
+class Allocation(NamedTuple):
+    """New blocks, and the alias of their lease, under which DataNodes will take their bytes."""
+
+    alias: int
+    page: BlockPage
+
+
 class ReleasedBlocks(NamedTuple):
     """Blocks that a writer gives back, by key. Bytes may still arrive over the connections in
     `fences`, each a member's number and a ticket, so those are cut before the pages are reused."""
@@ -178,7 +185,7 @@ class Job(NamedTuple):
 class Commands(NamedTuple):
     """What a heartbeat's reply tells a DataNode to do, in this order.
 
-    It cuts the connections in `fences`, each a lease and a ticket or 0 for all of the lease's. It
+    It cuts the connections in `fences`, each a lease's alias and a ticket or 0 for all. It
     then wipes the stamps of the pages in `wipes`, and queues the `jobs`.
     """
 

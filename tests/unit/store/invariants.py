@@ -17,7 +17,7 @@ def check_invariants(state):
     check_pages(state)
     check_tree(state)
     layouts = Counter(
-        layout_of(unpack_block(packed), node.copies_wanted)
+        layout_of(unpack_block(packed), node.copy_rule)
         for node in state.names.nodes.values()
         if isinstance(node, File)
         for packed in node.blocks
@@ -41,6 +41,7 @@ def check_pages(state):
     for number, member in state.pool.members.items():
         owned = pages_of(run for copy in copies if copy.member == number for run in copy.runs)
         retired = pages_of(command.wipe for command in member.reclaims if command.wipe)
+        retired += pages_of(run for task in member.tasks.values() for run in task.released)
         targets = [task.target for task in member.tasks.values() if task.target]
         copying = pages_of(run for target in targets for run in target.runs)
         free = pages_of(member.free)
@@ -75,6 +76,7 @@ def durable(state):
         "members": {
             n: (m.registration, m.draining, m.used_pages) for n, m in state.pool.members.items()
         },
+        "drained": list(state.pool.drained_ids),
         "sizes": state.footprint,
         "splits": list(map(_unordered, state.splits.snapshot())),
     }

@@ -12,6 +12,7 @@ from crail.namenode.state import files, lookups, nodes, splits, writers
 from crail.namenode.state.core import State, StoreSettings
 from crail.namenode.state.membership import Membership
 from crail.namenode.state.repair import Repair
+from crail.namenode.state.scrub import Scrub
 from crail.wire.arena import PAGE
 from crail.wire.blocks import unpack_block
 from crail.wire.records import (
@@ -26,7 +27,8 @@ from crail.wire.records import (
 )
 from tests.unit.store.invariants import check_invariants, durable, pages_of
 
-SETTINGS = StoreSettings(lease_seconds=3, dead_seconds=6)
+SETTINGS = StoreSettings(lease_seconds=3, dead_seconds=6, scrub_seconds=5)
+COPIES = [None, None, 1, 2]
 PATHS = ["/" + "/".join(p) for n in (1, 2, 3) for p in itertools.product("ab", repeat=n)] + ["/c"]
 
 
@@ -132,6 +134,7 @@ class World:
             old.names.sweep()
             assert durable(self.state) == durable(old)
         self.membership, self.repair = Membership(self.state), Repair(self.state)
+        self.scrub = Scrub(self.state, self.repair, self.now)
         self.sync()
 
     def compact(self):
@@ -189,14 +192,14 @@ class World:
     def allocate(self):
         if len(self.uploads) < 3 or self.dice.random() < 0.2:
             lease = writers.open_lease(self.state)
-            self.uploads.append(Upload(lease, self.dice.choice(PATHS), self.dice.randint(1, 2)))
+            self.uploads.append(Upload(lease, self.dice.choice(PATHS), self.dice.choice(COPIES)))
         upload = self.dice.choice(self.uploads[-3:])
         want = AllocationRequest(
             self.dice.randint(1, 9 * PAGE), self.dice.randint(0, 1), False, None, ()
         )
         try:
             policy = Policy(replication=upload.replication)
-            page = writers.allocate(self.state, upload.lease, upload.path, policy, want)
+            _, page = writers.allocate(self.state, upload.lease, upload.path, policy, want)
         except OSError:
             return
         for block in map(unpack_block, page.blocks):
@@ -283,6 +286,7 @@ class World:
         splits.lapse_leases(self.state)
         self.membership.notice_silence()
         self.repair.step()
+        self.scrub.step()
 
     def flip_member(self):
         arena = self.dice.choice(self.arenas)
@@ -306,11 +310,16 @@ class World:
         if self.dice.random() < 0.05:
             return  # The reply was lost.
         arena.turn += 1
-        arena.connected -= {lease for lease, _ in commands.fences}
+        arena.connected -= {self.state.pool.alias(alias) for alias, _ in commands.fences}
         for page in pages_of(commands.wipes):
             arena.stamps.pop(page, None)
         for job in commands.jobs:
             block = unpack_block(job.block)
+            if not job.target:
+                (copy,) = (copy for copy in block.copies if copy.generation == job.generation)
+                assert arena.read(copy) == block.checksum, "pages were reused during their check"
+                self.repair.report(member, job.generation, True)
+                continue
             members = {peer.number: int(peer.id[1:]) for peer in job.peers}
             found = {self.arenas[members[copy.member]].read(copy) for copy in block.copies}
             if good := block.checksum in found and self.dice.random() < 0.9:

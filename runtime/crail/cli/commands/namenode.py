@@ -20,8 +20,8 @@ _SECONDS = Seconds(0.2, 3600)
 @click.option(
     "--replication",
     type=click.IntRange(1, limits.REPLICATION),
-    default=1,
-    help="Copies of each block, unless a file or directory says otherwise.",
+    help="Copies of each block, unless a file or directory says otherwise.  "
+    "[default: two where there are two hosts]",
 )
 @click.option(
     "--block-size",
@@ -54,24 +54,31 @@ _SECONDS = Seconds(0.2, 3600)
     default=10.0,
     help="Seconds after which a silent DataNode's copies are made again.",
 )
+@click.option(
+    "--scrub-time",
+    type=Seconds(1, limits.TTL_SECONDS),
+    default=7 * 86400,
+    help="Seconds in which every copy is checked once, in the background.",
+)
 def namenode(
     listen: Address,
     rdma: str | None,
     http: Address | None,
     directory: Path,
-    replication: int,
+    replication: int | None,
     block_size: int,
     sync: str,
     memory: int,
     cluster_id: str | None,
     lease_time: float,
     dead_time: float,
+    scrub_time: float,
 ) -> None:
     """Run a NameNode, which keeps the names and the block map."""
     from crail.namenode import server
     from crail.namenode.state.core import StoreSettings
 
-    settings = StoreSettings(replication, block_size, memory, lease_time, dead_time)
+    settings = StoreSettings(replication, block_size, memory, lease_time, dead_time, scrub_time)
     options = server.Options(
         listen, directory, servers.token(), settings, sync == "always", cluster_id, rdma
     )

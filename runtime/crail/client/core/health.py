@@ -12,12 +12,18 @@ from crail.wire.errors import path_error
 
 
 async def count_good_copies(file: FileVersion, wanted: int, verify: bool) -> list[int]:
-    """For each block. Without `verify`, any copy on a live DataNode counts as good."""
+    """For each block. Without `verify`, a copy on a live DataNode is good until found bad."""
     counts, offset = [], len(file.head)
+    has_blocks = offset < file.size
+    damaged = (
+        await ask(file.driver, file.path, calls.damaged_blocks, file.inode) if has_blocks else ()
+    )
     while offset < file.size:
         located = await file.block_at(offset)
         if verify:
             counts.append(await _verified_copies(file, located, wanted))
+        elif offset in damaged:
+            counts.append(0)
         else:
             counts.append(sum(peer.online for _, peer in located.routes))
         offset += located.block.size

@@ -68,6 +68,8 @@ class Upload:
         self._written: list[tuple[int, int]] = []
         self._spares: deque[Block] = deque()
         self._peers: dict[int, Peer] = {}
+        # What DataNodes call the lease of the latest blocks. It changes when the NameNode restarts.
+        self._alias = 0
         self._lanes: dict[int, OpenLane] = {}
         self._avoid: set[int] = set()
         # The connections, by member and ticket, that may still deliver a block in flight.
@@ -253,7 +255,8 @@ class Upload:
         )
         knew_all_blocks, self._knows_all_blocks = self._knows_all_blocks, False
         try:
-            page = await ask(driver, path, calls.allocate, self._lease, path, self._policy, request)
+            arguments = self._lease, path, self._policy, request
+            self._alias, page = await ask(driver, path, calls.allocate, *arguments)
         except OSError as error:
             self._knows_all_blocks = knew_all_blocks and not isinstance(error, TimeoutError)
             raise
@@ -262,7 +265,7 @@ class Upload:
         self._knows_all_blocks = knew_all_blocks
 
     async def _open_lane(self, member: int) -> OpenLane:
-        lane = await self._datanodes.open_write_lane(self._peers[member], self._lease)
+        lane = await self._datanodes.open_write_lane(self._peers[member], self._alias)
         self._lanes[member] = lane
         return lane
 

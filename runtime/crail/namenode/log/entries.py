@@ -39,6 +39,7 @@ KINDS: dict[int, Callable[..., Change]] = {
     21: c.FileCreated,
     22: c.DirectoryCreated,
     23: c.Rewritten,
+    24: c.DrainRemembered,
 }
 TAGS = {kind: tag for tag, kind in KINDS.items()}
 

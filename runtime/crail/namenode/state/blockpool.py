@@ -8,19 +8,23 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 
+import xxhash
+
 from crail.namenode.state import changes as c
 from crail.namenode.state.changes import Change
 from crail.namenode.state.clock import Clock
 from crail.namenode.state.freelist import FreeList, gaps
 from crail.namenode.state.member import Member
-from crail.namenode.state.placement import Placement
+from crail.namenode.state.placement import CopyRule, Placement
 from crail.wire.arena import pages_for
 from crail.wire.blocks import Block, Copy, Run, unpack_block
-from crail.wire.framing import decode
+from crail.wire.framing import decode, encode
 from crail.wire.records import Peer, Registration
 
-# How many copies a block should have, and the numbers of the members that hold those it has.
-Layout = tuple[int, tuple[int, ...]]
+# The rule for a block's copies, and the numbers of the members that hold those it has.
+Layout = tuple[CopyRule, tuple[int, ...]]
+
+_MOST_DRAINS_REMEMBERED = 4096
 
 
 @dataclass
@@ -37,7 +41,11 @@ class BlockPool:
         # How many published blocks have each layout, so that repair need not look at every block.
         self.layouts: Counter[Layout] = Counter()
         self.placement = Placement(())
+        # The ids of members that were drained and then forgotten, the oldest first. One that
+        # comes back is still drained. A dict keeps the order.
+        self.drained_ids: dict[str, None] = {}
         self._clock = clock
+        self._alias_mask = 0
         self.appliers: dict[type, Callable[..., None]] = {
             c.LeaseOpened: self._lease_opened,
             c.Granted: self._granted,
@@ -45,30 +53,43 @@ class BlockPool:
             c.LeaseLapsed: self._lease_lapsed,
             c.MemberRegistered: self._member_registered,
             c.DrainSet: self._drain_set,
+            c.DrainRemembered: self._drain_remembered,
         }
 
-    def adopt(self, block: Block, copies_wanted: int, lease: int) -> None:
+    def adopt(self, block: Block, rule: CopyRule, lease: int) -> None:
         """A file takes a block on. It was granted under `lease`, unless that is 0."""
         if lease:
             self._count_pages(self.leases[lease].blocks.pop(block.key), -1)
-        self._count(block, copies_wanted, 1)
+        self._count(block, rule, 1)
 
-    def release(self, block: Block, copies_wanted: int) -> None:
-        self._count(block, copies_wanted, -1)
+    def release(self, block: Block, rule: CopyRule) -> None:
+        self._count(block, rule, -1)
         self.retire(block.copies)
 
-    def replace(self, old: Block, old_wanted: int, new: Block, new_wanted: int) -> None:
+    def replace(self, old: Block, old_rule: CopyRule, new: Block, new_rule: CopyRule) -> None:
         """A published block has other copies now, or should have another number of them."""
-        self._count(old, old_wanted, -1)
-        self._count(new, new_wanted, 1)
+        self._count(old, old_rule, -1)
+        self._count(new, new_rule, 1)
         self.retire(copy for copy in old.copies if copy not in new.copies)
 
     def retire(self, copies: Iterable[Copy]) -> None:
         for copy in copies:
-            self.members[copy.member].retire(copy.runs, self._clock.index)
+            self.members[copy.member].retire_copy(copy, self._clock.index)
 
-    def find_free_pages(self, published: Iterable[Block]) -> None:
-        """Free space is not journalled. After replay, it is whatever no block holds."""
+    def alias(self, lease: int) -> int:
+        """The number by which DataNodes know a lease. The alias of an alias is the lease.
+
+        It changes whenever a NameNode takes the lead. The journal may have been restored or cut
+        by then, so a writer may hold pages that now count as free. Under its old alias no
+        DataNode lets it in, and it gets the new one only with new blocks.
+        """
+        return lease ^ self._alias_mask
+
+    def take_lead(self, published: Iterable[Block], now: float) -> None:
+        """Works out what is not journalled. After replay, a page is free if no block holds it."""
+        # A restore brings an old epoch back, so the time goes into the mask too.
+        self._alias_mask = xxhash.xxh3_64_intdigest(encode((now, self._clock.epoch))) >> 2
+        self.update_placement()
         owned: defaultdict[int, list[Run]] = defaultdict(list)
         for blocks in published, self.leased_blocks():
             for block in blocks:
@@ -83,8 +104,12 @@ class BlockPool:
         member.retire(gaps(owned, member.pages), self._clock.index)
 
     def update_placement(self) -> None:
-        """Call it whenever a member starts or stops taking new blocks."""
+        """Call it whenever a member comes, goes, or changes its state."""
         self.placement = Placement(self.members.values())
+
+    def forget(self, number: int) -> None:
+        if (member := self.members.pop(number)).draining:
+            self._drain_remembered(member.registration.id)
 
     def leased_blocks(self) -> Iterator[Block]:
         for lease in self.leases.values():
@@ -96,6 +121,7 @@ class BlockPool:
         return tuple([self.members[number].peer() for number in numbers])
 
     def snapshot(self) -> Iterator[Change]:
+        yield from map(c.DrainRemembered, self.drained_ids)
         for number, member in self.members.items():
             yield c.MemberRegistered(number, member.registration)
             yield c.DrainSet(number, member.draining)
@@ -121,19 +147,25 @@ class BlockPool:
         blocks = self.leases[lease].blocks
         # The writer may still be writing, so its DataNodes must cut it off before they wipe pages.
         for number in {copy.member for block in blocks.values() for copy in block.copies}:
-            self.members[number].fence(lease, 0, self._clock.index)
+            self.members[number].fence(self.alias(lease), 0, self._clock.index)
         self._blocks_returned(lease, list(blocks))
         del self.leases[lease]
 
     def _member_registered(self, number: int, registration: Registration) -> None:
         self.members.setdefault(number, Member(number, registration)).registration = registration
+        self.drained_ids.pop(registration.id, None)
 
     def _drain_set(self, number: int, draining: bool) -> None:
         self.members[number].draining = draining
 
-    def _count(self, block: Block, copies_wanted: int, sign: int) -> None:
+    def _drain_remembered(self, id: str) -> None:
+        self.drained_ids[id] = None
+        if len(self.drained_ids) > _MOST_DRAINS_REMEMBERED:
+            del self.drained_ids[next(iter(self.drained_ids))]
+
+    def _count(self, block: Block, rule: CopyRule, sign: int) -> None:
         self._count_pages(block, sign)
-        layout = layout_of(block, copies_wanted)
+        layout = layout_of(block, rule)
         self.layouts[layout] += sign
         if not self.layouts[layout]:
             del self.layouts[layout]
@@ -143,5 +175,5 @@ class BlockPool:
             self.members[copy.member].used_pages += sign * pages_for(block.size)
 
 
-def layout_of(block: Block, copies_wanted: int) -> Layout:
-    return copies_wanted, tuple(sorted([copy.member for copy in block.copies]))
+def layout_of(block: Block, rule: CopyRule) -> Layout:
+    return rule, tuple(sorted([copy.member for copy in block.copies]))

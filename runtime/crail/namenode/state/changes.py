@@ -124,6 +124,12 @@ class MemberForgotten(NamedTuple):
     number: int
 
 
+class DrainRemembered(NamedTuple):
+    """In a snapshot: the id of a member that was drained and then forgotten."""
+
+    id: str
+
+
 class CallOutcome(NamedTuple):
     """How a client's latest update ended, for when it is sent again."""
 

@@ -23,11 +23,13 @@ _ID_RANGE = 1 << 26
 
 @dataclass(frozen=True)
 class StoreSettings:
-    replication: int = 1
+    # None gives new files the default, which follows the hosts: see `Placement.wanted`.
+    replication: int | None = None
     block_size: int = 1 << 20
     memory: int = 1 << 30
     lease_seconds: float = 20.0
     dead_seconds: float = 10.0
+    scrub_seconds: float = 7 * 86400.0
 
     @property
     def small_value_budget(self) -> int:
@@ -68,7 +70,7 @@ class State:
         """Begins a new epoch. What this records must be committed before anyone is served."""
         self.clock.epoch += 1
         self.names.sweep()
-        self.pool.find_free_pages(self.names.blocks())
+        self.pool.take_lead(self.names.blocks(), now)
         # Going by the time keeps ids unique even if an admin has cut a damaged journal short.
         self._last_id = max(self._id_ceiling, int(now * 1e6))
         self.record(c.IdsReserved(self._last_id + _ID_RANGE))
@@ -92,4 +94,4 @@ class State:
     def _member_forgotten(self, number: int) -> None:
         # The leader had emptied the trash. In replay, files there may still name this member.
         self.names.sweep()
-        del self.pool.members[number]
+        self.pool.forget(number)

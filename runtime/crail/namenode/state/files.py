@@ -57,13 +57,13 @@ def locate_file(state: State, path: str, condition: Condition | None = None) -> 
 
 
 def policy_for(state: State, target: Target, asked: Policy | None, append: bool) -> Policy:
-    """A file's policy, with its tier and replication filled in from the defaults."""
+    """A file's policy, with what was left out filled in from the defaults."""
     inherited = target.found if append and target.found else target.above
     return _resolve(asked, inherited.policy, state.settings.replication)
 
 
 @functools.lru_cache(maxsize=1024)
-def _resolve(asked: Policy | None, inherited: Policy, replication: int) -> Policy:
+def _resolve(asked: Policy | None, inherited: Policy, replication: int | None) -> Policy:
     return shared_policy((asked or inherited).over(inherited).over(Policy(0, replication)))
 
 

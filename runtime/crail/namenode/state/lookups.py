@@ -74,10 +74,11 @@ def page_of(state: State, packed: tuple[bytes, ...]) -> BlockPage:
 
 
 def stat(state: State, node: Node) -> Stat:
-    replication = node.policy.replication or state.settings.replication
+    wanted = state.pool.placement.wanted
     if isinstance(node, File):
-        return Stat(node.id, node.size, False, node.mtime, replication)
-    return Stat(node.inode, 0, True, node.mtime, replication)
+        return Stat(node.id, node.size, False, node.mtime, wanted(node.copy_rule))
+    rule = node.policy.tier, node.policy.replication or state.settings.replication
+    return Stat(node.inode, 0, True, node.mtime, wanted(rule))
 
 
 def names(state: State, path: str, after: str) -> list[str]:

@@ -33,6 +33,9 @@ class Task(NamedTuple):
     inode: int
     start: int
     target: Copy | None
+    # The pages of a copy that was released during its check. A check may mend their stamps, so
+    # they are not reclaimed until it is over.
+    released: tuple[Run, ...] = ()
 
 
 @dataclass(eq=False)
@@ -66,10 +69,6 @@ class Member:
         return self.registration.capacity // PAGE
 
     @property
-    def takes_blocks(self) -> bool:
-        return self.online and not self.draining
-
-    @property
     def state(self) -> MemberState:
         settled = not (self.online and self.reclaims)
         if self.draining and not self.used_pages and not self.tasks and settled:
@@ -96,6 +95,19 @@ class Member:
             for run in runs:
                 self.reclaims.append(ReclaimCommand(after, None, run))
                 self.retired_pages += run[1]
+
+    def retire_copy(self, copy: Copy, after: int) -> None:
+        if task := self.tasks.get(copy.generation):
+            self.tasks[copy.generation] = task._replace(released=copy.runs)
+            self.retired_pages += sum(pages for _, pages in copy.runs)
+        else:
+            self.retire(copy.runs, after)
+
+    def end_task(self, generation: int, after: int) -> Task | None:
+        """The caller must keep or retire its target."""
+        if task := self.tasks.pop(generation, None):
+            self.reclaims += (ReclaimCommand(after, None, run) for run in task.released)
+        return task
 
     def fence(self, lease: int, ticket: int, after: int) -> None:
         # One without a session needs no command, since a DataNode cuts all writers when it joins.

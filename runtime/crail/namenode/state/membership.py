@@ -23,7 +23,10 @@ class Membership:
         member = self._by_id.get(registration.id)
         if member is None:
             number = max(state.pool.members, default=0) + 1
+            was_drained = registration.id in state.pool.drained_ids
             state.record(c.MemberRegistered(number, registration))
+            if was_drained:
+                state.record(c.DrainSet(number, True))
             member = self._by_id[registration.id] = state.pool.members[number]
             state.pool.open_free_list(member)
         elif member.registration.capacity != registration.capacity:
@@ -35,6 +38,8 @@ class Membership:
             self._lapse_writers_of(member)
         member.session, member.sequence = state.new_id(), 0
         self._sessions[member.session] = member
+        member.dead = member.lost = False
+        state.pool.update_placement()
         return self.heard(member.session)
 
     def heard(self, session: int) -> Member:
@@ -42,7 +47,6 @@ class Membership:
         if member is None:
             raise ConnectionAbortedError(errno.ECONNABORTED, "the NameNode ended this session")
         member.heard_at = self._state.clock.uptime
-        member.dead = member.lost = False
         return member
 
     def check_sequence(self, session: int, sequence: int) -> Member:
@@ -65,26 +69,30 @@ class Membership:
         """Fences and wipes are sent again in the next session. Jobs are dropped by both sides."""
         self._sessions.pop(member.session, None)
         member.session = member.reclaims_sent = 0
-        for task in member.tasks.values():
-            if task.target:
-                member.retire(task.target.runs, self._state.clock.index)
-        member.tasks.clear()
+        index = self._state.clock.index
+        for generation in list(member.tasks):
+            if (task := member.end_task(generation, index)) and task.target:
+                member.retire(task.target.runs, index)
         member.unsent_jobs.clear()
         if member.online:
             member.online = False
             self._state.pool.update_placement()
 
     def notice_silence(self) -> None:
-        state = self._state
+        state, has_changed = self._state, False
         for member in list(state.pool.members.values()):
             silence = (state.clock.uptime - member.heard_at) / state.settings.dead_seconds
             if member.session and silence > _OFFLINE:
                 self.end_session(member)
+            has_changed |= member.dead != (silence > 1)
             member.dead, member.lost = silence > 1, silence > _LOST
             idle = not member.used_pages and not state.names.trash
             if idle and silence > (1 if member.draining else _FORGOTTEN):
                 state.record(c.MemberForgotten(member.number))
                 del self._by_id[member.registration.id]
+                has_changed = True
+        if has_changed:
+            state.pool.update_placement()
 
     def set_draining(self, id: str, draining: bool) -> None:
         member = self._by_id.get(id)

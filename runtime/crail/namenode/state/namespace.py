@@ -153,9 +153,9 @@ class Namespace:
         assert isinstance(old, File)
         head, listed = old.head + head, with_appended(old.blocks, blocks)
         new = File(inode, old.parent, old.name, mtime, policy, id, size, head, listed)
-        if new.copies_wanted != old.copies_wanted:
+        if new.copy_rule != old.copy_rule:
             for block in map(unpack_block, old.blocks):
-                self._pool.replace(block, old.copies_wanted, block, new.copies_wanted)
+                self._pool.replace(block, old.copy_rule, block, new.copy_rule)
         self._swap(old, new)
         self._adopt(new, blocks, lease)
 
@@ -196,7 +196,7 @@ class Namespace:
         new = unpack_block(packed)
         index = file.block_index(new.start)
         old = file.blocks[index]
-        self._pool.replace(unpack_block(old), file.copies_wanted, new, file.copies_wanted)
+        self._pool.replace(unpack_block(old), file.copy_rule, new, file.copy_rule)
         self._count_block(old, -1)
         self._count_block(packed, 1)
         self.nodes[inode] = file._replace(blocks=with_replaced(file.blocks, index, packed))
@@ -254,7 +254,7 @@ class Namespace:
 
     def _adopt(self, file: File, blocks: tuple[bytes, ...], lease: int) -> None:
         for packed in blocks:
-            self._pool.adopt(unpack_block(packed), file.copies_wanted, lease)
+            self._pool.adopt(unpack_block(packed), file.copy_rule, lease)
             self._count_block(packed, 1)
 
     def _release(self, node: Node) -> None:
@@ -264,7 +264,7 @@ class Namespace:
                 self._release_block(node, packed)
 
     def _release_block(self, file: File, packed: bytes) -> None:
-        self._pool.release(unpack_block(packed), file.copies_wanted)
+        self._pool.release(unpack_block(packed), file.copy_rule)
         self._count_block(packed, -1)
 
     def _count(self, node: Node, sign: int) -> None:

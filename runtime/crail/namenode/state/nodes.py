@@ -9,6 +9,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple, overload
 
+from crail.namenode.state.placement import CopyRule
 from crail.wire.framing import decode
 from crail.wire.records import Policy
 
@@ -43,8 +44,8 @@ class File(NamedTuple):
     blocks: Sequence[bytes]
 
     @property
-    def copies_wanted(self) -> int:
-        return self.policy.replication or 1
+    def copy_rule(self) -> CopyRule:
+        return self.policy[:2]
 
     def block_index(self, offset: int) -> int:
         """Which of its blocks holds `offset`; the first, for an offset in its head."""

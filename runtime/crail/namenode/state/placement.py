@@ -1,9 +1,16 @@
-"""Chooses the member for a copy, at a cost that does not grow with the cluster."""
+"""How many copies a block gets, and where, at a cost that does not grow with the cluster."""
 
 from collections import defaultdict, deque
 from collections.abc import Container, Iterable, Iterator, Sequence
 
 from crail.namenode.state.member import Member
+from crail.wire import limits
+
+# A file's lowest tier and its replication. A replication of None is the default: one copy on each
+# of `DEFAULT_COPIES` hosts, or on as many as there are.
+CopyRule = tuple[int | None, int | None]
+
+DEFAULT_COPIES = 2
 
 
 class _Tier:
@@ -22,10 +29,13 @@ class _Tier:
 
 
 class Placement:
-    """The members that take new blocks. It is made anew when they change."""
+    """The members that take new blocks. It is made anew when any member's state changes."""
 
     def __init__(self, members: Iterable[Member]) -> None:
-        self.members = [member for member in members if member.takes_blocks]
+        staying = [member for member in members if not member.draining]
+        self._wanted = _default_copies(staying)
+        self._possible = _default_copies([member for member in staying if not member.dead])
+        self.members = [member for member in staying if member.online]
         self.hosts = {member.registration.location for member in self.members}
         tiers: defaultdict[int, _Tier] = defaultdict(_Tier)
         for member in self.members:
@@ -35,10 +45,18 @@ class Placement:
             tier.racks.add(member.registration.rack)
         self._tiers = sorted(tiers.items(), key=lambda numbered: numbered[0])
 
+    def wanted(self, rule: CopyRule) -> int:
+        """How many copies a block should have. A dead host counts, since it may come back."""
+        return rule[1] or self._wanted[rule[0] or 0]
+
+    def required(self, rule: CopyRule) -> int:
+        """How many copies a block must have now. By default, writes go on without a dead host."""
+        return rule[1] or self._possible[rule[0] or 0]
+
     def choose(
         self,
         pages: int,
-        lowest_tier: int,
+        rule: CopyRule,
         beside: Sequence[Member] = (),
         location: str | None = None,
         avoid: Container[int] = (),
@@ -47,8 +65,10 @@ class Placement:
         """The best member with room, now or once its retired pages are free, for one more copy.
 
         Best is, in this order: not to be avoided, on another host than the copies `beside` it, in
-        the lowest tier, in another rack, with room now, at `location`, and next in turn.
+        the lowest tier, in another rack, with room now, at `location`, and next in turn. Under
+        the default rule two copies never share a host, since the second would protect too little.
         """
+        lowest_tier, may_share_host = rule[0] or 0, rule[1] is not None
         hosts = {member.registration.location for member in beside}
         racks = {member.registration.rack for member in beside}
         must_share_host = self.hosts <= hosts
@@ -62,9 +82,12 @@ class Placement:
             for member in tier.in_turn(location):
                 if member in beside or member in never or not member.will_have_free(pages):
                     continue
+                shares_host = member.registration.location in hosts
+                if shares_host and not may_share_host:
+                    continue
                 rank = (
                     member.number in avoid,
-                    member.registration.location in hosts,
+                    shares_host,
                     number,
                     member.registration.rack in racks,
                     not member.has_free(pages),
@@ -74,3 +97,12 @@ class Placement:
                 if best_rank is None or rank < best_rank:
                     best, best_rank = member, rank
         return best
+
+
+def _default_copies(members: list[Member]) -> list[int]:
+    """For each lowest tier that a file may ask for: its copies, given these members' hosts."""
+    hosts = (
+        {member.registration.location for member in members if member.registration.tier >= tier}
+        for tier in range(limits.TIER + 1)
+    )
+    return [max(1, min(DEFAULT_COPIES, len(found))) for found in hosts]

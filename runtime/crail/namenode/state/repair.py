@@ -1,8 +1,11 @@
 """Keeps blocks at their number of good copies: after a loss, for a drain, and after a check.
 
-Nothing here is journalled until a copy is made, so after a restart the need is found afresh.
+Nothing here is journalled until a block's copies change, so after a restart the need is found
+afresh. A copy is dropped only in favour of another, and the last one is kept even if it is damaged:
+most of its pages may still be good, and a disk that fails today may read tomorrow.
 """
 
+import enum
 import itertools
 from collections import Counter
 from collections.abc import Iterator
@@ -12,6 +15,7 @@ from crail.namenode.state.blockpool import Layout, layout_of
 from crail.namenode.state.core import State
 from crail.namenode.state.member import Member, Task
 from crail.namenode.state.nodes import File
+from crail.namenode.state.placement import CopyRule
 from crail.wire import limits
 from crail.wire.arena import PAGE, pages_for
 from crail.wire.blocks import Block, Copy, unpack_block
@@ -19,12 +23,21 @@ from crail.wire.records import Job
 
 _TASKS_PER_MEMBER = 32
 _STEP = 1500
+# Beyond this many damaged blocks, only `crail fsck --verify` counts them all.
+_MOST_DAMAGED = 2000
 _REST_SECONDS = 0.5
+
+
+class Need(enum.Enum):
+    ANOTHER_COPY = enum.auto()
+    FEWER_COPIES = enum.auto()
 
 
 class Repair:
     def __init__(self, state: State) -> None:
         self._state = state
+        # The inode and start of each block whose last copy was found damaged, oldest check first.
+        self.damaged: dict[tuple[int, int], None] = {}
         self._pass: Iterator[bool] | None = None
         self._next_pass_at = 0.0
 
@@ -32,10 +45,10 @@ class Repair:
         """Does a few milliseconds of the current pass over all blocks, or begins one if needed."""
         state = self._state
         if self._pass is None:
-            if state.clock.uptime < self._next_pass_at or self._copies_under_way():
+            if state.clock.uptime < self._next_pass_at or self._is_under_way():
                 return
             self._next_pass_at = state.clock.uptime + _REST_SECONDS
-            if not any(map(self._needs_a_copy, state.pool.layouts)):
+            if not any(map(self._need, state.pool.layouts)):
                 for member in state.pool.members.values():
                     member.lacking = 0
                 return
@@ -46,16 +59,29 @@ class Repair:
 
     def suspect(self, inode: int, offset: int, generation: int) -> None:
         """A reader's word is not enough to drop a copy: its DataNode checks it first."""
-        if found := self._block_at(inode, offset):
+        if found := self.block_at(inode, offset):
             for copy in found[1].copies:
-                member = self._state.pool.members[copy.member]
-                idle = generation not in member.tasks and len(member.tasks) < limits.BATCH
-                if copy.generation == generation and member.online and idle:
-                    self._assign(member, inode, found[1], copy, make=False)
+                if copy.generation == generation:
+                    self.check(inode, found[1], copy)
+
+    def check(self, inode: int, block: Block, copy: Copy) -> None:
+        member = self._state.pool.members[copy.member]
+        idle = copy.generation not in member.tasks and len(member.tasks) < limits.BATCH
+        if member.online and idle:
+            self._assign(member, inode, block, copy, make=False)
+
+    def recheck_damaged(self) -> None:
+        """Has some of the damaged blocks checked again, in turn."""
+        for place in list(itertools.islice(self.damaged, _TASKS_PER_MEMBER)):
+            del self.damaged[place]
+            if found := self.block_at(*place):
+                self.damaged[place] = None
+                for copy in found[1].copies:
+                    self.check(found[0].inode, found[1], copy)
 
     def audit(self, member: Member) -> Iterator[None]:
         """Has every copy on a member checked. Each step queues one batch of checks."""
-        blocks = self._all_blocks()
+        blocks = all_blocks(self._state)
         while batch := list(itertools.islice(blocks, _STEP)):
             for file, block in filter(None, batch):
                 for copy in block.copies:
@@ -64,52 +90,82 @@ class Repair:
             yield
 
     def report(self, member: Member, generation: int, good: bool) -> None:
-        task = member.tasks.pop(generation, None)
+        task = member.end_task(generation, self._state.clock.index)
         if task is None:
             return
-        found = self._block_at(task.inode, task.start)
+        found = self.block_at(task.inode, task.start)
         if task.target is None:
-            if found and not good:
-                copies = [copy for copy in found[1].copies if copy.generation != generation]
-                self._set_copies(*found, copies)
-        elif found and good:
-            file, block = found
-            copies = self._best([*block.copies, task.target], file)
-            self._set_copies(file, block, copies)
-            if task.target not in copies:
-                member.retire(task.target.runs, self._state.clock.index)
-        else:
+            if found and not task.released:
+                self._checked(member, *found, generation, good)
+            return
+        copies: list[Copy] = []
+        if found and good:
+            copies = self._best([*found[1].copies, task.target], found[0].copy_rule, generation)
+            self._set_copies(*found, copies)
+        if task.target not in copies:
             member.retire(task.target.runs, self._state.clock.index)
 
     def shortfall(self) -> tuple[int, int]:
-        """How many blocks are short of reachable copies, and how many have none."""
-        short = missing = 0
-        for (wanted, numbers), count in self._state.pool.layouts.items():
-            reachable = sum(self._state.pool.members[number].online for number in numbers)
+        """How many blocks are short of reachable copies, and how many have no good one."""
+        pool, short, missing = self._state.pool, 0, 0
+        counts = pool.layouts.copy()
+        for place in list(self.damaged):
+            if found := self.block_at(*place):
+                counts[layout_of(found[1], found[0].copy_rule)] -= 1
+                missing += 1
+            else:
+                del self.damaged[place]
+        for (rule, numbers), count in counts.items():
+            reachable = sum(pool.members[number].online for number in numbers)
             missing += count * (reachable == 0)
-            short += count * (0 < reachable < wanted)
+            short += count * (0 < reachable < pool.placement.wanted(rule))
         return short, missing
+
+    def _checked(
+        self, member: Member, file: File, block: Block, generation: int, good: bool
+    ) -> None:
+        others = [copy for copy in block.copies if copy.generation != generation]
+        if good:
+            self.damaged.pop((file.inode, block.start), None)
+            need = self._need(layout_of(block, file.copy_rule))
+            if need is Need.FEWER_COPIES and not member.draining:
+                copies = self._best(list(block.copies), file.copy_rule, generation)
+                self._set_copies(file, block, copies)
+        elif others or member.draining:
+            self._set_copies(file, block, others)
+        elif len(self.damaged) < _MOST_DAMAGED:
+            self.damaged[file.inode, block.start] = None
 
     def _one_pass(self) -> Iterator[bool]:
         """Yields True after a unit of work, and False to wait for the DataNodes."""
         state, began = self._state, self._state.clock.uptime
         lacking: Counter[int] = Counter()
         progress = False
-        for found in self._all_blocks():
-            while found and self._needs_a_copy(layout_of(found[1], found[0].copies_wanted)):
-                target = self._target(*found)
-                if target is None:
-                    for copy in found[1].copies:
-                        lacking[copy.member] += pages_for(found[1].size) * PAGE
+        for found in all_blocks(state):
+            while found and (need := self._need(layout_of(found[1], found[0].copy_rule))):
+                file, block = found
+                pages = pages_for(block.size)
+                if need is Need.FEWER_COPIES or (file.inode, block.start) in self.damaged:
+                    # The outcome of a check decides: see `_checked`.
+                    copy = min(block.copies, key=self._weakness)
+                    member = state.pool.members[copy.member]
+                    if need is Need.ANOTHER_COPY and not member.draining:
+                        break
+                    if len(member.tasks) < _TASKS_PER_MEMBER:
+                        self.check(file.inode, block, copy)
+                        progress = True
+                        break
+                elif (target := self._target(file, block)) is None:
+                    for copy in block.copies:
+                        lacking[copy.member] += pages * PAGE
                     break
-                pages = pages_for(found[1].size)
-                if target.has_free(pages) and len(target.tasks) < _TASKS_PER_MEMBER:
+                elif target.has_free(pages) and len(target.tasks) < _TASKS_PER_MEMBER:
                     copy = target.take(pages, state.new_id())
-                    self._assign(target, found[0].inode, found[1], copy, make=True)
+                    self._assign(target, file.inode, block, copy, make=True)
                     progress = True
                     break
                 yield False
-                found = self._block_at(found[0].inode, found[1].start)
+                found = self.block_at(file.inode, block.start)
             yield True
         for member in state.pool.members.values():
             member.lacking = lacking[member.number]
@@ -119,56 +175,56 @@ class Repair:
             )
         self._pass = None
 
-    def _all_blocks(self) -> Iterator[tuple[File, Block] | None]:
-        """Each block as it is when its turn comes, and a None for each node, as a unit of work."""
-        names = self._state.names
-        for inode in list(names.nodes):
-            yield None
-            for index in itertools.count():
-                file = names.file(inode)
-                if file is None or index >= len(file.blocks):
-                    break
-                yield file, unpack_block(file.blocks[index])
-
-    def _needs_a_copy(self, layout: Layout) -> bool:
-        wanted, numbers = layout
+    def _need(self, layout: Layout) -> Need | None:
+        rule, numbers = layout
+        placement = self._state.pool.placement
         holders = [self._state.pool.members[number] for number in numbers]
         if not any(member.online for member in holders):
-            return False
-        staying = _staying(holders)
+            return None
+        staying, required = _staying(holders), placement.required(rule)
         hosts = {member.registration.location for member in staying}
-        crowded = len(hosts) < wanted and not self._state.pool.placement.hosts <= hosts
-        return len(staying) < wanted or crowded
+        if len(staying) < required or (len(hosts) < required and not placement.hosts <= hosts):
+            return Need.ANOTHER_COPY
+        has_surplus = len(holders) > placement.wanted(rule) or any(m.draining for m in holders)
+        if has_surplus and sum(member.online for member in staying) >= required:
+            return Need.FEWER_COPIES
+        return None
 
     def _target(self, file: File, block: Block) -> Member | None:
+        placement = self._state.pool.placement
         holders = [self._state.pool.members[copy.member] for copy in block.copies]
         staying = _staying(holders)
-        pages, tier = pages_for(block.size), file.policy.tier or 0
-        target = self._state.pool.placement.choose(pages, tier, staying, never=holders)
-        if target is None or len(staying) < file.copies_wanted:
+        target = placement.choose(pages_for(block.size), file.copy_rule, staying, never=holders)
+        if target is None or len(staying) < placement.required(file.copy_rule):
             return target
         # There are enough copies, but on too few hosts: only another host is a gain.
         hosts = {member.registration.location for member in staying}
         return None if target.registration.location in hosts else target
 
-    def _best(self, copies: list[Copy], file: File) -> list[Copy]:
-        """Keeps as many copies as the file wants. It prefers live, undrained and separate hosts."""
-        members = self._state.pool.members
+    def _best(self, copies: list[Copy], rule: CopyRule, known_good: int) -> list[Copy]:
+        """Drops the copies that are not needed, but never the one with that generation."""
+        members, placement = self._state.pool.members, self._state.pool.placement
         hosts = Counter(members[copy.member].registration.location for copy in copies)
+        ready = [m for m in _staying([members[copy.member] for copy in copies]) if m.online]
+        if len(ready) >= placement.required(rule):
+            copies = [
+                copy
+                for copy in copies
+                if copy.generation == known_good or not members[copy.member].draining
+            ]
 
-        def weakness(copy: Copy) -> tuple[bool, bool, bool, int]:
-            member = members[copy.member]
-            return (
-                member.dead,
-                not member.online,
-                member.draining,
-                hosts[member.registration.location],
-            )
+        def weakness(copy: Copy) -> tuple[object, ...]:
+            crowd = hosts[members[copy.member].registration.location]
+            return copy.generation != known_good, self._weakness(copy), crowd
 
-        while len(copies) > file.copies_wanted:
+        while len(copies) > placement.wanted(rule):
             copies.remove(weakest := max(copies, key=weakness))
             hosts[members[weakest.member].registration.location] -= 1
         return copies
+
+    def _weakness(self, copy: Copy) -> tuple[bool, bool, bool]:
+        member = self._state.pool.members[copy.member]
+        return member.dead, not member.online, member.draining
 
     def _assign(self, member: Member, inode: int, block: Block, copy: Copy, make: bool) -> None:
         member.tasks[copy.generation] = Task(inode, block.start, copy if make else None)
@@ -178,17 +234,33 @@ class Repair:
         member.unsent_jobs.append(Job(inode, packed, peers, copy.generation, target))
 
     def _set_copies(self, file: File, block: Block, copies: list[Copy]) -> None:
+        self.damaged.pop((file.inode, block.start), None)
         self._state.record(c.CopiesChanged(file.inode, block._replace(copies=tuple(copies)).pack()))
 
-    def _block_at(self, inode: int, offset: int) -> tuple[File, Block] | None:
+    def block_at(self, inode: int, offset: int) -> tuple[File, Block] | None:
         file = self._state.names.file(inode)
         if file is None or not file.blocks:
             return None
         return file, unpack_block(file.blocks[file.block_index(offset)])
 
-    def _copies_under_way(self) -> bool:
+    def _is_under_way(self) -> bool:
         members = self._state.pool.members.values()
         return any(task.target for member in members for task in member.tasks.values())
+
+
+def all_blocks(state: State, skipped: float = 0.0) -> Iterator[tuple[File, Block] | None]:
+    """Each block as it is when its turn comes, and a None for each node, as a unit of work.
+
+    It leaves out the first nodes, as the fraction `skipped` says.
+    """
+    names = state.names
+    for inode in list(names.nodes)[int(skipped * len(names.nodes)) :]:
+        yield None
+        for index in itertools.count():
+            file = names.file(inode)
+            if file is None or index >= len(file.blocks):
+                break
+            yield file, unpack_block(file.blocks[index])
 
 
 def _staying(holders: list[Member]) -> list[Member]:

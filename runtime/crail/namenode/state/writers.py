@@ -11,11 +11,12 @@ from crail.namenode.state import files, lookups
 from crail.namenode.state.blockpool import Lease
 from crail.namenode.state.core import State
 from crail.namenode.state.member import Member
-from crail.wire.arena import PAGE, pages_for
+from crail.namenode.state.placement import CopyRule
+from crail.namenode.state.shortage import no_room
+from crail.wire.arena import pages_for
 from crail.wire.blocks import Block
 from crail.wire.errors import path_error
-from crail.wire.quantities import format_size
-from crail.wire.records import AllocationRequest, BlockPage, Condition, Policy, ReleasedBlocks
+from crail.wire.records import Allocation, AllocationRequest, Condition, Policy, ReleasedBlocks
 
 # In a fragmented arena a block has many runs, and a grant must still fit the journal's spare room.
 _GRANT_BYTES = 24 << 10
@@ -41,13 +42,13 @@ def lapse_leases(state: State) -> None:
 
 def allocate(
     state: State, lease: int, path: str, asked: Policy | None, want: AllocationRequest
-) -> BlockPage:
+) -> Allocation:
     _held(state, lease, path)
-    policy = files.policy_for(state, files.locate_file(state, path), asked, want.append)
+    rule = files.policy_for(state, files.locate_file(state, path), asked, want.append)[:2]
     pages = pages_for(want.size)
-    members = _choose(state, pages, policy, want)
-    if len(members) < (policy.replication or 1):
-        raise _no_room(state, path, pages, policy, len(members))
+    members = _choose(state, pages, rule, want)
+    if len(members) < state.pool.placement.required(rule):
+        raise no_room(state, path, pages, rule, members)
     if not all(member.has_free(pages) for member in members):
         raise path_error(errno.EAGAIN, path, "freed space is not usable yet")
     blocks: list[bytes] = []
@@ -58,12 +59,12 @@ def allocate(
         room -= len(blocks[-1])
         if len(blocks) > want.spare or room <= 0:
             break
-        members = _choose(state, pages, policy, want)
+        members = _choose(state, pages, rule, want)
         # A spare may go unused, so it never takes room that another writer could be needing.
         if len(members) < len(copies) or not all(_has_plenty(m, pages) for m in members):
             break
     state.record(c.Granted(lease, tuple(blocks)))
-    return lookups.page_of(state, tuple(blocks))
+    return Allocation(state.pool.alias(lease), lookups.page_of(state, tuple(blocks)))
 
 
 def give_back(state: State, lease: int, returned: ReleasedBlocks) -> None:
@@ -71,7 +72,7 @@ def give_back(state: State, lease: int, returned: ReleasedBlocks) -> None:
         return
     for number, ticket in returned.fences:
         if member := state.pool.members.get(number):
-            member.fence(lease, ticket, state.clock.index)
+            member.fence(state.pool.alias(lease), ticket, state.clock.index)
     if keys := tuple(sorted(held.blocks.keys() & returned.keys)):
         state.record(c.BlocksReturned(lease, keys))
 
@@ -115,8 +116,11 @@ def _written_blocks(
 ) -> list[Block]:
     held = _held(state, lease, path).blocks
     keys = {key for key, _ in written}
-    if len(keys) < len(written) or not keys <= held.keys():
-        raise ValueError(f"{path}: the blocks to publish are not this writer's")
+    if len(keys) < len(written):
+        raise ValueError(f"{path}: a block cannot be published twice")
+    if not keys <= held.keys():
+        cause = "the NameNode has lost some of this write's blocks with the end of its journal"
+        raise path_error(errno.ESTALE, path, f"{cause}; nothing was published")
     return [held[key]._replace(checksum=checksum) for key, checksum in written]
 
 
@@ -127,11 +131,11 @@ def _held(state: State, lease: int, path: str) -> Lease:
     return state.pool.leases[lease]
 
 
-def _choose(state: State, pages: int, policy: Policy, want: AllocationRequest) -> list[Member]:
+def _choose(state: State, pages: int, rule: CopyRule, want: AllocationRequest) -> list[Member]:
     members: list[Member] = []
-    for _ in range(policy.replication or 1):
+    for _ in range(state.pool.placement.required(rule)):
         location = None if members else want.location
-        member = state.pool.placement.choose(pages, policy.tier or 0, members, location, want.avoid)
+        member = state.pool.placement.choose(pages, rule, members, location, want.avoid)
         if member is None:
             break
         members.append(member)
@@ -141,27 +145,3 @@ def _choose(state: State, pages: int, policy: Policy, want: AllocationRequest) -
 def _has_plenty(member: Member, pages: int) -> bool:
     free = member.free.pages if member.free else 0
     return member.has_free(pages) and free - pages >= member.pages // 4
-
-
-def _no_room(state: State, path: str, pages: int, policy: Policy, placed: int) -> OSError:
-    """Why a block found too few members: EAGAIN if waiting may help, else ENOSPC."""
-    tier, replication = policy.tier or 0, policy.replication or 1
-    eligible = [
-        m for m in state.pool.members.values() if m.registration.tier >= tier and not m.draining
-    ]
-    away = [m for m in eligible if not m.online and not m.lost and m.will_have_free(pages)]
-    if placed + len(away) >= replication:
-        names = ", ".join(member.registration.id for member in away[:3])
-        return path_error(errno.EAGAIN, path, f"waiting for a DataNode that is down ({names})")
-    if state.names.trash:
-        return path_error(errno.EAGAIN, path, "removed files are still being freed")
-    live = [member for member in eligible if member.online]
-    where = f" in tier {tier} or above" if tier else ""
-    if len(live) < replication:
-        cause = f"replication={replication} needs {replication} live DataNodes{where}"
-        remedy = "add DataNodes or lower replication (`crail status` shows their states)"
-        return path_error(errno.ENOSPC, path, f"{cause}, found {len(live)}; {remedy}")
-    free = format_size(sum(member.pages - member.used_pages for member in live) * PAGE)
-    copies = f" on each of {replication} DataNodes" if replication > 1 else ""
-    cause = f"the store is full: {format_size(pages * PAGE)} more is needed{copies}{where}"
-    return path_error(errno.ENOSPC, path, f"{cause}, {free} is free; remove files or add DataNodes")

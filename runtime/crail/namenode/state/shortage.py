@@ -1,0 +1,56 @@
+"""Says why a block found no place, and whether waiting may help."""
+
+import errno
+
+from crail.namenode.state.core import State
+from crail.namenode.state.member import Member
+from crail.namenode.state.placement import CopyRule
+from crail.wire.arena import PAGE, pages_for
+from crail.wire.errors import path_error
+from crail.wire.quantities import format_size
+
+
+def no_room(state: State, path: str, pages: int, rule: CopyRule, placed: list[Member]) -> OSError:
+    """The error for a block that only the members `placed` have room for: EAGAIN or ENOSPC."""
+    tier, is_default, copies = rule[0] or 0, rule[1] is None, state.pool.placement.required(rule)
+    hosts = {member.registration.location for member in placed} if is_default else set()
+    others = [
+        m
+        for m in state.pool.members.values()
+        if m.registration.tier >= tier
+        and not (m.draining or m in placed or m.registration.location in hosts)
+    ]
+    away = [m for m in others if not m.online and not m.lost and m.will_have_free(pages)]
+    if len(placed) + len(away) >= copies:
+        names = ", ".join(member.registration.id for member in away[:3])
+        return path_error(errno.EAGAIN, path, f"waiting for a DataNode that is down ({names})")
+    if state.names.trash:
+        return path_error(errno.EAGAIN, path, "removed files are still being freed")
+    live = [member for member in others if member.online]
+    where = f" in tier {tier} or above" if tier else ""
+    if not is_default and (found := len(placed) + len(live)) < copies:
+        cause = f"replication={copies} needs {copies} live DataNodes{where}, found {found}"
+        remedy = "add DataNodes or lower replication (`crail status` shows their states)"
+        return path_error(errno.ENOSPC, path, f"{cause}; {remedy}")
+    if not live and not placed:
+        cause = f"a live DataNode{where} is needed, found 0"
+        return path_error(errno.ENOSPC, path, f"{cause}; `crail status` shows their states")
+    return path_error(errno.ENOSPC, path, _full(state, pages, placed, live, is_default, where))
+
+
+def _full(
+    state: State, pages: int, placed: list[Member], live: list[Member], is_default: bool, where: str
+) -> str:
+    """A copy lies on one member, so what counts is the most that any has, and not the sum."""
+    free = max((member.pages - member.used_pages for member in live), default=0)
+    what, who, remedy = "the next block", "no DataNode", "remove files or add DataNodes"
+    if placed:
+        what, remedy = f"copy {len(placed) + 1} of {what}", f"{remedy}, or lower replication"
+        who = "no DataNode on another host" if is_default else "no other DataNode"
+    # In whole KiB, since rounding could make the two look equal.
+    lack = f"more than {free * PAGE >> 10}Ki free" if free < pages else "that in few enough pieces"
+    cause = f"{what} needs {pages * PAGE >> 10}Ki, and {who}{where} has {lack}"
+    # Those return when this write fails, which explains why the store then shows free space.
+    if held := sum(pages_for(b.size) * len(b.copies) for b in state.pool.leased_blocks()):
+        cause += f" (unfinished writes hold {format_size(held * PAGE)})"
+    return f"the store is full: {cause}; {remedy}"
