@@ -14,7 +14,6 @@ from crail.wire import limits
 from crail.wire.framing import decode_reply, encode
 from tests.cluster import Cluster
 from tests.data import MIB, raises_errno
-from tests.waiting import until
 
 LARGE = limits.MESSAGE_BYTES - 100
 MANY = 1 << 20
@@ -102,29 +101,3 @@ def test_batches_larger_than_a_message_are_split(capped):
     assert fs.get_many(files) == list(files.values())
     fs.remove("/batch", recursive=True)
     assert fs.stat_many(["/" + "p" * 4000] * 10_000) == [None] * 10_000
-
-
-@pytest.mark.parametrize("role", ["namenode", "datanode"])
-def test_connections_over_the_limit_are_told_so_until_others_leave(make_cluster, role):
-    def refusal():
-        try:
-            channels.append(admitted(cluster, server.address))
-        except OSError as error:
-            return error
-
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if most < limits.CONNECTIONS + 500:
-        pytest.skip("the limit on open files is too low")
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-    cluster, channels = make_cluster(int(role == "datanode")), []
-    server = cluster.datanodes[0] if cluster.datanodes else cluster.namenode
-    try:
-        assert not any(refusal() for _ in range(limits.CONNECTIONS))
-        assert "over 4096 connections" in str(refusal())
-        status = Path(f"/proc/{server.pid}/status").read_text()
-        assert int(re.search(r"RssAnon:\s*(\d+)", status)[1]) << 10 < 200 * MIB
-        channels.pop().close()
-        until(lambda: not refusal())
-    finally:
-        for channel in channels:
-            channel.close()

@@ -9,6 +9,7 @@ pair's access flags would be simpler, but Intel's and Broadcom's drivers ignore 
 import asyncio
 import contextlib
 import errno
+import functools
 import logging
 import os
 import secrets
@@ -131,7 +132,8 @@ class ArenaServer:
         if writer := self._writers.get(link.caller):
             writer.abort = link.abort
         handshake = ServerHandshake(self._token, self._greeting)
-        return Session(link, handshake, self._dispatcher, lambda _: self._forget(link.caller))
+        forget = functools.partial(self._forget, link.caller)
+        return Session(link, handshake, self._dispatcher, self._listener.connections, forget)
 
     def _forget(self, caller: Caller) -> None:
         if writer := self._writers.pop(caller, None):

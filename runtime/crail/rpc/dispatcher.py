@@ -2,7 +2,9 @@
 
 import inspect
 import logging
+import math
 import reprlib
+import socket
 from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass
 from time import perf_counter
@@ -10,6 +12,7 @@ from typing import Any, NamedTuple
 
 import pydantic
 
+from crail.net import liveness
 from crail.rpc import metrics
 from crail.wire import limits
 from crail.wire.calls import Call, CallId
@@ -21,12 +24,28 @@ log = logging.getLogger(__name__)
 _PLAIN = (bytes, int, tuple, list, type(None))
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Caller:
     """The other end of one connection. It is equal to itself alone, so a service may key by it."""
 
     transport: str
     address: str
+    # A TCP connection's socket, while it is open.
+    tcp: socket.socket | None = None
+    is_watched: bool = False
+
+    def watch(self) -> None:
+        """Keeps `silence` up to date, and the connection open although the server is crowded."""
+        if self.tcp is not None and not self.is_watched:
+            liveness.probe_often(self.tcp)
+            self.is_watched = True
+
+    def silence(self) -> float:
+        """The seconds since the caller's host last showed that the connection is open."""
+        try:
+            return math.inf if self.tcp is None else liveness.silence(self.tcp)
+        except OSError:
+            return math.inf
 
     def __str__(self) -> str:
         return f"{self.address} ({self.transport})"

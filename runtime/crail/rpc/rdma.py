@@ -18,6 +18,7 @@ from crail.net.rdma.discovery import Host
 from crail.net.rdma.messages import NUMBER_SHIFT, Hello, Messenger, Queues, read_hello
 from crail.net.rdma.settings import RPC_BUFFER, RpcSettings
 from crail.net.rdma.verbs import Completions, Device
+from crail.rpc.admission import ConnectionLimits, ConnectionTable
 from crail.rpc.dispatcher import Caller
 from crail.rpc.session import Session
 from crail.wire import limits
@@ -213,6 +214,10 @@ class RdmaListener:
     ) -> None:
         self._settings = settings
         self._queues = Queues(settings.recv_queue, settings.send_queue, buffer, settings.max_inline)
+        usual = ConnectionLimits(limits.UNPROVED_CONNECTIONS, limits.CONNECTIONS, watched=0)
+        # A newcomer has its buffers before an old connection is closed for it.
+        room = _BUFFER_BYTES // self._queues.locked - 1
+        self.connections = ConnectionTable[Session](usual.within(room))
         self._groups: list[_QueueGroup] = []
         self._links: dict[int, RdmaLink] = {}
         self._unanswered: set[ConnectionId] = set()
@@ -330,9 +335,8 @@ class RdmaListener:
     def _take_request(self, connection_id: ConnectionId, data: bytes) -> None:
         try:
             hello = read_hello(data)
-            most = min(limits.CONNECTIONS, _BUFFER_BYTES // self._queues.locked)
-            if len(self._links) + len(self._unanswered) >= most:
-                raise OSError(errno.EBUSY, f"over {most} connections")
+            if len(self._unanswered) >= limits.CONNECTIONS:
+                raise OSError(errno.EBUSY, f"over {limits.CONNECTIONS} connections are being made")
         except OSError as error:
             self._turn_away(connection_id, error)
         else:

@@ -1,11 +1,12 @@
 """The RPC server: one dispatcher, on every transport that it listens on."""
 
 import asyncio
-import errno
+import functools
 
 from crail.net import sockets
 from crail.net.rdma.settings import RpcSettings
 from crail.net.spin import LoopSpin
+from crail.rpc.admission import ConnectionLimits, ConnectionTable
 from crail.rpc.dispatcher import Dispatcher
 from crail.rpc.rdma import RdmaListener
 from crail.rpc.session import ServerLink, Session
@@ -20,7 +21,9 @@ class RpcServer:
         self.greeting = greeting
         self._dispatcher = dispatcher
         self._token = token
-        self._sessions: set[Session] = set()
+        self._tcp = ConnectionTable[Session](
+            ConnectionLimits.for_sockets(watched=limits.WATCHED_CONNECTIONS)
+        )
         self._listeners: list[asyncio.Server | RdmaListener] = []
         self._settings = RpcSettings.from_environment()
 
@@ -41,27 +44,24 @@ class RpcServer:
                 raise
             self._listeners.append(verbs)
             self.greeting = self.greeting._replace(rdma=str(verbs.address))
-            verbs.serve(lambda request: verbs.accept(request, verbs.device, self.open_session))
+            over_rdma = functools.partial(self._open_session, verbs.connections)
+            verbs.serve(lambda request: verbs.accept(request, verbs.device, over_rdma))
         loop = asyncio.get_running_loop()
         spin = LoopSpin(loop.call_soon)
+        over_tcp = functools.partial(self._open_session, self._tcp)
         self._listeners.append(
             await loop.create_server(
-                lambda: TcpLink(self.open_session, spin), sock=listener, backlog=limits.CONNECTIONS
+                lambda: TcpLink(over_tcp, spin), sock=listener, backlog=limits.CONNECTIONS
             )
         )
         return address
 
-    def open_session(self, link: ServerLink) -> Session:
-        handshake = ServerHandshake(self._token, self.greeting)
-        session = Session(link, handshake, self._dispatcher, self._sessions.discard)
-        if len(self._sessions) < limits.CONNECTIONS:
-            self._sessions.add(session)
-        else:
-            session.refuse(OSError(errno.EBUSY, f"over {limits.CONNECTIONS} connections"))
-        return session
-
     def close(self) -> None:
         for listener in self._listeners:
             listener.close()
-        for session in list(self._sessions):
+        for session in self._tcp.all():
             session.close()
+
+    def _open_session(self, connections: ConnectionTable[Session], link: ServerLink) -> Session:
+        handshake = ServerHandshake(self._token, self.greeting)
+        return Session(link, handshake, self._dispatcher, connections)

@@ -3,8 +3,10 @@
 import asyncio
 import logging
 from collections.abc import Callable
+from time import monotonic
 from typing import Protocol
 
+from crail.rpc.admission import ConnectionTable
 from crail.rpc.dispatcher import Caller, Dispatcher
 from crail.wire import limits
 from crail.wire.errors import describe
@@ -12,6 +14,9 @@ from crail.wire.framing import Bytes, encode_error
 from crail.wire.handshake import ServerHandshake
 
 log = logging.getLogger(__name__)
+
+# A call that waits for its answer, such as a DataNode's heartbeat, counts as use for this long.
+_WAITING_SECONDS = 10.0
 
 
 class ServerLink(Protocol):
@@ -27,6 +32,9 @@ class ServerLink(Protocol):
     def close(self) -> None:
         """Ends the connection, after what was sent."""
 
+    def abort(self) -> None:
+        """Ends the connection at once."""
+
 
 class _EndedLink:
     caller = Caller("none", "")
@@ -40,6 +48,9 @@ class _EndedLink:
     def close(self) -> None:
         pass
 
+    def abort(self) -> None:
+        pass
+
 
 class Session:
     """Its link hands it messages of up to `limit` bytes, and none while it is `busy`."""
@@ -49,19 +60,28 @@ class Session:
         link: ServerLink,
         handshake: ServerHandshake,
         dispatcher: Dispatcher,
-        on_end: Callable[["Session"], None],
+        connections: ConnectionTable["Session"],
+        on_end: Callable[[], None] = lambda: None,
     ) -> None:
         self.busy = False
         self.limit = limits.HANDSHAKE_BYTES
         self.caller = link.caller
+        self.idle_since = monotonic()
         self._link = link
         self._handshake = handshake
         self._dispatcher = dispatcher
+        self._connections = connections
         self._on_end = on_end
         self._answering: asyncio.Future[bytes] | None = None
-        self._deadline = asyncio.get_running_loop().call_later(limits.HANDSHAKE_SECONDS, self.close)
+        self._deadline = asyncio.get_running_loop().call_later(limits.HANDSHAKE_SECONDS, self.abort)
+        connections.add(self)
+
+    @property
+    def is_watched(self) -> bool:
+        return self.caller.is_watched
 
     def receive(self, message: Bytes) -> None:
+        self.idle_since = monotonic()
         if not self._handshake.admitted:
             self._shake_hands(message)
             return
@@ -70,6 +90,7 @@ class Session:
             self._link.send(reply)
         else:
             self.busy = True
+            self.idle_since += _WAITING_SECONDS
             self._answering = asyncio.ensure_future(reply)
             self._answering.add_done_callback(self._answered)
 
@@ -83,6 +104,10 @@ class Session:
         self.busy = True
         self._link.close()
 
+    def abort(self) -> None:
+        self.busy = True
+        self._link.abort()
+
     def ended(self) -> None:
         """The link calls this when the connection is gone. A handler that waits is cancelled."""
         self.busy = True
@@ -90,7 +115,8 @@ class Session:
         if self._answering is not None:
             self._answering.cancel()
             self._answering = None
-        self._on_end(self)
+        self._connections.remove(self)
+        self._on_end()
         # Break the cycle with the link, because a NameNode turns full garbage collections off.
         self._link = _EndedLink()
 
@@ -102,6 +128,7 @@ class Session:
         if self._handshake.admitted:
             self.limit = limits.MESSAGE_BYTES
             self._deadline.cancel()
+            self._connections.admit(self)
 
     def _answered(self, answering: asyncio.Future[bytes]) -> None:
         if self._answering is None:
@@ -111,5 +138,6 @@ class Session:
             self.close()
             return
         self.busy = False
+        self.idle_since = monotonic()
         self._link.send(answering.result())
         self._link.resume()

@@ -24,13 +24,14 @@ class TcpLink(asyncio.Protocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = typing.cast(asyncio.Transport, transport)
-        sockets.tune(transport.get_extra_info("socket"))
+        sockets.tune(connection := transport.get_extra_info("socket"))
         # The kernel no longer knows the peer of a connection that was reset at once.
         host, port, *_ = transport.get_extra_info("peername") or ("unknown", 0)
-        self.caller = Caller("tcp", str(Address(host, port)))
+        self.caller = Caller("tcp", str(Address(host, port)), connection)
         self._session = self._open_session(self)
 
     def connection_lost(self, exc: Exception | None) -> None:
+        self.caller.tcp = None
         self._session.ended()
 
     def data_received(self, data: bytes) -> None:
@@ -80,3 +81,7 @@ class TcpLink(asyncio.Protocol):
 
     def close(self) -> None:
         self._transport.close()
+
+    def abort(self) -> None:
+        self.caller.tcp = None
+        self._transport.abort()

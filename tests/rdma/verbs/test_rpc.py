@@ -83,7 +83,7 @@ class Server:
 
     @property
     def connections(self):
-        return len(self.rpc._sessions)
+        return len(self.rpc._tcp.all() + self.rpc._listeners[0].connections.all())
 
     def is_current(self):
         return threading.current_thread() is self.thread
@@ -316,15 +316,19 @@ def test_a_connection_that_fails_half_way_does_not_end_the_server(serve, monkeyp
     assert server.works()
 
 
-def test_connections_are_capped(serve, monkeypatch):
-    server = serve()
+def test_a_crowded_server_closes_the_longest_idle_connection(serve, monkeypatch):
     monkeypatch.setattr(limits, "CONNECTIONS", 2)
-    first, _second = server.channel(), server.channel()
-    with pytest.raises(ConnectionRefusedError, match="over 2 connections"):
-        server.dial()
-    first.close()
-    until(lambda: server.connections == 1)
-    server.channel().close()
+    monkeypatch.setattr(limits, "UNPROVED_CONNECTIONS", 1)
+    server = serve()
+    used, idle = server.channel(), server.channel()
+    _strangers = [server.dial() for _ in range(3)]
+    for channel in idle, used:
+        channel.send(request(b"kept"))
+        assert decode_reply(channel.receive()) == b"kept"
+    _newcomer = server.channel()
+    until(lambda: server.connections == 2)
+    used.send(request(b"still kept"))
+    assert decode_reply(used.receive()) == b"still kept"
 
 
 def test_a_client_that_vanishes_without_a_word_is_found_out(serve, monkeypatch, watch):

@@ -1,0 +1,59 @@
+"""A crowded server takes every newcomer, and closes the connection that has been idle longest."""
+
+import contextlib
+import resource
+
+import pytest
+
+from crail.net import sockets
+from crail.rpc.channel import SocketChannel, shake_hands
+from crail.wire import limits
+from tests.data import MIB, noise
+from tests.waiting import until
+
+
+@pytest.fixture
+def dial():
+    """Opens a connection that stays idle. Without a token, it never begins its handshake."""
+
+    def dial(address, token=None):
+        is_unix = isinstance(address, str)
+        stream = (sockets.connect_unix if is_unix else sockets.connect)(address, 60)
+        channel = streams.enter_context(contextlib.closing(SocketChannel(stream)))
+        if token:
+            shake_hands(channel, token)
+        return stream
+
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if most < limits.CONNECTIONS + limits.UNPROVED_CONNECTIONS + 1000:
+        pytest.skip("the limit on open files is too low")
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    with contextlib.ExitStack() as streams:
+        yield dial
+
+
+@pytest.mark.parametrize("listener", ["namenode", "objectserver"])
+def test_the_longest_idle_makes_room_but_not_for_a_stranger(make_cluster, dial, listener):
+    cluster = make_cluster(0)
+    server = {"namenode": lambda: cluster.namenode, "objectserver": cluster.add_objectserver}
+    address = server[listener]().address
+    idle = [dial(address, cluster.token) for _ in range(limits.CONNECTIONS + 1)]
+    until(idle[0].has_ended)
+    strangers = [dial(address) for _ in range(limits.UNPROVED_CONNECTIONS + 100)]
+    until(strangers[99].has_ended, timeout=limits.HANDSHAKE_SECONDS / 2)
+    assert not any(stream.has_ended() for stream in idle[1:])
+    dial(address, cluster.token)
+    until(idle[1].has_ended)
+
+
+def test_datanodes_and_admins_get_into_a_crowded_namenode(make_cluster, dial):
+    cluster = make_cluster(2)
+    fs = cluster.connect()
+    fs.put("/f", data := noise(4 * MIB))
+    cluster.datanodes[0].kill()
+    for _ in range(limits.CONNECTIONS + 100):
+        dial(cluster.namenode.address, cluster.token)
+    cluster.datanodes[0].start()
+    assert [member.state for member in cluster.status().datanodes] == ["live", "live"]
+    assert fs.get("/f") == data
+    assert cluster.namenode.log.read_text().count("has left") == 1
