@@ -83,8 +83,8 @@ class FileService:
     def mkdir(self, path: str, policy: Policy | None) -> None:
         files.mkdir(self._state, path, policy, time.time())
 
-    def rename(self, old: str, new: str) -> None:
-        files.rename(self._state, old, new, time.time())
+    def rename(self, old: str, new: str, replace: bool) -> None:
+        files.rename(self._state, old, new, replace, time.time())
 
     def remove(self, path: str, recursive: bool) -> None:
         files.remove(self._state, path, recursive)

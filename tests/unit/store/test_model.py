@@ -170,16 +170,21 @@ class World:
 
     def rename(self):
         reference, (old, new) = self.reference, self.dice.sample(PATHS, 2)
-        is_dir = reference.entries.get(old) is None
+        is_dir, replace = reference.entries.get(old) is None, self.dice.random() < 0.3
         if old not in reference.entries:
             refusal = errno.ENOENT
         elif is_dir and new.startswith(old + "/"):
             refusal = errno.EINVAL
+        elif replace and new in reference.entries:
+            refusal = None
         else:
             not_empty = errno.ENOTEMPTY if reference.below(new) else None
             refusal = reference.refusal(new, is_dir) or not_empty
-        if self.attempt(refusal, files.rename, old, new, self.now):
-            for suffix, content, expiry in reference.take(old):
+        if self.attempt(refusal, files.rename, old, new, replace, self.now):
+            moved = reference.take(old)
+            if new in reference.entries:
+                reference.take(new)
+            for suffix, content, expiry in moved:
                 reference.set(new + suffix, content, expiry)
 
     def remove(self):

@@ -198,10 +198,13 @@ class Client:
         path = normalize(path)
         return self._session.ask(path, calls.usage, path)
 
-    def rename(self, old: PathLike, new: PathLike) -> None:
-        """Moves a file or directory at once, in place of a file or an empty directory."""
+    def rename(self, old: PathLike, new: PathLike, replace: bool = False) -> None:
+        """Moves a file in place of any file, or a directory in place of any empty one, at once.
+
+        With `replace` it takes the place of whatever is at `new`, even a whole tree.
+        """
         old = normalize(old)
-        self._session.ask(old, calls.rename, old, normalize(new))
+        self._session.ask(old, calls.rename, old, normalize(new), bool(replace))
 
     def remove(self, path: PathLike, recursive: bool = False) -> None:
         path = normalize(path)

@@ -162,7 +162,7 @@ def mkdir(state: State, path: str, policy: Policy | None, now: float) -> None:
         state.record(c.PolicySet(target.found.inode, own))
 
 
-def rename(state: State, old: str, new: str, now: float) -> None:
+def rename(state: State, old: str, new: str, replace: bool, now: float) -> None:
     node = existing(state, old)
     if old == new:
         return
@@ -173,10 +173,13 @@ def rename(state: State, old: str, new: str, now: float) -> None:
         if len(target.missing) > 1:
             require_memory(state, new)
         parent, name = _make_parents(state, target, now)
-    elif type(found) is not type(node):
+    elif found.inode == ROOT:
+        raise path_error(errno.EINVAL, new, "the root cannot be replaced")
+    elif not replace and type(found) is not type(node):
         raise path_error(errno.ENOTDIR if target.file else errno.EISDIR, new)
-    elif state.names.entries.get(found.inode):
-        raise path_error(errno.ENOTEMPTY, new)
+    elif not replace and state.names.entries.get(found.inode):
+        cause = "Directory not empty; remove it first, or rename with replace=True"
+        raise path_error(errno.ENOTEMPTY, new, cause)
     else:
         parent, name = found.parent, found.name
     state.record(c.Moved(node.inode, parent, name))
