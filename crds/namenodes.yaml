@@ -200,8 +200,8 @@ spec:
                 type: object
                 x-kubernetes-preserve-unknown-fields: true
               replication:
-                default: 1
-                description: How many copies of each block are kept, unless a file or directory says otherwise.
+                description: Copies of each block, unless a file says otherwise. By default two, or one
+                  on one host.
                 maximum: 8
                 minimum: 1
                 type: integer
@@ -221,9 +221,9 @@ spec:
                   rule: '!isQuantity(string(self)) || int(quantity(string(self)).asApproximateFloat())
                     % 4096 == 0'
               sync:
-                default: interval
-                description: When the journal is synced. With `interval`, a power cut may undo the last
-                  100 ms.
+                default: always
+                description: '`always` syncs before each reply. With `interval`, a power cut may undo
+                  the last 100 ms.'
                 enum:
                 - interval
                 - always

@@ -4,7 +4,6 @@ kind: NameNode
 metadata:
   name: demo
 spec:
-  replication: 2
   storage:
     size: 2Gi
 ---

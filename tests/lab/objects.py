@@ -8,8 +8,9 @@ LONG_AGO = "2020-01-01T00:00:00Z"
 
 
 def namenode(name="demo", **spec):
+    """A small one. With one copy, a member that is lost or not drained shows as a lost file."""
     defaults = {"storage": {"ephemeral": True}, "resources": {"limits": {"memory": "256Mi"}}}
-    return Kind.NameNode.manifest({"name": name}, spec=defaults | spec)
+    return Kind.NameNode.manifest({"name": name}, spec=defaults | {"replication": 1} | spec)
 
 
 def datanode(name="demo", **spec):

@@ -131,12 +131,12 @@ class NetworkPolicy(Model):
 
 
 class NameNodeSpec(MemberSpec):
-    replication: Annotated[int, Field(ge=1, le=8)] = 1
-    """How many copies of each block are kept, unless a file or directory says otherwise."""
+    replication: Annotated[int, Field(ge=1, le=8)] | None = None
+    """Copies of each block, unless a file says otherwise. By default two, or one on one host."""
     block_size: Annotated[Bytes, size_schema("64Ki", "64Mi", _WHOLE_PAGES)] | None = None
     """The size of the blocks into which new files are cut."""
-    sync: Literal["interval", "always"] = "interval"
-    """When the journal is synced. With `interval`, a power cut may undo the last 100 ms."""
+    sync: Literal["interval", "always"] = "always"
+    """`always` syncs before each reply. With `interval`, a power cut may undo the last 100 ms."""
     storage: JournalStorage = Field(default_factory=JournalStorage)
     """Where the journal is kept."""
     token_secret_ref: SecretKey | None = None

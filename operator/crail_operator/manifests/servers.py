@@ -73,7 +73,7 @@ def _namenode(spec: NameNodeSpec) -> ServerProfile:
     budget = (limit - _PROCESS) * 4 // 5
     server.args = [
         f"--dir={DATA_DIR}",
-        f"--replication={spec.replication}",
+        *([f"--replication={spec.replication}"] if spec.replication else []),
         f"--sync={spec.sync}",
         f"--memory={budget // MIB}Mi",
     ]

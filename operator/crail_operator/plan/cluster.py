@@ -24,7 +24,7 @@ class Cluster:
     images: frozenset[str] = frozenset()  # The `current_image` of each NameNode pod.
     pinned_image: str | None = None  # The image in the NameNode's spec.
     up_since: float = 0
-    replication: int = 1
+    replication: int | None = None  # With None, the number of copies follows the hosts.
 
     @classmethod
     def of(cls, resource: Resource, observed: Observed) -> "Cluster":
@@ -53,7 +53,7 @@ class Cluster:
             id=answer.cluster_id,
             status=answer,
             up_since=parse_time(ready.get("lastTransitionTime")),
-            replication=dig(manifest, "spec", "replication") or 1,
+            replication=dig(manifest, "spec", "replication"),
         )
 
 

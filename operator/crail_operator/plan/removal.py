@@ -166,9 +166,13 @@ def _shortfall(plan: ResourcePlan, leaving: MemberStatus) -> str | None:
         and entry is not leaving
         and not ((node := plan.observed.nodes.get(entry.location)) and node.cordoned)
     ]
+    hosts_left = {entry.location for entry in others}
+    if cluster.replication is None and len(hosts_left) == 1 and leaving.location not in hosts_left:
+        # One copy will then be enough, and the last host has one of most blocks already.
+        return None
     if (lacking := leaving.used - sum(entry.capacity - entry.used for entry in others)) > 0:
         return _no_room(lacking)
-    if leaving.used and len(others) < cluster.replication:
+    if cluster.replication and leaving.used and len(others) < cluster.replication:
         left = f"only {len(others)} would be left"
         return f"replication is {cluster.replication} and {left}: add DataNodes"
     return None

@@ -61,7 +61,9 @@ class LocalCluster:
         # Stop at exit and not when this object is collected, since its clients may outlive it.
         atexit.register(self._group.close)
         try:
-            settings = "--replication", str(replication)
+            # Scratch data goes with the cluster, so syncing it would save nothing.
+            sync = "always" if directory else "interval"
+            settings = "--replication", str(replication), "--sync", sync
             namenode = self._start("namenode", "namenode", *self._dir("namenode"), *settings)
             self.url = self._environment["CRAIL_URL"] = namenode.wait_until_ready().url
             servers = [self._start_datanode(number, size) for number in range(datanodes)]

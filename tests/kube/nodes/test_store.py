@@ -75,7 +75,7 @@ def test_disk_members_survive_drains_and_an_ephemeral_cluster_starts_anew(kube, 
     assert list(kube.items("pvc")) == ["demo-datanode-0"]
     assert kube.get("pvc/demo-datanode-0")["metadata"]["uid"] != old_claim
 
-    kube.patch("namenode/demo", {"spec": {"replication": 1, "sync": "always"}})
+    kube.patch("namenode/demo", {"spec": {"replication": 1, "sync": "interval"}})
     kube.await_reason("namenode/demo", "Ephemeral", "all files would go with it")
     old_claim = kube.get("pvc/demo-datanode-0")["metadata"]["uid"]
     kube.kubectl("delete", "pod/demo-namenode-0")

@@ -1,5 +1,6 @@
 import pytest
 
+from crail_operator.api.names import Kind
 from crail_operator.manifests.merge import merge
 from crail_operator.manifests.pods import RDMA_PYTHON, main_container
 from tests.lab.objects import VF, datanode, namenode, objectserver
@@ -129,3 +130,10 @@ def test_a_namenodes_budget_follows_its_limit():
     assert budget({}) == "1024Mi"
     assert budget({"limits": {"memory": "628Mi"}}) == "400Mi"
     assert budget({"requests": {"memory": "5248Mi"}}) == "4096Mi"
+
+
+def test_a_namenode_that_sets_nothing_syncs_and_leaves_the_copies_to_the_server():
+    pod = template(Kind.NameNode.manifest({"name": "demo"}, spec={})).member(0, "n1", 0)
+    arguments = main_container(pod)["args"]
+    assert "--sync=always" in arguments
+    assert not any(argument.startswith("--replication") for argument in arguments)

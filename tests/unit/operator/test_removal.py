@@ -109,6 +109,15 @@ def test_a_drain_that_cannot_finish_is_not_begun():
     assert steps(pods, [listed(0), listed(1, used=0)], cordoned, 2) == ["mark 1", "drain id1"]
 
 
+def test_copies_that_follow_the_hosts_need_no_room_on_the_last_host():
+    pods, cordoned = [running(0), running(1)], [node("n1", unschedulable=True)]
+    full = [listed(n, used=1 << 26)._replace(location=f"n{n}") for n in range(3)]
+    assert steps(pods, full[:2], cordoned, replication=None) == ["mark 1", "drain id1"]
+    assert steps(pods, full[:2], cordoned, replication=1) == []
+    assert steps(pods, full, cordoned, replication=None) == []
+    assert steps(pods[1:], full[1:2], cordoned, replication=None, replicas=2) == []
+
+
 def test_a_drained_member_on_a_cordoned_node_is_first_left_to_eviction():
     pods, cordoned = [running(0), running(1, marked=True)], [node("n1", unschedulable=True)]
     store = [listed(0), listed(1, "drained", used=0)]

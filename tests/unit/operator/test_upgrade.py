@@ -26,11 +26,13 @@ TUNED = {
     "placement": {"nodeSelector": {"a": "b"}, "tolerations": [{"key": "gpu"}]},
     "podTemplate": {"spec": {"hostNetwork": True}},
 }
+# The API server wrote the release's defaults into every NameNode that left them out.
+RELEASED_DEFAULTS = {"replication": 1, "sync": "interval"}
 # The release computed these digests. If one changes, an upgrade replaces those pods: never update
 # them, but see the top of manifests/pods.py.
 RELEASED_DIGESTS = [
-    (Kind.NameNode.manifest({"name": "demo"}, spec={}), "ef26235523f29dc3"),
-    (namenode(), "ab1d72985e56800d"),
+    (Kind.NameNode.manifest({"name": "demo"}, spec=RELEASED_DEFAULTS), "ef26235523f29dc3"),
+    (namenode(**RELEASED_DEFAULTS), "ab1d72985e56800d"),
     (
         namenode(replication=2, sync="always", blockSize="4Mi", storage={}, **TUNED),
         "191786a44859b90d",

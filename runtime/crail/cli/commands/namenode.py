@@ -32,8 +32,8 @@ _SECONDS = Seconds(0.2, 3600)
 @click.option(
     "--sync",
     type=click.Choice(["interval", "always"]),
-    default="interval",
-    help="With `always`, a change is on disk before its reply; else within 100 ms.",
+    default="always",
+    help="A change is on disk before its reply or, with `interval`, within 100 ms.",
 )
 @click.option(
     "--memory",
