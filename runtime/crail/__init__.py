@@ -10,6 +10,8 @@ with crail.LocalCluster(datanodes=2, capacity="256Mi") as cluster:
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from crail.net import forks as _forks
+
 if TYPE_CHECKING:
     from crail.client.blocking.client import BlockLocation, Client, connect
     from crail.client.blocking.splits import Split
@@ -33,7 +35,8 @@ _MODULES = {
 def __getattr__(name: str) -> Any:
     if name not in _MODULES:
         raise AttributeError(f"module 'crail' has no attribute {name!r}")
-    value = globals()[name] = getattr(importlib.import_module(_MODULES[name]), name)
+    with _forks.postponed():
+        value = globals()[name] = getattr(importlib.import_module(_MODULES[name]), name)
     return value
 
 

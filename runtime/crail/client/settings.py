@@ -99,7 +99,7 @@ def _token(given: str | None, address: Address) -> str:
 
 def _tidy(text: str) -> str:
     """Drops surrounding white space, and the byte-order mark with which some editors begin."""
-    return text.encode(errors="surrogatepass").decode("utf-8-sig", "surrogatepass").strip()
+    return text.removeprefix("\N{BYTE ORDER MARK}").strip()
 
 
 def _running_local_cluster() -> dict[str, str] | None:

@@ -42,6 +42,9 @@ class Lane(Protocol):
     ticket: int
     """Names the connection of a lane that writes, so that the NameNode can have it cut."""
 
+    was_idle: bool
+    """Whether its connection lay idle before, in which case the DataNode may have closed it."""
+
     def begin_read(
         self, copy: Copy, offset: int, size: int, into: memoryview | None, checksum: int | None
     ) -> None:
@@ -59,7 +62,7 @@ class Lane(Protocol):
         """Sends all that has begun. Until this or a finish, a lane may hold it back in a batch."""
 
     def release(self) -> None:
-        """Gives the lane up. Unfinished transfers touch none of the caller's buffers afterwards."""
+        """Gives the lane up, once. Unfinished transfers then touch none of the caller's buffers."""
 
 
 class Endpoint(Protocol):
@@ -74,7 +77,7 @@ class Endpoint(Protocol):
         """A lane for reads or, with a lease, for writes to that lease's blocks too."""
 
     def is_gone(self) -> bool:
-        """Whether the DataNode is known to have hung up. It does not wait."""
+        """Whether it has no connection left: the DataNode hung up, or it was not used for long."""
 
     def close(self) -> None:
         """Lanes in use may fail. In a forked child, this leaves the parent's connections alone."""

@@ -1,12 +1,17 @@
-"""An endpoint that gives each caller a connection of its own, and keeps a few for the next."""
+"""An endpoint whose callers take turns on a pool of lanes."""
 
+import functools
 from collections.abc import Callable
 from typing import Generic, Protocol, TypeVar
 
 from crail.endpoints.base import Lane
+from crail.rpc.pool import ConnectionPool, Slot
+from crail.wire import limits
 from crail.wire.blocks import Copy
 
-_IDLE_LANES = 8
+# The lanes in use may be busy with long transfers. Each of their waits has a bound, and when one of
+# them fails the endpoint is closed, which ends the wait for a turn too.
+_TURN_SECONDS = limits.RETRY_SECONDS
 
 
 class PooledLane(Lane, Protocol):
@@ -25,69 +30,94 @@ class PooledLane(Lane, Protocol):
 L = TypeVar("L", bound=PooledLane)
 
 
+# A lane calls this when it is released: with itself if it is still usable, and else with None.
+PutBack = Callable[[L | None], None]
+
+
+class _LaneSlot(Slot, Generic[L]):
+    """It holds its lane only while that is idle. The lane holds it, so both are lost together."""
+
+    __slots__ = ("lane",)
+
+    def __init__(self) -> None:
+        self.lane: L | None = None
+
+    def has_ended(self) -> bool:
+        return self.lane is None or self.lane.hung_up()
+
+    def close(self) -> None:
+        lane, self.lane = self.lane, None
+        if lane is not None:
+            lane.close()
+
+
 class PooledEndpoint(Generic[L]):
     """`dial(put_back, lease)` makes a new lane, which must be able to write if `lease` is not 0.
 
-    A lane that is still usable when it is released passes itself to `put_back`.
+    A crowded DataNode closes idle connections. One that is found closed is replaced at once.
     """
 
-    def __init__(self, transport: str, dial: Callable[[Callable[[L], None], int], L]) -> None:
+    def __init__(self, transport: str, dial: Callable[[PutBack[L], int], L]) -> None:
         self.transport = transport
         self._dial = dial
-        self._closed = False
-        self._idle = [dial(self._put_back, 0)]
+        self._pool: ConnectionPool[_LaneSlot[L]] = ConnectionPool(_LaneSlot, keep_one=False)
 
     def read(self, copy: Copy, offset: int, into: memoryview, checksum: int | None = None) -> bool:
-        lane = self.lane()
-        try:
-            lane.begin_read(copy, offset, len(into), into, checksum)
-            return lane.finish_read(into)
-        finally:
-            lane.release()
+        while True:
+            slot = self._pool.take(_TURN_SECONDS)
+            was_idle, slot.lane = slot.lane, None
+            lane = was_idle or self._new_lane(slot, 0)
+            try:
+                lane.begin_read(copy, offset, len(into), into, checksum)
+                return lane.finish_read(into)
+            except ConnectionError:
+                if not was_idle:
+                    raise
+            finally:
+                lane.release()
 
     def lane(self, lease: int = 0) -> L:
-        lane = self._take_idle()
-        if lease and lane and not lane.may_write:
-            lane.close()  # Nothing is lost: the lane that replaces it can read too.
-            lane = None
-        lane = lane or self._dial(self._put_back, lease)
-        if lease and lane.lease != lease:
+        while True:
+            slot = self._pool.take(_TURN_SECONDS)
+            # Nothing is lost with a lane that cannot write: the one that replaces it can read too.
+            if slot.lane and ((lease and not slot.lane.may_write) or slot.lane.hung_up()):
+                slot.close()
+            was_idle, slot.lane = slot.lane, None
+            lane = was_idle or self._new_lane(slot, lease)
+            lane.was_idle = was_idle is not None
             try:
-                lane.bind(lease)
-            except BaseException:
+                if lease and lane.lease != lease:
+                    lane.bind(lease)
+                return lane
+            except BaseException as error:
                 lane.release()
-                raise
-        return lane
+                if not (was_idle and isinstance(error, ConnectionError)):
+                    raise
 
     def is_gone(self) -> bool:
-        lane = self._take_idle()
-        if lane is None:
-            return False
-        try:
-            return lane.hung_up()
-        finally:
-            lane.release()
+        return not self._pool.size
 
     def close(self) -> None:
-        self._closed = True
-        self.trim(0)
+        self._pool.close()
 
     @property
     def idle(self) -> int:
-        return len(self._idle)
+        return self._pool.idle
 
     def trim(self, keep: int) -> None:
-        while len(self._idle) > keep and (lane := self._take_idle()):
-            lane.close()
+        self._pool.trim(keep)
 
-    def _take_idle(self) -> L | None:
+    def _new_lane(self, slot: _LaneSlot[L], lease: int) -> L:
         try:
-            return self._idle.pop()
-        except IndexError:
-            return None
+            return self._dial(functools.partial(_put_back, self._pool, slot), lease)
+        except BaseException:
+            self._pool.discard(slot)
+            raise
 
-    def _put_back(self, lane: L) -> None:
-        if self._closed or len(self._idle) >= _IDLE_LANES:
-            lane.close()
-        else:
-            self._idle.append(lane)
+
+def _put_back(pool: ConnectionPool[_LaneSlot[L]], slot: _LaneSlot[L], lane: L | None) -> None:
+    if lane is None:
+        pool.discard(slot)
+    else:
+        slot.lane = lane
+        pool.put_back(slot)

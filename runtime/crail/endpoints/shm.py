@@ -54,8 +54,9 @@ class MappedEndpoint:
         except BaseException:
             connection.close()
             raise
-        unused = [connection]
-        self._writes = tcp.pooled("shm", lambda: unused.pop() if unused else dial())
+        # This stays open and unused, so that its end shows when the DataNode has gone.
+        self._watch = connection
+        self._writes = tcp.pooled("shm", dial)
         self._arena = self._mapping.view
         self._data_offset = data_offset(STAMP.unpack(reply)[0])
         # For each _LARGE bytes of the arena, a hash of the generation that was last read there.
@@ -92,10 +93,11 @@ class MappedEndpoint:
         return self._writes.lane(lease)
 
     def is_gone(self) -> bool:
-        return self._writes.is_gone()
+        return self._watch.has_ended()
 
     def close(self) -> None:
         self._writes.close()
+        self._watch.close()
 
     def _gather(self, copy: Copy, offset: int, into: memoryview) -> None:
         filled = 0

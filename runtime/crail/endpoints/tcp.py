@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from crail.endpoints.base import Access, LeaseRefused, new_ticket
-from crail.endpoints.pool import PooledEndpoint
+from crail.endpoints.pool import PooledEndpoint, PutBack
 from crail.net import sockets
 from crail.net.stream import Stream
 from crail.rpc.channel import SocketChannel, shake_hands
@@ -33,7 +33,9 @@ def greet(connection: S, peer: Peer, access: Access) -> S:
 
 def connect(peer: Peer, access: Access) -> "PooledEndpoint[SocketLane]":
     address = parse_address(peer.contact.address)
-    return pooled("tcp", lambda: greet(sockets.connect(address, access.timeout), peer, access))
+    endpoint = pooled("tcp", lambda: greet(sockets.connect(address, access.timeout), peer, access))
+    endpoint.lane().release()
+    return endpoint
 
 
 def pooled(transport: str, dial: Callable[[], Stream]) -> "PooledEndpoint[SocketLane]":
@@ -44,8 +46,9 @@ class SocketLane:
     """A lane on a stream. The DataNode ends each reply with the stamp of the copy."""
 
     may_write = True
+    was_idle = False
 
-    def __init__(self, stream: Stream, put_back: Callable[["SocketLane"], None]) -> None:
+    def __init__(self, stream: Stream, put_back: PutBack["SocketLane"]) -> None:
         self._stream = stream
         self.lease = self.ticket = 0
         self._put_back = put_back
@@ -55,12 +58,11 @@ class SocketLane:
         self._expected: deque[tuple[int, int | None]] = deque()
 
     def bind(self, lease: int) -> None:
-        ticket = new_ticket()
+        self.lease, ticket = 0, new_ticket()
         # The DataNode answers 1 in place of a stamp if it accepts the lease.
         self._begin(1, bind_request(lease, ticket))
         self._stream.read_parts((self._stamp,), STAMP.size)
         if not self._stamp_matches():
-            self.lease = 0
             raise LeaseRefused
         self.lease, self.ticket = lease, ticket
 
@@ -91,8 +93,7 @@ class SocketLane:
     def release(self) -> None:
         if self._expected:
             self._stream.close()
-        else:
-            self._put_back(self)
+        self._put_back(None if self._expected else self)
 
     def close(self) -> None:
         self._stream.close()

@@ -1,10 +1,15 @@
 """Blocking sockets whose every wait has a bound."""
 
+import codecs
+import contextlib
 import errno
+import os
 import select
 import socket
 import struct
+import weakref
 from collections.abc import Sequence
+from typing import Any
 
 from crail.net.spin import SocketSpin
 from crail.wire.addresses import Address
@@ -15,6 +20,11 @@ _BACKLOG = 1024
 _NO_SIGNAL = socket.MSG_NOSIGNAL
 _TEN_MILLISECONDS = struct.pack("ll", 0, 10_000)
 
+_connections: "set[weakref.ref[Connection]]" = set()
+
+# Resolving a name would import this on first use, and another thread might fork meanwhile.
+codecs.lookup("idna")
+
 
 class Connection(socket.socket):
     """A client's TCP or unix socket, as a `Stream`.
@@ -24,11 +34,24 @@ class Connection(socket.socket):
     raises BlockingIOError, and `wait` sees to the rest of the time-out.
     """
 
-    def __init__(self, plain: socket.socket, seconds: float) -> None:
-        plain.settimeout(None)
-        super().__init__(fileno=plain.detach())
+    def __init__(self, family: int, seconds: float) -> None:
+        super().__init__(family)
+        _connections.add(weakref.ref(self, _connections.discard))
         self.seconds = seconds
         self._spin = SocketSpin(self.fileno())
+
+    # An interrupt can drop a connection anywhere. That is expected, so it closes with no warning.
+    __del__ = socket.SocketType.close
+
+    def dial(self, address: Any) -> None:
+        """Connects, or closes the socket and raises."""
+        try:
+            self.settimeout(self.seconds)
+            self.connect(address)
+        except BaseException:
+            self.close()
+            raise
+        self.settimeout(None)
         self.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, _TEN_MILLISECONDS)
         self.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, _TEN_MILLISECONDS)
 
@@ -60,8 +83,10 @@ class Connection(socket.socket):
 
     def has_ended(self) -> bool:
         # No reply is awaited, so the only thing to read can be the end of the stream.
+        if (descriptor := self.fileno()) < 0:
+            return True
         poll = select.poll()
-        poll.register(self, select.POLLIN)
+        poll.register(descriptor, select.POLLIN)
         return bool(poll.poll(0))
 
     def read_descriptor(self, size: int) -> tuple[bytes, int]:
@@ -100,24 +125,28 @@ def listen_unix(name: str) -> socket.socket:
 
 def connect(address: Address, timeout: float) -> Connection:
     """Connects, resolving the name anew, so that a server that has moved is followed."""
-    connection = socket.create_connection(address, timeout)
+    *others, last = socket.getaddrinfo(address.host, address.port, type=socket.SOCK_STREAM)
+    for family, *_, place in others:
+        with contextlib.suppress(OSError):
+            return _connect_tcp(family, place, timeout)
+    return _connect_tcp(last[0], last[-1], timeout)
+
+
+def _connect_tcp(family: int, place: Any, timeout: float) -> Connection:
+    connection = Connection(family, timeout)
+    connection.dial(place)
     # With nobody listening on a local port, TCP can connect a socket to itself.
     if connection.getsockname() == connection.getpeername():
         connection.close()
         raise ConnectionRefusedError(errno.ECONNREFUSED, "Connection refused")
     tune(connection)
-    return Connection(connection, timeout)
+    return connection
 
 
 def connect_unix(name: str, timeout: float) -> Connection:
-    connection = socket.socket(socket.AF_UNIX)
-    try:
-        connection.settimeout(timeout)
-        connection.connect(_unix_address(name))
-    except OSError:
-        connection.close()
-        raise
-    return Connection(connection, timeout)
+    connection = Connection(socket.AF_UNIX, timeout)
+    connection.dial(_unix_address(name))
+    return connection
 
 
 def tune(connection: socket.socket) -> None:
@@ -194,3 +223,13 @@ def _skip_bytes(parts: Sequence[Bytes], done: int) -> list[memoryview]:
 
 def _unix_address(name: str) -> str:
     return "\0" + name[1:] if name.startswith("@") else name
+
+
+def _close_in_child() -> None:
+    """A copy of a descriptor would keep its connection open after the parent had closed it."""
+    for reference in _connections.copy():
+        if (connection := reference()) is not None:
+            connection.close()
+
+
+os.register_at_fork(after_in_child=_close_in_child)

@@ -4,6 +4,9 @@ A call runs in its caller's thread, on a connection that no other call is using.
 calls a hand-over between threads, which would cost more than the call itself. A call that gets no
 reply is sent again over a new connection. If it changes something it carries a caller's id and a
 number, by which the server recognises the repeat.
+
+A connection is taken from its caller for each exchange, and is given back only with the whole
+reply. So whatever ends a call early, its reply is never taken for another's.
 """
 
 import errno
@@ -11,20 +14,21 @@ import math
 import secrets
 import time
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any, ParamSpec, TypeVar
 
 import pydantic
 
-from crail.net import sockets
+from crail.net import forks, sockets
 from crail.net.backoff import Backoff, attempt_timeout
 from crail.rpc.channel import Channel, SocketChannel, shake_hands
 from crail.rpc.policy import TransportPolicy
+from crail.rpc.pool import ConnectionPool, Slot
 from crail.rpc.resolver import FixedAddress, Resolver
 from crail.rpc.retry import CallRetry, Unreachable, raise_if_final
 from crail.wire import limits
 from crail.wire.addresses import Address, parse_address
-from crail.wire.calls import Call
+from crail.wire.calls import Call, Kind, validator
 from crail.wire.errors import describe
 from crail.wire.framing import Bytes, decode_reply, encode
 from crail.wire.handshake import Greeting, expect
@@ -32,11 +36,15 @@ from crail.wire.handshake import Greeting, expect
 P = ParamSpec("P")
 R = TypeVar("R")
 
-_IDLE_CALLERS = 16
 _FIRST_CONTACT_SECONDS = 4.0
+_SESSION = Kind.SESSION
+
+# pydantic imports most of itself for its first validator. If a call did that, a child that was
+# forked meanwhile would find those modules locked for ever.
+validator(Greeting)
 
 
-class _Caller:
+class _Caller(Slot):
     """An identity that makes one call at a time, and the connection that it now uses."""
 
     __slots__ = ("changes", "channel", "id")
@@ -46,10 +54,10 @@ class _Caller:
         self.changes = 0
         self.channel: Channel | None = None
 
-    def disconnect(self) -> None:
-        if self.channel is not None:
-            self.channel.close()
-            self.channel = None
+    def close(self) -> None:
+        channel, self.channel = self.channel, None
+        if channel is not None:
+            channel.close()
 
 
 class RpcClient:
@@ -78,7 +86,7 @@ class RpcClient:
         self._greeting: Greeting | None = None
         self._attempt_seconds = attempt_timeout(self.timeout)
         self._connect_seconds = connect_seconds
-        self._idle: list[_Caller] = []
+        self._pool = ConnectionPool(_Caller, keep_one=True)
         self._closed = False
         self._policy = policy or TransportPolicy("tcp")
         # For a server's TCP address, the RDMA address that has worked.
@@ -93,93 +101,101 @@ class RpcClient:
         """Makes contact now, and gives up early on an address at which nobody listens."""
         self._policy.check()
         backoff = Backoff(min(seconds, self.timeout))
-        caller = _Caller()
-        while caller.channel is None:
+        channel = None
+        while channel is None:
             try:
-                caller.channel = self._dial(self._attempt_seconds)
+                channel = self._dial(self._attempt_seconds)
             except OSError as error:
                 raise_if_final(self._name, error)
                 if not backoff.pause():
                     raise self._connect_error(error) from None
-        self._put_back(caller)
+        caller = self._pool.take(0, is_urgent=True)
+        caller.close()
+        caller.channel = channel
+        self._pool.put_back(caller)
         return self.greeting
 
     def call(self, call: Call[P, R], /, *args: P.args, **_: P.kwargs) -> R:
         """Makes a call, whose arguments go by position, and repeats it until it is answered."""
-        caller = self._take()
-        if call.once:
-            caller.changes += 1
-            request = encode((call.name, args, caller.id, caller.changes))
-        else:
-            request = encode((call.name, args))
+        began = time.monotonic()
+        caller = self._take(call)
         try:
-            return self._result(call, self._exchange(caller, request))
+            if call.once:
+                caller.changes += 1
+                request = encode((call.name, args, caller.id, caller.changes))
+            else:
+                request = encode((call.name, args))
+            return self._result(call, self._exchange(caller, request, began))
         finally:
-            self._put_back(caller)
+            self._pool.put_back(caller)
 
     def pipeline(
         self, call: Call[..., R], arguments: Iterable[tuple[Any, ...]], depth: int = 2
-    ) -> Iterator[R]:
+    ) -> list[R]:
         """Makes a repeatable call for each tuple of arguments, with `depth` of them under way.
 
         Either the requests or the replies must fit the socket's buffer. Otherwise both sides could
         be stuck in sending, with neither receiving.
         """
-        caller = self._take()
-        waiting: deque[bytes] = deque()
         requests = (encode((call.name, args)) for args in arguments)
+        results: list[R] = []
+        unanswered: deque[bytes] = deque()
+        caller = self._take(call)
+        channel, caller.channel = caller.channel, None
         try:
             while True:
-                while len(waiting) < depth and (request := next(requests, None)):
-                    waiting.append(request)
-                    _send_ahead(caller, request)
-                if not waiting:
-                    return
-                reply = _receive_ahead(caller)
-                if reply is None:
-                    # The connection broke, so every unanswered request is sent again, singly.
-                    results = [self._result(call, self._exchange(caller, r)) for r in waiting]
-                    waiting.clear()
-                    yield from results
-                else:
-                    waiting.popleft()
-                    yield self._result(call, reply)
+                while len(unanswered) < depth and (request := next(requests, None)):
+                    unanswered.append(request)
+                    channel = _send_ahead(channel, request)
+                if not unanswered:
+                    caller.channel, channel = channel, None
+                    return results
+                if (reply := _receive_ahead(channel)) is not None:
+                    unanswered.popleft()
+                    results.append(self._result(call, reply))
+                    continue
+                # The connection broke, so every unanswered request is sent again, singly.
+                while unanswered:
+                    reply = self._exchange(caller, unanswered.popleft(), time.monotonic())
+                    results.append(self._result(call, reply))
+                channel, caller.channel = caller.channel, None
         finally:
-            if waiting:
-                caller.disconnect()
-            self._put_back(caller)
+            self._pool.put_back(caller)
+            if channel is not None:
+                channel.close()
 
     def close(self) -> None:
         self._closed = True
-        while self._idle:
-            self._take_idle().disconnect()
+        self._pool.close()
 
-    def _exchange(self, caller: _Caller, request: bytes) -> Bytes:
+    def _exchange(self, caller: _Caller, request: bytes, began: float) -> Bytes:
         if len(request) > limits.MESSAGE_BYTES:
             raise ValueError(f"a request of {len(request)} bytes is over {limits.MESSAGE_BYTES}")
-        began = time.monotonic()
-        retry = None
+        channel, caller.channel = caller.channel, None
+        was_idle, retry = channel, None
         while True:
             try:
-                channel = caller.channel
                 if channel is None:
                     seconds = self._attempt_seconds if retry is None else retry.connect_seconds
-                    channel = caller.channel = self._dial(seconds)
+                    channel = self._dial(seconds)
                 if retry is not None:
                     channel.set_timeout(retry.reply_seconds)
                 channel.send(request)
                 reply = channel.receive()
                 if retry is not None:
                     channel.set_timeout(self._attempt_seconds)
+                caller.channel = channel
                 return reply
-            except OSError as error:
-                caller.disconnect()
-                retry = retry or CallRetry(self.timeout, since=began)
-                time.sleep(retry.pause_after(self._name, error, give_up=self._closed))
-            except BaseException:
-                # The reply may yet come, and must not be taken for the next call's.
-                caller.disconnect()
-                raise
+            except BaseException as error:
+                failed, channel = channel, None
+                if failed is not None:
+                    failed.close()
+                if not isinstance(error, OSError):
+                    raise
+                # A crowded server closes idle connections, which is no reason to pause.
+                if not (failed and failed is was_idle and isinstance(error, ConnectionError)):
+                    retry = retry or CallRetry(self.timeout, since=began)
+                    time.sleep(retry.pause_after(self._name, error, give_up=self._closed))
 
     def _dial(self, timeout: float) -> Channel:
         address = self._resolver.address()
@@ -220,8 +236,9 @@ class RpcClient:
         return channel
 
     def _dial_rdma(self, address: str, timeout: float) -> Channel:
-        from crail.net.rdma.settings import GroupSettings
-        from crail.rpc.rdma_channel import RdmaChannel
+        with forks.postponed():
+            from crail.net.rdma.settings import GroupSettings
+            from crail.rpc.rdma_channel import RdmaChannel
 
         timeout = min(timeout, GroupSettings.from_environment().connect_timeout)
         channel = RdmaChannel(parse_address(address), timeout)
@@ -246,22 +263,17 @@ class RpcClient:
         except pydantic.ValidationError as error:
             raise call.bad_result(error) from None
 
-    def _take(self) -> _Caller:
+    def _take(self, call: Call[..., Any]) -> _Caller:
         if self._closed:
             raise ValueError("the client is closed")
-        return self._take_idle()
-
-    def _take_idle(self) -> _Caller:
         try:
-            return self._idle.pop()
-        except IndexError:
-            return _Caller()
-
-    def _put_back(self, caller: _Caller) -> None:
-        if self._closed or len(self._idle) >= _IDLE_CALLERS:
-            caller.disconnect()
-        else:
-            self._idle.append(caller)
+            # A call that keeps a session alive must not wait behind others.
+            return self._pool.take(self.timeout, call.kind is _SESSION)
+        except ConnectionAbortedError:
+            raise ValueError("the client is closed") from None
+        except TimeoutError as error:
+            cause = f"no answer for {self.timeout:g} s ({describe(error)})"
+            raise Unreachable(errno.ETIMEDOUT, f"{self._name}: {cause}") from None
 
     @property
     def _name(self) -> str:
@@ -276,18 +288,21 @@ class RpcClient:
         return ConnectionRefusedError(errno.ECONNREFUSED, cause)
 
 
-def _send_ahead(caller: _Caller, request: bytes) -> None:
-    if caller.channel is not None:
+def _send_ahead(channel: Channel | None, request: bytes) -> Channel | None:
+    """Returns the channel, unless it has broken."""
+    if channel is not None:
         try:
-            caller.channel.send(request)
+            channel.send(request)
+            return channel
         except OSError:
-            caller.disconnect()
+            channel.close()
+    return None
 
 
-def _receive_ahead(caller: _Caller) -> Bytes | None:
-    if caller.channel is not None:
+def _receive_ahead(channel: Channel | None) -> Bytes | None:
+    if channel is not None:
         try:
-            return caller.channel.receive()
+            return channel.receive()
         except OSError:
-            caller.disconnect()
+            channel.close()
     return None

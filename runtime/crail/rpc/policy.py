@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable
 from typing import TypeVar
 
+from crail.net import forks
 from crail.wire.errors import describe
 
 log = logging.getLogger("crail")
@@ -34,7 +35,8 @@ class TransportPolicy:
     def check(self) -> None:
         """Raises if RDMA was asked for by name and this process cannot have it."""
         if self.transport == "rdma":
-            from crail.net.rdma import discovery, library, settings
+            with forks.postponed():
+                from crail.net.rdma import discovery, library, settings
 
             settings.GroupSettings.from_environment()
             discovery.Host().devices()

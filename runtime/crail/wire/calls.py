@@ -1,7 +1,6 @@
 """A call is declared once, as a typed stub. Clients, servers and validation all follow from it."""
 
 import enum
-import functools
 import inspect
 import typing
 from collections.abc import Callable
@@ -10,6 +9,7 @@ from typing import Any, Generic, ParamSpec, TypeVar
 
 import pydantic
 
+from crail.wire.caching import cached_attribute
 from crail.wire.errors import ProtocolError, describe
 
 P = ParamSpec("P")
@@ -57,16 +57,16 @@ class Call(Generic[P, R]):
         self._stub = stub
 
     # The validators are built on first use, so that a short-lived client pays only for its own.
-    @functools.cached_property
+    @cached_attribute
     def check_arguments(self) -> Callable[[object], tuple[Any, ...]]:
         shapes = tuple(self._hints[name] for name in inspect.signature(self._stub).parameters)
         return validator(tuple[shapes])  # type: ignore[valid-type]
 
-    @functools.cached_property
+    @cached_attribute
     def check_result(self) -> Callable[[object], R]:
         return validator(self._hints["return"])
 
-    @functools.cached_property
+    @cached_attribute
     def _hints(self) -> dict[str, Any]:
         return typing.get_type_hints(self._stub, include_extras=True)
 

@@ -143,9 +143,10 @@ def test_an_error_completion_reaches_its_caller_and_the_next_call_works(connect,
     copy, peer = first_copy(fs, "/file")
     lane = fs._session.group.endpoint(peer).lane()
     lane._grant = lane._grant._replace(key=lane._grant.key ^ 0x55)
-    lane.release()
+    lane.begin_read(copy, 0, MIB, into := memoryview(bytearray(MIB)), None)
     with pytest.raises(ConnectionResetError, match="refused access"):
-        fs._session.group.endpoint(peer).read(copy, 0, memoryview(bytearray(MIB)))
+        lane.finish_read(into)
+    lane.release()
     assert fs.get("/file") == data
 
 

@@ -139,11 +139,9 @@ def request(data):
 def test_tcp_carries_only_the_first_contact(serve, watch):
     on_tcp = watch(TcpLink, "data_received", lambda _, link, data: data)
     with serve().client() as client:
-        # The first takes a connection for itself, so the second has to make another.
-        replies = client.pipeline(echo, [(b"one",), (b"two",), (b"three",)])
-        assert next(replies) == b"one"
-        assert client.call(echo, b"other") == b"other"
-        assert list(replies) == [b"two", b"three"]
+        # The pipeline has a connection to itself, so the calls within it have to make another.
+        words = ((client.call(echo, word),) for word in (b"one", b"two", b"three"))
+        assert client.pipeline(echo, words) == [b"one", b"two", b"three"]
     assert len(on_tcp) == 2  # The two steps of one handshake.
 
 

@@ -1,7 +1,6 @@
 """The blocking driver: all that a client holds open, in the process that it is in now."""
 
 import os
-import threading
 import time
 import weakref
 from collections.abc import Iterable
@@ -37,7 +36,7 @@ class ClientSession:
     leases: driver.Leases
     moved: dict[str, int]
     _datanodes: BlockingDataNodes | None
-    _lock: threading.Lock
+    _made: list[BlockingDataNodes]
 
     now = staticmethod(time.monotonic)
     new_bytes = staticmethod(unfilled)
@@ -70,7 +69,7 @@ class ClientSession:
         return self.namenode.call(call, *args, **kwargs)
 
     async def call_each(self, call: Call[..., R], arguments: Iterable[tuple[Any, ...]]) -> list[R]:
-        return list(self.namenode.pipeline(call, arguments))
+        return self.namenode.pipeline(call, arguments)
 
     async def block_size(self) -> int:
         return self.namenode.greeting.block_size
@@ -105,18 +104,18 @@ class ClientSession:
         self.moved = {}
         self._renewer = LeaseRenewer(self)
         self._datanodes = None
-        self._lock = threading.Lock()
+        self._made = []
 
     def _make_datanodes(self) -> BlockingDataNodes:
         if self.closed:
             raise ValueError("the client is closed")
         timeout = attempt_timeout(self.namenode.timeout)
         access = Access(self.settings.token, self.namenode.greeting.cluster, timeout)
-        with self._lock:
-            made = self._datanodes or BlockingDataNodes(
-                EndpointGroup(self.transport_policy, access)
-            )
-            self._datanodes, self.moved = made, made.group.moved
+        # Of those that race here, all use the first one's. A lock would stop a signal handler.
+        self._made.append(BlockingDataNodes(EndpointGroup(self.transport_policy, access)))
+        made = self._made[0]
+        del self._made[1:]
+        self._datanodes, self.moved = made, made.group.moved
         return made
 
     def _disconnect(self) -> None:

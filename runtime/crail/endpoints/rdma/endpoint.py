@@ -4,10 +4,9 @@ import errno
 import functools
 import threading
 import weakref
-from collections.abc import Callable
 
 from crail.endpoints.base import Access, LeaseRefused, Unavailable, new_ticket
-from crail.endpoints.pool import PooledEndpoint
+from crail.endpoints.pool import PooledEndpoint, PutBack
 from crail.endpoints.rdma.active import CompletionThread
 from crail.endpoints.rdma.checksums import Checksummer
 from crail.endpoints.rdma.lane import RdmaLane
@@ -45,6 +44,7 @@ class RdmaGroup:
         if not peer.contact.rdma:
             raise Unavailable("it was started without --rdma (spec.rdma on Kubernetes)")
         endpoint = PooledEndpoint[RdmaLane]("rdma", functools.partial(self._dial, peer))
+        endpoint.lane().release()
         with self._lock:
             self._endpoints.add(endpoint)
         return endpoint
@@ -57,7 +57,7 @@ class RdmaGroup:
         with self._lock:
             return list(self._endpoints)
 
-    def _dial(self, peer: Peer, put_back: Callable[[RdmaLane], None], lease: int) -> RdmaLane:
+    def _dial(self, peer: Peer, put_back: PutBack[RdmaLane], lease: int) -> RdmaLane:
         access, settings = self._access, self._settings
         if sum(max(0, each.idle - 1) for each in self._all_endpoints()) > _SPARE_LANES:
             self.shrink()

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
 from crail.endpoints.base import LeaseRefused, new_ticket
+from crail.endpoints.pool import PutBack
 from crail.endpoints.rdma.active import CompletionThread
 from crail.endpoints.rdma.checksums import Checksummer
 from crail.endpoints.rdma.memory import POOL_BUFFER, RegisteredMemory
@@ -126,7 +127,7 @@ class _Piece:
 class RdmaLane:
     """Posts what `max_wr` and its memory allow, and the rest as earlier requests complete."""
 
-    _usable = False
+    was_idle = _usable = False
 
     def __init__(
         self,
@@ -135,7 +136,7 @@ class RdmaLane:
         checksummer: Checksummer,
         settings: GroupSettings,
         completion_thread: CompletionThread | None,
-        put_back: Callable[["RdmaLane"], None],
+        put_back: PutBack["RdmaLane"],
         lease: int,
         ticket: int,
     ) -> None:
@@ -191,8 +192,7 @@ class RdmaLane:
                 # Waiting for the reads in flight is quicker than making a new connection.
                 with contextlib.suppress(OSError):
                     self._or_close(self._abandon)
-        if self._usable:
-            self._put_back(self)
+        self._put_back(self if self._usable else None)
 
     def hung_up(self) -> bool:
         return self._channel.pair.closed or self._channel.ending() is not None

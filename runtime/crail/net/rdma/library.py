@@ -18,6 +18,7 @@ from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any
 
+from crail.net import forks
 from crail.wire.addresses import Address
 
 # Registered bytes: their address, their length and the key.
@@ -45,7 +46,8 @@ def pyverbs() -> Any:
     placeholder = logging.NullHandler()
     logging.root.addHandler(placeholder)
     try:
-        from pyverbs import base, cmid, cq, device, fork, mr, pd, pyverbs_error, qp, wr
+        with forks.postponed():
+            from pyverbs import base, cmid, cq, device, fork, mr, pd, pyverbs_error, qp, wr
     except ImportError as error:
         cause = f"RDMA needs pyverbs, which {sys.executable} cannot import ({error})"
         raise unsupported(f"{cause}; {_REMEDY}") from None

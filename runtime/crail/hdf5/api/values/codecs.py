@@ -14,6 +14,7 @@ from crail.hdf5.api.values.cells import Cells
 from crail.hdf5.api.values.conversion import as_array, convert, convert_bytes
 from crail.hdf5.container.cache import BoundedCache
 from crail.hdf5.iod import types
+from crail.wire.caching import cached_attribute
 from crail.wire.framing import encode
 
 Values = NDArray[Any]
@@ -32,7 +33,7 @@ class Codec:
         self.description = types.pack(kind)
         self.cell = cells.dtype_of(kind)
 
-    @functools.cached_property
+    @cached_attribute
     def dtype(self) -> np.dtype[Any]:
         dtype: np.dtype[Any] = typeids.build(self.kind).dtype
         return dtype
@@ -70,11 +71,11 @@ class Codec:
             _clear_padding(self.kind, stored.reshape(-1, 1).view(np.uint8))
         return stored
 
-    @functools.cached_property
+    @cached_attribute
     def _is_padded(self) -> bool:
         return _value_bytes(self.kind) < types.size_of(self.kind)
 
-    @functools.cached_property
+    @cached_attribute
     def is_native(self) -> bool:
         """Whether numpy's layout of an element is the stored one."""
         if self.cell.hasobject:
@@ -116,7 +117,7 @@ class _ObjectCodec(Codec):
             raise TypeError("a variable-length element must have one dimension")
         return cells.pack(base.encode(items))
 
-    @functools.cached_property
+    @cached_attribute
     def _base(self) -> Codec:
         return _codec(self.kind[0])
 
@@ -137,7 +138,7 @@ class _CompoundCodec(Codec):
         columns = [codec.encode(values[name]).ravel().tolist() for name, codec in self._members]
         return cells.objects([encode(row) for row in zip(*columns, strict=True)]).reshape(shape)
 
-    @functools.cached_property
+    @cached_attribute
     def _members(self) -> list[tuple[str, Codec]]:
         codecs = (_codec(member) for _, _, member in self.kind.members)
         return list(zip(self.dtype.names or (), codecs, strict=True))
