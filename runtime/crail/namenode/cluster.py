@@ -6,10 +6,12 @@ import logging
 import time
 from collections.abc import Iterator
 
+from crail.namenode import wallclock
 from crail.namenode.log.compaction import Compactor
 from crail.namenode.log.writer import JournalWriter
-from crail.namenode.state import files, splits, writers
+from crail.namenode.state import splits, writers
 from crail.namenode.state.core import State
+from crail.namenode.state.expiry import Expiry
 from crail.namenode.state.member import Member
 from crail.namenode.state.membership import Membership
 from crail.namenode.state.repair import Repair
@@ -38,6 +40,7 @@ class ClusterService:
         self._compactor = compactor
         self._cluster = cluster
         self._membership = Membership(state)
+        self._expiry = Expiry(state)
         self._repair = Repair(state)
         self._scrub = Scrub(state, self._repair, time.time())
         self._waiting: dict[Member, asyncio.Event] = {}
@@ -97,11 +100,10 @@ class ClusterService:
         return [member.peer() for member in self._state.pool.members.values()]
 
     def status(self) -> Status:
-        names = self._state.names
         short, missing = self._repair.shortfall()
         return Status(
             cluster_id=self._cluster,
-            files=len(names.nodes) - len(names.entries),
+            files=self._state.names.files,
             under_replicated=short,
             missing=missing,
             datanodes=tuple(member.status() for member in self._state.pool.members.values()),
@@ -113,14 +115,16 @@ class ClusterService:
 
     async def keep_up(self) -> None:
         state, last, ticks = self._state, time.monotonic(), 0
+        is_expiring = False
         while True:
-            await asyncio.sleep(0.001 if state.names.trash else _TICK_SECONDS)
+            await asyncio.sleep(0.001 if is_expiring or state.names.is_sweeping else _TICK_SECONDS)
             now, ticks = time.monotonic(), ticks + 1
             state.clock.uptime, last = state.clock.uptime + min(now - last, _LONGEST_TICK), now
             state.names.sweep(_SWEEP_AT_ONCE)
             if not self._compactor.has_room(_UPKEEP_BYTES, use_reserve=True):
+                is_expiring = False
                 continue
-            files.expire(state, time.time())
+            is_expiring = self._expiry.step(wallclock.now(state))
             if ticks % _SLOW_TICKS == 0:
                 writers.lapse_leases(state)
                 splits.lapse_leases(state)

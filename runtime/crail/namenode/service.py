@@ -4,18 +4,21 @@ They only read and change the state. The commit gate sees to the journal.
 """
 
 import asyncio
-import time
+import functools
 
-from crail.namenode.state import files, lookups, splits, writers
+from crail.namenode import wallclock
+from crail.namenode.state import attributes, files, lookups, policies, splits, writers
 from crail.namenode.state.core import State
 from crail.wire import limits
 from crail.wire.records import (
     Allocation,
     AllocationRequest,
+    AttrChanges,
     BlockPage,
     Condition,
     Opened,
     Policy,
+    PolicyField,
     ReleasedBlocks,
     SplitAssignment,
     SplitPlan,
@@ -30,6 +33,7 @@ _SWEEP_AT_ONCE = 500
 class FileService:
     def __init__(self, state: State) -> None:
         self._state = state
+        self._now = functools.partial(wallclock.now, state)
 
     def get(self, path: str) -> bytes | Opened:
         return lookups.value(self._state, path)
@@ -53,6 +57,9 @@ class FileService:
         nodes = map(self._state.names.find, paths)
         return [lookups.stat(self._state, node) if node else None for node in nodes]
 
+    def attrs(self, path: str) -> dict[str, bytes]:
+        return attributes.of(self._state, lookups.existing(self._state, path))
+
     def list_names(self, path: str, after: str) -> list[str]:
         return lookups.names(self._state, path, after)
 
@@ -68,10 +75,10 @@ class FileService:
     def put(
         self, path: str, value: bytes, policy: Policy | None, condition: Condition | None
     ) -> int:
-        return files.put(self._state, path, value, policy, condition, time.time())
+        return files.put(self._state, path, value, policy, condition, self._now())
 
     def put_many(self, values: tuple[tuple[str, bytes], ...], policy: Policy | None) -> int:
-        now = time.time()
+        now = self._now()
         for kept, (path, value) in enumerate(values):
             try:
                 if not files.put(self._state, path, value, policy, None, now):
@@ -81,13 +88,23 @@ class FileService:
         return len(values)
 
     def mkdir(self, path: str, policy: Policy | None) -> None:
-        files.mkdir(self._state, path, policy, time.time())
+        files.mkdir(self._state, path, policy, self._now())
+
+    def configure(
+        self, paths: tuple[str, ...], given: Policy, cleared: tuple[PolicyField, ...]
+    ) -> int:
+        found = policies.configure(self._state, paths, given, cleared, self._now())
+        self._state.names.sweep(_SWEEP_AT_ONCE)
+        return found
+
+    def set_attrs(self, path: str, changes: AttrChanges) -> None:
+        files.set_attrs(self._state, path, changes, self._now())
 
     def rename(self, old: str, new: str, replace: bool) -> None:
-        files.rename(self._state, old, new, replace, time.time())
+        files.rename(self._state, old, new, replace, self._now())
 
     def remove(self, path: str, recursive: bool) -> None:
-        files.remove(self._state, path, recursive)
+        files.remove(self._state, path, recursive, self._now())
         self._state.names.sweep(_SWEEP_AT_ONCE)
 
     def open_lease(self) -> tuple[int, float]:
@@ -115,7 +132,9 @@ class FileService:
         policy: Policy | None,
         condition: Condition | None,
     ) -> int:
-        return writers.publish(self._state, lease, path, written, policy, condition, time.time())
+        id = writers.publish(self._state, lease, path, written, policy, condition, self._now())
+        self._state.names.sweep(_SWEEP_AT_ONCE)
+        return id
 
 
 class SplitService:

@@ -10,6 +10,7 @@ from crail.wire.calls import call, session_call, update
 from crail.wire.records import (
     Allocation,
     AllocationRequest,
+    AttrChanges,
     BlockPage,
     Checksum,
     Commands,
@@ -21,6 +22,7 @@ from crail.wire.records import (
     Opened,
     Peer,
     Policy,
+    PolicyField,
     Registration,
     ReleasedBlocks,
     SplitAssignment,
@@ -75,6 +77,10 @@ def stat_many(paths: Batch[Path]) -> tuple[Stat | None, ...]: ...
 
 
 @call
+def attrs(path: Path) -> dict[str, bytes]: ...
+
+
+@call
 def list_names(path: Path, after: Path) -> tuple[str, ...]:
     """A directory's next names. A page that is not full is the last."""
 
@@ -103,6 +109,15 @@ def put_many(files: Batch[tuple[Path, SmallValue]], policy: Policy | None) -> in
 
 @update(once=True)
 def mkdir(path: Path, policy: Policy | None) -> None: ...
+
+
+@update(once=True)
+def configure(paths: Batch[Path], given: Policy, cleared: Batch[PolicyField]) -> int:
+    """Sets and clears fields of their policies, and says how many of the paths exist."""
+
+
+@update(once=True)
+def set_attrs(path: Path, changes: AttrChanges) -> None: ...
 
 
 @update(once=True)

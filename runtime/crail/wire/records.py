@@ -17,13 +17,20 @@ Endpoint = Annotated[str, Field(max_length=2 * limits.LABEL_LENGTH)]
 Tier = Annotated[int, Field(ge=0, le=limits.TIER)]
 Replication = Annotated[int, Field(ge=1, le=limits.REPLICATION)]
 Ttl = Annotated[float, Field(gt=0, le=limits.TTL_SECONDS)]
+AttrKey = Annotated[str, Field(min_length=1, max_length=limits.ATTRS_BYTES)]
+AttrValue = Annotated[bytes, Field(max_length=limits.ATTRS_BYTES)]
+# Keys with their new values, or with None to remove them.
+AttrChanges = Annotated[
+    Many[tuple[AttrKey, AttrValue | None]], Field(max_length=limits.ATTRS_BYTES)
+]
 
+PolicyField = Literal["tier", "replication", "ttl"]
 MemberState = Literal["live", "draining", "drained", "dead"]
 SplitMode = Literal["broadcast", "queue", "local"]
 
 
 class Policy(NamedTuple):
-    """How a file is kept. None leaves the choice to the directory above."""
+    """How a file, or what is in a directory, is kept. None leaves the choice to the defaults."""
 
     tier: Tier | None = None
     replication: Replication | None = None
@@ -45,6 +52,8 @@ class Stat(NamedTuple):
     is_dir: bool
     mtime: float
     replication: int
+    expires: float | None
+    """When a ttl will remove it, alone or with a directory that it is in, if nothing changes."""
 
 
 class Usage(NamedTuple):
@@ -122,10 +131,14 @@ class ReleasedBlocks(NamedTuple):
 
 
 class Condition(NamedTuple):
-    """What a write does to a file that is there. `replaces` is that file's id, or 0 for none."""
+    """What a write does to a file that is there. `replaces` is that file's id, or 0 for none.
+
+    An append keeps the file's attributes, apart from those in `attrs`. Other writes keep none.
+    """
 
     append: bool = False
     replaces: Count | None = None
+    attrs: AttrChanges = ()
 
 
 class SplitPlan(NamedTuple):

@@ -4,8 +4,8 @@ from collections import Counter
 
 from crail.namenode.state.blockpool import layout_of
 from crail.namenode.state.core import State
-from crail.namenode.state.namespace import ROOT, TRASH
-from crail.namenode.state.nodes import File
+from crail.namenode.state.nodes import Directory, File
+from crail.namenode.state.tree import ROOT
 from crail.wire.blocks import unpack_block
 
 
@@ -14,6 +14,8 @@ def pages_of(runs):
 
 
 def check_invariants(state):
+    state.names.published.work(1 << 30)
+    state.names.settle()
     check_pages(state)
     check_tree(state)
     layouts = Counter(
@@ -52,26 +54,48 @@ def check_pages(state):
 
 def check_tree(state):
     names = state.names
-    linked = [
-        (parent, name, inode)
-        for parent, directory in names.entries.items()
-        for name, inode in directory.items()
-    ]
-    expected = [
-        (node.parent, node.name, node.inode)
-        for node in names.nodes.values()
-        if node.inode != ROOT and node.inode not in names.trash
-    ]
-    assert sorted(linked) == sorted(expected)
-    assert all(node.parent in (TRASH, *names.entries) for node in names.nodes.values())
+    directories = [node for node in names.nodes.values() if isinstance(node, Directory)]
+    linked = []
+    for directory in directories:
+        for node in directory.entries.nodes():
+            assert node is names.nodes[node.inode] is directory.entries.get(node.name)
+            assert node.parent == directory.inode
+            linked.append(node.inode)
+        assert directory.summary.greatest() == greatest_beneath(directory)
+    assert sorted([ROOT, *linked, *names.trash]) == sorted(names.nodes)
+    assert names.files == len(names.nodes) - len(directories)
+    assert names.ttl_directories == sum(bool(node.policy.ttl) for node in directories)
     mortal = (node for node in names.nodes.values() if node.policy.ttl and isinstance(node, File))
-    assert list(names.expiries) == sorted((n.mtime + n.policy.ttl, n.inode) for n in mortal)
+    assert list(names.deadlines) == sorted((n.since + n.policy.ttl, n.inode) for n in mortal)
+    planned = [(d.summary.scan_at, d.inode) for d in directories if d.summary.scan_at is not None]
+    assert list(names.scans) == sorted(planned)
+    assert set(names.attrs) <= set(names.nodes)
+
+
+def greatest_beneath(directory):
+    extents = [(0, 0, 0)]
+    for node in directory.entries.nodes():
+        is_file = isinstance(node, File)
+        size, depth, until = (0, 0, 0) if is_file else greatest_beneath(node)
+        if ttl := node.policy.ttl:
+            until = max(until, (node.since if is_file else node.summary.changed) + ttl)
+        extents.append((size + 1 + len(node.name.encode()), depth + 1, until))
+    return tuple(map(max, zip(*extents, strict=True)))
 
 
 def durable(state):
     """All that a restart must bring back."""
+    names = state.names
+    names.settle()
+    names.forget_ended_uploads()
     return {
-        "nodes": state.names.nodes,
+        "nodes": {
+            inode: node if isinstance(node, File) else (*node[:6], node.summary.changed)
+            for inode, node in names.nodes.items()
+        },
+        "attrs": dict(names.attrs),
+        "uploads": names.uploads,
+        "clock": state.clock.wall_offset,
         "leases": {id: lease.blocks for id, lease in state.pool.leases.items()},
         "members": {
             n: (m.registration, m.draining, m.used_pages) for n, m in state.pool.members.items()

@@ -1,5 +1,6 @@
 """Random histories of the NameNode's pure state, against a dict and simulated arenas."""
 
+import contextlib
 import errno
 import itertools
 import random
@@ -8,8 +9,9 @@ from dataclasses import dataclass, field
 import pytest
 
 from crail.namenode.log.entries import pack_entry, unpack_entry
-from crail.namenode.state import files, lookups, nodes, splits, writers
+from crail.namenode.state import files, lookups, nodes, policies, published, splits, writers
 from crail.namenode.state.core import State, StoreSettings
+from crail.namenode.state.expiry import Expiry
 from crail.namenode.state.membership import Membership
 from crail.namenode.state.repair import Repair
 from crail.namenode.state.scrub import Scrub
@@ -110,7 +112,7 @@ class World:
             (self.allocate, self.heartbeat): 40,
             (self.publish, self.tick, self.sync): 12,
             (self.rewrite,): 6,
-            (self.put, self.mkdir, self.rename, self.remove, self.split): 5,
+            (self.put, self.mkdir, self.rename, self.remove, self.split, self.configure): 5,
             (self.abandon, self.flip_member, self.drain): 2,
             (self.crash, self.compact): 1,
         }
@@ -134,7 +136,7 @@ class World:
             old.names.sweep()
             assert durable(self.state) == durable(old)
         self.membership, self.repair = Membership(self.state), Repair(self.state)
-        self.scrub = Scrub(self.state, self.repair, self.now)
+        self.scrub, self.expiry = Scrub(self.state, self.repair, self.now), Expiry(self.state)
         self.sync()
 
     def compact(self):
@@ -160,6 +162,11 @@ class World:
         ttl, refusal = self.dice.choice([None, None, 5.0]), self.reference.refusal(path, False)
         if self.attempt(refusal, files.put, path, value, Policy(ttl=ttl), None, self.now):
             self.reference.set(path, [value], ttl and self.now + ttl)
+
+    def configure(self):
+        policy = Policy(self.dice.choice([None, 0]), self.dice.choice(COPIES))
+        with contextlib.suppress(OSError):
+            policies.configure(self.state, tuple(PATHS[::3]), policy, ("replication",), self.now)
 
     def mkdir(self):
         path = self.dice.choice(PATHS)
@@ -191,7 +198,7 @@ class World:
         path, recursive = self.dice.choice(PATHS), self.dice.random() < 0.4
         refusal = errno.ENOTEMPTY if self.reference.below(path) and not recursive else None
         refusal = refusal if path in self.reference.entries else errno.ENOENT
-        if self.attempt(refusal, files.remove, path, recursive):
+        if self.attempt(refusal, files.remove, path, recursive, self.now):
             self.reference.take(path)
 
     def allocate(self):
@@ -283,9 +290,11 @@ class World:
         self.now += 0.5
         self.state.clock.uptime += 0.5
         self.state.names.sweep(2)
-        files.expire(self.state, self.now)
+        while self.expiry.step(self.now):
+            pass
+        in_use = {path for _, path in self.state.names.uploads}
         for path, expiry in list(self.reference.expiry.items()):
-            if expiry and expiry <= self.now:
+            if expiry and expiry <= self.now and path not in in_use:
                 self.reference.take(path)
         writers.lapse_leases(self.state)
         splits.lapse_leases(self.state)
@@ -374,16 +383,18 @@ class World:
 @pytest.mark.parametrize("seed", range(15))
 def test_random_histories(seed, monkeypatch):
     monkeypatch.setattr(nodes, "_CHUNK", 2)
+    monkeypatch.setattr(published, "RELEASED_AT_ONCE", 1)
     world = World(seed)
     for _ in range(1000):
         world.step()
-        world.check()
+        if world.dice.random() < 0.7:  # A check works off the backlog, which must meet changes too.
+            world.check()
     world.heal()
     world.check()
     assert len(world.seen) > 10, "the history stored too little to show anything"
 
     for name in lookups.names(world.state, "/", ""):
-        files.remove(world.state, f"/{name}", recursive=True)
+        files.remove(world.state, f"/{name}", True, world.now)
     for name in list(world.state.splits.by_name):
         splits.remove(world.state, name)
     world.heal()

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from crail.namenode.log.entries import pack_entry
 from crail.namenode.log.journal import Journal
 from crail.namenode.log.writer import JournalWriter
-from crail.namenode.state.changes import Change, FileCreated
+from crail.namenode.state.changes import AttrsSet, BlocksListed, Change, FileCreated
 from crail.namenode.state.core import State
 from crail.wire.errors import describe, path_error
 
@@ -55,7 +55,10 @@ class Compactor:
             await asyncio.sleep(_CHECK_SECONDS)
             needed = self._short_of_disk and self._has_garbage()
             # While the trash is being emptied, its contents would only swell the snapshot.
-            due = self._journal.wants_compaction(state.footprint.snapshot) and not state.names.trash
+            due = (
+                self._journal.wants_compaction(state.footprint.snapshot)
+                and not state.names.is_sweeping
+            )
             if needed or due:
                 try:
                     await self.compact()
@@ -101,6 +104,10 @@ def _slices(changes: Iterator[Change]) -> Iterator[list[Change]]:
         size += _CHANGE_BYTES
         if isinstance(change, FileCreated):
             size += len(change.head) + _BLOCK_BYTES * len(change.blocks)
+        elif isinstance(change, BlocksListed):
+            size += _BLOCK_BYTES * len(change.blocks)
+        elif isinstance(change, AttrsSet):
+            size += len(change.attrs)
         if size >= _SNAPSHOT_ENTRY_BYTES:
             yield part
             part, size = [], 0

@@ -40,6 +40,10 @@ KINDS: dict[int, Callable[..., Change]] = {
     22: c.DirectoryCreated,
     23: c.Rewritten,
     24: c.DrainRemembered,
+    25: c.BlocksListed,
+    26: c.AttrsSet,
+    27: c.UploadNoted,
+    28: c.ClockStepped,
 }
 TAGS = {kind: tag for tag, kind in KINDS.items()}
 
@@ -73,10 +77,12 @@ def unpack_change(tag: int, fields: tuple[Any, ...]) -> Change:
 def _with_typed_fields(change: Change) -> Change:
     """msgpack gives plain tuples back for the records that lie within a record."""
     match change:
-        case c.FileCreated(inode, parent, name, mtime, policy, id, size, head, blocks, lease):
+        case c.FileCreated(inode, parent, name, mtime, policy, id, size, head, blocks, lease, at):
             id = inode if id == inode else id  # They are usually equal, and can share one object.
             policy = shared_policy(policy)
-            return c.FileCreated(inode, parent, name, mtime, policy, id, size, head, blocks, lease)
+            return c.FileCreated(
+                inode, parent, name, mtime, policy, id, size, head, blocks, lease, at
+            )
         case c.DirectoryCreated() | c.Appended() | c.PolicySet():
             return change._replace(policy=shared_policy(change.policy))
         case c.MemberRegistered(number, fields):

@@ -16,13 +16,19 @@ def replay(journal: Journal, settings: StoreSettings) -> State:
     state = State(settings)
     gc.disable()  # Replay makes no cycles, and looking for them would make it quadratic.
     try:
+        is_migrated = True
         for stored in journal.read():
+            if not is_migrated and stored.format > 1:
+                format1.migrate_ttls(state)
+            is_migrated = stored.format > 1
             entry = _unpack(stored, state)
             if not stored.in_snapshot:
                 _check_follows(stored, entry, state)
             state.clock.epoch, state.clock.index = entry.epoch, entry.last_index
             for change in entry.changes:
                 state.apply(change)
+        if not is_migrated:
+            format1.migrate_ttls(state)
     finally:
         gc.freeze()
         gc.enable()

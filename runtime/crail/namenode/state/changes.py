@@ -2,6 +2,9 @@
 
 Fields are stored by position, also those of the records within them: Policy, Registration, Contact
 and SplitPlan. So never reorder or remove one. `log/entries.py` says how a record can grow.
+
+`mtime` and `at` are by the wall clock, and a change without an `at` restarts no ttl. `since` and
+`changed` are steady times, which only a snapshot gives. Otherwise they follow from `mtime`.
 """
 
 import functools
@@ -32,6 +35,14 @@ class FileCreated(NamedTuple):
     head: bytes
     blocks: tuple[bytes, ...]
     lease: int
+    since: float | None = None
+
+
+class BlocksListed(NamedTuple):
+    """In a snapshot: the next blocks of a file that has too many for one record."""
+
+    inode: int
+    blocks: tuple[bytes, ...]
 
 
 class DirectoryCreated(NamedTuple):
@@ -40,6 +51,8 @@ class DirectoryCreated(NamedTuple):
     name: str
     mtime: float
     policy: Policy
+    since: float | None = None
+    changed: float | None = None
 
 
 class Appended(NamedTuple):
@@ -74,15 +87,40 @@ class Moved(NamedTuple):
     inode: int
     parent: int
     name: str
+    at: float | None = None
 
 
 class Removed(NamedTuple):
     inode: int
+    at: float | None = None
 
 
 class PolicySet(NamedTuple):
     inode: int
     policy: Policy
+    at: float | None = None
+
+
+class AttrsSet(NamedTuple):
+    """All of a node's attributes, packed."""
+
+    inode: int
+    attrs: bytes
+    at: float | None = None
+
+
+class UploadNoted(NamedTuple):
+    """A file is being written to `path`, for as long as `lease` holds the block `key`."""
+
+    lease: int
+    path: str
+    key: int
+
+
+class ClockStepped(NamedTuple):
+    """From here on, the wall clock is this far ahead of steady time."""
+
+    offset: float
 
 
 class CopiesChanged(NamedTuple):

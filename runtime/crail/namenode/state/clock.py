@@ -12,6 +12,15 @@ class Clock:
     # Seconds for which this process has been serving. Leases and silences are measured by it,
     # so that an outage of the NameNode does not count against anyone else.
     uptime: float = 0.0
+    # A ttl is measured in steady time, which is the wall clock's without the steps that it has
+    # taken. This is their sum. So a clock that is set, rightly or wrongly, removes no file early.
+    wall_offset: float = 0.0
+    # The steady time at which this host's monotonic clock read 0, once a leader has compared them.
+    monotonic_zero: float | None = None
+
+    def steady(self, wall: float) -> float:
+        # Returning the same object saves memory for each file.
+        return wall - self.wall_offset if self.wall_offset else wall
 
 
 @dataclass(slots=True)

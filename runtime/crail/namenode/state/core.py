@@ -14,9 +14,10 @@ from crail.namenode.state import changes as c
 from crail.namenode.state.blockpool import BlockPool
 from crail.namenode.state.changes import Change
 from crail.namenode.state.clock import Clock, Footprint
-from crail.namenode.state.namespace import ROOT, Namespace
+from crail.namenode.state.namespace import Namespace
 from crail.namenode.state.retries import RetryCache
 from crail.namenode.state.splitsets import SplitSets
+from crail.namenode.state.tree import ROOT
 
 _ID_RANGE = 1 << 26
 
@@ -42,7 +43,7 @@ class State:
         self.clock = Clock()
         self.footprint = Footprint()
         self.pool = BlockPool(self.clock)
-        self.names = Namespace(self.pool, self.footprint)
+        self.names = Namespace(self.pool, self.clock, self.footprint)
         self.splits = SplitSets(self.clock, self.footprint)
         self.retries = RetryCache(self.clock)
         # The changes that have been recorded and not yet journalled. The last has `clock.index`.
@@ -50,6 +51,7 @@ class State:
         self._last_id = self._id_ceiling = ROOT + 1
         self._appliers: dict[type, Callable[..., None]] = {
             c.IdsReserved: self._ids_reserved,
+            c.ClockStepped: self._clock_stepped,
             c.MemberForgotten: self._member_forgotten,
             **self.pool.appliers,
             **self.names.appliers,
@@ -70,6 +72,7 @@ class State:
         """Begins a new epoch. What this records must be committed before anyone is served."""
         self.clock.epoch += 1
         self.names.sweep()
+        self.names.settle()
         self.pool.take_lead(self.names.blocks(), now)
         # Going by the time keeps ids unique even if an admin has cut a damaged journal short.
         self._last_id = max(self._id_ceiling, int(now * 1e6))
@@ -86,10 +89,15 @@ class State:
     def snapshot(self) -> Iterator[Change]:
         """Changes that rebuild the state as it is now, whatever happens while they are read."""
         first = [c.IdsReserved(self._id_ceiling), *self.pool.snapshot(), *self.splits.snapshot()]
-        return itertools.chain(first, self.retries.snapshot(), self.names.snapshot())
+        # The offset comes last, so that it is not taken off the times of the nodes.
+        last = [c.ClockStepped(self.clock.wall_offset)]
+        return itertools.chain(first, self.retries.snapshot(), self.names.snapshot(), last)
 
     def _ids_reserved(self, ceiling: int) -> None:
         self._id_ceiling = ceiling
+
+    def _clock_stepped(self, offset: float) -> None:
+        self.clock.wall_offset = offset
 
     def _member_forgotten(self, number: int) -> None:
         # The leader had emptied the trash. In replay, files there may still name this member.

@@ -4,20 +4,20 @@ import errno
 import functools
 from typing import NamedTuple
 
+from crail.namenode.state import attributes
 from crail.namenode.state import changes as c
 from crail.namenode.state.changes import shared_policy
 from crail.namenode.state.core import State
 from crail.namenode.state.lookups import existing
-from crail.namenode.state.namespace import ROOT
 from crail.namenode.state.nodes import Directory, File, Node
+from crail.namenode.state.sizes import utf8_length
+from crail.namenode.state.tree import ROOT
 from crail.wire import limits
 from crail.wire.blocks import Block, unpack_block
 from crail.wire.errors import path_error
 from crail.wire.paths import names_of
 from crail.wire.quantities import format_size
-from crail.wire.records import Condition, Policy
-
-_EXPIRIES_AT_ONCE = 2000
+from crail.wire.records import AttrChanges, Condition, Policy
 
 
 class Target(NamedTuple):
@@ -34,9 +34,10 @@ class Target(NamedTuple):
 
 def locate(state: State, path: str) -> Target:
     names = names_of(path)
-    node, depth = state.names.descend(names)
+    way = state.names.descend(names)
+    node, depth = way[-1], len(way) - 1
     if depth == len(names):
-        return Target(state.names.nodes[node.parent], [], node)
+        return Target(way[max(0, depth - 1)], [], node)
     if isinstance(node, File):
         raise path_error(errno.ENOTDIR, path, f"Not a directory: /{'/'.join(names[:depth])}")
     return Target(node, names[depth:], None)
@@ -57,14 +58,18 @@ def locate_file(state: State, path: str, condition: Condition | None = None) -> 
 
 
 def policy_for(state: State, target: Target, asked: Policy | None, append: bool) -> Policy:
-    """A file's policy, with what was left out filled in from the defaults."""
-    inherited = target.found if append and target.found else target.above
-    return _resolve(asked, inherited.policy, state.settings.replication)
+    """A file's policy, with what was left out filled in from the file before it, or the defaults.
+
+    A ttl of the file's own belongs to its contents, so only an append keeps it.
+    """
+    inherited, keeps_ttl = (target.found or target.above).policy, append and bool(target.found)
+    return _resolve(asked, inherited, keeps_ttl, state.settings.replication)
 
 
 @functools.lru_cache(maxsize=1024)
-def _resolve(asked: Policy | None, inherited: Policy, replication: int | None) -> Policy:
-    return shared_policy((asked or inherited).over(inherited).over(Policy(0, replication)))
+def _resolve(asked: Policy | None, old: Policy, keeps_ttl: bool, replication: int | None) -> Policy:
+    inherited = Policy(old.tier, old.replication or replication, old.ttl if keeps_ttl else None)
+    return shared_policy((asked or inherited).over(inherited))
 
 
 def put(
@@ -89,7 +94,7 @@ def put(
         or state.footprint.memory + growth > state.settings.memory
     ):
         return 0
-    return write(state, path, target, value, [], 0, policy, append, now)
+    return write(state, path, target, value, [], 0, policy, condition, now)
 
 
 def write(
@@ -100,12 +105,15 @@ def write(
     blocks: list[Block],
     lease: int,
     policy: Policy | None,
-    append: bool,
+    condition: Condition | None,
     now: float,
 ) -> int:
     """Makes a file, or adds to one, of `head` or of a lease's `blocks`. Returns its new id."""
-    old = target.file
+    old, append = target.file, condition is not None and condition.append
     kept = old if append else None
+    attrs = None
+    if condition is not None and condition.attrs:
+        attrs = _checked_attrs(state, path, kept, condition.attrs)
     if old is None or len(blocks) > (0 if append else len(old.blocks)):
         require_memory(state, path)
     if len(blocks) + (len(kept.blocks) if kept else 0) > limits.FILE_BLOCKS:
@@ -123,6 +131,8 @@ def write(
     else:
         created = c.FileCreated(id, parent, name, now, policy, id, size, head, tuple(packed), lease)
         state.record(created)
+    if attrs is not None:
+        state.record(c.AttrsSet(kept.inode if kept else id, attrs))
     return id
 
 
@@ -153,13 +163,20 @@ def mkdir(state: State, path: str, policy: Policy | None, now: float) -> None:
     target = locate(state, path)
     if target.found is None:
         require_memory(state, path)
-        own = shared_policy((policy or Policy()).over(target.above.policy))
+        own = shared_policy((policy or Policy()).over(_handed_down(target)))
         _make_directory(state, *_make_parents(state, target, now), own, now)
     elif target.file:
         raise path_error(errno.EEXIST, path)
     elif policy is not None:
         own = shared_policy(policy.over(target.found.policy))
-        state.record(c.PolicySet(target.found.inode, own))
+        # Jobs make sure of their directory as they start, which must not keep its entries for ever.
+        at = None if own.ttl == target.found.policy.ttl else now
+        state.record(c.PolicySet(target.found.inode, own, at))
+
+
+def set_attrs(state: State, path: str, changes: AttrChanges, now: float) -> None:
+    node = existing(state, path)
+    state.record(c.AttrsSet(node.inode, _checked_attrs(state, path, node, changes), now))
 
 
 def rename(state: State, old: str, new: str, replace: bool, now: float) -> None:
@@ -169,6 +186,8 @@ def rename(state: State, old: str, new: str, replace: bool, now: float) -> None:
     if isinstance(node, Directory) and (node.inode == ROOT or new.startswith(old + "/")):
         raise path_error(errno.EINVAL, old, f"a directory cannot move into itself, to {new}")
     target = locate(state, new)
+    if isinstance(node, Directory):
+        _require_paths_to_fit(state, node, old, new)
     if (found := target.found) is None:
         if len(target.missing) > 1:
             require_memory(state, new)
@@ -177,37 +196,55 @@ def rename(state: State, old: str, new: str, replace: bool, now: float) -> None:
         raise path_error(errno.EINVAL, new, "the root cannot be replaced")
     elif not replace and type(found) is not type(node):
         raise path_error(errno.ENOTDIR if target.file else errno.EISDIR, new)
-    elif not replace and state.names.entries.get(found.inode):
+    elif not replace and isinstance(found, Directory) and found.entries:
         cause = "Directory not empty; remove it first, or rename with replace=True"
         raise path_error(errno.ENOTEMPTY, new, cause)
     else:
         parent, name = found.parent, found.name
-    state.record(c.Moved(node.inode, parent, name))
+    state.record(c.Moved(node.inode, parent, name, now))
 
 
-def remove(state: State, path: str, recursive: bool) -> None:
+def remove(state: State, path: str, recursive: bool, now: float) -> None:
     node = existing(state, path)
     if node.inode == ROOT:
         raise path_error(errno.EINVAL, path, "the root cannot be removed")
-    if not recursive and state.names.entries.get(node.inode):
+    if not recursive and isinstance(node, Directory) and node.entries:
         raise path_error(errno.ENOTEMPTY, path)
-    state.record(c.Removed(node.inode))
-
-
-def expire(state: State, now: float) -> None:
-    expiries = state.names.expiries
-    for _ in range(_EXPIRIES_AT_ONCE):
-        if not expiries or expiries[0][0] > now:
-            return
-        state.record(c.Removed(expiries[0][1]))
+    state.record(c.Removed(node.inode, now))
 
 
 def require_memory(state: State, path: str, size: int = 0) -> None:
     if state.footprint.memory + size >= state.settings.memory:
-        if state.names.trash:
+        if state.names.is_sweeping:
             raise path_error(errno.EAGAIN, path, "removed files are still being freed")
         cause = f"the NameNode's {format_size(state.settings.memory)} of memory for names is full"
         raise path_error(errno.ENOSPC, path, f"{cause}; remove files or raise its --memory")
+
+
+def _checked_attrs(state: State, path: str, node: Node | None, changes: AttrChanges) -> bytes:
+    attrs = attributes.changed(state, path, node, changes)
+    if len(attrs) > len((node and state.names.attrs.get(node.inode)) or b""):
+        require_memory(state, path, len(attrs))
+    return attrs
+
+
+def _require_paths_to_fit(state: State, directory: Directory, old: str, new: str) -> None:
+    """Release 0.1.0 let trees pass the limits, so a move that makes nothing worse is allowed."""
+    state.names.settle()
+    path_bytes, depth, _ = directory.summary.greatest()
+    for beneath, before, after, limit, unit in (
+        (path_bytes, utf8_length(old), utf8_length(new), limits.PATH_BYTES, "bytes"),
+        (depth, old.count("/"), new.count("/"), limits.PATH_DEPTH, "names"),
+    ):
+        if after > before and after + beneath > limit:
+            cause = f"a path beneath it would have {after + beneath} {unit}, and may have {limit}"
+            remedy = "move it to a shorter path"
+            raise path_error(errno.ENAMETOOLONG, old, f"File name too long: {cause}; {remedy}")
+
+
+def _handed_down(target: Target) -> Policy:
+    """A new directory gets no ttl from above, since that applies to it as a whole."""
+    return shared_policy((*target.above.policy[:2], None))
 
 
 def _too_many_blocks(path: str) -> OSError:
@@ -218,7 +255,7 @@ def _make_parents(state: State, target: Target, now: float) -> tuple[int, str]:
     """Makes all the missing names but the last, and returns that with its parent."""
     parent = target.above.inode
     for name in target.missing[:-1]:
-        parent = _make_directory(state, parent, name, target.above.policy, now)
+        parent = _make_directory(state, parent, name, _handed_down(target), now)
     return parent, target.missing[-1]
 
 

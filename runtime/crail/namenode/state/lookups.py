@@ -3,8 +3,10 @@
 import errno
 from collections.abc import Iterable, Iterator
 
+from crail.namenode.state import expiry
 from crail.namenode.state.core import State
 from crail.namenode.state.nodes import Directory, File, Node
+from crail.namenode.state.table import InodeTable
 from crail.wire.arena import PAGE, pages_for
 from crail.wire.errors import path_error
 from crail.wire.framing import decode
@@ -74,40 +76,48 @@ def page_of(state: State, packed: tuple[bytes, ...]) -> BlockPage:
 
 
 def stat(state: State, node: Node) -> Stat:
-    wanted = state.pool.placement.wanted
+    wanted, expires = state.pool.placement.wanted, expiry.expires(state, node)
     if isinstance(node, File):
-        return Stat(node.id, node.size, False, node.mtime, wanted(node.copy_rule))
+        return Stat(node.id, node.size, False, node.mtime, wanted(node.copy_rule), expires)
     rule = node.policy.tier, node.policy.replication or state.settings.replication
-    return Stat(node.inode, 0, True, node.mtime, wanted(rule))
+    return Stat(node.inode, 0, True, node.mtime, wanted(rule), expires)
 
 
 def names(state: State, path: str, after: str) -> list[str]:
-    directory = state.names.entries.get(existing(state, path).inode)
-    if directory is None:
-        raise path_error(errno.ENOTDIR, path)
-    return directory.page(after)
+    return _existing_directory(state, path).entries.page(after)
 
 
 def entries(state: State, path: str, after: str) -> list[tuple[str, Stat]]:
-    page = names(state, path, after)
-    directory = state.names.entries[existing(state, path).inode]
-    return [(name, stat(state, state.names.nodes[directory[name]])) for name in page]
+    listed = _existing_directory(state, path).entries
+    nodes = filter(None, map(listed.get, listed.page(after)))
+    return [(node.name, stat(state, node)) for node in nodes]
+
+
+def _existing_directory(state: State, path: str) -> Directory:
+    node = existing(state, path)
+    if isinstance(node, File):
+        raise path_error(errno.ENOTDIR, path)
+    return node
 
 
 def usage(state: State, path: str) -> Iterator[Usage | None]:
     """Yields None after each few milliseconds of work, and the answer at the end."""
     size = pages = files = work = 0
-    waiting, seen = [existing(state, path).inode], set[int]()
+    # For each directory from the top down, the rest of its entries.
+    waiting: list[Iterator[Node]] = [iter([existing(state, path)])]
+    seen = InodeTable[bool]()
     while waiting:
-        # The tree may have changed during a pause: a node may be gone, or be met again.
-        node = state.names.nodes.get(waiting.pop())
-        if node is None or node.inode in seen:
+        if (node := next(waiting[-1], None)) is None:
+            waiting.pop()
             continue
-        seen.add(node.inode)
+        # The tree may have changed during a pause, so a node may be met again.
+        if seen.get(node.inode):
+            continue
+        seen[node.inode] = True
         if isinstance(node, File):
             size, files, blocks = size + node.size, files + 1, node.blocks
         else:
-            waiting += state.names.entries[node.inode].values()
+            waiting.append(node.entries.nodes())
             blocks = ()
         for packed in blocks or (b"",):
             if packed:

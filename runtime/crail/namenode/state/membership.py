@@ -86,7 +86,7 @@ class Membership:
                 self.end_session(member)
             has_changed |= member.dead != (silence > 1)
             member.dead, member.lost = silence > 1, silence > _LOST
-            idle = not member.used_pages and not state.names.trash
+            idle = not member.used_pages and not state.names.is_sweeping
             if idle and silence > (1 if member.draining else _FORGOTTEN):
                 state.record(c.MemberForgotten(member.number))
                 del self._by_id[member.registration.id]

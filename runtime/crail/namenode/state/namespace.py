@@ -1,117 +1,92 @@
-"""The tree of names, as the journal's changes build it.
-
-Removing a directory only moves it to the trash, which is swept a little at a time, so that a tree
-of a million files goes at once and stalls nobody.
-"""
+"""Names and files, as the journal's changes build them."""
 
 import itertools
+import math
+import sys
 from collections.abc import Callable, Iterator
 
-from sortedcontainers import SortedList
-
 from crail.namenode.state import changes as c
+from crail.namenode.state import sizes
 from crail.namenode.state.blockpool import BlockPool
-from crail.namenode.state.changes import Change
-from crail.namenode.state.clock import Footprint
+from crail.namenode.state.changes import Change, shared_policy
+from crail.namenode.state.clock import Clock, Footprint
 from crail.namenode.state.nodes import Directory, File, Node, with_appended, with_replaced
+from crail.namenode.state.published import RELEASED_AT_ONCE, PublishedBlocks
+from crail.namenode.state.table import InodeTable
+from crail.namenode.state.tree import ROOT, TRASH, Tree
 from crail.wire import limits
 from crail.wire.blocks import Block, unpack_block
 from crail.wire.records import Policy
 
-ROOT = 1
-# The parent of a removed directory, until everything in it has been swept away.
-TRASH = 0
-
-# What a node and a block cost in memory and in a snapshot, beside their own bytes.
-_NODE_MEMORY, _DIRECTORY_MEMORY, _BLOCK_MEMORY = 450, 300, 50
-_NODE_SNAPSHOT = 80
+# The ttl of what release 0.1.0 kept for good in a directory with a ttl. It lasts until a move.
+FOR_GOOD = math.inf
 
 
-class Entries(dict[str, int]):
-    """A directory's inodes by name. A large one keeps its names sorted, so no listing has to."""
-
-    __slots__ = ("order",)
-
-    def __init__(self) -> None:
-        self.order: SortedList[str] | None = None
-
-    def add(self, name: str, inode: int) -> None:
-        if self.order is not None:
-            if name not in self:
-                self.order.add(name)
-        elif len(self) >= limits.BATCH:
-            self.order = SortedList({*self, name})
-        self[name] = inode
-
-    def discard(self, name: str) -> None:
-        del self[name]
-        if self.order is not None:
-            self.order.remove(name)
-
-    def page(self, after: str) -> list[str]:
-        if self.order is None:
-            return sorted(name for name in self if name > after)
-        later = self.order.irange(after, inclusive=(False, True))
-        return list(itertools.islice(later, limits.BATCH))
-
-
-class Namespace:
-    def __init__(self, pool: BlockPool, footprint: Footprint) -> None:
-        self.nodes: dict[int, Node] = {ROOT: Directory(ROOT, ROOT, "", 0.0, Policy())}
-        self.entries = {ROOT: Entries()}
-        self.trash: list[int] = []
-        # When each file with a ttl is due to be removed, and its inode.
-        self.expiries: SortedList[tuple[float, int]] = SortedList()
+class Namespace(Tree):
+    def __init__(self, pool: BlockPool, clock: Clock, footprint: Footprint) -> None:
+        super().__init__(footprint)
+        self.published = PublishedBlocks(pool, footprint)
+        # Packed, and only for the nodes that have any.
+        self.attrs = InodeTable[bytes]()
+        # For the writes that a ttl could overtake, by lease and path: the key of one block.
+        self.uploads: dict[tuple[int, str], int] = {}
         self._pool = pool
-        self._footprint = footprint
+        self._clock = clock
         self.appliers: dict[type, Callable[..., None]] = {
             c.FileCreated: self._file_created,
             c.DirectoryCreated: self._directory_created,
             c.Appended: self._appended,
+            c.BlocksListed: self._blocks_listed,
             c.Rewritten: self._rewritten,
             c.Moved: self._moved,
             c.Removed: self._removed,
             c.PolicySet: self._policy_set,
+            c.AttrsSet: self._attrs_set,
             c.CopiesChanged: self._copies_changed,
+            c.UploadNoted: self._upload_noted,
         }
 
-    def find(self, path: str) -> Node | None:
-        inode, entries = ROOT, self.entries
-        try:
-            for name in path[1:].split("/"):
-                inode = entries[inode][name]
-        except KeyError:
-            return self.nodes[ROOT] if path == "/" else None
-        return self.nodes[inode]
+    @property
+    def is_sweeping(self) -> bool:
+        return bool(self.trash or self.published.waiting)
 
-    def descend(self, names: list[str]) -> tuple[Node, int]:
-        """The deepest node on the way down `names`, and how many names led to it."""
-        inode, depth = ROOT, 0
-        try:
-            for name in names:
-                inode = self.entries[inode][name]
-                depth += 1
-        except KeyError:
-            pass
-        return self.nodes[inode], depth
-
-    def file(self, inode: int) -> File | None:
-        node = self.nodes.get(inode)
-        return node if isinstance(node, File) else None
+    def sweep(self, most: int = sys.maxsize) -> None:
+        """Frees up to `most` removed nodes and blocks. Only their removal is journalled."""
+        most -= self.published.work(most)
+        while most > 0 and self.trash:
+            directory = self.directory(self.trash[-1])
+            if directory.entries:
+                node = directory.entries.any()
+                directory.entries.discard(node.name)
+                self._drop(node, directory)
+                most -= min(len(node.blocks), RELEASED_AT_ONCE) if isinstance(node, File) else 0
+            else:
+                self._forget_emptied(directory)
+                self._set_attrs(directory.inode, b"")
+            most -= 1 + (self.published.work(most) if self.published.waiting else 0)
 
     def blocks(self) -> Iterator[Block]:
-        for node in self.nodes.values():
-            if isinstance(node, File):
-                yield from map(unpack_block, node.blocks)
+        for shard in self.nodes.shards.values():
+            for node in shard.values():
+                if isinstance(node, File):
+                    yield from map(unpack_block, node.blocks)
 
-    def sweep(self, most: int | None = None) -> None:
-        """Frees up to `most` nodes from the trash. Only their removal is journalled, not this."""
-        for node in itertools.islice(self._take_from_trash(), most):
-            self._release(node)
+    def is_uploading(self, lease: int, path: str) -> bool:
+        held = self._pool.leases.get(lease)
+        return held is not None and self.uploads.get((lease, path)) in held.blocks
+
+    def forget_ended_uploads(self) -> None:
+        self.uploads = {at: key for at, key in self.uploads.items() if self.is_uploading(*at)}
 
     def snapshot(self) -> Iterator[Change]:
         """Changes that rebuild the tree as it is now, whatever happens while they are read."""
-        return _as_changes(list(self.nodes.values()))
+        self.settle()
+        self.forget_ended_uploads()
+        return itertools.chain(
+            [c.UploadNoted(*upload, key) for upload, key in self.uploads.items()],
+            _as_changes(self.nodes.snapshot()),
+            (c.AttrsSet(inode, attrs) for inode, attrs in self.attrs.snapshot()),
+        )
 
     def _file_created(
         self,
@@ -125,18 +100,39 @@ class Namespace:
         head: bytes,
         blocks: tuple[bytes, ...],
         lease: int,
+        since: float | None,
     ) -> None:
-        self._vacate(parent, name)
+        above = self.directory(parent)
+        name = self._vacate(above, name)
         listed = with_appended((), blocks) if blocks else ()
-        self._add(file := File(inode, parent, name, mtime, policy, id, size, head, listed))
-        self._count(file, 1)
-        self._adopt(file, blocks, lease)
+        since = self._clock.steady(mtime) if since is None else since
+        file = File(inode, above.inode, name, mtime, policy, id, size, head, listed, since)
+        self._link(file, above)
+        if blocks:
+            self.published.adopt(blocks, file.copy_rule, lease)
 
     def _directory_created(
-        self, inode: int, parent: int, name: str, mtime: float, policy: Policy
+        self,
+        inode: int,
+        parent: int,
+        name: str,
+        mtime: float,
+        policy: Policy,
+        since: float | None,
+        changed: float | None,
     ) -> None:
-        self._add(directory := Directory(inode, parent, name, mtime, policy))
-        self._count(directory, 1)
+        stand_in = self.directory(inode)
+        since = self._clock.steady(mtime) if since is None else since
+        new = Directory(inode, parent, name, mtime, policy, since, *stand_in[-2:])
+        self._touch(new, since if changed is None else changed)
+        if inode == ROOT:
+            self._swap(stand_in, new)
+        elif parent == TRASH:
+            self._put_in_trash(new)
+        else:
+            self._link(new, self.directory(parent))
+            # Noting it after its parent has it settled first.
+            self._unsettled[inode] = self._unsettled.pop(inode)
 
     def _appended(
         self,
@@ -152,12 +148,17 @@ class Namespace:
         old = self.nodes[inode]
         assert isinstance(old, File)
         head, listed = old.head + head, with_appended(old.blocks, blocks)
-        new = File(inode, old.parent, old.name, mtime, policy, id, size, head, listed)
-        if new.copy_rule != old.copy_rule:
-            for block in map(unpack_block, old.blocks):
-                self._pool.replace(block, old.copy_rule, block, new.copy_rule)
+        since = self._clock.steady(mtime)
+        new = File(old.inode, old.parent, old.name, mtime, policy, id, size, head, listed, since)
         self._swap(old, new)
-        self._adopt(new, blocks, lease)
+        self.published.change_rule(old.blocks, old.copy_rule, new.copy_rule)
+        self.published.adopt(blocks, new.copy_rule, lease)
+
+    def _blocks_listed(self, inode: int, blocks: tuple[bytes, ...]) -> None:
+        old = self.nodes[inode]
+        assert isinstance(old, File)
+        self._swap(old, old._replace(blocks=with_appended(old.blocks, blocks)))
+        self.published.adopt(blocks, old.copy_rule, 0)
 
     def _rewritten(
         self, inode: int, id: int, mtime: float, size: int, blocks: tuple[bytes, ...], lease: int
@@ -168,137 +169,125 @@ class Namespace:
         for packed in old.blocks:
             start = unpack_block(packed).start
             if start >= size or by_start.setdefault(start, packed) is not packed:
-                self._release_block(old, packed)
+                self.published.release((packed,), old.copy_rule)
         listed = with_appended((), tuple(by_start[start] for start in sorted(by_start)))
-        new = old._replace(inode=id, id=id, mtime=mtime, size=size, blocks=listed)
+        since = self._clock.steady(mtime)
+        new = old._replace(inode=id, id=id, mtime=mtime, size=size, blocks=listed, since=since)
         self._swap(old, new)
-        self._adopt(new, blocks, lease)
+        self._set_attrs(id, self._set_attrs(inode, b""))
+        self.published.adopt(blocks, new.copy_rule, lease)
 
-    def _moved(self, inode: int, parent: int, name: str) -> None:
-        old = self.nodes[inode]
-        self._vacate(parent, name)
-        self.entries[old.parent].discard(old.name)
-        self._swap(old, old._replace(parent=parent, name=name))
+    def _moved(self, inode: int, parent: int, name: str, at: float | None) -> None:
+        self.settle()
+        old, above = self.nodes[inode], self.directory(parent)
+        left = self.directory(old.parent)
+        self._leave(old, left)
+        left.entries.discard(old.name)
+        new = old._replace(parent=above.inode, name=self._vacate(above, name))
+        if old.policy.ttl == FOR_GOOD and above.inode != left.inode:
+            new = new._replace(policy=shared_policy((*old.policy[:2], None)))
+        self._link(self._changed(new, at), above)
+        if at is not None:
+            self._touch(left, self._clock.steady(at))
 
-    def _removed(self, inode: int) -> None:
+    def _removed(self, inode: int, at: float | None) -> None:
         # A file can expire while it lies in the trash, and replay may have swept it by then.
         if node := self.nodes.get(inode):
-            self.entries[node.parent].discard(node.name)
-            self._drop(node)
+            if isinstance(node, Directory):
+                self.settle()
+            above = self.directory(node.parent)
+            above.entries.discard(node.name)
+            self._drop(node, above)
+            self._touch(above, None if at is None else self._clock.steady(at))
 
-    def _policy_set(self, inode: int, policy: Policy) -> None:
-        self.nodes[inode] = self.nodes[inode]._replace(policy=policy)
+    def _policy_set(self, inode: int, policy: Policy, at: float | None) -> None:
+        old = self.nodes[inode]
+        new = old._replace(policy=policy)
+        if at is not None:
+            new = self._changed(new._replace(since=self._clock.steady(at)), at)
+        if isinstance(old, File):
+            self.published.change_rule(old.blocks, old.copy_rule, policy[:2])
+        elif at is not None or policy.ttl != old.policy.ttl:
+            self.schedule_scan(old, None)
+            self._touch(old, None)
+        self._swap(old, new)
+
+    def _attrs_set(self, inode: int, attrs: bytes, at: float | None) -> None:
+        self._set_attrs(inode, attrs)
+        if at is not None:
+            old = self.nodes[inode]
+            self._swap(old, self._changed(old, at))
 
     def _copies_changed(self, inode: int, packed: bytes) -> None:
         file = self.file(inode)
         if file is None or not file.blocks:
             return
-        new = unpack_block(packed)
-        index = file.block_index(new.start)
-        old = file.blocks[index]
-        self._pool.replace(unpack_block(old), file.copy_rule, new, file.copy_rule)
-        self._count_block(old, -1)
-        self._count_block(packed, 1)
-        self.nodes[inode] = file._replace(blocks=with_replaced(file.blocks, index, packed))
+        index = file.block_index(unpack_block(packed).start)
+        self.published.change_copies(file.blocks[index], packed, file.copy_rule)
+        self.nodes[inode] = new = file._replace(blocks=with_replaced(file.blocks, index, packed))
+        self.directory(file.parent).entries.put(file.name, new)
 
-    def _add(self, node: Node) -> None:
-        """Enters a node under its name. A snapshot may list it before its parent."""
-        self.nodes[node.inode] = node
+    def _upload_noted(self, lease: int, path: str, key: int) -> None:
+        self.uploads[lease, path] = key
+
+    def _changed(self, node: Node, at: float | None) -> Node:
+        """Restarts the ttl of the directories above a node. A file's own ttl runs on."""
+        if at is None:
+            return node
+        since = self._clock.steady(at)
+        self._touch(self.directory(node.parent), since)
         if isinstance(node, Directory):
-            self._entries_of(node.inode)
-        elif node.policy.ttl:
-            self.expiries.add((node.mtime + node.policy.ttl, node.inode))
-        if node.parent == TRASH:
-            self.trash.append(node.inode)
-        else:
-            self._entries_of(node.parent).add(node.name, node.inode)
+            self._touch(node, since)
+        elif not node.policy.ttl:
+            return node._replace(since=since)
+        return node
 
-    def _forget(self, node: Node) -> None:
-        """Takes a node out. Its name stays in its parent, and a directory keeps its entries."""
+    def _vacate(self, directory: Directory, name: str) -> str:
+        """Drops whatever has this name, which the caller gives to another node.
+
+        Returns the text that the directory has for it, so that only one copy is kept.
+        """
+        if (old := directory.entries.get(name)) is None:
+            return name
+        self._drop(old, directory)
+        return old.name
+
+    def _drop(self, node: Node, parent: Directory) -> None:
+        self._leave(node, parent)
+        if isinstance(node, Directory):
+            self._put_in_trash(node)
+            return
         del self.nodes[node.inode]
-        if node.policy.ttl and isinstance(node, File):
-            self.expiries.remove((node.mtime + node.policy.ttl, node.inode))
+        if node.blocks:
+            self.published.release(node.blocks, node.copy_rule)
+        if self.attrs.shards:
+            self._set_attrs(node.inode, b"")
 
-    def _swap(self, old: Node, new: Node) -> None:
-        self._forget(old)
-        self._add(new)
-        self._count(old, -1)
-        self._count(new, 1)
+    def _set_attrs(self, inode: int, attrs: bytes) -> bytes:
+        """Returns those that the node had."""
+        old = self.attrs.get(inode) or b""
+        if attrs:
+            self.attrs[inode] = attrs
+        elif old:
+            del self.attrs[inode]
+        more, longer = bool(attrs) - bool(old), len(attrs) - len(old)
+        self._footprint.memory += more * sizes.ATTRS + longer
+        self._footprint.snapshot += more * sizes.ATTRS_SNAPSHOT + longer
+        return old
 
-    def _vacate(self, parent: int, name: str) -> None:
-        """Drops whatever has this name. The caller gives the name to another node."""
-        entries = self.entries.get(parent)
-        if entries is not None and name in entries:
-            self._drop(self.nodes[entries[name]])
 
-    def _drop(self, node: Node) -> None:
-        self._forget(node)
+def _as_changes(nodes: Iterator[tuple[int, Node]]) -> Iterator[Change]:
+    for _, node in nodes:
         if isinstance(node, Directory):
-            self._add(node._replace(parent=TRASH))
-        else:
-            self._release(node)
-
-    def _take_from_trash(self) -> Iterator[Node]:
-        """Takes out node after node, each directory after its entries."""
-        while self.trash:
-            entries = self.entries[self.trash[-1]]
-            entries.order = None
-            if not entries:
-                node = self.nodes[self.trash.pop()]
-                del self.entries[node.inode]
-            elif isinstance(node := self.nodes[entries.popitem()[1]], Directory):
-                self.trash.append(node.inode)
-                continue
-            self._forget(node)
-            yield node
-
-    def _adopt(self, file: File, blocks: tuple[bytes, ...], lease: int) -> None:
-        for packed in blocks:
-            self._pool.adopt(unpack_block(packed), file.copy_rule, lease)
-            self._count_block(packed, 1)
-
-    def _release(self, node: Node) -> None:
-        self._count(node, -1)
-        if isinstance(node, File):
-            for packed in node.blocks:
-                self._release_block(node, packed)
-
-    def _release_block(self, file: File, packed: bytes) -> None:
-        self._pool.release(unpack_block(packed), file.copy_rule)
-        self._count_block(packed, -1)
-
-    def _count(self, node: Node, sign: int) -> None:
-        footprint, size = self._footprint, len(node.name)
-        if isinstance(node, File):
-            size += len(node.head)
-            footprint.small_values += sign * len(node.head)
-        else:
-            footprint.memory += sign * _DIRECTORY_MEMORY
-        footprint.memory += sign * (size + _NODE_MEMORY)
-        footprint.snapshot += sign * (size + _NODE_SNAPSHOT)
-
-    def _count_block(self, packed: bytes, sign: int) -> None:
-        self._footprint.memory += sign * (len(packed) + _BLOCK_MEMORY)
-        self._footprint.snapshot += sign * len(packed)
-
-    def _entries_of(self, inode: int) -> Entries:
-        entries = self.entries.get(inode)
-        if entries is None:
-            entries = self.entries[inode] = Entries()
-        return entries
-
-
-def _as_changes(nodes: list[Node]) -> Iterator[Change]:
-    # Pop the nodes one by one. This list may be the last to refer to many of them, and freeing all
-    # of those at the end would stall the server.
-    nodes.reverse()
-    while nodes:
-        match nodes.pop():
-            case File(inode, parent, name, mtime, policy, id, size, head, blocks):
-                yield c.FileCreated(
-                    inode, parent, name, mtime, policy, id, size, head, tuple(blocks), 0
-                )
-            case Directory(inode, parent, name, mtime, policy) if inode != ROOT:
-                yield c.DirectoryCreated(inode, parent, name, mtime, policy)
-            case root:
-                yield c.PolicySet(ROOT, root.policy)
+            # `changed` may have risen since the snapshot began, as the journal will say too.
+            yield c.DirectoryCreated(*node[:6], node.summary.changed)
+            continue
+        since = None if node.since == node.mtime else node.since
+        if len(node.blocks) <= limits.BATCH:
+            yield c.FileCreated(*node[:8], tuple(node.blocks), 0, since)
+            continue
+        # A long list comes in pieces, so that no step of the snapshot takes long.
+        yield c.FileCreated(*node[:8], (), 0, since)
+        rest = iter(node.blocks)
+        while piece := tuple(itertools.islice(rest, limits.BATCH)):
+            yield c.BlocksListed(node.inode, piece)

@@ -1,7 +1,7 @@
 """Files and directories, as the NameNode holds them in memory. `changes` has their stored form.
 
-A node never changes in place: a change puts a new one in its stead. So a list of the nodes is a
-snapshot, which can be written out slowly while the namespace moves on.
+A node never changes in place: a change puts a new one in its stead. So a snapshot can keep the old
+ones, and be written out slowly while the namespace moves on.
 """
 
 import bisect
@@ -9,6 +9,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple, overload
 
+from crail.namenode.state.directory import Entries, Summary
 from crail.namenode.state.placement import CopyRule
 from crail.wire.framing import decode
 from crail.wire.records import Policy
@@ -17,20 +18,26 @@ _CHUNK = 512
 
 
 class Directory(NamedTuple):
-    """Its `policy` is the default of new children. The namespace keeps its entries."""
+    """Its `policy` has the tier and replication of new children, and the ttl of all its entries.
+
+    That ttl was set at `since`. Every version of a directory has the same `entries` and `summary`.
+    """
 
     inode: int
     parent: int
     name: str
     mtime: float
     policy: Policy
+    since: float
+    entries: "Entries[Node]"
+    summary: Summary
 
 
 class File(NamedTuple):
     """Its bytes are `head`, which the NameNode keeps, and then those of its packed `blocks`.
 
     Readers hold on to the `inode`, so bytes that it has had never change: a file can only grow.
-    The `id` names one version of its content.
+    The `id` names one version of its content. A ttl counts from `since`.
     """
 
     inode: int
@@ -42,6 +49,7 @@ class File(NamedTuple):
     size: int
     head: bytes
     blocks: Sequence[bytes]
+    since: float
 
     @property
     def copy_rule(self) -> CopyRule:

@@ -115,7 +115,8 @@ class Repair:
                 missing += 1
             else:
                 del self.damaged[place]
-        for (rule, numbers), count in counts.items():
+        # A count can be negative for a moment, while a long list of blocks is being worked off.
+        for (rule, numbers), count in (+counts).items():
             reachable = sum(pool.members[number].online for number in numbers)
             missing += count * (reachable == 0)
             short += count * (0 < reachable < pool.placement.wanted(rule))
@@ -188,6 +189,24 @@ class Repair:
         has_surplus = len(holders) > placement.wanted(rule) or any(m.draining for m in holders)
         if has_surplus and sum(member.online for member in staying) >= required:
             return Need.FEWER_COPIES
+        return Need.ANOTHER_COPY if self._in_better_tier(rule, holders) else None
+
+    def _in_better_tier(self, rule: CopyRule, holders: list[Member]) -> Member | None:
+        """A member to take the place of a holder that is not in the tier that was asked for."""
+        if (tier := rule[0]) is None or not all(member.online for member in holders):
+            return None
+        pages = pages_for(self._state.settings.block_size)
+        for leaving in [member for member in holders if member.registration.tier != tier]:
+            others = [member for member in holders if member is not leaving]
+            target = self._state.pool.placement.choose(pages, rule, others, never=holders)
+            if target is None:
+                continue
+            # A faster tier is not worth having two copies on one host.
+            hosts = {member.registration.location for member in others}
+            is_apart = target.registration.location not in hosts
+            now, then = leaving.registration.tier, target.registration.tier
+            if now < tier or (then < now and (is_apart or leaving.registration.location in hosts)):
+                return target
         return None
 
     def _target(self, file: File, block: Block) -> Member | None:
@@ -195,11 +214,14 @@ class Repair:
         holders = [self._state.pool.members[copy.member] for copy in block.copies]
         staying = _staying(holders)
         target = placement.choose(pages_for(block.size), file.copy_rule, staying, never=holders)
-        if target is None or len(staying) < placement.required(file.copy_rule):
+        required = placement.required(file.copy_rule)
+        if target is None or len(staying) < required:
             return target
-        # There are enough copies, but on too few hosts: only another host is a gain.
+        # There are enough copies, so only a further host or a better tier is a gain.
         hosts = {member.registration.location for member in staying}
-        return None if target.registration.location in hosts else target
+        if len(hosts) < required and target.registration.location not in hosts:
+            return target
+        return self._in_better_tier(file.copy_rule, holders)
 
     def _best(self, copies: list[Copy], rule: CopyRule, known_good: int) -> list[Copy]:
         """Drops the copies that are not needed, but never the one with that generation."""
@@ -214,8 +236,9 @@ class Repair:
             ]
 
         def weakness(copy: Copy) -> tuple[object, ...]:
-            crowd = hosts[members[copy.member].registration.location]
-            return copy.generation != known_good, self._weakness(copy), crowd
+            at = members[copy.member].registration
+            place = at.tier < (rule[0] or 0), hosts[at.location], at.tier
+            return copy.generation != known_good, self._weakness(copy), place
 
         while len(copies) > placement.wanted(rule):
             copies.remove(weakest := max(copies, key=weakness))
@@ -254,7 +277,7 @@ def all_blocks(state: State, skipped: float = 0.0) -> Iterator[tuple[File, Block
     It leaves out the first nodes, as the fraction `skipped` says.
     """
     names = state.names
-    for inode in list(names.nodes)[int(skipped * len(names.nodes)) :]:
+    for inode in names.nodes.keys_from(int(skipped * len(names.nodes))):
         yield None
         for index in itertools.count():
             file = names.file(inode)

@@ -24,7 +24,7 @@ def no_room(state: State, path: str, pages: int, rule: CopyRule, placed: list[Me
     if len(placed) + len(away) >= copies:
         names = ", ".join(member.registration.id for member in away[:3])
         return path_error(errno.EAGAIN, path, f"waiting for a DataNode that is down ({names})")
-    if state.names.trash:
+    if state.names.is_sweeping:
         return path_error(errno.EAGAIN, path, "removed files are still being freed")
     live = [member for member in others if member.online]
     where = f" in tier {tier} or above" if tier else ""

@@ -7,14 +7,14 @@ work. The lease stands in for that: when it is no longer renewed, its blocks are
 import errno
 
 from crail.namenode.state import changes as c
-from crail.namenode.state import files, lookups
+from crail.namenode.state import expiry, files, lookups
 from crail.namenode.state.blockpool import Lease
 from crail.namenode.state.core import State
 from crail.namenode.state.member import Member
 from crail.namenode.state.placement import CopyRule
 from crail.namenode.state.shortage import no_room
 from crail.wire.arena import pages_for
-from crail.wire.blocks import Block
+from crail.wire.blocks import Block, unpack_block
 from crail.wire.errors import path_error
 from crail.wire.records import Allocation, AllocationRequest, Condition, Policy, ReleasedBlocks
 
@@ -64,6 +64,7 @@ def allocate(
         if len(members) < len(copies) or not all(_has_plenty(m, pages) for m in members):
             break
     state.record(c.Granted(lease, tuple(blocks)))
+    expiry.note_upload(state, lease, path, unpack_block(blocks[0]).key)
     return Allocation(state.pool.alias(lease), lookups.page_of(state, tuple(blocks)))
 
 
@@ -88,8 +89,7 @@ def publish(
 ) -> int:
     blocks = _written_blocks(state, lease, path, written)
     target = files.locate_file(state, path, condition)
-    append = condition is not None and condition.append
-    return files.write(state, path, target, b"", blocks, lease, policy, append, now)
+    return files.write(state, path, target, b"", blocks, lease, policy, condition, now)
 
 
 def publish_changes(

@@ -1,0 +1,154 @@
+"""When files and directories expire, and their removal.
+
+A file with a ttl of its own goes that long after it was written. Any other entry of a directory
+with a ttl goes as a whole, that long after its last change, but not before every ttl within it has
+run out.
+
+Nothing is kept for each such entry, so a directory's ttl can be set at once however many it has.
+The directory is scanned instead, for the entries that are due soon. Whatever changes after a scan
+has a whole ttl ahead of it, so the next scan is in time for it.
+
+Times here are steady times: see `Clock`.
+"""
+
+import heapq
+import itertools
+import math
+import sys
+from collections.abc import Iterator
+
+from crail.namenode.state import changes as c
+from crail.namenode.state.core import State
+from crail.namenode.state.nodes import Directory, File, Node
+from crail.namenode.state.tree import ROOT, TRASH
+from crail.wire.paths import names_of
+
+_REMOVED_AT_ONCE = 500
+_SCANNED_AT_ONCE = 2000
+_SOON_SECONDS = 60.0
+_MOST_DUE_SOON = 20_000
+# A smaller difference between two clocks may just be the time that passed between their readings.
+_LEAST_STEP = 0.25
+
+
+def follow_clock(state: State, wall: float, monotonic: float) -> None:
+    """Records a step of the wall clock, which it finds by comparing it with a monotonic one."""
+    clock = state.clock
+    if clock.monotonic_zero is None:
+        # A step while the NameNode was down looks like an outage, which does count. But time never
+        # runs backwards, and a clock that was behind may have been put right meanwhile.
+        state.names.settle()
+        latest = state.names.directory(ROOT).summary.changed
+        clock.monotonic_zero = max(wall - max(clock.wall_offset, 0), latest) - monotonic
+    offset = wall - monotonic - clock.monotonic_zero
+    if abs(offset - clock.wall_offset) > _LEAST_STEP:
+        state.record(c.ClockStepped(offset if abs(offset) > _LEAST_STEP else 0.0))
+
+
+def deadline(node: Node, parent: Directory) -> float:
+    """When a node goes by its own ttl or its parent's. The tree must be settled."""
+    if isinstance(node, File) and node.policy.ttl:
+        return node.since + node.policy.ttl
+    if not parent.policy.ttl or node.inode == ROOT:
+        return math.inf
+    if isinstance(node, File):
+        return max(node.since, parent.since) + parent.policy.ttl
+    changed, kept_until = node.summary.changed, node.summary.counted[2]
+    return max(max(changed, parent.since) + parent.policy.ttl, kept_until)
+
+
+def expires(state: State, node: Node) -> float | None:
+    """By the wall clock: when a node goes, alone or with a directory that it is in."""
+    names = state.names
+    if not names.ttl_directories and not node.policy.ttl:
+        return None
+    names.settle()
+    while node.inode != ROOT:
+        parent = names.directory(node.parent)
+        # The nearest ttl decides, because a directory further up waits for it.
+        if parent.policy.ttl or (node.policy.ttl and isinstance(node, File)):
+            at = deadline(node, parent)
+            return None if at == math.inf else at + state.clock.wall_offset
+        node = parent
+    return None
+
+
+def note_upload(state: State, lease: int, path: str, key: int) -> None:
+    """Keeps all on the way to `path` from expiring, for as long as the lease holds that block."""
+    names = state.names
+    if (names.ttl_directories or names.deadlines) and not names.is_uploading(lease, path):
+        way = names.descend(names_of(path))
+        if any(node.policy.ttl for node in way):
+            state.record(c.UploadNoted(lease, path, key))
+
+
+class Expiry:
+    def __init__(self, state: State) -> None:
+        self._state = state
+        self._now = 0.0
+        self._scans = self._scan_in_turn()
+        # A heap of the deadlines and inodes that scans have found. They may be out of date.
+        self._due_soon: list[tuple[float, int]] = []
+        # What is overdue, but has a file being written into it.
+        self._in_use: set[int] = set()
+
+    def step(self, now: float) -> bool:
+        """Does some milliseconds of work, and says whether more is due."""
+        names = self._state.names
+        names.settle()
+        names.forget_ended_uploads()
+        self._now = now = self._state.clock.steady(now)
+        soon = self._due_soon
+        is_scanning = bool(soon and soon[0][0] <= now) or self._scan_some()
+        waiting, self._in_use = self._in_use, set()
+        overdue = (inode for _, inode in names.deadlines.irange(maximum=(now, sys.maxsize)))
+        due = list(itertools.islice((i for i in overdue if i not in waiting), _REMOVED_AT_ONCE))
+        while soon and soon[0][0] <= now and len(due) < 2 * _REMOVED_AT_ONCE:
+            due.append(heapq.heappop(soon)[1])
+        if due or waiting:
+            self._remove([*waiting, *due])
+        return is_scanning or bool(due)
+
+    def _remove(self, inodes: list[int]) -> None:
+        names = self._state.names
+        ways = (names.descend(names_of(path)) for _, path in names.uploads)
+        in_use = {node.inode for way in ways for node in way}
+        for inode in inodes:
+            node = names.nodes.get(inode)
+            if node is None or node.parent == TRASH:
+                continue
+            if deadline(node, names.directory(node.parent)) <= self._now:
+                if inode in in_use:
+                    self._in_use.add(inode)
+                else:
+                    self._state.record(c.Removed(inode))
+
+    def _scan_some(self) -> bool:
+        return all(itertools.islice(self._scans, _SCANNED_AT_ONCE))
+
+    def _scan_in_turn(self) -> Iterator[bool]:
+        """Yields True after a unit of work, and False whenever no scan is due."""
+        names = self._state.names
+        while True:
+            if is_due := bool(names.scans and names.scans[0][0] <= self._now):
+                yield from self._scan(names.directory(names.scans[0][1]))
+            yield is_due
+
+    def _scan(self, directory: Directory) -> Iterator[bool]:
+        names, ttl = self._state.names, directory.policy.ttl
+        if not ttl or not directory.entries:
+            names.schedule_scan(directory, None)
+            return
+        names.schedule_scan(directory, self._now + ttl)
+        horizon, earliest_left = self._now + min(ttl, _SOON_SECONDS), math.inf
+        for node in directory.entries.nodes():
+            if not (isinstance(node, File) and node.policy.ttl):
+                at = deadline(node, directory)
+                if at <= self._now or (at < horizon and len(self._due_soon) < _MOST_DUE_SOON):
+                    heapq.heappush(self._due_soon, (at, node.inode))
+                else:
+                    earliest_left = min(earliest_left, at)
+            yield True
+        # The directory may have gone meanwhile, or been given another ttl.
+        if (planned := directory.summary.scan_at) is not None:
+            names.schedule_scan(directory, min(planned, max(earliest_left, self._now + 1)))

@@ -1,0 +1,63 @@
+"""Changes the policies of files and directories in place. Repair then makes the copies follow."""
+
+import errno
+
+from crail.namenode.state import changes as c
+from crail.namenode.state.changes import shared_policy
+from crail.namenode.state.core import State
+from crail.namenode.state.nodes import File, Node
+from crail.wire import limits
+from crail.wire.errors import path_error
+from crail.wire.records import Policy, PolicyField
+
+
+def configure(
+    state: State,
+    paths: tuple[str, ...],
+    given: Policy,
+    cleared: tuple[PolicyField, ...],
+    now: float,
+) -> int:
+    """Sets what is `given` and clears what is `cleared`. Returns how many of the paths exist."""
+    if state.names.published.waiting > limits.FILE_BLOCKS:
+        raise path_error(errno.EAGAIN, paths[0], "earlier changes are still being carried out")
+    changes: list[c.PolicySet] = []
+    found, checked = 0, set[Policy]()
+    for path in paths:
+        if (node := state.names.find(path)) is None:
+            continue
+        found += 1
+        policy = _changed(state, node, given, cleared)
+        has_copies = isinstance(node, File) and node.blocks
+        if has_copies and policy[:2] != node.policy[:2] and policy not in checked:
+            _require_members(state, path, policy)
+            checked.add(policy)
+        restarts_clock = given.ttl or policy.ttl != node.policy.ttl
+        if restarts_clock or policy != node.policy:
+            changes.append(c.PolicySet(node.inode, policy, now if restarts_clock else None))
+    for change in changes:
+        state.record(change)
+    return found
+
+
+def _changed(state: State, node: Node, given: Policy, cleared: tuple[PolicyField, ...]) -> Policy:
+    # A file holds the defaults themselves. A tier of 0, unlike none, has its copies moved there.
+    default = Policy(0, state.settings.replication) if isinstance(node, File) else Policy()
+    kept = node.policy._replace(**{field: getattr(default, field) for field in cleared})
+    return shared_policy(given.over(kept))
+
+
+def _require_members(state: State, path: str, policy: Policy) -> None:
+    """Copies that can never be made would keep the file from being appended to, or drained."""
+    tier, needed = policy.tier or 0, policy.replication or 1
+    members = state.pool.members.values()
+    found = sum(not m.draining and m.registration.tier >= tier for m in members)
+    if found < needed:
+        where = f" in tier {tier} or above" if tier else ""
+        cause = (
+            f"replication={needed} needs {needed} DataNodes"
+            if needed > 1
+            else "it needs a DataNode"
+        )
+        remedy = "add DataNodes first (`crail status` lists them)"
+        raise path_error(errno.ENOSPC, path, f"{cause}{where}, found {found}; {remedy}")

@@ -1,0 +1,180 @@
+"""The tree of nodes, with the indexes and sizes that follow from it.
+
+Removing a directory only moves it to the trash, which is swept a little at a time, so that a tree
+of a million files goes at once and stalls nobody.
+
+Each directory has a summary of all beneath it, so neither a rename nor an expiry has to walk a
+tree. A change updates only its own directory's summary. `settle` carries that upwards later, once
+for many changes, and so must be called before a summary is read.
+"""
+
+from bisect import bisect_right
+
+from sortedcontainers import SortedList
+
+from crail.namenode.state import sizes
+from crail.namenode.state.clock import Footprint
+from crail.namenode.state.directory import Entries, Extent, Summary
+from crail.namenode.state.nodes import Directory, File, Node
+from crail.namenode.state.table import InodeTable
+from crail.wire.records import Policy
+
+ROOT = 1
+# The parent of a removed directory, until everything in it has been swept away.
+TRASH = 0
+
+
+class Tree:
+    def __init__(self, footprint: Footprint) -> None:
+        self.nodes = InodeTable[Node]()
+        self.trash: list[int] = []
+        self.files = self.ttl_directories = 0
+        # For each file with a ttl of its own: when that runs out, and its inode.
+        self.deadlines: SortedList[tuple[float, int]] = SortedList()
+        # For each directory with a ttl and entries: its `scan_at`, and its inode.
+        self.scans: SortedList[tuple[float, int]] = SortedList()
+        self._footprint = footprint
+        # The directories whose summaries have changed since `settle`. A dict keeps the order.
+        self._unsettled: dict[int, None] = {}
+        self.nodes[ROOT] = root = Directory(
+            ROOT, ROOT, "", 0.0, Policy(), 0.0, Entries(), Summary()
+        )
+        self._root_entries = root.entries
+
+    def find(self, path: str) -> Node | None:
+        # Every read comes through here, so `Entries.get` is written out.
+        entries: Entries[Node] | None = self._root_entries
+        node = None
+        for name in path[1:].split("/"):
+            if entries is None:
+                return None
+            node = entries.parts[bisect_right(entries.bounds, name)].get(name)
+            if node is None:
+                return self.nodes[ROOT] if path == "/" else None
+            entries = node.entries if type(node) is Directory else None
+        return node
+
+    def descend(self, names: list[str]) -> list[Node]:
+        """The root, and the nodes on the way down `names` for as far as they exist."""
+        way = [node := self.nodes[ROOT]]
+        for name in names:
+            if type(node) is not Directory or (found := node.entries.get(name)) is None:
+                break
+            way.append(node := found)
+        return way
+
+    def file(self, inode: int) -> File | None:
+        node = self.nodes.get(inode)
+        return node if isinstance(node, File) else None
+
+    def directory(self, inode: int) -> Directory:
+        """A snapshot may list a node before its parent, for which this then makes a stand-in."""
+        node = self.nodes.get(inode)
+        if node is None:
+            node = Directory(inode, TRASH, "", 0.0, Policy(), 0.0, Entries(), Summary())
+            self.nodes[inode] = node
+        assert type(node) is Directory
+        return node
+
+    def settle(self) -> None:
+        while self._unsettled:
+            # The latest comes first. In a new chain of directories that is the deepest.
+            directory = self.nodes.get(self._unsettled.popitem()[0])
+            if not isinstance(directory, Directory):
+                continue
+            summary, ttl = directory.summary, directory.policy.ttl
+            memory = summary.memory
+            self._footprint.memory += memory - summary.charged
+            summary.charged = memory
+            if ttl and summary.scan_at is None and directory.entries:
+                self.schedule_scan(directory, directory.since + ttl)
+            if directory.inode != ROOT and directory.parent != TRASH:
+                parent, extent = self.directory(directory.parent), _extent(directory)
+                if extent != summary.counted or summary.changed > parent.summary.changed:
+                    parent.summary.add(*extent)
+                    parent.summary.remove(*summary.counted)
+                    summary.counted = extent
+                    self._touch(parent, summary.changed)
+
+    def schedule_scan(self, directory: Directory, at: float | None) -> None:
+        if (planned := directory.summary.scan_at) is not None:
+            self.scans.remove((planned, directory.inode))
+        directory.summary.scan_at = at
+        if at is not None:
+            self.scans.add((at, directory.inode))
+
+    def _link(self, node: Node, parent: Directory) -> None:
+        """Enters a node under its name, which is free or has just been left by `_leave`."""
+        self.nodes[node.inode] = node
+        parent.entries.put(node.name, node)
+        extent = _extent(node)
+        parent.summary.add(*extent)
+        self._count(node, 1)
+        if isinstance(node, Directory):
+            node.summary.counted = extent
+            self._touch(parent, node.summary.changed)
+        else:
+            self._touch(parent, node.since)
+            if extent[2]:
+                self.deadlines.add((extent[2], node.inode))
+
+    def _leave(self, node: Node, parent: Directory) -> None:
+        """Undoes `_link`, but leaves the name and the inode for the caller to reuse or delete."""
+        extent = node.summary.counted if isinstance(node, Directory) else _extent(node)
+        parent.summary.remove(*extent)
+        self._count(node, -1)
+        self._unsettled[parent.inode] = None
+        if extent[2] and isinstance(node, File):
+            self.deadlines.remove((extent[2], node.inode))
+
+    def _swap(self, old: Node, new: Node) -> None:
+        """Puts another version of a node under the same name."""
+        if old.inode == ROOT:
+            self.ttl_directories += bool(new.policy.ttl) - bool(old.policy.ttl)
+            self.nodes[ROOT] = new
+            return
+        parent = self.directory(old.parent)
+        self._leave(old, parent)
+        self._link(new, parent)
+        if new.inode != old.inode:
+            del self.nodes[old.inode]
+
+    def _put_in_trash(self, directory: Directory) -> None:
+        self.nodes[directory.inode] = directory._replace(parent=TRASH)
+        self.trash.append(directory.inode)
+        self._count(directory, 1)
+
+    def _forget_emptied(self, directory: Directory) -> None:
+        """The end of the directory that is last in the trash."""
+        del self.nodes[self.trash.pop()]
+        self.schedule_scan(directory, None)
+        self._count(directory, -1)
+        self._footprint.memory -= directory.summary.charged
+
+    def _touch(self, directory: Directory, at: float | None) -> None:
+        """Notes a change in a directory. With no time, it is one that restarts no ttl."""
+        if at is not None and at > directory.summary.changed:
+            directory.summary.changed = at
+        self._unsettled[directory.inode] = None
+
+    def _count(self, node: Node, sign: int) -> None:
+        footprint = self._footprint
+        footprint.memory += sign * sizes.node_memory(node)
+        stored = sizes.NODE_SNAPSHOT + sizes.utf8_length(node.name)
+        if isinstance(node, File):
+            self.files += sign
+            footprint.small_values += sign * len(node.head)
+            stored += len(node.head)
+        elif node.policy.ttl:
+            self.ttl_directories += sign
+        footprint.snapshot += sign * stored
+
+
+def _extent(node: Node) -> Extent:
+    own_bytes, ttl = 1 + sizes.utf8_length(node.name), node.policy.ttl
+    if isinstance(node, File):
+        return own_bytes, 1, node.since + ttl if ttl else 0
+    path_bytes, depth, kept_until = node.summary.greatest()
+    if ttl:
+        kept_until = max(kept_until, node.summary.changed + ttl)
+    return own_bytes + path_bytes, 1 + depth, kept_until
