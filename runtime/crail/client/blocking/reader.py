@@ -1,6 +1,5 @@
 """A stored file, open for reading."""
 
-import contextlib
 import io
 import operator
 import os
@@ -57,36 +56,29 @@ class Reader(io.BufferedIOBase):
     def read(self, size: int | None = -1, /) -> bytes:
         with self._lock:
             self._check_open()
-            size = self._cursor.clamp(size)
             data = self._cursor.take_buffered(size)
             return run(self._cursor.read(size)) if data is None else data
 
     def read1(self, size: int | None = -1, /) -> bytes:
         with self._lock:
             self._check_open()
-            data = run(self._cursor.peek(self._cursor.clamp(size)))
-            self._cursor.position += len(data)
-            return data
+            return run(self._cursor.read_some(size, advance=True))
 
     def peek(self, size: int = 0, /) -> bytes:
         with self._lock:
             self._check_open()
-            return run(self._cursor.peek(self._cursor.clamp(max(size, SMALLEST_FILL))))
+            return run(self._cursor.read_some(max(size, SMALLEST_FILL), advance=False))
 
     def readline(self, size: int | None = -1, /) -> bytes:
         with self._lock:
             self._check_open()
-            most = self._cursor.clamp(size)
-            line = self._cursor.take_buffered_line(most)
-            return line if line.endswith(b"\n") else run(self._cursor.finish_line(line, most))
+            return self._cursor.take_buffered_line(size) or run(self._cursor.read_line(size))
 
     def readinto(self, buffer: Buffer, /) -> int:
         with self._lock:
             into = writable_bytes(buffer)
             self._check_open()
-            size = self._cursor.clamp(len(into))
-            run(self._cursor.read_into(into[:size]))
-            return size
+            return run(self._cursor.read_into(into))
 
     def pread(self, size: int, offset: int) -> bytes:
         """Up to `size` bytes from `offset`. It leaves the position alone, so threads may share."""
@@ -114,10 +106,7 @@ class Reader(io.BufferedIOBase):
         super().close()
         # The finalizer also closes an object whose subclass failed before calling `__init__`.
         if hasattr(self, "_cursor"):
-            # Taking the lock waits for any other thread's read, so do that only if a read-ahead
-            # has connections to release.
-            with self._lock if self._cursor.has_read_ahead else contextlib.nullcontext():
-                self._cursor.close()
+            self._cursor.close()
 
     def _read_ranges(self, ranges: Iterable[tuple[int, memoryview]]) -> None:
         self._check_open()

@@ -9,7 +9,7 @@ from typing import Any, ParamSpec, TypeVar
 from crail.client.blocking.renewer import LeaseRenewer
 from crail.client.core import driver
 from crail.client.core.leases import WriteLeases
-from crail.client.core.permits import ReadAheadPermits
+from crail.client.core.permits import FilePermits
 from crail.client.core.requests import UNANSWERED, ask_again
 from crail.client.settings import Settings
 from crail.endpoints.base import Access
@@ -100,7 +100,7 @@ class ClientSession:
             address, token, "NameNode", self.timeout, cluster, self.transport_policy
         )
         self.leases = WriteLeases(time.monotonic)
-        self.permits = ReadAheadPermits()
+        self.permits = FilePermits()
         self.moved = {}
         self._renewer = LeaseRenewer(self)
         self._datanodes = None

@@ -4,7 +4,7 @@ import io
 from collections.abc import Iterable
 from typing import Any, ParamSpec, Protocol, TypeVar
 
-from crail.client.core.permits import ReadAheadPermits
+from crail.client.core.permits import FilePermits
 from crail.endpoints.copies import DataNodes
 from crail.wire.calls import Call
 from crail.wire.records import ReleasedBlocks
@@ -52,7 +52,7 @@ class Driver(Protocol):
     timeout: float
     location: str | None
     leases: Leases
-    permits: ReadAheadPermits
+    permits: FilePermits
 
     @property
     def datanodes(self) -> DataNodes:

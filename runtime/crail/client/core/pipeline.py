@@ -112,8 +112,9 @@ class ReadAhead:
     def __init__(self, file: FileVersion) -> None:
         self._file = file
         self._pipeline = ReadPipeline(file.driver)
-        self._permits = file.driver.permits
-        self._has_permit = False
+        self._permits = file.driver.permits.read_ahead
+        # Stands for this in `_permits`, which must not keep its connections alive.
+        self._holder = object()
         self._requested_until = 0
 
     @property
@@ -132,11 +133,10 @@ class ReadAhead:
         if (oldest := pipeline.oldest) is None or oldest.offset != offset:
             pipeline.close()
             self._requested_until = offset
-        until = min(self._file.size, end + ahead)
-        if until > end and not self._has_permit:
-            self._has_permit = self._permits.take()
-        until = until if self._has_permit else end
         done, pipeline.progress_at = 0, self._file.driver.now()
+        until = min(self._file.size, end + ahead)
+        if until > end and not self._permits.take(self._holder, pipeline.progress_at):
+            until = end
         try:
             while done < len(into):
                 while self._requested_until < until and pipeline.has_room:
@@ -151,9 +151,7 @@ class ReadAhead:
 
     def close(self) -> None:
         self._pipeline.close()
-        if self._has_permit:
-            self._has_permit = False
-            self._permits.give_back()
+        self._permits.give_back(self._holder)
 
     async def _request_next(self, rest: memoryview) -> None:
         """`rest` is what is left of the caller's buffer. It is empty for a block beyond that."""
