@@ -52,8 +52,11 @@ def test_spellings_of_one_file(fs, cluster):
     for start in "crail:///d", "crail:/d", f"{cluster.url}/d", "crail:////e/..//d/.":
         assert fs.cat(f"{start}/a b%20#?é") == b"x"
     assert fs.cat(PurePosixPath("d/a b%20#?é")) == b"x"
-    with pytest.raises(ValueError, match="write crail:///d/a for a path"):
-        fsspec.open("crail://d/a")
+    with fsspec.open("crail://d/a b%20#?é") as file:  # As Hugging Face's libraries write it.
+        assert file.read() == b"x"
+    for open_ in fsspec.open, fs.open:
+        with pytest.raises(ValueError, match="write crail:///portless for a path"):
+            open_("crail://portless/a", "wb")
 
 
 def test_a_url_or_a_new_environment_names_another_cluster(fs, cluster, make_cluster, monkeypatch):
@@ -83,6 +86,38 @@ def test_a_url_or_a_new_environment_names_another_cluster(fs, cluster, make_clus
     for ask in named.exists, named.isfile, named.isdir, named.find, lambda p: list(named.walk(p)):
         with pytest.raises(TimeoutError):
             ask("/which")
+
+
+@pytest.mark.parametrize("host", ["127.0.0.1", "::1"])
+def test_a_path_that_comes_back_leads_to_the_same_cluster(fs, make_cluster, host):
+    import pandas
+
+    other = make_cluster(datanodes=0, host=f"[{host}]" if ":" in host else host)
+    url, options = other.url.replace("::1", "0:0:0:0:0:0:0:1"), {"token": other.token}
+    fs.pipe("/d/x", b"default")
+    named, top = fsspec.url_to_fs(f"{url}/d", **options)
+    named.pipe(f"{top}/x", b"named")
+    names = [
+        *named.ls(top, detail=False),
+        *named.find(top),
+        *named.glob(f"{top}/*"),
+        *(info["name"] for info in named.glob(f"{url}/**/x", detail=True).values()),
+        *(f"{path}/{name}" for path, _, names in named.walk(top) for name in names),
+        *named.cat([f"{url}/d/x"]),
+        named.info(f"{url}/d/x")["name"],
+        f"{named._parent(top)}/d/x",
+    ]
+    assert names == [f"{top}/x"] * 8
+    assert fsspec.url_to_fs(f"crail://{top}/x", **options)[0].cat(f"{top}/x") == b"named"
+    assert named.find("/d") == ["/d/x"]
+    named.copy(top, f"{url}/copy", recursive=True)
+    named.mv(f"{url}/copy/*", f"{url}/moved/")
+    named.rm(top, recursive=True)
+    assert (named.find("/"), fs.find("/")) == (["/moved/x"], ["/d/x"])
+    if ":" not in host:
+        frame = pandas.DataFrame({"n": [1, 2], "part": ["a", "b"]})
+        frame.to_parquet(f"{url}/t", partition_cols=["part"], storage_options=options)
+        assert list(pandas.read_parquet(f"{url}/t", storage_options=options).n) == [1, 2]
 
 
 def test_ranges_are_slices(fs, calls):
@@ -151,6 +186,33 @@ def test_a_name_that_exists_is_not_a_pattern(fs):
     fs.mv("/x[1]", "/x*")
     fs.rm("/x*")
     assert fs.find("/") == ["/x1"]
+
+
+def test_brackets_alone_make_no_pattern(fs):
+    import zarr
+
+    fs.pipe(files := {"/run1/a": b"1", "/run1/b/c": b"2"})
+    for act in [
+        fs.cat,
+        lambda path: fs.cat(path, recursive=True),
+        lambda path: fs.mv(path, "/moved"),
+        lambda path: fs.rm(path, recursive=True),
+        lambda path: fs.rm(path, recursive=True, maxdepth=5),
+    ]:
+        with pytest.raises(FileNotFoundError):
+            act("/run[1]")
+    zarr.open_array("crail:///run[1]", mode="w", shape=(2,), dtype="i1")
+    assert list(fs.cat("/run[1]/*")) == ["/run[1]/zarr.json"]
+    fs.rm("/run[1]", recursive=True, maxdepth=1)
+    assert fs.cat("/", recursive=True) == files
+    assert list(fs.cat("/run1/[a]*")) == ["/run1/a"]
+
+
+def test_a_directory_can_take_the_place_of_another(fs):
+    for version in b"1", b"2":
+        fs.pipe({"/staging/same": version, f"/staging/only-{version.decode()}": b""})
+        fs.rename("/staging", "/table", replace=True)
+    assert fs.cat("/", recursive=True) == {"/table/only-2": b"", "/table/same": b"2"}
 
 
 def test_directories_and_moves(fs):

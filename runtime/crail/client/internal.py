@@ -3,18 +3,21 @@
 These are functions and not methods, so that they do not become part of the public API.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
 
 from crail.client.blocking.client import Client
 from crail.client.blocking.closing import PublishedOnClose
 from crail.client.blocking.reader import Reader
 from crail.client.blocking.session import ClientSession
 from crail.client.blocking.writer import Writer
+from crail.client.core import batches
 from crail.client.core.buffers import Buffer
 from crail.client.core.driver import Driver
 from crail.client.core.failures import timed_out
+from crail.client.core.outages import Outages
 from crail.client.core.version import FileVersion, open_file
 from crail.endpoints.blocking import run
+from crail.wire.records import Stat
 
 __all__ = [
     "Buffer",
@@ -23,10 +26,12 @@ __all__ = [
     "PublishedOnClose",
     "Reader",
     "Writer",
+    "get_ranges",
     "open_version",
     "read_ranges",
     "session_of",
     "timed_out",
+    "walk_to_depth",
 ]
 
 
@@ -43,3 +48,17 @@ def open_version(client: Client, path: str) -> FileVersion:
 def read_ranges(reader: Reader, ranges: Iterable[tuple[int, memoryview]]) -> None:
     """Fills each view of bytes from its offset in the file, with many reads in flight."""
     reader._read_ranges(ranges)
+
+
+def get_ranges(
+    client: Client, wanted: Mapping[str, list[slice]]
+) -> Iterator[list[bytes] | OSError]:
+    """For each normalized path in turn: those slices of its file, or why they cannot be read."""
+    outages = Outages()
+    for path, slices in wanted.items():
+        yield run(batches.get_ranges(client._session, path, slices, outages))
+
+
+def walk_to_depth(client: Client, path: str, depth: int | None) -> Iterator[tuple[str, Stat]]:
+    """`Client.walk` of a normalized path. A `depth` of 1 gives only the directory's own entries."""
+    return client._walk(path, depth)

@@ -90,6 +90,7 @@ class CrailFileSystem(ReadingFileSystem):
     def _open(
         self, path: str, mode: Any = "rb", autocommit: bool = True, **options: Any
     ) -> InputFile | OutputFile:
+        path = self._path(path)
         if mode == "rb":
             return InputFile(self, path)
         # The store enforces "xb" at `close`, but fsspec's callers expect the error from `open`.
@@ -105,7 +106,7 @@ class CrailFileSystem(ReadingFileSystem):
         else:
             replaces = 0 if open_mode == "xb" else None
             policy = self._policy_with(options)
-            self._client.put(self._strip_protocol(path), value, replaces=replaces, **policy)
+            self._client.put(self._path(path), value, replaces=replaces, **policy)
 
     def pipe(self, path: Any, value: Buffer = None, **options: Any) -> None:
         if not isinstance(path, Mapping):
@@ -113,7 +114,7 @@ class CrailFileSystem(ReadingFileSystem):
         elif self._intrans or options.get("mode", "overwrite") != "overwrite":
             super().pipe(dict(path), **options)
         else:
-            files = {self._strip_protocol(each): data for each, data in path.items()}
+            files = {self._path(each): data for each, data in path.items()}
             self._client.put_many(files, **self._policy_with(options))
 
     def put_file(
@@ -143,7 +144,7 @@ class CrailFileSystem(ReadingFileSystem):
     # Directories, removal and renaming
 
     def mkdir(self, path: str, create_parents: bool = True, **options: Any) -> None:
-        path = self._strip_protocol(path)
+        path = self._path(path)
         if self.exists(path):
             raise path_error(errno.EEXIST, path)
         if not create_parents:
@@ -152,7 +153,7 @@ class CrailFileSystem(ReadingFileSystem):
 
     def makedirs(self, path: str, exist_ok: bool = False) -> None:
         if exist_ok:
-            self._client.mkdir(self._strip_protocol(path))
+            self._client.mkdir(self._path(path))
         else:
             self.mkdir(path)
 
@@ -162,14 +163,18 @@ class CrailFileSystem(ReadingFileSystem):
         self.rm_file(path)
 
     def rm_file(self, path: str) -> None:
-        self._client.remove(self._strip_protocol(path))
+        self._client.remove(self._path(path))
 
     def rm(self, path: Any, recursive: bool = False, maxdepth: int | None = None) -> None:
-        if maxdepth is not None:
-            super().rm(path, recursive, maxdepth)
-            return
-        for each in sorted(self._expand(path), reverse=True):
-            self._client.remove(each, recursive)
+        path = list(path) if is_several(path) else [path]
+        found = self._expand(path)
+        if maxdepth is not None and recursive:
+            # As in fsspec's version, a pattern's matches count as the first level.
+            given = set(self._strip_protocol(path))
+            depths = [(each, maxdepth if each in given else maxdepth - 1) for each in found]
+            found += [p for each, n in depths if n for p in self.find(each, n, withdirs=True)]
+        for each in sorted(set(map(self._path, found)), reverse=True):
+            self._client.remove(each, recursive and maxdepth is None)
 
     def mv(
         self,
@@ -177,24 +182,32 @@ class CrailFileSystem(ReadingFileSystem):
         path2: Any,
         recursive: bool = False,
         maxdepth: int | None = None,
+        replace: bool = False,
         **_: Any,
     ) -> None:
-        """A file, a directory or each match of a pattern moves by one atomic rename."""
+        """A file, a directory or each match of a pattern moves by one atomic rename.
+
+        With `replace`, `path1` takes the place of `path2`, and does not move into it.
+        """
         # fsspec's version would copy down to that depth, and then remove what lies deeper too.
         if maxdepth is not None:
             raise ValueError("mv moves a directory whole, so it takes no maxdepth")
         if is_several(path1) and is_several(path2):
-            moves = list(zip(self._strip_protocol(path1), self._strip_protocol(path2), strict=True))
+            moves = list(zip(map(self._path, path1), map(self._path, path2), strict=True))
+        elif replace:
+            if is_several(path1) or is_several(path2):
+                raise ValueError("with replace=True, give one new path for each old one")
+            moves = [(self._path(path1), self._path(path2))]
         else:
             moves = self._moves(path1, path2)
         for old, new in moves:
-            self._client.rename(old, new)
+            self._client.rename(old, new, replace)
 
     def _moves(self, source: Any, target: str) -> list[tuple[str, str]]:
-        olds, new = self._expand(source), self._strip_protocol(target)
+        olds, new = list(map(self._path, self._expand(source))), self._path(target)
         if olds == [new]:
             return []
-        is_one = olds == [self._strip_protocol(source)]
+        is_one = not is_several(source) and olds == [self._path(source)]
         if is_one and not stringify_path(target).endswith("/") and not self.isdir(new):
             return [(olds[0], new)]
         if len(olds) > 1 and not is_several(source):

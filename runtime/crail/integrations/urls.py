@@ -4,11 +4,51 @@ import contextlib
 import ipaddress
 import os
 import re
+from typing import NamedTuple
 
-from crail.wire.addresses import Address, parse_url
+from crail.wire.addresses import SCHEME, Address, parse_url
+from crail.wire.paths import normalize
 
 # crail:/path is accepted too, because pathlib collapses the slashes of crail:///path.
 _URL = re.compile(r"crail:(?://([^/]*))?(/.*|)", re.IGNORECASE | re.DOTALL)
+_HOST_AND_PORT = re.compile(r"(?:\[[^/]*:[^/]*]|[\w.-]+):[0-9]+(?=/|\Z)")
+
+
+class FilePath(NamedTuple):
+    """A path as fsspec's callers hold it: `/dir/file`, or `host:port/dir/file`.
+
+    Libraries strip a URL and put `crail://` back in front, so a cluster that was named must stay in
+    the path, as a bucket does in one of S3.
+    """
+
+    host: str
+    path: str
+
+    def __str__(self) -> str:
+        return self.host + self.path.rstrip("/") if self.host else self.path
+
+    def name_of(self, path: str) -> str:
+        """Another path of the same cluster, in the same form."""
+        return str(FilePath(self.host, path)) if self.host else path
+
+
+def parse_file_path(text: str) -> FilePath:
+    if text.startswith("/"):
+        return FilePath("", normalize(text))
+    if _HOST_AND_PORT.match(text):
+        text = SCHEME + text
+    elif top := top_directory(text):
+        text = f"/{top}{text[len(SCHEME) + len(top) :]}"
+    url, path = split_url(text)
+    return FilePath(expand_ipv6(url).removeprefix(SCHEME) if url else "", normalize(path or "/"))
+
+
+def top_directory(text: str) -> str | None:
+    """`dir`, if `text` is `crail://dir/file`. Libraries make that of `crail:///dir/file`."""
+    match = _URL.fullmatch(text) if is_url(text) else None
+    name = match and match[1]
+    is_cut_address = name and name.startswith("[") and "]" not in name
+    return name if name and not is_cut_address and not _is_host(name) else None
 
 
 def is_url(text: str) -> bool:
@@ -32,7 +72,7 @@ def split_url(text: str) -> tuple[str | None, str]:
             f"{text!r} ends inside an IPv6 address; fsspec cuts a URL at '::', so write the "
             "address with all its zeros, or pass it as the option `url`"
         )
-    if not re.search(r":[0-9]+$|^\[.*:.*]$", host) and not _is_in_crail_url(host):
+    if not _is_host(host):
         raise ValueError(
             f"{text!r} has two slashes, which makes {host!r} a host; write "
             f"crail:///{host}{path} for a path, or crail://HOST:PORT/path to name a cluster"
@@ -54,7 +94,9 @@ def require_cluster(text: str, url: str) -> None:
         raise ValueError(f"{text!r} is in the cluster {named}, but this connection is to {url}")
 
 
-def _is_in_crail_url(host: str) -> bool:
+def _is_host(host: str) -> bool:
+    if re.search(r":[0-9]+$|^\[.*:.*]$", host):
+        return True
     with contextlib.suppress(ValueError):
         return parse_url(host) == parse_url(os.environ.get("CRAIL_URL", ""))
     return False

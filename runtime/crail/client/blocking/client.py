@@ -77,9 +77,23 @@ class Client:
         value = self._session.ask(path, calls.get, path)
         return value if type(value) is bytes else run(read_whole(self._session, path, value))
 
-    def get_many(self, paths: Iterable[PathLike]) -> list[bytes | None]:
-        """Each file's bytes, or None where it is missing."""
-        return run(batches.get_many(self._session, normalize_all(paths)))
+    @overload
+    def get_many(
+        self, paths: Iterable[PathLike], *, on_error: Literal["raise"] = "raise"
+    ) -> list[bytes | None]: ...
+
+    @overload
+    def get_many(
+        self, paths: Iterable[PathLike], *, on_error: Literal["return"]
+    ) -> list[bytes | OSError | None]: ...
+
+    def get_many(self, paths: Iterable[PathLike], *, on_error: str = "raise") -> list[Any]:
+        """Each file's bytes, or None where it is missing.
+
+        A file that cannot be read raises or, with `on_error="return"`, has its error in its place.
+        """
+        keep_errors = batches.returns_errors(on_error)
+        return run(batches.get_many(self._session, normalize_all(paths), keep_errors))
 
     def put(
         self,
@@ -115,10 +129,17 @@ class Client:
         tier: int | None = None,
         replication: int | None = None,
         ttl: float | None = None,
-    ) -> None:
-        """Writes many files, each whole or not at all."""
-        views = arguments.files_to_put(files)
-        run(batches.put_many(self._session, views, write_policy(tier, replication, ttl)))
+        on_error: Literal["raise", "return"] = "raise",
+    ) -> dict[str, OSError]:
+        """Writes many files, each whole or not at all. One that fails does not stop the others.
+
+        It then raises the first error or, with `on_error="return"`, returns them all by path.
+        """
+        views, keep_errors = arguments.files_to_put(files), batches.returns_errors(on_error)
+        errors = run(batches.put_many(self._session, views, write_policy(tier, replication, ttl)))
+        if errors and not keep_errors:
+            raise batches.first_of(errors)
+        return errors
 
     def stat(self, path: PathLike) -> Stat:
         path = normalize(path)
@@ -189,9 +210,7 @@ class Client:
 
     def walk(self, path: PathLike = "/") -> Iterator[tuple[str, Stat]]:
         """Everything below a directory, each directory before its entries."""
-        walk = listings.Walk(self._session, normalize(path))
-        while page := run(walk.next_page()):
-            yield from page
+        yield from self._walk(normalize(path))
 
     def usage(self, path: PathLike = "/") -> Usage:
         """Adds up a file, or all the files beneath a directory."""
@@ -272,3 +291,8 @@ class Client:
         files = listings.BagFiles(self._session, path)
         while (file := run(files.next_file())) is not None:
             yield io.BytesIO(file) if isinstance(file, bytes) else Reader(self._session, file)
+
+    def _walk(self, path: str, depth: int | None = None) -> Iterator[tuple[str, Stat]]:
+        walk = listings.Walk(self._session, path, depth)
+        while page := run(walk.next_page()):
+            yield from page

@@ -1,16 +1,20 @@
 """Many whole files, in as few round trips as the limits on a message allow."""
 
 import errno
+import functools
+from collections import deque
 from collections.abc import Iterator, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from crail.client.core.driver import Driver
-from crail.client.core.reading import read_together, read_whole
+from crail.client.core.outages import Outages
+from crail.client.core.reading import read_bytes, read_together, read_whole
 from crail.client.core.requests import ask
-from crail.client.core.version import FileVersion
+from crail.client.core.version import FileVersion, open_file
 from crail.client.core.writing import put
 from crail.wire import limits
 from crail.wire import namenode as calls
+from crail.wire.errors import path_error
 from crail.wire.records import Opened, Policy, Stat
 
 T = TypeVar("T")
@@ -19,17 +23,56 @@ T = TypeVar("T")
 _PUTS_PER_CALL = 256
 
 
-async def get_many(driver: Driver, paths: list[str]) -> list[bytes | None]:
-    results: list[bytes | None] = []
+def returns_errors(on_error: str) -> bool:
+    if on_error not in ("raise", "return"):
+        raise ValueError(f"on_error is 'raise' or 'return', not {on_error!r}")
+    return on_error == "return"
+
+
+async def get_many(
+    driver: Driver, paths: list[str], keep_errors: bool
+) -> list[bytes | OSError | None]:
+    """With `keep_errors`, a file that cannot be read has its error in its place."""
+    results: list[bytes | OSError | None] = []
+    outages, most = Outages() if keep_errors else None, limits.BATCH
     while len(results) < len(paths):
         # A reply covers only as many of the first paths as fit one message.
-        batch = tuple(paths[len(results) : len(results) + limits.BATCH])
-        values = await ask(driver, batch[0], calls.get_many, batch)
+        batch, most = tuple(paths[len(results) : len(results) + most]), limits.BATCH
+        try:
+            values = await ask(driver, batch[0], calls.get_many, batch)
+        except IsADirectoryError as error:
+            if not keep_errors:
+                raise
+            if before := batch.index(error.filename):
+                most = before
+            else:
+                results.append(error)
+            continue
         if Opened in map(type, values):
-            results += await _read_blocks(driver, batch[: len(values)], values)
+            results += await _read_blocks(driver, batch[: len(values)], values, outages)
         else:
             results += values  # type: ignore[arg-type]
     return results
+
+
+async def get_ranges(
+    driver: Driver, path: str, slices: list[slice], outages: Outages
+) -> list[bytes] | OSError:
+    """Slices of one file of a batch, read together, or the reason why they cannot be read."""
+    try:
+        file = await open_file(driver, path)
+    except OSError as error:
+        if isinstance(error, TimeoutError):
+            raise
+        return error
+    ranges = [range(file.size)[each] for each in slices]
+
+    async def read() -> list[bytes]:
+        rooms = [(each.start, driver.new_bytes(len(each))) for each in ranges]
+        await read_together(driver, ((file, start, room.getbuffer()) for start, room in rooms))
+        return [room.getvalue() for _, room in rooms]
+
+    return await outages.read(file, ranges, read)
 
 
 async def stat_many(driver: Driver, paths: list[str]) -> list[Stat | None]:
@@ -37,42 +80,94 @@ async def stat_many(driver: Driver, paths: list[str]) -> list[Stat | None]:
     return [stat for reply in await driver.call_each(calls.stat_many, batches) for stat in reply]
 
 
-async def put_many(driver: Driver, files: dict[str, memoryview], policy: Policy | None) -> None:
+async def put_many(
+    driver: Driver, files: dict[str, memoryview], policy: Policy | None
+) -> dict[str, OSError]:
+    """Writes all the files that can be written, and returns the errors of the others."""
     small = [path for path, data in files.items() if len(data) <= limits.SMALL_VALUE]
-    rest = [path for path, data in files.items() if len(data) > limits.SMALL_VALUE]
-    for batch in _batched(small, _PUTS_PER_CALL):
-        values = tuple([(path, files[path].tobytes()) for path in batch])
-        kept = await ask(driver, batch[0], calls.put_many, values, policy)
-        rest += batch[kept:]
-    for path in rest:
-        await put(driver, path, files[path], policy, None)
+    singly = deque(path for path, data in files.items() if len(data) > limits.SMALL_VALUE)
+    errors: dict[str, OSError] = {}
+    done = 0
+    try:
+        while batch := small[done : done + _PUTS_PER_CALL]:
+            values = tuple([(path, files[path].tobytes()) for path in batch])
+            try:
+                singly += batch[await ask(driver, batch[0], calls.put_many, values, policy) :]
+                done += len(batch)
+            except OSError as error:
+                if isinstance(error, TimeoutError) or error.filename not in batch:
+                    raise
+                # The NameNode has kept the files before that one.
+                errors[error.filename] = error
+                done += batch.index(error.filename) + 1
+        while singly:
+            try:
+                await put(driver, singly[0], files[singly[0]], policy, None)
+            except TimeoutError:
+                raise
+            except OSError as error:
+                errors[singly[0]] = error
+            singly.popleft()
+    except TimeoutError as error:
+        # Each of the others would wait just as long.
+        for path in *small[done:], *singly:
+            errors[path] = path_error(errno.ETIMEDOUT, path, error.strerror)
+    return errors
+
+
+def first_of(errors: dict[str, OSError]) -> OSError:
+    """The error to raise for a batch of puts."""
+    first, *others = errors.values()
+    failed = f"{len(others)} other files failed too, and the rest" if others else "The other files"
+    first.add_note(f'{failed} were written. With on_error="return", put_many returns each error.')
+    return first
 
 
 async def _read_blocks(
-    driver: Driver, paths: tuple[str, ...], values: tuple[bytes | Opened | None, ...]
-) -> list[bytes | None]:
+    driver: Driver,
+    paths: tuple[str, ...],
+    values: tuple[bytes | Opened | None, ...],
+    outages: Outages | None,
+) -> list[bytes | OSError | None]:
     """Turns a reply to `get_many` into bytes, by reading the files that lie on DataNodes."""
-    large = {
-        index: (FileVersion(driver, paths[index], value), driver.new_bytes(value.size))
+    results: list[Any] = list(values)
+    files = {
+        index: FileVersion(driver, paths[index], value)
         for index, value in enumerate(values)
         if isinstance(value, Opened)
     }
+    if outages is None or not outages.has_any:
+        rooms = {index: driver.new_bytes(file.size) for index, file in files.items()}
+        try:
+            await read_together(driver, ((files[n], 0, rooms[n].getbuffer()) for n in files))
+            for index, room in rooms.items():
+                results[index] = room.getvalue()
+            return results
+        except OSError as error:
+            if outages is not None:
+                failed = [file for file in files.values() if file.unreachable]
+                outages.note(failed[0] if failed else files[min(files)], error)
+            elif error.errno != errno.ESTALE:
+                error.add_note('With on_error="return", get_many returns the other files too.')
+                raise
+        del rooms
+    # A file has failed, or has been replaced or removed meanwhile. Read each alone.
+    for index, file in files.items():
+        read = functools.partial(_read_latest, file)
+        results[index] = await (outages.read(file, [range(file.size)], read) if outages else read())
+    return results
+
+
+async def _read_latest(file: FileVersion) -> bytes | None:
+    """Its bytes or, if it has been replaced or removed, what is at its path now."""
+    driver, path = file.driver, file.path
     try:
-        await read_together(driver, ((file, 0, room.getbuffer()) for file, room in large.values()))
+        return await read_bytes(file, 0, file.size)
     except OSError as error:
         if error.errno != errno.ESTALE:
             raise
-        # A file has been replaced or removed meanwhile. Read each alone, looking it up anew.
-        return [await _read_if_there(driver, *both) for both in zip(paths, values, strict=True)]
-    return [
-        large[index][1].getvalue() if isinstance(value, Opened) else value
-        for index, value in enumerate(values)
-    ]
-
-
-async def _read_if_there(driver: Driver, path: str, value: bytes | Opened | None) -> bytes | None:
     try:
-        return None if value is None else await read_whole(driver, path, value)
+        return await read_whole(driver, path, await ask(driver, path, calls.get, path))
     except FileNotFoundError:
         return None
 

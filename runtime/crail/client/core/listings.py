@@ -48,10 +48,11 @@ class Listing:
 
 
 class Walk:
-    """Everything below a directory, each directory before its entries."""
+    """Everything below a directory, each directory before its entries, down to any `depth`."""
 
-    def __init__(self, driver: Driver, path: str) -> None:
+    def __init__(self, driver: Driver, path: str, depth: int | None = None) -> None:
         self._driver = driver
+        self._depth = depth
         # For each directory from the top down: its listing, and the rest of its current page.
         self._stack = [(Listing(driver, path), deque[tuple[str, Stat]]())]
 
@@ -72,7 +73,7 @@ class Walk:
             while entries:
                 name, stat = entries.popleft()
                 found.append((path := join(listing.path, name), stat))
-                if stat.is_dir:
+                if stat.is_dir and len(self._stack) != self._depth:
                     self._stack.append((Listing(self._driver, path), deque()))
                     break
         return found

@@ -39,6 +39,8 @@ class FileVersion:
         self.inode = opened.inode
         self.size = opened.size
         self.head = opened.head
+        # The ids of the DataNodes for which a read has waited until its time was up.
+        self.unreachable: tuple[str, ...] = ()
         # The sorted offsets of the known blocks, and the blocks by offset. The pair is replaced
         # whole and never changed, so that readers need no lock.
         self._cache: tuple[list[int], dict[int, LocatedBlock]] = [], {}
@@ -127,6 +129,7 @@ class FileVersion:
             self._raise_if_hopeless(located, misses)
             backoff = backoff or driver.backoff(driver.timeout, since)
             if not await driver.pause(backoff):
+                self.unreachable = tuple(miss.peer.id for miss in misses if miss.error)
                 raise timed_out(self.path, driver.timeout, _describe_all(misses))
             misses = []
 
