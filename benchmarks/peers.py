@@ -51,16 +51,23 @@ def install_and_isolate() -> None:
 
 
 @contextlib.contextmanager
-def valkey() -> Iterator[SimpleNamespace]:
+def valkey(synced_to: str | None = None) -> Iterator[SimpleNamespace]:
+    """With a directory, it syncs each change there before the reply. `connect` adds a client."""
     import redis
 
-    with _running([VALKEY, "--bind", "127.0.0.1", "--port", "6390", "--save", ""]):
-        until(lambda: _listens(6390))
-        client = redis.Redis("127.0.0.1", 6390)
-        assert redis.utils.HIREDIS_AVAILABLE
-        yield SimpleNamespace(
-            put=client.set, get=client.get, get_many=client.mget, clear=client.delete
-        )
+    def connect() -> SimpleNamespace:
+        client = redis.Redis("127.0.0.1", port)
+        calls = {"put": client.set, "get": client.get, "get_many": client.mget}
+        return SimpleNamespace(**calls, clear=client.delete, connect=connect)
+
+    assert redis.utils.HIREDIS_AVAILABLE
+    port = 6391 if synced_to else 6390
+    command = [VALKEY, "--bind", "127.0.0.1", "--port", port, "--save", ""]
+    if synced_to:
+        command += ["--dir", synced_to, "--appendonly", "yes", "--appendfsync", "always"]
+    with _running(command):
+        until(lambda: _listens(port))
+        yield connect()
 
 
 @contextlib.contextmanager

@@ -1,4 +1,6 @@
-"""One client and one DataNode, with checksums and the journal at their defaults, beside peers.
+"""The store beside its peers, with its journal on a disk.
+
+Rows that name neither syncing nor copies have one client, one copy and `--sync interval`.
 
 python -m benchmarks.store [--rounds 9] [--only TEXT] [--chart FILE.svg]
 """
@@ -15,6 +17,7 @@ from typing import NamedTuple
 
 import crail
 from benchmarks import floors, peers
+from benchmarks.crowd import crowd_puts
 from benchmarks.measure import Trial, duration, interleave, print_table, timed
 from tests.cluster import Cluster
 
@@ -33,6 +36,8 @@ class Row(NamedTuple):
     size: int = 0
 
     def figure(self, trial: Trial) -> str:
+        if 0 < self.size < MIB:
+            return f"{1 / trial.median:,.0f} a second"
         if self.size:
             return f"{self.size / trial.median / 1e9:.2f} GB/s"
         return f"{duration(trial.median)} ({duration(trial.p99)})"
@@ -96,6 +101,52 @@ def holds(fs: crail.Client, path: str, data: bytes) -> bool:
         return all(file.read(MIB) == data[at : at + MIB] for at in range(0, BULK + 1, MIB))
 
 
+def bulk_write(tcp: crail.Client, shm: crail.Client, data: bytes, **options: int) -> Trial:
+    def write() -> None:
+        with tcp.open("/written", "wb", **options) as file:
+            for start in range(0, BULK, MIB):
+                file.write(view[start : start + MIB])
+
+    def was_written() -> bool:
+        matches = holds(shm, "/written", data)
+        shm.remove("/written")
+        return matches
+
+    view = memoryview(data)
+    return once(write, was_written)
+
+
+def ours(fs: crail.Client) -> SimpleNamespace:
+    return SimpleNamespace(put=fs.put, get=fs.get, get_many=fs.get_many, clear=fs.remove)
+
+
+def on_disk(stack: contextlib.ExitStack) -> str:
+    """A directory for a journal, which lies on a disk as it would on a volume."""
+    return stack.enter_context(tempfile.TemporaryDirectory(dir=peers.CACHE))
+
+
+def synced_rows() -> Iterator[Row]:
+    with contextlib.ExitStack() as stack:
+        cluster = stack.enter_context(Cluster(1, dir=on_disk(stack)))
+        valkey, name = stack.enter_context(peers.valkey(on_disk(stack))), "Valkey SET, synced"
+        new = values("new", CALLS // 4, 4 * KIB)
+        fs = ours(cluster.connect(transport="tcp"))
+        yield Row("4 KiB put, synced", puts(fs, new), name, puts(valkey, new), 1)
+        crowds = [
+            stack.enter_context(crowd_puts(connect, 64, 100, 4 * KIB))
+            for connect in (lambda: ours(cluster.connect(transport="tcp")), valkey.connect)
+        ]
+        yield Row("4 KiB put, synced, 64 clients", crowds[0], name, crowds[1], 1, 4 * KIB)
+
+
+def copies_rows(data: bytes) -> Iterator[Row]:
+    with contextlib.ExitStack() as stack:
+        cluster = stack.enter_context(Cluster(2, "768Mi", dir=on_disk(stack)))
+        tcp, shm = cluster.connect(transport="tcp"), cluster.connect(transport="shm")
+        two, one = (bulk_write(tcp, shm, data, replication=copies) for copies in (2, 1))
+        yield Row("bulk write, tcp, two copies", two, "one copy", one, 0.45, BULK)
+
+
 def bulk_rows(
     tcp: crail.Client, shm: crail.Client, data: bytes, stack: contextlib.ExitStack
 ) -> Iterator[Row]:
@@ -113,39 +164,28 @@ def bulk_rows(
         buffer[:8] = bytes(8)
         return matches
 
-    def write() -> None:
-        with tcp.open("/written", "wb") as file:
-            for start in range(0, BULK, MIB):
-                file.write(view[start : start + MIB])
-
     def write_bare() -> None:
         mapping[-8:] = bytes(8)
         bare.write(view)
-
-    def was_written() -> bool:
-        matches = holds(shm, "/written", data)
-        shm.remove("/written")
-        return matches
 
     buffer, view, mapping = memoryview(bytearray(MIB)), memoryview(data), floors.mapping_of(data)
     bare = stack.enter_context(floors.bare_socket(mapping))
     floor = once(lambda: bare.read(buffer), has_last_chunk)
     yield Row("bulk read, tcp", read(tcp), "a bare socket", floor, 0.8, BULK)
     floor = once(write_bare, lambda: mapping[-MIB:] == data[-MIB:])
-    yield Row("bulk write, tcp", once(write, was_written), "a bare socket", floor, 0.7, BULK)
+    yield Row("bulk write, tcp", bulk_write(tcp, shm, data), "a bare socket", floor, 0.7, BULK)
     floor = once(lambda: floors.copy_out(mapping, buffer), has_last_chunk)
     yield Row("bulk read, shm", read(shm), "a copy from a mapping", floor, 0.75, BULK)
 
 
 def all_rows(stack: contextlib.ExitStack) -> Iterator[Row]:
-    def ours(fs: crail.Client) -> SimpleNamespace:
-        return SimpleNamespace(put=fs.put, get=fs.get, get_many=fs.get_many, clear=fs.remove)
-
-    # The journal lies on a disk, as it would on a volume.
-    journal = stack.enter_context(tempfile.TemporaryDirectory(dir=peers.CACHE))
-    cluster = stack.enter_context(Cluster(1, "1536Mi", dir=journal))
-    tcp, shm = cluster.connect(transport="tcp"), cluster.connect(transport="shm")
+    yield from synced_rows()
     data = os.urandom(BULK)
+    yield from copies_rows(data)
+
+    options = {"dir": on_disk(stack), "sync": "interval", "replication": 1}
+    cluster = stack.enter_context(Cluster(1, "1536Mi", **options))
+    tcp, shm = cluster.connect(transport="tcp"), cluster.connect(transport="shm")
     shm.put("/bulk", data)
     yield from bulk_rows(tcp, shm, data, stack)
 
@@ -174,7 +214,7 @@ def draw(rows: list[Row], path: str) -> None:
     from matplotlib.figure import Figure
 
     matplotlib.rcParams["svg.fonttype"] = "none"
-    figure = Figure(figsize=(8, 4.6), layout="constrained")
+    figure = Figure(figsize=(8, 5.4), layout="constrained")
     axes, places = figure.subplots(), range(len(rows))
     ratios = [row.ours.speed_against(row.peer) for row in rows]
     labels = [f"{row.task} / {row.peer_name}" for row in rows]
@@ -182,7 +222,7 @@ def draw(rows: list[Row], path: str) -> None:
     axes.scatter([row.target for row in rows], places, s=200, c="black", marker="|", label="target")
     for place, ratio in zip(places, ratios, strict=True):
         axes.text(27, place, f"{ratio:.2f}", ha="right", va="center")
-    axes.set(xscale="log", xlim=(0.5, 28), xlabel="our speed, as a multiple of the peer's")
+    axes.set(xscale="log", xlim=(0.35, 28), xlabel="our speed, as a multiple of the peer's")
     axes.set_xticks([0.5, 1, 2, 5, 10], ["0.5", "1", "2", "5", "10"])
     axes.axvline(1, color="grey", linewidth=0.8)
     axes.minorticks_off()

@@ -4,8 +4,11 @@ The device's image holds only what the kernel has sent to the device. What was w
 synced is still in the page cache above it, so a copy of the image is what a power cut would leave.
 """
 
+import contextlib
+import fcntl
 import os
 import shutil
+import struct
 import subprocess
 import tempfile
 import uuid
@@ -19,6 +22,8 @@ from tests.waiting import until
 # flushes a file that is renamed over another.
 _MOUNT_OPTIONS = "loop,commit=600,noauto_da_alloc"
 _WITH_BOOT_ID = 'mount --bind "$0" /proc/sys/kernel/random/boot_id && exec "$@"'
+# From linux/loop.h.
+_LOOP_SET_STATUS64, _LOOP_GET_STATUS64, _SIZE_LIMIT_AT = 0x4C04, 0x4C05, 32
 
 
 class Disk:
@@ -44,6 +49,24 @@ class Disk:
         """Makes all that is on the disk as safe as if it had been written long ago."""
         _run("sync", "--file-system", self.path)
 
+    def holds(self, data):
+        """Whether these bytes have reached the device."""
+        return data in self._image.read_bytes()
+
+    @contextlib.contextmanager
+    def failing(self):
+        """Meanwhile every request to the device fails, because it has shrunk to nothing."""
+        device = self._device().resolve().name
+        with open(f"/dev/{device}", "rb") as node:
+            status = bytearray(fcntl.ioctl(node, _LOOP_GET_STATUS64, bytes(232)))
+            healthy = bytes(status)
+            struct.pack_into("=Q", status, _SIZE_LIMIT_AT, 4096)
+            fcntl.ioctl(node, _LOOP_SET_STATUS64, bytes(status))
+            try:
+                yield
+            finally:
+                fcntl.ioctl(node, _LOOP_SET_STATUS64, healthy)
+
     def cut_power(self):
         """Drops what has not reached the device, and begins a new boot. Kill its users first."""
         survivor = self._home / "survivor"
@@ -68,12 +91,15 @@ class Disk:
 
     def _copy_while_idle(self, copy):
         """Whether the copy is of one instant, because the device did nothing meanwhile."""
-        device = self.path.stat().st_dev
-        counters = Path(f"/sys/dev/block/{os.major(device)}:{os.minor(device)}/stat")
+        counters = self._device() / "stat"
         before = counters.read_text().split()
         _run("cp", "--sparse=always", self._image, copy)
         in_flight = int(before[8])
         return not in_flight and counters.read_text().split() == before
+
+    def _device(self):
+        number = self.path.stat().st_dev
+        return Path(f"/sys/dev/block/{os.major(number)}:{os.minor(number)}")
 
     def _mount(self):
         _run("mount", "-o", _MOUNT_OPTIONS, self._image, self.path)

@@ -12,7 +12,6 @@ import numpy
 
 from crail import h5
 from tests.cluster import Cluster
-from tests.waiting import until
 
 SAMPLES = Path(__file__).with_name("samples")
 PARTICLE = numpy.dtype([("x", "<f4"), ("id", ">i8")])
@@ -53,9 +52,11 @@ def main(name):
         cluster.add_objectserver()
         store_one_of_each(cluster, cluster.connect(), "/in-snapshot")
         namenode = cluster.namenode
-        for _ in range(9):  # Each start adds a segment, and this many are compacted.
-            namenode.restart()
-        until(lambda: list(namenode.directory.glob("snapshot-????????")))
+        with cluster.connect() as fs:
+            while not list(namenode.directory.glob("snapshot-????????")):
+                fs.put("/garbage", bytes(16_000))
+            fs.remove("/garbage")
+        namenode.restart()
         cluster.objectservers[0].restart()
         store_one_of_each(cluster, cluster.connect(), "/in-journal")
         for server in [*cluster.objectservers, *cluster.datanodes, namenode]:

@@ -6,18 +6,19 @@ that its stub declares, and is done here alone:
 1. An update is refused unless its entry is sure to fit, since a change cannot be taken back.
 2. An update that is sent again gets its first answer, which was journalled with its changes.
 3. With `--sync always`, a reply waits until all that it could reveal is committed. That goes for
-   reads and errors too, so that no client sees a state which a power cut could undo.
+   reads and errors too, so that no client sees a state which a power cut could undo. Only the
+   commonest case is told apart: a file that was found, while other paths are being written.
 """
 
-import inspect
 from collections.abc import Callable
+from types import CoroutineType
 from typing import Any
 
 from crail.namenode.log.compaction import Compactor
 from crail.namenode.log.writer import JournalWriter
 from crail.namenode.state.changes import CallOutcome
 from crail.namenode.state.core import State
-from crail.rpc.dispatcher import Caller, Handler
+from crail.rpc.dispatcher import Caller, Handler, Held
 from crail.wire.calls import Call, CallId, Kind
 from crail.wire.errors import from_wire, to_wire
 
@@ -31,15 +32,41 @@ _PER_BLOCK_KEY = 9
 _PER_SPLIT_INPUT = 32
 _PER_JOB_OUTCOME = 1024
 
+# Updates that can make or change a file at one path alone, which is the argument at this place.
+_WRITES_ONE_PATH = {"put": 0, "remove": 0, "allocate": 1, "publish": 1}
+# Reads whose result shows nothing but the file at their first argument.
+_READS_ONE_FILE = {"get", "open_file"}
+_MOST_PATHS = 4096
+
+
+class UncommittedPaths:
+    """The files that uncommitted entries may have changed. Any unknown entry counts for all."""
+
+    def __init__(self, writer: JournalWriter) -> None:
+        self._writer = writer
+        # The entries after the first of these indexes, up to the second, are all in `_indexes`.
+        self._known_after = self._known_to = writer.written
+        self._indexes: dict[str, int] = {}
+
+    def add(self, path: str, after: int) -> None:
+        """Notes that what was written after this index concerns one path."""
+        if after != self._known_to or len(self._indexes) >= _MOST_PATHS:
+            self._known_after = after
+            self._indexes.clear()
+        self._indexes[path] = self._known_to = self._writer.written
+
+    def may_include(self, path: str) -> bool:
+        if self._known_to != self._writer.written:
+            return True
+        return self._indexes.get(path, self._known_after) > self._writer.committed
+
 
 class CommitGate:
-    def __init__(
-        self, state: State, writer: JournalWriter, compactor: Compactor, sync_always: bool
-    ) -> None:
+    def __init__(self, state: State, writer: JournalWriter, compactor: Compactor) -> None:
         self._state = state
         self._writer = writer
         self._compactor = compactor
-        self._sync_always = sync_always
+        self._uncommitted = UncommittedPaths(writer)
         # What the lists in a call's arguments add to its entry.
         self._list_bytes: dict[str, Callable[..., int]] = {
             "put_many": lambda files, _: sum(
@@ -56,23 +83,36 @@ class CommitGate:
     def __call__(self, call: Call[..., Any], handler: Handler) -> Handler:
         if call.kind in (Kind.UPDATE, Kind.UPDATE_ONCE):
             handler = self._journalled(call, handler)
-        if call.always_synced or (self._sync_always and call.kind is not Kind.SESSION):
-            handler = self._held_until_committed(handler)
+        if call.always_synced or (self._writer.sync_always and call.kind is not Kind.SESSION):
+            handler = self._held_until_committed(call, handler)
         return handler
 
     def _journalled(self, call: Call[..., Any], handler: Handler) -> Handler:
         state, writer, compactor = self._state, self._writer, self._compactor
         list_bytes = self._list_bytes.get(call.name)
+        path_at = _WRITES_ONE_PATH.get(call.name) if writer.sync_always else None
 
-        def update(caller: Caller, call_id: CallId | None, arguments: tuple[Any, ...]) -> Any:
+        async def with_room(size: int, *request: Any) -> Any:
+            is_full = not await compactor.make_room(size, call.uses_reserve)
+            return update(*request, is_full=is_full)
+
+        def update(
+            caller: Caller,
+            call_id: CallId | None,
+            arguments: tuple[Any, ...],
+            *,
+            is_full: bool = False,
+        ) -> Any:
             if call_id and (outcome := state.retries.recall(call_id)):
                 if outcome.error is not None:
                     raise from_wire(outcome.error)
                 return outcome.result
+            size = _USUAL_ENTRY + (list_bytes(*arguments) if list_bytes else 0)
+            if not (is_full or compactor.has_room(size, call.uses_reserve)):
+                return with_room(size, caller, call_id, arguments)
             error = result = None
             try:
-                size = _USUAL_ENTRY + (list_bytes(*arguments) if list_bytes else 0)
-                if not compactor.has_room(size, call.uses_reserve):
+                if is_full:
                     raise compactor.disk_full(_first_text(arguments) or "/")
                 result = handler(caller, call_id, arguments)
             except Exception as failure:
@@ -87,19 +127,23 @@ class CommitGate:
                 elif call_id:
                     # It changed nothing, so running it again after a restart would do no harm.
                     state.retries.remember(*call_id, error, result)
+                before = writer.written
                 writer.write()
+                if path_at is not None:
+                    self._uncommitted.add(arguments[path_at], before)
             return result
 
         return update
 
-    def _held_until_committed(self, handler: Handler) -> Handler:
-        writer = self._writer
+    def _held_until_committed(self, call: Call[..., Any], handler: Handler) -> Handler:
+        writer, uncommitted = self._writer, self._uncommitted
+        reads_one_file = call.name in _READS_ONE_FILE
 
         async def later(result: Any = None, error: Exception | None = None) -> Any:
             try:
                 if error is not None:
                     raise error
-                return await result if inspect.isawaitable(result) else result
+                return await result
             finally:
                 await writer.until_committed()
 
@@ -110,9 +154,13 @@ class CommitGate:
                 if writer.committed < writer.written:
                     return later(error=error)
                 raise
-            if writer.committed < writer.written or inspect.iscoroutine(result):
+            if isinstance(result, CoroutineType):
                 return later(result)
-            return result
+            if writer.committed == writer.written or (
+                reads_one_file and not uncommitted.may_include(arguments[0])
+            ):
+                return result
+            return Held(result, writer.when_committed)
 
         return held
 

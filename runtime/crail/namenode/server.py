@@ -46,16 +46,17 @@ async def serve(options: Options, process: ServerProcess) -> None:
         # A full collection would walk every file's node, and stall all clients meanwhile.
         gc.set_threshold(10_000, 10, 1 << 30)
         state = replay(journal, options.settings)
-        writer = JournalWriter.take_lead(state, journal, time.time())
+        writer = JournalWriter.take_lead(state, journal, time.time(), options.sync_always)
         compactor = Compactor(state, journal, writer)
         cluster = ClusterService(state, writer, compactor, journal.cluster)
         services = FileService(state), SplitService(state), cluster
-        gate = CommitGate(state, writer, compactor, options.sync_always)
+        gate = CommitGate(state, writer, compactor)
         dispatcher = Dispatcher(calls_in(calls), *services, middleware=gate)
         greeting = Greeting("NameNode", journal.cluster, block_size=options.settings.block_size)
         server = RpcServer(dispatcher, options.token, greeting)
         metrics.watch(lambda: cluster_metrics(cluster.status(), state, journal))
-        upkeep = writer.keep_syncing(), compactor.keep_compacting(), cluster.keep_up()
+        syncing = writer.keep_syncing(), writer.keep_watermark_synced()
+        upkeep = *syncing, compactor.keep_compacting(), cluster.keep_up()
         tasks = [process.task(work) for work in upkeep]
         try:
             address = await server.listen(options.listen, options.rdma)

@@ -8,7 +8,7 @@ import socket
 from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass
 from time import perf_counter
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import pydantic
 
@@ -21,6 +21,7 @@ from crail.wire.framing import Bytes, decode_untrusted, encode_error, encode_res
 
 log = logging.getLogger(__name__)
 
+T = TypeVar("T")
 _PLAIN = (bytes, int, tuple, list, type(None))
 
 
@@ -51,8 +52,19 @@ class Caller:
         return f"{self.address} ({self.transport})"
 
 
+@dataclass(slots=True)
+class Held(Generic[T]):
+    """A result, or a reply, that may be sent only once `wait` has called back.
+
+    It costs much less than an awaitable, which needs a task.
+    """
+
+    value: T
+    wait: Callable[[Callable[[], None]], None]
+
+
 # Serves a request, given who sent it, its id if it has one, and its checked arguments.
-# It returns the result, or an awaitable of it.
+# It returns the result, which may be `Held`, or an awaitable of it.
 Handler = Callable[[Caller, CallId | None, tuple[Any, ...]], Any]
 # Puts a server's own rules, such as journalling, around the handler of a call.
 Middleware = Callable[[Call[..., Any], Handler], Handler]
@@ -83,7 +95,7 @@ class Dispatcher:
             handler, stats = middleware(call, _handler(method)), metrics.stats_for(call.name)
             self._routes[call.name] = _Route(call, call.check_arguments, handler, stats)
 
-    def answer(self, message: Bytes, caller: Caller) -> bytes | Awaitable[bytes]:
+    def answer(self, message: Bytes, caller: Caller) -> bytes | Held[bytes] | Awaitable[bytes]:
         """The reply to a request. Whatever goes wrong is an error in the reply."""
         began = perf_counter()
         try:
@@ -105,8 +117,11 @@ class Dispatcher:
                     raise ProtocolError(f"{call.name} needs a call id")
                 call_id = request[2:]
             result = handler(caller, call_id, arguments)
-            if not isinstance(result, _PLAIN) and inspect.isawaitable(result):
-                return _later(result, caller, stats, began)
+            if not isinstance(result, _PLAIN):
+                if isinstance(result, Held):
+                    return _held(result, stats, began)
+                if inspect.isawaitable(result):
+                    return _later(result, caller, stats, began)
             reply = _success(result)
         except Exception as error:
             reply = _failure(error, caller, stats)
@@ -118,6 +133,12 @@ def _handler(method: Callable[..., Any]) -> Handler:
     if "caller" in inspect.signature(method).parameters:
         return lambda caller, _, arguments: method(*arguments, caller=caller)
     return lambda caller, _, arguments: method(*arguments)
+
+
+def _held(result: Held[object], stats: metrics.CallStats, began: float) -> Held[bytes]:
+    reply, wait = _success(result.value), result.wait
+    wait(lambda: stats.record(perf_counter() - began))
+    return Held(reply, wait)
 
 
 async def _later(

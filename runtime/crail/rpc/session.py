@@ -7,7 +7,7 @@ from time import monotonic
 from typing import Protocol
 
 from crail.rpc.admission import ConnectionTable
-from crail.rpc.dispatcher import Caller, Dispatcher
+from crail.rpc.dispatcher import Caller, Dispatcher, Held
 from crail.wire import limits
 from crail.wire.errors import describe
 from crail.wire.framing import Bytes, encode_error
@@ -73,6 +73,7 @@ class Session:
         self._connections = connections
         self._on_end = on_end
         self._answering: asyncio.Future[bytes] | None = None
+        self._held: bytes | None = None
         self._deadline = asyncio.get_running_loop().call_later(limits.HANDSHAKE_SECONDS, self.abort)
         connections.add(self)
 
@@ -88,9 +89,13 @@ class Session:
         reply = self._dispatcher.answer(message, self.caller)
         if isinstance(reply, bytes):
             self._link.send(reply)
+            return
+        self.busy = True
+        self.idle_since += _WAITING_SECONDS
+        if isinstance(reply, Held):
+            self._held = reply.value
+            reply.wait(self._release)
         else:
-            self.busy = True
-            self.idle_since += _WAITING_SECONDS
             self._answering = asyncio.ensure_future(reply)
             self._answering.add_done_callback(self._answered)
 
@@ -112,6 +117,7 @@ class Session:
         """The link calls this when the connection is gone. A handler that waits is cancelled."""
         self.busy = True
         self._deadline.cancel()
+        self._held = None
         if self._answering is not None:
             self._answering.cancel()
             self._answering = None
@@ -136,8 +142,16 @@ class Session:
         self._answering = None
         if answering.cancelled():
             self.close()
-            return
+        else:
+            self._send_late(answering.result())
+
+    def _release(self) -> None:
+        reply, self._held = self._held, None
+        if reply is not None:
+            self._send_late(reply)
+
+    def _send_late(self, reply: bytes) -> None:
         self.busy = False
         self.idle_since = monotonic()
-        self._link.send(answering.result())
+        self._link.send(reply)
         self._link.resume()

@@ -3,10 +3,12 @@
 import asyncio
 import contextlib
 import errno
+import inspect
 import itertools
 
 import pytest
 
+from crail.namenode import gate
 from crail.namenode.cluster import ClusterService
 from crail.namenode.gate import CommitGate
 from crail.namenode.log.compaction import Compactor
@@ -15,7 +17,7 @@ from crail.namenode.log.replay import replay
 from crail.namenode.log.writer import JournalWriter
 from crail.namenode.service import FileService, SplitService
 from crail.namenode.state.core import StoreSettings
-from crail.rpc.dispatcher import Caller, Dispatcher
+from crail.rpc.dispatcher import Caller, Dispatcher, Held
 from crail.wire import namenode as calls
 from crail.wire.calls import Kind, call, calls_in
 from crail.wire.framing import decode_reply, encode
@@ -30,30 +32,39 @@ class NameNode:
     def __init__(self, journal, sync_always):
         self.journal, self._numbers = journal, itertools.count(1)
         state = replay(journal, StoreSettings())
-        self.writer = JournalWriter.take_lead(state, journal, 0)
-        compactor = Compactor(state, journal, self.writer)
+        self.writer = JournalWriter.take_lead(state, journal, 0, sync_always)
+        self.compactor = compactor = Compactor(state, journal, self.writer)
+        asyncio.run(compactor.make_room(2 << 20))
         cluster = ClusterService(state, self.writer, compactor, journal.cluster)
         self._dispatcher = Dispatcher(
             calls_in(calls),
             *(FileService(state), SplitService(state), cluster),
-            middleware=CommitGate(state, self.writer, compactor, sync_always),
+            middleware=CommitGate(state, self.writer, compactor),
         )
 
     def send(self, call, *arguments, number=None):
-        """The reply, or an awaitable of it if it is held back."""
+        """The reply, which may be held back."""
         call_id = (7, number or next(self._numbers)) if call.once else ()
         return self._dispatcher.answer(encode((call.name, arguments, *call_id)), CALLER)
 
     def release(self, *held):
         """Shows that the replies wait for a sync and for nothing else."""
 
+        async def arrival(reply):
+            if not isinstance(reply, Held):
+                return await reply
+            released = asyncio.Event()
+            reply.wait(released.set)
+            await released.wait()
+            return reply.value
+
         async def run():
-            replies = asyncio.gather(*held)
+            tasks = [asyncio.create_task(arrival(reply)) for reply in held]
             for _ in range(10):
                 await asyncio.sleep(0)
-            assert len(self.writer._waiters) == len(held)
+            assert not any(task.done() for task in tasks)
             syncing = asyncio.create_task(self.writer.keep_syncing())
-            found = await replies
+            found = await asyncio.gather(*tasks)
             syncing.cancel()
             return found
 
@@ -82,6 +93,26 @@ def test_under_sync_always_nothing_shows_a_change_before_it_is_committed(start):
     assert decode_reply(namenode.send(calls.get, "/f")) == b"new"
 
 
+def test_a_file_is_read_at_once_while_only_other_paths_wait_for_the_disk(start):
+    namenode = start(sync_always=True)
+    namenode.release(*(namenode.send(calls.put, p, b"old", None, None) for p in ("/f", "/d/g")))
+    held = [namenode.send(calls.put, "/new/file", b"", None, None)]
+    held.append(namenode.send(calls.remove, "/d", True))
+    assert decode_reply(namenode.send(calls.get, "/f")) == b"old"
+    held += [namenode.send(calls.get, path) for path in ("/new/file", "/d/g", "/new")]
+    namenode.release(*held)
+    # A rename can bring a file to any path beneath it, which later writes must not hide.
+    held = [namenode.send(calls.rename, "/new", "/moved", False)]
+    held.append(namenode.send(calls.get, "/moved/file"))
+    held.append(namenode.send(calls.put, "/other", b"", None, None))
+    assert decode_reply(namenode.release(*held, namenode.send(calls.get, "/moved/file"))[-1]) == b""
+
+
+def test_the_gate_knows_where_calls_have_their_path():
+    for name, place in (gate._WRITES_ONE_PATH | dict.fromkeys(gate._READS_ONE_FILE, 0)).items():
+        assert list(inspect.signature(getattr(calls, name)._stub).parameters)[place] == "path"
+
+
 def test_under_sync_interval_only_a_change_of_membership_waits(start):
     namenode = start(sync_always=False)
     assert decode_reply(namenode.send(calls.put, "/f", b"new", None, None))
@@ -95,19 +126,21 @@ def test_under_sync_interval_only_a_change_of_membership_waits(start):
 def test_a_full_disk_refuses_updates_but_not_repeats_or_removals(start, monkeypatch):
     namenode = start(sync_always=False)
     put = namenode.send(calls.put, "/f", b"", None, None, number=1)
-    monkeypatch.setattr(namenode.journal, "has_room", lambda size, headroom: False)
+    namenode.journal.spare = 0
+    monkeypatch.setattr(namenode.journal, "allocate", lambda room, spare: False)
     assert namenode.send(calls.put, "/f", b"", None, None, number=1) == put
     with raises_errno(errno.ENOSPC, "journal is full.*/first"):
-        decode_reply(namenode.send(calls.put_many, (("/first", b""), ("/g", b"")), None, number=2))
+        decode_reply(
+            asyncio.run(
+                namenode.send(calls.put_many, (("/first", b""), ("/g", b"")), None, number=2)
+            )
+        )
     assert decode_reply(namenode.send(calls.remove, "/f", False, number=3)) is None
 
 
 def test_the_room_that_is_checked_holds_the_entry(start, monkeypatch):
     namenode, asked = start(sync_always=False), []
-    has_room = namenode.journal.has_room
-    monkeypatch.setattr(
-        namenode.journal, "has_room", lambda size, more: asked.append(size) or has_room(size, more)
-    )
+    monkeypatch.setattr(namenode.compactor, "has_room", lambda size, _: asked.append(size) or True)
     files = tuple((f"/{number}" + "/d" * 50, bytes(1000)) for number in range(200))
     before = namenode.journal.size
     assert decode_reply(namenode.send(calls.put_many, files, None)) == len(files)

@@ -5,13 +5,18 @@ import contextlib
 import errno
 import itertools
 import os
+import re
 import shutil
 import struct
+import subprocess
+import tempfile
+from pathlib import Path
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from crail.namenode.log import files as log_files
 from crail.namenode.log import journal as journal_module
 from crail.namenode.log.compaction import Compactor
 from crail.namenode.log.entries import pack_entry
@@ -27,21 +32,47 @@ from crail.wire.framing import encode
 ENTRIES = [b"first", b"second" * 10, b"third"]
 
 
-def write(directory, entries, sync_after=(), killed=True):
-    """Writes a segment, and returns it with the offset at which each entry ends."""
+def write(directory, entries, synced=0, killed=True):
+    """Writes entries and syncs the first few. Returns the segment, and where each entry ends."""
     with contextlib.closing(Journal(directory)) as journal:
         list(journal.read())
-        journal.begin_segment()
+        journal.open()
         ends = []
         for number, entry in enumerate(entries):
             journal.append(entry)
             ends.append(journal._segment.end)
-            if number in sync_after:
+            if number < synced:
                 journal.sync()
-        path = journal._segment.path
+        path, watermark = journal._segment.path, (directory / "synced").read_bytes()
     if killed:
-        os.truncate(path, ends[-1])
+        (directory / "synced").write_bytes(watermark)
     return path, ends
+
+
+def write_two_segments(directory, first, second):
+    """As a compaction leaves them if it dies before its snapshot is done."""
+    path, ends = write(directory, first, killed=False)
+    with contextlib.closing(Journal(directory)) as journal:
+        list(journal.read())
+        journal.open()
+        journal.begin_compaction(room=0, live=0).discard()
+        for entry in second:
+            journal.append(entry)
+        return path, ends, journal._segment.path
+
+
+def follow_remedy(directory, start=None):
+    """Has the start refused, twice as a supervisor would, and then does just what it says."""
+    for _ in range(2):
+        with pytest.raises(Damaged) as caught:
+            (start or replay)(directory)
+    path, remedy = Path(caught.value.filename), caught.value.strerror
+    subprocess.run([*re.search(r"\((truncate -s \d+)\)", remedy)[1].split(), path], check=True)
+    if "delete the later journal-* files" in remedy:
+        for later in directory.glob("journal-*"):
+            if later > path:
+                later.unlink()
+    return remedy
 
 
 def replay(directory, cluster=None):
@@ -54,52 +85,129 @@ def lead(journal):
     return state, JournalWriter.take_lead(state, journal, 0)
 
 
+async def compact(state, journal, writer, compactor=None):
+    syncing = asyncio.create_task(writer.keep_syncing())
+    try:
+        await (compactor or Compactor(state, journal, writer)).compact()
+    finally:
+        syncing.cancel()
+
+
+@pytest.fixture
+def memory_path():
+    """For the tests that sync hundreds of times."""
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as directory:
+        yield Path(directory)
+
+
 def flip(path, offset):
     data = bytearray(path.read_bytes())
     data[offset] ^= 0x10
     path.write_bytes(data)
 
 
-def test_a_tail_torn_at_any_byte_is_dropped(tmp_path):
-    path, ends = write(tmp_path, ENTRIES)
+def reboot(monkeypatch):
+    monkeypatch.setattr(journal_module, "boot_id", lambda: "the next boot")
+
+
+def test_a_tail_torn_at_any_byte_is_dropped_with_a_warning_and_kept_aside(memory_path, caplog):
+    path, ends = write(memory_path, ENTRIES)
     whole = path.read_bytes()
     for length, padding in itertools.product(range(FIRST_ENTRY, len(whole)), (0, 500)):
         path.write_bytes(whole[:length] + bytes(padding))
-        assert replay(tmp_path) == ENTRIES[: sum(end <= length for end in ends)]
-    write(tmp_path, [b"fourth"])
-    assert replay(tmp_path) == [*ENTRIES[:2], b"fourth"]
+        caplog.clear()
+        assert replay(memory_path) == ENTRIES[: sum(end <= length for end in ends)]
+        if torn := whole[max(e for e in (FIRST_ENTRY, *ends) if e <= length) : length]:
+            kept = max(memory_path.glob("dropped-*"))
+            assert (kept.read_bytes(), kept.name in caplog.text) == (torn.rstrip(b"\0"), True)
+    assert len(list(memory_path.glob("dropped-*"))) == 10
+    write(memory_path, [b"fourth"])
+    assert replay(memory_path) == [*ENTRIES[:2], b"fourth"]
 
 
-def test_damage_at_any_byte_before_the_last_entry_is_refused(tmp_path):
-    path, ends = write(tmp_path, ENTRIES)
+HARMS = {
+    "cut short": lambda data, at: data[:at],
+    "zeros": lambda data, at: data[:at].ljust(len(data), b"\0"),
+    "noise": lambda data, at: data[:at].ljust(len(data), b"\xaa"),
+}
+
+
+@pytest.mark.parametrize("harm", HARMS)
+@pytest.mark.parametrize("ending", ["stop", "kill", "power cut"])
+def test_a_synced_end_that_is_lost_is_refused_and_the_remedy_works(
+    memory_path, monkeypatch, ending, harm
+):
+    original = memory_path / "original"
+    path, ends = write(original, ENTRIES, synced=3, killed=ending != "stop")
+    if ending == "power cut":
+        reboot(monkeypatch)
+    for at in 0, 20, FIRST_ENTRY, ends[0], ends[0] + 30, ends[1], ends[2] - 1:
+        directory = shutil.copytree(original, memory_path / str(at))
+        (directory / path.name).write_bytes(HARMS[harm](path.read_bytes(), at))
+        follow_remedy(directory)
+        write(directory, [b"more"], synced=1)
+        assert replay(directory) == [*ENTRIES[: sum(end <= at for end in ends)], b"more"]
+        assert sorted(os.listdir(directory)) == [path.name, "synced"]
+
+
+def test_one_cut_excuses_no_later_damage(tmp_path):
+    path, ends = write(tmp_path, ENTRIES, synced=3)
+    flip(path, ends[1] + 1)
+    follow_remedy(tmp_path)
+    write(tmp_path, [b"more"], synced=1)
+    os.truncate(path, ends[1])
+    with pytest.raises(Damaged, match="was synced up to"):
+        replay(tmp_path)
+
+
+@pytest.mark.parametrize("compacted", [False, True])
+def test_a_missing_last_segment_is_refused_and_the_remedy_works(tmp_path, compacted):
+    with contextlib.closing(Journal(tmp_path)) as journal:
+        state, writer = lead(journal)
+        files.put(state, "/early", b"", None, None, 0)
+        if compacted:
+            asyncio.run(compact(state, journal, writer))
+        files.put(state, "/late", b"", None, None, 0)
+        writer.write()
+    max(tmp_path.glob("journal-*")).unlink()
+    assert "missing" in follow_remedy(tmp_path)
+    for _ in range(2):
+        with contextlib.closing(Journal(tmp_path, journal.cluster)) as journal:
+            assert lookups.names(lead(journal)[0], "/", "") == ["early"] * compacted
+
+
+@pytest.mark.parametrize("watermark", [None, b"", b"noise" * 30])
+def test_without_a_watermark_the_doubt_is_logged(tmp_path, caplog, watermark):
+    path, ends = write(tmp_path, ENTRIES, killed=False)
+    assert (replay(tmp_path), caplog.text) == (ENTRIES, "")
+    (tmp_path / "synced").unlink()
+    if watermark is not None:
+        (tmp_path / "synced").write_bytes(watermark)
+    os.truncate(path, ends[1])
+    assert replay(tmp_path) == ENTRIES[:2]
+    assert f"ends at byte {ends[1]}" in caplog.text
+
+
+def test_damage_at_any_byte_before_the_last_entry_is_refused(memory_path):
+    path, ends = write(memory_path, ENTRIES)
     for offset in range(ends[-2]):
         flip(path, offset)
         with pytest.raises(Damaged):
-            replay(tmp_path)
+            replay(memory_path)
         flip(path, offset)
-    assert replay(tmp_path) == ENTRIES
+    assert replay(memory_path) == ENTRIES
 
 
 def test_after_power_loss_only_what_was_unsynced_may_have_holes(tmp_path, monkeypatch):
-    path, ends = write(tmp_path, [*ENTRIES, b"fourth"], sync_after=[0])
-    monkeypatch.setattr(journal_module, "boot_id", lambda: "the next boot")
+    path, ends = write(tmp_path, [*ENTRIES, b"fourth"], synced=1)
+    (tmp_path / "synced").unlink()  # The later entries alone show what was synced.
+    reboot(monkeypatch)
     flip(path, ends[0] - 1)
     with pytest.raises(Damaged, match="changes follow"):
         replay(tmp_path)
     flip(path, ends[0] - 1)
     flip(path, ends[1] - 1)
     assert replay(tmp_path) == ENTRIES[:1]
-
-
-@pytest.mark.parametrize(("killed", "rebooted"), list(itertools.product([False, True], repeat=2)))
-def test_leases_lapse_only_when_their_grants_may_have_been_undone(
-    tmp_path, monkeypatch, killed, rebooted
-):
-    write(tmp_path, [pack_entry(1, 1, [LeaseOpened(5)])], killed=killed)
-    if rebooted:
-        monkeypatch.setattr(journal_module, "boot_id", lambda: "the next boot")
-    with contextlib.closing(Journal(tmp_path)) as journal:
-        assert list(lead(journal)[0].pool.leases) == ([] if killed and rebooted else [5])
 
 
 def test_a_stored_copy_of_the_journal_is_not_taken_for_entries(tmp_path):
@@ -109,15 +217,24 @@ def test_a_stored_copy_of_the_journal_is_not_taken_for_entries(tmp_path):
     assert replay(tmp_path / "journal") == [b"kept"]
 
 
-def test_an_earlier_segment_may_be_neither_torn_nor_missing(tmp_path):
-    first, ends = write(tmp_path, ENTRIES)
-    write(tmp_path, [b"later"])
-    flip(first, ends[-1] - 1)
-    with pytest.raises(Damaged, match="delete the later journal"):
-        replay(tmp_path)
-    first.unlink()
-    with pytest.raises(Damaged, match="missing"):
-        replay(tmp_path)
+@pytest.mark.parametrize("is_missing", [False, True])
+def test_an_earlier_segment_may_be_neither_torn_nor_missing(tmp_path, is_missing):
+    first, ends, _ = write_two_segments(tmp_path, ENTRIES, [b"later"])
+    if is_missing:
+        first.unlink()
+        with pytest.raises(Damaged, match="missing"):
+            replay(tmp_path)
+    else:
+        flip(first, ends[-1] - 1)
+        assert "delete the later journal" in follow_remedy(tmp_path)
+        assert replay(tmp_path) == ENTRIES[:2]
+
+
+def test_a_segment_that_only_an_empty_one_follows_may_not_be_short(tmp_path):
+    first, ends, _ = write_two_segments(tmp_path, ENTRIES, [])
+    os.truncate(first, ends[1])
+    follow_remedy(tmp_path)
+    assert replay(tmp_path) == ENTRIES[:2]
 
 
 def test_epochs_and_indexes_go_on_across_restarts_and_snapshots(tmp_path):
@@ -129,33 +246,31 @@ def test_epochs_and_indexes_go_on_across_restarts_and_snapshots(tmp_path):
             files.put(state, f"/{turn}", b"", None, None, 0)
             writer.write()
             if turn == 1:
-                asyncio.run(Compactor(state, journal, writer).compact())
+                asyncio.run(compact(state, journal, writer))
             positions.append((state.clock.epoch, state.clock.index))
     assert positions == [(1, 2), (2, 4), (3, 6), (4, 8)]
 
 
 def test_replay_alone_leads_nobody_and_writes_nothing(tmp_path):
-    path, _ = write(tmp_path, [pack_entry(3, 1, [LeaseOpened(5)])])
-    before = path.read_bytes()
+    write(tmp_path, [pack_entry(3, 1, [LeaseOpened(5)])])
+    before = {file: file.read_bytes() for file in tmp_path.iterdir()}
     with contextlib.closing(Journal(tmp_path)) as journal:
         state = replay_state(journal, StoreSettings())
     assert (state.clock.epoch, state.clock.index, state.unwritten) == (3, 1, [])
-    assert [file.read_bytes() for file in tmp_path.iterdir()] == [before]
+    assert {file: file.read_bytes() for file in tmp_path.iterdir()} == before
 
 
 @pytest.mark.parametrize("position", [(2, 3), (2, 1), (1, 2)], ids=["gap", "repeat", "old epoch"])
 def test_an_entry_that_does_not_follow_the_one_before_is_refused(tmp_path, position):
-    write(tmp_path, [pack_entry(2, 1, [LeaseOpened(5)])])
-    later, _ = write(tmp_path, [pack_entry(*position, [LeaseOpened(6)])])
-    refused = pytest.raises(
-        Damaged, match=rf"follows change 1 of epoch 2.*cut the file to {FIRST_ENTRY} "
-    )
-    with contextlib.closing(Journal(tmp_path)) as journal, refused as caught:
-        lead(journal)
-    assert caught.value.filename == str(later)
-    os.truncate(later, FIRST_ENTRY)
-    with contextlib.closing(Journal(tmp_path)) as journal:
-        assert list(lead(journal)[0].pool.leases) == [5]
+    def leases(directory):
+        with contextlib.closing(Journal(directory)) as journal:
+            return list(lead(journal)[0].pool.leases)
+
+    first, second = pack_entry(2, 1, [LeaseOpened(5)]), pack_entry(*position, [LeaseOpened(6)])
+    write_two_segments(tmp_path, [first], [second])
+    remedy = follow_remedy(tmp_path, leases)
+    assert re.search(rf"follows change 1 of epoch 2.*cut the file to {FIRST_ENTRY} ", remedy)
+    assert leases(tmp_path) == [5]
 
 
 @pytest.mark.parametrize("record", [(99, (5,)), (8, (5, "more"))], ids=["kind", "field"])
@@ -188,13 +303,12 @@ def test_any_edit_gives_a_true_prefix_or_a_refusal(tmp_path_factory, offset, ins
 
 
 def test_a_compaction_is_not_begun_on_a_disk_that_cannot_hold_the_snapshot(tmp_path):
-    for _ in range(10):
-        write(tmp_path, ENTRIES)
     with contextlib.closing(Journal(tmp_path)) as journal:
-        list(journal.read())
-        journal.begin_segment()
-        assert journal.wants_compaction(live=1000)
-        assert not journal.wants_compaction(live=shutil.disk_usage(tmp_path).total)
+        lead(journal)
+        before = sorted(os.listdir(tmp_path))
+        with pytest.raises(OSError, match="no room for a snapshot"):
+            journal.begin_compaction(room=0, live=shutil.disk_usage(tmp_path).total)
+        assert sorted(os.listdir(tmp_path)) == before
 
 
 def test_a_full_disk_is_not_final_until_a_compaction_has_freed_its_files(tmp_path, monkeypatch):
@@ -202,9 +316,9 @@ def test_a_full_disk_is_not_final_until_a_compaction_has_freed_its_files(tmp_pat
         state, writer = lead(journal)
         compactor, meanwhile = Compactor(state, journal, writer), []
         monkeypatch.setattr(
-            journal, "drop_before", lambda _: meanwhile.append(compactor.disk_full("/"))
+            log_files, "drop_before", lambda *_: meanwhile.append(compactor.disk_full("/"))
         )
-        asyncio.run(compactor.compact())
+        asyncio.run(compact(state, journal, writer, compactor))
         errors = [*meanwhile, compactor.disk_full("/")]
     assert [error.errno for error in errors] == [errno.EAGAIN, errno.ENOSPC]
 
@@ -224,9 +338,10 @@ def test_compaction_survives_a_crash_at_every_step(tmp_path, monkeypatch):
         for _ in range(2):
             compaction = asyncio.ensure_future(compactor.compact())
             while not compaction.done():
-                files.put(state, f"/{len(acknowledged):05}", bytes(16_000), None, None, 0)
-                writer.write()
-                acknowledged.append(f"{len(acknowledged):05}")
+                if not writer.paused:
+                    files.put(state, f"/{len(acknowledged):05}", bytes(16_000), None, None, 0)
+                    writer.write()
+                    acknowledged.append(f"{len(acknowledged):05}")
                 await asyncio.sleep(0)
             compaction.result()
 
@@ -240,8 +355,14 @@ def test_compaction_survives_a_crash_at_every_step(tmp_path, monkeypatch):
         for name in "pwrite", "rename", "unlink", "ftruncate", "posix_fallocate":
             patch.setattr(os, name, copying(getattr(os, name)))
         patch.setattr(asyncio, "to_thread", in_turn)
+        patch.setattr(writer, "until_committed", lambda: in_turn(journal.sync))
         asyncio.run(compact_twice(state, writer, Compactor(state, journal, writer)))
-        assert sorted(os.listdir(live)) == ["journal-00000003", "snapshot-00000003"]
+        assert sorted(os.listdir(live)) == [
+            "journal-00000003",
+            "snapshot-00000003",
+            "spare",
+            "synced",
+        ]
 
     assert len({tuple(sorted(os.listdir(directory))) for directory, _ in crashes}) >= 10
     for directory, names in crashes:

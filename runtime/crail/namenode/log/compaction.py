@@ -1,4 +1,12 @@
-"""Keeps the journal small, by putting a snapshot in place of its older segments."""
+"""Keeps room in the journal: it holds space in advance, and replaces old segments by a snapshot.
+
+Others may fill the disk at any time, and removals, which are the remedy, must still work. So an
+ordinary update is refused unless it leaves two things allocated:
+
+- A *reserve* in the segment, enough to remove every file and directory one by one. It is never
+  given back to the file system, from which another program could take it.
+- A *spare* for the next snapshot, so that a compaction can turn what was removed into room.
+"""
 
 import asyncio
 import errno
@@ -20,6 +28,13 @@ _SNAPSHOT_ENTRY_BYTES = 256 << 10
 # Rough sizes in a snapshot.
 _CHANGE_BYTES, _BLOCK_BYTES, _ANSWER_BYTES = 400, 50, 100
 _WORTH_RECLAIMING = 256 << 10
+# The entry of one removal, with its call's outcome.
+_REMOVAL_BYTES = 72
+# For what else must go on: restarts, DataNodes that join, and leases that lapse.
+_BASE_RESERVE = 256 << 10
+# A margin, so that callers need not work out the size of most entries. It covers a small value, a
+# grant of blocks, or the directories of a deep path.
+_LARGEST_PLAIN_ENTRY = 128 << 10
 
 
 class Compactor:
@@ -30,15 +45,25 @@ class Compactor:
         self._short_of_disk = False
         self._can_compact = True
         self._under_way = False
+        # The space that the snapshot which is being written has taken over from the spare.
+        self._in_snapshot = 0
+        # Held while space is allocated, and while the segment is changed.
+        self._lock = asyncio.Lock()
 
     def has_room(self, size: int, use_reserve: bool = False) -> bool:
-        """Whether an entry of this size may be written.
+        """Whether an entry of this size may be written now. It never waits for the disk."""
+        room, spare = self._needed(size, use_reserve)
+        journal = self._journal
+        return room <= journal.room and spare <= journal.spare and not self._writer.paused
 
-        Unless it may use the reserve, it must leave that and the room for the next snapshot.
-        """
-        if use_reserve:
-            return self._journal.has_reserve(size)
-        return self._journal.has_room(size, self._state.footprint.snapshot + size + 1)
+    async def make_room(self, size: int, use_reserve: bool = False) -> bool:
+        """Returns True as soon as `has_room` does, or False if the disk is full."""
+        async with self._lock:
+            while not self.has_room(size, use_reserve):
+                needed = self._needed(size, use_reserve)
+                if not await asyncio.to_thread(self._journal.allocate, *needed):
+                    return False
+        return True
 
     def disk_full(self, path: str) -> OSError:
         """The error for a call that found no room. If compacting would make some, that begins."""
@@ -50,8 +75,10 @@ class Compactor:
         return path_error(errno.ENOSPC, path, cause)
 
     async def keep_compacting(self) -> None:
-        state = self._state
+        state, not_before = self._state, 0.0
         while True:
+            # The NameNode's own upkeep only asks whether there is room.
+            await self.make_room(0)
             await asyncio.sleep(_CHECK_SECONDS)
             needed = self._short_of_disk and self._has_garbage()
             # While the trash is being emptied, its contents would only swell the snapshot.
@@ -59,41 +86,63 @@ class Compactor:
                 self._journal.wants_compaction(state.footprint.snapshot)
                 and not state.names.is_sweeping
             )
-            if needed or due:
+            if (needed or due) and state.clock.uptime >= not_before:
                 try:
                     await self.compact()
                     self._can_compact = True
                 except OSError as error:
-                    log.warning("could not compact the journal: %s", describe(error))
+                    if self._can_compact:
+                        log.warning("could not compact the journal: %s", describe(error))
                     self._can_compact = False
-                    await asyncio.sleep(_PAUSE_AFTER_FAILURE)
+                    not_before = state.clock.uptime + _PAUSE_AFTER_FAILURE
             self._short_of_disk = False
 
     async def compact(self) -> None:
         """Writes a snapshot in slices, between which calls are served."""
-        async with self._writer.segment_lock:
-            await asyncio.to_thread(self._journal.sync)
-            self._writer.write()
-            self._journal.begin_segment()
-            epoch, index = self._state.clock.epoch, self._state.clock.index
-            changes = self._state.snapshot()
-        snapshot = self._journal.begin_snapshot()
+        state, writer, journal = self._state, self._writer, self._journal
         self._under_way = True
         try:
-            for part in _slices(changes):
-                await asyncio.to_thread(snapshot.append, pack_entry(epoch, index, part))
-            await asyncio.to_thread(self._journal.finish_snapshot, snapshot)
-        except OSError:
-            snapshot.discard()
-            raise
+            # Updates wait for the new segment. Reads and session calls go on.
+            async with self._lock:
+                writer.write()
+                epoch, index, changes = state.clock.epoch, state.clock.index, state.snapshot()
+                room, live = self._reserve(), self._live()
+                writer.paused = True
+                try:
+                    await writer.until_committed()
+                    snapshot = await asyncio.to_thread(journal.begin_compaction, room, live)
+                    self._in_snapshot = live
+                finally:
+                    writer.paused = False
+            try:
+                for part in _slices(changes):
+                    snapshot.append(pack_entry(epoch, index, part))
+                    await asyncio.to_thread(snapshot.write)
+            except OSError:
+                await asyncio.to_thread(snapshot.discard)
+                raise
+            await asyncio.to_thread(journal.finish_compaction, snapshot)
         finally:
-            self._under_way = False
-        snapshot.close()
+            self._under_way, self._in_snapshot = False, 0
+        # Hold the next spare at once, before another program takes what the old files have freed.
+        await asyncio.to_thread(journal.allocate, 0, self._live() + _BASE_RESERVE)
+
+    def _needed(self, size: int, use_reserve: bool) -> tuple[int, int]:
+        """The room in the segment, and the spare, without which such an entry is refused."""
+        if use_reserve:
+            return size, 0
+        spare = self._live() + size + _BASE_RESERVE - self._in_snapshot
+        return size + _LARGEST_PLAIN_ENTRY + self._reserve(), spare
+
+    def _reserve(self) -> int:
+        return _BASE_RESERVE + _REMOVAL_BYTES * self._state.footprint.nodes
+
+    def _live(self) -> int:
+        return self._state.footprint.snapshot + _ANSWER_BYTES * len(self._state.retries)
 
     def _has_garbage(self) -> bool:
         """Whether compacting would give back enough of the disk to be worth the work."""
-        live = self._state.footprint.snapshot + _ANSWER_BYTES * len(self._state.retries)
-        return self._journal.size > live * 1.1 + _WORTH_RECLAIMING
+        return self._journal.size > self._live() * 1.1 + _WORTH_RECLAIMING
 
 
 def _slices(changes: Iterator[Change]) -> Iterator[list[Change]]:

@@ -5,13 +5,13 @@ look like an entry, such as a stored copy of a journal, are never taken for one.
 """
 
 import errno
-import mmap
 import os
+import re
 import secrets
 import struct
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import xxhash
 
@@ -28,13 +28,21 @@ _MARK = b"\xc7\x1e"
 # mark, payload size, how far the file was synced when this was written, checksum
 _ENTRY = struct.Struct("<2sIQQ")
 
+_ZEROS = bytes(256 << 10)
+
 FIRST_ENTRY = _PREAMBLE.size + _CHECKSUM.size
+# The payload that ends a snapshot. In format 1 it also ended a segment that was closed in order.
+END = b""
 
 
 class Damaged(OSError):
     def __init__(self, path: Path, cause: str, remedy: str = "") -> None:
         remedy = remedy or "restore the directory from a backup, or empty it to start a new cluster"
         super().__init__(errno.EIO, f"{cause}; {remedy}", str(path))
+
+
+class BadPreamble(Damaged):
+    """The file's first bytes are damaged, so none of it can be read."""
 
 
 class Preamble(NamedTuple):
@@ -45,37 +53,55 @@ class Preamble(NamedTuple):
 
 
 class LogWriter:
-    """Writes a file under a temporary name, until `install` gives it its own."""
+    """Appends to a file. Entries wait in memory until they are written, so a group is one write."""
 
-    def __init__(self, path: Path, cluster: str, boot: str) -> None:
+    def __init__(self, path: Path, descriptor: int, salt: int, end: int) -> None:
         self.path = path
-        self.synced = 0
-        self.end = FIRST_ENTRY
-        self._salt = secrets.randbits(63)
-        self._temporary = path.with_suffix(".tmp")
-        self.descriptor = os.open(self._temporary, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
-        fields = _PREAMBLE.pack(_MAGIC, FORMAT, self._salt, cluster.encode(), boot.encode())
-        try:
-            self._write(fields + _CHECKSUM.pack(xxhash.xxh3_64_intdigest(fields)), 0)
-        except OSError:
-            self.discard()
-            raise
+        self.descriptor = descriptor
+        self.end = self.synced = end
+        self._salt = salt
+        self._buffer: list[bytes] = []
+        self._zeroed = end
+
+    @classmethod
+    def create(cls, path: Path, cluster: str, boot: str) -> Self:
+        """A new file, which has a temporary name until `install` gives it its own."""
+        descriptor = os.open(path.with_suffix(".tmp"), os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
+        writer = cls(path, descriptor, salt := secrets.randbits(63), FIRST_ENTRY)
+        fields = _PREAMBLE.pack(_MAGIC, FORMAT, salt, cluster.encode(), boot.encode())
+        writer._buffer.append(fields + _CHECKSUM.pack(xxhash.xxh3_64_intdigest(fields)))
+        return writer
 
     def append(self, payload: bytes) -> None:
         end, synced = self.end, self.synced
         checksum = xxhash.xxh3_64_intdigest(payload, self._salt + end + (synced << 20))
-        entry = _ENTRY.pack(_MARK, len(payload), synced, checksum) + payload
-        self._write(entry, end)
-        self.end = end + len(entry)
+        self._buffer += _ENTRY.pack(_MARK, len(payload), synced, checksum), payload
+        self.end = end + _ENTRY.size + len(payload)
 
-    def sync(self) -> None:
-        end = self.end
+    def take_unwritten(self) -> bytes:
+        """The bytes up to `end` that wait in memory. It is for the caller to write them."""
+        data = b"".join(self._buffer)
+        self._buffer.clear()
+        return data
+
+    def write(self) -> None:
+        data = self.take_unwritten()
+        write_at(self.descriptor, data, self.end - len(data))
+
+    def sync(self, data: bytes, end: int, allocated: int = 0) -> None:
+        """Writes `data`, which ends at `end`, and syncs. Another thread may `append` meanwhile."""
+        write_at(self.descriptor, data, end - len(data))
+        # The first write to a block changes the file's metadata, even if the block was allocated,
+        # and that can double the time of a sync. Zeros ahead of small groups pay for it only once.
+        if 0 < len(data) < len(_ZEROS) // 4 and self._zeroed <= end < allocated:
+            self._zeroed = min(end + len(_ZEROS), allocated)
+            write_at(self.descriptor, _ZEROS[: self._zeroed - end], end)
         os.fdatasync(self.descriptor)
         self.synced = end
 
     def install(self) -> None:
-        self.sync()
-        self._temporary.rename(self.path)
+        self.sync(self.take_unwritten(), self.end)
+        self.path.with_suffix(".tmp").rename(self.path)
         sync_directory(self.path.parent)
 
     def trim(self) -> None:
@@ -86,56 +112,68 @@ class LogWriter:
         os.close(self.descriptor)
 
     def discard(self) -> None:
+        """Removes a new file that could not be installed."""
         self.close()
-        self._temporary.unlink(missing_ok=True)
-
-    def _write(self, data: bytes, offset: int) -> None:
-        while (written := os.pwrite(self.descriptor, data, offset)) < len(data):
-            data, offset = data[written:], offset + written
+        for path in self.path.with_suffix(".tmp"), self.path:
+            path.unlink(missing_ok=True)
 
 
 class LogReader:
+    """It does not map the file, since a bad sector would then kill the process with SIGBUS."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.end = FIRST_ENTRY
-        with path.open("rb") as file:
-            self.preamble = self._check_preamble(file.read(FIRST_ENTRY))
-            self._bytes = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)
+        # The entry that was last read lies between these.
+        self.start = self.end = FIRST_ENTRY
+        self._file = path.open("rb", buffering=len(_ZEROS))
+        try:
+            self.size = os.fstat(self._file.fileno()).st_size
+            self.preamble = self._check_preamble(self._file.read(FIRST_ENTRY))
+        except OSError:
+            self.close()
+            raise
 
     def entries(self) -> Iterator[bytes]:
         """The payloads up to the first entry that is not whole, which begins at `end`."""
         while entry := self._entry_at(self.end):
-            self.end += _ENTRY.size + len(entry[0])
+            self.start, self.end = self.end, self.end + _ENTRY.size + len(entry[0])
             yield entry[0]
 
-    def later_syncs(self) -> Iterator[int]:
+    def leftovers(self) -> bytes:
+        """What follows the last whole entry, without the zeros of the space that was set aside."""
+        last = self._file.seek(self.end)
+        while chunk := self._file.read(len(_ZEROS)):
+            if chunk != _ZEROS[: len(chunk)]:
+                last = self._file.tell()
+        return self.read(self.end, last).rstrip(b"\0")
+
+    def later_syncs(self, leftovers: bytes) -> Iterator[int]:
         """For each whole entry beyond `end`: how far the file was synced when it was written."""
-        # Python 3.11.2 reads one byte past the end of a search, so stop short of the mapping's end.
-        offset, last = self.end, len(self._bytes) - 1
-        while (offset := self._bytes.find(_MARK, offset + 1, last)) >= 0:
-            if entry := self._entry_at(offset):
+        for mark in re.finditer(_MARK, leftovers):
+            if entry := self._entry_at(self.end + mark.start()):
                 yield entry[1]
 
-    def is_read_whole(self) -> bool:
-        return not self._bytes[self.end :].strip(b"\0")
+    def read(self, start: int, end: int) -> bytes:
+        self._file.seek(start)
+        return self._file.read(end - start)
 
     def close(self) -> None:
-        self._bytes.close()
+        self._file.close()
 
     def _entry_at(self, offset: int) -> tuple[bytes, int] | None:
         start = offset + _ENTRY.size
-        if start > len(self._bytes):
+        if start > self.size:
             return None
-        mark, size, synced, checksum = _ENTRY.unpack_from(self._bytes, offset)
-        if mark != _MARK or start + size > len(self._bytes) or synced > offset:
+        mark, size, synced, checksum = _ENTRY.unpack(self.read(offset, start))
+        if mark != _MARK or start + size > self.size or synced > offset:
             return None
-        payload = self._bytes[start : start + size]
+        payload = self._file.read(size)
         seed = self.preamble.salt + offset + (synced << 20)
         return (payload, synced) if xxhash.xxh3_64_intdigest(payload, seed) == checksum else None
 
     def _check_preamble(self, data: bytes) -> Preamble:
         if len(data) < FIRST_ENTRY or not data.startswith(_MAGIC):
-            raise Damaged(self.path, "the file does not begin as a journal does")
+            raise BadPreamble(self.path, "the file does not begin as a journal does")
         _, version, salt, cluster, boot = _PREAMBLE.unpack_from(data)
         if version > FORMAT:
             cause = f"it has format {version}, and this NameNode knows formats up to {FORMAT}"
@@ -143,10 +181,33 @@ class LogReader:
         if data[_PREAMBLE.size :] != _CHECKSUM.pack(
             xxhash.xxh3_64_intdigest(data[: _PREAMBLE.size])
         ):
-            raise Damaged(self.path, "the file's first bytes are damaged")
+            raise BadPreamble(self.path, "the file's first bytes are damaged")
         return Preamble(
             version,
             salt,
             cluster.rstrip(b"\0").decode(errors="replace"),
             boot.rstrip(b"\0").decode(errors="replace"),
         )
+
+
+def write_at(descriptor: int, data: bytes, offset: int) -> None:
+    while data:
+        written = os.pwrite(descriptor, data, offset)
+        data, offset = data[written:], offset + written
+
+
+def file_path(directory: Path, kind: str, number: int) -> Path:
+    return directory / f"{kind}-{number:08}"
+
+
+def file_numbers(directory: Path, kind: str) -> list[int]:
+    matches = (re.fullmatch(rf"{kind}-([0-9]+)", name) for name in os.listdir(directory))
+    return sorted(int(match[1]) for match in matches if match)
+
+
+def drop_before(directory: Path, number: int) -> None:
+    """Removes the files that `snapshot-<number>` has replaced."""
+    for kind in "snapshot", "journal":
+        for older in file_numbers(directory, kind):
+            if older < number:
+                file_path(directory, kind, older).unlink()

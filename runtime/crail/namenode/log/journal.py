@@ -1,233 +1,212 @@
 """The NameNode's directory: `snapshot-N` holds all that came before the segment `journal-N`.
 
 A change is applied before it is journalled, and cannot be taken back. So disk space is allocated
-ahead of the entries, and a call is refused beforehand if its entry might not fit. The last of that
-space is a reserve, so that removals, which are the remedy for a full disk, still work.
+beforehand, where nobody else can take it: `room` at the end of the current segment, and `spare`,
+in a file of that name, for the next snapshot. The compactor decides how much.
+
+Only `append` and `begin_sync` are sure not to wait for the disk.
 """
 
 import contextlib
 import errno
+import functools
 import os
-import re
 import secrets
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import NamedTuple
 
-from crail.namenode.log.files import FORMAT, Damaged, LogReader, LogWriter
+from crail.namenode.log import files
+from crail.namenode.log.files import END, LogWriter
+from crail.namenode.log.recovery import Recovery, StoredEntry
+from crail.namenode.log.watermark import Watermark, WatermarkFile
 from crail.net.host import boot_id, lock_directory
 
-_GROWTH = 1 << 20
-_RESERVE = 256 << 10
-# `has_room` adds this margin, so callers need not work out the size of most entries. It covers a
-# small value, a grant of blocks, or the directories of a deep path.
-_LARGEST_PLAIN_ENTRY = 128 << 10
-
+_MOST_GROWTH = 4 << 20
 _COMPACT_FROM = 32 << 20
-_COMPACT_SEGMENTS = 8
-# The last entry of a snapshot, and of a segment whose NameNode stopped in good order.
-_END = b""
-
-
-class StoredEntry(NamedTuple):
-    payload: bytes
-    path: Path
-    format: int
-    in_snapshot: bool
 
 
 class Journal:
-    """Call `read` to its end, then `begin_segment`; only then `append`."""
+    """Call `read` to its end, then `open`; only then `append`."""
 
     def __init__(self, directory: Path, expected_cluster: str | None = None) -> None:
         self.directory = directory
         self.cluster = ""
-        # Whether changes that were acknowledged, but not yet synced, may be missing from it.
-        self.lost_power = False
+        self.spare = 0
         self._expected_cluster = expected_cluster
         self._lock = lock_directory(directory)
         self._boot = boot_id()
+        self.recovery = Recovery(directory, expected_cluster, self._boot)
+        self._is_open = False
         self._number = 0
         self._segment: LogWriter
         self._allocated = 0
-        self._snapshot_size = 0
-        # The sizes of the segments between the snapshot and the current one.
-        self._closed_segments: list[int] = []
+        self.watermark: WatermarkFile
+        # The bytes of the snapshot and of the segments before the current one.
+        self._closed_size = 0
         self._has_older_format = False
+        # Held by the thread that allocates or frees space.
+        self._allocating = threading.Lock()
 
     def read(self) -> Iterator[StoredEntry]:
-        for leftover in self.directory.glob("*.tmp"):
-            leftover.unlink()
-        snapshots, segments = self._numbers("snapshot"), self._numbers("journal")
-        if not snapshots and not segments:
-            self._mint_cluster()
-            return
-        first = max(snapshots, default=1)
-        self._number = max([first, *segments])
-        if snapshots:
-            yield from self._read_snapshot(self._path("snapshot", first))
-        for number in range(first, self._number + 1):
-            yield from self._read_segment(self._path("journal", number), number == self._number)
-        self.drop_before(first)
-
-    def begin_segment(self) -> None:
-        """Goes on in a new file. If that fails, the current one stays in use."""
-        old = self._segment if self._allocated else None
-        if old:
-            old.sync()
-        new = LogWriter(self._path("journal", self._number + 1), self.cluster, self._boot)
-        try:
-            # A NameNode must start even on a full disk. It then serves only reads and removals.
-            size = _set_aside(new, _RESERVE + _LARGEST_PLAIN_ENTRY, insist=old is not None)
-            new.install()
-        except OSError:
-            new.discard()
-            raise
-        if old:
-            old.trim()
-            old.close()
-            self._closed_segments.append(old.end)
-        self._segment, self._allocated, self._number = new, size, self._number + 1
-
-    def has_room(self, size: int, headroom: int) -> bool:
-        """Whether an entry fits and leaves `headroom` on the disk, for the next snapshot."""
-        needed = self._segment.end + size + _LARGEST_PLAIN_ENTRY + _RESERVE
-        return needed <= self._allocated or self._grow(needed, headroom)
-
-    def has_reserve(self, size: int = 1024) -> bool:
-        needed = self._segment.end + size
-        return needed <= self._allocated or self._grow(needed, 0)
-
-    def append(self, payload: bytes) -> None:
-        self._segment.append(payload)
-
-    def sync(self) -> None:
-        self._segment.sync()
-
-    @property
-    def size(self) -> int:
-        """The bytes that a restart would read."""
-        return self._snapshot_size + sum(self._closed_segments) + self._segment.end
-
-    def wants_compaction(self, live: int) -> bool:
-        """Whether it is time for a snapshot of about `live` bytes, and the disk could hold one."""
-        many = len(self._closed_segments) > _COMPACT_SEGMENTS
-        due = many or self._has_older_format or self.size > _COMPACT_FROM + 2 * live
-        return due and live < self._free_disk()
-
-    def begin_snapshot(self) -> LogWriter:
-        """A file for the state as it was when the current segment began."""
-        return LogWriter(self._path("snapshot", self._number), self.cluster, self._boot)
-
-    def finish_snapshot(self, snapshot: LogWriter) -> None:
-        snapshot.append(_END)
-        snapshot.install()
-        self._snapshot_size, self._closed_segments = snapshot.end, []
-        self._has_older_format = False
-        self.drop_before(self._number)
-
-    def drop_before(self, number: int) -> None:
-        for kind in "snapshot", "journal":
-            for older in self._numbers(kind):
-                if older < number:
-                    self._path(kind, older).unlink()
-
-    def close(self) -> None:
-        if self._allocated:
-            self._segment.sync()
-            with contextlib.suppress(OSError):
-                self._segment.append(_END)
-            self._segment.trim()
-            self._segment.sync()
-            self._segment.close()
-            self._allocated = 0
-        os.close(self._lock)
-
-    def _grow(self, needed: int, headroom: int) -> bool:
-        spare = self._free_disk() - (headroom + _GROWTH if headroom else 0)
-        for size in needed + _GROWTH, needed:
-            if size - self._allocated <= spare:
-                with contextlib.suppress(OSError):
-                    growth = size - self._allocated
-                    os.posix_fallocate(self._segment.descriptor, self._allocated, growth)
-                    self._allocated = size
-                    return True
-        return False
-
-    def _free_disk(self) -> int:
-        disk = os.fstatvfs(self._segment.descriptor)
-        return disk.f_bavail * disk.f_frsize
-
-    def _mint_cluster(self) -> None:
-        if self._expected_cluster:
+        yield from self.recovery.entries()
+        if self._expected_cluster and not self.recovery.cluster:
             raise OSError(
                 errno.ENOENT,
                 f"the journal is empty, but should be that of cluster {self._expected_cluster}; "
                 "attach the volume that holds it, or make a new cluster",
                 str(self.directory),
             )
-        self.cluster = secrets.token_hex(8)
+        self.cluster = self.recovery.cluster or secrets.token_hex(8)
 
-    def _open(self, path: Path) -> contextlib.closing[LogReader]:
-        if not path.exists():
-            raise Damaged(path, "this part of the journal is missing")
-        reader = LogReader(path)
-        cluster, expected = reader.preamble.cluster, self.cluster or self._expected_cluster
-        if expected and cluster != expected:
-            reader.close()
-            raise Damaged(path, f"it is of cluster {cluster}, not {expected}", "check the volume")
-        self.cluster = cluster
-        self._has_older_format |= reader.preamble.format < FORMAT
-        return contextlib.closing(reader)
+    def open(self) -> None:
+        """Goes on in the last segment if it can, since a full disk has no room for a new one."""
+        found = self.recovery
+        self._number, self._has_older_format = found.last_number, found.has_older_format
+        self._closed_size = found.snapshot_size + sum(found.segment_sizes)
+        if found.salt is None:
+            self._segment, self._number = self._new_segment(0), self._number + 1
+        else:
+            path, end = self._path("journal", self._number), found.segment_sizes[-1]
+            self._segment = LogWriter(path, os.open(path, os.O_WRONLY), found.salt, end)
+            self._closed_size -= end
+        self._allocated = max(self._segment.end, _allocated_size(self._segment.path))
+        self.spare = _allocated_size(self._spare_path)
+        mark = Watermark(self._number, self._segment.end, self.cluster, self._boot)
+        self.watermark = WatermarkFile(self.directory, mark)
+        self._is_open = True
+        found.forget_refusals()
 
-    def _read_snapshot(self, path: Path) -> Iterator[StoredEntry]:
-        with self._open(path) as reader:
-            for payload in reader.entries():
-                if payload == _END:
-                    self._snapshot_size = reader.end
-                    return
-                yield StoredEntry(payload, path, reader.preamble.format, in_snapshot=True)
-            raise Damaged(path, f"the snapshot is damaged at byte {reader.end}")
+    def append(self, payload: bytes) -> None:
+        """The entry stays in memory until the next `write` or sync."""
+        self._segment.append(payload)
 
-    def _read_segment(self, path: Path, last: bool) -> Iterator[StoredEntry]:
-        with self._open(path) as reader:
-            payload = None
-            for payload in reader.entries():
-                if payload != _END:
-                    yield StoredEntry(payload, path, reader.preamble.format, in_snapshot=False)
-            cut_off = reader.preamble.boot != self._boot and payload != _END
-            self.lost_power = cut_off or (self.lost_power and payload is None)
-            if not (self._is_torn_tail(reader) if last else reader.is_read_whole()):
-                later = "" if last else " and delete the later journal-* files"
-                raise Damaged(
-                    path,
-                    f"the journal is damaged at byte {reader.end}, and changes follow",
-                    "restore the directory from a backup or, to give up those changes, "
-                    f"cut the file to {reader.end} bytes (truncate -s){later}",
-                )
-        with path.open("r+b") as file:
-            file.truncate(reader.end)
-            os.fsync(file.fileno())
-        self._closed_segments.append(reader.end)
+    def write(self) -> None:
+        self._segment.write()
 
-    def _is_torn_tail(self, reader: LogReader) -> bool:
-        """A killed process tears only its last entry. Power loss can tear any that is unsynced."""
-        rebooted = reader.preamble.boot != self._boot
-        return all(rebooted and synced <= reader.end for synced in reader.later_syncs())
+    def begin_sync(self) -> Callable[[], None]:
+        """The work that syncs all entries so far. A thread may do it while more are appended."""
+        return functools.partial(self._sync, self._segment.take_unwritten(), self._segment.end)
 
-    def _numbers(self, kind: str) -> list[int]:
-        matches = (re.fullmatch(rf"{kind}-([0-9]+)", name) for name in os.listdir(self.directory))
-        return [int(match[1]) for match in matches if match]
+    def sync(self) -> None:
+        self.begin_sync()()
+
+    @property
+    def size(self) -> int:
+        """The bytes that a restart would read."""
+        return self._closed_size + self._segment.end
+
+    @property
+    def room(self) -> int:
+        return self._allocated - self._segment.end
+
+    def allocate(self, room: int, spare: int) -> bool:
+        """Gets at least this much of each, or returns False if the disk lacks it."""
+        with self._allocating, contextlib.suppress(OSError):
+            more_room, more_spare = max(room - self.room, 0), max(spare - self.spare, 0)
+            # An attempt that fails may still take all that is left, so look first.
+            if (left := self._free_disk() - more_room - more_spare) < 0:
+                return False
+            # Take more than is needed, so that this is seldom done, but leave most of what is free.
+            extra = min(_MOST_GROWTH, left // 8)
+            if more_room:
+                self._allocated = _extend(self._segment.path, self._allocated, more_room + extra)
+            if more_spare:
+                self.spare = _extend(self._spare_path, self.spare, more_spare + extra)
+            return True
+        return False
+
+    def wants_compaction(self, live: int) -> bool:
+        """Whether it is time for a snapshot of about `live` bytes."""
+        return self._has_older_format or self.size > _COMPACT_FROM + 2 * live
+
+    def begin_compaction(self, room: int, live: int) -> LogWriter:
+        """Goes on in a new segment, and returns a file for the state as it is now.
+
+        Every entry must have been synced, and none may be appended meanwhile. The old segment
+        keeps its room until the new one has its own, so removals work even if this fails.
+        """
+        with self._allocating:
+            if self.spare + self._free_disk() < max(room, live):
+                raise OSError(errno.ENOSPC, "the disk has no room for a snapshot")
+            self._spare_path.unlink(missing_ok=True)
+            self.spare = 0
+            old, new = self._segment, self._new_segment(room)
+            self._segment, self._allocated, self._number = new, new.end + room, self._number + 1
+            self._closed_size += old.end
+            with contextlib.closing(old):
+                old.trim()
+            path = self._path("snapshot", self._number)
+            snapshot = LogWriter.create(path, self.cluster, self._boot)
+            # It is only an estimate, so the snapshot may fit although this fails.
+            with contextlib.suppress(OSError):
+                os.posix_fallocate(snapshot.descriptor, 0, live)
+            return snapshot
+
+    def finish_compaction(self, snapshot: LogWriter) -> None:
+        try:
+            snapshot.append(END)
+            snapshot.trim()
+            snapshot.install()
+        except OSError:
+            snapshot.discard()
+            raise
+        snapshot.close()
+        self._closed_size, self._has_older_format = snapshot.end, False
+        files.drop_before(self.directory, self._number)
+
+    def close(self) -> None:
+        """The space that is held stays so, or the disk might be full at the next start."""
+        try:
+            if self._is_open:
+                self._is_open = False
+                with contextlib.closing(self._segment), contextlib.closing(self.watermark):
+                    self.sync()
+                    self.watermark.write(self.watermark.mark._replace(boot=""))
+                    self.watermark.sync()
+        finally:
+            os.close(self._lock)
+
+    def _sync(self, data: bytes, end: int) -> None:
+        # While a new segment is empty, only the watermark shows where the one before it ended.
+        if end > self._segment.synced:
+            self._segment.sync(data, end, self._allocated)
+            self.watermark.write(Watermark(self._number, end, self.cluster, self._boot))
+
+    def _new_segment(self, room: int) -> LogWriter:
+        new = LogWriter.create(self._path("journal", self._number + 1), self.cluster, self._boot)
+        try:
+            os.posix_fallocate(new.descriptor, 0, new.end + room)
+            new.install()
+        except OSError:
+            new.discard()
+            raise
+        return new
+
+    def _free_disk(self) -> int:
+        disk = os.statvfs(self.directory)
+        return disk.f_bavail * disk.f_frsize
+
+    @property
+    def _spare_path(self) -> Path:
+        return self.directory / "spare"
 
     def _path(self, kind: str, number: int) -> Path:
-        return self.directory / f"{kind}-{number:08}"
+        return files.file_path(self.directory, kind, number)
 
 
-def _set_aside(segment: LogWriter, size: int, insist: bool) -> int:
+def _extend(path: Path, size: int, growth: int) -> int:
+    descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
     try:
-        os.posix_fallocate(segment.descriptor, 0, size)
-    except OSError:
-        if insist:
-            raise
-        return segment.end
-    return size
+        os.posix_fallocate(descriptor, size, growth)
+    finally:
+        os.close(descriptor)
+    return size + growth
+
+
+def _allocated_size(path: Path) -> int:
+    """A file's size, or 0 if it has holes, as it may after it was restored from a backup."""
+    with contextlib.suppress(FileNotFoundError):
+        if (status := path.stat()).st_blocks * 512 >= status.st_size:
+            return status.st_size
+    return 0

@@ -7,8 +7,9 @@ import gc
 
 from crail.namenode.log import format1
 from crail.namenode.log.entries import Entry, UnknownRecord, unpack_entry
-from crail.namenode.log.files import FIRST_ENTRY, Damaged
-from crail.namenode.log.journal import Journal, StoredEntry
+from crail.namenode.log.files import Damaged
+from crail.namenode.log.journal import Journal
+from crail.namenode.log.recovery import StoredEntry
 from crail.namenode.state.core import State, StoreSettings
 
 
@@ -23,7 +24,7 @@ def replay(journal: Journal, settings: StoreSettings) -> State:
             is_migrated = stored.format > 1
             entry = _unpack(stored, state)
             if not stored.in_snapshot:
-                _check_follows(stored, entry, state)
+                _check_follows(journal, stored, entry, state)
             state.clock.epoch, state.clock.index = entry.epoch, entry.last_index
             for change in entry.changes:
                 state.apply(change)
@@ -48,13 +49,12 @@ def _unpack(stored: StoredEntry, state: State) -> Entry:
         raise Damaged(stored.path, cause, "run the newer release that wrote it") from None
 
 
-def _check_follows(stored: StoredEntry, entry: Entry, state: State) -> None:
+def _check_follows(journal: Journal, stored: StoredEntry, entry: Entry, state: State) -> None:
     first, clock = entry.last_index - len(entry.changes) + 1, state.clock
     if first != clock.index + 1 or entry.epoch < clock.epoch:
-        raise Damaged(
+        raise journal.recovery.refusal(
             stored.path,
+            stored.offset,
             f"change {first} of epoch {entry.epoch} follows change {clock.index} of epoch "
             f"{clock.epoch}, so a part of the journal is missing or from another backup",
-            "restore the whole directory from a backup or, to give up the changes from here on, "
-            f"cut the file to {FIRST_ENTRY} bytes (truncate -s) and delete later journal-* files",
         )

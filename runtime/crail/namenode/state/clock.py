@@ -25,8 +25,9 @@ class Clock:
 
 @dataclass(slots=True)
 class Footprint:
-    """Estimates, in bytes."""
+    """Estimates, in bytes, and the number of files and directories."""
 
+    nodes: int = 0
     memory: int = 0
     snapshot: int = 0
     # The part of `memory` that holds the contents of small files.

@@ -159,6 +159,7 @@ class Tree:
 
     def _count(self, node: Node, sign: int) -> None:
         footprint = self._footprint
+        footprint.nodes += sign
         footprint.memory += sign * sizes.node_memory(node)
         stored = sizes.NODE_SNAPSHOT + sizes.utf8_length(node.name)
         if isinstance(node, File):
