@@ -18,6 +18,8 @@ from crail.wire.quantities import parse_size
 from tests.lab.rigs import unavailable
 from tests.waiting import until
 
+AVAILABLE = not os.geteuid() and os.path.exists("/dev/loop-control") and shutil.which("mkfs.ext4")
+
 # Without these, ext4 would save a program that forgets to sync: it commits every five seconds, and
 # flushes a file that is renamed over another.
 _MOUNT_OPTIONS = "loop,commit=600,noauto_da_alloc"
@@ -28,7 +30,7 @@ _LOOP_SET_STATUS64, _LOOP_GET_STATUS64, _SIZE_LIMIT_AT = 0x4C04, 0x4C05, 32
 
 class Disk:
     def __init__(self, size="64Mi"):
-        if os.geteuid() or not os.path.exists("/dev/loop-control") or not shutil.which("mkfs.ext4"):
+        if not AVAILABLE:
             unavailable("a disk that loses power needs root, loop devices and mkfs.ext4")
         self._home = Path(tempfile.mkdtemp(prefix="crail-disk-", dir="/dev/shm"))
         self._image = self._home / "image"

@@ -5,7 +5,7 @@ import sys
 import time
 from collections import Counter
 
-from tests.faults.storm import Storm
+from tests.faults.storm import POWER_CUTS, Storm
 
 FAULTS_PER_CLUSTER = 250
 
@@ -17,7 +17,7 @@ def main():
     options = parser.parse_args()
     began, faults, outcomes, violations = time.monotonic(), Counter(), Counter(), []
     for seed, done in enumerate(range(0, options.faults, FAULTS_PER_CLUSTER), options.seed):
-        report = Storm(seed).run(min(FAULTS_PER_CLUSTER, options.faults - done))
+        report = Storm(seed, **POWER_CUTS).run(min(FAULTS_PER_CLUSTER, options.faults - done))
         print(f"seed {seed}: {report.faults.total()} faults", *report.violations[:20], sep="\n")
         faults += report.faults
         outcomes += report.outcomes

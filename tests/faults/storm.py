@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from crail.client import fsck
+from tests import disks
 from tests.cluster import Cluster
 from tests.faults import contents, history, worker
 from tests.faults.proxy import Proxy
@@ -21,6 +22,8 @@ from tests.waiting import until
 ROOT = Path(__file__).parents[2]
 # DataNodes advertise this address of the loopback range, at which their proxies listen.
 PROXIED = "127.0.0.2"
+# Options that add power cuts, on a machine that can make them.
+POWER_CUTS = {"disk": "256Mi"} if disks.AVAILABLE else {}
 
 
 @dataclass
@@ -31,9 +34,12 @@ class Report:
 
 
 class Storm:
-    """`pace` stretches every time for a slow machine. `rdma` is the servers' RDMA address."""
+    """`pace` stretches every time for a slow machine. `rdma` is the servers' RDMA address.
 
-    def __init__(self, seed, transports=("tcp", "shm"), workers=3, pace=1.0, rdma=None):
+    Further options are the NameNode's. With a `disk`, its host also loses power.
+    """
+
+    def __init__(self, seed, transports=("tcp", "shm"), workers=3, pace=1.0, rdma=None, **options):
         self.seed, self.transports, self.pace = seed, itertools.cycle(transports), pace
         self.dice, self.names = random.Random(seed), itertools.count()
         self.workers, self.worker_count = [], workers
@@ -42,6 +48,9 @@ class Storm:
         self.faults += [self.stop_server, self.stop_worker]
         if not rdma:  # No proxy sees RDMA's traffic.
             self.faults += [self.cut, self.half_open, self.lose_replies, self.lose_replies]
+        self.options = options
+        if "disk" in options:
+            self.faults.append(self.cut_namenode_power)
 
     def run(self, faults):
         # The shared log only grows, so the arenas are sized to the run.
@@ -62,7 +71,7 @@ class Storm:
     def set_up(self, stack):
         times = {"lease_time": 1 * self.pace, "dead_time": 1.5 * self.pace}
         each = {"advertise": PROXIED, **self.rdma}
-        options = {"replication": 2, "block_size": "64Ki", **times, **self.rdma}
+        options = {"replication": 2, "block_size": "64Ki", **times, **self.rdma, **self.options}
         self.cluster = cluster = stack.enter_context(Cluster(0, self.capacity, each, **options))
         self.front = stack.enter_context(Proxy(cluster.namenode.address))
         # The DataNodes' sessions suffer from cut connections too.
@@ -105,6 +114,19 @@ class Storm:
 
     def kill_namenode(self):
         self.cluster.namenode.restart()
+
+    def cut_namenode_power(self):
+        """One write comes at the last moment, and is read back before any other can replace it."""
+        name = f"w{next(self.names)}"
+        with (
+            self.cluster.connect(transport="tcp") as fs,
+            (self.cluster.directory / f"{name}.history").open("wb", buffering=0) as log,
+        ):
+            witness, path = worker.Worker(name, 0, fs, log), "/before-the-cut"
+            data = contents.of(label := f"{path} {name} 100")
+            witness.call("write", path, lambda: fs.put(path, data) and None, label=label)
+            self.cluster.namenode.cut_power().start()
+            witness.call("read", path, lambda: {"label": contents.label_of(fs.get(path))})
 
     def kill_datanode(self):
         self.dice.choice(self.cluster.datanodes).restart()

@@ -4,15 +4,22 @@ import pytest
 
 from tests.faults import contents
 from tests.faults.history import Call, violations
-from tests.faults.storm import Storm
+from tests.faults.storm import POWER_CUTS, Storm
 
 
 @pytest.mark.timeout(600)
 def test_the_promises_hold_under_faults():
-    report = Storm(seed=7).run(faults=40)
+    storm = Storm(seed=7, **POWER_CUTS)
+    report = storm.run(faults=40)
     assert report.violations == []
-    assert len(report.faults) == 8
+    assert set(report.faults) == {fault.__name__ for fault in storm.faults}
     assert report.outcomes["ok"] > 1000
+
+
+def test_the_check_finds_what_power_cuts_undo_under_sync_interval():
+    storm = Storm(seed=1, workers=1, disk="64Mi", sync="interval")
+    storm.faults = [storm.cut_namenode_power]
+    assert any("acknowledged write was lost" in text for text in storm.run(faults=4).violations)
 
 
 def write(label, began, ended, outcome="ok"):
