@@ -1,8 +1,83 @@
-"""Disturbs an operation at each of its steps in turn, as a signal or a fork could."""
+"""Disturbs an operation at each of its steps in turn, as a signal or a fork could.
 
+A step is the start of a function or a line, or the return of a built-in. That takes in every place
+at which Python runs a signal handler, and some at which it never does.
+"""
+
+import linecache
 import os
 import signal
+import sys
 import traceback
+from collections import Counter
+
+# How many of a step's repeats within one operation are tried. Raise it for a long run.
+REPEATS = int(os.environ.get("CRAIL_TEST_REPEATS", "1"))
+
+_OURS = ("/crail/", "/contextlib.py", "/threading.py", "/concurrent/")
+
+
+class Stepper:
+    """`while stepper.goes_on: stepper.run(operation)` calls `handler` once at every step."""
+
+    def __init__(self, handler, only=_OURS):
+        self.goes_on = True
+        self.place = None
+        self._handler, self._only = handler, only
+        self._tried = set()
+
+    def run(self, operation):
+        """Returns the operation's result, or the KeyboardInterrupt that ended it."""
+        self.goes_on, self._seen = False, Counter()
+        hook, sys.unraisablehook = sys.unraisablehook, lambda it: self._in_finalizer(it, hook)
+        try:
+            sys.setprofile(self._profile)
+            sys.settrace(self._trace)
+            return operation()
+        except KeyboardInterrupt as interrupt:
+            return interrupt
+        finally:
+            _stop()
+            sys.unraisablehook = hook
+
+    def _trace(self, frame, event, _):
+        name = frame.f_code.co_filename
+        if not any(part in name for part in self._only):
+            return None
+        if event == "call" or (event == "line" and not _is_with(name, frame.f_lineno)):
+            self._step(frame)
+        return self._trace
+
+    def _profile(self, frame, event, _):
+        if event == "c_return" and frame.f_trace:
+            self._step(frame)
+
+    def _step(self, frame):
+        step = frame.f_code, frame.f_lasti
+        self._seen[step] = repeat = min(self._seen[step] + 1, REPEATS)
+        if not self.goes_on and (step, repeat) not in self._tried:
+            _stop()
+            self._tried.add((step, repeat))
+            self.goes_on, self.place = True, f"{frame.f_code.co_filename}:{frame.f_lineno}"
+            self._handler()
+
+    @staticmethod
+    def _in_finalizer(unraisable, hook):
+        if unraisable.exc_type is not KeyboardInterrupt:
+            hook(unraisable)
+
+
+def interrupt():
+    raise KeyboardInterrupt
+
+
+def _is_with(name, line):
+    return linecache.getline(name, line).lstrip().startswith("with ")
+
+
+def _stop():
+    sys.settrace(None)
+    sys.setprofile(None)
 
 
 def succeeds_in_child(work):

@@ -20,6 +20,7 @@ from crail.hdf5.container.calls import JoinRequest, OpenMode
 from crail.hdf5.container.head import PEERS
 from crail.hdf5.iod import operations as ops
 from crail.hdf5.iod.records import ROOT, USER_BLOCKS
+from crail.net.interrupts import came_from_signal
 from crail.wire import limits
 from crail.wire.calls import validator
 from crail.wire.errors import describe
@@ -162,8 +163,11 @@ class File(Group):
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self.close()
+    def __exit__(self, kind: object, error: BaseException | None, *_: object) -> None:
+        if came_from_signal(error):
+            self._session.close_unless_stuck()
+        else:
+            self.close()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _reopen, (PinnedVersion.of(self._session),)

@@ -6,12 +6,13 @@ So a request can be repeated at any replica. If no reply comes, the transaction 
 session asks what became of it before it makes any other change.
 """
 
-import atexit
 import contextlib
 import errno
+import functools
 import io
 import os
 import secrets
+import sys
 import threading
 import time
 import weakref
@@ -21,18 +22,21 @@ from typing import Any, NamedTuple
 
 from crail.client.blocking.client import Client
 from crail.hdf5.api import servers
+from crail.hdf5.api.arrays.guard import ChangeGuard
 from crail.hdf5.api.arrays.workspace import Workspace
+from crail.hdf5.api.lifetime import ClosedInTheEnd
 from crail.hdf5.container import calls
 from crail.hdf5.container.calls import CommitOutcome, CommitRequest, JoinRequest, OpenMode
 from crail.hdf5.container.data import DataFiles, opened_before_fork
 from crail.hdf5.container.directory import ContainerDirectory
 from crail.hdf5.container.head import Version
-from crail.hdf5.container.threads import is_in_background
 from crail.hdf5.iod import operations as ops
 from crail.hdf5.iod.conflicts import ConflictError
 from crail.hdf5.iod.pending import PendingVersion
 from crail.hdf5.iod.records import TILES, DataExtent, LinkRecord, Properties, derive_id
 from crail.hdf5.iod.regions import Shape
+from crail.net import interrupts
+from crail.wire.calls import Call
 from crail.wire.paths import PathLike
 
 # A larger batch goes into a data file, not into the request.
@@ -59,11 +63,8 @@ class ObjectClasses(NamedTuple):
     datatype: Callable[..., Any]
 
 
-class ContainerSession:
+class ContainerSession(ClosedInTheEnd):
     """Callers hold `lock` while they use the workspace. For a reader that lock does nothing."""
-
-    # This is what `__del__` finds if `__init__` fails.
-    closed = True
 
     def __init__(
         self,
@@ -77,7 +78,8 @@ class ContainerSession:
         self.path = self.directory.path
         self.classes = classes
         self.writable = mode != "read"
-        self.lock: Any = threading.RLock() if self.writable else contextlib.nullcontext()
+        self._guard = ChangeGuard(self.path)
+        self._make_locks()
         # The open objects, by id. One that has lost its last link stays usable until the next
         # commit.
         self.handles: weakref.WeakValueDictionary[bytes, Any] = weakref.WeakValueDictionary()
@@ -85,8 +87,6 @@ class ContainerSession:
         self.id = secrets.token_hex(12)
         self._pid = os.getpid()
         self._servers = servers.servers_of(client)
-        # Serializes calls to the ObjectServer. Readers need it too, for `refresh` and `close`.
-        self._commit_lock = self.lock if self.writable else threading.RLock()
         self._files = DataFiles(self.directory, self.id, _weak_callback(self._make_room))
         self._sequence = 0
         # True while an ObjectServer may know of a transaction whose outcome this session does not.
@@ -96,15 +96,16 @@ class ContainerSession:
             self.path, calls.open_container, self.path, self.id, mode, version
         )
         self._start_from(found)
-        self.closed = False
+        self._mark_open()
         self._servers.hold(self.id, self.directory)
-        _open_sessions.add(self)
 
     @property
     def workspace(self) -> Workspace:
         if self.closed:
             raise ValueError(f"{self.path} is closed")
-        return self._workspace
+        workspace = self._workspace
+        workspace.mend()
+        return workspace
 
     def writable_workspace(self) -> Workspace:
         """Returns the workspace for a change, or raises if this session may not make one."""
@@ -112,9 +113,10 @@ class ContainerSession:
             raise io.UnsupportedOperation(f"{self.path} is open for reading only")
         self._check_process()
         if self._in_doubt and not self._in_transaction:
-            self._resolve_doubt()
+            self._guard.run(self._resolve_doubt)
         if len(self._files.uncommitted) >= self._prune_at:
-            self._prune()
+            self.workspace.mend()
+            self._guard.run(self._prune)
         return self.workspace
 
     def create(
@@ -159,10 +161,7 @@ class ContainerSession:
                     )
                 return
             if self.writable:
-                workspace = self.writable_workspace()
-                workspace.flush_buffers()
-                if workspace.operations or replace:
-                    self._submit(self._batch(), replace)
+                self.writable_workspace().finish(lambda: self._commit(replace))
             for external in self.externals.values():
                 if not external.closed:
                     external.flush()
@@ -172,10 +171,10 @@ class ContainerSession:
             self._check_between_transactions("refresh")
             self.flush()
             if self._in_doubt:
-                self._resolve_doubt()
+                self._guard.run(self._resolve_doubt)
             _, head = self.directory.read_head()
             if (head.id, head.newest) != (self.container, self.version):
-                self._submit(None)
+                self._guard.run(self._submit, None)
             for external in self.externals.values():
                 if not external.closed:
                     external.refresh()
@@ -196,62 +195,71 @@ class ContainerSession:
 
     @contextlib.contextmanager
     def transaction(self, shared: JoinRequest | None) -> Iterator[None]:
-        with self._commit_lock:
-            self._check_between_transactions("start a transaction")
-            self.writable_workspace()
-            self.flush()
-            self._in_transaction = threading.current_thread()
+        has_begun = False
         try:
+            with self._commit_lock:
+                self._check_between_transactions("start a transaction")
+                self.writable_workspace()
+                self.flush()
+                has_begun, self._in_transaction = True, threading.current_thread()
             if shared:
                 self._join(shared)
             yield
             with self._commit_lock:
-                self.workspace.flush_buffers()
-                if shared or self.workspace.operations:
-                    self._submit(self._batch(in_file=bool(shared)), shared=shared)
-        except BaseException as error:
-            with self._commit_lock:
-                self._roll_back(f"raised {type(error).__name__}")
-            raise
-        finally:
+                self.workspace.finish(lambda: self._commit(shared=shared))
             self._in_transaction = None
+        except BaseException as error:
+            if has_begun:
+                try:
+                    with self._commit_lock:
+                        self._roll_back(error)
+                finally:
+                    self._in_transaction = None
+            raise
 
     def close(self, commit: bool = True) -> None:
         with self._commit_lock:
             if self.closed:
                 return
+            self._guard.check()
             try:
                 if commit and self._pid == os.getpid():
                     self.flush()
             finally:
                 self._end()
 
-    def __del__(self) -> None:
-        if not self.closed:
-            # Leave linked containers open, since objects that were reached in them may be in use.
-            self.externals.clear()
-            if is_in_background():
-                # Closing waits for the uploads, and the collector may have interrupted one of them.
-                _open_sessions.add(self)
-                threading.Thread(target=self.close, name="crail-h5-close").start()
-            else:
-                self.close()
-
     def _end(self) -> None:
-        self.closed = True
+        if self._pid == os.getpid():
+            self._servers.release(self.id)
+        self.closed = self._workspace.is_replaced = True
         del self._workspace
         if self._pid != os.getpid():
             return
-        self._servers.release(self.id)
-        self._servers.tell(self.path, calls.close_container, self.path, self.id)
+        self._tell(calls.close_container)
         with contextlib.ExitStack() as externals:
             for external in self.externals.values():
                 externals.callback(external.close)
 
+    def _tell(self, call: Call[..., Any], *arguments: object) -> None:
+        """Sends a call that may be lost. After an interrupt it does not wait for a stuck server."""
+        path = self.path
+        tell = functools.partial(self._servers.tell, path, call, path, self.id, *arguments)
+        if interrupts.is_interrupt(sys.exception()):
+            interrupts.run_unless_stuck(tell)
+        else:
+            tell()
+
+    def _commit(self, replace: bool = False, shared: JoinRequest | None = None) -> None:
+        if self._workspace.operations or replace or shared:
+            self._submit(self._batch(in_file=bool(shared)), replace, shared)
+
     def _start_from(self, version: Version) -> None:
         self.version = version
         pending = PendingVersion(self.directory.tree(version.root), version.number + 1)
-        self._workspace = Workspace(pending, self._files)
+        earlier = vars(self).get("_workspace")
+        self._workspace = Workspace(pending, self._files, self._guard)
+        if earlier:
+            earlier.is_replaced = True
         self._salt = secrets.token_bytes(8)
         self._collisions = Counter[bytes]()
         self._prune_at = _FILES_BEFORE_PRUNING
@@ -268,7 +276,7 @@ class ContainerSession:
             self._salt, self._workspace.digests = answer, True
 
     def _batch(self, in_file: bool = False) -> bytes | DataExtent:
-        packed = ops.pack(self.workspace.operations)
+        packed = ops.pack(self._workspace.operations)
         batch = self._files.add(packed) if in_file or len(packed) > _INLINE_BATCH else packed
         self._files.upload(last=batch.file if isinstance(batch, DataExtent) else "")
         return batch
@@ -305,12 +313,14 @@ class ContainerSession:
         self._adopt_outcome(outcome)
 
     def _adopt_outcome(self, outcome: CommitOutcome) -> None:
-        self._in_doubt = False
+        """The doubt ends last, so that after an interrupt all of this is done again."""
         self._start_from(outcome.version)
         if outcome.failure is None:
             self._files.mark_committed()
+            self._in_doubt = False
             return
         self._files.discard()
+        self._in_doubt = False
         kind = ConflictError if outcome.failure.kind == "conflict" else TransactionAborted
         raise kind(f"{self.path}: {outcome.failure.cause}")
 
@@ -318,17 +328,23 @@ class ContainerSession:
         """Finds out if a commit without a reply took effect. If not, its changes stay pending."""
         path, cause = self.path, "lost touch with the ObjectServer"
         outcome = self._servers.call(path, calls.withdraw, path, self.id, self._sequence, cause)
-        self._in_doubt = False
         if outcome.failure is None or outcome.failure.kind == "conflict":
             self._adopt_outcome(outcome)
+        self._in_doubt = False
 
-    def _roll_back(self, cause: str) -> None:
+    def _roll_back(self, error: BaseException) -> None:
         """Drops the pending changes, and tells the peers if the transaction was shared."""
         if self.closed or self._pid != os.getpid():
             return
         self._start_from(self.version)
         for external in self.externals.values():
-            external._roll_back(cause)
+            external._roll_back(error)
+        cause = f"raised {type(error).__name__}"
+        if interrupts.is_interrupt(error):
+            # The next change settles the doubt, and the collector removes the data files.
+            if self._in_doubt:
+                self._tell(calls.withdraw, self._sequence, cause)
+            return
         with contextlib.suppress(OSError, ConflictError, TransactionAborted):
             path = self.path
             if not self._in_doubt:
@@ -340,8 +356,8 @@ class ContainerSession:
 
     def _prune(self) -> None:
         """Removes the data files of values that this same transaction has since replaced."""
-        pending = self.workspace.pending
-        pending.drop_unlinked(keep=self.handles)
+        pending = self._workspace.pending
+        self._workspace.drop_unlinked(keep=self.handles)
         fragments = (
             fragment for _, _, tile in pending.changed(TILES) for fragment in tile.fragments
         )
@@ -369,13 +385,3 @@ def _weak_callback(method: Any) -> Any:
     """Wraps a method without keeping its object alive, so that a dropped file closes at once."""
     reference = weakref.WeakMethod(method)
     return lambda: (bound := reference()) and bound()
-
-
-_open_sessions: "weakref.WeakSet[ContainerSession]" = weakref.WeakSet()
-
-
-@atexit.register
-def _close_all() -> None:
-    with contextlib.ExitStack() as stack:
-        for session in list(_open_sessions):
-            stack.callback(session.close)

@@ -10,9 +10,7 @@ import functools
 import io
 import logging
 import os
-from collections import deque
 from collections.abc import Callable, Collection, Sequence
-from concurrent import futures
 from dataclasses import dataclass
 
 import numpy as np
@@ -21,7 +19,7 @@ from numpy.typing import NDArray
 from crail.client.internal import Reader, read_ranges
 from crail.hdf5.container.cache import BoundedCache
 from crail.hdf5.container.directory import DATA, ContainerDirectory
-from crail.hdf5.container.threads import run_in_thread
+from crail.hdf5.container.threads import Task
 from crail.hdf5.iod.records import DataExtent
 from crail.hdf5.iod.regions import LARGEST_TILE
 from crail.wire.errors import describe
@@ -40,7 +38,7 @@ _OPEN_FILES = 512
 Ranges = Sequence[tuple[int, memoryview]]
 
 
-@dataclass
+@dataclass(eq=False)
 class _BufferedFile:
     """A data file that is still in memory. Only fragments with an equal `owner` may join it."""
 
@@ -48,12 +46,8 @@ class _BufferedFile:
     buffer: NDArray[np.uint8]
     owner: object = None
     size: int = 0
-    upload: futures.Future[int] | None = None
-
-    def take_upload(self) -> futures.Future[int]:
-        assert self.upload is not None
-        upload, self.upload = self.upload, None
-        return upload
+    is_full: bool = False
+    upload: Task | None = None
 
 
 class DataFiles:
@@ -80,14 +74,15 @@ class DataFiles:
         # The file for tiny fragments is under True, and the one for all others under False.
         self._filling: dict[bool, _BufferedFile] = {}
         self._spare: NDArray[np.uint8] | None = None
-        # Files that take no more fragments and are not known to be stored, oldest first.
-        self._queued: deque[_BufferedFile] = deque()
+        # Every file that is not known to be stored, oldest first. One that `is_full` is queued. It
+        # never moves between lists, where an interrupt could drop it.
+        self._unstored: list[_BufferedFile] = []
         # Files that are stored, and that no committed version refers to yet.
         self.uncommitted: set[str] = set()
 
     def read_into(self, file: str, ranges: Ranges) -> None:
         """Fills each buffer from its offset in a data file, which may still be in memory."""
-        for buffered in *self._filling.values(), *self._queued:
+        for buffered in self._unstored:
             if file == buffered.name:
                 for offset, buffer in ranges:
                     buffer[:] = buffered.buffer.data[offset : offset + len(buffer)]
@@ -113,20 +108,23 @@ class DataFiles:
         tiny = size < _TINY_BYTES
         owner = None if tiny else (dataset, size >= _LARGE_BYTES)
         buffered = self._filling.get(tiny)
+        if buffered and buffered.is_full:
+            buffered = None
         if buffered and (buffered.owner != owner or buffered.size + size > len(buffered.buffer)):
             self._store_queued(leave=_MAX_UPLOADS - 1)
-            self._queued.append(self._filling.pop(tiny))
+            buffered.is_full = True
             if buffered.size >= _MIN_BACKGROUND_BYTES:
-                buffered.upload = run_in_thread(functools.partial(self._put, buffered))
+                buffered.upload = Task(functools.partial(self._put, buffered))
+                buffered.upload.start()
             buffered = None
         if buffered is None:
             buffer, self._spare = self._spare, None
             if buffer is None or len(buffer) < size:
                 buffer = np.empty(max(size, _FILE_BYTES), np.uint8)
-            buffered = self._filling[tiny] = _BufferedFile(
-                f"{self._session}-{self.count}", buffer, owner
-            )
             self.count += 1
+            buffered = _BufferedFile(f"{self._session}-{self.count - 1}", buffer, owner)
+            self._unstored.append(buffered)
+            self._filling[tiny] = buffered
         start, buffered.size = buffered.size, buffered.size + size
         return DataExtent(buffered.name, start, size), buffered.buffer[start : buffered.size]
 
@@ -142,8 +140,9 @@ class DataFiles:
         operations: no fragment refers to that one, so `make_room` would remove it.
         """
         self._store_queued()
-        for tiny in sorted(self._filling, key=lambda tiny: self._filling[tiny].name == last):
-            self._queued.append(self._filling.pop(tiny))
+        self._filling.clear()
+        for buffered in sorted(self._unstored, key=lambda buffered: buffered.name == last):
+            buffered.is_full = True
             self._store_queued()
 
     def remove_uncommitted(self, keep: Collection[str] = ()) -> None:
@@ -162,17 +161,22 @@ class DataFiles:
 
     def discard(self) -> None:
         """Drops what is in memory, and removes what was stored since the last commit."""
-        self._wait_for(self._queued)
+        queued = self._queued
+        self._wait_for(queued)
         # Even an upload that failed may have stored its file.
-        self.uncommitted.update(buffered.name for buffered in self._queued)
-        self._queued.clear()
+        self.uncommitted.update(buffered.name for buffered in queued)
         self._filling.clear()
+        self._unstored.clear()
         self.remove_uncommitted()
+
+    @property
+    def _queued(self) -> list[_BufferedFile]:
+        return [buffered for buffered in self._unstored if buffered.is_full]
 
     def _store_queued(self, leave: int = 0) -> None:
         """Returns once no more than `leave` files are queued."""
-        while len(self._queued) > leave:
-            buffered = self._queued[0]
+        while len(queued := self._queued) > leave:
+            buffered = queued[0]
             try:
                 self._store(buffered)
             except OSError as error:
@@ -180,15 +184,16 @@ class DataFiles:
                     raise
                 self._make_room()
                 self._put(buffered)
-            self._queued.popleft()
             self.uncommitted.add(buffered.name)
+            self._unstored.remove(buffered)
             self._spare = buffered.buffer if len(buffered.buffer) == _FILE_BYTES else None
 
     def _store(self, buffered: _BufferedFile) -> None:
         self._wait_for([buffered])
-        if buffered.upload:
+        upload, buffered.upload = buffered.upload, None
+        if upload:
             try:
-                buffered.take_upload().result()
+                upload.finish()
             except OSError as error:
                 if error.errno == errno.ENOSPC:
                     raise
@@ -201,8 +206,9 @@ class DataFiles:
         # A forked child has none of the threads, and its files' names would be its parent's.
         if self._pid != os.getpid():
             raise opened_before_fork(self._directory.path)
-        if uploads := [buffered.upload for buffered in files if buffered.upload]:
-            futures.wait(uploads)
+        for buffered in files:
+            if buffered.upload:
+                buffered.upload.wait()
 
     def _put(self, buffered: _BufferedFile) -> int:
         path = self._directory.file(DATA, buffered.name)

@@ -8,6 +8,7 @@ import contextlib
 import errno
 import posixpath
 import secrets
+import sys
 import time
 from collections.abc import Sequence
 from typing import Self
@@ -19,6 +20,7 @@ from crail.hdf5.container.data import DataFiles
 from crail.hdf5.container.directory import NODES, ContainerDirectory, NewNodes
 from crail.hdf5.container.head import Head, Version
 from crail.hdf5.container.tree import EMPTY, Change
+from crail.net.interrupts import is_interrupt, run_unless_stuck
 from crail.wire.errors import path_error
 from crail.wire.paths import PathLike, join
 
@@ -58,18 +60,26 @@ class StagedContainer:
         self._changes += operations
 
     def __exit__(self, kind: object, *_: object) -> None:
+        is_published = False
         try:
             if kind is None:
                 self._publish()
+                is_published = True
         finally:
+            if is_interrupt(sys.exception()):
+                run_unless_stuck(lambda: self._clear_away(is_published))
+            else:
+                self._clear_away(is_published)
+
+    def _clear_away(self, is_published: bool) -> None:
+        with contextlib.suppress(OSError):
+            if not is_published:
+                # Wait for uploads first, because a late one would create the directory again.
+                self.files.discard()
+            self._client.remove(self._directory.path, recursive=True)
+        for emptied in self._staging_root, *self._new_parents:
             with contextlib.suppress(OSError):
-                if kind is not None:
-                    # Wait for uploads first, because a late one would create the directory again.
-                    self.files.discard()
-                self._client.remove(self._directory.path, recursive=True)
-            for emptied in self._staging_root, *self._new_parents:
-                with contextlib.suppress(OSError):
-                    self._client.remove(emptied)
+                self._client.remove(emptied)
 
     def _publish(self) -> None:
         self.files.upload()

@@ -4,12 +4,14 @@ A write never reads the stored tile. A large write becomes a fragment at once, a
 gathered in a buffer for each tile that becomes one masked fragment later. A read lays a tile's
 fragments over each other, oldest first, and the buffer on top. To keep that cheap, a writer that
 finds many fragments in a tile compacts them.
+
+The list of operations is the truth, and grows in single steps. If an interrupt lands while one is
+applied to the pending version, that version is made anew from the list.
 """
 
 import functools
 import os
-from collections.abc import Iterator, Sequence
-from concurrent import futures
+from collections.abc import Callable, Container, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,15 +19,17 @@ import xxhash
 from h5py import h5d
 
 from crail.hdf5.api.arrays.fragments import FragmentStore
+from crail.hdf5.api.arrays.guard import ChangeGuard
 from crail.hdf5.api.values import cells, codecs
 from crail.hdf5.api.values.cells import Cells
 from crail.hdf5.container.data import DataFiles
-from crail.hdf5.container.threads import run_in_thread
+from crail.hdf5.container.threads import Task
 from crail.hdf5.iod import operations as ops
 from crail.hdf5.iod.pending import PendingVersion
 from crail.hdf5.iod.records import TILES, DataExtent, Fragment, Properties, Tile
 from crail.hdf5.iod.regions import Region, bounds, tile_at, tile_key, union
 from crail.hdf5.iod.selections import Hyperslab, Selection
+from crail.net.interrupts import came_from_signal
 
 _BUFFERED_BYTES = 64 << 20
 _MIN_FRAGMENT_BYTES = 64 << 10
@@ -70,9 +74,9 @@ class _TileBuffer:
 
     def write(self, selection: Selection, box: Region, values: Cells) -> None:
         index = selection.relative_to(self.tile.start)
+        self.box = bounds([self.box, box])
         self.values[index] = values
         self.written[index] = True
-        self.box = bounds([self.box, box])
 
     def read(self, selection: Selection, target: Cells) -> None:
         index = selection.relative_to(self.tile.start)
@@ -80,8 +84,14 @@ class _TileBuffer:
 
 
 class Workspace:
-    def __init__(self, pending: PendingVersion, files: DataFiles) -> None:
+    def __init__(
+        self, pending: PendingVersion, files: DataFiles, guard: ChangeGuard | None = None
+    ) -> None:
         self.pending = pending
+        # Set once a commit or a roll-back has put another workspace in its place.
+        self.is_replaced = False
+        self._is_torn = False
+        self._guard = guard or ChangeGuard()
         self.operations: list[ops.Operation] = []
         # Set in a shared transaction, where digests show which writes of two peers are identical.
         self.digests = False
@@ -90,10 +100,21 @@ class Workspace:
         self._buffered_bytes = 0
 
     def apply(self, operation: ops.Operation) -> None:
-        if type(operation) is ops.Resize:
-            self._flush_before_shrink(operation)
-        self.pending.apply(operation)
-        self.operations.append(operation)
+        self._change(self._apply, operation)
+
+    def mend(self) -> None:
+        """Call it before any use that may follow an interrupt."""
+        self._guard.check()
+        if self._is_torn and not self._guard.thread:
+            pending = PendingVersion(self.pending.source, self.pending.version)
+            for operation in self.operations:
+                pending.apply(operation)
+            self.pending, self._is_torn = pending, False
+
+    def drop_unlinked(self, keep: Container[bytes]) -> None:
+        self._is_torn = True
+        self.pending.drop_unlinked(keep)
+        self._is_torn = False
 
     def read(self, array: ArraySpec, selection: Selection, into: Cells | None = None) -> Cells:
         """Returns the selected cells, shaped as the selection's `counts`, in `into` if given."""
@@ -108,20 +129,69 @@ class Workspace:
             functools.partial(self._read, array, part, result[(*at, ...)])
             for at, part in selection.partition(array.layout.tile, threads)
         )
-        running = []
+        tasks = [Task(read_part) for read_part in others]
         try:
-            for read_part in others:
-                running.append(run_in_thread(read_part))
+            for task in tasks:
+                task.start()
             first()
-        finally:
+            for task in tasks:
+                task.finish()
+        except BaseException:
             # Even after an error, no thread may write to the caller's array once this returns.
-            futures.wait(running)
-        while running:
-            running.pop().result()
+            for task in tasks if into is not None else ():
+                task.cancel()
+            raise
         return result
 
     def write(self, array: ArraySpec, selection: Selection, values: Cells) -> None:
         """Writes cells, which have the shape of the selection's `counts`."""
+        self._change(self._write, array, selection, values)
+
+    def flush_buffers(self, id: bytes | None = None) -> None:
+        """Turns the buffered writes to one dataset, or to all of them, into operations."""
+        if self._buffers:
+            self._change(self._flush_buffers, id)
+
+    def finish(self, commit: Callable[[], None]) -> None:
+        """Flushes the buffers and calls `commit`, with no change in between."""
+
+        def both() -> None:
+            self._flush_buffers(None)
+            commit()
+
+        self._change(both)
+
+    def tiles(self, array: ArraySpec) -> Iterator[tuple[Region, Tile]]:
+        """Yields each tile that holds values, with the box in which those lie."""
+        self.flush_buffers(array.id)
+        whole = self._whole(array)
+        for _, tile in self.pending.scan(TILES, array.id):
+            if regions := _written(tile.fragments):
+                box = bounds(regions).common_box(whole)
+                if 0 not in box.shape:
+                    yield box, tile
+
+    def _change(self, change: Callable[..., None], *arguments: object) -> None:
+        if self.is_replaced:
+            cause = "was flushed, rolled back or closed in the middle of this call"
+            raise RuntimeError(f"{self._guard.path} {cause}, which made only part of its change")
+        self.mend()
+        self._guard.run(change, *arguments)
+
+    def _apply(self, operation: ops.Operation) -> None:
+        if type(operation) is ops.Resize:
+            self._flush_before_shrink(operation)
+        self._is_torn = True
+        try:
+            self.pending.apply(operation)
+        except Exception as error:
+            # An operation that is refused has changed nothing.
+            self._is_torn = came_from_signal(error)
+            raise
+        self.operations.append(operation)
+        self._is_torn = False
+
+    def _write(self, array: ArraySpec, selection: Selection, values: Cells) -> None:
         whole = self._whole(array)
         for at, part in selection.by_tile(array.layout.tile) if values.size else ():
             box = part.bounds()
@@ -137,29 +207,19 @@ class Workspace:
                 self._drop_buffer((array.id, key))
                 self._compact_if_fragmented(array, key)
                 continue
-            if buffer is None:
-                buffer = self._buffers[array.id, key] = _TileBuffer(array, tile, box)
-                self._buffered_bytes += buffer.values.nbytes
+            is_new, buffer = buffer is None, buffer or _TileBuffer(array, tile, box)
             buffer.write(part, box, own)
+            if is_new:
+                self._buffers[array.id, key] = buffer
+                self._buffered_bytes += buffer.values.nbytes
             buffer.nbytes += nbytes - own.nbytes
             self._buffered_bytes += nbytes - own.nbytes
-            while self._buffered_bytes > _BUFFERED_BYTES:
+            while self._buffered_bytes > _BUFFERED_BYTES and self._buffers:
                 self._flush_buffer(next(iter(self._buffers)))
 
-    def flush_buffers(self, id: bytes | None = None) -> None:
-        """Turns the buffered writes to one dataset, or to all of them, into operations."""
+    def _flush_buffers(self, id: bytes | None) -> None:
         for slot in [slot for slot in self._buffers if id in (None, slot[0])]:
             self._flush_buffer(slot)
-
-    def tiles(self, array: ArraySpec) -> Iterator[tuple[Region, Tile]]:
-        """Yields each tile that holds values, with the box in which those lie."""
-        self.flush_buffers(array.id)
-        whole = self._whole(array)
-        for _, tile in self.pending.scan(TILES, array.id):
-            if regions := _written(tile.fragments):
-                box = bounds(regions).common_box(whole)
-                if 0 not in box.shape:
-                    yield box, tile
 
     def _read(self, array: ArraySpec, selection: Selection, result: Cells) -> None:
         fill = array.fill()
@@ -201,7 +261,7 @@ class Workspace:
 
     def _put(self, array: ArraySpec, region: Region, values: Cells) -> None:
         digest = xxhash.xxh3_128_digest(cells.pack(values)) if self.digests else b""
-        self.apply(
+        self._apply(
             ops.Write(
                 array.id, self._fragments.store(array.id, array.layout, region, values), digest
             )
@@ -222,7 +282,7 @@ class Workspace:
     def _flush_before_shrink(self, resize: ops.Resize) -> None:
         old = self.pending.shape(resize.id) or ()
         if any(new < size for new, size in zip(resize.shape, old, strict=False)):
-            self.flush_buffers(resize.id)
+            self._flush_buffers(resize.id)
 
     def _drop_buffer(self, slot: tuple[bytes, bytes]) -> None:
         if buffer := self._buffers.pop(slot, None):
@@ -241,7 +301,7 @@ class Workspace:
             fragment = self._fragments.store(
                 array.id, array.layout, box, self._values(array, old, box)
             )
-            self.apply(ops.Compact(array.id, fragment, self.pending.version - 1))
+            self._apply(ops.Compact(array.id, fragment, self.pending.version - 1))
         # This writer's own fragments are merged under a mask. Filling the gaps between them would
         # conflict with other writers who write there.
         if len(regions := _written(fragments[len(old) :])) > _MAX_FRAGMENTS:
