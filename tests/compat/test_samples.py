@@ -1,6 +1,7 @@
 """What was stored in any version of the formats opens, whole."""
 
 import contextlib
+import shutil
 import struct
 import subprocess
 
@@ -55,10 +56,30 @@ def test_a_stored_cluster_opens(make_cluster, tmp_path, name):
             assert (f["grid"][()] == GRID).all()
 
 
+@pytest.mark.parametrize("medium", ["memory", "disk"])
+def test_an_arena_of_format_1_gets_its_stamps_in_place(make_cluster, tmp_path, medium):
+    unpack("format-1", tmp_path)
+    cluster = make_cluster(0, "2Mi", dir=tmp_path / "namenode")
+    home = cluster.directory if medium == "memory" else tmp_path
+    if medium == "memory":
+        shutil.copytree(tmp_path / "data0", home / "data0")
+    before = (home / "data0" / "arena").stat()
+    datanode = cluster.add_datanode(dir=home / "data0")
+    until(lambda: "every block has been checked" in datanode.log.read_text())
+    after = (home / "data0" / "arena").stat()
+    assert (after.st_ino, after.st_size) == (before.st_ino, before.st_size)
+    fs = cluster.connect()
+    with fs.open("/in-journal/twice/é") as file:
+        assert [file.pread(9, at) for at in (5, 69_991)] == [
+            pattern(70_000)[at : at + 9] for at in (5, 69_991)
+        ]
+    assert sum(fs.counters().values()) == 18, "a whole block was needed to check a part"
+
+
 @pytest.mark.parametrize(
     ("offset", "damage", "cause"),
     [
-        (8, struct.pack("<I", 2), "format 2.*newer release"),
+        (8, struct.pack("<I", 3), "format 3.*newer release"),
         (30, b"?", "header is damaged"),
         (0, b"PK", "not an arena"),
     ],

@@ -131,6 +131,7 @@ def test_bad_calls_get_errors_and_the_connection_lives_on(calm_cluster):
         transfer_request(Op.READ, Copy(1, 1, ((1 << 40, 1),)), 0, 10),
         transfer_request(Op.READ, Copy(1, 1, ((0, 1),)), 0, 1 << 31),
         transfer_request(Op.WRITE, Copy(1, 1, ((0, 1),)), 0, 4) + b"data",
+        transfer_request(Op.READ_PAGES, Copy(1, 1, ((0, 1),)), 1, 10),
         MAP_REQUEST,
         b"\x63" + bytes(31),
     ],

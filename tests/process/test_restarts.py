@@ -215,7 +215,7 @@ def test_a_members_id_belongs_to_its_arena(make_cluster):
         fs.get("/f")
 
 
-def test_after_a_reboot_blocks_are_verified_before_they_are_served(make_cluster):
+def test_after_a_reboot_every_block_is_checked(make_cluster):
     cluster = make_cluster(1)
     fs, (datanode,) = cluster.connect(), cluster.datanodes
     files = {f"/{n}": noise(20 * KIB, n) for n in range(100)}
@@ -232,6 +232,8 @@ def test_after_a_reboot_blocks_are_verified_before_they_are_served(make_cluster)
         file.seek(0)
         file.write(header._replace(boot="an earlier boot").pack())
     datanode.start()
+    until(lambda: "every block has been checked" in datanode.log.read_text())
+    assert cluster.status().missing == 1
     with raises_errno(errno.EIO, "no good copy"):
         late.pread(10, 0)
     with raises_errno(errno.ESTALE, "rebooted"):

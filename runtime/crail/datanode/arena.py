@@ -2,32 +2,38 @@
 
 It is a file so that a restarted DataNode finds its blocks again, and so that clients on the same
 host can map it. It holds no index: only the NameNode knows which pages belong to which block.
+
+Format 1 has the same layout, but stamped only a copy's first page. It is migrated in place: the
+audit that follows a reboot finds each block good by its checksum, and gives its pages their stamps.
+Until then, a read of a part of such a block fetches all of it.
 """
 
 import errno
-import mmap
+import functools
 import os
 import secrets
 import struct
-from collections.abc import Iterable
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import xxhash
 
-from crail.net.host import boot_id, lock_directory
+from crail.datanode.storage import DiskStorage, MemoryStorage, Storage, chunks_of
+from crail.net.host import boot_id, lock_directory, sync_directory
 from crail.net.mapping import MADV_POPULATE_WRITE, Mapping, prefer_huge_pages
-from crail.wire.arena import PAGE, STAMP, arena_size, data_offset, stamp_offset
-from crail.wire.blocks import Copy, Run, Span
+from crail.wire.arena import PAGE, arena_size, data_offset, pages_for, stamps_span
+from crail.wire.blocks import Block, Copy, Span
 from crail.wire.errors import ProtocolError, describe
+from crail.wire.framing import Bytes
 from crail.wire.quantities import format_size
+from crail.wire.stamps import ZERO_PAGE, page_hashes, stamps_of
 
-FORMAT = 1
+FORMAT = 2
 
 _MAGIC = b"CRAILARN"
 # magic, format, capacity, incarnation, member id, cluster id, boot id; then a checksum of those
 _HEADER = struct.Struct("<8sIQQ32s32s36s")
-_ZEROS = memoryview(bytes(1 << 20))
 
 
 class Header(NamedTuple):
@@ -45,35 +51,49 @@ class Header(NamedTuple):
 
 
 class Arena:
-    """`memory` is the whole file; crail.wire.arena gives its layout."""
+    """crail.wire.arena gives its layout. Its reads and writes raise OSError if the disk fails."""
 
     def __init__(self, directory: Path, capacity: int) -> None:
         self._lock = lock_directory(directory)
         self.path = directory / "arena"
         self.capacity = capacity = capacity // PAGE * PAGE
+        # Whether a write is confirmed only once it is synced. The NameNode's `--sync` decides.
+        self.syncs_writes = True
         if not self.path.exists():
             _create(self.path, capacity)
         self.read_only_descriptor = os.open(self.path, os.O_RDONLY)
         self.header = _read_header(self.path, self.read_only_descriptor, capacity)
-        with self.path.open("r+b") as file:
-            self._mapping = Mapping(file.fileno(), writable=True)
-        self.memory = self._mapping.view
-        self.data = self.memory[data_offset(capacity) :][:capacity]
+        self._data_offset = data_offset(capacity)
+        self._descriptor = os.open(self.path, os.O_RDWR)
+        _fill_holes(self.path, self._descriptor)
+        self.storage: Storage
         if is_in_memory(self.path):
-            self._touch()
+            self.storage = MemoryStorage(self._descriptor)
+            _touch(self.path, self.storage.mapping)
+        else:
+            self.storage = DiskStorage(self._descriptor)
         self._rewrite(incarnation=self.header.incarnation + 1)
+        self.storage.sync()
+
+    @functools.cached_property
+    def memory(self) -> memoryview:
+        """The whole file, for an RDMA device to reach."""
+        if isinstance(self.storage, MemoryStorage):
+            return self.storage.mapping.view
+        return Mapping(self._descriptor, writable=True).view
 
     @property
-    def rebooted(self) -> bool:
+    def needs_audit(self) -> bool:
         return self.header.boot != boot_id()
 
-    def mark_verified(self) -> None:
+    def mark_audited(self) -> None:
         self._rewrite(boot=boot_id())
 
     def belong_to(self, cluster: str) -> None:
         """Raises if the arena is another cluster's."""
         if not self.header.cluster:
             self._rewrite(cluster=cluster)
+            self.storage.sync()
         elif self.header.cluster != cluster:
             raise OSError(
                 errno.ESTALE,
@@ -82,60 +102,78 @@ class Arena:
                 str(self.path),
             )
 
-    def stamp(self, page: int) -> memoryview:
-        if page * PAGE >= self.capacity:
-            raise ProtocolError(f"page {page} lies outside the arena")
-        offset = stamp_offset(page)
-        return self.memory[offset : offset + STAMP.size]
-
-    def views(self, spans: Iterable[Span]) -> list[memoryview]:
-        views = []
+    def locate(self, spans: Sequence[Span]) -> list[Span]:
+        """Where in the file these bytes of the data pages lie."""
         for offset, size in spans:
             if offset + size > self.capacity:
                 raise ProtocolError(f"bytes up to {offset + size} lie outside the arena")
-            views.append(self.data[offset : offset + size])
-        return views
+        return [(self._data_offset + offset, size) for offset, size in spans]
 
-    def holds(self, copy: Copy, size: int, checksum: int) -> bool:
-        digest = xxhash.xxh3_64()
-        for view in self.views(copy.spans(0, size)):
-            digest.update(view)
-        return digest.intdigest() == checksum and self._is_stamped(copy)
+    def locate_stamps(self, spans: Sequence[Span]) -> list[Span]:
+        for offset, size in spans:
+            if (offset | size) % PAGE:
+                raise ProtocolError("only whole pages have stamps")
+        return [stamps_span(offset, size) for offset, size in spans]
+
+    def stamps_if_good(self, block: Block, copy: Copy) -> bytes | None:
+        """The stamps that a copy should have, or None if its bytes are not the block's."""
+        digest, hashes, left = xxhash.xxh3_64(), [], block.size
+        for offset, size in chunks_of(self.locate(_pages_of(copy, block.size))):
+            pages = memoryview(self.storage.read(offset, size))
+            digest.update(pages[:left])
+            hashes.append(page_hashes(pages))
+            left -= size
+        is_good = digest.intdigest() == block.checksum
+        return stamps_of(b"".join(hashes), copy.generation) if is_good else None
+
+    def mend_stamps(self, block: Block, copy: Copy, stamps: bytes) -> None:
+        spans = self.locate_stamps(_pages_of(copy, block.size))
+        if b"".join([self.storage.read(*span) for span in spans]) != stamps:
+            self._scatter(spans, stamps)
 
     def write(self, copy: Copy, data: memoryview) -> None:
-        for view in self.views(copy.spans(0, len(data))):
-            view[:], data = data[: len(view)], data[len(view) :]
-        self.stamp(copy.stamp_page)[:] = STAMP.pack(copy.generation)
+        spans, size = _pages_of(copy, len(data)), len(data)
+        self._scatter(self.locate(copy.spans(0, size)), data)
+        if padding := -size % PAGE:
+            self._scatter(self.locate(copy.spans(size, padding)), ZERO_PAGE[:padding])
+        self._scatter(self.locate_stamps(spans), stamps_of(page_hashes(data), copy.generation))
 
-    def unstamp(self, copy: Copy) -> None:
-        if self._is_stamped(copy):
-            self.wipe((copy.stamp_page, 1))
-
-    def wipe(self, run: Run) -> None:
-        """Clears the stamps of these pages, so that no reader takes them for its block again."""
-        start, end = stamp_offset(run[0]), stamp_offset(min(sum(run), self.capacity // PAGE))
-        for offset in range(start, end, len(_ZEROS)):
-            size = min(len(_ZEROS), end - offset)
-            self.memory[offset : offset + size] = _ZEROS[:size]
-
-    def _is_stamped(self, copy: Copy) -> bool:
-        return self.stamp(copy.stamp_page) == STAMP.pack(copy.generation)
+    def _scatter(self, spans: Sequence[Span], data: Bytes) -> None:
+        rest = memoryview(data)
+        for offset, size in spans:
+            self.storage.write(offset, rest[:size])
+            rest = rest[size:]
 
     def _rewrite(self, **fields: int | str) -> None:
         self.header = self.header._replace(**fields)  # type: ignore[arg-type]
-        packed = self.header.pack()
-        self.memory[: len(packed)] = packed
-        self._mapping.flush(PAGE)
+        self.storage.write(0, self.header.pack())
 
-    def _touch(self) -> None:
-        """Faults every page in. Otherwise the first client to use one would wait and pay for it."""
+
+def _pages_of(copy: Copy, size: int) -> list[Span]:
+    return copy.spans(0, pages_for(size) * PAGE)
+
+
+def _fill_holes(path: Path, descriptor: int) -> None:
+    """An arena that was copied may be sparse, and would run out of room in the midst of a write."""
+    status = os.fstat(descriptor)
+    if status.st_blocks * 512 < status.st_size:
         try:
-            self._mapping.advise(MADV_POPULATE_WRITE)
+            os.posix_fallocate(descriptor, 0, status.st_size)
         except OSError as error:
-            if error.errno != errno.EINVAL:
-                raise _no_room(self.path, len(self.memory), error) from None
-            for offset in range(0, len(self.memory), PAGE):  # Linux before 5.14
-                self.memory[offset] = self.memory[offset]
+            cause = f"the arena has holes, which cannot be filled: {describe(error)}"
+            raise OSError(error.errno, f"{cause}; give --dir more room", str(path)) from None
+
+
+def _touch(path: Path, mapping: Mapping) -> None:
+    """Faults every page in. Otherwise the first client to use one would wait and pay for it."""
+    memory = mapping.view
+    try:
+        mapping.advise(MADV_POPULATE_WRITE)
+    except OSError as error:
+        if error.errno != errno.EINVAL:
+            raise _no_room(path, len(memory), error) from None
+        for offset in range(0, len(memory), PAGE):  # Linux before 5.14
+            memory[offset] = memory[offset]
 
 
 def _create(path: Path, capacity: int) -> None:
@@ -144,12 +182,10 @@ def _create(path: Path, capacity: int) -> None:
     unfinished = path.with_suffix(".tmp")
     descriptor = os.open(unfinished, os.O_RDWR | os.O_CREAT | os.O_TRUNC, 0o600)
     try:
-        if is_in_memory(unfinished):
+        if in_memory := is_in_memory(unfinished):
             prefer_huge_pages(descriptor, size)
         os.posix_fallocate(descriptor, 0, size)
-        # hugetlbfs takes writes only through a mapping.
-        with mmap.mmap(descriptor, size) as mapping:
-            mapping[: len(header)] = header
+        (MemoryStorage if in_memory else DiskStorage)(descriptor).write(0, header)
         os.fsync(descriptor)
     except OSError as error:
         unfinished.unlink()
@@ -157,6 +193,7 @@ def _create(path: Path, capacity: int) -> None:
     finally:
         os.close(descriptor)
     unfinished.rename(path)
+    sync_directory(path.parent)
 
 
 def _read_header(path: Path, descriptor: int, capacity: int) -> Header:
@@ -177,9 +214,8 @@ def _read_header(path: Path, descriptor: int, capacity: int) -> Header:
         raise refusal(cause, "pass that, or drain this member and then delete its arena")
     if os.fstat(descriptor).st_size < arena_size(capacity):
         raise refusal("the arena has been cut short")
-    return Header(
-        capacity, incarnation, *(text.rstrip(b"\0").decode(errors="replace") for text in texts)
-    )
+    member, cluster, boot = (text.rstrip(b"\0").decode(errors="replace") for text in texts)
+    return Header(capacity, incarnation, member, cluster, boot if version == FORMAT else "")
 
 
 def _no_room(path: Path, size: int, error: OSError) -> OSError:

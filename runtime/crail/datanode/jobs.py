@@ -28,7 +28,7 @@ class Jobs:
         self.session = 0
         # Held while pages or stamps change. Once a new session has begun, the NameNode may have
         # given an old job's pages to someone else, so that job must not touch them.
-        self.lock = threading.Lock()
+        self._lock = threading.Lock()
         self._arena = arena
         self._namenode = namenode
         self._group = group
@@ -36,7 +36,7 @@ class Jobs:
         self._queue: queue.SimpleQueue[tuple[int, Job]] = queue.SimpleQueue()
 
     def begin_session(self, session: int) -> None:
-        with self.lock:
+        with self._lock:
             self.session = session
 
     def add(self, jobs: tuple[Job, ...]) -> None:
@@ -44,30 +44,42 @@ class Jobs:
             self._queue.put((self.session, job))
 
     def work(self) -> None:
-        outcomes: dict[int, list[tuple[int, bool]]] = {}
+        """Does job after job, and reports on them a few at a time."""
+        storage = self._arena.storage
         while True:
             session, job = self._queue.get()
-            if session == self.session:
-                outcomes.setdefault(session, []).append((job.generation, self.do(session, job)))
-            done = outcomes.get(self.session, [])
-            if self._queue.empty() or len(done) >= _REPORT_EVERY:
-                if done and session == self.session:
-                    self._report(session, done)
-                outcomes.clear()
+            failed_syncs, outcomes = storage.failed_syncs, []
+            while session == self.session:
+                outcomes.append((job, self._do(session, job)))
+                if self._queue.empty() or len(outcomes) >= _REPORT_EVERY:
+                    self._report(session, outcomes, failed_syncs)
+                    break
+                its_session, job = self._queue.get()
+                if its_session != session:
+                    session, outcomes = its_session, []
 
-    def do(self, session: int, job: Job) -> bool:
+    def _do(self, session: int, job: Job) -> bool:
         """Whether this member has a good copy afterwards."""
         block = unpack_block(job.block)
-        return self._copy(session, job, block) if job.target else self._check(job, block)
+        due = time.monotonic() + block.size / self._rate
+        try:
+            return (self._copy if job.target else self._check)(session, job, block)
+        except OSError as error:
+            log.error("file %d at byte %d: %s", job.inode, block.start, describe(error))
+            return False
+        finally:
+            time.sleep(max(0, due - time.monotonic()))
 
-    def _check(self, job: Job, block: Block) -> bool:
+    def _check(self, session: int, job: Job, block: Block) -> bool:
+        """The block's checksum decides. If only stamps are wrong, they are put right."""
         (copy,) = (copy for copy in block.copies if copy.generation == job.generation)
-        if self._arena.holds(copy, block.size, block.checksum):
-            return True
-        log.warning("a copy is damaged or gone: file %d at byte %d", job.inode, block.start)
-        with self.lock:
-            self._arena.unstamp(copy)
-        return False
+        if (stamps := self._arena.stamps_if_good(block, copy)) is None:
+            log.warning("a copy is damaged or gone: file %d at byte %d", job.inode, block.start)
+            return False
+        with self._lock:
+            if session == self.session:
+                self._arena.mend_stamps(block, copy, stamps)
+        return True
 
     def _copy(self, session: int, job: Job, block: Block) -> bool:
         def on_miss(miss: Miss) -> None:
@@ -75,7 +87,6 @@ class Jobs:
                 with contextlib.suppress(OSError):
                     self._namenode.call(calls.suspect, job.inode, block.start, miss.copy.generation)
 
-        due = time.monotonic() + block.size / self._rate
         data = memoryview(bytearray(block.size))
         located = locate(block, {peer.number: peer for peer in job.peers}, None)
         misses: list[Miss] = []
@@ -84,19 +95,24 @@ class Jobs:
             on_miss(miss)
         if not is_read:
             return False
-        with self.lock:
+        with self._lock:
             if session != self.session:
                 return False
             self._arena.write(Copy(0, job.generation, job.target), data)
-        time.sleep(max(0, due - time.monotonic()))
         return True
 
-    def _report(self, session: int, outcomes: list[tuple[int, bool]]) -> None:
+    def _report(self, session: int, outcomes: list[tuple[Job, bool]], failed_syncs: int) -> None:
         try:
-            self._namenode.call(calls.report, session, tuple(outcomes))
+            # The NameNode may drop another copy for a new one, and call that copy's member drained.
+            self._arena.storage.sync(failed_syncs)
+        except OSError:
+            outcomes = [(job, is_good and not job.target) for job, is_good in outcomes]
+        try:
+            reported = tuple((job.generation, is_good) for job, is_good in outcomes)
+            self._namenode.call(calls.report, session, reported)
         except OSError as error:
             # The NameNode would wait for these for ever; a new session lets it plan them again.
             log.warning("could not report to the NameNode: %s", describe(error))
-            with self.lock:
+            with self._lock:
                 if self.session == session:
                     self.session = 0

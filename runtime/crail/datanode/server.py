@@ -12,6 +12,7 @@ from crail.datanode.fence import WriteFence
 from crail.datanode.jobs import Jobs
 from crail.datanode.rdma import ArenaServer
 from crail.datanode.session import NameNodeSession, keep_trying
+from crail.datanode.storage import DiskStorage
 from crail.datanode.streams import StreamServer
 from crail.endpoints.base import Access
 from crail.endpoints.group import EndpointGroup
@@ -89,9 +90,6 @@ async def serve(options: Options, process: ServerProcess) -> None:
         group = EndpointGroup(TransportPolicy("auto"), access)
         jobs = Jobs(arena, namenode, group, options.repair_rate)
         session = NameNodeSession(registration, arena, fence, jobs, namenode)
-        if arena.rebooted:
-            process.unready("verifying its blocks after a reboot")
-            await process.wait_for(lambda: keep_trying(session.verify, process.unready))
 
         greeting = Greeting("DataNode", namenode.cluster, member)
         streams = StreamServer(arena, fence, options.token, greeting)
@@ -104,6 +102,8 @@ async def serve(options: Options, process: ServerProcess) -> None:
         def one_session() -> None:
             session.serve(on_online=lambda: process.ready(address))
 
+        if isinstance(arena.storage, DiskStorage):
+            process.thread("sync", arena.storage.keep_syncing)
         process.thread("jobs", jobs.work)
         process.thread("session", lambda: keep_trying(one_session, process.unready))
         await process.stopped()

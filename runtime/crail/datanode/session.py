@@ -12,7 +12,7 @@ from crail.datanode.jobs import Jobs
 from crail.rpc.client import RpcClient
 from crail.wire import namenode as calls
 from crail.wire.errors import describe
-from crail.wire.records import Commands, Registration
+from crail.wire.records import Registration
 
 log = logging.getLogger(__name__)
 
@@ -48,39 +48,31 @@ class NameNodeSession:
         self._fence = fence
         self._jobs = jobs
         self._namenode = namenode
-
-    def verify(self) -> None:
-        """Checks every block, since a reboot loses whatever had not reached the disk."""
-        log.info("the host has rebooted: verifying every block")
-        session = self._join(rebooted=True)
-        for sequence in itertools.count():
-            commands = self._namenode.call(calls.audit, session, sequence)
-            if commands is None:
-                break
-            outcomes = tuple((job.generation, self._jobs.do(session, job)) for job in commands.jobs)
-            self._namenode.call(calls.report, session, outcomes)
-        self._arena.mark_verified()
+        self._has_rebooted = arena.needs_audit
 
     def serve(self, on_online: Callable[[], None]) -> None:
         """Runs one session. It ends only by raising."""
-        session = self._join(rebooted=False)
+        arena, session = self._arena, self._join()
         for sequence in itertools.count():
             if self._jobs.session != session:
                 raise ConnectionAbortedError(errno.ECONNABORTED, "the session has ended")
-            self._carry_out(self._namenode.call(calls.heartbeat, session, sequence))
+            commands = self._namenode.call(calls.heartbeat, session, sequence)
+            for lease, ticket in commands.fences:
+                self._fence.fence(lease, ticket)
+            self._jobs.add(commands.jobs)
+            if commands.audit_is_over and arena.needs_audit:
+                arena.mark_audited()
+                log.info("every block has been checked")
             on_online()
 
-    def _join(self, rebooted: bool) -> int:
-        session = self._namenode.call(calls.join, self._enrolment, rebooted)
+    def _join(self) -> int:
+        arena = self._arena
+        arguments = self._enrolment, self._has_rebooted, arena.needs_audit
+        session, arena.syncs_writes = self._namenode.call(calls.join, *arguments)
+        self._has_rebooted = False
+        if arena.needs_audit:
+            log.info("after a reboot or an upgrade, every block is checked in the background")
         self._jobs.begin_session(session)
         # Commands to fence may have been lost with the last session, so cut every writer.
         self._fence.fence()
         return session
-
-    def _carry_out(self, commands: Commands) -> None:
-        for lease, ticket in commands.fences:
-            self._fence.fence(lease, ticket)
-        with self._jobs.lock:
-            for run in commands.wipes:
-                self._arena.wipe(run)
-        self._jobs.add(commands.jobs)

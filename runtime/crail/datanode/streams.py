@@ -7,7 +7,6 @@ import asyncio
 import contextlib
 import errno
 import logging
-import os
 import socket
 import threading
 from collections.abc import Iterator
@@ -20,19 +19,18 @@ from crail.net import sockets
 from crail.net.spin import FOR_A_REQUEST, SocketSpin
 from crail.rpc import metrics
 from crail.wire import limits
-from crail.wire.arena import STAMP, data_offset
+from crail.wire.blocks import Span
 from crail.wire.errors import ProtocolError, describe
 from crail.wire.framing import LENGTH, encode_error, too_long
 from crail.wire.handshake import Greeting, ServerHandshake
-from crail.wire.transfers import HEADER, SPAN, Op
+from crail.wire.transfers import ANSWER, HEADER, SPAN, Op
 
 log = logging.getLogger(__name__)
 
 _ACCEPT_RETRY_SECONDS = 0.1
 _READ, _WRITTEN = 0, 1
-_READS = Op.READ, Op.READ_SUMMED
-# For fewer bytes, the extra system call of sendfile costs more than the copy that it saves.
-_SENDFILE_FROM = 64 << 10
+# Writes that follow each other closely share a sync, up to this many bytes.
+_MOST_UNSYNCED = 8 << 20
 
 
 class StreamServer:
@@ -72,8 +70,8 @@ class StreamServer:
         family = CounterMetricFamily(
             "crail_block_bytes", "Block bytes through sockets.", labels=["transport", "direction"]
         )
-        family.add_metric(["tcp", "read"], self._moved["tcp"][_READ])
         for transport, moved in self._moved.items():
+            family.add_metric([transport, "read"], moved[_READ])
             family.add_metric([transport, "write"], moved[_WRITTEN])
         yield family
 
@@ -108,6 +106,10 @@ class _Stream:
         self._await_bytes = SocketSpin(connection.fileno())
         # The lease and ticket under which it may write.
         self._writes_as: tuple[int, int] | None = None
+        # The answers to the writes that await a sync, their bytes, and the count of failed syncs
+        # before the first of them.
+        self._unconfirmed = bytearray()
+        self._unsynced = self._failed_syncs = 0
         self._is_cut = False
         self._writing = threading.Lock()
         # Keeps `cut` from shutting down a descriptor that has been closed and given to another.
@@ -160,58 +162,69 @@ class _Stream:
         connection, arena = self._socket, self._arena
         header = bytearray(HEADER.size)
         while connection.recv_into(header, 0, socket.MSG_WAITALL) == HEADER.size:
-            op, more, page, generation, offset, size = HEADER.unpack(header)
+            op, more, lease, number, offset, size = HEADER.unpack(header)
             spans = [(offset, size)]
             if more:
                 if more >= limits.COPY_RUNS:
                     raise ProtocolError(f"a transfer has more than {limits.COPY_RUNS} parts")
                 spans += SPAN.iter_unpack(self._receive(more * SPAN.size))
                 size = sum(size for _, size in spans)
-            if op in _READS:
-                # The kernel copies these in order, so the stamp is read after the bytes.
-                parts, sent = [*arena.views(spans), arena.stamp(page)], 0
-                if op == Op.READ_SUMMED and not more and size >= _SENDFILE_FROM:
-                    sent = self._send_file(offset, size)
-                    parts[0] = parts[0][sent:]
-                sockets.send_all(connection, parts, size - sent + STAMP.size)
+            if size > limits.MAX_BLOCK_SIZE:
+                raise ProtocolError(f"a transfer of {size} bytes is larger than any block")
+            if self._unconfirmed and op != Op.WRITE:
+                self._confirm()
+            if op in (Op.READ, Op.READ_PAGES):
+                stamps = () if op == Op.READ else arena.locate_stamps(spans)
+                arena.storage.send(connection, arena.locate(spans), stamps)
                 self._moved[_READ] += size
             elif op == Op.WRITE:
-                self._write(arena.views(spans), size, arena.stamp(page), generation)
+                self._write(spans, size, generation=number)
                 self._moved[_WRITTEN] += size
             elif op == Op.BIND:
-                self._bind(lease=page, ticket=generation)
+                self._bind(lease, ticket=number)
             elif op == Op.MAP and connection.family == socket.AF_UNIX:
-                reply = STAMP.pack(arena.capacity)
-                socket.send_fds(connection, [reply], [arena.read_only_descriptor])
+                answer = ANSWER.pack(0 if arena.storage.is_on_disk else arena.capacity)
+                socket.send_fds(connection, [answer], [arena.read_only_descriptor])
             else:
                 raise ProtocolError(f"unknown operation {op}")
             self._await_request()
 
-    def _send_file(self, offset: int, size: int) -> int:
-        """Sends pages without copying them, as far as the arena's file system allows."""
-        start, sent = data_offset(self._arena.capacity) + offset, 0
-        out, arena = self._socket.fileno(), self._arena.read_only_descriptor
-        # hugetlbfs has no sendfile, so the caller sends the rest. A broken socket shows there too.
-        with contextlib.suppress(OSError):
-            while sent < size and (count := os.sendfile(out, arena, start + sent, size - sent)):
-                sent += count
-        return sent
-
-    def _write(self, into: list[memoryview], size: int, stamp: memoryview, generation: int) -> None:
+    def _write(self, spans: list[Span], size: int, generation: int) -> None:
+        """The client keeps a block until it is confirmed, so a failed sync loses nothing."""
+        arena, storage = self._arena, self._arena.storage
         if self._writes_as is None:
             raise ProtocolError("a write came without a lease")
+        pages, stamps = arena.locate(spans), arena.locate_stamps(spans)
+        if not self._unconfirmed:
+            self._failed_syncs = storage.failed_syncs
         with self._writing:
             if self._is_cut:
                 raise sockets.hung_up()
-            sockets.receive_all(self._socket, into, size, self._await_bytes)
-            stamp[:] = confirmation = STAMP.pack(generation)
-        self._socket.sendall(confirmation)
+            storage.receive(self._socket, pages, stamps, self._await_bytes)
+        self._unconfirmed += ANSWER.pack(generation)
+        if storage.is_on_disk and arena.syncs_writes:
+            self._unsynced += size
+        if not (0 < self._unsynced < _MOST_UNSYNCED and self._has_request()):
+            self._confirm()
+
+    def _confirm(self) -> None:
+        if self._unsynced:
+            self._arena.storage.sync(self._failed_syncs)
+        self._socket.sendall(self._unconfirmed)
+        self._unconfirmed.clear()
+        self._unsynced = 0
+
+    def _has_request(self) -> bool:
+        try:
+            return bool(self._socket.recv(1, socket.MSG_PEEK | socket.MSG_DONTWAIT))
+        except BlockingIOError:
+            return False
 
     def _bind(self, lease: int, ticket: int) -> None:
         self._leave()
         if lease < 1 << 63 and self._fence.admit(lease, ticket, self.cut):
             self._writes_as = lease, ticket
-        self._socket.sendall(STAMP.pack(self._writes_as is not None))
+        self._socket.sendall(ANSWER.pack(self._writes_as is not None))
 
     def _leave(self) -> None:
         if self._writes_as is not None:

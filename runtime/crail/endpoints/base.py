@@ -51,10 +51,10 @@ class Lane(Protocol):
         """`into` is the buffer that `finish_read` will get, or None if that is not known yet."""
 
     def finish_read(self, into: memoryview) -> bool:
-        """False if the checksum, or the stamp that is read after the bytes, shows them wrong."""
+        """False if the bytes fail their check: the checksum, or else their pages' stamps."""
 
-    def begin_write(self, copy: Copy, data: memoryview) -> None:
-        """Writes a whole copy and then its stamp. `data` stays unchanged until it is finished."""
+    def begin_write(self, copy: Copy, data: memoryview, hashes: bytes) -> None:
+        """Writes a whole copy, given its `page_hashes`. `data` must not change until the finish."""
 
     def finish_write(self) -> None: ...
 
@@ -71,7 +71,7 @@ class Endpoint(Protocol):
     transport: str
 
     def read(self, copy: Copy, offset: int, into: memoryview, checksum: int | None = None) -> bool:
-        """One read on its own. False if the stamp or the checksum shows that it may be wrong."""
+        """One read on its own. False if the bytes fail their check."""
 
     def lane(self, lease: int = 0) -> Lane:
         """A lane for reads or, with a lease, for writes to that lease's blocks too."""

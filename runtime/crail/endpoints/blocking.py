@@ -101,8 +101,8 @@ class _BlockingLane:
             self._group.moved[self._endpoint.transport] += len(into)
         return is_good
 
-    async def begin_write(self, copy: Copy, data: memoryview) -> None:
-        self._lane.begin_write(copy, data)
+    async def begin_write(self, copy: Copy, data: memoryview, hashes: bytes) -> None:
+        self._lane.begin_write(copy, data, hashes)
 
     async def finish_write(self, size: int) -> None:
         self._lane.finish_write()

@@ -1,4 +1,4 @@
-"""Reads part of a block from the first of its copies that passes the stamp and checksum checks.
+"""Reads part of a block from the first of its copies that passes its check.
 
 Clients and repairing DataNodes both read this way. The module does no I/O of its own: it awaits
 `DataNodes`, which may block or be asynchronous, so that every kind of caller can share it.
@@ -38,7 +38,7 @@ class OpenLane(Protocol):
 
     async def finish_read(self, into: memoryview) -> bool: ...
 
-    async def begin_write(self, copy: Copy, data: memoryview) -> None: ...
+    async def begin_write(self, copy: Copy, data: memoryview, hashes: bytes) -> None: ...
 
     async def finish_write(self, size: int) -> None: ...
 
@@ -111,4 +111,19 @@ async def read_any_copy(
         if (miss := await datanodes.read(peer, copy, offset, into, checksum)) is None:
             return True
         misses.append(miss)
+    return checksum is None and await _read_by_checksum(
+        datanodes, located.block, offset, into, misses
+    )
+
+
+async def _read_by_checksum(
+    datanodes: DataNodes, block: Block, offset: int, into: memoryview, misses: list[Miss]
+) -> bool:
+    """Takes a part out of the whole block, from a copy of which only the stamps may be wrong."""
+    for copy, peer, error in misses:
+        if error is None:
+            whole = memoryview(bytearray(block.size))
+            if await datanodes.read(peer, copy, 0, whole, block.checksum) is None:
+                into[:] = whole[offset : offset + len(into)]
+                return True
     return False

@@ -4,6 +4,9 @@ The arena is mapped read-only, since the DataNode must be able to cut a writer o
 count in this process's resident set. A file that is streamed once should not pile up there, but
 one that is read again should not be faulted in each time. So a large read drops its pages from the
 mapping after the first time, and keeps them after the second.
+
+An arena on a disk is read through the socket too. A failing disk would kill a process that had it
+mapped, by SIGBUS, or hold it in a page fault that no time-out can end.
 """
 
 import contextlib
@@ -12,82 +15,100 @@ import os
 from collections.abc import Callable
 
 from crail.endpoints import tcp
-from crail.endpoints.base import Access, Lane, Unavailable
+from crail.endpoints.base import Access, Endpoint, Lane, Unavailable
 from crail.net import sockets
 from crail.net.mapping import Mapping
-from crail.wire.arena import PAGE, STAMP, data_offset, stamp_offset
-from crail.wire.blocks import Copy, matches
+from crail.wire.arena import PAGE, data_offset, stamps_span
+from crail.wire.blocks import Copy
+from crail.wire.blocks import checksum as checksum_of
 from crail.wire.errors import ProtocolError, describe
 from crail.wire.records import Peer
-from crail.wire.transfers import MAP_REQUEST
+from crail.wire.stamps import are_stamped, pages_around
+from crail.wire.transfers import ANSWER, MAP_REQUEST
 
 _LARGE = 64 << 10
 
 
-def connect(peer: Peer, access: Access) -> "MappedEndpoint":
+def connect(peer: Peer, access: Access) -> Endpoint:
     def dial() -> sockets.Connection:
         return tcp.greet(sockets.connect_unix(peer.contact.socket, access.timeout), peer, access)
 
     try:
-        return MappedEndpoint(dial)
+        connection = dial()
     except (FileNotFoundError, ConnectionRefusedError, PermissionError) as error:
         raise Unavailable(
             f"its socket {peer.contact.socket} is out of reach ({describe(error)}); shm needs the "
             "same host and, on Kubernetes, localAccess and a mount of /run/crail"
         ) from None
+    try:
+        connection.write(MAP_REQUEST)
+        answer, descriptor = connection.read_descriptor(ANSWER.size)
+        try:
+            if capacity := ANSWER.unpack(answer)[0]:
+                return MappedEndpoint(dial, connection, descriptor, capacity)
+        finally:
+            os.close(descriptor)
+    except BaseException:
+        connection.close()
+        raise
+    connection.close()
+    endpoint = tcp.pooled("shm", dial)
+    endpoint.lane().release()
+    return endpoint
 
 
 class MappedEndpoint:
+    """Bytes are checked after they have been copied, since the arena may change at any time."""
+
     transport = "shm"
 
-    def __init__(self, dial: Callable[[], sockets.Connection]) -> None:
-        connection = dial()
-        try:
-            connection.write(MAP_REQUEST)
-            reply, descriptor = connection.read_descriptor(STAMP.size)
-            try:
-                # `close` does not unmap this, because another thread may be reading from it.
-                # It is unmapped when the last reference goes.
-                self._mapping = Mapping(descriptor, writable=False)
-            finally:
-                os.close(descriptor)
-        except BaseException:
-            connection.close()
-            raise
+    def __init__(
+        self,
+        dial: Callable[[], sockets.Connection],
+        connection: sockets.Connection,
+        descriptor: int,
+        capacity: int,
+    ) -> None:
+        # `close` does not unmap this, because another thread may be reading from it. It is
+        # unmapped when the last reference goes.
+        self._mapping = Mapping(descriptor, writable=False)
         # This stays open and unused, so that its end shows when the DataNode has gone.
         self._watch = connection
         self._writes = tcp.pooled("shm", dial)
         self._arena = self._mapping.view
-        self._data_offset = data_offset(STAMP.unpack(reply)[0])
+        self._data_offset = data_offset(capacity)
         # For each _LARGE bytes of the arena, a hash of the generation that was last read there.
         self._last_read = mmap.mmap(-1, len(self._arena) // _LARGE + 1, flags=mmap.MAP_PRIVATE)
 
     def read(self, copy: Copy, offset: int, into: memoryview, checksum: int | None = None) -> bool:
-        if len(copy.runs) == 1:
-            start = self._start_of(copy.runs[0][0] * PAGE + offset, len(into))
-            stored = self._arena[start : start + len(into)]
-            # The checksum goes first, because it brings the bytes into the cache for the copy.
-            intact = matches(stored, checksum)
-            into[:] = stored
-            if len(into) >= _LARGE:
-                self._drop_if_first_read(start, len(into), copy.generation)
-        else:
+        if checksum is not None:
             self._gather(copy, offset, into)
-            intact = matches(into, checksum)
-        return intact and self._is_stamped(copy)
+            return checksum_of(into) == checksum
+        start, size = pages_around(offset, len(into))
+        pages = into if size == len(into) else memoryview(bytearray(size))
+        self._gather(copy, start, pages)
+        if pages is not into:
+            into[:] = pages[offset - start : offset - start + len(into)]
+        places = (stamps_span(*span) for span in copy.spans(start, size))
+        stamps = b"".join([self._arena[at : at + length] for at, length in places])
+        return are_stamped(pages, stamps, copy.generation)
 
     def read_bytes(self, copy: Copy, offset: int, size: int, checksum: int | None) -> bytes | None:
         """As `read`, into new `bytes`. None if they are wrong, or not in the copy's first run."""
-        page, pages = copy.runs[0]
-        start = self._data_offset + page * PAGE + offset
-        if offset + size > pages * PAGE or start + size > len(self._arena):
+        arena, (page, pages) = self._arena, copy.runs[0]
+        first, length = pages_around(offset, size) if checksum is None else (offset, size)
+        start = self._data_offset + page * PAGE + first
+        if first + length > pages * PAGE or start + length > len(arena):
             return None
-        stored = self._arena[start : start + size]
-        intact = matches(stored, checksum)
-        data = stored.tobytes()
+        data = arena[start : start + length].tobytes()
         if size >= _LARGE:
-            self._drop_if_first_read(start, size, copy.generation)
-        return data if intact and self._is_stamped(copy) else None
+            self._drop_if_first_read(start, length, copy.generation)
+        if checksum is not None:
+            return data if checksum_of(data) == checksum else None
+        at, count = stamps_span(page * PAGE + first, length)
+        if are_stamped(memoryview(data), arena[at : at + count], copy.generation):
+            return data[offset - first : offset - first + size]
+        return None
 
     def lane(self, lease: int = 0) -> Lane:
         return self._writes.lane(lease)
@@ -102,20 +123,13 @@ class MappedEndpoint:
     def _gather(self, copy: Copy, offset: int, into: memoryview) -> None:
         filled = 0
         for at, size in copy.spans(offset, len(into)):
-            start = self._start_of(at, size)
+            start = self._data_offset + at
+            if start + size > len(self._arena):
+                raise ProtocolError("a block lies outside its arena")
             into[filled : filled + size] = self._arena[start : start + size]
             filled += size
             if len(into) >= _LARGE:
                 self._drop_if_first_read(start, size, copy.generation)
-
-    def _start_of(self, offset: int, size: int) -> int:
-        if self._data_offset + offset + size > len(self._arena):
-            raise ProtocolError("a block lies outside its arena")
-        return self._data_offset + offset
-
-    def _is_stamped(self, copy: Copy) -> bool:
-        stamp: int = STAMP.unpack_from(self._arena, stamp_offset(copy.runs[0][0]))[0]
-        return stamp == copy.generation
 
     def _drop_if_first_read(self, start: int, size: int, generation: int) -> None:
         slot, mark = start // _LARGE, generation % 255 + 1

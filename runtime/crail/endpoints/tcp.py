@@ -10,12 +10,14 @@ from crail.net import sockets
 from crail.net.stream import Stream
 from crail.rpc.channel import SocketChannel, shake_hands
 from crail.wire.addresses import parse_address
-from crail.wire.arena import STAMP
-from crail.wire.blocks import Copy, matches
+from crail.wire.arena import PAGE, STAMP_BYTES
+from crail.wire.blocks import Copy
+from crail.wire.blocks import checksum as checksum_of
 from crail.wire.errors import ProtocolError
 from crail.wire.handshake import expect
 from crail.wire.records import Peer
-from crail.wire.transfers import Op, bind_request, transfer_request
+from crail.wire.stamps import ZERO_PAGE, are_stamped, pages_around, stamps_of
+from crail.wire.transfers import ANSWER, Op, bind_request, transfer_request
 
 S = TypeVar("S", bound=Stream)
 
@@ -43,7 +45,7 @@ def pooled(transport: str, dial: Callable[[], Stream]) -> "PooledEndpoint[Socket
 
 
 class SocketLane:
-    """A lane on a stream. The DataNode ends each reply with the stamp of the copy."""
+    """A lane on a stream. crail.wire.transfers describes what it sends."""
 
     may_write = True
     was_idle = False
@@ -52,39 +54,54 @@ class SocketLane:
         self._stream = stream
         self.lease = self.ticket = 0
         self._put_back = put_back
-        self._stamp = memoryview(bytearray(STAMP.size))
-        # The stamp and checksum that each unfinished transfer expects. If any is left at
-        # `release`, a reply is still on its way or was cut short, so the stream cannot be reused.
-        self._expected: deque[tuple[int, int | None]] = deque()
+        self._answer = memoryview(bytearray(ANSWER.size))
+        # Each unfinished transfer's generation, checksum and offset. If any is left at `release`,
+        # a reply is still on its way or was cut short, so the stream cannot be reused.
+        self._expected: deque[tuple[int, int | None, int]] = deque()
 
     def bind(self, lease: int) -> None:
         self.lease, ticket = 0, new_ticket()
-        # The DataNode answers 1 in place of a stamp if it accepts the lease.
-        self._begin(1, bind_request(lease, ticket))
-        self._stream.read_parts((self._stamp,), STAMP.size)
-        if not self._stamp_matches():
+        self._expected.append((1, None, 0))  # The DataNode answers 1 if it accepts the lease.
+        self._stream.write(bind_request(lease, ticket))
+        if not self._is_confirmed():
             raise LeaseRefused
         self.lease, self.ticket = lease, ticket
 
     def begin_read(
         self, copy: Copy, offset: int, size: int, into: memoryview | None, checksum: int | None
     ) -> None:
-        op = Op.READ if checksum is None else Op.READ_SUMMED
-        self._begin(copy.generation, transfer_request(op, copy, offset, size), checksum)
+        if checksum is None:
+            request = transfer_request(Op.READ_PAGES, copy, *pages_around(offset, size))
+        else:
+            request = transfer_request(Op.READ, copy, offset, size)
+        self._expected.append((copy.generation, checksum, offset))
+        self._stream.write(request)
 
     def finish_read(self, into: memoryview) -> bool:
-        self._stream.read_parts((into, self._stamp), len(into) + STAMP.size)
-        generation, checksum = self._expected.popleft()
-        return STAMP.unpack(self._stamp)[0] == generation and matches(into, checksum)
+        generation, checksum, offset = self._expected[0]
+        if checksum is not None:
+            self._stream.read_parts((into,), len(into))
+            self._expected.popleft()
+            return checksum_of(into) == checksum
+        start, size = pages_around(offset, len(into))
+        pages = into if size == len(into) else memoryview(bytearray(size))
+        stamps = memoryview(bytearray(size // PAGE * STAMP_BYTES))
+        self._stream.read_parts((pages, stamps), size + len(stamps))
+        self._expected.popleft()
+        if pages is not into:
+            into[:] = pages[offset - start : offset - start + len(into)]
+        return are_stamped(pages, stamps, generation)
 
-    def begin_write(self, copy: Copy, data: memoryview) -> None:
-        request = transfer_request(Op.WRITE, copy, 0, len(data))
-        self._expected.append((copy.generation, None))
-        self._stream.write_parts((request, data), len(request) + len(data))
+    def begin_write(self, copy: Copy, data: memoryview, hashes: bytes) -> None:
+        padding = ZERO_PAGE[: -len(data) % PAGE]
+        size = len(data) + len(padding)
+        request = transfer_request(Op.WRITE, copy, 0, size)
+        parts = request, data, padding, stamps_of(hashes, copy.generation)
+        self._expected.append((copy.generation, None, 0))
+        self._stream.write_parts(parts, len(request) + size + len(hashes))
 
     def finish_write(self) -> None:
-        self._stream.read_parts((self._stamp,), STAMP.size)
-        if not self._stamp_matches():
+        if not self._is_confirmed():
             raise ProtocolError("the DataNode confirmed another write than the one sent")
 
     def flush(self) -> None:
@@ -101,10 +118,7 @@ class SocketLane:
     def hung_up(self) -> bool:
         return self._stream.has_ended()
 
-    def _begin(self, generation: int, request: bytes, checksum: int | None = None) -> None:
-        self._expected.append((generation, checksum))
-        self._stream.write(request)
-
-    def _stamp_matches(self) -> bool:
-        stamp: int = STAMP.unpack(self._stamp)[0]
-        return stamp == self._expected.popleft()[0]
+    def _is_confirmed(self) -> bool:
+        self._stream.read_parts((self._answer,), ANSWER.size)
+        answer: int = ANSWER.unpack(self._answer)[0]
+        return answer == self._expected.popleft()[0]

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import Iterator
 
 from crail.namenode import wallclock
 from crail.namenode.log.compaction import Compactor
@@ -33,38 +32,35 @@ _UPKEEP_BYTES = 64 << 10
 
 class ClusterService:
     def __init__(
-        self, state: State, writer: JournalWriter, compactor: Compactor, cluster: str
+        self,
+        state: State,
+        writer: JournalWriter,
+        compactor: Compactor,
+        cluster: str,
+        sync_always: bool,
     ) -> None:
         self._state = state
         self._writer = writer
         self._compactor = compactor
         self._cluster = cluster
+        self._sync_always = sync_always
         self._membership = Membership(state)
         self._expiry = Expiry(state)
         self._repair = Repair(state)
         self._scrub = Scrub(state, self._repair, time.time())
         self._waiting: dict[Member, asyncio.Event] = {}
-        # By member: the session that is being audited, and the steps that queue its checks.
-        self._audits: dict[int, tuple[int, Iterator[None]]] = {}
         # The uptime at which each address was last announced.
         self._object_servers: dict[str, float] = {}
         writer.on_commit = self._wake_members
 
-    def join(self, registration: Registration, rebooted: bool) -> int:
+    def join(
+        self, registration: Registration, rebooted: bool, needs_audit: bool
+    ) -> tuple[int, bool]:
         member = self._membership.join(registration, rebooted)
-        session = member.session
-        if rebooted:
-            self._audits[member.number] = session, self._repair.audit(member)
+        if needs_audit:
+            self._scrub.begin_audit(member)
         log.info("DataNode %s joined from %r", registration.id, registration.contact.address)
-        return session
-
-    def audit(self, session: int, sequence: int) -> Commands | None:
-        member = self._membership.check_sequence(session, sequence)
-        audited, batches = self._audits.get(member.number, (0, iter(())))
-        if not member.unsent_jobs and (audited != session or next(batches, True)):
-            self._audits.pop(member.number, None)
-            return None
-        return member.commands(committed=-1)
+        return member.session, self._sync_always
 
     async def heartbeat(self, session: int, sequence: int) -> Commands:
         member = self._membership.heartbeat(session, sequence)
@@ -78,6 +74,7 @@ class ClusterService:
         for generation, good in outcomes:
             self._repair.report(member, generation, good)
         self._repair.step()
+        self._scrub.step_audits()
         self._wake_members()
 
     def suspect(self, inode: int, offset: int, generation: int) -> None:
@@ -133,7 +130,9 @@ class ClusterService:
                 self._scrub.step()
             if self._compactor.has_room(0):
                 self._repair.step()
+            self._scrub.step_audits()
             self._writer.write()
+            self._wake_members()
 
     async def _wait_for_commands(self, member: Member, session: int) -> None:
         event = self._waiting[member] = asyncio.Event()

@@ -48,7 +48,7 @@ async def serve(options: Options, process: ServerProcess) -> None:
         state = replay(journal, options.settings)
         writer = JournalWriter.take_lead(state, journal, time.time(), options.sync_always)
         compactor = Compactor(state, journal, writer)
-        cluster = ClusterService(state, writer, compactor, journal.cluster)
+        cluster = ClusterService(state, writer, compactor, journal.cluster, options.sync_always)
         services = FileService(state), SplitService(state), cluster
         gate = CommitGate(state, writer, compactor)
         dispatcher = Dispatcher(calls_in(calls), *services, middleware=gate)

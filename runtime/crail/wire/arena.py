@@ -1,12 +1,11 @@
 """The layout of an arena file, which DataNodes, mapped readers and RDMA peers all rely on.
 
-One page of header, then a stamp for each data page, then the data pages.
+One page of header, then a stamp for each data page, then the data pages. `stamps` says what a
+stamp holds.
 """
 
-import struct
-
 PAGE = 4096
-STAMP = struct.Struct("<Q")
+STAMP_BYTES = 8
 STAMPS_OFFSET = PAGE
 
 
@@ -15,7 +14,12 @@ def pages_for(size: int) -> int:
 
 
 def stamp_offset(page: int) -> int:
-    return STAMPS_OFFSET + page * STAMP.size
+    return STAMPS_OFFSET + page * STAMP_BYTES
+
+
+def stamps_span(offset: int, size: int) -> tuple[int, int]:
+    """Where in the file the stamps of whole pages lie, given their place among the data pages."""
+    return STAMPS_OFFSET + offset // PAGE * STAMP_BYTES, size // PAGE * STAMP_BYTES
 
 
 def data_offset(capacity: int) -> int:

@@ -16,15 +16,11 @@ Span = tuple[int, int]
 
 
 class Copy(NamedTuple):
-    """A block's pages on one member. They are the block's while their stamp is `generation`."""
+    """A block's pages on one member. Their stamps are mixed with its `generation`."""
 
     member: int
     generation: int
     runs: tuple[Run, ...]
-
-    @property
-    def stamp_page(self) -> int:
-        return self.runs[0][0]
 
     def spans(self, offset: int, size: int) -> list[Span]:
         """Where the block's bytes from `offset` lie."""
@@ -52,7 +48,7 @@ class Block(NamedTuple):
         return self.copies[0].generation
 
     def checksum_for(self, size: int) -> int | None:
-        """What a read of `size` bytes must match. Only a whole block has a checksum."""
+        """What a read of `size` bytes must match. None for a part, which its stamps check."""
         return self.checksum if size == self.size else None
 
     def pack(self) -> bytes:
@@ -70,10 +66,6 @@ def unpack_block(packed: bytes) -> Block:
 
 def checksum(data: Bytes) -> int:
     return xxhash.xxh3_64_intdigest(data)
-
-
-def matches(data: Bytes, expected: int | None) -> bool:
-    return expected is None or xxhash.xxh3_64_intdigest(data) == expected
 
 
 def checksum_of_parts(parts: Iterable[Bytes]) -> int:

@@ -191,13 +191,11 @@ def renew_splits(id: Count, worker: Worker, indexes: PerSplit[Count]) -> bool: .
 
 
 @update(once=False, uses_reserve=True, always_synced=True)
-def join(registration: Registration, rebooted: bool) -> int:
-    """Starts a session. After a reboot the member is not used until its audit is over."""
+def join(registration: Registration, rebooted: bool, needs_audit: bool) -> tuple[int, bool]:
+    """Starts a session, and returns its id and whether writes must wait for a sync.
 
-
-@session_call
-def audit(session: Count, sequence: Count) -> Commands | None:
-    """The next copies to check after a reboot, or None when all have been."""
+    An audit has each of the member's copies checked, while it serves.
+    """
 
 
 @session_call

@@ -196,15 +196,12 @@ class Job(NamedTuple):
 
 
 class Commands(NamedTuple):
-    """What a heartbeat's reply tells a DataNode to do, in this order.
-
-    It cuts the connections in `fences`, each a lease's alias and a ticket or 0 for all. It
-    then wipes the stamps of the pages in `wipes`, and queues the `jobs`.
-    """
+    """A heartbeat's reply. Each of the `fences` names connections that the DataNode must cut: by
+    their lease's alias, and by a ticket or 0 for all."""
 
     fences: tuple[tuple[int, int], ...] = ()
-    wipes: tuple[Run, ...] = ()
     jobs: tuple[Job, ...] = ()
+    audit_is_over: bool = False
 
 
 class MemberStatus(NamedTuple):

@@ -1,7 +1,7 @@
 """What a DataNode's sockets carry after the handshake.
 
-A request is a header, then any spans after the first, then for a write its bytes. A read is
-answered with its bytes and then the stamp as it was afterwards, a write with the stamp alone.
+A request is a header, and then any spans after the first. Stamps follow the pages that they belong
+to, in both directions.
 """
 
 import enum
@@ -9,25 +9,29 @@ import struct
 
 from crail.wire.blocks import Copy
 
-# operation, further spans, stamp page, generation, and the first span's offset and size
+# operation, further spans, lease, ticket or generation, and the first span's offset and size
 HEADER = struct.Struct("<BxHQQQI")
 SPAN = struct.Struct("<QI")
+ANSWER = struct.Struct("<Q")
 
 
 class Op(enum.IntEnum):
+    # Answered with the bytes alone, which the client checks by their block's checksum.
     READ = 1
+    # Followed by whole pages and their stamps. Answered with the generation, once they are safe.
     WRITE = 2
-    # Asks to write under a lease. Answered with a stamp of 1, or of 0 if the lease has lapsed.
+    # Asks to write under a lease. Answered with 1, or with 0 if the lease has lapsed.
     BIND = 3
-    # Asks for the arena's read-only descriptor. Answered with the capacity in place of a stamp.
+    # Asks for the arena's read-only descriptor, which comes with the capacity as the answer. An
+    # arena on a disk must not be mapped, and the answer is then 0.
     MAP = 4
-    # A read that the client checks by checksum. Its bytes may be taken later than its stamp.
-    READ_SUMMED = 5
+    # Answered with whole pages and their stamps.
+    READ_PAGES = 5
 
 
 def transfer_request(op: Op, copy: Copy, offset: int, size: int) -> bytes:
     first, *more = copy.spans(offset, size)
-    header = HEADER.pack(op, len(more), copy.runs[0][0], copy.generation, *first)
+    header = HEADER.pack(op, len(more), 0, copy.generation, *first)
     return header + b"".join([SPAN.pack(*span) for span in more]) if more else header
 
 

@@ -14,13 +14,14 @@ from crail.endpoints.rdma.lane import RdmaLane
 from crail.rpc.rdma_channel import FOR_CALLS, RdmaChannel
 from crail.wire import namenode as calls
 from crail.wire.addresses import parse_address
+from crail.wire.stamps import page_hashes
 from tests.data import MIB, noise
 from tests.rdma.tools import Child, allocate, first_copy
 from tests.waiting import until
 
 
 def write(lane, copy, data):
-    lane.begin_write(copy, memoryview(data))
+    lane.begin_write(copy, memoryview(data), page_hashes(memoryview(data)))
     lane.finish_write()
 
 
@@ -108,7 +109,7 @@ def test_a_stopped_writer_is_cut_before_its_pages_are_reused(cluster, fs):
         lease, copy, peer = allocate(fs, MIB)
         lane = fs._session.group.endpoint(peer).lane(lease)
         write(lane, copy, bytes(MIB))
-        os.write(writing, b"%d" % copy.stamp_page)
+        os.write(writing, b"%d" % copy.runs[0][0])
         os.kill(os.getpid(), signal.SIGSTOP)
         with pytest.raises(ConnectionError):
             write(lane, copy, bytes(MIB))
@@ -118,7 +119,7 @@ def test_a_stopped_writer_is_cut_before_its_pages_are_reused(cluster, fs):
         writer.wait_until_stopped()
         until(lambda: not cluster.used())
         fs.put("/file", data := noise(MIB))
-        assert first_copy(fs, "/file")[0].stamp_page == int(os.read(reading, 20))
+        assert first_copy(fs, "/file")[0].runs[0][0] == int(os.read(reading, 20))
     finally:
         was_refused = writer.succeeds()
         os.close(reading)

@@ -14,16 +14,18 @@ from crail.endpoints.rdma.checksums import Checksummer
 from crail.endpoints.rdma.endpoint import RdmaGroup
 from crail.endpoints.rdma.lane import RdmaLane
 from crail.net.host import has_spare_cpu
-from crail.net.rdma.connection import FENCE, READ, SIGNALED, WRITE, QueuePair
+from crail.net.rdma.connection import READ, SIGNALED, WRITE, QueuePair
 from crail.net.rdma.verbs import Completions
 from crail.rpc import policy
 from crail.rpc.policy import TransportPolicy
 from crail.wire.addresses import Address
 from crail.wire.arena import PAGE
 from crail.wire.blocks import checksum
-from tests.data import KIB, MIB, noise
+from crail.wire.stamps import page_hashes
+from tests.data import KIB, MIB, noise, raises_errno
 from tests.rdma.rig import ADDRESS, loopback_bytes, rdma_cluster
 from tests.rdma.tools import allocate, first_copy
+from tests.rot import flip, place_of
 from tests.waiting import until
 
 SIZES = 16 * KIB + 1, 100_001, MIB, 3 * MIB + 5
@@ -73,19 +75,39 @@ def test_a_read_of_a_removed_file_is_stale(cluster, fs):
     assert caught.value.errno == errno.ESTALE
 
 
-def test_a_stamp_follows_its_bytes(fs, watch):
-    """Soft-RoCE keeps requests in order with or without the fence, and a card does not."""
+def test_stamps_go_with_writes_and_with_reads_of_a_part(fs, watch):
     lease, copy, peer = allocate(fs, MIB)
     lane, data = fs._session.group.endpoint(peer).lane(lease), memoryview(bytearray(MIB))
     batches = watch(QueuePair, "post_all", lambda _, pair, batch: batch)
-    lane.begin_write(copy, data)
+    lane.begin_write(copy, data, page_hashes(data))
     lane.finish_write()
-    lane.begin_read(copy, 0, MIB, data, None)
-    assert lane.finish_read(data)
+    for part, expected in (data, checksum(data)), (data[:10], None):
+        lane.begin_read(copy, 0, len(part), part, expected)
+        assert lane.finish_read(part)
     assert [[(*work[1:3], work[3][0][1]) for work in batch] for batch in batches] == [
-        [(WRITE, 0, MIB), (WRITE, 0, 8), (READ, SIGNALED, 8)],
-        [(READ, 0, MIB), (READ, FENCE | SIGNALED, 8)],
+        [(WRITE, 0, MIB), (WRITE, 0, 2048), (READ, SIGNALED, 8)],
+        [(READ, SIGNALED, MIB)],
+        [(READ, 0, PAGE), (READ, SIGNALED, 8)],
     ]
+
+
+def test_a_flipped_bit_fails_a_read_of_any_size(cluster, fs):
+    fs.put("/file", data := noise(MIB))
+    flip(cluster.datanodes[0], place_of(fs, cluster.datanodes[0], "/file", 500_000)[0])
+    with fs.open("/file") as file:
+        for size, offset in (1, 500_000), (PAGE, 122 * PAGE), (600_001, 7), (MIB, 0):
+            with raises_errno(errno.EIO, "no good copy"):
+                file.pread(size, offset)
+        assert file.pread(400_000, 3) == data[3:400_003]
+
+
+def test_a_block_whose_stamps_outgrow_the_ring():
+    with rdma_cluster(1, "16Mi", block_size="8Mi") as cluster:
+        fs, data = cluster.connect(transport="rdma"), noise(6 * MIB + 5)
+        fs.put("/file", data)
+        with fs.open("/file") as file:
+            assert file.pread(6 * MIB, 3) == data[3 : 6 * MIB + 3]
+        assert fs.counters()["rdma"] == len(data) + 6 * MIB
 
 
 @pytest.mark.parametrize("ahead", [False, True], ids=["in place", "read ahead"])
@@ -129,7 +151,7 @@ def test_a_copy_in_many_runs(fs):
     data, into = noise(150 * PAGE - 7), memoryview(bytearray(140 * PAGE))
     endpoint = fs._session.group.endpoint(peer)
     lane = endpoint.lane(lease)
-    lane.begin_write(copy, memoryview(data))
+    lane.begin_write(copy, memoryview(data), page_hashes(memoryview(data)))
     lane.finish_write()
     lane.release()
     assert endpoint.read(copy, 5000, into)
@@ -137,13 +159,13 @@ def test_a_copy_in_many_runs(fs):
     assert not endpoint.read(copy._replace(generation=copy.generation + 1), 0, into)
 
 
-@pytest.mark.parametrize(("max_wr", "most"), [(3, 3), (32, 16)])
+@pytest.mark.parametrize(("max_wr", "most"), [(3, 3), (32, 8)])
 def test_max_wr_bounds_the_requests_in_flight(connect, watch, max_wr, most):
     fs = connect(max_wr=max_wr)
     fs.put("/file", noise(8 * MIB))
     in_flight = watch(RdmaLane, "_request", lambda _, lane, *request: len(lane._in_flight))
     fs.get("/file")
-    assert max(in_flight) == most  # Eight blocks, each with its stamp.
+    assert max(in_flight) == most  # There are eight blocks.
 
 
 @pytest.mark.parametrize("max_sge", [1, 3])

@@ -42,7 +42,7 @@ def check_pages(state):
     assert len({copy.generation for copy in copies}) == len(copies)
     for number, member in state.pool.members.items():
         owned = pages_of(run for copy in copies if copy.member == number for run in copy.runs)
-        retired = pages_of(command.wipe for command in member.reclaims if command.wipe)
+        retired = pages_of(command.pages for command in member.reclaims if command.pages)
         retired += pages_of(run for task in member.tasks.values() for run in task.released)
         targets = [task.target for task in member.tasks.values() if task.target]
         copying = pages_of(run for target in targets for run in target.runs)

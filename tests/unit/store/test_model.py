@@ -48,11 +48,11 @@ class Arena:
 
     def write(self, runs, generation, label):
         self.pages.update(dict.fromkeys(pages_of(runs), label))
-        self.stamps[runs[0][0]] = generation
+        self.stamps.update(dict.fromkeys(pages_of(runs), generation))
 
     def read(self, copy):
-        """The one label on a copy's pages, or None if its stamp says not to trust them."""
-        if self.stamps.get(copy.stamp_page) != copy.generation:
+        """The one label on a copy's pages, or None if their stamps say not to trust them."""
+        if {self.stamps.get(page) for page in pages_of(copy.runs)} != {copy.generation}:
             return None
         (label,) = {self.pages[page] for page in pages_of(copy.runs)}
         return label
@@ -325,8 +325,6 @@ class World:
             return  # The reply was lost.
         arena.turn += 1
         arena.connected -= {self.state.pool.alias(alias) for alias, _ in commands.fences}
-        for page in pages_of(commands.wipes):
-            arena.stamps.pop(page, None)
         for job in commands.jobs:
             block = unpack_block(job.block)
             if not job.target:

@@ -20,6 +20,7 @@ from crail.wire import namenode as calls
 from crail.wire.blocks import Block, checksum, unpack_block
 from crail.wire.errors import path_error
 from crail.wire.records import AllocationRequest, Condition, Peer, Policy, ReleasedBlocks
+from crail.wire.stamps import page_hashes
 
 _BYTES_IN_FLIGHT = 16 << 20
 _BLOCKS_IN_FLIGHT = 32
@@ -147,11 +148,12 @@ class Upload:
         block = await self._next_block(len(self._unsent[0]))
         data = self._unsent.popleft()
         self._in_flight.append(_BlockWrite(data, block))
+        hashes = page_hashes(data)
         for copy in block.copies:
             try:
                 lane = self._lanes.get(copy.member) or await self._open_lane(copy.member)
                 self._tickets.add((copy.member, lane.ticket))
-                await lane.begin_write(copy, data)
+                await lane.begin_write(copy, data, hashes)
             except (OSError, LeaseRefused) as error:
                 raise _MemberFailed(copy.member, error) from None
         if len(self._in_flight) == 1 and not self._unsent:

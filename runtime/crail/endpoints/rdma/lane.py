@@ -1,14 +1,16 @@
 """One caller's one-sided transfers, on a connection of their own.
 
-A transfer is a request for each piece of its bytes, followed by requests for the block's stamp.
+A transfer is a request for each piece of its bytes, followed by small requests: for the stamps of
+its pages, unless it reads a whole block, and after a write to confirm it.
 Requests gather in a batch and are posted together. A connection completes them in order, so they
 are numbered, and one completion settles all up to its number.
 """
 
 import contextlib
+import itertools
 from collections import deque
 from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 from crail.endpoints.base import LeaseRefused, new_ticket
 from crail.endpoints.pool import PutBack
@@ -16,17 +18,19 @@ from crail.endpoints.rdma.active import CompletionThread
 from crail.endpoints.rdma.checksums import Checksummer
 from crail.endpoints.rdma.memory import POOL_BUFFER, RegisteredMemory
 from crail.net.mapping import address_of
-from crail.net.rdma.connection import FENCE, READ, SIGNALED, WRITE
+from crail.net.rdma.connection import READ, SIGNALED, WRITE
 from crail.net.rdma.library import Segment, Work
 from crail.net.rdma.settings import GroupSettings
 from crail.net.rdma.verbs import Region, closed_error
 from crail.rpc.rdma_channel import ONE_SIDED, RdmaChannel
 from crail.wire import grants
-from crail.wire.arena import STAMP, data_offset, stamp_offset
-from crail.wire.blocks import Copy, matches
+from crail.wire.arena import PAGE, STAMP_BYTES, data_offset, stamps_span
+from crail.wire.blocks import Copy
+from crail.wire.blocks import checksum as checksum_of
 from crail.wire.calls import Call
 from crail.wire.errors import ProtocolError
-from crail.wire.framing import decode_reply, encode
+from crail.wire.framing import Bytes, decode_reply, encode
+from crail.wire.stamps import ZERO_PAGE, are_stamped, pages_around, stamps_of
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -37,26 +41,34 @@ _PIECE = 1 << 20
 _IN_PLACE_FROM = 128 << 10
 # The lane's own buffer. It serves small transfers, and any when no other memory can be registered.
 _OWN_BYTES = 20 << 10
+# After it comes a ring for the small requests in flight. It holds the stamps of four 1 MiB blocks.
+_RING_BYTES = 8 << 10
+_SMALL_REQUEST = PAGE
 
-# The requests for the stamp, in reverse order. After a read, FENCE makes the device read the stamp
-# only once it has the bytes. After a write, reading the stamp back proves that both have arrived.
-_AFTER_READ = ((READ, FENCE),)
-_AFTER_WRITE = ((READ, 0), (WRITE, 0))
+
+class _SmallRequest(NamedTuple):
+    """It goes through the ring. It writes `data` or, if that is None, reads."""
+
+    offset_in_arena: int
+    size: int
+    data: Bytes | None
 
 
 class _Transfer:
     __slots__ = (
         "checksum",
         "copy",
+        "is_complete",
         "is_intact",
         "last",
         "operation",
         "posted",
         "registered",
         "size",
+        "skipped",
+        "small",
         "spans",
-        "stamp",
-        "steps",
+        "stamps",
         "view",
         "waiting",
     )
@@ -71,24 +83,46 @@ class _Transfer:
         checksum: int | None = None,
     ) -> None:
         self.operation, self.copy, self.size, self.view = operation, copy, size, view
-        # What its bytes must match, or None if they need no check or have had it already.
-        self.checksum, self.is_intact = checksum, True
+        self.checksum = checksum
+        # None until its checksum has been compared.
+        self.is_intact: bool | None = None
+        # If it reads whole pages for a caller who wants less: the bytes before the caller's.
+        self.skipped: int | None = None
         self.spans = deque(copy.spans(offset, size) if size else ())
-        self.steps = list(_AFTER_READ if operation == READ else _AFTER_WRITE)
+        self.small: deque[_SmallRequest] = deque()
         self.posted = 0
         # The number of its last request, once that is posted.
         self.last = 0
-        self.stamp: int | None = None
+        self.is_complete = False
+        # What its small requests have read.
+        self.stamps = bytearray()
         # Pieces that were read before the caller named its buffer.
         self.waiting: list[_Piece] = []
         # Its latest piece of the caller's memory. That stays registered until the transfer is
         # finished, so that the next transfers into the same buffer can share the registration.
         self.registered: _Piece | None = None
 
+    def add_stamps(self, offset: int, size: int, stamps: bytes | None = None) -> None:
+        """Has the stamps of these whole pages written or, if None, read."""
+        done = 0
+        for start, length in (stamps_span(*span) for span in self.copy.spans(offset, size)):
+            for at in range(start, start + length, _SMALL_REQUEST):
+                count = min(_SMALL_REQUEST, start + length - at)
+                self.small.append(_SmallRequest(at, count, stamps and stamps[done : done + count]))
+                done += count
+
     def bytes_read(self) -> list[memoryview]:
         if self.view is not None:
             return [self.view]
         return [part for piece in self.waiting for part in piece.parts]
+
+
+class _RingSlot(NamedTuple):
+    """Where a small request's bytes lie in the lane's own memory, and how much ring it takes up."""
+
+    start: int
+    bytes_to_read: int
+    taken: int
 
 
 class _Piece:
@@ -145,14 +179,14 @@ class RdmaLane:
         self._checksummer, self._put_back = checksummer, put_back
         self._begun: deque[_Transfer] = deque()
         self._unposted: deque[_Transfer] = deque()
-        self._in_flight: deque[tuple[_Transfer, _Piece | None]] = deque()
+        self._in_flight: deque[tuple[_Transfer, _Piece | _RingSlot]] = deque()
         self._batch: list[Work] = []
         self._count = 0
         self._hang_up = channel.close
         self._grant = self._call(grants.grant)
         self._data = self._grant.address + data_offset(self._grant.capacity)
-        # After the buffer comes a stamp for each request that can be in flight.
-        self._own = Region.allocate(channel.device, _OWN_BYTES + settings.max_wr * STAMP.size)
+        self._ring_next = self._ring_used = 0
+        self._own = Region.allocate(channel.device, _OWN_BYTES + _RING_BYTES)
         self._own_is_free = self._usable = True
         if completion_thread:
             watch = completion_thread.watch(channel)
@@ -167,18 +201,37 @@ class RdmaLane:
     def begin_read(
         self, copy: Copy, offset: int, size: int, into: memoryview | None, checksum: int | None
     ) -> None:
-        self._or_close(self._begin, _Transfer(READ, copy, offset, size, into, checksum))
+        if checksum is not None:
+            transfer = _Transfer(READ, copy, offset, size, into, checksum)
+        else:
+            start, length = pages_around(offset, size)
+            transfer = _Transfer(READ, copy, start, length, into)
+            if length != size:
+                transfer.view, transfer.skipped = memoryview(bytearray(length)), offset - start
+            transfer.add_stamps(start, length)
+        self._or_close(self._begin, transfer)
 
     def finish_read(self, into: memoryview) -> bool:
-        return self._or_close(self._finish, into)
+        transfer = self._or_close(self._finish, into)
+        if transfer.checksum is not None:
+            return bool(transfer.is_intact)
+        pages = transfer.bytes_read()[0]
+        if transfer.skipped is not None:
+            into[:] = pages[transfer.skipped : transfer.skipped + len(into)]
+        return are_stamped(pages, transfer.stamps, transfer.copy.generation)
 
-    def begin_write(self, copy: Copy, data: memoryview) -> None:
-        self._or_close(self._begin, _Transfer(WRITE, copy, 0, len(data), data))
+    def begin_write(self, copy: Copy, data: memoryview, hashes: bytes) -> None:
+        transfer = _Transfer(WRITE, copy, 0, len(data), data)
+        if padding := -len(data) % PAGE:
+            start = data_offset(self._grant.capacity) + copy.spans(len(data), padding)[0][0]
+            transfer.small.append(_SmallRequest(start, padding, ZERO_PAGE[:padding]))
+        transfer.add_stamps(0, len(data) + padding, stamps_of(hashes, copy.generation))
+        # A read is answered only after the writes before it, so it proves that they have landed.
+        transfer.small.append(_SmallRequest(transfer.small[-1].offset_in_arena, STAMP_BYTES, None))
+        self._or_close(self._begin, transfer)
 
     def finish_write(self) -> None:
-        if not self._or_close(self._finish, None):
-            self.close()
-            raise ProtocolError("the DataNode holds another stamp than the one written")
+        self._or_close(self._finish, None)
 
     def flush(self) -> None:
         if self._batch:
@@ -203,7 +256,7 @@ class RdmaLane:
         self._usable = False
         self._hang_up()
         for _, piece in self._in_flight:
-            if piece:
+            if isinstance(piece, _Piece):
                 self._free(piece)
         self._in_flight.clear()
         self._forget_transfers()
@@ -233,7 +286,7 @@ class RdmaLane:
         self._unposted.append(transfer)
         self._fill_batch()
 
-    def _finish(self, into: memoryview | None) -> bool:
+    def _finish(self, into: memoryview | None) -> _Transfer:
         transfer = self._begun[0]
         if transfer.view is None and into is not None:
             transfer.view = into
@@ -243,24 +296,25 @@ class RdmaLane:
             if self._unposted:
                 self._fill_batch()
             # While the device is ahead of the caller, requests gather into larger batches.
-            if transfer.stamp is None or 2 * len(self._batch) >= self._settings.max_wr:
+            if not transfer.is_complete or 2 * len(self._batch) >= self._settings.max_wr:
                 self._post_batch()
-            if transfer.stamp is not None:
-                if transfer.checksum is not None:
+            if transfer.is_complete:
+                if transfer.checksum is not None and transfer.is_intact is None:
                     self._check(transfer)
                 self._keep_registered(self._begun.popleft(), None)
-                return transfer.stamp == transfer.copy.generation and transfer.is_intact
+                return transfer
             self._await_completion()
 
     def _check(self, first: _Transfer) -> None:
         """Checks a read's checksum and, if many more have arrived, theirs at the same time."""
-        arrived = [t for t in self._begun if t.stamp is not None and t.checksum is not None]
+        complete = itertools.takewhile(lambda transfer: transfer.is_complete, self._begun)
+        arrived = [t for t in complete if t.checksum is not None and t.is_intact is None]
         if not self._checksummer.is_worth_sharing(sum([transfer.size for transfer in arrived])):
-            first.is_intact = matches(first.bytes_read()[0], first.checksum)
+            first.is_intact = checksum_of(first.bytes_read()[0]) == first.checksum
             return
         found = self._checksummer.checksums([transfer.bytes_read() for transfer in arrived])
         for transfer, checksum in zip(arrived, found, strict=True):
-            transfer.is_intact, transfer.checksum = checksum == transfer.checksum, None
+            transfer.is_intact = checksum == transfer.checksum
 
     def _abandon(self) -> None:
         self._unposted.clear()
@@ -280,14 +334,11 @@ class RdmaLane:
         unposted, most = self._unposted, self._settings.max_wr
         while unposted and len(self._in_flight) < most:
             transfer = unposted[0]
-            if transfer.spans:
-                if not self._add_piece(transfer):
-                    return
-            else:
-                self._add_stamp(transfer)
-                if not transfer.steps:
-                    transfer.last = self._count
-                    unposted.popleft()
+            if not (self._add_piece if transfer.spans else self._add_small)(transfer):
+                return
+            if not transfer.spans and not transfer.small:
+                transfer.last = self._count
+                unposted.popleft()
 
     def _add_piece(self, transfer: _Transfer) -> bool:
         start, size = transfer.spans[0]
@@ -302,24 +353,33 @@ class RdmaLane:
             transfer.spans[0] = start + piece.size, size - piece.size
         else:
             transfer.spans.popleft()
-        self._request(transfer, transfer.operation, 0, piece.segments, self._data + start)
+        self._request(transfer, transfer.operation, piece.segments, self._data + start)
         return True
 
-    def _add_stamp(self, transfer: _Transfer) -> None:
-        operation, flags = transfer.steps.pop()
-        own, place = self._own, self._stamp_place(self._count + 1)
-        STAMP.pack_into(own.view, place, transfer.copy.generation if operation == WRITE else 0)
-        self._in_flight.append((transfer, None))
-        remote = self._grant.address + stamp_offset(transfer.copy.stamp_page)
-        segment = own.address + place, STAMP.size, own.key
-        self._request(transfer, operation, flags, [segment], remote)
+    def _add_small(self, transfer: _Transfer) -> bool:
+        """False if the ring has no room for it yet."""
+        offset, size, data = transfer.small[0]
+        at = self._ring_next if self._ring_used else 0
+        # A request does not wrap around, so what is left at the ring's end may go unused.
+        unused, at = (0, at) if at + size <= _RING_BYTES else (_RING_BYTES - at, 0)
+        if self._ring_used + unused + size > _RING_BYTES:
+            return False
+        transfer.small.popleft()
+        self._ring_next, self._ring_used = at + size, self._ring_used + unused + size
+        own, start = self._own, _OWN_BYTES + at
+        if data is not None:
+            own.view[start : start + size] = data
+        slot = _RingSlot(start, size if data is None else 0, unused + size)
+        self._in_flight.append((transfer, slot))
+        operation, segment = READ if data is None else WRITE, (own.address + start, size, own.key)
+        self._request(transfer, operation, [segment], self._grant.address + offset)
+        return True
 
     def _request(
-        self, transfer: _Transfer, operation: int, flags: int, segments: list[Segment], remote: int
+        self, transfer: _Transfer, operation: int, segments: list[Segment], remote: int
     ) -> None:
-        # Ask for a completion, unless a request for the stamp can follow at once and cover this.
-        if transfer.spans or not transfer.steps or len(self._in_flight) == self._settings.max_wr:
-            flags |= SIGNALED
+        # Ask for a completion, unless a small request follows at once and will cover this one.
+        flags = SIGNALED if transfer.spans or not transfer.small else 0
         self._count += 1
         work_id = ONE_SIDED | self._count
         self._batch.append((work_id, operation, flags, segments, self._grant.key, remote))
@@ -327,6 +387,9 @@ class RdmaLane:
     def _post_batch(self) -> None:
         if batch := self._batch:
             self._batch = []
+            work_id, operation, flags, *rest = batch[-1]
+            if not flags:  # The request that would have covered it has had to wait.
+                batch[-1] = work_id, operation, SIGNALED, *rest  # type: ignore[assignment]
             self._channel.pair.post_all(batch)
 
     def _find_memory(self, transfer: _Transfer, size: int) -> _Piece | None:
@@ -350,9 +413,10 @@ class RdmaLane:
         channel.advance()
         for count in range(self._count - len(in_flight) + 1, channel.completed + 1):
             transfer, piece = in_flight.popleft()
-            if piece is None:
-                if count == transfer.last:
-                    transfer.stamp = STAMP.unpack_from(self._own.view, self._stamp_place(count))[0]
+            transfer.is_complete = count == transfer.last
+            if isinstance(piece, _RingSlot):
+                transfer.stamps += self._own.view[piece.start : piece.start + piece.bytes_to_read]
+                self._ring_used -= piece.taken
             elif piece.in_place:
                 self._keep_registered(transfer, piece)
             elif transfer.view is None:
@@ -380,6 +444,3 @@ class RdmaLane:
                 self._own_is_free = True
             else:
                 self._memory.give_back(buffer)
-
-    def _stamp_place(self, count: int) -> int:
-        return _OWN_BYTES + count % self._settings.max_wr * STAMP.size

@@ -99,7 +99,7 @@ class BlockPool:
             self.open_free_list(member, owned[member.number])
 
     def open_free_list(self, member: Member, owned: Iterable[Run] = ()) -> None:
-        """Pages that no block owns may still bear stamps, so they all begin as retired."""
+        """A writer may still reach pages that no block owns, so they all begin as retired."""
         member.free = FreeList()
         member.retire(gaps(owned, member.pages), self._clock.index)
 
@@ -145,7 +145,7 @@ class BlockPool:
 
     def _lease_lapsed(self, lease: int) -> None:
         blocks = self.leases[lease].blocks
-        # The writer may still be writing, so its DataNodes must cut it off before they wipe pages.
+        # The writer may still be writing, so its DataNodes must cut it off before pages are free.
         for number in {copy.member for block in blocks.values() for copy in block.copies}:
             self.members[number].fence(self.alias(lease), 0, self._clock.index)
         self._blocks_returned(lease, list(blocks))

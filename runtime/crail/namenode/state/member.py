@@ -1,12 +1,12 @@
 """One DataNode, as the NameNode sees it.
 
 Each of its pages is free, owned by a block, or retired. Readers and writers reach pages without
-asking anyone, so a retired page becomes free only after three things: its release is committed, the
-DataNode has cut off any writer that might still reach it, and its stamp has been wiped.
+asking anyone, so a retired page becomes free only when its release is committed, and the DataNode
+has cut off any writer that might still reach it. A late reader does no harm: its check fails.
 """
 
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -20,11 +20,14 @@ _JOBS_AT_ONCE = 32
 
 
 class ReclaimCommand(NamedTuple):
-    """A fence or a wipe, which may be sent once the journal is committed up to index `after`."""
+    """A fence to send, or pages that are free once the fences before them are confirmed.
+
+    It is due when the journal is committed up to index `after`.
+    """
 
     after: int
     fence: tuple[int, int] | None
-    wipe: Run | None
+    pages: Run | None
 
 
 class Task(NamedTuple):
@@ -52,6 +55,8 @@ class Member:
     reclaims_sent: int = 0
     tasks: dict[int, Task] = field(default_factory=dict)
     unsent_jobs: deque[Job] = field(default_factory=deque)
+    # The steps that have its copies checked, from its joining until the last has been reported.
+    audit: Iterator[None] | None = None
     session: int = 0
     # The number that its next heartbeat must carry.
     sequence: int = 0
@@ -120,7 +125,7 @@ class Member:
         )
 
     def commands(self, committed: int) -> Commands:
-        """What is due. Fences and wipes stay queued until they are confirmed."""
+        """What is due. Reclaims stay queued until the next heartbeat confirms them."""
         due: list[ReclaimCommand] = []
         for command in self.reclaims:
             if command.after > committed or len(due) == _RECLAIMS_AT_ONCE:
@@ -130,14 +135,14 @@ class Member:
         count = min(len(self.unsent_jobs), _JOBS_AT_ONCE)
         return Commands(
             fences=tuple(command.fence for command in due if command.fence),
-            wipes=tuple(command.wipe for command in due if command.wipe),
             jobs=tuple(self.unsent_jobs.popleft() for _ in range(count)),
+            audit_is_over=self.audit is None,
         )
 
     def confirm_reclaims(self) -> None:
         assert self.free is not None
         for _ in range(self.reclaims_sent):
-            if run := self.reclaims.popleft().wipe:
+            if run := self.reclaims.popleft().pages:
                 self.free.give(*run)
                 self.retired_pages -= run[1]
         self.reclaims_sent = 0

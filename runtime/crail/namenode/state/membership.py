@@ -49,16 +49,12 @@ class Membership:
         member.heard_at = self._state.clock.uptime
         return member
 
-    def check_sequence(self, session: int, sequence: int) -> Member:
+    def heartbeat(self, session: int, sequence: int) -> Member:
         """Heartbeats are numbered. A repeat means that a reply was lost, so the session ends."""
         member = self.heard(session)
         if sequence != member.sequence:
             self.end_session(member)
-        member.sequence += 1
-        return self.heard(session)
-
-    def heartbeat(self, session: int, sequence: int) -> Member:
-        member = self.check_sequence(session, sequence)
+        self.heard(session).sequence += 1
         member.confirm_reclaims()
         if not member.online:
             member.online = True
@@ -66,7 +62,7 @@ class Membership:
         return member
 
     def end_session(self, member: Member) -> None:
-        """Fences and wipes are sent again in the next session. Jobs are dropped by both sides."""
+        """Fences are sent again in the next session. Jobs are dropped by both sides."""
         self._sessions.pop(member.session, None)
         member.session = member.reclaims_sent = 0
         index = self._state.clock.index
@@ -74,6 +70,7 @@ class Membership:
             if (task := member.end_task(generation, index)) and task.target:
                 member.retire(task.target.runs, index)
         member.unsent_jobs.clear()
+        member.audit = None
         if member.online:
             member.online = False
             self._state.pool.update_placement()

@@ -79,16 +79,6 @@ class Repair:
                 for copy in found[1].copies:
                     self.check(found[0].inode, found[1], copy)
 
-    def audit(self, member: Member) -> Iterator[None]:
-        """Has every copy on a member checked. Each step queues one batch of checks."""
-        blocks = all_blocks(self._state)
-        while batch := list(itertools.islice(blocks, _STEP)):
-            for file, block in filter(None, batch):
-                for copy in block.copies:
-                    if copy.member == member.number:
-                        self._assign(member, file.inode, block, copy, make=False)
-            yield
-
     def report(self, member: Member, generation: int, good: bool) -> None:
         task = member.end_task(generation, self._state.clock.index)
         if task is None:

@@ -1,11 +1,18 @@
-"""Has every copy checked once in a long while, to find the damage that no reader meets."""
+"""Has copies checked in the background, to find the damage that no reader meets.
+
+The scrub goes over all copies once in a long while. An audit goes over one member's at once, when
+a reboot may have lost some of them.
+"""
+
+from collections.abc import Iterator
 
 from crail.namenode.state.core import State
+from crail.namenode.state.member import Member
 from crail.namenode.state.repair import Repair, all_blocks
 
 _STEP = 500
-# The scrub waits for a member with this many tasks, so that repairs never queue behind it.
-_BUSY = 4
+# Both wait for a member with this many tasks, so that repairs never queue behind it.
+_BUSY, _BUSY_IN_AUDIT = 4, 24
 _RECHECK_SECONDS = 60.0
 
 
@@ -35,6 +42,31 @@ class Scrub:
                 self._next = next(self._blocks)
             except StopIteration:
                 self._blocks, self._next = all_blocks(state), None
+
+    def begin_audit(self, member: Member) -> None:
+        member.audit = self._audit(member)
+
+    def step_audits(self) -> None:
+        for member in self._state.pool.members.values():
+            if member.audit and member.online and next(member.audit, True):
+                member.audit = None
+
+    def _audit(self, member: Member) -> Iterator[None]:
+        """Yields after a few milliseconds of work, and to wait for the member."""
+        for count, listed in enumerate(all_blocks(self._state), 1):
+            if count % _STEP == 0:
+                yield
+            if listed and any(copy.member == member.number for copy in listed[1].copies):
+                while len(member.tasks) >= _BUSY_IN_AUDIT:
+                    yield
+                # The block may have changed during a pause.
+                if found := self._repair.block_at(listed[0].inode, listed[1].start):
+                    for copy in found[1].copies:
+                        if copy.member == member.number:
+                            self._repair.check(found[0].inode, found[1], copy)
+        for generation in list(member.tasks):
+            while generation in member.tasks:
+                yield
 
     def _check_next(self) -> bool:
         """False if it has to wait for a member."""

@@ -25,7 +25,7 @@ from crail.net.rdma.verbs import (
 from crail.wire.addresses import Address
 
 WRITE, SEND, READ = 0, 2, 4
-FENCE, SIGNALED, INLINE = 1, 2, 8
+SIGNALED, INLINE = 2, 8
 
 _RELIABLE, _PORT_SPACE, _PASSIVE = 2, 0x106, 1
 _INIT, _READY_TO_RECEIVE, _READY_TO_SEND = 1, 2, 3

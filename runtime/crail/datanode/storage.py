@@ -1,0 +1,183 @@
+"""Moves bytes in and out of the arena's file, in the way that suits what it lies on.
+
+A file in memory is mapped, and the kernel copies straight between it and a socket. A file on a disk
+never is: a disk can fail, and a mapping reports that by SIGBUS, where a system call gives an error.
+Offsets here count from the start of the file.
+"""
+
+import contextlib
+import errno
+import logging
+import os
+import socket
+import threading
+import time
+from collections.abc import Iterator, Sequence
+
+from crail.net import sockets
+from crail.net.mapping import Mapping
+from crail.net.spin import SocketSpin
+from crail.wire.blocks import Span
+from crail.wire.errors import describe
+from crail.wire.framing import Bytes
+
+log = logging.getLogger(__name__)
+
+# For fewer bytes, the extra system call of sendfile costs more than the copy that it saves.
+_SENDFILE_FROM = 64 << 10
+# Bounds the memory of a transfer to or from a disk, whatever the size of its block.
+_CHUNK = 256 << 10
+_SYNC_SECONDS = 1.0
+
+
+class MemoryStorage:
+    is_on_disk = False
+    failed_syncs = 0
+
+    def __init__(self, descriptor: int) -> None:
+        self._descriptor = descriptor
+        self.mapping = Mapping(descriptor, writable=True)
+        self._view = self.mapping.view
+
+    def read(self, offset: int, size: int) -> Bytes:
+        return self._view[offset : offset + size]
+
+    def write(self, offset: int, data: Bytes) -> None:
+        self._view[offset : offset + len(data)] = data
+
+    def sync(self, failed_before: int | None = None) -> None:
+        """Memory has nowhere to be synced to."""
+
+    def send(
+        self, connection: socket.socket, pages: Sequence[Span], stamps: Sequence[Span]
+    ) -> None:
+        view, (offset, size) = self._view, pages[0]
+        parts: list[Bytes] = [view[at : at + length] for at, length in pages]
+        if size >= _SENDFILE_FROM:
+            parts[0] = parts[0][_send_file(connection, self._descriptor, offset, size) :]
+        if stamps:
+            parts.append(b"".join([view[at : at + length] for at, length in stamps]))
+        if left := sum(map(len, parts)):
+            sockets.send_all(connection, parts, left)
+
+    def receive(
+        self,
+        connection: socket.socket,
+        pages: Sequence[Span],
+        stamps: Sequence[Span],
+        spin: SocketSpin,
+    ) -> None:
+        spans = [*pages, *stamps]
+        # One system call takes only so many buffers.
+        for batch in (spans,) if len(pages) == 1 else (pages, stamps):
+            parts = [self._view[at : at + length] for at, length in batch]
+            sockets.receive_all(connection, parts, sum(map(len, parts)), spin)
+
+
+class DiskStorage:
+    is_on_disk = True
+
+    def __init__(self, descriptor: int) -> None:
+        self.failed_syncs = 0
+        self._is_dirty = False
+        self._descriptor = descriptor
+        self._syncing = threading.Lock()
+
+    def read(self, offset: int, size: int) -> Bytes:
+        data = os.pread(self._descriptor, size, offset)
+        if len(data) < size:
+            raise OSError(errno.EIO, f"the arena cannot be read at byte {offset + len(data)}")
+        return data
+
+    def write(self, offset: int, data: Bytes) -> None:
+        rest = memoryview(data)
+        while rest:
+            written = os.pwrite(self._descriptor, rest, offset)
+            rest, offset = rest[written:], offset + written
+            self._is_dirty = True
+
+    def sync(self, failed_before: int | None = None) -> None:
+        """Makes what was written outlast a power cut, or raises.
+
+        Linux reports a failed write-back only once, perhaps to another thread. So a writer notes
+        `failed_syncs` before it writes, and passes that as `failed_before`.
+        """
+        with self._syncing:
+            # If it is clean, a sync that began after the caller's last write has done the work.
+            was_dirty, self._is_dirty = self._is_dirty, False
+            try:
+                if was_dirty:
+                    os.fdatasync(self._descriptor)
+            except OSError as error:
+                log.error("cannot sync the arena: %s", describe(error))
+                self.failed_syncs += 1
+                raise
+            if failed_before not in (None, self.failed_syncs):
+                raise OSError(errno.EIO, "the disk has failed a write")
+
+    def keep_syncing(self) -> None:
+        """Bounds what a power cut can cost when writers do not wait for a sync."""
+        while True:
+            time.sleep(_SYNC_SECONDS)
+            with contextlib.suppress(OSError):
+                self.sync()
+
+    def send(
+        self, connection: socket.socket, pages: Sequence[Span], stamps: Sequence[Span]
+    ) -> None:
+        parts: list[Bytes] = []
+        held = 0
+        for offset, size in (*pages, *stamps):
+            if size >= _SENDFILE_FROM and not parts:
+                sent = _send_file(connection, self._descriptor, offset, size)
+                offset, size = offset + sent, size - sent
+            for at, length in chunks_of([(offset, size)]):
+                parts.append(self._read_or_zeros(at, length))
+                if (held := held + length) >= _CHUNK:
+                    connection.sendall(b"".join(parts))
+                    parts, held = [], 0
+        if parts:
+            connection.sendall(b"".join(parts))
+
+    def receive(
+        self,
+        connection: socket.socket,
+        pages: Sequence[Span],
+        stamps: Sequence[Span],
+        spin: SocketSpin,
+    ) -> None:
+        buffer = memoryview(bytearray(min(_CHUNK, max(size for _, size in pages))))
+        for offset, size in chunks_of((*pages, *stamps)):
+            sockets.receive_all(connection, [buffer[:size]], size, spin)
+            try:
+                self.write(offset, buffer[:size])
+            except OSError as error:
+                log.error("cannot write to the arena at byte %d: %s", offset, describe(error))
+                raise
+
+    def _read_or_zeros(self, offset: int, size: int) -> Bytes:
+        """Zeros fail the reader's check, so it takes another copy and has this one replaced."""
+        try:
+            return self.read(offset, size)
+        except OSError as error:
+            log.error("cannot read the arena at byte %d: %s", offset, describe(error))
+            return bytes(size)
+
+
+Storage = MemoryStorage | DiskStorage
+
+
+def chunks_of(spans: Sequence[Span]) -> Iterator[Span]:
+    for offset, size in spans:
+        for at in range(offset, offset + size, _CHUNK):
+            yield at, min(_CHUNK, offset + size - at)
+
+
+def _send_file(connection: socket.socket, descriptor: int, offset: int, size: int) -> int:
+    """Sends pages without copying them, as far as that works, and returns how many bytes."""
+    out, sent = connection.fileno(), 0
+    # hugetlbfs has no sendfile, so the caller sends the rest. Any other error shows there too.
+    with contextlib.suppress(OSError):
+        while sent < size and (count := os.sendfile(out, descriptor, offset + sent, size - sent)):
+            sent += count
+    return sent
