@@ -87,7 +87,7 @@ def store_api(fs):
             ("open(rb)", reader, "close pread read readinto readline seek"),
             ("open(wb)", writer, "close discard write"),
             ("open_bag()", bag, "readline"),
-            ("stat()", fs.stat("/file"), "id is_dir mtime replication size"),
+            ("stat()", fs.stat("/file"), "expires id is_dir mtime replication size"),
             ("usage()", fs.usage(), "files free size stored"),
             ("locations()[0]", fs.locations("/file")[0], "locations offset size"),
             ("splits()[0]", split, "done index offset path read size"),

@@ -31,3 +31,25 @@ def test_anything_can_replace_anything_but_the_root(fs, home):
     assert (fs.listdir(home), fs.get(f"{home}/f")) == (["f"], b"kept")
     with pytest.raises(OSError, match="root"):
         fs.rename(home, "/", replace=True)
+
+
+@pytest.mark.parametrize(
+    ("beneath", "way", "unit"),
+    [(("/" + "é" * 100) * 15, ("/" + "b" * 200) * 6, "bytes"), ("/a" * 200, "/b" * 60, "names")],
+    ids=["bytes", "names"],
+)
+def test_a_rename_takes_nothing_past_the_limits(fs, home, beneath, way, unit):
+    fs.put_many({f"{home}/tree/long{beneath}": b"", f"{home}/tree/short": b""})
+    with raises_errno(errno.ENAMETOOLONG, f"a path beneath it would have .* {unit}"):
+        fs.rename(f"{home}/tree", home + way)
+    assert fs.listdir(home) == ["tree"]
+    fs.remove(f"{home}/tree/long", recursive=True)
+    fs.rename(f"{home}/tree", home + way)
+    assert fs.listdir(home + way) == ["short"]
+
+
+def test_a_rename_may_reach_the_limit_exactly(fs, home):
+    fs.put(f"{home}/d" + "/a" * 253, b"")
+    fs.rename(f"{home}/d", f"{home}/e/d")
+    with raises_errno(errno.ENAMETOOLONG, "257 names"):
+        fs.rename(f"{home}/e", f"{home}/f/e")

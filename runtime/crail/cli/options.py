@@ -102,13 +102,16 @@ class HostAndPort(click.ParamType):  # type: ignore[type-arg]
         return address
 
 
+POLICY_OPTIONS = (
+    ("--ttl", Seconds(), "SECONDS", "How long a file lives, or each entry of a directory."),
+    ("--replication", click.IntRange(1, limits.REPLICATION), "N", "Copies of each block."),
+    ("--tier", click.IntRange(0, limits.TIER), "N", "The first tier to try."),
+)
+
+
 def policy_options(command: F) -> F:
     """Adds the options --tier, --replication and --ttl to a command."""
-    for name, kind, metavar, text in (
-        ("--ttl", Seconds(), "SECONDS", "How long files live."),
-        ("--replication", click.IntRange(1, limits.REPLICATION), "N", "Copies of each block."),
-        ("--tier", click.IntRange(0, limits.TIER), "N", "The first tier to try."),
-    ):
+    for name, kind, metavar, text in POLICY_OPTIONS:
         command = click.option(name, type=kind, metavar=metavar, help=text)(command)
     return command
 

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from crail.client.admin import Admin
 
 # These are listed so that a new field of `Stat` does not become a `--json` key by accident.
-_STAT_KEYS = "id", "size", "is_dir", "mtime", "replication"
+_STAT_KEYS = "id", "size", "is_dir", "mtime", "replication", "expires"
 _COMPLETION_SECONDS = 1
 # bash inserts a completion unquoted, so `$(...)` in a name would run. Offer only safe names.
 _NEEDS_NO_QUOTES = re.compile(r"[\w@%+=.-]+")

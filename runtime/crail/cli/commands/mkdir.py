@@ -14,7 +14,8 @@ from crail.cli.options import policy_options
 def mkdir(arguments: tuple[str, ...], **policy: Any) -> None:
     """Make directories, with their parents.
 
-    A directory may exist already. The options become the defaults of its new children.
+    A directory may exist already. --tier and --replication become the defaults of its new
+    children, and --ttl applies to each of its entries as a whole.
     """
     with PathErrors() as errors:
         for argument in arguments:

@@ -24,6 +24,7 @@ def stat(argument: str, as_json: bool) -> None:
         "type": "directory" if found.is_dir else "file",
         "size": f"{found.size} ({format_size(found.size)})",
         "modified": format_time(found.mtime),
+        "expires": "never" if found.expires is None else format_time(found.expires),
         "replication": found.replication,
         "id": found.id,
     }

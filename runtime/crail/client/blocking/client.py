@@ -2,6 +2,7 @@
 
 import io
 from collections.abc import Iterable, Iterator, Mapping
+from types import EllipsisType
 from typing import Any, Literal, NamedTuple, Self, overload
 
 from crail.client.blocking.bag import Bag
@@ -9,8 +10,8 @@ from crail.client.blocking.reader import Reader
 from crail.client.blocking.session import ClientSession
 from crail.client.blocking.splits import Split, iterate_splits
 from crail.client.blocking.writer import Writer
-from crail.client.core import arguments, batches, listings, writing
-from crail.client.core.arguments import normalize_all, write_policy
+from crail.client.core import arguments, batches, listings, policies, writing
+from crail.client.core.arguments import WRITE_MODES, Attrs, normalize_all, write_policy
 from crail.client.core.buffers import Buffer, readable_bytes
 from crail.client.core.reading import read_whole
 from crail.client.core.splits import SplitConsumer, create_splits
@@ -21,7 +22,7 @@ from crail.endpoints.group import TRANSPORTS
 from crail.wire import limits
 from crail.wire import namenode as calls
 from crail.wire.paths import PathLike, normalize
-from crail.wire.records import Condition, SplitMode, Stat, Usage
+from crail.wire.records import Condition, Policy, PolicyField, SplitMode, Stat, Usage
 
 _BAG_BUFFER = 256 << 10
 
@@ -55,8 +56,8 @@ def connect(
 class Client:
     """A connection to a cluster, from `connect`. It is safe across threads and forks, and pickles.
 
-    Writes and `mkdir` take `tier`, `replication` and `ttl` (seconds from a file's close). What is
-    left out comes from the directory above.
+    Writes and `mkdir` take `tier`, `replication` and `ttl`, which `configure` explains. A tier or
+    replication that is left out is that of the file that is replaced, or of the directory above.
     """
 
     def __init__(
@@ -104,6 +105,7 @@ class Client:
         tier: int | None = None,
         replication: int | None = None,
         ttl: float | None = None,
+        attrs: Attrs | None = None,
     ) -> int:
         """Writes a file, whole or not at all, and returns its id.
 
@@ -115,6 +117,8 @@ class Client:
             condition = Condition(replaces=arguments.whole_number("replaces", replaces))
         policy = write_policy(tier, replication, ttl)
         path, view = normalize(path), readable_bytes(data)
+        if attrs is not None:
+            condition = arguments.with_attrs(path, condition, attrs)
         # This repeats the start of the core's `put`, which makes a small one about 10% faster.
         if len(view) <= limits.SMALL_VALUE:
             id = self._session.ask(path, calls.put, path, view.tobytes(), policy, condition)
@@ -163,6 +167,7 @@ class Client:
         tier: int | None = None,
         replication: int | None = None,
         ttl: float | None = None,
+        attrs: Attrs | None = None,
     ) -> Writer: ...
 
     def open(
@@ -173,13 +178,15 @@ class Client:
         tier: int | None = None,
         replication: int | None = None,
         ttl: float | None = None,
+        attrs: Attrs | None = None,
     ) -> Reader | Writer:
         """A binary file. What is written appears at `close`, which also decides "xb" and "ab"."""
         path, policy = normalize(path), write_policy(tier, replication, ttl)
-        arguments.check_open(path, mode, policy)
+        arguments.check_open(path, mode, policy, attrs)
         if mode == "rb":
             return Reader(self._session, run(open_file(self._session, path)))
-        return Writer(self._session, path, mode, policy)
+        condition = arguments.with_attrs(path, WRITE_MODES[mode], attrs)
+        return Writer(self._session, path, mode, policy, condition)
 
     def open_bag(self, directory: PathLike) -> io.BufferedReader:
         """The files in a directory, in name order, as one stream."""
@@ -194,9 +201,39 @@ class Client:
         replication: int | None = None,
         ttl: float | None = None,
     ) -> None:
-        """Makes a directory, which may exist. The values are the defaults of its new children."""
+        """Makes a directory, which may exist. `configure` explains the values."""
         path = normalize(path)
         self._session.ask(path, calls.mkdir, path, write_policy(tier, replication, ttl))
+
+    def configure(
+        self,
+        path: PathLike,
+        *,
+        tier: int | EllipsisType | None = ...,
+        replication: int | EllipsisType | None = ...,
+        ttl: float | EllipsisType | None = ...,
+        recursive: bool = False,
+    ) -> None:
+        """Changes what is named, in place. None clears it. Copies follow in the background.
+
+        A directory's `tier` and `replication` are those of its new children or, with `recursive`,
+        of all beneath it. A `ttl` is in seconds, from now and then from each change. A directory's
+        applies to each of its entries as a whole.
+        """
+        named: dict[PolicyField, Any] = {"tier": tier, "replication": replication, "ttl": ttl}
+        given = write_policy(*(None if value is ... else value for value in named.values()))
+        cleared = tuple(field for field, value in named.items() if value is None)
+        path = normalize(path)
+        run(policies.configure(self._session, path, given or Policy(), cleared, recursive))
+
+    def attrs(self, path: PathLike) -> dict[str, bytes]:
+        path = normalize(path)
+        return self._session.ask(path, calls.attrs, path)
+
+    def set_attrs(self, path: PathLike, attrs: Attrs) -> None:
+        """Sets these attributes at once, and keeps the others. A value of None removes one."""
+        path = normalize(path)
+        self._session.ask(path, calls.set_attrs, path, arguments.attr_changes(path, attrs))
 
     def listdir(self, path: PathLike = "/") -> list[str]:
         """A directory's names, sorted."""

@@ -5,24 +5,30 @@ import warnings
 
 from crail.client.blocking.closing import PublishedOnClose
 from crail.client.blocking.session import ClientSession
-from crail.client.core.arguments import WRITE_MODES
 from crail.client.core.buffers import Buffer, readable_bytes
 from crail.client.core.writing import PendingFile
 from crail.endpoints.blocking import run
-from crail.wire.records import Policy
+from crail.wire.records import Condition, Policy
 
 
 class Writer(PublishedOnClose):
     """Leaving `with` by an exception, or dropping it unclosed, discards what was written."""
 
-    def __init__(self, session: ClientSession, path: str, mode: str, policy: Policy | None) -> None:
+    def __init__(
+        self,
+        session: ClientSession,
+        path: str,
+        mode: str,
+        policy: Policy | None,
+        condition: Condition | None,
+    ) -> None:
         super().__init__()
         self.name = path
         self.mode = mode
         self._session = session
         self._pid = session.pid
         self._lock = threading.Lock()
-        self._file = PendingFile(session, path, policy, WRITE_MODES[mode])
+        self._file = PendingFile(session, path, policy, condition)
         self._has_ended = False
 
     def tell(self) -> int:

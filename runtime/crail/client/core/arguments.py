@@ -11,11 +11,14 @@ import xxhash
 
 from crail.client.core.buffers import Buffer, readable_bytes
 from crail.wire import limits
+from crail.wire.attrs import check_attrs_size
 from crail.wire.errors import path_error
 from crail.wire.framing import encode
 from crail.wire.paths import PathLike, names_of, normalize
 from crail.wire.quantities import format_size, parse_size
-from crail.wire.records import Condition, Policy, SplitMode, SplitPlan
+from crail.wire.records import AttrChanges, Condition, Policy, SplitMode, SplitPlan
+
+Attrs = Mapping[str, bytes | None]
 
 WRITE_MODES = {"wb": None, "xb": Condition(replaces=0), "ab": Condition(append=True)}
 _SPLIT_MODES = ("broadcast", "queue", "local")
@@ -37,14 +40,34 @@ def files_to_put(files: Mapping[Any, Buffer]) -> dict[str, memoryview]:
     return {normalize(path): readable_bytes(data) for path, data in files.items()}
 
 
-def check_open(path: str, mode: str, policy: Policy | None) -> None:
+def check_open(path: str, mode: str, policy: Policy | None, attrs: object) -> None:
     if mode in WRITE_MODES:
         if not names_of(path):
             raise path_error(errno.EISDIR, path)
     elif mode != "rb":
         raise ValueError(f"the mode is 'rb', 'wb', 'xb' or 'ab', not {mode!r}")
-    elif policy is not None:
-        raise ValueError("tier, replication and ttl are for writing")
+    elif policy is not None or attrs is not None:
+        raise ValueError("tier, replication, ttl and attrs are for writing")
+
+
+def with_attrs(path: str, condition: Condition | None, attrs: Attrs | None) -> Condition | None:
+    if attrs is None:
+        return condition
+    return (condition or Condition())._replace(attrs=attr_changes(path, attrs))
+
+
+def attr_changes(path: str, attrs: Attrs) -> AttrChanges:
+    if not isinstance(attrs, Mapping):
+        raise TypeError(f"attrs is a mapping of texts to bytes, not {type(attrs).__name__}")
+    for key, value in attrs.items():
+        if not isinstance(key, str) or not isinstance(value, bytes | bytearray | memoryview | None):
+            kinds = f"{type(key).__name__} to {type(value).__name__}"
+            raise TypeError(f"attrs maps str to bytes, or to None to remove one, not {kinds}")
+        if not key or key != key.encode(errors="replace").decode():
+            raise ValueError(f"a key of attrs is UTF-8 and not empty, unlike {key!r}")
+    changes = tuple((str(k), None if v is None else bytes(v)) for k, v in attrs.items())
+    check_attrs_size(path, changes)
+    return changes
 
 
 def write_policy(tier: int | None, replication: int | None, ttl: float | None) -> Policy | None:

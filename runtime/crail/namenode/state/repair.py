@@ -205,11 +205,11 @@ class Repair:
         staying = _staying(holders)
         target = placement.choose(pages_for(block.size), file.copy_rule, staying, never=holders)
         required = placement.required(file.copy_rule)
-        if target is None or len(staying) < required:
+        if len(staying) < required:
             return target
         # There are enough copies, so only a further host or a better tier is a gain.
         hosts = {member.registration.location for member in staying}
-        if len(hosts) < required and target.registration.location not in hosts:
+        if target and len(hosts) < required and target.registration.location not in hosts:
             return target
         return self._in_better_tier(file.copy_rule, holders)
 
