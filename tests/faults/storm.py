@@ -1,6 +1,7 @@
 """Real servers and clients under seeded faults, and the check of what they recorded."""
 
 import contextlib
+import errno
 import itertools
 import os
 import random
@@ -142,10 +143,13 @@ class Storm:
         self.stop(self.dice.choice([self.cluster.namenode, *self.cluster.datanodes]).pid)
 
     def stop_worker(self):
-        self.stop(self.dice.choice(self.workers).pid)
+        # A stopped worker keeps its leases unless its connections break too.
+        self.stop(self.dice.choice(self.workers).pid, cut_off=self.dice.random() < 0.7)
 
-    def stop(self, pid):
+    def stop(self, pid, cut_off=False):
         os.kill(pid, signal.SIGSTOP)
+        if cut_off:
+            self.front.cut()
         self.linger()
         os.kill(pid, signal.SIGCONT)
 
@@ -179,13 +183,25 @@ class Storm:
             found += [str(f) for f in fsck.check(fs, verify=True) if f.state == "damaged"]
             for name in fs.listdir("/"):
                 fs.remove(name, recursive=True)
-            until(lambda: cluster.used() == 0, backoff, "all space to return")
-            self.refill(fs)
+            self.refill(fs, backoff)
         return Report(faults, Counter(call.outcome for call in calls), found)
 
-    def refill(self, fs):
-        """Only filling the store shows that no page is stuck between used and free."""
+    def refill(self, fs, seconds):
+        """Only filling the store shows that no page is stuck between used and free.
+
+        A worker that died around a restart keeps its blocks until they are needed, as they are now.
+        """
+
+        def fits():
+            try:
+                with fs.open("/everything", "wb", replication=1) as file:
+                    for _ in range(sum(m.capacity for m in self.cluster.status().datanodes) >> 20):
+                        file.write(bytes(1 << 20))
+            except OSError as error:
+                if error.errno != errno.ENOSPC:
+                    raise
+                return False
+            return True
+
         self.cluster.wait_until_live()
-        with fs.open("/everything", "wb", replication=1) as file:
-            for _ in range(sum(m.capacity for m in self.cluster.status().datanodes) >> 20):
-                file.write(bytes(1 << 20))
+        until(fits, seconds, "all space to return")

@@ -1,14 +1,12 @@
 """What the split into a core and a driver promises."""
 
 import asyncio
-import threading
 import time
 import weakref
 
 import pytest
 
 import crail
-from crail import h5
 from crail.client.blocking.session import ClientSession
 from crail.client.core import batches, listings, writing
 from crail.client.internal import session_of
@@ -16,10 +14,6 @@ from crail.client.settings import resolve
 from crail.endpoints.blocking import run
 from tests.data import MIB, noise
 from tests.waiting import until
-
-
-def renewing_threads():
-    return {thread for thread in threading.enumerate() if thread.name == "crail-leases"}
 
 
 class SuspendingSession(ClientSession):
@@ -59,24 +53,15 @@ def test_a_blocking_listing_outlasts_an_event_loop_that_it_began_in(calm_cluster
     assert [path for path, _ in [asyncio.run(first()), *walk]] == [f"{home}/d", f"{home}/d/f"]
 
 
-def test_one_thread_renews_a_writer_a_split_and_an_hdf5_file(make_cluster):
-    cluster = make_cluster(1, lease_time=2)
-    cluster.add_objectserver()
-    fs, other, earlier = cluster.connect(), cluster.connect(), renewing_threads()
-    fs.put("/input", b"x")
-    fs.create_splits("job", "/input", lease=2)
-    with h5.File("/run.h5", "w", client=fs), fs.open("/out", "wb") as file:
-        file.write(data := noise(2 * MIB))
-        split = next(loop := fs.splits("job"))
-        (thread,) = renewing_threads() - earlier
-        # Another worker keeps asking for the split, for longer than two leases.
-        end = time.monotonic() + 5
-        until(lambda: list(other.splits("job", "other", wait=False)) or time.monotonic() > end)
-        assert time.monotonic() > end
-        split.done()
-        assert not list(loop)
-    assert fs.get("/out") == data
-    until(lambda: not thread.is_alive())
+def test_leases_are_renewed_by_a_thread_that_ends_when_none_is_held(make_cluster):
+    cluster = make_cluster(1, lease_time=1)
+    fs = cluster.connect()
+    renewer = session_of(fs)._renewer
+    with fs.open("/out", "wb") as file:
+        file.write(noise(2 * MIB))
+        until(renewer.running.locked)
+    until(lambda: not renewer.running.locked())
+    assert renewer._connection is None
 
 
 def test_the_renewing_thread_does_not_keep_a_dropped_client_alive(calm_cluster, home):

@@ -173,11 +173,13 @@ with crail.connect().open("/lapsed", "wb") as file:
 @pytest.mark.parametrize("transport", ["tcp", "shm"])
 def test_a_writer_whose_lease_lapsed_never_touches_another_file(make_cluster, transport):
     cluster = make_cluster(1, "16Mi", lease_time=1)
-    environment = os.environ | cluster.environment | {"CRAIL_TRANSPORT": transport}
-    command = [sys.executable, "-c", LAPSING_WRITER]
-    with subprocess.Popen(command, env=environment, stderr=subprocess.PIPE, text=True) as writer:
+    proxy = Proxy(cluster.namenode.address)
+    own = {"CRAIL_TRANSPORT": transport, "CRAIL_URL": proxy.address.url}
+    command, environment = [sys.executable, "-c", LAPSING_WRITER], os.environ | cluster.environment
+    with proxy, subprocess.Popen(command, env=environment | own, stderr=-1, text=True) as writer:
         try:
             until(lambda: is_stopped(writer.pid))
+            proxy.cut()  # To the NameNode it is now dead. Its DataNode connections stay open.
             until(lambda: cluster.used() == 0)
             cluster.connect().put("/victim", noise(16 * MIB))
         finally:

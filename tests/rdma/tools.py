@@ -67,10 +67,10 @@ def first_copy(fs, path):
     return unpack_block(page.blocks[0]).copies[0], page.peers[0]
 
 
-def allocate(fs, size):
+def allocate(fs, size, lease=None):
     """The alias of a lease that nobody renews, a block's copy under it, and its DataNode."""
     namenode = fs._session.namenode
-    lease, _ = namenode.call(calls.open_lease)
+    lease = lease or namenode.call(calls.open_lease, 0)[0]
     alias, page = namenode.call(
         calls.allocate, lease, "/unpublished", None, AllocationRequest(size, 0, False, None, ())
     )

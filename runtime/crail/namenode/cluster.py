@@ -125,6 +125,7 @@ class ClusterService:
             if ticks % _SLOW_TICKS == 0:
                 writers.lapse_leases(state)
                 splits.lapse_leases(state)
+                state.presence.forget_departed()
                 state.retries.forget_old()
                 self._membership.notice_silence()
                 self._scrub.step()

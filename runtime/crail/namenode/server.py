@@ -15,7 +15,7 @@ from crail.namenode.log.journal import Journal
 from crail.namenode.log.replay import replay
 from crail.namenode.log.writer import JournalWriter
 from crail.namenode.metrics import cluster_metrics
-from crail.namenode.service import FileService, SplitService
+from crail.namenode.service import FileService, LeaseService, SplitService
 from crail.namenode.state.core import StoreSettings
 from crail.rpc import metrics
 from crail.rpc.dispatcher import Dispatcher
@@ -49,7 +49,7 @@ async def serve(options: Options, process: ServerProcess) -> None:
         writer = JournalWriter.take_lead(state, journal, time.time(), options.sync_always)
         compactor = Compactor(state, journal, writer)
         cluster = ClusterService(state, writer, compactor, journal.cluster, options.sync_always)
-        services = FileService(state), SplitService(state), cluster
+        services = FileService(state), SplitService(state), LeaseService(state), cluster
         gate = CommitGate(state, writer, compactor)
         dispatcher = Dispatcher(calls_in(calls), *services, middleware=gate)
         greeting = Greeting("NameNode", journal.cluster, block_size=options.settings.block_size)

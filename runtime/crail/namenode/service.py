@@ -9,6 +9,7 @@ import functools
 from crail.namenode import wallclock
 from crail.namenode.state import attributes, files, lookups, policies, splits, writers
 from crail.namenode.state.core import State
+from crail.rpc.dispatcher import Caller
 from crail.wire import limits
 from crail.wire.records import (
     Allocation,
@@ -16,10 +17,12 @@ from crail.wire.records import (
     AttrChanges,
     BlockPage,
     Condition,
+    Holdings,
     Opened,
     Policy,
     PolicyField,
     ReleasedBlocks,
+    Renewed,
     SplitAssignment,
     SplitPlan,
     Stat,
@@ -107,11 +110,8 @@ class FileService:
         files.remove(self._state, path, recursive, self._now())
         self._state.names.sweep(_SWEEP_AT_ONCE)
 
-    def open_lease(self) -> tuple[int, float]:
-        return writers.open_lease(self._state), self._state.settings.lease_seconds
-
-    def renew(self, lease: int) -> bool:
-        return writers.renew(self._state, lease)
+    def open_lease(self, client: int) -> tuple[int, float]:
+        return writers.open_lease(self._state, client), self._state.settings.lease_seconds
 
     def lease_is_live(self, alias: int) -> bool:
         return self._state.pool.alias(alias) in self._state.pool.leases
@@ -153,5 +153,20 @@ class SplitService:
     def settle_split(self, id: int, worker: Worker, index: int, done: bool) -> None:
         splits.settle(self._state, id, worker, index, done)
 
-    def renew_splits(self, id: int, worker: Worker, indexes: tuple[int, ...]) -> bool:
-        return splits.renew(self._state, id, worker, indexes)
+
+class LeaseService:
+    def __init__(self, state: State) -> None:
+        self._state = state
+
+    def renew(self, client: int, holdings: Holdings, is_last: bool, *, caller: Caller) -> Renewed:
+        state = self._state
+        for lease in holdings.writes:
+            writers.renew(state, lease, client)
+        removed = {split[0] for split in holdings.splits if not splits.renew(state, *split)}
+        caller.watch()
+        state.presence.report(client, caller, holdings.sessions, is_last)
+        return Renewed(state.settings.lease_seconds, tuple(removed))
+
+    def lapsed_sessions(self, sessions: tuple[str, ...], lease_times: float) -> list[str]:
+        presence, seconds = self._state.presence, lease_times * self._state.settings.lease_seconds
+        return [session for session in sessions if presence.session_has_lapsed(session, seconds)]

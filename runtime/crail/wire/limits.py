@@ -32,6 +32,9 @@ REPLICATION = 8
 TIER = 15
 TTL_SECONDS = 100 * 365 * 86400
 
+# A process that lives but cannot renew its leases keeps them for this long.
+PAUSE_SECONDS = 900.0
+
 # A server remembers a call's outcome for longer than any client repeats the call.
 RETRY_SECONDS = 600.0
 REMEMBER_SECONDS = 2 * RETRY_SECONDS

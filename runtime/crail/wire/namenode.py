@@ -17,6 +17,7 @@ from crail.wire.records import (
     Condition,
     Count,
     Endpoint,
+    Holdings,
     Label,
     Many,
     Opened,
@@ -25,6 +26,7 @@ from crail.wire.records import (
     PolicyField,
     Registration,
     ReleasedBlocks,
+    Renewed,
     SplitAssignment,
     SplitPlan,
     Stat,
@@ -128,16 +130,30 @@ def rename(old: Path, new: Path, replace: bool) -> None: ...
 def remove(path: Path, recursive: bool) -> None: ...
 
 
+# Leases
+
+
+@session_call
+def renew(client: Count, holdings: Holdings, is_last: bool) -> Renewed:
+    """Renews leases, and has this connection watched as the sign that the client lives.
+
+    A client reports all that it holds in one or more of these calls, and marks the last.
+    """
+
+
+@session_call
+def lapsed_sessions(
+    sessions: Batch[Label], lease_times: Annotated[float, Field(gt=0)]
+) -> tuple[str, ...]:
+    """Those of the HDF5 sessions that have been silent for this multiple of the lease time."""
+
+
 # Writing blocks
 
 
 @update(once=True)
-def open_lease() -> tuple[int, float]:
+def open_lease(client: Count) -> tuple[int, float]:
     """A lease, and the seconds that it lasts unless it is renewed."""
-
-
-@session_call
-def renew(lease: Count) -> bool: ...
 
 
 @update(once=True)
@@ -181,10 +197,6 @@ def take_split(name: Label, worker: Worker, location: Label | None) -> SplitAssi
 @update(once=True, uses_reserve=True)
 def settle_split(id: Count, worker: Worker, index: Count, done: bool) -> None:
     """Marks a split done, or hands it back."""
-
-
-@session_call
-def renew_splits(id: Count, worker: Worker, indexes: PerSplit[Count]) -> bool: ...
 
 
 # DataNodes

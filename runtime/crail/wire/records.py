@@ -156,6 +156,22 @@ class Worker(NamedTuple):
 
     name: Annotated[str, Field(min_length=1, max_length=limits.LABEL_LENGTH)]
     holder: Count
+    client: Count = 0
+
+
+class Holdings(NamedTuple):
+    """The leases of a client, or a part of them. A split is its set's id, worker and number."""
+
+    writes: Annotated[Many[Count], Field(max_length=limits.BATCH)] = ()
+    splits: Annotated[Many[tuple[Count, Worker, Count]], Field(max_length=limits.BATCH)] = ()
+    sessions: Annotated[Many[Label], Field(max_length=limits.BATCH)] = ()
+
+
+class Renewed(NamedTuple):
+    """`removed_sets` are the ids of those sets of splits in a renewal that no longer exist."""
+
+    lease_seconds: float
+    removed_sets: tuple[int, ...]
 
 
 class SplitAssignment(NamedTuple):

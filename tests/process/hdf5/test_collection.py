@@ -1,7 +1,7 @@
 """What old versions cost, and what a large container costs."""
 
 import errno
-import time
+import functools
 
 import numpy as np
 import pytest
@@ -10,7 +10,6 @@ from crail import h5
 from crail.hdf5.api.servers import servers_of
 from crail.hdf5.container import calls
 from crail.hdf5.container.directory import ContainerDirectory
-from crail.hdf5.server.collector import GRACE_SECONDS, CollectedContainer
 from tests.waiting import until
 
 
@@ -80,21 +79,18 @@ def test_a_copy_keeps_its_values_when_the_original_goes(fs, path, opened):
     assert np.array_equal(opened()["y"], np.arange(1 << 17))
 
 
-def test_a_session_whose_lease_has_lapsed_gets_estale_not_other_bytes(fs, path, opened):
+def test_a_session_whose_lease_has_lapsed_gets_estale_not_other_bytes(make_hdf5_cluster):
+    fs = make_hdf5_cluster(lease_time=1).connect()
+    opened = functools.partial(h5.File, "/f.h5", client=fs)
     with opened("w") as f:
         f["x"] = np.full(1 << 17, 1)
     silent = opened("a")
-    servers_of(fs).release(silent._session.id)
     data = silent["x"]
     with opened("a") as f:
         f["x"][:] = 2
-    ContainerDirectory(fs, path).remove("leases", [silent._session.id])
-    container, now = CollectedContainer(ContainerDirectory(fs, path)), time.monotonic()
-    container.expire_sessions(now)
-    container.sweep()
+    collect(fs, "/f.h5")
     assert data[0] == 1
-    container.expire_sessions(now + GRACE_SECONDS + 1)
-    container.sweep()
+    servers_of(fs).release(silent._session.id)
 
     def read_is_stale():
         try:

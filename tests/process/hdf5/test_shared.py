@@ -1,19 +1,19 @@
 """Transactions of several peers."""
 
+import functools
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
-from crail import h5
+from crail import Client, h5
 
 DYING_PEER = """
 import os, sys
 from crail import h5
-from crail.hdf5.container import directory
-directory.LEASE_SECONDS = 1
 with h5.File(sys.argv[1], "a") as f, f.transaction("step", peers=2, rank=1):
     f["lost"] = 1
     os.kill(os.getpid(), 9)
@@ -121,17 +121,42 @@ def test_a_repeated_rank_aborts_it(together):
         assert "rank 0 entered it twice" in str(error)
 
 
-def test_a_dead_peer_aborts_it_and_holds_nobody_up(hdf5_cluster, path, opened):
+def test_a_dead_peer_aborts_it_and_holds_nobody_up(make_hdf5_cluster):
     def meanwhile():
-        command = [sys.executable, "-c", DYING_PEER, path]
-        assert subprocess.run(command, env=hdf5_cluster.environment).returncode == -9
+        command = [sys.executable, "-c", DYING_PEER, "/f.h5"]
+        assert subprocess.run(command, env=cluster.environment).returncode == -9
         with opened("a") as other:
             other["meanwhile"] = 1
 
+    cluster = make_hdf5_cluster(lease_time=2)
+    opened = functools.partial(h5.File, "/f.h5", client=cluster.connect())
     aborted = pytest.raises(h5.TransactionAborted, match="rank 1 died")
     with opened("a") as f, aborted, f.transaction("step", peers=2, rank=0):
         meanwhile()
     assert list(opened()) == ["meanwhile"]
+
+
+def test_an_outage_of_the_namenode_aborts_no_transaction(make_hdf5_cluster):
+    def peer(rank):
+        with h5.File("/f.h5", "a", client=cluster.connect()) as f:
+            with f.transaction("step", peers=2, rank=rank):
+                f[f"rank{rank}"] = 1
+                joined.wait(60)
+                assert not rank or is_back.wait(60)
+            return list(f)
+
+    cluster = make_hdf5_cluster(lease_time=0.5)
+    joined, is_back = threading.Barrier(3), threading.Event()
+    with ThreadPoolExecutor(2) as pool:
+        results = pool.map(peer, range(2))
+        joined.wait(60)
+        cluster.namenode.kill()
+        with pytest.raises(TimeoutError):
+            Client(cluster.url, cluster.token, timeout=1).stat("/")
+        cluster.namenode.start()
+        cluster.wait_until_live()
+        is_back.set()
+        assert list(results) == [["rank0", "rank1"]] * 2
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,7 @@ from crail.endpoints.rdma.lane import RdmaLane
 from crail.rpc.rdma_channel import FOR_CALLS, RdmaChannel
 from crail.wire import namenode as calls
 from crail.wire.addresses import parse_address
+from crail.wire.records import Holdings
 from crail.wire.stamps import page_hashes
 from tests.data import MIB, noise
 from tests.rdma.tools import Child, allocate, first_copy
@@ -90,7 +91,9 @@ def test_writing_takes_a_live_lease(fs):
 
 
 def test_a_writer_moves_to_another_lease_without_connecting_anew(fs, watch):
-    first, _, peer = allocate(fs, MIB)
+    call = fs._session.namenode.call
+    kept, _ = call(calls.open_lease, 0)
+    first, _, peer = allocate(fs, MIB, kept)
     second, copy, _ = allocate(fs, MIB)
     endpoint = fs._session.group.endpoint(peer)
     endpoint.lane(first).release()
@@ -98,7 +101,7 @@ def test_a_writer_moves_to_another_lease_without_connecting_anew(fs, watch):
     write(lane := endpoint.lane(second), copy, bytes(MIB))
     assert not connects
     # It is cut when the second lapses, though the first lives on.
-    until(lambda: fs._session.namenode.call(calls.renew, first) and lane.hung_up())
+    until(lambda: call(calls.renew, 0, Holdings(writes=(kept,)), True) and lane.hung_up())
 
 
 def test_a_stopped_writer_is_cut_before_its_pages_are_reused(cluster, fs):

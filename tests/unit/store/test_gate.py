@@ -15,13 +15,13 @@ from crail.namenode.log.compaction import Compactor
 from crail.namenode.log.journal import Journal
 from crail.namenode.log.replay import replay
 from crail.namenode.log.writer import JournalWriter
-from crail.namenode.service import FileService, SplitService
+from crail.namenode.service import FileService, LeaseService, SplitService
 from crail.namenode.state.core import StoreSettings
 from crail.rpc.dispatcher import Caller, Dispatcher, Held
 from crail.wire import namenode as calls
 from crail.wire.calls import Kind, call, calls_in
 from crail.wire.framing import decode_reply, encode
-from crail.wire.records import Contact, Registration
+from crail.wire.records import Contact, Holdings, Registration
 from tests.data import raises_errno
 
 CALLER = Caller("tcp", "192.0.2.1:5000")
@@ -38,7 +38,7 @@ class NameNode:
         cluster = ClusterService(state, self.writer, compactor, journal.cluster)
         self._dispatcher = Dispatcher(
             calls_in(calls),
-            *(FileService(state), SplitService(state), cluster),
+            *(FileService(state), SplitService(state), LeaseService(state), cluster),
             middleware=CommitGate(state, self.writer, compactor),
         )
 
@@ -85,7 +85,8 @@ def test_under_sync_always_nothing_shows_a_change_before_it_is_committed(start):
         namenode.send(calls.usage, "/"),
         namenode.send(calls.mkdir, "/f", None),
     ]
-    assert decode_reply(namenode.send(calls.renew, 1)) is False  # Leases do not wait for the disk.
+    # Leases do not wait for the disk.
+    assert decode_reply(namenode.send(calls.renew, 1, Holdings(), True)) == (20, ())
     put, get, usage, mkdir = namenode.release(*held)
     assert (decode_reply(put) > 0, decode_reply(get), decode_reply(usage)[0]) == (True, b"new", 3)
     with raises_errno(errno.EEXIST):

@@ -17,6 +17,7 @@ from crail.namenode.state.repair import Repair
 from crail.namenode.state.scrub import Scrub
 from crail.wire.arena import PAGE
 from crail.wire.blocks import unpack_block
+from crail.wire.limits import PAUSE_SECONDS
 from crail.wire.records import (
     AllocationRequest,
     Condition,
@@ -395,6 +396,7 @@ def test_random_histories(seed, monkeypatch):
         files.remove(world.state, f"/{name}", True, world.now)
     for name in list(world.state.splits.by_name):
         splits.remove(world.state, name)
+    world.state.clock.uptime += PAUSE_SECONDS  # Leases from before a restart last this long.
     world.heal()
     state = world.state
     assert [member.used_pages for member in state.pool.members.values()] == [0] * 4

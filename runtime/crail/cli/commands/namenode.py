@@ -46,7 +46,7 @@ _SECONDS = Seconds(0.2, 3600)
     "--lease-time",
     type=_SECONDS,
     default=20.0,
-    help="Seconds after which a silent writer loses its unpublished blocks.",
+    help="Seconds after which a writer that died or was cut off loses its unpublished blocks.",
 )
 @click.option(
     "--dead-time",

@@ -20,6 +20,7 @@ from crail.net.mapping import unfilled
 from crail.rpc.client import RpcClient
 from crail.rpc.policy import TransportPolicy
 from crail.wire.calls import Call
+from crail.wire.records import Holdings
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -82,8 +83,14 @@ class ClientSession:
             time.sleep(seconds)
         return seconds is not None
 
-    def keep_renewing(self, renewal: driver.Renewal) -> None:
-        self._renewer.add(renewal)
+    @property
+    def client_id(self) -> int:
+        return self._renewer.client_id
+
+    async def keep_renewing(
+        self, holder: driver.LeaseHolder, unknown: Holdings | None = None
+    ) -> None:
+        self._renewer.add(holder, unknown)
 
     def close(self) -> None:
         self.closed = True
@@ -102,7 +109,7 @@ class ClientSession:
         self.leases = WriteLeases(time.monotonic)
         self.permits = FilePermits()
         self.moved = {}
-        self._renewer = LeaseRenewer(self)
+        self._renewer = LeaseRenewer(self, self.settings, self.namenode)
         self._datanodes = None
         self._made = []
 

@@ -7,7 +7,7 @@ from typing import Any, ParamSpec, Protocol, TypeVar
 from crail.client.core.permits import FilePermits
 from crail.endpoints.copies import DataNodes
 from crail.wire.calls import Call
-from crail.wire.records import ReleasedBlocks
+from crail.wire.records import Holdings, ReleasedBlocks, Renewed
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -22,18 +22,23 @@ class Backoff(Protocol):
     def next_pause(self) -> float | None: ...
 
 
-class Renewal(Protocol):
-    """Leases that are renewed in the background."""
+class LeaseHolder(Protocol):
+    """Leases that are renewed in the background. Its members are used from another thread."""
+
+    @property
+    def holdings(self) -> Holdings:
+        """All that it holds now. What it leaves out lapses."""
 
     @property
     def interval(self) -> float:
-        """The seconds from one renewal to the next."""
+        """The most seconds between renewals, if `--lease-time` is not what counts for it."""
 
     @property
     def is_needed(self) -> bool:
         """Once this is False the driver may forget it, until `keep_renewing` is called again."""
 
-    async def renew(self, driver: "Driver") -> None: ...
+    async def after_renewal(self, driver: "Driver", replies: list[Renewed]) -> None:
+        """Hands back what the program has dropped."""
 
 
 class Leases(Protocol):
@@ -53,6 +58,10 @@ class Driver(Protocol):
     location: str | None
     leases: Leases
     permits: FilePermits
+
+    @property
+    def client_id(self) -> int:
+        """By this the NameNode knows which leases belong to one process."""
 
     @property
     def datanodes(self) -> DataNodes:
@@ -77,5 +86,9 @@ class Driver(Protocol):
     def new_bytes(self, size: int) -> io.BytesIO:
         """Room for a result. It holds garbage, and `getvalue` does not copy it."""
 
-    def keep_renewing(self, renewal: Renewal) -> None:
-        """Has it renewed for as long as it is needed. Asking again meanwhile changes nothing."""
+    async def keep_renewing(self, holder: LeaseHolder, unknown: Holdings | None = None) -> None:
+        """Has its leases renewed for as long as it `is_needed`, which it must be already.
+
+        Once this returns, they outlast a pause of this process. `unknown` are those among them that
+        no call has told the NameNode of.
+        """

@@ -5,20 +5,35 @@ lease is renewed only while an upload uses it. When it lapses, the NameNode take
 still holds, so letting it lapse is the remedy whenever the client has lost track of a block.
 """
 
-import contextlib
+import math
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
-from crail.client.core.driver import Driver
+from crail.client.core.driver import Driver, LeaseHolder
 from crail.client.core.requests import ask
+from crail.wire import limits
 from crail.wire import namenode as calls
-from crail.wire.records import ReleasedBlocks
+from crail.wire.records import Holdings, ReleasedBlocks, Renewed
 
-_RENEWALS_PER_LEASE = 5
+
+def report_parts(holders: Iterable[LeaseHolder]) -> list[tuple[Holdings, bool]]:
+    """All that is held, in parts that each fit a call, with whether each part is the last."""
+    all_held = [holder.holdings for holder in holders]
+    kinds = [
+        tuple(lease for held in kind for lease in held) for kind in zip(*all_held, strict=True)
+    ]
+    most = max([1, *map(len, kinds)])
+    parts = []
+    for start in range(0, most, limits.BATCH):
+        end = start + limits.BATCH
+        parts.append((Holdings(*(kind[start:end] for kind in kinds)), end >= most))
+    return parts
 
 
 class WriteLeases:
-    """A `Renewal`. Threads share it without a lock, since finalizers must be able to call it."""
+    """A `LeaseHolder`. Threads share it without a lock, since finalizers must be able to."""
+
+    interval = math.inf
 
     def __init__(self, now: Callable[[], float]) -> None:
         self._now = now
@@ -28,16 +43,20 @@ class WriteLeases:
         self._lease_seconds = 0.0
         self._in_use: dict[object, int] = {}
         self._to_give_back: deque[tuple[int, ReleasedBlocks]] = deque()
+        # Leases that should lapse. Each is renewed once more, because a NameNode that has restarted
+        # waits long for a lease that nobody has claimed.
+        self._abandoned: set[int] = set()
+        self._claimed: set[int] = set()
 
     async def acquire(self, driver: Driver, holder: object, path: str) -> int:
         """A lease for an upload to `path`. It is renewed until `holder` releases it."""
         lease = self._current
         if not lease or self._now() - self._used_at >= self._lease_seconds / 2:
-            lease, seconds = await ask(driver, path, calls.open_lease)
+            lease, seconds = await ask(driver, path, calls.open_lease, driver.client_id)
             self._current, self._lease_seconds, self._used_at = lease, seconds, self._now()
         self._in_use[holder] = lease
         try:
-            driver.keep_renewing(self)
+            await driver.keep_renewing(self)
         except BaseException:
             del self._in_use[holder]
             raise
@@ -50,30 +69,30 @@ class WriteLeases:
         """
         if unused and unused.keys and holder in self._in_use:
             self._to_give_back.append((self._in_use[holder], unused))
-        lease = self._in_use.pop(holder, None)
-        if lease == self._current:
-            if reusable:
-                self._used_at = self._now()
-            else:
-                self._current = 0
+        if not reusable and holder in self._in_use:
+            self._abandon(self._in_use[holder])
+        if self._in_use.pop(holder, None) == self._current:
+            self._used_at = self._now()
 
     @property
-    def interval(self) -> float:
-        return self._lease_seconds / _RENEWALS_PER_LEASE
+    def holdings(self) -> Holdings:
+        self._claimed = self._abandoned.copy()
+        return Holdings(writes=tuple(self._claimed.union(self._in_use.copy().values())))
 
     @property
     def is_needed(self) -> bool:
-        return bool(self._in_use or self._to_give_back)
+        return bool(self._in_use or self._to_give_back or self._abandoned)
 
-    async def renew(self, driver: Driver) -> None:
-        leases = set(self._in_use.copy().values())
+    async def after_renewal(self, driver: Driver, replies: list[Renewed]) -> None:
+        self._abandoned -= self._claimed
         while self._to_give_back:
             lease, unused = self._to_give_back.popleft()
             try:
                 await driver.call(calls.give_back, lease, unused)
             except (OSError, ValueError):
-                self._current = 0  # The lease then lapses, and the blocks return that way.
-        for lease in leases:
-            # The upload learns of a failure from its own next call.
-            with contextlib.suppress(OSError, ValueError):
-                await driver.call(calls.renew, lease)
+                self._abandon(lease)  # The blocks return when it lapses.
+
+    def _abandon(self, lease: int) -> None:
+        self._abandoned.add(lease)
+        if lease == self._current:
+            self._current = 0

@@ -17,7 +17,7 @@ from crail.client.core.requests import ask
 from crail.client.core.version import FileVersion
 from crail.wire import limits
 from crail.wire import namenode as calls
-from crail.wire.records import SplitAssignment, SplitPlan, Worker
+from crail.wire.records import Holdings, Renewed, SplitAssignment, SplitPlan, Worker
 
 _RENEWALS_PER_LEASE = 4
 _LONGEST_INTERVAL = 10.0
@@ -40,7 +40,7 @@ async def create_splits(driver: Driver, name: str, paths: list[str], plan: Split
 
 
 class SplitConsumer:
-    """One worker's loop over a set of splits. It is the `Renewal` of those that it holds.
+    """One worker's loop over a set of splits. It is the `LeaseHolder` of those it holds.
 
     Once the loop has been left early, say by an exception, a split that the program has dropped can
     never be marked done. So it is handed back, and not renewed for ever.
@@ -61,7 +61,8 @@ class SplitConsumer:
         """Names the worker. A loop may be made in one process and run in its forked child."""
         process = _process_id(pid)
         name = self._worker_name or process
-        self._worker = Worker(name, xxhash.xxh3_64_intdigest(f"{process}/{name}".encode()) >> 1)
+        holder = xxhash.xxh3_64_intdigest(f"{process}/{name}".encode()) >> 1
+        self._worker = Worker(name, holder, self.driver.client_id)
 
     async def next_split(self, wait: bool) -> SplitAssignment | None:
         """None at the end. Without `wait`, that is as soon as no split is free."""
@@ -79,7 +80,11 @@ class SplitConsumer:
             if isinstance(reply, SplitAssignment):
                 self._held.add((reply.id, reply.number))
                 self.interval = min(reply.lease / _RENEWALS_PER_LEASE, _LONGEST_INTERVAL)
-                driver.keep_renewing(self)
+                try:
+                    await driver.keep_renewing(self)
+                except BaseException:
+                    self._held.discard((reply.id, reply.number))
+                    raise
                 return reply
             if not (reply and wait):
                 return None
@@ -108,14 +113,14 @@ class SplitConsumer:
     def is_needed(self) -> bool:
         return bool(self._held)
 
-    async def renew(self, driver: Driver) -> None:
+    @property
+    def holdings(self) -> Holdings:
+        return Holdings(splits=tuple((id, self._worker, index) for id, index in self._held.copy()))
+
+    async def after_renewal(self, driver: Driver, replies: list[Renewed]) -> None:
+        if removed := {id for reply in replies for id in reply.removed_sets}:
+            self._held -= {held for held in self._held.copy() if held[0] in removed}
         await self.hand_back_dropped()
-        held = self._held.copy()
-        for id in {id for id, _ in held}:
-            indexes = tuple(index for its_id, index in held if its_id == id)
-            with contextlib.suppress(OSError, ValueError):
-                if not await driver.call(calls.renew_splits, id, self._worker, indexes):
-                    self._held -= {(id, index) for index in indexes}
 
 
 class SplitInput:

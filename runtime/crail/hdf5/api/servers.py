@@ -1,13 +1,13 @@
 """Reaching a cluster's ObjectServers, and telling them which sessions are still alive.
 
 Any replica can serve any container, because all state is in the store. So a call does not wait for
-a replica that is down: it goes on to the next. For the same reason a session's lease is a file with
-a `ttl` in its container, where every replica can see it.
+a replica that is down: it goes on to the next. For the same reason a session's lease is kept by
+the NameNode, where every replica can ask about it.
 """
 
 import contextlib
-import errno
 import functools
+import math
 import os
 import time
 import weakref
@@ -18,9 +18,8 @@ import xxhash
 from crail.client.blocking.client import Client
 from crail.client.internal import ClientSession, Driver, session_of, timed_out
 from crail.client.settings import Settings, resolve
-from crail.hdf5.container import directory as directories
+from crail.endpoints.blocking import run
 from crail.hdf5.container.calls import ROLE
-from crail.hdf5.container.directory import LEASES, ContainerDirectory
 from crail.net.backoff import Backoff
 from crail.rpc.client import RpcClient
 from crail.rpc.resolver import FixedAddress
@@ -29,6 +28,7 @@ from crail.wire import namenode
 from crail.wire.addresses import Address, parse_address
 from crail.wire.calls import Call
 from crail.wire.errors import describe
+from crail.wire.records import Holdings, Renewed
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -36,7 +36,6 @@ R = TypeVar("R")
 _LIST_SECONDS = 5.0
 _AVOID_SECONDS = 15.0
 _CONNECT_SECONDS = 3.0
-_RENEWALS_PER_LEASE = 5
 
 
 class _Gone(Exception):
@@ -76,25 +75,23 @@ class _Replica:
 
 
 class _SessionLeases:
-    """The `Renewal` of the sessions that a client's open HDF5 files have."""
+    """The `LeaseHolder` of the sessions that a client's open HDF5 files have."""
+
+    interval = math.inf
 
     def __init__(self) -> None:
-        self.held: dict[str, ContainerDirectory] = {}
+        self.held: set[str] = set()
 
     @property
-    def interval(self) -> float:
-        return directories.LEASE_SECONDS / _RENEWALS_PER_LEASE
+    def holdings(self) -> Holdings:
+        return Holdings(sessions=tuple(self.held.copy()))
 
     @property
     def is_needed(self) -> bool:
         return bool(self.held)
 
-    async def renew(self, driver: Driver) -> None:
-        # This blocks, as all of HDF5 does, so it suits the blocking driver alone.
-        for session, directory in list(self.held.items()):
-            # A session that has lapsed finds out at its next call.
-            with contextlib.suppress(OSError, ValueError):
-                renew(directory, session)
+    async def after_renewal(self, driver: Driver, replies: list[Renewed]) -> None:
+        """A session that has lapsed finds out at its next call."""
 
 
 class Servers:
@@ -130,13 +127,13 @@ class Servers:
                 return replica.call(call, *args, **kwargs)
         return None
 
-    def hold(self, session: str, directory: ContainerDirectory) -> None:
-        """Renews a session's lease until `release`, starting after one interval."""
-        self._leases.held[session] = directory
-        self._client_session.keep_renewing(self._leases)
+    def hold(self, session: str) -> None:
+        """Takes a lease for a session, and renews it until `release`."""
+        self._leases.held.add(session)
+        run(self._client_session.keep_renewing(self._leases, Holdings(sessions=(session,))))
 
     def release(self, session: str) -> None:
-        self._leases.held.pop(session, None)
+        self._leases.held.discard(session)
 
     def __del__(self) -> None:
         for replica in self._replicas.values():
@@ -161,13 +158,6 @@ class Servers:
             return replica.avoided_until > now, draw
 
         return sorted(self._replicas.values(), key=rank)
-
-
-def renew(directory: ContainerDirectory, session: str) -> None:
-    # Writing into a container that has gone would make its directory anew.
-    if not directory.client.exists(directory.head_path):
-        raise OSError(errno.ESTALE, "the container was removed or renamed", directory.path)
-    directory.client.put(directory.file(LEASES, session), b"", ttl=directories.LEASE_SECONDS)
 
 
 _servers: "weakref.WeakKeyDictionary[ClientSession, Servers]" = weakref.WeakKeyDictionary()

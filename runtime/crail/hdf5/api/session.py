@@ -92,12 +92,16 @@ class ContainerSession(ClosedInTheEnd):
         # True while an ObjectServer may know of a transaction whose outcome this session does not.
         self._in_doubt = False
         self._in_transaction: threading.Thread | None = None
-        self.container, found = self._servers.call(
-            self.path, calls.open_container, self.path, self.id, mode, version
-        )
-        self._start_from(found)
-        self._mark_open()
-        self._servers.hold(self.id, self.directory)
+        try:
+            self._servers.hold(self.id)
+            self.container, found = self._servers.call(
+                self.path, calls.open_container, self.path, self.id, mode, version
+            )
+            self._start_from(found)
+            self._mark_open()
+        except BaseException:
+            self._servers.release(self.id)
+            raise
 
     @property
     def workspace(self) -> Workspace:
@@ -265,7 +269,6 @@ class ContainerSession(ClosedInTheEnd):
         self._prune_at = _FILES_BEFORE_PRUNING
 
     def _join(self, shared: JoinRequest) -> None:
-        servers.renew(self.directory, self.id)
         self._sequence += 1
         self._in_doubt = True
         path = self.path

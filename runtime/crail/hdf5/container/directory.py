@@ -1,4 +1,4 @@
-"""A container's directory: `head`, and the files under `nodes`, `data` and `leases`."""
+"""A container's directory: `head`, and the files under `nodes` and `data`."""
 
 import contextlib
 import errno
@@ -7,15 +7,18 @@ import secrets
 from collections.abc import Iterable, Iterator
 
 from crail.client.blocking.client import Client
+from crail.client.internal import session_of
 from crail.hdf5.container import head as heads
 from crail.hdf5.container.cache import BoundedCache
 from crail.hdf5.container.head import Head, Version
 from crail.hdf5.container.tree import Tree, TreeNode
 from crail.net.backoff import Backoff
+from crail.wire import limits, namenode
 from crail.wire.errors import path_error
 from crail.wire.framing import decode, encode
 from crail.wire.paths import PathLike, normalize
 
+# Release 0.1.0 kept a file under `leases` for each open session, so stored containers have some.
 NODES, DATA, LEASES = "nodes", "data", "leases"
 # Only files whose names match these were written by this package. No other is ever removed.
 OWN_NAMES = {
@@ -23,7 +26,6 @@ OWN_NAMES = {
     DATA: re.compile(r"([0-9a-f]{24})-([0-9]+)"),
     LEASES: re.compile(r"[0-9a-f]{24}"),
 }
-LEASE_SECONDS = 10.0
 CONTENTION_SECONDS = 30.0
 
 _CACHED_BYTES = 8 << 20
@@ -59,6 +61,16 @@ class ContainerDirectory:
         for path in *(f"{self.path}/{folder}" for folder in OWN_NAMES), self.path:
             with contextlib.suppress(OSError):
                 self.client.remove(path)
+
+    def lapsed(self, sessions: Iterable[str], lease_times: float) -> list[str]:
+        """Those of the sessions that have been silent for this multiple of `--lease-time`."""
+        ask, asked = session_of(self.client).ask, tuple(sessions)
+        batches = (asked[at : at + limits.BATCH] for at in range(0, len(asked), limits.BATCH))
+        return [
+            session
+            for batch in batches
+            for session in ask(self.path, namenode.lapsed_sessions, batch, lease_times)
+        ]
 
     def read_head(self) -> tuple[int, Head]:
         """Returns the id of the head's file, and the head. An empty directory is no container."""

@@ -15,7 +15,6 @@ import time
 from crail.client.blocking.client import Client
 from crail.hdf5.container.directory import (
     DATA,
-    LEASES,
     NODES,
     OWN_NAMES,
     ContainerDirectory,
@@ -30,8 +29,8 @@ from crail.wire.paths import normalize
 
 log = logging.getLogger(__name__)
 
-# A session is ended this long after its lease lapses, to allow for a pause or a NameNode's restart.
-GRACE_SECONDS = 20.0
+# A session is ended when it has been silent for this multiple of the lease time.
+_SESSION_LEASE_TIMES = 1.5
 _LEASE_CHECK_SECONDS = 2.0
 _IDLE_SECONDS = 60.0
 _MIN_SWEEP_INTERVAL = 0.25
@@ -51,7 +50,6 @@ class CollectedContainer(HeadUpdater):
         self.new_files = 0
         self.sweep_interval = _MIN_SWEEP_INTERVAL
         self._sweeping = threading.Lock()
-        self._lapsed_since: dict[str, float] = {}
         # Each node's children and data files, so that a sweep reads only the nodes that are new.
         self._reachable: dict[bytes, tuple[tuple[bytes, ...], frozenset[str]]] = {}
 
@@ -74,19 +72,13 @@ class CollectedContainer(HeadUpdater):
             self.directory.remove(NODES, (node for node in nodes if self._is_dead(node, head)))
 
     def expire_sessions(self, now: float) -> bool:
-        """Ends the sessions whose leases lapsed long ago.
+        """Ends the sessions whose leases have lapsed.
 
         Returns whether there were any sessions.
         """
         self.lease_check_at = now + _LEASE_CHECK_SECONDS
-        # If the store cannot be read, clients may have been unable to renew too. So the grace
-        # period starts again after a failure.
-        since, self._lapsed_since = self._lapsed_since, {}
         _, head = self.directory.read_head()
-        leases = set(self.directory.names(LEASES)) if head.sessions else set()
-        self._lapsed_since = {id: since.get(id, now) for id in head.sessions if id not in leases}
-        dead = [id for id, since in self._lapsed_since.items() if now - since >= GRACE_SECONDS]
-        if dead:
+        if dead := self.directory.lapsed(head.sessions, _SESSION_LEASE_TIMES):
             self.update(
                 lambda h, _: shared.abort_waiting_for(h, dead, "died").with_sessions(
                     dict.fromkeys(dead)

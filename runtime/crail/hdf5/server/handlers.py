@@ -15,7 +15,7 @@ from crail.hdf5.container.calls import (
     OpenMode,
     ReadContext,
 )
-from crail.hdf5.container.directory import LEASES, ContainerDirectory, NewNodes, snapshot_keys
+from crail.hdf5.container.directory import ContainerDirectory, NewNodes, snapshot_keys
 from crail.hdf5.container.head import (
     SESSIONS,
     Head,
@@ -31,6 +31,8 @@ from crail.wire.errors import path_error
 from crail.wire.framing import encode
 
 _PEER_CHECK_SECONDS = 0.5
+# A peer that is silent for this multiple of the lease time aborts its transaction.
+_PEER_LEASE_TIMES = 0.5
 
 
 class Handlers:
@@ -228,6 +230,5 @@ def _dead_peers(container: CollectedContainer, head: Head) -> list[str]:
     if time.monotonic() - container.peers_checked < _PEER_CHECK_SECONDS:
         return []
     container.peers_checked = time.monotonic()
-    leases = set(container.directory.names(LEASES))
     peers = (peer for attempt in head.attempts if not attempt.failure for peer in attempt.peers)
-    return [peer.session for peer in peers if peer.session not in leases]
+    return container.directory.lapsed((peer.session for peer in peers), _PEER_LEASE_TIMES)

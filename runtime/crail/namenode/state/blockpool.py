@@ -30,6 +30,8 @@ _MOST_DRAINS_REMEMBERED = 4096
 @dataclass
 class Lease:
     renewed_at: float
+    # None after a restart, until its client claims it. Meanwhile the lease is in doubt.
+    client: int | None = None
     # The blocks that were granted under it and are not yet published, by their keys.
     blocks: dict[int, Block] = field(default_factory=dict)
 

@@ -15,6 +15,7 @@ from crail.namenode.state.blockpool import BlockPool
 from crail.namenode.state.changes import Change
 from crail.namenode.state.clock import Clock, Footprint
 from crail.namenode.state.namespace import Namespace
+from crail.namenode.state.presence import Presence
 from crail.namenode.state.retries import RetryCache
 from crail.namenode.state.splitsets import SplitSets
 from crail.namenode.state.tree import ROOT
@@ -46,6 +47,7 @@ class State:
         self.names = Namespace(self.pool, self.clock, self.footprint)
         self.splits = SplitSets(self.clock, self.footprint)
         self.retries = RetryCache(self.clock)
+        self.presence = Presence(self.clock)
         # The changes that have been recorded and not yet journalled. The last has `clock.index`.
         self.unwritten: list[Change] = []
         self._last_id = self._id_ceiling = ROOT + 1

@@ -1,7 +1,8 @@
-"""Says why a block found no place, and whether waiting may help."""
+"""Says why a block found no place, and whether waiting may help. Leases in doubt give way."""
 
 import errno
 
+from crail.namenode.state import changes as c
 from crail.namenode.state.core import State
 from crail.namenode.state.member import Member
 from crail.namenode.state.placement import CopyRule
@@ -35,7 +36,23 @@ def no_room(state: State, path: str, pages: int, rule: CopyRule, placed: list[Me
     if not live and not placed:
         cause = f"a live DataNode{where} is needed, found 0"
         return path_error(errno.ENOSPC, path, f"{cause}; `crail status` shows their states")
+    if _free_leases_in_doubt(state):
+        return path_error(
+            errno.EAGAIN, path, "writes from before the NameNode's restart hold the room"
+        )
     return path_error(errno.ENOSPC, path, _full(state, pages, placed, live, is_default, where))
+
+
+def _free_leases_in_doubt(state: State) -> bool:
+    """Lapses the largest that its writer has had time to claim. False if none holds any room."""
+    oldest = state.clock.uptime - state.settings.lease_seconds
+    leases = state.pool.leases
+    in_doubt = [lease for lease, held in leases.items() if held.client is None and held.blocks]
+    if overdue := [lease for lease in in_doubt if leases[lease].renewed_at < oldest]:
+        state.record(c.LeaseLapsed(max(overdue, key=lambda lease: len(leases[lease].blocks))))
+    elif not in_doubt:
+        state.presence.end_doubt_of_sessions()
+    return bool(in_doubt)
 
 
 def _full(

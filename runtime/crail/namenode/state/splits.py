@@ -2,6 +2,7 @@
 
 import errno
 import functools
+import itertools
 from collections import Counter
 
 from crail.namenode.state import changes as c
@@ -52,6 +53,7 @@ def take(state: State, name: str, worker: Worker, location: str | None) -> Split
     if picked is None:
         return len(queue.held) > queue.holdings[worker.holder]
     state.record(c.SplitTaken(splits.id, queue_name, picked, worker.holder))
+    renew(state, splits.id, worker, picked)
     (path, inode, file_size), offset, size = splits.extent(picked)
     plan = splits.plan
     return SplitAssignment(
@@ -68,26 +70,23 @@ def settle(state: State, id: int, worker: Worker, index: int, done: bool) -> Non
             state.record(c.SplitSettled(id, name, index, done))
 
 
-def renew(state: State, id: int, worker: Worker, indexes: tuple[int, ...]) -> bool:
+def renew(state: State, id: int, worker: Worker, index: int) -> bool:
     """False once the set has been removed."""
     if found := _queue(state, id, worker):
         splits, name, queue = found
-        for index in indexes:
-            if queue.held.get(index) == worker.holder:
-                splits.renewals[name, index] = state.clock.uptime
-                splits.renewals.move_to_end((name, index))
+        if queue.held.get(index) == worker.holder:
+            splits.leases.renew((name, index), worker.client, state.clock.uptime)
     return found is not None
 
 
 def lapse_leases(state: State) -> None:
-    left = _LAPSES_AT_ONCE
-    for splits in state.splits.by_id.values():
-        while left and splits.renewals:
-            (name, index), renewed_at = next(iter(splits.renewals.items()))
-            if renewed_at >= state.clock.uptime - splits.plan.lease:
-                break
-            state.record(c.SplitSettled(splits.id, name, index, False))
-            left -= 1
+    lapsed = (
+        c.SplitSettled(splits.id, name, index, False)
+        for splits in state.splits.by_id.values()
+        for (name, index), _ in splits.leases.lapsed(state.presence, splits.plan.lease)
+    )
+    for change in list(itertools.islice(lapsed, _LAPSES_AT_ONCE)):
+        state.record(change)
 
 
 def _named(state: State, name: str) -> SplitSet:

@@ -2,13 +2,13 @@
 
 import bisect
 import itertools
-from collections import OrderedDict
 from collections.abc import Callable, Iterator
 
 from crail.namenode.state import changes as c
 from crail.namenode.state.changes import Change, Input
 from crail.namenode.state.clock import Clock, Footprint
 from crail.namenode.state.organizers import ORGANIZERS, SplitQueue
+from crail.namenode.state.presence import LeaseTable
 from crail.wire.records import SplitPlan
 
 _SET_BYTES, _INPUT_BYTES, _SPLIT_BYTES = 1000, 250, 100
@@ -33,8 +33,7 @@ class SplitSet:
         self.cost = cost(inputs, self.count)
         self.organizer = ORGANIZERS[plan.mode]()
         self.queues: dict[str, SplitQueue] = {}
-        # When each held split was last renewed, the longest ago first.
-        self.renewals: OrderedDict[tuple[str, int], float] = OrderedDict()
+        self.leases = LeaseTable[tuple[str, int]]()
 
     def extent(self, index: int) -> tuple[Input, int, int]:
         """A split's file, and its offset and size there."""
@@ -76,12 +75,12 @@ class SplitSets:
 
     def _taken(self, id: int, queue: str, index: int, holder: int) -> None:
         self._queue(id, queue).hold(index, holder)
-        self.by_id[id].renewals[queue, index] = self._clock.uptime
+        self.by_id[id].leases.renew((queue, index), None, self._clock.uptime)
 
     def _settled(self, id: int, queue: str, index: int, done: bool) -> None:
         splits = self.by_id[id]
         splits.queues[queue].settle(index, done)
-        splits.renewals.pop((queue, index), None)
+        splits.leases.discard((queue, index))
         if not done:
             splits.organizer.returned(index)
 

@@ -2,6 +2,9 @@
 
 A writer sends its bytes straight to DataNodes, so the NameNode cannot see whether it is still at
 work. The lease stands in for that: when it is no longer renewed, its blocks are taken back.
+
+After a restart, the writer of a lease in doubt may be alive and unable to say so. Losing its
+work is worse than holding a dead writer's blocks, so such a lease stays until it is in the way.
 """
 
 import errno
@@ -13,6 +16,7 @@ from crail.namenode.state.core import State
 from crail.namenode.state.member import Member
 from crail.namenode.state.placement import CopyRule
 from crail.namenode.state.shortage import no_room
+from crail.wire import limits
 from crail.wire.arena import pages_for
 from crail.wire.blocks import Block, unpack_block
 from crail.wire.errors import path_error
@@ -22,22 +26,40 @@ from crail.wire.records import Allocation, AllocationRequest, Condition, Policy,
 _GRANT_BYTES = 24 << 10
 
 
-def open_lease(state: State) -> int:
+def open_lease(state: State, client: int = 0) -> int:
     lease = state.new_id()
     state.record(c.LeaseOpened(lease))
+    state.pool.leases[lease].client = client
     return lease
 
 
-def renew(state: State, lease: int) -> bool:
+def renew(state: State, lease: int, client: int | None = None) -> bool:
     if held := state.pool.leases.get(lease):
         held.renewed_at = state.clock.uptime
+        if client is not None:
+            held.client = client
     return held is not None
 
 
 def lapse_leases(state: State) -> None:
-    oldest = state.clock.uptime - state.settings.lease_seconds
-    for lease in [lease for lease, held in state.pool.leases.items() if held.renewed_at < oldest]:
+    for lease in [lease for lease, held in state.pool.leases.items() if _is_due(state, held)]:
         state.record(c.LeaseLapsed(lease))
+
+
+def _is_due(state: State, held: Lease) -> bool:
+    if not state.presence.has_lapsed(held.client, held.renewed_at, state.settings.lease_seconds):
+        return False
+    if held.client is not None or not held.blocks:
+        return True
+    return state.clock.uptime - held.renewed_at > limits.PAUSE_SECONDS or _blocks_drain(state, held)
+
+
+def _blocks_drain(state: State, held: Lease) -> bool:
+    draining = {number: m for number, m in state.pool.members.items() if m.state == "draining"}
+    if any(member.lacking for member in draining.values()):
+        return True
+    copies = (copy for block in held.blocks.values() for copy in block.copies)
+    return bool(draining) and any(copy.member in draining for copy in copies)
 
 
 def allocate(
@@ -126,7 +148,9 @@ def _written_blocks(
 
 def _held(state: State, lease: int, path: str) -> Lease:
     if not renew(state, lease):
-        cause = "the write's lease lapsed, because the writer stalled or a server's host rebooted"
+        cause = (
+            "the write's lease lapsed, because the writer was cut off or a server's host rebooted"
+        )
         raise path_error(errno.ESTALE, path, f"{cause}; nothing was published")
     return state.pool.leases[lease]
 
