@@ -4,6 +4,7 @@ A step is the start of a function or a line, or the return of a built-in. That t
 at which Python runs a signal handler, and some at which it never does.
 """
 
+import contextlib
 import linecache
 import os
 import signal
@@ -29,16 +30,15 @@ class Stepper:
     def run(self, operation):
         """Returns the operation's result, or the KeyboardInterrupt that ended it."""
         self.goes_on, self._seen = False, Counter()
-        hook, sys.unraisablehook = sys.unraisablehook, lambda it: self._in_finalizer(it, hook)
-        try:
-            sys.setprofile(self._profile)
-            sys.settrace(self._trace)
-            return operation()
-        except KeyboardInterrupt as interrupt:
-            return interrupt
-        finally:
-            _stop()
-            sys.unraisablehook = hook
+        with _interrupted_finalizers_ignored():
+            try:
+                sys.setprofile(self._profile)
+                sys.settrace(self._trace)
+                return operation()
+            except KeyboardInterrupt as interrupt:
+                return interrupt
+            finally:
+                _stop()
 
     def _trace(self, frame, event, _):
         name = frame.f_code.co_filename
@@ -61,14 +61,31 @@ class Stepper:
             self.goes_on, self.place = True, f"{frame.f_code.co_filename}:{frame.f_lineno}"
             self._handler()
 
-    @staticmethod
-    def _in_finalizer(unraisable, hook):
-        if unraisable.exc_type is not KeyboardInterrupt:
-            hook(unraisable)
-
 
 def interrupt():
     raise KeyboardInterrupt
+
+
+@contextlib.contextmanager
+def signals_go_to(handler):
+    """Handles the signals of `signal.ITIMER_REAL`, which pytest-timeout may also use."""
+    earlier, timer = signal.signal(signal.SIGALRM, handler), signal.getitimer(signal.ITIMER_REAL)
+    try:
+        with _interrupted_finalizers_ignored():
+            yield
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, *timer)
+        signal.signal(signal.SIGALRM, earlier)
+
+
+@contextlib.contextmanager
+def _interrupted_finalizers_ignored():
+    hook = sys.unraisablehook
+    sys.unraisablehook = lambda it: it.exc_type is KeyboardInterrupt or hook(it)
+    try:
+        yield
+    finally:
+        sys.unraisablehook = hook
 
 
 def _is_with(name, line):

@@ -118,6 +118,48 @@ def test_an_idle_client_keeps_only_one_connection_to_the_namenode(make_cluster, 
     assert fs.get("/f") == data
 
 
+def test_hundreds_of_open_files_neither_churn_connections_nor_hold_one_each(
+    calm_cluster, home, dials
+):
+    fs, block = calm_cluster.connect(transport="tcp"), noise(64 * KIB)
+    writers = [fs.open(f"{home}/{number}", "wb") for number in range(THREADS)]
+    for writer in writers * 4:
+        writer.write(block)
+    for writer in writers:
+        writer.close()
+    readers = [fs.open(writer.name) for writer in writers]
+    assert all(reader.read(len(block)) == block for reader in readers * 4)
+    assert max(dials.values()) <= pool.MOST_IN_USE
+
+
+def test_idle_files_give_their_connections_up_and_then_go_on(make_cluster, quick_sweeps):
+    cluster = make_cluster(1, block_size="64Ki")
+    fs, data, half = cluster.connect(transport="tcp"), noise(MIB), MIB // 2
+    fs.put("/old", data)
+    with fs.open("/old") as reader, fs.open("/new", "wb") as writer:
+        assert reader.read(128 * KIB) + reader.read(half - 128 * KIB) == data[:half]
+        writer.write(data[:half])
+        until(lambda: not connections_to(cluster.datanodes[0]))
+        writer.write(data[half:])
+        assert reader.read() == data[half:]
+    assert fs.get("/new") == data
+    assert not session_of(fs).group._failed_at
+
+
+def test_an_idle_writer_sends_again_what_a_stalled_datanode_never_confirmed(
+    make_cluster, quick_sweeps
+):
+    cluster = make_cluster(1, block_size="64Ki")
+    fs, block = cluster.connect(transport="tcp", timeout=8), noise(64 * KIB)
+    with fs.open("/f", "wb") as writer:
+        writer.write(bytearray(block))
+        cluster.datanodes[0].pause()
+        writer.write(block)
+        until(lambda: not connections_to(cluster.datanodes[0]))
+        cluster.datanodes[0].resume()
+    assert fs.get("/f") == block * 2
+
+
 def end_connections(earlier):
     """To the client, this is as if the servers had closed all that it has opened since."""
     for reference in sockets._connections - earlier:
@@ -125,7 +167,7 @@ def end_connections(earlier):
             reference().shutdown(socket.SHUT_RDWR)
 
 
-@pytest.mark.parametrize("noticed", [True], ids=["before use"])
+@pytest.mark.parametrize("noticed", [True, False], ids=["before use", "in use"])
 def test_a_connection_that_was_closed_while_idle_is_replaced_at_once(
     calm_cluster, home, monkeypatch, noticed
 ):
@@ -158,6 +200,8 @@ def test_a_departed_arena_is_unmapped_by_idle_clients_and_by_its_neighbours(make
     assert cluster.cli("drain", departing.id).returncode == 0
     holders = os.getpid(), neighbour.pid
     assert all(has_mapped(pid, departing) for pid in holders)
+    kept = session_of(fs).group.mapped.copy()  # As a traceback might keep it.
     departing.kill()
     until(lambda: not any(has_mapped(pid, departing) for pid in holders))
+    assert kept
     assert file.read() == data[MIB:]

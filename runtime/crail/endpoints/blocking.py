@@ -7,9 +7,9 @@ nothing else never suspends, and `run` takes it to its end in one step.
 from collections.abc import Coroutine
 from typing import Any, TypeVar
 
-from crail.endpoints.base import Endpoint, Lane
 from crail.endpoints.copies import Miss
 from crail.endpoints.group import EndpointGroup
+from crail.endpoints.held import HeldLane
 from crail.wire.blocks import Copy
 from crail.wire.records import Peer
 
@@ -64,58 +64,15 @@ class BlockingDataNodes:
     def is_mapped(self, peer: Peer) -> bool:
         return peer.id in self.group.mapped
 
-    async def open_read_lane(self, peer: Peer) -> "_BlockingLane | None":
-        endpoint = self.group.endpoint(peer)
-        return None if self.is_mapped(peer) else self._open_lane(peer, endpoint, 0)
+    async def open_read_lane(self, peer: Peer) -> HeldLane | None:
+        self.group.endpoint(peer)
+        return None if self.is_mapped(peer) else HeldLane(self.group, peer, 0)
 
-    async def open_write_lane(self, peer: Peer, lease: int) -> "_BlockingLane":
-        return self._open_lane(peer, self.group.endpoint(peer), lease)
+    async def open_write_lane(self, peer: Peer, lease: int) -> HeldLane:
+        return HeldLane(self.group, peer, lease)
 
     def failed(self, peer: Peer) -> None:
         self.group.failed(peer, None)
 
     def failed_lately(self, peer: Peer) -> bool:
         return self.group.failed_lately(peer)
-
-    def _open_lane(self, peer: Peer, endpoint: Endpoint, lease: int) -> "_BlockingLane":
-        try:
-            return _BlockingLane(self.group, peer, endpoint, endpoint.lane(lease))
-        except OSError:
-            self.group.failed(peer, endpoint)
-            raise
-
-
-class _BlockingLane:
-    def __init__(self, group: EndpointGroup, peer: Peer, endpoint: Endpoint, lane: Lane) -> None:
-        self._group, self._peer, self._endpoint, self._lane = group, peer, endpoint, lane
-        self.ticket = lane.ticket
-        self.is_released = False
-
-    async def begin_read(
-        self, copy: Copy, offset: int, size: int, into: memoryview | None, checksum: int | None
-    ) -> None:
-        self._lane.begin_read(copy, offset, size, into, checksum)
-
-    async def finish_read(self, into: memoryview) -> bool:
-        if is_good := self._lane.finish_read(into):
-            self._group.moved[self._endpoint.transport] += len(into)
-        return is_good
-
-    async def begin_write(self, copy: Copy, data: memoryview, hashes: bytes) -> None:
-        self._lane.begin_write(copy, data, hashes)
-
-    async def finish_write(self, size: int) -> None:
-        self._lane.finish_write()
-        self._group.moved[self._endpoint.transport] += size
-
-    async def flush(self) -> None:
-        self._lane.flush()
-
-    def release(self) -> None:
-        if not self.is_released:
-            self.is_released = True
-            self._lane.release()
-
-    def fail(self) -> None:
-        self.release()
-        self._group.failed(self._peer, self._endpoint)

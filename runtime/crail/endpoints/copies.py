@@ -10,6 +10,9 @@ from typing import NamedTuple, Protocol
 from crail.wire.blocks import Block, Copy
 from crail.wire.records import Peer
 
+# How long an open file that is not used may keep its lanes.
+IDLE_READ_SECONDS, IDLE_WRITE_SECONDS = 10, 2
+
 
 class LocatedBlock(NamedTuple):
     """A block, and its copies with their members, in the order in which to try them."""
@@ -30,6 +33,8 @@ class OpenLane(Protocol):
     """A `Lane` whose waits are awaited. It counts the bytes of each transfer that succeeds."""
 
     ticket: int
+    """Names the connection that its unfinished writes are on, or is 0. It can change."""
+
     is_released: bool
 
     async def begin_read(
@@ -48,7 +53,7 @@ class OpenLane(Protocol):
         """Finalizers call this, so it is not awaited. A second call does nothing."""
 
     def fail(self) -> None:
-        """Releases the lane after an OSError, and counts that against its member."""
+        """Releases the lane after an OSError, and counts that against its member if it should."""
 
 
 class DataNodes(Protocol):

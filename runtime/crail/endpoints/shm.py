@@ -69,8 +69,7 @@ class MappedEndpoint:
         descriptor: int,
         capacity: int,
     ) -> None:
-        # `close` does not unmap this, because another thread may be reading from it. It is
-        # unmapped when the last reference goes.
+        self._is_closed = False
         self._mapping = Mapping(descriptor, writable=False)
         # This stays open and unused, so that its end shows when the DataNode has gone.
         self._watch = connection
@@ -81,17 +80,10 @@ class MappedEndpoint:
         self._last_read = mmap.mmap(-1, len(self._arena) // _LARGE + 1, flags=mmap.MAP_PRIVATE)
 
     def read(self, copy: Copy, offset: int, into: memoryview, checksum: int | None = None) -> bool:
-        if checksum is not None:
-            self._gather(copy, offset, into)
-            return checksum_of(into) == checksum
-        start, size = pages_around(offset, len(into))
-        pages = into if size == len(into) else memoryview(bytearray(size))
-        self._gather(copy, start, pages)
-        if pages is not into:
-            into[:] = pages[offset - start : offset - start + len(into)]
-        places = (stamps_span(*span) for span in copy.spans(start, size))
-        stamps = b"".join([self._arena[at : at + length] for at, length in places])
-        return are_stamped(pages, stamps, copy.generation)
+        is_good = self._read(copy, offset, into, checksum)
+        if not is_good and self._is_closed:
+            raise sockets.hung_up()  # It read zeros, which says nothing about the copy.
+        return is_good
 
     def read_bytes(self, copy: Copy, offset: int, size: int, checksum: int | None) -> bytes | None:
         """As `read`, into new `bytes`. None if they are wrong, or not in the copy's first run."""
@@ -117,8 +109,24 @@ class MappedEndpoint:
         return self._watch.has_ended()
 
     def close(self) -> None:
+        # A traceback, or a thread that a fork left behind, may keep this object for ever.
+        self._is_closed = True
+        self._mapping.detach()
         self._writes.close()
         self._watch.close()
+
+    def _read(self, copy: Copy, offset: int, into: memoryview, checksum: int | None) -> bool:
+        if checksum is not None:
+            self._gather(copy, offset, into)
+            return checksum_of(into) == checksum
+        start, size = pages_around(offset, len(into))
+        pages = into if size == len(into) else memoryview(bytearray(size))
+        self._gather(copy, start, pages)
+        if pages is not into:
+            into[:] = pages[offset - start : offset - start + len(into)]
+        places = (stamps_span(*span) for span in copy.spans(start, size))
+        stamps = b"".join([self._arena[at : at + length] for at, length in places])
+        return are_stamped(pages, stamps, copy.generation)
 
     def _gather(self, copy: Copy, offset: int, into: memoryview) -> None:
         filled = 0

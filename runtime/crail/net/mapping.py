@@ -56,6 +56,11 @@ class Mapping:
         left = len(self.view) - start
         self._pages.madvise(advice, self._start + start, left if size is None else min(size, left))
 
+    def detach(self) -> None:
+        """Lets go of the file now, whoever still has a view. Such a view then shows zeros."""
+        flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_FIXED | _MAP_NORESERVE
+        _mmap(address_of(self.view), len(self.view), mmap.PROT_READ, flags, -1, 0)
+
     def flush(self, size: int) -> None:
         """Writes the first `size` bytes to the disk."""
         self._pages.flush(self._start, size)

@@ -38,7 +38,7 @@ class Slot:
     __slots__ = ("__weakref__", "idle_sweeps", "key")
 
     idle_sweeps: int
-    key: "weakref.ref[Slot]"
+    key: "weakref.ref[Any]"
 
     def has_ended(self) -> bool:
         """Whether it is known that the server has hung up. It does not wait."""
@@ -59,7 +59,7 @@ class ConnectionPool(Generic[S]):
         self._kept = int(keep_one)
         self._is_closed = False
         # Every slot, with the thread that uses it.
-        self._users: dict[weakref.ref[Slot], int] = {}
+        self._users: dict[weakref.ref[Any], int] = {}
         # The latest is last and is taken first, so those that are not needed grow old.
         self._idle: list[S] = []
         self._waiting: deque[queue.SimpleQueue[S]] = deque()
@@ -142,9 +142,10 @@ class ConnectionPool(Generic[S]):
 
     def _add_slot(self) -> S:
         slot = self._new_slot()
+        forget: Callable[[Any], object] = self._users.pop
         # The callback is built in, so no interrupt can cut it short.
-        slot.key = weakref.ref(slot, self._users.pop)
-        self._users[slot.key], slot.idle_sweeps = _NO_THREAD, 0
+        self._users[key := weakref.ref(slot, forget)] = _NO_THREAD
+        slot.key, slot.idle_sweeps = key, 0
         if len(self._users) > self._kept:
             sweeper.watch(self)
         return slot

@@ -5,7 +5,7 @@ file has been idle for so long that the driver has taken its connections back. S
 file nor one that an interrupt has cut short keeps a permit from others.
 """
 
-IDLE_READ_SECONDS, IDLE_WRITE_SECONDS = 10, 2
+from crail.endpoints.copies import IDLE_READ_SECONDS, IDLE_WRITE_SECONDS
 
 
 class Permits:

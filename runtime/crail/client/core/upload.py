@@ -60,7 +60,8 @@ class Upload:
         self._condition = condition
         self._datanodes = driver.datanodes
         self._leases = driver.leases
-        # Stands for this upload in `_leases`, which must not keep the upload itself alive.
+        self._permits = driver.permits.write_behind
+        # Stands for this upload in `_leases` and `_permits`, which must not keep it alive.
         self._holder = object()
         self._window = max(2, min(_BLOCKS_IN_FLIGHT, _BYTES_IN_FLIGHT // block_size))
         self._unsent: deque[memoryview] = deque()
@@ -86,9 +87,10 @@ class Upload:
 
         Only the file's last block may be short.
         """
-        for start in range(0, len(data), self.block_size):
-            self._unsent.append(data[start : start + self.block_size])
-        await self._send(leave_in_flight=self._window)
+        self._queue(data)
+        # Blocks in flight hold connections, so only a few of a client's files may leave any.
+        may_leave = self._permits.take(self._holder, self._driver.now())
+        await self._send(leave_in_flight=self._window if may_leave else 0)
 
     async def wait_until_confirmed(self) -> None:
         await self._send(leave_in_flight=0)
@@ -97,7 +99,7 @@ class Upload:
         """Sends the file's last bytes and makes it visible. If that fails, it is abandoned."""
         try:
             self._has_all_data = True
-            await self.add(rest)
+            self._queue(rest)
             await self.wait_until_confirmed()
             await self._give_back()
             path, written = self._path, tuple(self._written)
@@ -112,9 +114,11 @@ class Upload:
 
     async def abandon(self, cause: BaseException | None = None) -> None:
         """Publishes nothing. The space returns now or, failing that, a little later."""
+        # After a time-out, asking again would only double the wait. After an interrupt, the program
+        # wants to end now.
+        may_wait = isinstance(cause, Exception | None) and not isinstance(cause, TimeoutError)
         try:
-            # After a time-out, asking again would only double the wait.
-            if self._lease and not isinstance(cause, TimeoutError):
+            if self._lease and may_wait:
                 with contextlib.suppress(OSError, ValueError):
                     await self._give_back(written_too=True)
         finally:
@@ -126,9 +130,14 @@ class Upload:
     def _release_lease(self) -> None:
         if self._lease:
             self._release_lanes()
+            self._permits.give_back(self._holder)
             unused = self._unused(written_too=True)
             self._leases.release(self._holder, self._knows_all_blocks, unused)
             self._lease = 0
+
+    def _queue(self, data: memoryview) -> None:
+        for start in range(0, len(data), self.block_size):
+            self._unsent.append(data[start : start + self.block_size])
 
     async def _send(self, leave_in_flight: int) -> None:
         self._progress_at = self._driver.now()
@@ -141,8 +150,9 @@ class Upload:
             except _MemberFailed as failure:
                 await self._recover(failure.member, failure.error)
         if not self._in_flight:
-            self._tickets.clear()
             self._release_lanes()
+            self._tickets.clear()
+            self._permits.give_back(self._holder)
 
     async def _begin_block(self) -> None:
         block = await self._next_block(len(self._unsent[0]))
@@ -152,7 +162,6 @@ class Upload:
         for copy in block.copies:
             try:
                 lane = self._lanes.get(copy.member) or await self._open_lane(copy.member)
-                self._tickets.add((copy.member, lane.ticket))
                 await lane.begin_write(copy, data, hashes)
             except (OSError, LeaseRefused) as error:
                 raise _MemberFailed(copy.member, error) from None
@@ -272,6 +281,7 @@ class Upload:
         return lane
 
     def _release_lanes(self) -> None:
+        self._tickets |= {(at, ticket) for at, it in self._lanes.items() if (ticket := it.ticket)}
         lanes, self._lanes = self._lanes, {}
         for lane in lanes.values():
             lane.release()
