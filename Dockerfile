@@ -17,7 +17,8 @@ WORKDIR /src
 COPY pyproject.toml .
 RUN python3 -c 'import tomllib; project = tomllib.load(open("pyproject.toml", "rb"))["project"]; \
 extras = project["optional-dependencies"]; \
-print(*project["dependencies"], *extras["operator"], *extras["hdf5"], sep="\n")' >requirements.txt \
+print(*project["dependencies"], *extras["operator"], *extras["hdf5"], *extras["s3"], \
+sep="\n")' >requirements.txt \
  && /opt/crail/bin/python3 -m pip install --no-cache-dir --ignore-installed -r requirements.txt \
  && rm -rf /opt/crail/lib/python3*/site-packages/kubernetes/aio
 COPY README.md .

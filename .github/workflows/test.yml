@@ -29,12 +29,16 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        tier: [process, hdf5, faults, compat]
+        tier: [process, hdf5, copying, faults, compat]
     steps:
       - uses: actions/checkout@v6
       - uses: ./.github/actions/venv
+      - if: matrix.tier == 'copying'
+        uses: mamba-org/setup-micromamba@v2
+        with:
+          init-shell: none
       # Without root, the tests that mount a small disk or change a file's owner are skipped.
-      - run: sudo --preserve-env=CI make test-${{ matrix.tier }}
+      - run: sudo --preserve-env=CI env "PATH=$PATH" make test-${{ matrix.tier }}
 
   rdma:
     runs-on: ubuntu-24.04

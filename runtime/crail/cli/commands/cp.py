@@ -3,10 +3,9 @@ from typing import Any
 import click
 
 from crail.cli import store
+from crail.cli.copying.options import copy_options
 from crail.cli.failures import PathErrors, unwind_on_sigterm
-from crail.cli.options import policy_options
-from crail.cli.output import counted
-from crail.integrations.urls import is_url
+from crail.cli.matches import glob_option
 
 
 @click.command()
@@ -15,24 +14,14 @@ from crail.integrations.urls import is_url
 @click.option(
     "-r", "-R", "--recursive", is_flag=True, help="Copy a directory with all that it holds."
 )
-@click.option(
-    "--skip-links", is_flag=True, help="Leave out symbolic links, rather than follow them."
-)
-@click.option(
-    "-j",
-    "--jobs",
-    type=click.IntRange(1, 64),
-    default=4,
-    show_default=True,
-    metavar="N",
-    help="Copies under way at once.",
-)
-@click.option("-q", "--quiet", is_flag=True, help="Print errors only.")
-@policy_options
+@glob_option
+@copy_options
 def cp(
     sources: tuple[str, ...],
     target: str,
     recursive: bool,
+    glob: bool,
+    follow_links: bool,
     skip_links: bool,
     jobs: int,
     quiet: bool,
@@ -44,26 +33,28 @@ def cp(
     or output, or any fsspec URL. As with cp, SRC goes inside DST if that is a directory, and SRC/.
     stands for what SRC holds.
 
-    Each file appears whole or not at all. The store has no symbolic links, so they are followed.
-    Special files, broken links, cycles and names that are not UTF-8 are reported and left out,
-    and the exit code is then 1.
+    Each file appears whole or not at all, and the same command finishes a copy that did not.
+    Symbolic links are followed if they stay inside SRC. Other links, special files and names that
+    the store cannot hold are reported and left out, and the exit code is then 1.
     """
-    from crail.cli.copying.operands import parse_operand
-    from crail.cli.copying.plan import Plan
-    from crail.cli.copying.progress import show_progress
-    from crail.cli.copying.transfer import transfer
+    from crail.cli.copying.operands import check_sides, parse_operand
+    from crail.cli.copying.patterns import expand, is_pattern
+    from crail.cli.copying.plan import CopyPlan
+    from crail.cli.copying.transfer import Transfer
+    from crail.cli.copying.walk import Links, Walker
 
-    if not is_url(target):
-        if not all(map(is_url, sources)):
-            raise click.UsageError("SRC or DST must be in the store, written as crail:///path")
-        if any(value is not None for value in policy.values()):
-            raise click.UsageError("--tier, --replication and --ttl are for copies into the store")
+    check_sides(sources, target, policy)
+    links = Links.from_options(follow_links, skip_links)
     unwind_on_sigterm()
     with PathErrors() as errors:
-        plan = Plan(parse_operand(target, policy), recursive, skip_links, errors)
-        plan.add([parse_operand(source, {}) for source in sources])
-        with show_progress(plan.size, len(plan.files), quiet) as progress:
-            transfer(plan, jobs, progress, errors)
-        if plan.links and not quiet:
-            done = "left out" if skip_links else "followed"
-            click.echo(f"Note: {done} {counted(plan.links, 'symbolic link')}", err=True)
+        destination, origins = parse_operand(target, policy), list(map(parse_operand, sources))
+        walker = Walker(destination.backend, links, errors)
+        # Where a pattern's matches go must not depend on how many there happen to be.
+        several = len(origins) > 1 or (glob and is_pattern(origins[0].path))
+        if glob:
+            origins = [match for each in origins for match in expand(each, walker, errors)]
+        plan = CopyPlan(destination, policy, walker, errors)
+        plan.add(origins, recursive, several)
+        plan.carry_out(Transfer(destination.backend, jobs, errors), quiet)
+        if not quiet:
+            walker.report_links()

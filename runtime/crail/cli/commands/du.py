@@ -5,6 +5,7 @@ import click
 import crail
 from crail.cli import store
 from crail.cli.failures import PathErrors
+from crail.cli.matches import glob_option, locate_all
 from crail.cli.options import json_option
 from crail.cli.output import on_terminal, print_json, print_lines, print_table
 from crail.wire.quantities import format_size
@@ -33,22 +34,24 @@ class _Usage:
     metavar="N",
     help="Also give each directory down to N levels below.",
 )
+@click.option("-h", "--human-readable", "human", is_flag=True, help="In a pipe too, give units.")
+@glob_option
 @json_option
-def du(arguments: tuple[str, ...], depth: int, as_json: bool) -> None:
+def du(arguments: tuple[str, ...], depth: int, human: bool, glob: bool, as_json: bool) -> None:
     """Add up the files below each PATH.
 
     A line in a pipe has their bytes, their bytes with all copies, their number, and the path.
     """
     with PathErrors() as errors:
         found: list[_Usage] = []
-        for argument in arguments or ("/",):
-            fs, path = store.locate(argument)
+        for fs, path in locate_all(arguments or ("/",), glob, errors):
             with errors.catch():
                 found += _measure(fs, path, depth)
         if as_json:
             print_json([asdict(usage) for usage in found])
         elif not on_terminal():
-            print_lines((u.size, u.size_with_copies, u.files, u.path) for u in found)
+            size = format_size if human else str
+            print_lines((size(u.size), size(u.size_with_copies), u.files, u.path) for u in found)
         elif found:
             rows = [
                 (format_size(u.size), format_size(u.size_with_copies), f"{u.files:,}", u.path)

@@ -2,6 +2,7 @@ import click
 
 from crail.cli import store
 from crail.cli.failures import PathErrors
+from crail.cli.matches import glob_option, locate_all
 
 
 @click.command()
@@ -10,10 +11,13 @@ from crail.cli.failures import PathErrors
     "-r", "-R", "--recursive", is_flag=True, help="Remove a directory with all that it holds."
 )
 @click.option("-f", "--force", is_flag=True, help="A missing PATH is no error.")
-def rm(arguments: tuple[str, ...], recursive: bool, force: bool) -> None:
+@glob_option
+def rm(arguments: tuple[str, ...], recursive: bool, force: bool, glob: bool) -> None:
     """Remove files or directories."""
     with PathErrors() as errors:
-        for fs, path in list(map(store.locate, arguments)):
+        located = locate_all(arguments, glob, errors, missing_ok=force)
+        # A pattern may match both a directory and its entries, which must then go first.
+        for fs, path in reversed(located) if glob else located:
             with errors.catch():
                 try:
                     fs.remove(path, recursive=recursive)

@@ -1,60 +1,126 @@
-"""The interface that `crail cp` uses on the store, the local disk, a pipe or an fsspec URL."""
+"""The interface that `cp` and `sync` use on the store, a disk, a pipe, an archive or a bucket."""
 
+import errno
+import hashlib
 import io
-import posixpath
+import os
+import re
 import secrets
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from enum import Enum
-from typing import NamedTuple
+from typing import IO, NamedTuple
+
+from crail.wire.errors import path_error
+from crail.wire.keys import KeyTree
 
 CHUNK = 4 << 20
+
+_TEMPORARY = re.compile(r"\.crail-([0-9a-f]{12})-[0-9a-f]{12}")
 
 
 class Kind(Enum):
     FILE = "file"
     DIRECTORY = "directory"
+    LINK = "symbolic link"
     SPECIAL = "special file"
+    REFUSED = "key that makes no path"
 
 
 class Entry(NamedTuple):
     kind: Kind
     size: int | None = None  # None if it cannot be known in advance, as for a pipe.
     identity: Hashable = None  # Equal for two paths to one directory, which reveals a cycle.
+    etag: str = ""
+    reason: str = ""  # Why a key is refused, or why a file may be more than it seems.
 
 
 class Backend:
-    """A kind of storage to copy from or to. Its methods are called from several threads."""
+    """A kind of storage to copy from or to."""
 
     # How many small files one thread takes at a time.
     batch_size = 256
+    # If it is not, one thread does the whole copy, in the order that `plan_reads` gives.
+    is_thread_safe = True
+    keeps_empty_directories = True
+
+    # Listing
 
     def stat(self, path: str) -> Entry | None:
         """Describes a path, following symbolic links. Returns None if it does not exist."""
         raise NotImplementedError
 
-    def scandir(self, path: str) -> Iterable[tuple[str, Entry | None]]:
-        """Lists a directory. A symbolic link is not followed, and has None for its entry."""
+    def is_directory(self, path: str) -> bool:
+        return (found := self.stat(path)) is not None and found.kind is Kind.DIRECTORY
+
+    def hidden_file(self, directory: str) -> Entry | None:
+        """Describes a file that has the very name of a directory, as a bucket allows."""
+        return None
+
+    def scandir(self, path: str) -> Iterable[tuple[str, Entry]]:
+        """Lists a directory, without following symbolic links."""
         raise NotImplementedError
+
+    def resolve(self, path: str) -> str | None:
+        """Returns the path with no symbolic link in it, or None if that cannot be known."""
+        return None
+
+    # Reading
+
+    def plan_reads(self, paths: Sequence[str]) -> Sequence[int]:
+        """Announces the next reads. Returns each one's rank in the order that costs least."""
+        return range(len(paths))
 
     def read(self, path: str) -> Iterator[bytes]:
         raise NotImplementedError
 
-    def write(self, path: str, chunks: Iterable[bytes]) -> None:
-        """Writes the file whole or, if anything raises, not at all."""
-        raise NotImplementedError
+    def read_many(self, paths: Sequence[str]) -> list[bytes]:
+        return [b"".join(self.read(path)) for path in paths]
 
-    def mkdir(self, path: str) -> None:
-        raise NotImplementedError
+    def has_checksum_of(self, path: str, entry: Entry, chunks: Iterable[bytes]) -> bool:
+        """Whether a stored checksum shows that the file has these bytes. False proves nothing."""
+        return False
+
+    # Writing
 
     def check_name(self, path: str) -> None:
         """Raises if this backend does not allow the path, as when it is too long."""
 
-    def read_many(self, paths: Sequence[str]) -> list[bytes]:
-        return [b"".join(self.read(path)) for path in paths]
+    def write(self, path: str, chunks: Iterable[bytes], size: int | None = None) -> None:
+        """Writes the file whole or, if anything raises, not at all. `size` is only a hint."""
+        raise NotImplementedError
 
     def write_many(self, files: Mapping[str, bytes]) -> None:
         for path, data in files.items():
-            self.write(path, [data])
+            self.write(path, [data], len(data))
+
+    def mkdir(self, path: str) -> None:
+        raise NotImplementedError
+
+    def remove(self, entries: Mapping[str, Entry]) -> None:
+        """Removes files, and directories with all that they hold. It follows no link."""
+        raise NotImplementedError
+
+    def remove_leftovers(self, directory: str, names: set[str]) -> None:
+        """Removes the temporary files that a killed copy of these names left behind."""
+
+    def abort_writes(self) -> None:
+        """Gives up what threads that did not stop in time are still writing."""
+
+    # A directory that `cp` makes has a marker until the copy is whole. By default that is a file.
+
+    def mkdir_marked(self, path: str, marker: str, note: bytes) -> None:
+        """Makes a directory and its marker, in one step where the backend can."""
+        self.mkdir(path)
+        self.write(join(path, marker), [note])
+
+    def read_marker(self, path: str, marker: str) -> bytes | None:
+        try:
+            return b"".join(self.read(join(path, marker)))
+        except FileNotFoundError:
+            return None
+
+    def remove_marker(self, path: str, marker: str) -> None:
+        self.remove({join(path, marker): Entry(Kind.FILE)})
 
 
 class Operand(NamedTuple):
@@ -63,18 +129,63 @@ class Operand(NamedTuple):
     text: str
     backend: Backend
     path: str
-
-    @property
-    def name(self) -> str:
-        """Its name when it is copied into a directory. As with cp, `dir/.` has none."""
-        typed, name = (posixpath.basename(each.rstrip("/")) for each in (self.text, self.path))
-        return "" if {typed, name} & {".", ".."} else name
-
-
-def temporary_name() -> str:
-    return f".crail-{secrets.token_hex(6)}"
+    name: str
+    """Its name when it is copied into a directory. As with cp, `dir/.` has none."""
+    address: str
+    """The same for each run of a command, from whatever directory or host."""
+    pattern_root: str | None = None
+    """If a pattern matched it, the directory in which the search began."""
 
 
-def read_chunks(file: io.RawIOBase | io.BufferedIOBase) -> Iterator[bytes]:
+def join(directory: str, name: str) -> str:
+    """Unlike `posixpath.join`, this keeps the directory when a key's rest begins with a slash."""
+    return directory + name if directory[-1:] in ("", "/") else f"{directory}/{name}"
+
+
+def last_name(path: str) -> str:
+    return path.rstrip("/").rpartition("/")[2]
+
+
+def is_within(path: str, directory: str) -> bool:
+    """Whether the path is the directory, or lies beneath it."""
+    return join(path, "").startswith(join(directory, ""))
+
+
+def not_copied(path: str, why: str) -> OSError:
+    return path_error(errno.EINVAL, path, f"not copied: {why}")
+
+
+def list_keys(directory: KeyTree[Entry]) -> list[tuple[str, Entry]]:
+    """Gives a directory of keys in the form of `Backend.scandir`."""
+    entries = list(directory.files.items())
+    for name, below in directory.directories.items():
+        entries.append((name, Entry(Kind.DIRECTORY, identity=id(below))))
+    for rest, (entry, reason) in directory.refused.items():
+        entries.append((rest, entry._replace(kind=Kind.REFUSED, reason=reason)))
+    return sorted(entries, key=lambda each: each[0])
+
+
+def short_hash(text: str) -> str:
+    return hashlib.sha256(os.fsencode(text)).hexdigest()[:12]
+
+
+def staging_name(name: str) -> str:
+    """Where a directory waits for its marker. A rerun takes over what a killed run left there."""
+    return f".crail-{short_hash(name)}"
+
+
+def temporary_name(name: str) -> str:
+    """A new name under which to write the file `name`."""
+    return f"{staging_name(name)}-{secrets.token_hex(6)}"
+
+
+def leftovers(found: Iterable[str], names: set[str]) -> list[str]:
+    """Picks from a directory's names those that `temporary_name` gave to any of `names`."""
+    matches = [match for match in map(_TEMPORARY.fullmatch, found) if match]
+    hashes = set(map(short_hash, names)) if matches else set()
+    return [match[0] for match in matches if match[1] in hashes and match[0] not in names]
+
+
+def read_chunks(file: io.RawIOBase | io.BufferedIOBase | IO[bytes]) -> Iterator[bytes]:
     while chunk := file.read(CHUNK):
         yield chunk

@@ -1,74 +1,97 @@
-"""Chooses the backend for a SRC or DST. The store's and the standard streams' are defined here."""
+"""Chooses the backend for a SRC or DST. The standard streams' is defined here."""
 
 import errno
+import os
 import re
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator
 from typing import Any
 
-from crail import Client, Stat
+import click
+
 from crail.cli import store
-from crail.cli.copying.backend import Backend, Entry, Kind, Operand, read_chunks
+from crail.cli.copying.backend import (
+    Backend,
+    Entry,
+    Kind,
+    Operand,
+    is_within,
+    last_name,
+    read_chunks,
+)
 from crail.cli.copying.disk import DiskBackend
+from crail.cli.copying.store import StoreBackend
 from crail.cli.streams import BlockingFile
 from crail.integrations.urls import is_url
 from crail.wire.errors import path_error
-from crail.wire.paths import names_of
 
 _URL = re.compile(r"(?:[^/]*::)?[a-zA-Z][a-zA-Z0-9+.-]*://")
+_ARCHIVE = re.compile(r"(tar|zip)(?:://(.*?))?::(.+)", re.DOTALL)
+# A cache gains nothing when each file is read once, and a stale one would hide a change.
+_CACHES = re.compile(r"(?:(?:simple|file|block)cache(?:://)?::)+(?=\w+://)")
 
 
-def parse_operand(argument: str, policy: dict[str, Any]) -> Operand:
+def check_sides(sources: Iterable[str], target: str, policy: dict[str, Any]) -> None:
+    """Raises unless one side is in the store, and the options suit the target."""
+    if _ARCHIVE.fullmatch(target) and _URL.match(target):
+        raise click.UsageError(f"{target} is in an archive, which can only be copied from")
+    if not is_url(target):
+        if not all(map(is_url, sources)):
+            raise click.UsageError("SRC or DST must be in the store, written as crail:///path")
+        if any(value is not None for value in policy.values()):
+            raise click.UsageError("--tier, --replication and --ttl are for copies into the store")
+
+
+def parse_operand(argument: str, policy: dict[str, Any] | None = None) -> Operand:
     if not argument:
         raise ValueError("a path is empty")
-    if argument == "-":
-        return Operand(argument, StdioBackend(), argument)
-    if is_url(argument):
-        fs, path = store.locate(argument)
-        return Operand(argument, StoreBackend(fs, policy), path)
-    if _URL.match(argument):
-        from crail.cli.copying.remote import remote_operand
+    url = argument[caches.end() :] if (caches := _CACHES.match(argument)) else argument
+    typed = url
+    backend: Backend
+    if url == "-":
+        backend, path, address = StdioBackend(), url, url
+    elif is_url(url):
+        fs, path = store.locate(url)
+        backend, address = StoreBackend(fs, policy or {}), f"crail://{path}"
+    elif not _URL.match(url):
+        backend, path, address = DiskBackend(url), url, os.path.abspath(url)
+    elif archive := _ARCHIVE.fullmatch(url):
+        # This and the next are imported late, because fsspec is slow to load.
+        from crail.cli.copying.archives import open_archive
 
-        return remote_operand(argument)
-    return Operand(argument, DiskBackend(argument), argument)
+        typed, address = (archive[2] or "").strip("/") or ".", url
+        backend, path = open_archive(archive[1], typed, archive[3])
+    else:
+        from crail.cli.copying.remote import open_remote
+
+        typed, address = url.partition("::")[0], url.rstrip("/")
+        # To a bucket, the dot of `dir/.` would be a part of the key.
+        backend, path = open_remote(url[:-1] if url.endswith("/.") else url)
+    name = "" if {last_name(typed), last_name(path)} & {".", ".."} else last_name(path)
+    return Operand(argument, backend, path, name, address)
 
 
-@dataclass(frozen=True)
-class StoreBackend(Backend):
-    fs: Client
-    policy: dict[str, Any] = field(compare=False)
+def check_outside(source: Operand, target: Backend, path: str) -> None:
+    """Raises if `path` in the target is the source, or lies inside it."""
+    if _in_one_cluster(source.backend, target) and is_within(path, source.path):
+        raise path_error(errno.EINVAL, source.text, "it cannot be copied onto or into itself")
 
-    def stat(self, path: str) -> Entry | None:
-        (stat,) = self.fs.stat_many([path])
-        return None if stat is None else _entry(stat)
 
-    def scandir(self, path: str) -> Iterable[tuple[str, Entry]]:
-        return ((name, _entry(stat)) for name, stat in self.fs.scandir(path))
+def check_apart(source: Operand, target: Backend, path: str) -> None:
+    """Also raises if the source, or the archive that holds it, lies inside `path`."""
+    check_outside(source, target, path)
+    innermost = source.text.rpartition("::")[2]
+    holder = parse_operand(innermost) if is_url(innermost) and not is_url(source.text) else source
+    if _in_one_cluster(holder.backend, target) and is_within(holder.path, path):
+        raise path_error(errno.EINVAL, source.text, f"it lies inside the target, {path}")
 
-    def read(self, path: str) -> Iterator[bytes]:
-        with self.fs.open(path) as file:
-            yield from read_chunks(file)
 
-    def write(self, path: str, chunks: Iterable[bytes]) -> None:
-        with self.fs.open(path, "wb", **self.policy) as file:
-            for chunk in chunks:
-                file.write(chunk)
-
-    def mkdir(self, path: str) -> None:
-        self.fs.mkdir(path)
-
-    def check_name(self, path: str) -> None:
-        names_of(path)
-
-    def read_many(self, paths: Sequence[str]) -> list[bytes]:
-        found = self.fs.get_many(paths)
-        if None in found:
-            raise path_error(errno.ENOENT, paths[found.index(None)])
-        return [data or b"" for data in found]
-
-    def write_many(self, files: Mapping[str, bytes]) -> None:
-        self.fs.put_many(files, **self.policy)
+def _in_one_cluster(one: Backend, other: Backend) -> bool:
+    return (
+        isinstance(one, StoreBackend)
+        and isinstance(other, StoreBackend)
+        and one.is_same_cluster(other)
+    )
 
 
 class StdioBackend(Backend):
@@ -80,10 +103,6 @@ class StdioBackend(Backend):
     def read(self, path: str) -> Iterator[bytes]:
         return read_chunks(BlockingFile(sys.stdin.fileno(), "r"))
 
-    def write(self, path: str, chunks: Iterable[bytes]) -> None:
+    def write(self, path: str, chunks: Iterable[bytes], size: int | None = None) -> None:
         sys.stdout.buffer.writelines(chunks)
         sys.stdout.buffer.flush()
-
-
-def _entry(stat: Stat) -> Entry:
-    return Entry(Kind.DIRECTORY) if stat.is_dir else Entry(Kind.FILE, stat.size)

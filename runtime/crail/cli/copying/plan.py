@@ -1,136 +1,126 @@
-"""Works out which files go where, and makes the directories that they go into."""
+"""Decides where `cp` puts each source, and lets the same command finish a copy that did not.
+
+`cp -r a b` makes `b` the copy if it is missing, and else copies into `b/a`. A second run after an
+interruption would therefore nest the tree inside its own first half. So a directory that `cp` makes
+has a marker, named after the source, until the copy is whole. The marker is kept at the target and
+not on this machine, because a Job's next attempt runs in another pod.
+"""
 
 import errno
-import posixpath
-from collections.abc import Hashable, Sequence
-from typing import NamedTuple
+import json
+from collections.abc import Sequence
+from typing import Any
 
 import click
 
-from crail.cli.copying.backend import Backend, Entry, Kind, Operand
+from crail.cli.copying.backend import Entry, Kind, Operand, join, not_copied, short_hash
+from crail.cli.copying.compare import differing, list_target
+from crail.cli.copying.operands import check_outside
+from crail.cli.copying.transfer import Transfer
+from crail.cli.copying.walk import Copy, Tree, Walker, find_source
 from crail.cli.failures import PathErrors
 from crail.wire.errors import path_error
 
 
-class Copy(NamedTuple):
-    backend: Backend
-    source: str
-    target: str
-    size: int | None
+def marker_of(source: Operand) -> str:
+    return f".crail-unfinished-{short_hash(source.address)}"
 
 
-class _Directory(NamedTuple):
-    source: str
-    target: str
-    ancestors: tuple[Hashable, ...]  # The identities of this directory and of those above it.
-
-
-class Plan:
+class CopyPlan:
     def __init__(
-        self, target: Operand, recursive: bool, skip_links: bool, errors: PathErrors
+        self, target: Operand, policy: dict[str, Any], walker: Walker, errors: PathErrors
     ) -> None:
-        self.target = target
-        self.files: list[Copy] = []
-        self.links = 0
-        self._recursive = recursive
-        self._skip_links = skip_links
+        self._target = target
+        self._backend = target.backend
+        # Files that an earlier run wrote with other options must be written again.
+        self._note = json.dumps(policy, sort_keys=True).encode()
+        self._walker = walker
         self._errors = errors
+        self._trees: list[Tree] = []
         self._source_of: dict[str, Operand] = {}
 
-    @property
-    def size(self) -> int | None:
-        if any(copy.size is None for copy in self.files):
-            return None
-        return sum(copy.size or 0 for copy in self.files)
-
-    def add(self, sources: Sequence[Operand]) -> None:
-        target = self.target
-        found = target.backend.stat(target.path)
-        is_directory = found is not None and found.kind is Kind.DIRECTORY
+    def add(self, sources: Sequence[Operand], recursive: bool, several: bool) -> None:
+        """Lists the sources. With `several`, each goes inside the target under its own name."""
+        target = self._target
         ends_with_slash = target.text.endswith("/")
-        if found is not None and not is_directory and ends_with_slash:
+        if recursive or ends_with_slash:
+            found = self._backend.stat(target.path)
+            is_directory = found is not None and found.kind is Kind.DIRECTORY
+            is_file = found is not None and not is_directory
+        else:
+            # It makes no difference here whether a file is there, and asking costs a request.
+            is_directory, is_file = self._backend.is_directory(target.path), False
+        if is_file and ends_with_slash:
             raise path_error(errno.ENOTDIR, target.text)
-        if len(sources) > 1 and not (is_directory or ends_with_slash):
-            raise click.UsageError(f"{target.text} is not a directory, which several sources need")
+        if several and not (is_directory or ends_with_slash):
+            raise click.UsageError(
+                f"{target.text} is not a directory, which several sources or a pattern need; "
+                "end it with a slash to make it"
+            )
         for source in sources:
             with self._errors.catch():
-                entry = source.backend.stat(source.path)
-                if entry is None:
-                    raise path_error(errno.ENOENT, source.text)
-                is_tree = entry.kind is Kind.DIRECTORY
-                if is_tree and not self._recursive:
-                    raise path_error(errno.EISDIR, source.text, "Is a directory; copy it with -r")
-                if is_tree and found is not None and not is_directory:
+                entry = find_source(source, recursive)
+                if entry.kind is not Kind.DIRECTORY:
+                    inside = is_directory or ends_with_slash
+                elif is_file:
                     raise path_error(
                         errno.ENOTDIR, target.text, "a directory cannot be copied here"
                     )
-                # As with cp, `cp -r a new/` makes `new` the copy.
-                inside = is_directory or (ends_with_slash and (len(sources) > 1 or not is_tree))
+                else:
+                    # As with cp, `cp -r a new/` makes `new` the copy.
+                    inside = several or (is_directory and not self._is_unfinished(source))
                 self._add_source(source, entry, inside)
 
-    def _add_source(self, source: Operand, entry: Entry, inside: bool) -> None:
-        backend, path = self.target.backend, self.target.path
-        if inside and source.text == "-":
-            raise ValueError(f"standard input has no name; name a file in {self.target.text}")
-        if inside and source.name:
-            backend.mkdir(path)
-            path = posixpath.join(path, source.name)
-        backend.check_name(path)
-        if source.backend == backend and f"{path}/".startswith(source.path.rstrip("/") + "/"):
-            raise path_error(errno.EINVAL, source.text, "it cannot be copied onto or into itself")
-        if entry.kind is Kind.DIRECTORY:
-            self._add_tree(source, _Directory(source.path, path, (entry.identity,)))
-        else:
-            # A pipe or device is refused inside a tree, but read to its end if it is a SRC itself.
-            self._add_file(source, source.path, path, entry.size)
-
-    def _add_tree(self, operand: Operand, top: _Directory) -> None:
-        pending = [top]
-        while pending:
-            directory = pending.pop()
+    def carry_out(self, transfer: Transfer, quiet: bool) -> None:
+        marked: list[Tree] = []
+        files: list[Copy] = []
+        for tree in self._trees:
+            was_whole, tree.is_whole = tree.is_whole, False
             with self._errors.catch():
-                self.target.backend.mkdir(directory.target)
-                for name, entry in operand.backend.scandir(directory.source):
-                    with self._errors.catch():
-                        if below := self._add_child(operand, directory, name, entry):
-                            pending.append(below)
+                note = self._mark(tree) if tree.directories else None
+                tree.is_whole = was_whole
+                if note is not None:
+                    marked.append(tree)
+                    # What is there already would need its room twice over to be written again.
+                    if note == self._note:
+                        present, _ = list_target(self._backend, tree, self._errors)
+                        tree.files = differing(tree.files, self._backend, present, transfer, quiet)
+                transfer.make_directories(tree, tree.directories)
+                files += tree.files
+        failed = transfer.copy(files, quiet)
+        for tree in marked:
+            if tree.is_whole and not any(copy.target in failed for copy in tree.files):
+                with self._errors.catch():
+                    self._backend.remove_marker(tree.top, marker_of(tree.source))
 
-    def _add_child(
-        self, operand: Operand, parent: _Directory, name: str, entry: Entry | None
-    ) -> _Directory | None:
-        source, target = posixpath.join(parent.source, name), posixpath.join(parent.target, name)
-        if name in ("", ".", ".."):
-            raise _not_copied(source, "its name would lead out of the target")
-        if entry is None:
-            if self._skip_links:
-                self.links += 1
-                return None
-            if (entry := operand.backend.stat(source)) is None:
-                raise _not_copied(source, "a broken symbolic link")
-            if entry.identity is not None and entry.identity in parent.ancestors:
-                raise _not_copied(source, "a symbolic link that makes a cycle")
-            self.links += 1
-        elif entry.identity is not None and entry.identity in parent.ancestors:
-            raise _not_copied(source, "a directory that lies inside itself, in a cycle")
-        if entry.kind is Kind.SPECIAL:
-            raise _not_copied(source, "a special file, such as a socket, pipe or device")
-        if not _is_utf8(name):
-            raise _not_copied(source, "its name is not UTF-8, which names in the store must be")
-        self.target.backend.check_name(target)
-        if entry.kind is Kind.DIRECTORY:
-            return _Directory(source, target, (*parent.ancestors, entry.identity))
-        self._add_file(operand, source, target, entry.size)
-        return None
+    def _is_unfinished(self, source: Operand) -> bool:
+        return self._backend.read_marker(self._target.path, marker_of(source)) is not None
 
-    def _add_file(self, operand: Operand, source: str, target: str, size: int | None) -> None:
-        if (earlier := self._source_of.setdefault(target, operand)) is not operand:
-            raise _not_copied(source, f"{target} comes from {earlier.text} already")
-        self.files.append(Copy(operand.backend, source, target, size))
+    def _add_source(self, source: Operand, entry: Entry, inside: bool) -> None:
+        path = self._target.path
+        if inside and source.text == "-":
+            raise ValueError(f"standard input has no name; name a file in {self._target.text}")
+        if inside and source.name:
+            path = join(path, source.name)
+        check_outside(source, self._backend, path)
+        if inside and not self._trees:
+            self._backend.mkdir(self._target.path)
+        tree = self._walker.walk(source, entry, path)
+        listed, tree.files = tree.files, []
+        for copy in listed:
+            with self._errors.catch():
+                if (earlier := self._source_of.setdefault(copy.target, source)) is not source:
+                    raise not_copied(
+                        copy.source, f"{copy.target} comes from {earlier.text} already"
+                    )
+                tree.files.append(copy)
+        self._trees.append(tree)
 
-
-def _not_copied(path: str, why: str) -> OSError:
-    return path_error(errno.EINVAL, path, f"not copied: {why}")
-
-
-def _is_utf8(name: str) -> bool:
-    return name.isascii() or not any("\ud800" <= character <= "\udfff" for character in name)
+    def _mark(self, tree: Tree) -> bytes | None:
+        """Makes the tree's top if it is missing. Returns its marker's note, or b"" if it is new."""
+        if (found := self._backend.stat(tree.top)) is None:
+            self._backend.mkdir_marked(tree.top, marker_of(tree.source), self._note)
+            return b""
+        if found.kind is not Kind.DIRECTORY:
+            raise path_error(errno.ENOTDIR, tree.top, "a directory cannot be copied here")
+        return self._backend.read_marker(tree.top, marker_of(tree.source))

@@ -1,10 +1,10 @@
-"""Counts what has been copied. On a terminal it shows a bar, and a summary at the end."""
+"""Counts what is copied or compared. On a terminal it shows a bar, and a summary at the end."""
 
 import contextlib
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from crail.cli.output import counted
 from crail.wire.quantities import format_size
@@ -22,9 +22,10 @@ class Progress:
 
 
 @contextlib.contextmanager
-def show_progress(size: int | None, files: int, quiet: bool) -> Iterator[Progress]:
+def show_progress(verb: str, sizes: Sequence[int | None], quiet: bool) -> Iterator[Progress]:
+    """`sizes` has each file's, or None where it is not known."""
     progress, began = Progress(), time.monotonic()
-    if quiet or not sys.stderr.isatty():
+    if quiet or not sizes or not sys.stderr.isatty():
         yield progress
         return
 
@@ -33,6 +34,8 @@ def show_progress(size: int | None, files: int, quiet: bool) -> Iterator[Progres
     from rich.progress_bar import ProgressBar
     from rich.table import Table
 
+    size, files = None if None in sizes else sum(filter(None, sizes)), len(sizes)
+
     def amount() -> str:
         rate = format_size(int(progress.size / max(time.monotonic() - began, 1e-3)))
         return f"{format_size(progress.size)} at {rate}/s"
@@ -40,7 +43,7 @@ def show_progress(size: int | None, files: int, quiet: bool) -> Iterator[Progres
     def render() -> Table:
         row = Table.grid(padding=(0, 2))
         bar = ProgressBar(size, progress.size, width=30)
-        row.add_row(bar, f"{progress.files:,} of {counted(files, 'file')}", amount())
+        row.add_row(verb, bar, f"{progress.files:,} of {counted(files, 'file')}", amount())
         return row
 
     # This console also prints errors above the bar, and must not read file names as markup.
@@ -48,4 +51,4 @@ def show_progress(size: int | None, files: int, quiet: bool) -> Iterator[Progres
     with Live(console=console, get_renderable=render, transient=True, redirect_stdout=False):
         yield progress
     if progress.files:
-        sys.stderr.write(f"Copied {counted(progress.files, 'file')}, {amount()}\n")
+        sys.stderr.write(f"{verb} {counted(progress.files, 'file')}, {amount()}\n")

@@ -1,86 +1,179 @@
-"""Carries out a plan: large files as streams and small ones in batches, several at once."""
+"""Copies files: large ones as streams and small ones in batches, several at once."""
 
+import posixpath
+import queue
 import threading
-from collections.abc import Iterator
-from concurrent.futures import CancelledError, ThreadPoolExecutor, as_completed
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import CancelledError
 
 from crail.cli.copying.backend import CHUNK, Backend
-from crail.cli.copying.plan import Copy, Plan
-from crail.cli.copying.progress import Progress
+from crail.cli.copying.progress import Progress, show_progress
+from crail.cli.copying.walk import Copy, Tree
 from crail.cli.failures import PathErrors, is_fatal
 
 _SMALL_FILE = 256 << 10
+# How long an interrupted copy waits for its threads to clear up.
+_GRACE_SECONDS = 1.0
 
 
-def transfer(plan: Plan, jobs: int, progress: Progress, errors: PathErrors) -> None:
-    copier = _Copier(plan.target.backend, progress, errors)
-    # Pipes are copied on the main thread: they may block for ever, and Ctrl-C interrupts only that
-    # thread. So is a single file, which needs no pool.
-    inline = [copy for copy in plan.files if copy.size is None or len(plan.files) == 1]
-    for copy in inline:
-        copier.copy([copy])
-    if len(inline) == len(plan.files):
-        return
-    pool = ThreadPoolExecutor(jobs)
-    try:
-        for done in as_completed([pool.submit(copier.copy, each) for each in _batches(plan)]):
-            done.result()
-    finally:
-        copier.stopped.set()
-        pool.shutdown(cancel_futures=True)
-
-
-class _Copier:
-    def __init__(self, target: Backend, progress: Progress, errors: PathErrors) -> None:
-        self.stopped = threading.Event()
+class Transfer:
+    def __init__(self, target: Backend, jobs: int, errors: PathErrors) -> None:
         self._target = target
-        self._progress = progress
+        self._jobs = jobs
         self._errors = errors
+        self._stopped = threading.Event()
 
-    def copy(self, batch: list[Copy]) -> None:
-        if len(batch) > 1 and self._copy_together(batch):
-            return
-        for copy in batch:
-            with self._errors.catch():
-                self._target.write(copy.target, self._chunks(copy))
-                self._progress.advance(files=1)
+    def make_directories(self, tree: Tree, directories: Iterable[str]) -> None:
+        """Takes out of the tree whatever lies in a directory that could not be made."""
+        failed: set[str] = set()
+        for directory in directories:
+            if not _is_beneath_any(directory, failed):
+                failed.add(directory)
+                with self._errors.catch():
+                    self._target.mkdir(directory)
+                    failed.remove(directory)
+        if failed:
+            leave_out(tree, failed)
 
-    def _copy_together(self, batch: list[Copy]) -> bool:
-        """Returns False if any file failed. The caller then copies each alone, to report which."""
+    def copy(self, files: Sequence[Copy], quiet: bool) -> set[str]:
+        """Returns the targets that were not written."""
+        names = defaultdict(set)
+        for directory, name in (posixpath.split(copy.target) for copy in files):
+            names[directory].add(name)
+        for directory in names:
+            self._target.remove_leftovers(directory, names[directory])
+        unwritten = {copy.target for copy in files}
         try:
-            contents = batch[0].backend.read_many([copy.source for copy in batch])
-            targets = (copy.target for copy in batch)
-            self._target.write_many(dict(zip(targets, contents, strict=True)))
-        except (OSError, ValueError) as error:
-            if is_fatal(error):
-                raise
-            return False
-        self._progress.advance(sum(map(len, contents)), len(batch))
-        return True
+            with show_progress("Copied", [copy.entry.size for copy in files], quiet) as progress:
+                self.for_each_batch(
+                    files, lambda batch: unwritten.difference_update(self._copy(batch, progress))
+                )
+        finally:
+            self._target.abort_writes()
+        return unwritten
 
-    def _chunks(self, copy: Copy) -> Iterator[bytes]:
-        for chunk in copy.backend.read(copy.source):
-            if self.stopped.is_set():
+    def read(self, backend: Backend, path: str, progress: Progress) -> Iterator[bytes]:
+        for chunk in backend.read(path):
+            if self._stopped.is_set():
                 raise CancelledError
             yield chunk
-            self._progress.advance(len(chunk))
+            progress.advance(len(chunk))
+
+    def for_each_batch(self, files: Sequence[Copy], work: Callable[[list[Copy]], None]) -> None:
+        groups: dict[Backend, list[Copy]] = defaultdict(list)
+        for copy in files:
+            groups[copy.backend].append(copy)
+        shared: list[list[Copy]] = []
+        for source, group in groups.items():
+            ranks = source.plan_reads([copy.source for copy in group])
+            ordered = [group[index] for index in sorted(range(len(group)), key=ranks.__getitem__)]
+            is_thread_safe = source.is_thread_safe and self._target.is_thread_safe
+            for batch in _batches(ordered, min(source.batch_size, self._target.batch_size)):
+                # A pipe stays on the main thread: it may block for ever, and Ctrl-C interrupts
+                # only that thread. So does a single file, which needs no other.
+                if is_thread_safe and batch[0].entry.size is not None and len(files) > 1:
+                    shared.append(batch)
+                else:
+                    work(batch)
+        self._run_threads(iter(shared), min(self._jobs, len(shared)), work)
+
+    def _run_threads(
+        self, batches: Iterator[list[Copy]], count: int, work: Callable[[list[Copy]], None]
+    ) -> None:
+        """Unlike a ThreadPoolExecutor, this lets the program end while a thread waits on a peer."""
+        outcomes = queue.SimpleQueue[BaseException | None]()
+        lock = threading.Lock()
+
+        def take() -> list[Copy] | None:
+            with lock:
+                return None if self._stopped.is_set() else next(batches, None)
+
+        def run() -> None:
+            try:
+                while batch := take():
+                    work(batch)
+            except BaseException as error:
+                outcomes.put(error)
+            else:
+                outcomes.put(None)
+
+        threads = [threading.Thread(target=run, daemon=True) for _ in range(count)]
+        try:
+            for thread in threads:
+                thread.start()
+            for _ in threads:
+                if error := outcomes.get():
+                    raise error
+        except BaseException:
+            self._stopped.set()
+            deadline = time.monotonic() + _GRACE_SECONDS
+            for thread in filter(threading.Thread.is_alive, threads):
+                thread.join(max(0, deadline - time.monotonic()))
+            raise
+
+    def _copy(self, batch: list[Copy], progress: Progress) -> list[str]:
+        """Returns the targets that it wrote. If a batch fails, each file is tried on its own."""
+        contents: dict[str, bytes] = {}
+        if len(batch) > 1:
+            try:
+                read = batch[0].backend.read_many([copy.source for copy in batch])
+                contents = dict(zip((copy.target for copy in batch), read, strict=True))
+                self._target.write_many(contents)
+                progress.advance(sum(map(len, read)), len(batch))
+                return list(contents)
+            except (OSError, ValueError) as error:
+                if is_fatal(error) or self._stopped.is_set():
+                    raise
+        written = []
+        for copy in batch:
+            with self._errors.catch():
+                self._write(copy, contents.get(copy.target), progress)
+                written.append(copy.target)
+        return written
+
+    def _write(self, copy: Copy, data: bytes | None, progress: Progress) -> None:
+        chunks = self.read(copy.backend, copy.source, progress) if data is None else [data]
+        try:
+            self._target.write(copy.target, chunks, copy.entry.size)
+        except (OSError, ValueError):
+            if self._stopped.is_set():  # The command is ending, and has closed its connections.
+                raise CancelledError from None
+            raise
+        progress.advance(len(data or b""), files=1)
 
 
-def _batches(plan: Plan) -> Iterator[list[Copy]]:
-    """Groups small files from one backend into batches. Files of unknown size are left out."""
+def leave_out(tree: Tree, paths: set[str]) -> None:
+    """Takes these targets out of the tree, with all that lies beneath them."""
+    tree.is_whole = False
+    tree.directories = [path for path in tree.directories if not _is_beneath_any(path, paths)]
+    tree.files = [copy for copy in tree.files if not _is_beneath_any(copy.target, paths)]
+
+
+def _is_beneath_any(path: str, tops: set[str]) -> bool:
+    while tops and path:
+        if path in tops or f"{path}/" in tops:
+            return True
+        path = path.rpartition("/")[0]
+    return False
+
+
+def _batches(files: Iterable[Copy], limit: int) -> Iterator[list[Copy]]:
+    """Groups small files. A source that is read by one thread keeps its order."""
     batch: list[Copy] = []
-    size = 0
-    for copy in plan.files:
-        if copy.size is None:
-            continue
-        if copy.size > _SMALL_FILE:
-            yield [copy]
-            continue
-        limit = min(copy.backend.batch_size, plan.target.backend.batch_size)
-        if batch and (len(batch) >= limit or size >= CHUNK or copy.backend != batch[0].backend):
+    total = 0
+    for copy in files:
+        size = copy.entry.size
+        is_large = size is None or size > _SMALL_FILE
+        ends_batch = is_large and not copy.backend.is_thread_safe
+        if batch and (ends_batch or len(batch) >= limit or total >= CHUNK):
             yield batch
-            batch, size = [], 0
-        batch.append(copy)
-        size += copy.size
+            batch, total = [], 0
+        if is_large:
+            yield [copy]
+        else:
+            batch.append(copy)
+            total += size or 0
     if batch:
         yield batch

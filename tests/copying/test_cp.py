@@ -17,56 +17,9 @@ import fsspec
 import pytest
 
 from crail.cli.copying.remote import RemoteBackend
-from tests.cluster import Cluster
-from tests.data import noise
-from tests.process.commands import emptied, on_terminal, start
+from tests.copying.trees import DATA, TREE, on_disk, plant, stored
+from tests.process.commands import on_terminal, start
 from tests.waiting import until
-
-DATA = noise(9_000_000)
-TREE = {
-    "empty": b"",
-    "a b%20#*[x]": b"odd",
-    "日本語/-r": DATA[:20_000],
-    "sub/deep/large": DATA,
-    "sub/medium": DATA[:300_000],
-    **{f"many/{n}": b"%d" % n for n in range(600)},
-}
-
-
-@pytest.fixture(scope="module")
-def cluster():
-    with Cluster(capacity="32Mi") as cluster:
-        yield cluster
-
-
-@pytest.fixture
-def fs(cluster):
-    return emptied(cluster)
-
-
-@pytest.fixture
-def cp(cluster, fs, tmp_path):
-    def run(*arguments, code=0, **options):
-        done = cluster.cli("cp", *arguments, cwd=tmp_path, text=False, **options)
-        assert done.returncode == code, done.stderr
-        return done.stdout or done.stderr.decode().splitlines()
-
-    return run
-
-
-def plant(root, files):
-    for name, data in files.items():
-        (root / name).parent.mkdir(parents=True, exist_ok=True)
-        (root / name).write_bytes(data)
-
-
-def on_disk(root):
-    return {str(p.relative_to(root)): p.read_bytes() for p in root.rglob("*") if p.is_file()}
-
-
-def stored(fs, root="/"):
-    files = (path for path, stat in fs.walk(root) if not stat.is_dir)
-    return {os.path.relpath(path, root): fs.get(path) for path in files}
 
 
 def test_a_tree_goes_in_across_and_out(cp, fs, tmp_path):
@@ -183,6 +136,28 @@ def test_what_cannot_be_copied_is_named_and_the_rest_is_copied(cp, fs, tmp_path)
     assert stored(fs, "/p") == {"sub/file": b"x"}
 
 
+def test_a_link_out_of_the_source_is_followed_only_when_asked(cp, fs, tmp_path):
+    plant(tmp_path, {"tree/sub/file": b"x", "tree-private/diary": b"secret"})
+    links = {
+        "absolute": tmp_path / "tree/sub/file",
+        "chain": "out/diary",
+        "out": "../tree-private",
+        "sub/round": "../../tree/sub/file",
+    }
+    for name, leads_to in links.items():
+        (tmp_path / "tree" / name).symlink_to(leads_to)
+    (tmp_path / "named").symlink_to("tree")
+    inside = {"absolute": b"x", "sub/file": b"x", "sub/round": b"x"}
+    chain, out, _ = cp("-r", "named", "crail:///t", code=1)
+    assert chain.startswith("Error: named/chain: not copied: a symbolic link out of the source")
+    assert out.endswith(f"to {tmp_path}/tree-private; -L follows it")
+    assert stored(fs, "/t") == inside
+    cp("-r", "--glob", "tree/*", "tree/*/diary", "crail:///matched/", code=1)
+    assert stored(fs, "/matched") == inside
+    cp("-rL", "named", "crail:///t")
+    assert stored(fs, "/t") == inside | {"chain": b"secret", "out/diary": b"secret"}
+
+
 def test_one_bad_file_does_not_lose_its_batch(cp, fs, tmp_path):
     plant(tmp_path / "tree", {"a": b"a", "b": b"b", "c": b"c"})
     fs.mkdir("/t/b")
@@ -219,7 +194,7 @@ def test_other_urls(cp, fs, tmp_path):
         said = cp(f"{site}/data", f"{site}/none", "crail:///web/", code=1)
         server.shutdown()
     assert said == [f"Error: {site}/none: No such file or directory"]
-    cp("-r", "crail:///web", f"simplecache::file://{tmp_path}/by-fsspec")
+    cp("-r", "crail:///web", f"dir://by-fsspec::file://{tmp_path}")
     cp("-r", "crail:///web", f"file://{tmp_path}/by-file")
     assert on_disk(tmp_path / "by-fsspec") == on_disk(tmp_path / "by-file") == {"data": DATA}
 
@@ -280,7 +255,7 @@ def test_an_interrupted_download_leaves_no_partial_file(cluster, fs, tmp_path, n
 def test_a_full_cluster_ends_the_copy_with_one_line(cp, fs, tmp_path):
     for name in "abc":
         with open(tmp_path / name, "wb") as file:
-            file.truncate(80 << 20)
+            file.truncate(160 << 20)
     (said,) = cp("-r", ".", "crail:///full", code=1)
     assert "/full/" in said
     assert stored(fs) == {}
@@ -309,6 +284,11 @@ def test_a_terminal_gets_a_bar_and_a_summary(cluster, fs, tmp_path):
         ("-r crail:///d -", 1, "a directory cannot be copied here"),
         ("crail:///d/f no/dir", 1, "no/dir: No such file"),
         ("nosuch://x crail:///x", 1, "Protocol not known"),
+        ("crail:///d/f zip://x::./file", 2, "can only be copied from"),
+        ("-L --skip-links file crail:///x", 2, "give one"),
+        ("--glob fil? crail:///x", 2, "end it with a slash"),
+        ("--glob no* crail:///x/", 1, "nothing matches"),
+        ("tar://x::./file crail:///x", 1, "not a tar file"),
         ("zip://x::./file crail:///x", 1, "not a zip file"),
     ],
 )

@@ -1,0 +1,94 @@
+"""The backend for the store."""
+
+import contextlib
+import errno
+import posixpath
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from crail import Client, Stat
+from crail.cli.copying.backend import Backend, Entry, Kind, join, read_chunks, staging_name
+from crail.client.internal import session_of
+from crail.wire import namenode as calls
+from crail.wire.errors import path_error
+from crail.wire.paths import names_of
+
+
+@dataclass(frozen=True)
+class StoreBackend(Backend):
+    fs: Client
+    policy: dict[str, Any] = field(default_factory=dict, compare=False)
+
+    def is_same_cluster(self, other: "StoreBackend") -> bool:
+        """One cluster may have several addresses, so only its id can tell."""
+        return self.fs is other.fs or self._cluster_id == other._cluster_id
+
+    def stat(self, path: str) -> Entry | None:
+        (stat,) = self.fs.stat_many([path])
+        return None if stat is None else _entry(stat)
+
+    def scandir(self, path: str) -> Iterable[tuple[str, Entry]]:
+        return ((name, _entry(stat)) for name, stat in self.fs.scandir(path))
+
+    def read(self, path: str) -> Iterator[bytes]:
+        with self.fs.open(path) as file:
+            yield from read_chunks(file)
+
+    def read_many(self, paths: Sequence[str]) -> list[bytes]:
+        found = self.fs.get_many(paths)
+        if None in found:
+            raise path_error(errno.ENOENT, paths[found.index(None)])
+        return [data or b"" for data in found]
+
+    def check_name(self, path: str) -> None:
+        names_of(path)
+
+    def write(self, path: str, chunks: Iterable[bytes], size: int | None = None) -> None:
+        with self.fs.open(path, "wb", **self.policy) as file:
+            for chunk in chunks:
+                file.write(chunk)
+
+    def write_many(self, files: Mapping[str, bytes]) -> None:
+        self.fs.put_many(files, **self.policy)
+
+    def mkdir(self, path: str) -> None:
+        self.fs.mkdir(path)
+
+    def remove(self, entries: Mapping[str, Entry]) -> None:
+        for path, entry in entries.items():
+            with contextlib.suppress(FileNotFoundError):
+                self.fs.remove(path, recursive=entry.kind is Kind.DIRECTORY)
+
+    # The marker is an attribute, so that no job takes it for one of the directory's files.
+
+    def mkdir_marked(self, path: str, marker: str, note: bytes) -> None:
+        parent, name = posixpath.split(path)
+        staging = join(parent, staging_name(name))
+        try:
+            self.fs.mkdir(staging)
+            self.fs.set_attrs(staging, {marker: note})
+            self.fs.rename(staging, path)
+        except OSError as error:
+            if isinstance(error, TimeoutError | ConnectionError):
+                raise
+            with contextlib.suppress(OSError):
+                self.fs.remove(staging)
+            if not self.is_directory(path):  # Another copy may have made it meanwhile.
+                error.filename = error.filename and path
+                raise
+
+    def read_marker(self, path: str, marker: str) -> bytes | None:
+        return self.fs.attrs(path).get(marker)
+
+    def remove_marker(self, path: str, marker: str) -> None:
+        self.fs.set_attrs(path, {marker: None})
+
+    @cached_property
+    def _cluster_id(self) -> str:
+        return session_of(self.fs).ask("/", calls.status).cluster_id
+
+
+def _entry(stat: Stat) -> Entry:
+    return Entry(Kind.DIRECTORY) if stat.is_dir else Entry(Kind.FILE, stat.size)

@@ -1,0 +1,127 @@
+"""Copies out of archives that the real `tar` and `zip` have made."""
+
+import io
+import os
+import subprocess
+
+import pytest
+
+from crail.cli.copying.archives import TarBackend
+from crail.cli.copying.backend import Operand
+from crail.cli.copying.mirror import Mirror, list_source
+from crail.cli.copying.store import StoreBackend
+from crail.cli.copying.transfer import Transfer
+from crail.cli.copying.walk import Links, Walker
+from crail.cli.failures import PathErrors
+from tests.copying.trees import DATA, flipped, on_disk, plant, put_tree, stored
+from tests.lab.programs import path_with
+
+FILES = {
+    "empty": b"",
+    "日本語/café [1]": b"odd",
+    "sub/" + "long" * 50: DATA[:300_000],
+    **{f"many/{n}": DATA[n : n + 1000] for n in range(100)},
+}
+
+
+@pytest.fixture
+def shell(tmp_path):
+    environment = os.environ | {"PATH": path_with("tar", "zip", "gzip", "bzip2", "xz", "zstd")}
+    return lambda line: subprocess.run(line, shell=True, cwd=tmp_path, env=environment, check=True)
+
+
+@pytest.mark.parametrize(
+    ("command", "url"),
+    [
+        ("tar -cSf a.tar set", "tar://set::./a.tar"),
+        ("tar -czSf a.tgz --format=posix -C set .", "tar://::a.tgz"),
+        ("XZ_OPT=-0 tar -cJf 'no [suffix]' ./set", "tar://./set/::no [suffix]"),
+        ("tar -cjPf a.tar.bz2 $PWD/set", "tar://{here}/set::a.tar.bz2"),
+        ("tar --zstd -g snapshot -V label -cf a.tar.zst set", "tar://set::file://a.tar.zst"),
+        ("zip -qry a.zip set", "zip://set::a.zip"),
+        ("cd set && LC_ALL=C zip -qrD - . | cat > ../a.zip", "zip://::a.zip"),
+    ],
+)
+def test_every_file_has_its_own_bytes(cp, fs, shell, tmp_path, command, url):
+    plant(tmp_path / "set", FILES)
+    shell("cd set && ln many/1 hard && ln -s ../many/2 sub/soft && ln -s 日本語 folder")
+    shell("cd set && truncate -s 300K sparse && echo middle >> sparse && truncate -s 1M sparse")
+    shell(command)
+    cp("-r", url.format(here=tmp_path), "crail:///set")
+    assert stored(fs, "/set") == on_disk(tmp_path / "set") | {"folder/café [1]": b"odd"}
+
+
+def test_a_repeated_member_ends_as_tar_would_extract_it(cp, fs, shell, tmp_path):
+    shell("mkdir out && echo one > a && ln a b && tar -cf a.tar a b a")
+    shell("rm a && echo two > a && tar -rf a.tar ./a && tar -xf a.tar -C out")
+    cp("-r", "tar://::a.tar", "crail:///out")
+    assert stored(fs, "/out") == on_disk(tmp_path / "out") == {"a": b"two\n", "b": b"one\n"}
+
+
+@pytest.mark.parametrize(("kind", "command"), [("tar", "tar -cPf"), ("zip", "zip -qry")])
+def test_what_leads_elsewhere_is_named(cp, fs, shell, tmp_path, kind, command):
+    plant(tmp_path, {"in/set/good": b"good", "in/beside": b"beside", "above": b"above"})
+    shell("cd in/set && ln -s ../beside near && ln -s $PWD/good absolute && ln -s ../../above far")
+    shell(f"cd in && ln -s self set/self && {command} ../a.{kind} set beside ../above")
+    said = cp("-r", f"{kind}://set::a.{kind}", "crail:///set", code=1)
+    names = [line.split(": ")[1].removeprefix(f"{kind}://set/") for line in said]
+    assert (names, stored(fs)) == (["absolute", "far", "near", "self"], {"set/good": b"good"})
+    above, *_ = cp("-r", f"{kind}://::a.{kind}", "crail:///all/in", code=1)
+    assert above.startswith(f"Error: {kind}://../above: not copied")
+    assert set(stored(fs, "/all")) == {"in/beside", "in/set/good", "in/set/near"}
+
+
+@pytest.mark.parametrize(
+    ("flags", "damage"),
+    [
+        ("-cf", lambda archive: archive[:1536]),  # At the end of a member.
+        ("-cf", lambda archive: flipped(archive, 1540)),  # In the second header.
+        ("-czf", lambda archive: flipped(archive, 700)),  # Only the checksum shows this.
+    ],
+)
+def test_a_damaged_tar_is_not_taken_for_a_shorter_one(sync, fs, shell, tmp_path, flags, damage):
+    plant(tmp_path, {"a": DATA[:1000], "b": DATA[1000:100_000]})
+    shell(f"tar {flags} whole a b")
+    (tmp_path / "damaged").write_bytes(damage((tmp_path / "whole").read_bytes()))
+    put_tree(fs, "/t", {"b": b"precious"})
+    (said,) = sync("--delete", "tar://::damaged", "crail:///t", code=1)
+    assert said.startswith("Error: damaged: ")
+    assert stored(fs, "/t") == {"b": b"precious"}
+
+
+def test_a_zips_bad_members_are_named(cp, fs, shell, tmp_path):
+    plant(tmp_path, {"bad": DATA[:1000], "good": b"good", "locked": b"locked"})
+    shell("zip -q0 a.zip bad good && zip -qP password a.zip locked")
+    fs.put("/a.zip", flipped((tmp_path / "a.zip").read_bytes(), 500))
+    bad, locked = cp("--glob", "zip://*::crail:///a.zip", "crail:///t/", code=1)
+    assert ("CRC" in bad, "encrypted" in locked) == (True, True)
+    assert stored(fs, "/t") == {"good": b"good"}
+
+
+class CountingFile(io.BytesIO):
+    count = 0
+
+    def read(self, size=-1):
+        self.count += len(data := super().read(size))
+        return data
+
+
+def test_a_compressed_tar_is_read_a_fixed_number_of_times(fs, shell, tmp_path):
+    """The members are against the order of their names, of mixed sizes, and each has two links."""
+    files = {f"{n:02}": DATA[n * 300_000 :][: 30_000 if n % 2 else 300_000] for n in range(20)}
+    plant(tmp_path / "set", files)
+    shell("cd set && for n in *; do ln $n hard$n; ln -s $n soft$n; done")
+    shell("cd set && tar -czf ../a.tgz $(ls -r)")
+    put_tree(
+        fs, "/t", {name: flipped(data, -1) for name, data in on_disk(tmp_path / "set").items()}
+    )
+
+    archive = CountingFile((tmp_path / "a.tgz").read_bytes())
+    source = Operand("a.tgz", TarBackend(archive), "tar://", "", "a.tgz")
+    target = Operand("crail:///t", StoreBackend(fs), "/t", "t", "crail:///t")
+    with PathErrors() as errors:
+        tree = list_source(source, target, Walker(target.backend, Links.INSIDE, errors))
+        Mirror(tree, target, False, Transfer(target.backend, 4, errors), errors, True).apply()
+    assert stored(fs, "/t") == on_disk(tmp_path / "set")
+    # Once to list it, once to compare and once to copy.
+    assert archive.count < 3.1 * len(archive.getvalue())

@@ -1,0 +1,112 @@
+"""After a copy that did not finish, the same command finishes it. test_s3.py has buckets' turn."""
+
+import contextlib
+import fcntl
+import os
+import signal
+import subprocess
+
+import pytest
+
+from crail.cli.copying.backend import staging_name, temporary_name
+from tests.copying.trees import DATA, ids, on_disk, plant, put_tree, stored
+from tests.process.commands import start
+from tests.waiting import until
+
+FILES = {"small": b"small", "a": DATA, "sub/b": DATA[1:]}
+
+
+@contextlib.contextmanager
+def datanodes_paused(cluster):
+    for datanode in cluster.datanodes:
+        datanode.pause()
+    try:
+        yield
+    finally:
+        for datanode in cluster.datanodes:
+            datanode.resume()
+
+
+def interrupt(cluster, number, arguments, has_begun):
+    """No large file can be read or written meanwhile, so the copy cannot have finished."""
+    with datanodes_paused(cluster):
+        arguments = "--timeout", "600", "cp", "-r", *arguments
+        with start(cluster, *arguments, stderr=subprocess.PIPE) as copy:
+            try:
+                until(has_begun, interval=0.005)
+                copy.send_signal(number)
+                assert copy.wait(60) == (130 if number == signal.SIGINT else -number)
+                assert copy.stderr.read() == b""
+            finally:
+                copy.kill()
+
+
+class TestAfterASignal:
+    @pytest.fixture
+    def cluster(self, make_cluster):
+        """The shared one would not be empty again until the dead writer's lease had run out."""
+        return make_cluster(1)
+
+    @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT])
+    def test_the_same_command_finishes(self, cluster, cp, fs, tmp_path, monkeypatch, number):
+        monkeypatch.setenv("CRAIL_TRANSPORT", "tcp")
+        plant(tmp_path / "data", FILES)
+        upload = tmp_path / "data", "crail:///staged/data"
+        interrupt(cluster, number, upload, lambda: fs.exists("/staged/data/small"))
+        cp("-r", "data/", "crail:///staged/data")
+        assert stored(fs, "/staged/data") == FILES
+        assert (fs.listdir("/staged"), fs.attrs("/staged/data")) == (["data"], {})
+
+        download = "crail:///staged/data", tmp_path / "out/back"
+        interrupt(cluster, number, download, (tmp_path / "out/back/small").exists)
+        cp("-r", *download)
+        assert on_disk(tmp_path / "out/back") == FILES
+        assert os.listdir(tmp_path / "out") == ["back"]
+
+
+def test_after_a_full_store_that_has_room_for_one_copy_only(cp, fs, tmp_path):
+    room = fs.usage().free
+    files = {name: name.encode() * (room * 2 // 5) for name in "ab"}
+    plant(tmp_path / "data", files)
+    fs.put("/filler", bytes(room * 2 // 5), replication=1)
+    command = "-r", "-j1", "--replication=1", "data", "crail:///data"
+    cp(*command, code=1)
+    first = ids(fs, "/data")
+    assert list(first) == ["a"]
+    fs.remove("/filler")
+    cp(*command)
+    assert stored(fs, "/data") == files
+    assert ids(fs, "/data")["a"] == first["a"]
+
+
+def test_after_a_refused_file_and_then_by_cps_rule_again(cp, fs, tmp_path):
+    plant(tmp_path, {"data/a": b"old", "data/b": b"b", "other/c": b"c"})
+    os.mkfifo(tmp_path / "data/pipe")
+    cp("-r", "data", "crail:///t", code=1)
+    cp("-r", "other", "crail:///t")  # The marker holds for its own source alone.
+    (tmp_path / "data/pipe").unlink()
+    plant(tmp_path, {"data/a": b"new"})
+    cp("-r", "--replication=1", "data", "crail:///t")
+    finished = {"a": b"new", "b": b"b", "other/c": b"c"}
+    assert (stored(fs, "/t"), fs.stat("/t/b").replication) == (finished, 1)
+    cp("-r", "data", "crail:///t")
+    assert stored(fs, "/t") == finished | {"data/a": b"new", "data/b": b"b"}
+
+
+def test_what_a_killed_copy_left_goes_and_what_a_running_one_is_writing_stays(cp, fs, tmp_path):
+    put_tree(fs, "/data", {"a": b"a"})
+    dead, live, others = temporary_name("a"), temporary_name("a"), temporary_name("b")
+    plant(tmp_path / "out", dict.fromkeys([dead, live, others], b"half"))
+    with open(tmp_path / "out" / live) as writing:
+        fcntl.flock(writing, fcntl.LOCK_EX)
+        cp("-r", "crail:///data/.", "out")
+    assert set(on_disk(tmp_path / "out")) == {"a", live, others}
+
+
+def test_a_kill_before_the_directory_had_its_marker_leaves_nothing_either(cp, fs, tmp_path):
+    put_tree(fs, "/data", {"a": b"a"})
+    fs.mkdir(staging_name("copy"))
+    (tmp_path / staging_name("copy")).mkdir()
+    cp("-r", "crail:///data", "crail:///copy")
+    cp("-r", "crail:///data", "copy")
+    assert (fs.listdir("/"), os.listdir(tmp_path)) == (["copy", "data"], ["copy"])
