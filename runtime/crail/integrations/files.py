@@ -40,9 +40,32 @@ class OutputFile(PublishedOnClose):
     def tell(self) -> int:
         return self._stream.tell()
 
+    def readable(self) -> bool:
+        return self._stream is self._writer and self._writer.readable()
+
+    def seekable(self) -> bool:
+        return self._stream is self._writer
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET, /) -> int:
+        return self._uncompressed().seek(offset, whence)
+
+    def truncate(self, size: int | None = None, /) -> int:
+        return self._uncompressed().truncate(size)
+
+    def read(self, size: int | None = -1, /) -> bytes:
+        return self._uncompressed().read(size)
+
+    def read1(self, size: int | None = -1, /) -> bytes:
+        return self._uncompressed().read1(size)
+
+    def readinto(self, buffer: Buffer, /) -> int:
+        return self._uncompressed().readinto(buffer)
+
+    def peek(self, size: int = 0, /) -> bytes:
+        return self._uncompressed().peek(size)
+
     def write(self, data: Buffer, /) -> int:
-        if self.closed:
-            raise ValueError(f"{self.path} is closed")
+        self._check_open()
         return self._stream.write(data)
 
     def commit(self) -> None:
@@ -68,6 +91,16 @@ class OutputFile(PublishedOnClose):
             raise
         if self._autocommit:
             self._writer.close()
+
+    def _check_open(self) -> None:
+        if self.closed:
+            raise ValueError(f"{self.path} is closed")
+
+    def _uncompressed(self) -> Writer:
+        self._check_open()
+        if self._stream is not self._writer:
+            raise io.UnsupportedOperation(f"{self.path} is compressed, so it is written in order")
+        return self._writer
 
     def _end_compression(self) -> None:
         stream, self._stream = self._stream, self._writer

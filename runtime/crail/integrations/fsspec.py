@@ -77,6 +77,8 @@ class CrailFileSystem(ReadingFileSystem):
         compression: str | None = None,
         **options: Any,
     ) -> Any:
+        if "+" in mode and get_compression(self._strip_protocol(path), compression):
+            raise ValueError(f"a compressed file cannot be opened in the mode {mode!r}")
         if "b" not in mode or "r" in mode or compression is None:
             return super().open(path, mode, block_size, cache_options, compression, **options)
         # fsspec would return the codec's wrapper. Closing that does not close our file beneath it,
@@ -93,10 +95,12 @@ class CrailFileSystem(ReadingFileSystem):
         path = self._path(path)
         if mode == "rb":
             return InputFile(self, path)
-        # The store enforces "xb" at `close`, but fsspec's callers expect the error from `open`.
-        if mode == "xb" and self.exists(path):
+        # The store enforces "x" at `close`, but fsspec's callers expect the error from `open`.
+        if "x" in mode and self.exists(path):
             raise path_error(errno.EEXIST, path)
-        return OutputFile(self._client.open(path, mode, **self._policy_with(options)), autocommit)
+        # A file that is changed in place keeps its own policy.
+        policy = {} if "r" in mode else self._policy_with(options)
+        return OutputFile(self._client.open(path, mode, **policy), autocommit)
 
     def pipe_file(self, path: str, value: Buffer, mode: str = "overwrite", **options: Any) -> None:
         open_mode = _open_mode(mode)

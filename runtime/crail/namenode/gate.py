@@ -19,6 +19,7 @@ from crail.namenode.log.writer import JournalWriter
 from crail.namenode.state.changes import CallOutcome
 from crail.namenode.state.core import State
 from crail.rpc.dispatcher import Caller, Handler, Held
+from crail.wire.blocks import unpack_placed
 from crail.wire.calls import Call, CallId, Kind
 from crail.wire.errors import from_wire, to_wire
 
@@ -33,7 +34,7 @@ _PER_SPLIT_INPUT = 32
 _PER_JOB_OUTCOME = 1024
 
 # Updates that can make or change a file at one path alone, which is the argument at this place.
-_WRITES_ONE_PATH = {"put": 0, "remove": 0, "allocate": 1, "publish": 1}
+_WRITES_ONE_PATH = {"put": 0, "remove": 0, "allocate": 1, "publish": 1, "append": 0}
 # Reads whose result shows nothing but the file at their first argument.
 _READS_ONE_FILE = {"get", "open_file"}
 _MOST_PATHS = 4096
@@ -73,6 +74,8 @@ class CommitGate:
                 len(v) + _PER_NAME_IN_PATH * path.count("/") for path, v in files
             ),
             "publish": self._published_bytes,
+            "publish_placed": self._placed_bytes,
+            "rewrite": self._placed_bytes,
             "give_back": lambda _, released: _PER_BLOCK_KEY * len(released.keys),
             "create_splits": lambda _, __, paths: sum(
                 len(p.encode()) + _PER_SPLIT_INPUT for p in paths
@@ -163,6 +166,10 @@ class CommitGate:
             return Held(result, writer.when_committed)
 
         return held
+
+    def _placed_bytes(self, lease: int, path: str, placed: bytes, *_: object) -> int:
+        written = tuple((block.key, block.checksum) for block in unpack_placed(placed))
+        return len(placed) + self._published_bytes(lease, path, written)
 
     def _published_bytes(
         self, lease: int, path: str, written: tuple[tuple[int, int], ...], *_: object

@@ -7,10 +7,20 @@ import asyncio
 import functools
 
 from crail.namenode import wallclock
-from crail.namenode.state import attributes, files, lookups, policies, splits, writers
+from crail.namenode.state import (
+    attributes,
+    edits,
+    files,
+    lookups,
+    merges,
+    policies,
+    splits,
+    writers,
+)
 from crail.namenode.state.core import State
 from crail.rpc.dispatcher import Caller
 from crail.wire import limits
+from crail.wire.blocks import WrittenBlock, unpack_placed
 from crail.wire.records import (
     Allocation,
     AllocationRequest,
@@ -18,6 +28,7 @@ from crail.wire.records import (
     BlockPage,
     Condition,
     Holdings,
+    Merge,
     Opened,
     Policy,
     PolicyField,
@@ -90,6 +101,16 @@ class FileService:
                 return kept
         return len(values)
 
+    def append(
+        self, path: str, value: bytes, policy: Policy | None, condition: Condition
+    ) -> tuple[bool, Merge | None]:
+        if files.put(self._state, path, value, policy, condition, self._now()):
+            return True, merges.plan(self._state, path, len(value))
+        return False, None
+
+    def rewrite_value(self, path: str, value: bytes, condition: Condition) -> int:
+        return edits.rewrite_value(self._state, path, value, condition, self._now())
+
     def mkdir(self, path: str, policy: Policy | None) -> None:
         files.mkdir(self._state, path, policy, self._now())
 
@@ -135,6 +156,31 @@ class FileService:
         id = writers.publish(self._state, lease, path, written, policy, condition, self._now())
         self._state.names.sweep(_SWEEP_AT_ONCE)
         return id
+
+    def leased_block(self, lease: int, path: str, key: int) -> BlockPage:
+        (block,) = writers.written_blocks(self._state, lease, path, ((key, 0),))
+        return lookups.page_of(self._state, (block.pack(),))
+
+    def publish_placed(
+        self,
+        lease: int,
+        path: str,
+        placed: bytes,
+        policy: Policy | None,
+        condition: Condition | None,
+    ) -> int:
+        blocks = unpack_placed(placed)
+        return edits.create(self._state, lease, path, blocks, policy, condition, self._now())
+
+    def rewrite(self, lease: int, path: str, placed: bytes, size: int, condition: Condition) -> int:
+        blocks = unpack_placed(placed)
+        return edits.rewrite(self._state, lease, path, blocks, size, condition, self._now())
+
+    def plan_merge(self, path: str, added: int) -> Merge | None:
+        return merges.plan(self._state, path, added)
+
+    def merge_blocks(self, lease: int, path: str, merge: Merge, written: WrittenBlock) -> None:
+        merges.merge(self._state, lease, path, merge, written)
 
 
 class SplitService:

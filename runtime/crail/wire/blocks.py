@@ -1,6 +1,7 @@
 """Where a file's bytes lie. The NameNode keeps, journals and sends blocks in their packed form."""
 
 import functools
+import struct
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
@@ -37,10 +38,22 @@ class Copy(NamedTuple):
 
 
 class Block(NamedTuple):
+    """Part of a file. One that is `inline` has no copies and needs none: the NameNode keeps its
+    bytes or, where those are empty, it is a hole and reads as zeros."""
+
     start: int
     size: int
     checksum: int
     copies: tuple[Copy, ...]
+    inline: bytes | None = None
+
+    @classmethod
+    def hole(cls, start: int, size: int) -> "Block":
+        return cls(start, size, 0, (), b"")
+
+    @property
+    def is_hole(self) -> bool:
+        return self.inline == b""
 
     @property
     def key(self) -> int:
@@ -52,7 +65,33 @@ class Block(NamedTuple):
         return self.checksum if size == self.size else None
 
     def pack(self) -> bytes:
-        return encode(self)
+        return encode(self[:4] if self.inline is None else self)
+
+
+# A block that a writer has sent: its key and its checksum.
+WrittenBlock = tuple[int, int]
+
+
+class PlacedBlock(NamedTuple):
+    """A block that a writer has sent, and its place in the file. A `key` of 0 makes a hole."""
+
+    start: int
+    size: int
+    key: int
+    checksum: int
+
+
+_PLACED = struct.Struct("<4Q")
+
+
+def pack_placed(blocks: Iterable[PlacedBlock]) -> bytes:
+    return b"".join(_PLACED.pack(*block) for block in blocks)
+
+
+def unpack_placed(packed: bytes) -> list[PlacedBlock]:
+    if len(packed) % _PLACED.size:
+        raise ValueError("the list of blocks is cut short")
+    return list(map(PlacedBlock._make, _PLACED.iter_unpack(packed)))
 
 
 # Twice as quick as the named tuples' own constructors, which are written in Python.
@@ -60,8 +99,10 @@ _as_copy: Callable[[Any], Any] = functools.partial(tuple.__new__, Copy)
 
 
 def unpack_block(packed: bytes) -> Block:
-    start, size, checksum, copies = decode(packed)
-    return tuple.__new__(Block, (start, size, checksum, tuple(map(_as_copy, copies))))
+    if len(fields := decode(packed)) > 4:
+        return tuple.__new__(Block, fields)
+    start, size, checksum, copies = fields
+    return tuple.__new__(Block, (start, size, checksum, tuple(map(_as_copy, copies)), None))
 
 
 def checksum(data: Bytes) -> int:

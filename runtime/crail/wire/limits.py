@@ -18,6 +18,7 @@ ATTRS_BYTES = 4 << 10
 BATCH = 1024
 PAGE_OF_BLOCKS = 256
 FILE_BLOCKS = 1 << 20
+FILE_BYTES = 1 << 50
 # A copy's runs, and its stamp, must fit one sendmsg, which takes 1024 buffers.
 COPY_RUNS = 1000
 

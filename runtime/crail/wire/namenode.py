@@ -20,6 +20,7 @@ from crail.wire.records import (
     Holdings,
     Label,
     Many,
+    Merge,
     Opened,
     Peer,
     Policy,
@@ -110,6 +111,18 @@ def put_many(files: Batch[tuple[Path, SmallValue]], policy: Policy | None) -> in
 
 
 @update(once=True)
+def append(
+    path: Path, value: SmallValue, policy: Policy | None, condition: Condition
+) -> tuple[bool, Merge | None]:
+    """False if the value must go to a DataNode instead. Also the merge that is now due, if any."""
+
+
+@update(once=True)
+def rewrite_value(path: Path, value: SmallValue, condition: Condition) -> int:
+    """As `put`, but the file keeps all else that is set on it."""
+
+
+@update(once=True)
 def mkdir(path: Path, policy: Policy | None) -> None: ...
 
 
@@ -171,6 +184,33 @@ def publish(
     lease: Count, path: Path, written: Written, policy: Policy | None, condition: Condition | None
 ) -> int:
     """Makes a file of the written blocks, each a key and a checksum, and returns its id."""
+
+
+@call
+def leased_block(lease: Count, path: Path, key: Count) -> BlockPage:
+    """Where a block is that has not been published, so that its writer can read it back."""
+
+
+@update(once=True)
+def publish_placed(
+    lease: Count, path: Path, placed: bytes, policy: Policy | None, condition: Condition | None
+) -> int:
+    """As `publish`, for blocks and holes from `pack_placed`."""
+
+
+@update(once=True)
+def rewrite(lease: Count, path: Path, placed: bytes, size: Count, condition: Condition) -> int:
+    """Puts blocks from `pack_placed` in place of whole old ones, and cuts the file to `size`."""
+
+
+@call
+def plan_merge(path: Path, added: Count) -> Merge | None:
+    """The merge that is due after an append of `added` bytes in blocks."""
+
+
+@update(once=True)
+def merge_blocks(lease: Count, path: Path, merge: Merge, written: tuple[Count, Checksum]) -> None:
+    """It changes neither the file's bytes nor its id."""
 
 
 @session_call

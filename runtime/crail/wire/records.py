@@ -113,6 +113,8 @@ class AllocationRequest(NamedTuple):
     append: bool
     location: Label | None
     avoid: Annotated[Many[Count], Field(max_length=limits.BATCH)]
+    # As in the write's `Condition`. One that is bound to fail gets no blocks.
+    replaces: Count | None = None
 
 
 class Allocation(NamedTuple):
@@ -139,6 +141,14 @@ class Condition(NamedTuple):
     append: bool = False
     replaces: Count | None = None
     attrs: AttrChanges = ()
+
+
+class Merge(NamedTuple):
+    """Short blocks of a file, which should give way to one block with the same bytes."""
+
+    inode: Count
+    start: Count
+    size: Count
 
 
 class SplitPlan(NamedTuple):

@@ -23,6 +23,7 @@ def check_invariants(state):
         for node in state.names.nodes.values()
         if isinstance(node, File)
         for packed in node.blocks
+        if unpack_block(packed).inline is None
     )
     assert dict(state.pool.layouts) == dict(layouts)
     assert all(len(set(members)) == len(members) for _, members in layouts)

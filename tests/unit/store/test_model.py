@@ -9,14 +9,24 @@ from dataclasses import dataclass, field
 import pytest
 
 from crail.namenode.log.entries import pack_entry, unpack_entry
-from crail.namenode.state import files, lookups, nodes, policies, published, splits, writers
+from crail.namenode.state import (
+    edits,
+    files,
+    lookups,
+    merges,
+    nodes,
+    policies,
+    published,
+    splits,
+    writers,
+)
 from crail.namenode.state.core import State, StoreSettings
 from crail.namenode.state.expiry import Expiry
 from crail.namenode.state.membership import Membership
 from crail.namenode.state.repair import Repair
 from crail.namenode.state.scrub import Scrub
 from crail.wire.arena import PAGE
-from crail.wire.blocks import unpack_block
+from crail.wire.blocks import PlacedBlock, unpack_block
 from crail.wire.limits import PAUSE_SECONDS
 from crail.wire.records import (
     AllocationRequest,
@@ -68,7 +78,7 @@ class Upload:
 
 
 class Reference:
-    """A path's content is a list of labels and small values, or None for a directory."""
+    """A path's content is a list of labels, holes and inline bytes, or None for a directory."""
 
     def __init__(self):
         self.entries, self.expiry = {}, {}
@@ -85,11 +95,16 @@ class Reference:
 
     def set(self, path, content, expiry=None):
         self.entries.update(dict.fromkeys(parents(path)))
-        self.entries[path], self.expiry[path] = content, expiry
+        self.entries[path], self.expiry[path] = content and joined(content), expiry
 
     def take(self, path):
         paths = [path, *self.below(path)]
         return [(p[len(path) :], self.entries.pop(p), self.expiry.pop(p, None)) for p in paths]
+
+
+def joined(content):
+    runs = itertools.groupby(content, key=type)
+    return [x for kind, run in runs for x in ([b"".join(run)] if kind is bytes else run)]
 
 
 def parents(path):
@@ -105,6 +120,8 @@ class World:
             Arena(Registration(f"m{n}", "", f"h{n % 3}", "", 0, 48 * PAGE, 1, Contact("", "", "")))
             for n in range(4)
         ]
+        # The merges that are planned or under way, and what the label of each stands for.
+        self.planned, self.merging, self.meanings = [], [], {}
         self.state = None
         self.crash()
 
@@ -112,6 +129,7 @@ class World:
         weights = {
             (self.allocate, self.heartbeat): 40,
             (self.publish, self.tick, self.sync): 12,
+            (self.append, self.begin_merge, self.end_merge): 12,
             (self.rewrite,): 6,
             (self.put, self.mkdir, self.rename, self.remove, self.split, self.configure): 5,
             (self.abandon, self.flip_member, self.drain): 2,
@@ -120,7 +138,7 @@ class World:
         self.dice.choice([step for steps, n in weights.items() for step in steps * n])()
         self.write_journal()
         # A writer may write at any time until it is cut off.
-        for upload in self.uploads + self.abandoned:
+        for upload in self.uploads + self.abandoned + [each[0] for each in self.merging]:
             self.send(upload)
 
     def write_journal(self):
@@ -163,6 +181,41 @@ class World:
         ttl, refusal = self.dice.choice([None, None, 5.0]), self.reference.refusal(path, False)
         if self.attempt(refusal, files.put, path, value, Policy(ttl=ttl), None, self.now):
             self.reference.set(path, [value], ttl and self.now + ttl)
+
+    def append(self, path=None):
+        path, size = (
+            path or self.dice.choice(PATHS[:1] + PATHS[-1:] * 3),
+            self.dice.randint(1, 4 * PAGE),
+        )
+        if self.reference.refusal(path, False):
+            return
+        value, before = self.dice.randbytes(size), self.reference.entries.get(path, [])
+        if files.put(self.state, path, value, Policy(ttl=1e6), Condition(True), self.now):
+            self.reference.set(path, [*before, value])
+            self.plan_merge(path, size)
+
+    def plan_merge(self, path, added):
+        if merge := merges.plan(self.state, path, added):
+            self.planned = [*self.planned[-2:], (path, merge)]
+
+    def begin_merge(self):
+        if not self.planned:
+            return
+        path, merge = self.planned.pop()
+        file, end = self.state.names.file(merge.inode), merge.start + merge.size
+        upload = Upload(writers.open_lease(self.state), path, None)
+        if file and self.grant(upload, AllocationRequest(merge.size, 0, True, None, ())):
+            blocks = file.blocks[file.index_from(merge.start) : file.index_from(end)]
+            self.meanings[upload.blocks[0][1]] = self.read(b"", map(unpack_block, blocks))
+            self.merging.append((upload, merge))
+
+    def end_merge(self):
+        """Whether it is accepted or not, the reference does not change."""
+        if self.merging:
+            upload, merge = self.merging.pop(self.dice.randrange(len(self.merging)))
+            ((block, label, _),) = upload.blocks
+            with contextlib.suppress(OSError):
+                merges.merge(self.state, upload.lease, upload.path, merge, (block.key, label))
 
     def configure(self):
         policy = Policy(self.dice.choice([None, 0]), self.dice.choice(COPIES))
@@ -210,16 +263,20 @@ class World:
         want = AllocationRequest(
             self.dice.randint(1, 9 * PAGE), self.dice.randint(0, 1), False, None, ()
         )
+        self.grant(upload, want)
+
+    def grant(self, upload, want):
         try:
             policy = Policy(replication=upload.replication)
             _, page = writers.allocate(self.state, upload.lease, upload.path, policy, want)
         except OSError:
-            return
+            return False
         for block in map(unpack_block, page.blocks):
             arenas = [self.arena_of(copy) for copy in block.copies]
             upload.blocks.append((block, next(self.labels), arenas))
             for arena in arenas:
                 arena.connected.add(upload.lease)
+        return True
 
     def send(self, upload):
         for block, label, arenas in upload.blocks:
@@ -240,29 +297,31 @@ class World:
         if self.attempt(refusal, writers.publish, *arguments):
             before = self.reference.entries.get(path, []) if append else []
             self.reference.set(path, before + [label for _, label in written])
+            if append:
+                self.plan_merge(path, sum(block.size for block, _, _ in upload.blocks))
 
     def rewrite(self):
-        """Gives a file other last blocks: it keeps its first few, and takes an upload's."""
+        """Gives a file other last blocks: it keeps a few, and takes an upload's and a hole."""
         upload = self.uploads[-1] if self.uploads else None
         if not upload or not self.reference.entries.get(upload.path):
             return
         self.uploads.pop()
         old = lookups.existing_file(self.state, upload.path)
         kept = list(map(unpack_block, old.blocks))[: self.dice.randint(0, 2)]
-        sizes = [block.size for block, _, _ in upload.blocks]
-        first = len(old.head) + sum(block.size for block in kept)
-        *starts, size = itertools.accumulate(sizes, initial=first)
-        written = tuple((block.key, label) for block, label, _ in upload.blocks)
-        dropped = [unpack_block(packed).start for packed in old.blocks[len(kept) :]]
-        arguments = upload.lease, upload.path, old.id, size, written, tuple(starts), self.now
-        live = upload.lease in self.state.pool.leases
-        if live and any(start < size and start not in starts for start in dropped):
-            with pytest.raises(ValueError, match="exactly once"):
-                writers.publish_changes(self.state, *arguments)
-        elif self.attempt(None if live else errno.ESTALE, writers.publish_changes, *arguments):
-            before = self.reference.entries[upload.path][: bool(old.head) + len(kept)]
+        before, placed = self.read(old.head, kept), []
+        # Now and then the new blocks begin inside an old one, which must be refused.
+        is_torn = self.dice.random() < 0.1 and bool(kept) and kept[-1].size > 1
+        end = len(old.head) + sum(block.size for block in kept) - is_torn
+        for block, label, _ in upload.blocks:
+            placed.append(PlacedBlock(end, block.size, block.key, label))
+            end += block.size
+        placed.append(PlacedBlock(end, 7, 0, 0))
+        live = upload.lease in self.state.pool.leases or not upload.blocks
+        arguments = upload.lease, upload.path, placed, end + 7, Condition(replaces=old.id), self.now
+        if self.attempt(None if live and not is_torn else errno.ESTALE, edits.rewrite, *arguments):
+            labels = [label for _, label, _ in upload.blocks]
             expiry = old.policy.ttl and self.now + old.policy.ttl
-            self.reference.set(upload.path, before + [label for _, label in written], expiry)
+            self.reference.set(upload.path, [*before, *labels, "hole"], expiry)
             assert self.state.names.file(old.inode) is None
 
     def abandon(self):
@@ -350,15 +409,21 @@ class World:
                 yield from self.contents(path)
                 continue
             node = lookups.existing(self.state, path)
-            content, end = [node.head] if node.head else [], len(node.head)
-            for block in map(unpack_block, node.blocks):
-                assert block.start == end
-                end += block.size
-                (label,) = {self.arena_of(copy).read(copy) for copy in block.copies}
-                content.append(label)
-                self.seen += [(self.arena_of(copy), copy, label) for copy in block.copies]
-            assert end == stat.size
-            yield path, content
+            blocks = list(map(unpack_block, node.blocks))
+            edges = itertools.accumulate((block.size for block in blocks), initial=len(node.head))
+            assert list(edges) == [*(block.start for block in blocks), stat.size]
+            yield path, self.read(node.head, blocks)
+
+    def read(self, head, blocks):
+        content = [head] if head else []
+        for block in blocks:
+            if block.inline is not None:
+                content.append(block.inline or "hole")
+                continue
+            (label,) = {self.arena_of(copy).read(copy) for copy in block.copies}
+            content += self.meanings.get(label, [label])
+            self.seen += [(self.arena_of(copy), copy, label) for copy in block.copies]
+        return joined(content)
 
     def check(self):
         assert dict(self.contents()) == self.reference.entries
@@ -369,6 +434,7 @@ class World:
 
     def heal(self):
         self.uploads.clear()
+        self.merging.clear()
         for member in self.state.pool.members.values():
             self.membership.set_draining(member.registration.id, False)
         for _ in range(60):
@@ -406,3 +472,24 @@ def test_random_histories(seed, monkeypatch):
         state.footprint.small_values,
         state.pool.leases,
     ) == (0, 0, 0, {})
+
+
+def test_a_copy_that_was_begun_before_a_merge_is_not_taken_for_one_of_the_longer_block():
+    def merge_once():
+        while not world.planned:
+            world.append("/log")
+        world.begin_merge()
+        world.send(world.merging[0][0])
+        world.end_merge()
+        return unpack_block(lookups.existing_file(world.state, "/log").blocks[0])
+
+    world = World(0)
+    world.heal()
+    short = merge_once()
+    policies.configure(world.state, ("/log",), Policy(replication=3), (), world.now)
+    world.check()
+    while not any(t.target for m in world.state.pool.members.values() for t in m.tasks.values()):
+        world.tick()
+    assert merge_once().size > short.size
+    world.heal()
+    world.check()

@@ -9,13 +9,15 @@ from crail.client.blocking.bag import Bag
 from crail.client.blocking.reader import Reader
 from crail.client.blocking.session import ClientSession
 from crail.client.blocking.splits import Split, iterate_splits
+from crail.client.blocking.text import TextFile
 from crail.client.blocking.writer import Writer
 from crail.client.core import arguments, batches, listings, policies, writing
-from crail.client.core.arguments import WRITE_MODES, Attrs, normalize_all, write_policy
+from crail.client.core.arguments import Attrs, normalize_all, write_policy
 from crail.client.core.buffers import Buffer, readable_bytes
 from crail.client.core.reading import read_whole
 from crail.client.core.splits import SplitConsumer, create_splits
 from crail.client.core.version import open_file
+from crail.client.core.writable import open_writable
 from crail.client.settings import resolve
 from crail.endpoints.blocking import run
 from crail.endpoints.group import TRANSPORTS
@@ -28,11 +30,20 @@ _BAG_BUFFER = 256 << 10
 
 
 class BlockLocation(NamedTuple):
-    """Where a block's live copies are. Bytes that the NameNode keeps have no location."""
+    """Where a block's live copies are. One that is `inline` has none, and needs none."""
 
     offset: int
     size: int
     locations: list[str]
+
+    @property
+    def inline(self) -> bool:
+        """Whether it is a hole, or bytes that the NameNode keeps."""
+        return isinstance(self, _InlineLocation)
+
+
+class _InlineLocation(BlockLocation):
+    """A type and not a field, because programs unpack a location into three names."""
 
 
 def connect(
@@ -162,7 +173,7 @@ class Client:
     def open(
         self,
         path: PathLike,
-        mode: Literal["wb", "xb", "ab"],
+        mode: Literal["wb", "xb", "ab", "r+b", "w+b", "x+b"],
         *,
         tier: int | None = None,
         replication: int | None = None,
@@ -170,23 +181,49 @@ class Client:
         attrs: Attrs | None = None,
     ) -> Writer: ...
 
+    @overload
+    def open(
+        self,
+        path: PathLike,
+        mode: Literal["r", "w", "x", "a", "r+", "w+", "x+"],
+        *,
+        encoding: str | None = None,
+        errors: str | None = None,
+        newline: str | None = None,
+        tier: int | None = None,
+        replication: int | None = None,
+        ttl: float | None = None,
+        attrs: Attrs | None = None,
+    ) -> TextFile: ...
+
     def open(
         self,
         path: PathLike,
         mode: str = "rb",
         *,
+        encoding: str | None = None,
+        errors: str | None = None,
+        newline: str | None = None,
         tier: int | None = None,
         replication: int | None = None,
         ttl: float | None = None,
         attrs: Attrs | None = None,
-    ) -> Reader | Writer:
-        """A binary file. What is written appears at `close`, which also decides "xb" and "ab"."""
+    ) -> Reader | Writer | TextFile:
+        """A file of bytes, or of text, which is UTF-8 unless `encoding` says otherwise.
+
+        What is written appears whole at `close`, which also decides the modes "x", "a" and "r+".
+        """
         path, policy = normalize(path), write_policy(tier, replication, ttl)
-        arguments.check_open(path, mode, policy, attrs)
-        if mode == "rb":
-            return Reader(self._session, run(open_file(self._session, path)))
-        condition = arguments.with_attrs(path, WRITE_MODES[mode], attrs)
-        return Writer(self._session, path, mode, policy, condition)
+        parsed = arguments.open_mode(path, mode, policy, attrs, (encoding, errors, newline))
+        session = self._session
+        file: Reader | Writer
+        if parsed.writes:
+            changes = () if attrs is None else arguments.attr_changes(path, attrs)
+            opened = run(open_writable(session, path, parsed, policy, changes))
+            file = Writer(session, opened, parsed)
+        else:
+            file = Reader(session, run(open_file(session, path)))
+        return TextFile(file, encoding, errors, newline) if parsed.is_text else file
 
     def open_bag(self, directory: PathLike) -> io.BufferedReader:
         """The files in a directory, in name order, as one stream."""
@@ -268,10 +305,11 @@ class Client:
 
     def locations(self, path: PathLike) -> list[BlockLocation]:
         file = run(open_file(self._session, normalize(path)))
-        found = [BlockLocation(0, len(file.head), [])] if file.head else []
+        found: list[BlockLocation] = [_InlineLocation(0, len(file.head), [])] if file.head else []
         for block, routes in run(file.all_blocks()):
             places = [peer.location for _, peer in routes if peer.online]
-            found.append(BlockLocation(block.start, block.size, places))
+            kind = BlockLocation if block.inline is None else _InlineLocation
+            found.append(kind(block.start, min(block.size, file.size - block.start), places))
         return found
 
     def create_splits(

@@ -8,6 +8,7 @@ import time
 from collections.abc import Iterable
 
 from crail.client.blocking.session import ClientSession
+from crail.client.core.arguments import seek_target
 from crail.client.core.buffers import Buffer, writable_bytes
 from crail.client.core.cursor import SMALLEST_FILL, ReadCursor
 from crail.client.core.reading import COPY_BELOW, read_after_miss, read_bytes, read_ranges
@@ -44,12 +45,8 @@ class Reader(io.BufferedIOBase):
 
     def seek(self, offset: int, whence: int = os.SEEK_SET, /) -> int:
         self._check_open()
-        if whence not in (os.SEEK_SET, os.SEEK_CUR, os.SEEK_END):
-            raise ValueError(f"whence is 0, 1 or 2, not {whence!r}")
         with self._lock:
-            position = (0, self._cursor.position, self.size)[whence] + operator.index(offset)
-            if position < 0:
-                raise ValueError(f"cannot seek to {position}, before the start of {self.name}")
+            position = seek_target(self.name, offset, whence, self._cursor.position, self.size)
             self._cursor.position = position
             return position
 

@@ -1,65 +1,113 @@
 """A file being written. Nothing of it is visible until `close`."""
 
+import io
+import operator
+import os
+import sys
 import threading
 import warnings
 
 from crail.client.blocking.closing import PublishedOnClose
 from crail.client.blocking.session import ClientSession
-from crail.client.core.buffers import Buffer, readable_bytes
-from crail.client.core.writing import PendingFile
+from crail.client.core.arguments import OpenMode, seek_target
+from crail.client.core.buffers import Buffer, readable_bytes, writable_bytes
+from crail.client.core.cursor import SMALLEST_FILL
+from crail.client.core.writable import WritableFile
 from crail.endpoints.blocking import run
-from crail.wire.records import Condition, Policy
 
 
 class Writer(PublishedOnClose):
     """Leaving `with` by an exception, or dropping it unclosed, discards what was written."""
 
-    def __init__(
-        self,
-        session: ClientSession,
-        path: str,
-        mode: str,
-        policy: Policy | None,
-        condition: Condition | None,
-    ) -> None:
+    def __init__(self, session: ClientSession, file: WritableFile, mode: OpenMode) -> None:
         super().__init__()
-        self.name = path
-        self.mode = mode
+        self.name = file.path
+        self.mode = mode.binary
+        self._is_readable = mode.updating
         self._session = session
         self._pid = session.pid
-        self._lock = threading.Lock()
-        self._file = PendingFile(session, path, policy, condition)
+        self._lock = threading.RLock()
+        self._file = file
         self._has_ended = False
 
+    def readable(self) -> bool:
+        return self._is_readable
+
+    def seekable(self) -> bool:
+        return True
+
     def tell(self) -> int:
-        """How many bytes have been written."""
-        return self._file.size
+        return self._file.position
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET, /) -> int:
+        with self._own_lock():
+            file = self._open_file()
+            file.seek(seek_target(self.name, offset, whence, file.position, file.size))
+            return file.position
 
     def write(self, data: Buffer, /) -> int:
         view = readable_bytes(data)
-        if self._is_inherited:
-            raise ValueError(f"{self.name} was opened before a fork, and is the parent's to write")
-        with self._lock:
-            if self.closed:
-                raise ValueError(f"{self.name} is closed")
-            if not self._file.buffer(view):
+        with self._own_lock():
+            if not self._open_file().buffer(view):
                 run(self._file.write(view))
         return len(view)
 
+    def truncate(self, size: int | None = None, /) -> int:
+        with self._own_lock():
+            file = self._open_file()
+            run(file.truncate(file.position if size is None else operator.index(size)))
+            return file.size
+
+    def read(self, size: int | None = -1, /) -> bytes:
+        with self._own_lock():
+            file = self._readable_file()
+            result = self._session.new_bytes(file.clamp(size))
+            run(file.read_into(result.getbuffer()))
+            return result.getvalue()
+
+    def read1(self, size: int | None = -1, /) -> bytes:
+        return self.read(SMALLEST_FILL if size is None or size < 0 else size)
+
+    def readinto(self, buffer: Buffer, /) -> int:
+        into = writable_bytes(buffer)
+        with self._own_lock():
+            file = self._readable_file()
+            size = file.clamp(len(into))
+            run(file.read_into(into[:size]))
+            return size
+
+    def peek(self, size: int = 0, /) -> bytes:
+        with self._own_lock():
+            return run(self._readable_file().peek(max(size, SMALLEST_FILL)))
+
     def __del__(self) -> None:
-        if not self._has_ended and not self._is_inherited:
+        if not self._has_ended and self._pid == self._session.pid:
             message = f"{self.name} was never closed, so it was not published"
             warnings.warn(message, RuntimeWarning, stacklevel=2)
 
     def _end(self, publish: bool) -> None:
         super()._end(publish)
-        if self._is_inherited:
+        if self._pid != self._session.pid:
             return
         with self._lock:
             if not self._has_ended:
                 self._has_ended = True
-                run(self._file.publish() if publish else self._file.discard())
+                run(self._file.publish() if publish else self._file.discard(sys.exception()))
 
-    @property
-    def _is_inherited(self) -> bool:
-        return self._pid != self._session.pid
+    def _own_lock(self) -> threading.RLock:
+        """A forked child must not wait for it, since one of the parent's threads may hold it."""
+        if self._pid != self._session.pid:
+            raise ValueError(f"{self.name} was opened before a fork, and is the parent's to write")
+        return self._lock
+
+    def _open_file(self) -> WritableFile:
+        if self._has_ended:
+            raise ValueError(f"{self.name} is closed")
+        return self._file
+
+    def _readable_file(self) -> WritableFile:
+        if not self._is_readable:
+            raise io.UnsupportedOperation(
+                f"{self.name} is not open for reading; use 'w+b' or 'r+b'"
+            )
+        return self._open_file()

@@ -3,9 +3,10 @@
 import errno
 import math
 import numbers
+import operator
 import os
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import xxhash
 
@@ -20,8 +21,30 @@ from crail.wire.records import AttrChanges, Condition, Policy, SplitMode, SplitP
 
 Attrs = Mapping[str, bytes | None]
 
-WRITE_MODES = {"wb": None, "xb": Condition(replaces=0), "ab": Condition(append=True)}
 _SPLIT_MODES = ("broadcast", "queue", "local")
+
+
+class OpenMode(NamedTuple):
+    action: str
+    """One of "r", "w", "x" and "a"."""
+    updating: bool
+    is_text: bool
+
+    @property
+    def writes(self) -> bool:
+        return self.action != "r" or self.updating
+
+    @property
+    def binary(self) -> str:
+        return self.action + ("+b" if self.updating else "b")
+
+
+# By their sorted letters, since Python's `open` takes those in any order.
+_MODES = {
+    "".join(sorted(action + kind)): OpenMode(action[0], "+" in action, kind != "b")
+    for action in ("r", "w", "x", "a", "r+", "w+", "x+")
+    for kind in ("", "t", "b")
+}
 
 
 def normalize_all(paths: Iterable[PathLike]) -> list[str]:
@@ -40,14 +63,31 @@ def files_to_put(files: Mapping[Any, Buffer]) -> dict[str, memoryview]:
     return {normalize(path): readable_bytes(data) for path, data in files.items()}
 
 
-def check_open(path: str, mode: str, policy: Policy | None, attrs: object) -> None:
-    if mode in WRITE_MODES:
-        if not names_of(path):
-            raise path_error(errno.EISDIR, path)
-    elif mode != "rb":
-        raise ValueError(f"the mode is 'rb', 'wb', 'xb' or 'ab', not {mode!r}")
-    elif policy is not None or attrs is not None:
-        raise ValueError("tier, replication, ttl and attrs are for writing")
+def open_mode(
+    path: str, mode: str, policy: Policy | None, attrs: object, text_options: tuple[str | None, ...]
+) -> OpenMode:
+    parsed = _MODES.get("".join(sorted(mode))) if isinstance(mode, str) else None
+    if parsed is None:
+        modes = "'r', 'w', 'x', 'a', 'r+', 'w+' or 'x+', with a 'b' for bytes"
+        raise ValueError(f"the mode is {modes}, not {mode!r}")
+    if parsed.action == "r" and policy is not None:
+        raise ValueError("tier, replication and ttl are for writing a new file, or appending")
+    if attrs is not None and not parsed.writes:
+        raise ValueError("attrs are for writing")
+    if not parsed.is_text and text_options != (None,) * len(text_options):
+        raise ValueError(f"encoding, errors and newline are for text, and {mode!r} is for bytes")
+    if parsed.writes and not names_of(path):
+        raise path_error(errno.EISDIR, path)
+    return parsed
+
+
+def seek_target(path: str, offset: int, whence: int, position: int, size: int) -> int:
+    if whence not in (os.SEEK_SET, os.SEEK_CUR, os.SEEK_END):
+        raise ValueError(f"whence is 0, 1 or 2, not {whence!r}")
+    target = (0, position, size)[whence] + operator.index(offset)
+    if target < 0:
+        raise ValueError(f"cannot seek to {target}, before the start of {path}")
+    return target
 
 
 def with_attrs(path: str, condition: Condition | None, attrs: Attrs | None) -> Condition | None:

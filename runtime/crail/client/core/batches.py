@@ -30,7 +30,7 @@ def returns_errors(on_error: str) -> bool:
 
 
 async def get_many(
-    driver: Driver, paths: list[str], keep_errors: bool
+    driver: Driver, paths: list[str], keep_errors: bool = False
 ) -> list[bytes | OSError | None]:
     """With `keep_errors`, a file that cannot be read has its error in its place."""
     results: list[bytes | OSError | None] = []

@@ -20,6 +20,8 @@ from crail.client.core.version import FileVersion
 from crail.endpoints.copies import LocatedBlock
 
 SMALLEST_FILL = 8 << 10
+# A hole can be of any size.
+_LARGEST_FILL_OF_HOLE = 1 << 20
 
 
 class ReadCursor:
@@ -156,9 +158,11 @@ class ReadCursor:
 
     async def _fill_size(self, position: int) -> int:
         block = (await self._file.block_at(position)).block
-        if position == self._run_end == block.start:
+        if position == self._run_end == block.start and not block.is_hole:
             return block.size
         run = position - self._run_start if position == self._run_end else 0
+        if block.is_hole:
+            run = min(run, _LARGEST_FILL_OF_HOLE)
         return min(max(run, SMALLEST_FILL), block.start + block.size - position)
 
     async def _fill(self, position: int) -> tuple[bytes, int]:

@@ -20,13 +20,15 @@ async def count_good_copies(file: FileVersion, wanted: int, verify: bool) -> lis
     )
     while offset < file.size:
         located = await file.block_at(offset)
-        if verify:
+        if located.block.inline is not None:
+            pass  # It needs no copies.
+        elif verify:
             counts.append(await _verified_copies(file, located, wanted))
         elif offset in damaged:
             counts.append(0)
         else:
             counts.append(sum(peer.online for _, peer in located.routes))
-        offset += located.block.size
+        offset = located.block.start + located.block.size
     return counts
 
 

@@ -134,13 +134,19 @@ class ReadAhead:
             pipeline.close()
             self._requested_until = offset
         done, pipeline.progress_at = 0, self._file.driver.now()
-        until = min(self._file.size, end + ahead)
+        # The last block may have grown beyond the size that this reader knows.
+        until = max(end, min(self._file.size, end + ahead))
         if until > end and not self._permits.take(self._holder, pipeline.progress_at):
             until = end
         try:
             while done < len(into):
                 while self._requested_until < until and pipeline.has_room:
                     await self._request_next(into[self._requested_until - offset :])
+                if (oldest := pipeline.oldest) and oldest.size > len(into) - done:
+                    # The blocks had other edges when this was asked for.
+                    pipeline.close()
+                    self._requested_until = offset + done
+                    continue
                 done += await pipeline.finish(into[done:])
         except BaseException:
             self.close()
@@ -158,6 +164,8 @@ class ReadAhead:
         offset = self._requested_until
         located = self._file.cached_block(offset) or await self._file.look_up(offset)
         size = located.block.start + located.block.size - offset
+        if rest:
+            size = min(size, len(rest))  # The block may have grown since the caller saw its end.
         read = BlockRead(self._file, located, offset, size)
         await self._pipeline.begin(read, rest[:size] if rest else None)
         self._requested_until += size

@@ -8,7 +8,8 @@ with the tickets of the connections that the NameNode must have cut, and are sen
 import contextlib
 import errno
 from collections import deque
-from typing import NamedTuple
+from collections.abc import Awaitable, Callable
+from typing import NamedTuple, TypeVar
 
 from crail.client.core.driver import Backoff, Driver
 from crail.client.core.failures import describe_failure, timed_out
@@ -17,10 +18,12 @@ from crail.endpoints.base import LeaseRefused, Unavailable
 from crail.endpoints.copies import OpenLane
 from crail.wire import limits
 from crail.wire import namenode as calls
-from crail.wire.blocks import Block, checksum, unpack_block
+from crail.wire.blocks import Block, WrittenBlock, checksum, unpack_block
 from crail.wire.errors import path_error
 from crail.wire.records import AllocationRequest, Condition, Peer, Policy, ReleasedBlocks
 from crail.wire.stamps import page_hashes
+
+R = TypeVar("R")
 
 _BYTES_IN_FLIGHT = 16 << 20
 _BLOCKS_IN_FLIGHT = 32
@@ -43,7 +46,7 @@ class _MemberFailed(Exception):
 class Upload:
     """For one caller at a time. Dropping it unpublished gives its blocks back."""
 
-    _lease = 0
+    lease = 0
 
     def __init__(
         self,
@@ -55,9 +58,9 @@ class Upload:
     ) -> None:
         self.block_size = block_size
         self._driver = driver
-        self._path = path
-        self._policy = policy
-        self._condition = condition
+        self.path = path
+        self.policy = policy
+        self.condition = condition
         self._datanodes = driver.datanodes
         self._leases = driver.leases
         self._permits = driver.permits.write_behind
@@ -67,7 +70,9 @@ class Upload:
         self._unsent: deque[memoryview] = deque()
         self._in_flight: deque[_BlockWrite] = deque()
         # The key and checksum of each confirmed block, in the file's order.
-        self._written: list[tuple[int, int]] = []
+        self._written: list[WrittenBlock] = []
+        # The keys of confirmed blocks whose places in the file the caller keeps track of.
+        self._taken: set[int] = set()
         self._spares: deque[Block] = deque()
         self._peers: dict[int, Peer] = {}
         # What DataNodes call the lease of the latest blocks. It changes when the NameNode restarts.
@@ -95,22 +100,51 @@ class Upload:
     async def wait_until_confirmed(self) -> None:
         await self._send(leave_in_flight=0)
 
+    async def take_written(self) -> list[WrittenBlock]:
+        """Waits for the blocks that were added, and leaves it to the caller to place them."""
+        await self.wait_until_confirmed()
+        self._taken.update(key for key, _ in self._written)
+        written, self._written = self._written, []
+        return written
+
+    async def send_blocks(self, blocks: list[memoryview]) -> list[WrittenBlock]:
+        """Sends blocks of any sizes, for the caller to place."""
+        self._unsent += blocks
+        return await self.take_written()
+
+    async def drop(self, keys: list[int]) -> None:
+        """Gives back blocks that the caller has taken, and no longer needs."""
+        for start in range(0, len(keys), limits.BATCH):
+            dropped = ReleasedBlocks(tuple(keys[start : start + limits.BATCH]))
+            await ask(self._driver, self.path, calls.give_back, self.lease, dropped)
+            self._taken.difference_update(dropped.keys)
+
     async def publish(self, rest: memoryview) -> int:
-        """Sends the file's last bytes and makes it visible. If that fails, it is abandoned."""
+        """Sends the file's last bytes and makes it visible."""
+
+        def publish(written: list[WrittenBlock]) -> Awaitable[int]:
+            arguments = self.lease, self.path, tuple(written), self.policy, self.condition
+            return ask(self._driver, self.path, calls.publish, *arguments)
+
+        return await self.commit(rest, publish)
+
+    async def commit(
+        self, rest: memoryview, call: Callable[[list[WrittenBlock]], Awaitable[R]]
+    ) -> R:
+        """Sends the last bytes, and has `call` put all the blocks to use. A failure abandons it."""
         try:
             self._has_all_data = True
             self._queue(rest)
             await self.wait_until_confirmed()
             await self._give_back()
-            path, written = self._path, tuple(self._written)
-            arguments = self._lease, path, written, self._policy, self._condition
-            id = await ask(self._driver, path, calls.publish, *arguments)
+            result = await call(self._written)
             self._written.clear()
+            self._taken.clear()
         except BaseException as error:
             await self.abandon(error)
             raise
         self._release_lease()
-        return id
+        return result
 
     async def abandon(self, cause: BaseException | None = None) -> None:
         """Publishes nothing. The space returns now or, failing that, a little later."""
@@ -118,7 +152,7 @@ class Upload:
         # wants to end now.
         may_wait = isinstance(cause, Exception | None) and not isinstance(cause, TimeoutError)
         try:
-            if self._lease and may_wait:
+            if self.lease and may_wait:
                 with contextlib.suppress(OSError, ValueError):
                     await self._give_back(written_too=True)
         finally:
@@ -128,12 +162,12 @@ class Upload:
         self._release_lease()
 
     def _release_lease(self) -> None:
-        if self._lease:
+        if self.lease:
             self._release_lanes()
             self._permits.give_back(self._holder)
             unused = self._unused(written_too=True)
             self._leases.release(self._holder, self._knows_all_blocks, unused)
-            self._lease = 0
+            self.lease = 0
 
     def _queue(self, data: memoryview) -> None:
         for start in range(0, len(data), self.block_size):
@@ -194,7 +228,7 @@ class Upload:
     async def _recover(self, member: int, error: OSError | LeaseRefused) -> None:
         driver, peer = self._driver, self._peers[member]
         if isinstance(error, Unavailable) and member in self._avoid:
-            raise path_error(errno.ENOTSUP, self._path, error.strerror)
+            raise path_error(errno.ENOTSUP, self.path, error.strerror)
         if isinstance(error, OSError):
             # One broken connection is no reason to avoid a member: it may just have been idle.
             if isinstance(error, Unavailable | TimeoutError) or self._datanodes.failed_lately(peer):
@@ -208,7 +242,7 @@ class Upload:
         self._unsent.extendleft(reversed(unconfirmed))
         self._backoff = self._backoff or driver.backoff(driver.timeout, self._progress_at)
         if not await driver.pause(self._backoff):
-            raise timed_out(self._path, driver.timeout, describe_failure(peer, error))
+            raise timed_out(self.path, driver.timeout, describe_failure(peer, error))
 
     def _unused(self, written_too: bool) -> ReleasedBlocks:
         """The spares and all that is in flight, with the connections that must be cut for that."""
@@ -216,43 +250,54 @@ class Upload:
         keys += (block.key for block in self._spares)
         if written_too:
             keys += (key for key, _ in self._written)
+            keys += self._taken
         return ReleasedBlocks(tuple(keys), tuple(self._tickets))
 
     async def _give_back(self, written_too: bool = False) -> None:
         self._release_lanes()
         unused = self._unused(written_too)
         if unused.keys:
-            await ask(self._driver, self._path, calls.give_back, self._lease, unused)
+            await ask(self._driver, self.path, calls.give_back, self.lease, unused)
         self._in_flight.clear()
         self._spares.clear()
         self._tickets.clear()
         if written_too:
             self._written.clear()
+            self._taken.clear()
 
     async def _next_block(self, size: int) -> Block:
         if self._spares and size == self.block_size:
             return self._spares.popleft()
         if self._spares:
-            # This is the short last block, so the full-sized spares are of no use.
+            # This block is short, and usually the last, so the full-sized spares are of no use.
             spares = ReleasedBlocks(tuple(block.key for block in self._spares))
-            await ask(self._driver, self._path, calls.give_back, self._lease, spares)
+            await ask(self._driver, self.path, calls.give_back, self.lease, spares)
             self._spares.clear()
         try:
             await self._allocate(size)
         except OSError as error:
             # A lease that lapsed before anything was written under it can simply be replaced.
-            if error.errno != errno.ESTALE or self._written or self._in_flight:
+            if error.errno != errno.ESTALE or self._written or self._taken or self._in_flight:
+                raise
+            if await self._has_lost_its_race():
                 raise
             self._leases.release(self._holder, reusable=False)
-            self._lease = 0
+            self.lease = 0
             self._release_lanes()
             await self._allocate(size)
         return self._spares.popleft()
 
+    async def _has_lost_its_race(self) -> bool:
+        """The other cause of ESTALE, for which a good lease must not be thrown away."""
+        if self.condition is None or not self.condition.replaces:
+            return False
+        (stat,) = await ask(self._driver, self.path, calls.stat_many, (self.path,))
+        return stat is None or stat.id != self.condition.replaces
+
     async def _allocate(self, size: int) -> None:
-        driver, path = self._driver, self._path
-        if not self._lease:
-            self._lease = await self._leases.acquire(driver, self._holder, path)
+        driver, path = self._driver, self.path
+        if not self.lease:
+            self.lease = await self._leases.acquire(driver, self._holder, path)
         # Ask too for the blocks that are known to follow. If more data may come, guess from how
         # much has come so far.
         guess = min((len(self._written) + len(self._in_flight)) // 2, _MOST_GUESSED_SPARES)
@@ -260,13 +305,14 @@ class Upload:
         request = AllocationRequest(
             size=size,
             spare=min(spare, _MOST_SPARES) if size == self.block_size else 0,
-            append=self._condition is not None and self._condition.append,
+            append=self.condition is not None and self.condition.append,
             location=driver.location,
             avoid=tuple(self._avoid)[: limits.BATCH],
+            replaces=self.condition.replaces if self.condition else None,
         )
         knew_all_blocks, self._knows_all_blocks = self._knows_all_blocks, False
         try:
-            arguments = self._lease, path, self._policy, request
+            arguments = self.lease, path, self.policy, request
             self._alias, page = await ask(driver, path, calls.allocate, *arguments)
         except OSError as error:
             self._knows_all_blocks = knew_all_blocks and not isinstance(error, TimeoutError)

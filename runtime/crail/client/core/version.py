@@ -9,6 +9,7 @@ import bisect
 import contextlib
 import errno
 
+from crail.client.core.buffers import zero
 from crail.client.core.driver import Driver
 from crail.client.core.failures import describe_failure, timed_out
 from crail.client.core.requests import ask
@@ -68,10 +69,13 @@ class FileVersion:
         return found[0]
 
     async def all_blocks(self) -> list[LocatedBlock]:
-        blocks, offset = [], len(self.head)
+        blocks, offset = list[LocatedBlock](), len(self.head)
         while offset < self.size:
-            blocks.append(located := await self.block_at(offset))
-            offset += located.block.size
+            block = (located := await self.block_at(offset)).block
+            while blocks and blocks[-1].block.start >= block.start:
+                blocks.pop()  # It has just been merged into this one.
+            blocks.append(located)
+            offset = block.start + block.size
         return blocks
 
     def first_attempt(self, offset: int, size: int) -> tuple[Peer, Copy, int, int | None] | None:
@@ -117,21 +121,38 @@ class FileVersion:
             except OSError:
                 requested_on.fail()
         backoff, misses = None, [missed] if missed else []
+        if offset + len(into) > located.block.start + located.block.size:
+            # Another thread has put a block from before a merge back into the cache.
+            located = await self._look_up_whole(offset, len(into))
         while True:
             within = offset - located.block.start
+            if (inline := located.block.inline) is not None:
+                if inline:
+                    into[:] = memoryview(inline)[within : within + len(into)]
+                else:
+                    zero(into)
+                return
             is_read = await read_any_copy(driver.datanodes, located, within, into, misses)
             if misses:
                 await self._report_wrong_copies(offset, misses)
             if is_read:
                 return
             # No copy served. The block may have moved, or its DataNode may be restarting.
-            located = await self.look_up(offset)
+            located = await self._look_up_whole(offset, len(into))
             self._raise_if_hopeless(located, misses)
             backoff = backoff or driver.backoff(driver.timeout, since)
             if not await driver.pause(backoff):
                 self.unreachable = tuple(miss.peer.id for miss in misses if miss.error)
                 raise timed_out(self.path, driver.timeout, _describe_all(misses))
             misses = []
+
+    async def _look_up_whole(self, offset: int, size: int) -> LocatedBlock:
+        """Blocks only grow or merge, so a range that lay in one block still does."""
+        located = await self.look_up(offset)
+        if offset + size > located.block.start + located.block.size:
+            cause = "the NameNode has gone back to an earlier state of the file"
+            raise path_error(errno.ESTALE, self.path, cause)
+        return located
 
     def _raise_if_hopeless(self, located: LocatedBlock, misses: list[Miss]) -> None:
         """Raises unless a copy has not been tried, or its DataNode may still come back."""
@@ -160,8 +181,14 @@ class FileVersion:
         peers = {peer.number: peer for peer in page.peers}
         location = self.driver.location
         found = [locate(unpack_block(packed), peers, location) for packed in page.blocks]
-        known = self._cache[1]
+        starts, known = self._cache
         blocks = dict(known) if len(known) < _MOST_CACHED_BLOCKS else {}
+        if found:
+            # Blocks that have since been merged must not show through the one that replaced them.
+            first, last = found[0].block, found[-1].block
+            low = bisect.bisect_left(starts, first.start)
+            for start in starts[low : bisect.bisect_left(starts, last.start + last.size)]:
+                blocks.pop(start, None)
         blocks.update({located.block.start: located for located in found})
         self._cache = sorted(blocks), blocks
         return found

@@ -1,13 +1,12 @@
 """Writes files: small ones into the NameNode, and all others through an `Upload`."""
 
-import errno
-
+from crail.client.core.appending import append, merge_if_due
 from crail.client.core.driver import Driver
 from crail.client.core.requests import ask
 from crail.client.core.upload import Upload
 from crail.wire import limits
 from crail.wire import namenode as calls
-from crail.wire.errors import describe, path_error
+from crail.wire.blocks import WrittenBlock
 from crail.wire.records import Condition, Policy
 
 
@@ -30,7 +29,10 @@ async def put_blocks(
 
 
 class PendingFile:
-    """A file that is being written. It gathers writes into blocks, for one caller at a time."""
+    """A file that is written in order. It gathers writes into blocks, for one caller at a time.
+
+    After a write has failed, it is fit only to be discarded.
+    """
 
     def __init__(
         self, driver: Driver, path: str, policy: Policy | None, condition: Condition | None
@@ -42,51 +44,46 @@ class PendingFile:
         self._condition = condition
         self._upload: Upload | None = None
         self._buffer = bytearray()
-        self._failure: str | None = None
 
     def buffer(self, data: memoryview) -> bool:
         """Takes `data` if it completes no block. If this declines, call `write`."""
         block_size = self._upload.block_size if self._upload else limits.MIN_BLOCK_SIZE
-        if self._failure is not None or len(self._buffer) + len(data) >= block_size:
+        if len(self._buffer) + len(data) >= block_size:
             return False
         try:
             self._buffer += data
         except MemoryError:
-            return False  # `write` will fail too, and then remember that bytes are missing.
+            return False  # `write` will fail too, and so mark the file as broken.
         self.size += len(data)
         return True
 
-    async def write(self, data: memoryview) -> None:
-        """After a failure, the file takes no more bytes and cannot be published."""
-        self._raise_if_failed()
-        try:
-            await self._write(data)
-        except BaseException as error:
-            self._failure = describe(error)
-            await self.discard(error)
-            raise
-        self.size += len(data)
-
     async def publish(self) -> None:
-        self._raise_if_failed()
-        upload, self._upload = self._upload, None
+        driver, path, upload, self._upload = self._driver, self._path, self._upload, None
         rest, self._buffer = memoryview(self._buffer), bytearray()
-        if upload is None:
-            await put(self._driver, self._path, rest, self._policy, self._condition)
-        else:
+        appending = self._condition if self._condition and self._condition.append else None
+        if upload is not None and self.size > len(rest):
             await upload.publish(rest)
+            if appending:
+                await merge_if_due(driver, path, self.size)
+        elif appending:
+            await append(driver, path, rest, self._policy, appending)
+        else:
+            await put(driver, path, rest, self._policy, self._condition)
+
+    async def hand_over(self) -> tuple[Upload, list[WrittenBlock], bytearray]:
+        """Its upload, the full blocks that it has sent, and the bytes after those."""
+        upload = await self._started_upload()
+        return upload, await upload.take_written(), self._buffer
 
     async def discard(self, cause: BaseException | None = None) -> None:
         upload, self._upload, self._buffer = self._upload, None, bytearray()
         if upload is not None:
             await upload.abandon(cause)
 
-    async def _write(self, data: memoryview) -> None:
-        is_immutable = type(data.obj) is bytes
-        if self._upload is None:
-            size = await self._driver.block_size()
-            self._upload = Upload(self._driver, size, self._path, self._policy, self._condition)
-        upload, block_size = self._upload, self._upload.block_size
+    async def write(self, data: memoryview) -> None:
+        is_immutable, upload = type(data.obj) is bytes, await self._started_upload()
+        block_size = upload.block_size
+        self.size += len(data)
         if self._buffer:
             room = block_size - len(self._buffer)
             self._buffer += data[:room]
@@ -101,7 +98,8 @@ class PendingFile:
                 await upload.wait_until_confirmed()
         self._buffer += data[whole:]
 
-    def _raise_if_failed(self) -> None:
-        if self._failure is not None:
-            cause = f"nothing was published, because an earlier write failed ({self._failure})"
-            raise path_error(errno.EIO, self._path, cause)
+    async def _started_upload(self) -> Upload:
+        if self._upload is None:
+            size = await self._driver.block_size()
+            self._upload = Upload(self._driver, size, self._path, self._policy, self._condition)
+        return self._upload

@@ -44,6 +44,7 @@ KINDS: dict[int, Callable[..., Change]] = {
     26: c.AttrsSet,
     27: c.UploadNoted,
     28: c.ClockStepped,
+    29: c.Merged,
 }
 TAGS = {kind: tag for tag, kind in KINDS.items()}
 

@@ -60,7 +60,7 @@ class BlockPool:
 
     def adopt(self, block: Block, rule: CopyRule, lease: int) -> None:
         """A file takes a block on. It was granted under `lease`, unless that is 0."""
-        if lease:
+        if lease and block.inline is None:
             self._count_pages(self.leases[lease].blocks.pop(block.key), -1)
         self._count(block, rule, 1)
 
@@ -166,6 +166,8 @@ class BlockPool:
             del self.drained_ids[next(iter(self.drained_ids))]
 
     def _count(self, block: Block, rule: CopyRule, sign: int) -> None:
+        if block.inline is not None:
+            return
         self._count_pages(block, sign)
         layout = layout_of(block, rule)
         self.layouts[layout] += sign

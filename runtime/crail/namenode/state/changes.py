@@ -56,7 +56,10 @@ class DirectoryCreated(NamedTuple):
 
 
 class Appended(NamedTuple):
-    """A file has grown to `size`, by `head` or by `blocks`."""
+    """A file has grown to `size`, by `blocks` or by the bytes in `head`, which the NameNode keeps.
+
+    Those fill the file's head while it has no blocks, and then inline blocks of 16 KiB each.
+    """
 
     inode: int
     id: int
@@ -71,8 +74,9 @@ class Appended(NamedTuple):
 class Rewritten(NamedTuple):
     """A file has changed in the middle, and hands its unchanged blocks over to a new inode, `id`.
 
-    `blocks` take the place of those that start where they do, and blocks from `size` on are
-    dropped. The inode must be new, because readers of the old one must not see a mix of the two.
+    `blocks` take the place of all that they overlap, and blocks from `size` on are dropped. With a
+    `value`, that is the whole file. The inode must be new, because readers of the old one must not
+    see a mix of the two.
     """
 
     inode: int
@@ -80,6 +84,15 @@ class Rewritten(NamedTuple):
     mtime: float
     size: int
     blocks: tuple[bytes, ...]
+    lease: int
+    value: bytes | None = None
+
+
+class Merged(NamedTuple):
+    """A block takes the place of the shorter ones that it overlaps. It holds the same bytes."""
+
+    inode: int
+    block: bytes
     lease: int
 
 

@@ -19,6 +19,8 @@ from crail.wire.paths import names_of
 from crail.wire.quantities import format_size
 from crail.wire.records import AttrChanges, Condition, Policy
 
+_MOST_UNMERGED = 8
+
 
 class Target(NamedTuple):
     """Where a path leads: to `found`, or to `missing` names below the directory `above`."""
@@ -87,14 +89,18 @@ def put(
     if (old := target.file) is not None:
         if not append:
             growth -= len(old.head)
-        elif value and (old.blocks or old.size + len(value) > limits.SMALL_VALUE):
+        elif value and _awaits_merging(old):
             return 0
-    if growth > 0 and (
-        state.footprint.small_values + growth > state.settings.small_value_budget
-        or state.footprint.memory + growth > state.settings.memory
-    ):
+    if not has_room_for_value(state, growth):
         return 0
     return write(state, path, target, value, [], 0, policy, condition, now)
+
+
+def has_room_for_value(state: State, growth: int) -> bool:
+    return growth <= 0 or (
+        state.footprint.small_values + growth <= state.settings.small_value_budget
+        and state.footprint.memory + growth <= state.settings.memory
+    )
 
 
 def write(
@@ -113,11 +119,12 @@ def write(
     kept = old if append else None
     attrs = None
     if condition is not None and condition.attrs:
-        attrs = _checked_attrs(state, path, kept, condition.attrs)
-    if old is None or len(blocks) > (0 if append else len(old.blocks)):
+        attrs = checked_attrs(state, path, kept, condition.attrs)
+    if old is None:
         require_memory(state, path)
-    if len(blocks) + (len(kept.blocks) if kept else 0) > limits.FILE_BLOCKS:
-        raise _too_many_blocks(path)
+    if blocks:
+        count = len(blocks) + (len(kept.blocks) if kept else 0)
+        require_room_for_blocks(state, path, count, len(old.blocks) if old else 0)
     size = len(head) + (kept.size if kept else 0)
     packed = []
     for block in blocks:
@@ -133,29 +140,6 @@ def write(
         state.record(created)
     if attrs is not None:
         state.record(c.AttrsSet(kept.inode if kept else id, attrs))
-    return id
-
-
-def rewrite(
-    state: State, path: str, replaces: int, size: int, blocks: list[Block], lease: int, now: float
-) -> int:
-    """Puts `blocks` into the file whose id is `replaces`, and cuts it to `size`. Its new id."""
-    old = locate_file(state, path, Condition(replaces=replaces)).file
-    if old is None:
-        raise path_error(errno.ENOENT, path)
-    starts = {block.start for block in blocks}
-    kept = [b for b in map(unpack_block, old.blocks) if b.start < size and b.start not in starts]
-    end = len(old.head)
-    for block in sorted(kept + blocks):
-        end = end + block.size if block.start == end else -1
-    if end != size:
-        raise ValueError(f"{path}: its blocks would not cover its {size} bytes exactly once")
-    if len(kept) + len(blocks) > limits.FILE_BLOCKS:
-        raise _too_many_blocks(path)
-    if len(kept) + len(blocks) > len(old.blocks):
-        require_memory(state, path)
-    packed = tuple(block.pack() for block in blocks)
-    state.record(c.Rewritten(old.inode, id := state.new_id(), now, size, packed, lease))
     return id
 
 
@@ -176,7 +160,7 @@ def mkdir(state: State, path: str, policy: Policy | None, now: float) -> None:
 
 def set_attrs(state: State, path: str, changes: AttrChanges, now: float) -> None:
     node = existing(state, path)
-    state.record(c.AttrsSet(node.inode, _checked_attrs(state, path, node, changes), now))
+    state.record(c.AttrsSet(node.inode, checked_attrs(state, path, node, changes), now))
 
 
 def rename(state: State, old: str, new: str, replace: bool, now: float) -> None:
@@ -221,7 +205,7 @@ def require_memory(state: State, path: str, size: int = 0) -> None:
         raise path_error(errno.ENOSPC, path, f"{cause}; remove files or raise its --memory")
 
 
-def _checked_attrs(state: State, path: str, node: Node | None, changes: AttrChanges) -> bytes:
+def checked_attrs(state: State, path: str, node: Node | None, changes: AttrChanges) -> bytes:
     attrs = attributes.changed(state, path, node, changes)
     if len(attrs) > len((node and state.names.attrs.get(node.inode)) or b""):
         require_memory(state, path, len(attrs))
@@ -247,8 +231,18 @@ def _handed_down(target: Target) -> Policy:
     return shared_policy((*target.above.policy[:2], None))
 
 
-def _too_many_blocks(path: str) -> OSError:
-    return path_error(errno.EFBIG, path, f"a file may have {limits.FILE_BLOCKS} blocks")
+def require_room_for_blocks(state: State, path: str, count: int, count_before: int) -> None:
+    if count > limits.FILE_BLOCKS:
+        raise path_error(errno.EFBIG, path, f"a file may have {limits.FILE_BLOCKS} blocks")
+    if count > count_before:
+        require_memory(state, path)
+
+
+def _awaits_merging(file: File) -> bool:
+    """Whether it should take no more inline blocks. One log must not use up the whole budget."""
+    count = len(file.blocks)
+    last = (unpack_block(file.blocks[count - back]) for back in range(_MOST_UNMERGED, 0, -1))
+    return count >= limits.FILE_BLOCKS or (count >= _MOST_UNMERGED and all(b.inline for b in last))
 
 
 def _make_parents(state: State, target: Target, now: float) -> tuple[int, str]:

@@ -121,7 +121,7 @@ def usage(state: State, path: str) -> Iterator[Usage | None]:
             blocks = ()
         for packed in blocks or (b"",):
             if packed:
-                _, block_size, _, copies = decode(packed)
+                _, block_size, _, copies = decode(packed)[:4]
                 pages += pages_for(block_size) * len(copies)
             if (work := work + 1) % _COUNTED_AT_ONCE == 0:
                 yield None

@@ -35,6 +35,7 @@ class Task(NamedTuple):
 
     inode: int
     start: int
+    size: int
     target: Copy | None
     # The pages of a copy that was released during its check. A check may mend their stamps, so
     # they are not reclaimed until it is over.

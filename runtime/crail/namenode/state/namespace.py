@@ -10,7 +10,15 @@ from crail.namenode.state import sizes
 from crail.namenode.state.blockpool import BlockPool
 from crail.namenode.state.changes import Change, shared_policy
 from crail.namenode.state.clock import Clock, Footprint
-from crail.namenode.state.nodes import Directory, File, Node, with_appended, with_replaced
+from crail.namenode.state.nodes import (
+    Directory,
+    File,
+    Node,
+    fill_inline,
+    with_appended,
+    with_replaced,
+    with_spliced,
+)
 from crail.namenode.state.published import RELEASED_AT_ONCE, PublishedBlocks
 from crail.namenode.state.table import InodeTable
 from crail.namenode.state.tree import ROOT, TRASH, Tree
@@ -38,6 +46,7 @@ class Namespace(Tree):
             c.Appended: self._appended,
             c.BlocksListed: self._blocks_listed,
             c.Rewritten: self._rewritten,
+            c.Merged: self._merged,
             c.Moved: self._moved,
             c.Removed: self._removed,
             c.PolicySet: self._policy_set,
@@ -147,11 +156,14 @@ class Namespace(Tree):
     ) -> None:
         old = self.nodes[inode]
         assert isinstance(old, File)
-        head, listed = old.head + head, with_appended(old.blocks, blocks)
+        head, inline = fill_inline(old, head)
+        blocks = blocks or inline
+        listed, dropped = with_spliced(old, blocks, size)
         since = self._clock.steady(mtime)
         new = File(old.inode, old.parent, old.name, mtime, policy, id, size, head, listed, since)
         self._swap(old, new)
         self.published.change_rule(old.blocks, old.copy_rule, new.copy_rule)
+        self.published.release(dropped, new.copy_rule)
         self.published.adopt(blocks, new.copy_rule, lease)
 
     def _blocks_listed(self, inode: int, blocks: tuple[bytes, ...]) -> None:
@@ -161,21 +173,34 @@ class Namespace(Tree):
         self.published.adopt(blocks, old.copy_rule, 0)
 
     def _rewritten(
-        self, inode: int, id: int, mtime: float, size: int, blocks: tuple[bytes, ...], lease: int
+        self,
+        inode: int,
+        id: int,
+        mtime: float,
+        size: int,
+        blocks: tuple[bytes, ...],
+        lease: int,
+        value: bytes | None,
     ) -> None:
         old = self.nodes[inode]
         assert isinstance(old, File)
-        by_start = {unpack_block(packed).start: packed for packed in blocks}
-        for packed in old.blocks:
-            start = unpack_block(packed).start
-            if start >= size or by_start.setdefault(start, packed) is not packed:
-                self.published.release((packed,), old.copy_rule)
-        listed = with_appended((), tuple(by_start[start] for start in sorted(by_start)))
+        listed, dropped = with_spliced(old, blocks, size if value is None else 0)
+        head = old.head[: unpack_block(listed[0]).start] if listed else value or old.head[:size]
         since = self._clock.steady(mtime)
-        new = old._replace(inode=id, id=id, mtime=mtime, size=size, blocks=listed, since=since)
-        self._swap(old, new)
+        self._swap(
+            old, File(id, old.parent, old.name, mtime, old.policy, id, size, head, listed, since)
+        )
         self._set_attrs(id, self._set_attrs(inode, b""))
-        self.published.adopt(blocks, new.copy_rule, lease)
+        self.published.release(dropped, old.copy_rule)
+        self.published.adopt(blocks, old.copy_rule, lease)
+
+    def _merged(self, inode: int, block: bytes, lease: int) -> None:
+        old = self.nodes[inode]
+        assert isinstance(old, File)
+        listed, dropped = with_spliced(old, (block,), old.size)
+        self._swap(old, old._replace(blocks=listed))
+        self.published.release(dropped, old.copy_rule)
+        self.published.adopt((block,), old.copy_rule, lease)
 
     def _moved(self, inode: int, parent: int, name: str, at: float | None) -> None:
         self.settle()

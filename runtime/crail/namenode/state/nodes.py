@@ -11,10 +11,13 @@ from typing import NamedTuple, overload
 
 from crail.namenode.state.directory import Entries, Summary
 from crail.namenode.state.placement import CopyRule
+from crail.wire.blocks import Block, unpack_block
 from crail.wire.framing import decode
 from crail.wire.records import Policy
 
 _CHUNK = 512
+# The most that an inline block holds. Replay cuts appends by it, so it can never change.
+INLINE_BLOCK = 16 << 10
 
 
 class Directory(NamedTuple):
@@ -57,8 +60,22 @@ class File(NamedTuple):
 
     def block_index(self, offset: int) -> int:
         """Which of its blocks holds `offset`; the first, for an offset in its head."""
-        after = bisect.bisect_right(self.blocks, offset, key=lambda packed: decode(packed)[0])
-        return max(0, after - 1)
+        return max(0, self.index_from(offset + 1) - 1)
+
+    def index_from(self, offset: int) -> int:
+        """Its first block that starts at `offset` or later."""
+        blocks, count = self.blocks, len(self.blocks)
+        # Appends ask about the end, and must not get slower as the list grows.
+        if count and (last := _start_of(blocks[count - 1])) <= offset:
+            return count - (last == offset)
+        return bisect.bisect_left(blocks, offset, key=_start_of)
+
+    def has_edge_at(self, offset: int) -> bool:
+        """Whether it, or one of its blocks, begins or ends there."""
+        if offset in (0, self.size):
+            return True
+        index = self.index_from(offset)
+        return index < len(self.blocks) and _start_of(self.blocks[index]) == offset
 
 
 Node = File | Directory
@@ -114,3 +131,73 @@ def with_replaced(blocks: Sequence[bytes], index: int, block: bytes) -> Sequence
     chunks, (number, within) = blocks.chunks, divmod(index, _CHUNK)
     changed = tuple(with_replaced(chunks[number], within, block))
     return _Chunked((*chunks[:number], changed, *chunks[number + 1 :]))
+
+
+class Stretch(NamedTuple):
+    """Blocks that follow one another in a file."""
+
+    start: int
+    end: int
+    blocks: list[bytes]
+
+
+def stretches(blocks: Sequence[bytes]) -> list[Stretch]:
+    """Groups blocks that are in order and do not overlap."""
+    found: list[Stretch] = []
+    for packed in blocks:
+        start, size = decode(packed)[:2]
+        before = found.pop() if found and found[-1].end == start else Stretch(start, start, [])
+        before.blocks.append(packed)
+        found.append(before._replace(end=start + size))
+    return found
+
+
+def with_spliced(
+    file: File, blocks: Sequence[bytes], cut_at: int
+) -> tuple[Sequence[bytes], list[bytes]]:
+    """The file's blocks with new ones in place of those that they overlap, and those that go.
+
+    Blocks from `cut_at` on go too. The chunks before the first change are shared, and no block is
+    unpacked but to find the changes.
+    """
+    edits = [
+        (file.index_from(s.start), file.index_from(s.end), s.blocks) for s in stretches(blocks)
+    ]
+    edits.append((file.index_from(cut_at), len(file.blocks), []))
+    chunks = file.blocks.chunks if isinstance(file.blocks, _Chunked) else (tuple(file.blocks),)
+    shared = min(edits[0][0] // _CHUNK, len(chunks) - 1)
+    old, skipped = list(itertools.chain.from_iterable(chunks[shared:])), shared * _CHUNK
+    new, dropped, at = list[bytes](), list[bytes](), 0
+    for first, last, added in edits:
+        new += old[at : first - skipped] + added
+        dropped += old[first - skipped : last - skipped]
+        at = last - skipped
+    front = _Chunked(chunks[:shared]) if shared else ()
+    return with_appended(front, tuple(new)), dropped
+
+
+def fill_inline(file: File, data: bytes) -> tuple[bytes, tuple[bytes, ...]]:
+    """Where appended bytes go: the file's new head, and inline blocks.
+
+    The first of those may be a longer version of its last block. No block is ever cut in two,
+    since readers rely on a later block's covering the whole of an earlier one.
+    """
+    head, start = file.head, file.size
+    if not file.blocks:
+        room = max(0, INLINE_BLOCK - len(head))
+        head, data = head + data[:room], data[room:]
+        start = len(head)
+    elif data and (last := unpack_block(file.blocks[-1])).inline and last.size < INLINE_BLOCK:
+        start, data = last.start, last.inline + data
+    parts = ((at, data[at : at + INLINE_BLOCK]) for at in range(0, len(data), INLINE_BLOCK))
+    return head, tuple(Block(start + at, len(part), 0, (), part).pack() for at, part in parts)
+
+
+def inline_size(packed: bytes) -> int:
+    """How many of a file's bytes this block has the NameNode keep."""
+    return sum(map(len, decode(packed)[4:]))
+
+
+def _start_of(packed: bytes) -> int:
+    start: int = decode(packed)[0]
+    return start

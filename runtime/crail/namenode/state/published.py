@@ -12,6 +12,7 @@ from collections.abc import Iterator, Sequence
 from crail.namenode.state import sizes
 from crail.namenode.state.blockpool import BlockPool
 from crail.namenode.state.clock import Footprint
+from crail.namenode.state.nodes import inline_size
 from crail.namenode.state.placement import CopyRule
 from crail.wire.blocks import unpack_block
 
@@ -71,3 +72,4 @@ class PublishedBlocks:
     def _count(self, packed: bytes, sign: int) -> None:
         self._footprint.memory += sign * (len(packed) + sizes.BLOCK)
         self._footprint.snapshot += sign * len(packed)
+        self._footprint.small_values += sign * inline_size(packed)

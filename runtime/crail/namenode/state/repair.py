@@ -89,7 +89,8 @@ class Repair:
                 self._checked(member, *found, generation, good)
             return
         copies: list[Copy] = []
-        if found and good:
+        # The block may have been merged into a longer one meanwhile.
+        if found and good and found[1][:2] == (task.start, task.size):
             copies = self._best([*found[1].copies, task.target], found[0].copy_rule, generation)
             self._set_copies(*found, copies)
         if task.target not in copies:
@@ -240,7 +241,7 @@ class Repair:
         return member.dead, not member.online, member.draining
 
     def _assign(self, member: Member, inode: int, block: Block, copy: Copy, make: bool) -> None:
-        member.tasks[copy.generation] = Task(inode, block.start, copy if make else None)
+        member.tasks[copy.generation] = Task(inode, block.start, block.size, copy if make else None)
         packed = block.pack()
         peers = self._state.pool.peers_of([packed]) if make else ()
         target = copy.runs if make else ()
@@ -254,7 +255,8 @@ class Repair:
         file = self._state.names.file(inode)
         if file is None or not file.blocks:
             return None
-        return file, unpack_block(file.blocks[file.block_index(offset)])
+        block = unpack_block(file.blocks[file.block_index(offset)])
+        return (file, block) if block.inline is None else None
 
     def _is_under_way(self) -> bool:
         members = self._state.pool.members.values()
@@ -269,11 +271,16 @@ def all_blocks(state: State, skipped: float = 0.0) -> Iterator[tuple[File, Block
     names = state.names
     for inode in names.nodes.keys_from(int(skipped * len(names.nodes))):
         yield None
-        for index in itertools.count():
-            file = names.file(inode)
-            if file is None or index >= len(file.blocks):
+        file, index, end = None, 0, 0
+        while (now := names.file(inode)) is not None:
+            if now is not file:
+                # A merge may have moved the later blocks up the list.
+                file, index = now, now.index_from(end)
+            if index >= len(now.blocks):
                 break
-            yield file, unpack_block(file.blocks[index])
+            block = unpack_block(now.blocks[index])
+            index, end = index + 1, block.start + block.size
+            yield (now, block) if block.inline is None else None
 
 
 def _staying(holders: list[Member]) -> list[Member]:

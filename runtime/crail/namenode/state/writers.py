@@ -66,7 +66,8 @@ def allocate(
     state: State, lease: int, path: str, asked: Policy | None, want: AllocationRequest
 ) -> Allocation:
     _held(state, lease, path)
-    rule = files.policy_for(state, files.locate_file(state, path), asked, want.append)[:2]
+    target = files.locate_file(state, path, Condition(replaces=want.replaces))
+    rule = files.policy_for(state, target, asked, want.append)[:2]
     pages = pages_for(want.size)
     members = _choose(state, pages, rule, want)
     if len(members) < state.pool.placement.required(rule):
@@ -109,31 +110,12 @@ def publish(
     condition: Condition | None,
     now: float,
 ) -> int:
-    blocks = _written_blocks(state, lease, path, written)
+    blocks = written_blocks(state, lease, path, written)
     target = files.locate_file(state, path, condition)
     return files.write(state, path, target, b"", blocks, lease, policy, condition, now)
 
 
-def publish_changes(
-    state: State,
-    lease: int,
-    path: str,
-    replaces: int,
-    size: int,
-    written: tuple[tuple[int, int], ...],
-    starts: tuple[int, ...],
-    now: float,
-) -> int:
-    """Makes a new version of the file `replaces` from its own blocks and those at `starts`.
-
-    No call leads here yet. The format has the record so that writing in place needs no migration.
-    """
-    blocks = _written_blocks(state, lease, path, written)
-    placed = [block._replace(start=start) for block, start in zip(blocks, starts, strict=True)]
-    return files.rewrite(state, path, replaces, size, placed, lease, now)
-
-
-def _written_blocks(
+def written_blocks(
     state: State, lease: int, path: str, written: tuple[tuple[int, int], ...]
 ) -> list[Block]:
     held = _held(state, lease, path).blocks
