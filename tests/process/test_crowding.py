@@ -8,6 +8,9 @@ import pytest
 from crail.net import sockets
 from crail.rpc.channel import SocketChannel, shake_hands
 from crail.wire import limits
+from crail.wire import namenode as calls
+from crail.wire.framing import encode
+from crail.wire.records import Holdings
 from tests.data import MIB, noise
 from tests.waiting import until
 
@@ -32,11 +35,18 @@ def dial():
         yield dial
 
 
-@pytest.mark.parametrize("listener", ["namenode", "objectserver"])
+ADDRESSES = {
+    "namenode": lambda cluster: cluster.namenode.address,
+    "objectserver": lambda cluster: cluster.add_objectserver().address,
+    "datanode": lambda cluster: cluster.add_datanode().address,
+    "unix": lambda cluster: f"@crail/{cluster.add_datanode().id}",
+}
+
+
+@pytest.mark.parametrize("listener", ADDRESSES)
 def test_the_longest_idle_makes_room_but_not_for_a_stranger(make_cluster, dial, listener):
     cluster = make_cluster(0)
-    server = {"namenode": lambda: cluster.namenode, "objectserver": cluster.add_objectserver}
-    address = server[listener]().address
+    address = ADDRESSES[listener](cluster)
     idle = [dial(address, cluster.token) for _ in range(limits.CONNECTIONS + 1)]
     until(idle[0].has_ended)
     strangers = [dial(address) for _ in range(limits.UNPROVED_CONNECTIONS + 100)]
@@ -46,14 +56,20 @@ def test_the_longest_idle_makes_room_but_not_for_a_stranger(make_cluster, dial, 
     until(idle[1].has_ended)
 
 
-def test_datanodes_and_admins_get_into_a_crowded_namenode(make_cluster, dial):
+def test_a_crowded_namenode_takes_datanodes_and_admins_and_keeps_a_paused_writer(
+    make_cluster, dial
+):
     cluster = make_cluster(2)
     fs = cluster.connect()
     fs.put("/f", data := noise(4 * MIB))
     cluster.datanodes[0].kill()
+    presence = SocketChannel(watched := dial(cluster.namenode.address, cluster.token))
+    presence.send(encode((calls.renew.name, (1, Holdings(), True))))
+    presence.receive()
     for _ in range(limits.CONNECTIONS + 100):
         dial(cluster.namenode.address, cluster.token)
     cluster.datanodes[0].start()
     assert [member.state for member in cluster.status().datanodes] == ["live", "live"]
     assert fs.get("/f") == data
+    assert not watched.has_ended()
     assert cluster.namenode.log.read_text().count("has left") == 1

@@ -9,7 +9,8 @@ import errno
 import logging
 import socket
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from time import monotonic
 
 from prometheus_client.core import CounterMetricFamily, Metric
 
@@ -18,6 +19,7 @@ from crail.datanode.fence import WriteFence
 from crail.net import sockets
 from crail.net.spin import FOR_A_REQUEST, SocketSpin
 from crail.rpc import metrics
+from crail.rpc.admission import ConnectionLimits, ConnectionTable
 from crail.wire import limits
 from crail.wire.blocks import Span
 from crail.wire.errors import ProtocolError, describe
@@ -28,6 +30,8 @@ from crail.wire.transfers import ANSWER, HEADER, SPAN, Op
 log = logging.getLogger(__name__)
 
 _ACCEPT_RETRY_SECONDS = 0.1
+# A client unmaps the arena when the connection that mapped it ends, so that counts as use for long.
+_MAPPING_SECONDS = 3600.0
 _READ, _WRITTEN = 0, 1
 # Writes that follow each other closely share a sync, up to this many bytes.
 _MOST_UNSYNCED = 8 << 20
@@ -39,7 +43,7 @@ class StreamServer:
         self._fence = fence
         self._token = token
         self._greeting = greeting
-        self._streams: set[_Stream] = set()
+        self._streams = ConnectionTable[_Stream](ConnectionLimits.for_sockets())
         # Bytes read and written. Mapped reads and RDMA bypass this process, and are not counted.
         self._moved = {"tcp": [0, 0], "shm": [0, 0]}
         metrics.watch(self._metrics)
@@ -52,6 +56,8 @@ class StreamServer:
                 connection, _ = await loop.sock_accept(listener)
             except OSError as error:
                 log.warning("could not accept a connection: %s", describe(error))
+                if error.errno == errno.EMFILE:
+                    self._streams.evict_idlest()
                 await asyncio.sleep(_ACCEPT_RETRY_SECONDS)
                 continue
             handshake = ServerHandshake(self._token, self._greeting)
@@ -60,7 +66,9 @@ class StreamServer:
             try:
                 self._start(stream)
             except RuntimeError as error:
-                self._streams.discard(stream)
+                # No thread could be started. Free one, for when this client tries again.
+                self._streams.remove(stream)
+                self._streams.evict_idlest()
                 stream.refuse(OSError(errno.EBUSY, str(error)))
                 connection.close()
             else:
@@ -78,17 +86,17 @@ class StreamServer:
     def _start(self, stream: "_Stream") -> None:
         def serve() -> None:
             try:
-                stream.serve()
+                stream.serve(on_admission=self._streams.admit)
             finally:
-                self._streams.discard(stream)
+                self._streams.remove(stream)
 
-        if len(self._streams) >= limits.CONNECTIONS:
-            raise RuntimeError(f"over {limits.CONNECTIONS} connections")
         self._streams.add(stream)
         threading.Thread(target=serve, name="stream", daemon=True).start()
 
 
 class _Stream:
+    is_watched = False
+
     def __init__(
         self,
         connection: socket.socket,
@@ -97,6 +105,7 @@ class _Stream:
         handshake: ServerHandshake,
         moved: list[int],
     ) -> None:
+        self.idle_since = monotonic()
         self._moved = moved
         self._socket = connection
         self._arena = arena
@@ -115,12 +124,13 @@ class _Stream:
         # Keeps `cut` from shutting down a descriptor that has been closed and given to another.
         self._closing = threading.Lock()
 
-    def serve(self) -> None:
+    def serve(self, on_admission: Callable[["_Stream"], None]) -> None:
         try:
             self._socket.setblocking(True)
             if self._socket.family != socket.AF_UNIX:
                 sockets.tune(self._socket)
             if self._shake_hands():
+                on_admission(self)
                 self._answer_requests()
         except ProtocolError as error:
             log.warning("dropped a connection: %s", describe(error))
@@ -131,10 +141,13 @@ class _Stream:
             with self._closing:
                 self._socket.close()
 
-    def cut(self) -> None:
+    def abort(self) -> None:
         self._is_cut = True
         with self._closing, contextlib.suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
+
+    def cut(self) -> None:
+        self.abort()
         with self._writing:
             pass  # A write that was under way has now ended.
 
@@ -162,6 +175,7 @@ class _Stream:
         connection, arena = self._socket, self._arena
         header = bytearray(HEADER.size)
         while connection.recv_into(header, 0, socket.MSG_WAITALL) == HEADER.size:
+            self.idle_since = monotonic()
             op, more, lease, number, offset, size = HEADER.unpack(header)
             spans = [(offset, size)]
             if more:
@@ -185,6 +199,7 @@ class _Stream:
             elif op == Op.MAP and connection.family == socket.AF_UNIX:
                 answer = ANSWER.pack(0 if arena.storage.is_on_disk else arena.capacity)
                 socket.send_fds(connection, [answer], [arena.read_only_descriptor])
+                self.idle_since += _MAPPING_SECONDS
             else:
                 raise ProtocolError(f"unknown operation {op}")
             self._await_request()

@@ -18,6 +18,7 @@ log = logging.getLogger(__name__)
 
 # For the journal, the arena, listeners, and the server's own connections to other servers.
 _OTHER_DESCRIPTORS = 256
+_IDLE = operator.attrgetter("idle_since")
 
 
 class Connection(Protocol):
@@ -95,6 +96,14 @@ class ConnectionTable(Generic[C]):
             self._proved.discard(connection)
             self._watched.discard(connection)
 
+    def evict_idlest(self) -> None:
+        """For a server that has run out of something else, such as threads."""
+        with self._lock:
+            idlest = next(iter(self._unproved), None) or min(self._proved, key=_IDLE, default=None)
+        if idlest is not None:
+            self.remove(idlest)
+            self._evict(idlest)
+
     def _evict(self, connection: C) -> None:
         connection.abort()
         self._evictions += 1
@@ -105,7 +114,7 @@ class ConnectionTable(Generic[C]):
         """Frees a place among the proved, and returns the connection to close for that, if any."""
         if len(self._proved) < self.most.proved:
             return None
-        idlest = min(self._proved, key=operator.attrgetter("idle_since"))
+        idlest = min(self._proved, key=_IDLE)
         self._proved.remove(idlest)
         if idlest.is_watched and len(self._watched) < self.most.watched:
             self._watched.add(idlest)
