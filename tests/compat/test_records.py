@@ -3,6 +3,7 @@
 import pytest
 
 from crail.namenode.log.entries import KINDS
+from crail.namenode.state.splitinputs import Input, shuffled
 from crail.wire.blocks import Block, Copy
 from crail.wire.records import Contact, Policy, Registration, SplitPlan
 
@@ -22,11 +23,11 @@ STORED = {
     13: "number draining",
     14: "number",
     15: "sender number error result",
-    16: "id name plan inputs",
+    16: "id name plan inputs is_complete",
     17: "id",
     18: "id queue number holder",
     19: "id queue number done",
-    20: "id queue cursor ahead returned held",
+    20: "id queue cursor ahead returned held failures postponed set_aside",
     21: "inode parent name mtime policy id size head blocks lease since",
     22: "inode parent name mtime policy since changed",
     23: "inode id mtime size blocks lease value",
@@ -36,12 +37,15 @@ STORED = {
     27: "lease path key",
     28: "offset",
     29: "inode block lease",
+    30: "id inputs is_last",
+    31: "id queue number cause keeps_place",
+    Input: "path inode size header_size starts",
     Block: "start size checksum copies inline",
     Contact: "address socket rdma",
     Copy: "member generation runs",
     Policy: "tier replication ttl",
     Registration: "id name location rack tier capacity incarnation contact",
-    SplitPlan: "paths_digest size mode delimiter lease",
+    SplitPlan: "paths_digest size mode delimiter lease attempts seed knows_formats",
 }
 
 
@@ -50,3 +54,8 @@ def test_a_stored_record_keeps_its_fields(key):
     record, stored = KINDS.get(key, key), tuple(STORED[key].split())
     assert record._fields[: len(stored)] == stored
     assert set(record._fields[len(stored) :]) <= record._field_defaults.keys()
+
+
+def test_a_seed_keeps_its_order():
+    """A shuffled set's stored progress counts in this order."""
+    assert [shuffled(number, 10, seed=7) for number in range(10)] == [7, 9, 4, 5, 1, 3, 2, 8, 6, 0]

@@ -86,12 +86,12 @@ def test_every_record_is_in_exactly_one_split(fs, home, lengths, delimiter, fina
     assert all(part.endswith(delimiter) for part in list(filter(None, parts))[:-1])
 
 
-def test_a_split_whose_worker_raises_goes_out_again_at_once(fs, home):
+def test_a_split_whose_worker_raises_goes_to_the_back(fs, home):
     fs.put(f"{home}/f", noise(20))
     fs.create_splits(home, [f"{home}/f"], size=10, lease=3600)
     with pytest.raises(KeyError), next(fs.splits(home, "clumsy")):
         raise KeyError
-    assert work_through(fs.splits(home, "careful")) == [0, 1]
+    assert work_through(fs.splits(home, "careful")) == [1, 0]
 
 
 def test_a_split_that_is_dropped_when_its_loop_raises_goes_out_again(fs, home):
@@ -162,12 +162,20 @@ def test_creating_again_does_nothing_unless_the_arguments_differ(fs, home):
     with pytest.raises(FileExistsError):
         fs.create_splits(home, [f"{home}/f"], size=5)
     fs.remove_splits(home)
-    for operation in fs.remove_splits, lambda name: next(fs.splits(name)):
+    for operation in fs.splits_status, lambda name: next(fs.splits(name)):
         with pytest.raises(FileNotFoundError):
             operation(home)
     with pytest.raises(FileNotFoundError, match="absent"):
         fs.create_splits(home, [f"{home}/absent"])
-    for bad in {"size": 0}, {"size": "9Ei"}, {"mode": "random"}, {"delimiter": b""}, {"lease": 0}:
+    wrong = {
+        "size": "9Ei",
+        "mode": "random",
+        "delimiter": b"",
+        "lease": 0,
+        "attempts": 0,
+        "seed": -1,
+    }
+    for bad in {"size": 0}, *({name: value} for name, value in wrong.items()):
         with pytest.raises(ValueError, match=next(iter(bad))):
             fs.create_splits(home, [f"{home}/f"], **bad)
 

@@ -15,9 +15,10 @@ from crail.client.core.buffers import Buffer
 from crail.client.core.driver import Driver
 from crail.client.core.failures import timed_out
 from crail.client.core.outages import Outages
+from crail.client.core.splits.sets import all_statuses
 from crail.client.core.version import FileVersion, open_file
 from crail.endpoints.blocking import run
-from crail.wire.records import Stat
+from crail.wire.records import SplitsStatus, Stat
 
 __all__ = [
     "Buffer",
@@ -26,6 +27,7 @@ __all__ = [
     "PublishedOnClose",
     "Reader",
     "Writer",
+    "all_splits",
     "get_ranges",
     "open_version",
     "read_ranges",
@@ -38,6 +40,11 @@ __all__ = [
 def session_of(client: Client) -> ClientSession:
     """The client's settings and connections, for calls that it has no method for."""
     return client._session
+
+
+def all_splits(client: Client) -> dict[str, SplitsStatus]:
+    """The status of every set of splits, in name order."""
+    return run(all_statuses(client._session))
 
 
 def open_version(client: Client, path: str) -> FileVersion:

@@ -30,7 +30,7 @@ _USUAL_ENTRY = 4 << 10
 _PER_NAME_IN_PATH = 400
 _PER_COPY, _PER_RUN = 64, 16
 _PER_BLOCK_KEY = 9
-_PER_SPLIT_INPUT = 32
+_PER_SPLIT_INPUT = 48
 _PER_JOB_OUTCOME = 1024
 
 # Updates that can make or change a file at one path alone, which is the argument at this place.
@@ -77,8 +77,9 @@ class CommitGate:
             "publish_placed": self._placed_bytes,
             "rewrite": self._placed_bytes,
             "give_back": lambda _, released: _PER_BLOCK_KEY * len(released.keys),
-            "create_splits": lambda _, __, paths: sum(
-                len(p.encode()) + _PER_SPLIT_INPUT for p in paths
+            "add_split_inputs": lambda _, inputs, __: sum(
+                len(path.encode()) + len(cuts.starts if cuts else b"") + _PER_SPLIT_INPUT
+                for path, cuts in inputs
             ),
             "report": lambda _, outcomes: _PER_JOB_OUTCOME * len(outcomes),
         }

@@ -14,6 +14,7 @@ from crail.namenode.state import (
     lookups,
     merges,
     policies,
+    splitdrafts,
     splits,
     writers,
 )
@@ -27,8 +28,11 @@ from crail.wire.records import (
     AttrChanges,
     BlockPage,
     Condition,
+    FileCuts,
+    FoundSplits,
     Holdings,
     Merge,
+    NoSplit,
     Opened,
     Policy,
     PolicyField,
@@ -36,6 +40,7 @@ from crail.wire.records import (
     Renewed,
     SplitAssignment,
     SplitPlan,
+    SplitsStatus,
     Stat,
     Usage,
     Worker,
@@ -187,17 +192,37 @@ class SplitService:
     def __init__(self, state: State) -> None:
         self._state = state
 
-    def create_splits(self, name: str, plan: SplitPlan, paths: tuple[str, ...]) -> None:
-        splits.create(self._state, name, plan, paths)
+    def begin_splits(self, name: str, plan: SplitPlan, client: int) -> FoundSplits:
+        return splitdrafts.begin(self._state, name, plan, client)
 
-    def remove_splits(self, name: str) -> None:
-        splits.remove(self._state, name)
+    def add_split_inputs(
+        self, id: int, inputs: tuple[tuple[str, FileCuts | None], ...], is_last: bool
+    ) -> bool:
+        return splitdrafts.add_inputs(self._state, id, inputs, is_last)
 
-    def take_split(self, name: str, worker: Worker, location: str | None) -> SplitAssignment | bool:
-        return splits.take(self._state, name, worker, location)
+    def compare_split_inputs(
+        self, id: int, first: int, paths: tuple[str, ...], is_last: bool
+    ) -> None:
+        splitdrafts.compare_inputs(self._state, id, first, paths, is_last)
 
-    def settle_split(self, id: int, worker: Worker, index: int, done: bool) -> None:
-        splits.settle(self._state, id, worker, index, done)
+    def remove_splits(self, name: str, id: int) -> None:
+        splits.remove(self._state, name, id)
+
+    def take_split(
+        self, name: str, id: int, worker: Worker, location: str | None
+    ) -> SplitAssignment | NoSplit:
+        return splits.take(self._state, name, id, worker, location)
+
+    def settle_split(
+        self, id: int, worker: Worker, number: int, done: bool, failure: str | None
+    ) -> None:
+        splits.settle(self._state, id, worker, number, done, failure)
+
+    def splits_status(self, name: str) -> SplitsStatus:
+        return splits.status(self._state, name)
+
+    def list_splits(self, after: str) -> list[tuple[str, SplitsStatus]]:
+        return splits.statuses(self._state, after)
 
 
 class LeaseService:

@@ -17,10 +17,13 @@ from crail.wire.records import (
     Condition,
     Count,
     Endpoint,
+    FileCuts,
+    FoundSplits,
     Holdings,
     Label,
     Many,
     Merge,
+    NoSplit,
     Opened,
     Peer,
     Policy,
@@ -30,6 +33,7 @@ from crail.wire.records import (
     Renewed,
     SplitAssignment,
     SplitPlan,
+    SplitsStatus,
     Stat,
     Status,
     Usage,
@@ -41,7 +45,7 @@ Path = Annotated[str, Field(max_length=limits.PATH_BYTES)]
 Batch = Annotated[Many[T], Field(max_length=limits.BATCH)]
 SmallValue = Annotated[bytes, Field(max_length=limits.SMALL_VALUE)]
 Written = Annotated[Many[tuple[Count, Checksum]], Field(max_length=limits.FILE_BLOCKS)]
-PerSplit = Annotated[Many[T], Field(max_length=limits.SPLITS)]
+
 Value = Annotated[bytes | Opened, Field(union_mode="left_to_right")]
 
 # Reading
@@ -222,21 +226,46 @@ def suspect(inode: Count, offset: Count, generation: Count) -> None:
 
 
 @update(once=True)
-def create_splits(name: Label, plan: SplitPlan, paths: PerSplit[Path]) -> None: ...
-
-
-@update(once=True, uses_reserve=True)
-def remove_splits(name: Label) -> None: ...
+def begin_splits(name: Label, plan: SplitPlan, client: Count) -> FoundSplits:
+    """Finds the set of this name, or else makes a draft of it, which is leased to the client."""
 
 
 @update(once=True)
-def take_split(name: Label, worker: Worker, location: Label | None) -> SplitAssignment | bool:
-    """The worker's next split or, with none free, whether other workers still hold any."""
+def add_split_inputs(id: Count, inputs: Batch[tuple[Path, FileCuts | None]], is_last: bool) -> bool:
+    """Adds files to a draft, which the last of them complete. False if the draft is gone."""
+
+
+@call
+def compare_split_inputs(id: Count, first: Count, paths: Batch[Path], is_last: bool) -> None:
+    """Raises EEXIST unless these are the set's files from number `first` on, and are unchanged."""
 
 
 @update(once=True, uses_reserve=True)
-def settle_split(id: Count, worker: Worker, index: Count, done: bool) -> None:
-    """Marks a split done, or hands it back."""
+def remove_splits(name: Label, id: Count) -> None:
+    """Removes the set of this name if it has this id, where 0 stands for any."""
+
+
+@update(once=True)
+def take_split(
+    name: Label, id: Count, worker: Worker, location: Label | None
+) -> SplitAssignment | NoSplit:
+    """The worker's next split of the set `id` or, if that is 0, of the set that has the name."""
+
+
+@update(once=True, uses_reserve=True)
+def settle_split(
+    id: Count, worker: Worker, number: Count, done: bool, failure: Label | None
+) -> None:
+    """Marks a split done, or hands it back. With a `failure` that uses up an attempt."""
+
+
+@call
+def splits_status(name: Label) -> SplitsStatus: ...
+
+
+@call
+def list_splits(after: Label) -> tuple[tuple[str, SplitsStatus], ...]:
+    """The next sets in name order. At the end there are none."""
 
 
 # DataNodes

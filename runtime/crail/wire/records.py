@@ -1,5 +1,6 @@
 """The records in the NameNode's calls and replies."""
 
+import struct
 from typing import Annotated, Literal, NamedTuple, TypeVar
 
 from pydantic import Field
@@ -159,6 +160,48 @@ class SplitPlan(NamedTuple):
     mode: SplitMode
     delimiter: Annotated[bytes, Field(min_length=1, max_length=limits.DELIMITER_BYTES)] | None
     lease: Annotated[float, Field(gt=0)]
+    attempts: Annotated[Count, Field(gt=0)] = 4
+    seed: Count | None = None
+    # False for a set that release 0.1.0 stored, which has hidden files and cuts all files alike.
+    knows_formats: bool = False
+
+
+class FoundSplits(NamedTuple):
+    """The set of splits that has a name. A draft is "yours" to fill, or "another's"."""
+
+    id: int
+    state: Literal["yours", "another's", "complete"]
+    knows_formats: bool
+
+
+# An offset at which a file is cut.
+CUT = struct.Struct("<Q")
+
+
+class FileCuts(NamedTuple):
+    """How a client has cut a file. `starts` has a CUT for each split after the first."""
+
+    inode: Count
+    size: Count
+    header_size: Count
+    starts: Annotated[bytes, Field(max_length=CUT.size * limits.SPLITS)]
+
+
+class SplitsStatus(NamedTuple):
+    """How far a set of splits has got. Those that have `failed` are set aside for good."""
+
+    total: int
+    done: int
+    leased: int
+    failed: int
+
+
+class NoSplit(NamedTuple):
+    """No split of the set `id` is free. `error` names those that have been set aside."""
+
+    id: int
+    others_hold: bool
+    error: str | None
 
 
 class Worker(NamedTuple):
@@ -185,16 +228,18 @@ class Renewed(NamedTuple):
 
 
 class SplitAssignment(NamedTuple):
-    """Split `number` of the set `id`, before its ends are moved to those of records."""
+    """Split `number` of the set `id`. With a `delimiter`, its ends have yet to move to records'."""
 
     id: int
     number: int
+    input_index: int
     path: str
     inode: int
     file_size: int
     offset: int
     size: int
     delimiter: bytes | None
+    header_size: int
     lease: float
 
 

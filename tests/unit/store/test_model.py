@@ -17,6 +17,7 @@ from crail.namenode.state import (
     nodes,
     policies,
     published,
+    splitdrafts,
     splits,
     writers,
 )
@@ -32,6 +33,7 @@ from crail.wire.records import (
     AllocationRequest,
     Condition,
     Contact,
+    NoSplit,
     Policy,
     Registration,
     ReleasedBlocks,
@@ -338,13 +340,17 @@ class World:
         mode = self.dice.choice(["queue", "local", "broadcast"])
         if mode not in self.state.splits.by_name:
             paths = tuple(p for p, content in self.reference.entries.items() if content is not None)
-            splits.create(self.state, mode, SplitPlan(b"", 5 * PAGE, mode, None, 3.0), paths)
+            plan = SplitPlan(b"", 5 * PAGE, mode, None, 3.0, 2, self.dice.choice([None, 1]))
+            draft = splitdrafts.begin(self.state, mode, plan, 0)
+            splitdrafts.add_inputs(self.state, draft.id, tuple((p, None) for p in paths), True)
         worker = Worker(self.dice.choice("xy"), self.dice.randint(1, 3))
-        taken = splits.take(self.state, mode, worker, self.dice.choice(["h0", "h1", None]))
-        if taken is False:
-            splits.remove(self.state, mode)
-        elif taken is not True and self.dice.random() < 0.7:
-            splits.settle(self.state, taken.id, worker, taken.number, self.dice.random() < 0.7)
+        taken = splits.take(self.state, mode, 0, worker, self.dice.choice(["h0", "h1", None]))
+        if isinstance(taken, NoSplit):
+            if not taken.others_hold:
+                splits.remove(self.state, mode)
+        elif self.dice.random() < 0.7:
+            done, failure = self.dice.random() < 0.6, self.dice.choice([None, "it raised"])
+            splits.settle(self.state, taken.id, worker, taken.number, done, failure)
 
     def tick(self):
         self.now += 0.5

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from crail.client.core import records
+from crail.client.core.splits import records
 from crail.endpoints import blocking
 from crail.namenode.state import writers
 from crail.namenode.state.core import State, StoreSettings

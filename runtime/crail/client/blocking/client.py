@@ -15,7 +15,8 @@ from crail.client.core import arguments, batches, listings, policies, writing
 from crail.client.core.arguments import Attrs, normalize_all, write_policy
 from crail.client.core.buffers import Buffer, readable_bytes
 from crail.client.core.reading import read_whole
-from crail.client.core.splits import SplitConsumer, create_splits
+from crail.client.core.splits import sets
+from crail.client.core.splits.consumer import SplitConsumer
 from crail.client.core.version import open_file
 from crail.client.core.writable import open_writable
 from crail.client.settings import resolve
@@ -24,7 +25,7 @@ from crail.endpoints.group import TRANSPORTS
 from crail.wire import limits
 from crail.wire import namenode as calls
 from crail.wire.paths import PathLike, normalize
-from crail.wire.records import Condition, Policy, PolicyField, SplitMode, Stat, Usage
+from crail.wire.records import Condition, Policy, PolicyField, SplitMode, SplitsStatus, Stat, Usage
 
 _BAG_BUFFER = 256 << 10
 
@@ -80,6 +81,7 @@ class Client:
         timeout: float = 30,
     ) -> None:
         self._session = ClientSession(resolve(url, token, transport, location, timeout))
+        self._known_sets = sets.KnownSets()
         self.url = self._session.settings.address.url
         # What came from the environment is read anew where it is unpickled.
         self._arguments = self.url, token, transport, location, timeout
@@ -226,7 +228,7 @@ class Client:
         return TextFile(file, encoding, errors, newline) if parsed.is_text else file
 
     def open_bag(self, directory: PathLike) -> io.BufferedReader:
-        """The files in a directory, in name order, as one stream."""
+        """A directory's files in name order, as one stream, but for names that begin with _ or ."""
         path = normalize(directory)
         return io.BufferedReader(Bag(path, self._bag_files(path)), _BAG_BUFFER)
 
@@ -320,28 +322,40 @@ class Client:
         mode: SplitMode = "local",
         delimiter: bytes | None = None,
         lease: float = 30,
+        attempts: int = 4,
+        seed: int | None = None,
     ) -> None:
         """Cuts files, and those below directories, into splits of `size`, or one for each file.
 
         With a `delimiter`, every record is in exactly one split. In the mode "broadcast" every
         worker gets every split; in "queue" each split goes to one worker; "local" is a queue that
-        prefers the worker's location. Creating again with the same arguments does nothing.
+        prefers the worker's location. A `seed` shuffles the order. Below a directory, names that
+        begin with _ or . are passed over.
+
+        Creating again does nothing, and raises FileExistsError if arguments or input differ.
         """
+        name = arguments.checked_label("the name of splits", name)
         given = arguments.normalize_one_or_all(paths)
-        plan = arguments.split_plan(given, size, mode, delimiter, lease)
-        run(create_splits(self._session, name, given, plan))
+        plan = arguments.split_plan(given, size, mode, delimiter, lease, attempts, seed)
+        run(sets.create(self._session, self._known_sets, name, given, plan))
 
     def splits(self, name: str, worker: str | None = None, wait: bool = True) -> Iterator[Split]:
         """This worker's splits. One that is not done when its worker dies or raises goes out again.
 
         The loop ends when all splits that this worker does not hold are done or, without `wait`,
-        when none is free. `worker` defaults to one for each process.
+        when none is free. It ends with an OSError if any split has failed in all its `attempts`.
+        `worker` defaults to one for each process.
         """
-        return iterate_splits(SplitConsumer(self._session, name, worker), wait)
+        return iterate_splits(SplitConsumer(self._session, self._known_sets, name, worker), wait)
+
+    def splits_status(self, name: str) -> SplitsStatus:
+        name = arguments.checked_label("the name of splits", name)
+        return self._session.ask(name, calls.splits_status, name)
 
     def remove_splits(self, name: str) -> None:
+        """Does nothing if the set is gone already, so every worker may do it."""
         name = arguments.checked_label("the name of splits", name)
-        self._session.ask(name, calls.remove_splits, name)
+        run(sets.remove(self._session, self._known_sets, name))
 
     def counters(self) -> dict[str, int]:
         """The block bytes that this client has moved in this process, by transport."""

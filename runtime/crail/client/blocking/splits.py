@@ -2,13 +2,16 @@
 
 import contextlib
 import os
+import traceback
 import weakref
 from collections.abc import Iterator
 from types import TracebackType
 from typing import Self
 
-from crail.client.core.splits import SplitConsumer, SplitInput
+from crail.client.core.splits.consumer import SplitConsumer
+from crail.client.core.splits.input import SplitInput
 from crail.endpoints.blocking import run
+from crail.wire import limits
 from crail.wire.records import SplitAssignment
 
 _left_early: "weakref.WeakSet[SplitConsumer]" = weakref.WeakSet()
@@ -16,18 +19,18 @@ os.register_at_fork(after_in_child=_left_early.clear)
 
 
 class Split:
-    """A part of one file. Leaving `with` marks it done, or by an exception hands it back.
+    """A part of one file. Leaving `with` marks it done, or by an exception failed.
 
     With a delimiter, `offset` and `size` are those of its whole records, and may take a read.
     """
 
     def __init__(self, assignment: SplitAssignment, consumer: SplitConsumer) -> None:
-        self.index = assignment.number
+        self.index = assignment.input_index
         self.path = assignment.path
-        self._set_id = assignment.id
+        self._number = assignment.number
         self._consumer = consumer
         self._input = SplitInput(consumer.driver, assignment)
-        self._is_settled = False
+        self._is_settled = self._was_read = False
 
     @property
     def offset(self) -> int:
@@ -38,8 +41,14 @@ class Split:
         start, end = run(self._input.bounds())
         return end - start
 
+    @property
+    def header(self) -> bytes:
+        """A CSV file's first record if this split lacks it, and otherwise no bytes."""
+        return run(self._input.header())
+
     def read(self) -> bytes:
         """Raises ESTALE if the file has been replaced or removed since the splits were made."""
+        self._was_read = True
         return run(self._input.read())
 
     def done(self) -> None:
@@ -52,26 +61,35 @@ class Split:
         self,
         kind: type[BaseException] | None,
         error: BaseException | None,
-        traceback: TracebackType | None,
+        _: TracebackType | None,
     ) -> None:
         if kind is None:
             self.done()
         else:
+            # An interrupt, an exit or a generator's closing says nothing about the split.
+            failure = _describe(error) if isinstance(error, Exception) else None
             # If this fails too, the lease lapses a little later, to the same effect.
             with contextlib.suppress(OSError, ValueError):
-                self._settle(done=False)
+                self._settle(done=False, failure=failure)
 
     def __del__(self) -> None:
         if not self._is_settled:
-            self._consumer.note_dropped(self._set_id, self.index)
+            failure = "it was read, and then dropped without done()" if self._was_read else None
+            self._consumer.note_dropped(self._number, failure)
 
     def __repr__(self) -> str:
         return f"<crail.Split {self.index} of {self.path!r}>"
 
-    def _settle(self, done: bool) -> None:
+    def _settle(self, done: bool, failure: str | None = None) -> None:
         if not self._is_settled:
-            run(self._consumer.settle(self._set_id, self.index, done))
+            run(self._consumer.settle(self._number, done, failure))
             self._is_settled = True
+
+
+def _describe(error: Exception) -> str:
+    """One short line that any other worker can safely print."""
+    line = "".join(traceback.format_exception_only(type(error), error)).partition("\n")[0]
+    return repr(line[: limits.LABEL_LENGTH])[1:-1][: limits.LABEL_LENGTH]
 
 
 def iterate_splits(consumer: SplitConsumer, wait: bool) -> Iterator[Split]:

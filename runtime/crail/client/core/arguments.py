@@ -129,7 +129,13 @@ def whole_number(name: str, value: int, lowest: int = 0, highest: int = (1 << 63
 
 
 def split_plan(
-    paths: list[str], size: int | str | None, mode: SplitMode, delimiter: bytes | None, lease: float
+    paths: list[str],
+    size: int | str | None,
+    mode: SplitMode,
+    delimiter: bytes | None,
+    lease: float,
+    attempts: int,
+    seed: int | None,
 ) -> SplitPlan:
     size = None if size is None else parse_size(size)
     if size is not None and not 0 < size <= limits.MAX_CAPACITY:
@@ -144,7 +150,12 @@ def split_plan(
             raise ValueError(f"a delimiter has 1 to {limits.DELIMITER_BYTES} bytes")
     if not isinstance(lease, int | float) or not 0 < lease < math.inf:
         raise ValueError(f"the lease is a positive number of seconds, not {lease!r}")
-    return SplitPlan(xxhash.xxh3_128_digest(encode(paths)), size, mode, delimiter, float(lease))
+    attempts = whole_number("attempts", attempts, lowest=1)
+    seed = None if seed is None else whole_number("seed", seed)
+    digest = xxhash.xxh3_128_digest(encode(paths))
+    return SplitPlan(
+        digest, size, mode, delimiter, float(lease), attempts, seed, knows_formats=True
+    )
 
 
 def checked_label(what: str, name: str) -> str:

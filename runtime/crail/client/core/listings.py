@@ -5,6 +5,7 @@ misses one that was there throughout, whatever else changes meanwhile.
 """
 
 import errno
+import itertools
 from collections import deque
 
 from crail.client.core.batches import stat_many
@@ -16,6 +17,11 @@ from crail.wire import namenode as calls
 from crail.wire.errors import path_error
 from crail.wire.paths import join
 from crail.wire.records import Opened, Stat
+
+
+def is_hidden(name: str) -> bool:
+    """Whether it is a job's marker, checksum or leftover, by the rule of Hadoop and pyarrow."""
+    return name.startswith(("_", "."))
 
 
 async def list_names(driver: Driver, path: str) -> list[str]:
@@ -50,9 +56,12 @@ class Listing:
 class Walk:
     """Everything below a directory, each directory before its entries, down to any `depth`."""
 
-    def __init__(self, driver: Driver, path: str, depth: int | None = None) -> None:
+    def __init__(
+        self, driver: Driver, path: str, depth: int | None = None, skips_hidden: bool = False
+    ) -> None:
         self._driver = driver
         self._depth = depth
+        self._skips_hidden = skips_hidden
         # For each directory from the top down: its listing, and the rest of its current page.
         self._stack = [(Listing(driver, path), deque[tuple[str, Stat]]())]
 
@@ -72,6 +81,8 @@ class Walk:
                 self._stack.pop()
             while entries:
                 name, stat = entries.popleft()
+                if self._skips_hidden and is_hidden(name):
+                    continue
                 found.append((path := join(listing.path, name), stat))
                 if stat.is_dir and len(self._stack) != self._depth:
                     self._stack.append((Listing(self._driver, path), deque()))
@@ -80,42 +91,43 @@ class Walk:
 
 
 class BagFiles:
-    """Opens a directory's files in name order.
+    """Opens a directory's data files in name order.
 
-    A file that has gone is passed over. If the directory itself had gone, that would look like its
-    end, so its id is checked after each step.
+    All are listed before the first is opened. Otherwise one that went meanwhile would go unnoticed.
+    The directory's id is checked too, since another may have taken its place.
     """
 
     def __init__(self, driver: Driver, path: str) -> None:
         self._driver = driver
         self._listing = Listing(driver, path)
         self._directory_id: int | None = None
-        self._listed: tuple[str, ...] = ()
-        self._opened: deque[tuple[str, bytes | Opened]] = deque()
+        self._names: deque[str] = deque()
+        self._opened: deque[tuple[str, bytes | Opened | None]] = deque()
 
     async def next_file(self) -> FileVersion | bytes | None:
         """The next file, as its bytes if it is small. At the end, None."""
         driver, directory = self._driver, self._listing.path
         if self._directory_id is None:
             self._directory_id = (await ask(driver, directory, calls.stat, directory)).id
-        while not self._opened and (self._listed or not self._listing.is_done):
-            if not self._listed:
-                page = await self._listing.next_page()
-                self._listed = tuple(join(directory, name) for name, s in page if not s.is_dir)
-            if self._listed:
-                await self._open_listed()
+        while page := await self._listing.next_page():
+            self._names += (name for name, stat in page if not (stat.is_dir or is_hidden(name)))
+        if self._names and not self._opened:
+            await self._open_more()
             (now,) = await stat_many(driver, [directory])
             if now is None or now.id != self._directory_id:
                 raise path_error(errno.ESTALE, directory, "the directory has been moved or removed")
         if not self._opened:
             return None
         path, value = self._opened.popleft()
+        if value is None:
+            raise path_error(errno.ESTALE, path, "the file went while its bag was being read")
         return FileVersion(driver, path, value) if isinstance(value, Opened) else value
 
-    async def _open_listed(self) -> None:
-        paths = self._listed
-        values = await ask(self._driver, paths[0], calls.get_many, paths)
+    async def _open_more(self) -> None:
+        names = itertools.islice(self._names, limits.BATCH)
+        paths = tuple(join(self._listing.path, name) for name in names)
         # The reply covers only as many of the first paths as fit one message.
-        self._listed = paths[len(values) :]
-        answered = zip(paths, values, strict=False)
-        self._opened += ((path, value) for path, value in answered if value is not None)
+        values = await ask(self._driver, paths[0], calls.get_many, paths)
+        for path, value in zip(paths, values, strict=False):
+            self._opened.append((path, value))
+            self._names.popleft()

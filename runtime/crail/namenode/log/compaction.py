@@ -16,7 +16,13 @@ from collections.abc import Iterator
 from crail.namenode.log.entries import pack_entry
 from crail.namenode.log.journal import Journal
 from crail.namenode.log.writer import JournalWriter
-from crail.namenode.state.changes import AttrsSet, BlocksListed, Change, FileCreated
+from crail.namenode.state.changes import (
+    AttrsSet,
+    BlocksListed,
+    Change,
+    FileCreated,
+    SplitInputsAdded,
+)
 from crail.namenode.state.core import State
 from crail.wire.errors import describe, path_error
 
@@ -157,6 +163,8 @@ def _slices(changes: Iterator[Change]) -> Iterator[list[Change]]:
             size += _BLOCK_BYTES * len(change.blocks)
         elif isinstance(change, AttrsSet):
             size += len(change.attrs)
+        elif isinstance(change, SplitInputsAdded):
+            size += sum(map(len, change.inputs))
         if size >= _SNAPSHOT_ENTRY_BYTES:
             yield part
             part, size = [], 0

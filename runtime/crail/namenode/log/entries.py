@@ -45,6 +45,8 @@ KINDS: dict[int, Callable[..., Change]] = {
     27: c.UploadNoted,
     28: c.ClockStepped,
     29: c.Merged,
+    30: c.SplitInputsAdded,
+    31: c.SplitFailed,
 }
 TAGS = {kind: tag for tag, kind in KINDS.items()}
 

@@ -12,9 +12,6 @@ from typing import Any, NamedTuple
 
 from crail.wire.records import Policy, Registration, SplitPlan
 
-# A file as it was when splits were made of it: its path, inode and size.
-Input = tuple[str, int, int]
-
 
 class IdsReserved(NamedTuple):
     """Until the next such record, every id and generation that is given out is below this."""
@@ -191,10 +188,21 @@ class CallOutcome(NamedTuple):
 
 
 class SplitsCreated(NamedTuple):
+    """Only release 0.1.0 stored `inputs` here, each a file's path, inode and size."""
+
     id: int
     name: str
     plan: SplitPlan
-    inputs: tuple[Input, ...]
+    inputs: tuple[tuple[str, int, int], ...]
+    is_complete: bool = True
+
+
+class SplitInputsAdded(NamedTuple):
+    """More files of a draft, each a packed `Input`. With the last, the set is complete."""
+
+    id: int
+    inputs: tuple[bytes, ...]
+    is_last: bool
 
 
 class SplitsRemoved(NamedTuple):
@@ -217,6 +225,16 @@ class SplitSettled(NamedTuple):
     done: bool
 
 
+class SplitFailed(NamedTuple):
+    """A split has used up an attempt. It goes to the back, or is set aside after the last."""
+
+    id: int
+    queue: str
+    number: int
+    cause: str
+    keeps_place: bool
+
+
 class SplitsProgressed(NamedTuple):
     """All the progress of one queue of splits, in a snapshot."""
 
@@ -226,6 +244,9 @@ class SplitsProgressed(NamedTuple):
     ahead: tuple[int, ...]
     returned: tuple[int, ...]
     held: tuple[tuple[int, int], ...]
+    failures: tuple[tuple[int, int], ...] = ()
+    postponed: tuple[int, ...] = ()
+    set_aside: tuple[tuple[int, str], ...] = ()
 
 
 Change = tuple[Any, ...]

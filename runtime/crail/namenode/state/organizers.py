@@ -1,7 +1,7 @@
 """Which split goes to which worker: the three modes, behind one interface."""
 
-from collections import Counter, defaultdict, deque
-from collections.abc import Callable
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Callable, Collection
 from typing import Protocol
 
 from sortedcontainers import SortedSet
@@ -10,6 +10,8 @@ from sortedcontainers import SortedSet
 Locate = Callable[[int], tuple[str, ...]]
 
 _LOCATE_AT_ONCE = 1024
+# Only the first splits that are set aside keep the cause of their failure.
+NAMED_FAILURES = 3
 
 
 class SplitQueue:
@@ -23,6 +25,20 @@ class SplitQueue:
         self.returned: SortedSet[int] = SortedSet()
         self.held: dict[int, int] = {}
         self.holdings: Counter[int] = Counter()
+        # How often each split that is not done has failed.
+        self.failures: dict[int, int] = {}
+        # Splits that have failed, and go out again after all others.
+        self.postponed: OrderedDict[int, None] = OrderedDict()
+        # Splits that have had all their attempts, with why the last one failed.
+        self.set_aside: dict[int, str] = {}
+
+    @property
+    def done(self) -> int:
+        return self.cursor + len(self.ahead) - sum(map(len, self._open_groups))
+
+    def is_open(self, index: int) -> bool:
+        """Whether a split has been handed out, and is not done."""
+        return any(index in group for group in self._open_groups)
 
     def is_free(self, index: int) -> bool:
         return (index >= self.cursor and index not in self.ahead) or index in self.returned
@@ -32,11 +48,13 @@ class SplitQueue:
             return self.returned[0]
         if self.cursor < self.count:
             return self.cursor
-        return None
+        return next(iter(self.postponed), None)
 
     def hold(self, index: int, holder: int) -> None:
         if index in self.returned:
             self.returned.remove(index)
+        elif index in self.postponed:
+            del self.postponed[index]
         elif index >= self.cursor:
             self.ahead.add(index)
             while self.cursor in self.ahead:
@@ -46,14 +64,33 @@ class SplitQueue:
         self.holdings[holder] += 1
 
     def settle(self, index: int, done: bool) -> None:
+        self._release(index)
+        if done:
+            self.returned.discard(index)
+            for group in self.failures, self.postponed, self.set_aside:
+                group.pop(index, None)
+        else:
+            self.returned.add(index)
+
+    def fail(self, index: int, cause: str, attempts: int, keeps_place: bool) -> None:
+        self._release(index)
+        self.failures[index] = self.failures.get(index, 0) + 1
+        if self.failures[index] >= attempts:
+            self.set_aside[index] = cause if len(self.set_aside) < NAMED_FAILURES else ""
+        elif keeps_place:
+            self.returned.add(index)
+        else:
+            self.postponed[index] = None
+
+    @property
+    def _open_groups(self) -> tuple[Collection[int], ...]:
+        return self.held, self.returned, self.postponed, self.set_aside
+
+    def _release(self, index: int) -> None:
         if (holder := self.held.pop(index, None)) is not None:
             self.holdings[holder] -= 1
             if not self.holdings[holder]:
                 del self.holdings[holder]
-        if done:
-            self.returned.discard(index)
-        else:
-            self.returned.add(index)
 
 
 class Organizer(Protocol):
@@ -94,6 +131,8 @@ class Local(InOrder):
 
     def __init__(self) -> None:
         self._locations: list[tuple[str, ...]] = []
+        # One object for equal tuples, since there is one for each split.
+        self._shared: dict[tuple[str, ...], tuple[str, ...]] = {}
         self._nearby: defaultdict[str, deque[int]] = defaultdict(deque)
 
     def pick(self, queue: SplitQueue, location: str | None, locate: Locate) -> int | None:
@@ -102,7 +141,8 @@ class Local(InOrder):
         index = self._pick_nearby(queue, location)
         if index is None:
             for later in range(len(self._locations), queue.count)[:_LOCATE_AT_ONCE]:
-                self._locations.append(locate(later))
+                places = locate(later)
+                self._locations.append(self._shared.setdefault(places, places))
                 self.returned(later)
             index = self._pick_nearby(queue, location)
         return queue.first_free() if index is None else index

@@ -1,92 +1,156 @@
-"""Hands out input to workers, at least once each."""
+"""Hands out input to workers, at least once each, until it is done or has failed too often."""
 
 import errno
 import functools
 import itertools
 from collections import Counter
+from collections.abc import Iterator
 
 from crail.namenode.state import changes as c
-from crail.namenode.state import files, lookups
+from crail.namenode.state import files
+from crail.namenode.state.changes import Change
 from crail.namenode.state.core import State
-from crail.namenode.state.organizers import SplitQueue
-from crail.namenode.state.splitsets import SplitSet, cost, count_splits
-from crail.wire import limits
+from crail.namenode.state.organizers import NAMED_FAILURES, SplitQueue
+from crail.namenode.state.splitsets import DRAFT, SplitSet
 from crail.wire.blocks import unpack_block
 from crail.wire.errors import path_error
-from crail.wire.records import SplitAssignment, SplitPlan, Worker
+from crail.wire.records import NoSplit, SplitAssignment, SplitsStatus, Worker
 
 _LAPSES_AT_ONCE = 200
 _BLOCKS_SAMPLED = 8
+_LISTED_AT_ONCE = 64
+_MOST_LAST_ERRORS = 256
+_DIED = "its worker died or was cut off"
 
 
-def create(state: State, name: str, plan: SplitPlan, paths: tuple[str, ...]) -> None:
-    if known := state.splits.by_name.get(name):
-        if known.plan != plan:
-            raise path_error(errno.EEXIST, name, "splits of this name exist, with other arguments")
+def remove(state: State, name: str, id: int = 0) -> None:
+    """Does nothing unless a set has this name and, if one is given, this id."""
+    splits = state.splits.by_name.get(name)
+    if splits is None or id not in (0, splits.id):
         return
-    nodes = [lookups.existing_file(state, path) for path in paths]
-    count = sum(count_splits(node.size, plan.size) for node in nodes)
-    if count > limits.SPLITS:
-        raise ValueError(f"{count} splits are over the limit of {limits.SPLITS}; raise their size")
-    inputs = tuple((path, node.inode, node.size) for path, node in zip(paths, nodes, strict=True))
-    files.require_memory(state, name, cost(inputs, count))
-    state.record(c.SplitsCreated(state.new_id(), name, plan, inputs))
+    failing = ((n, q) for n, q in splits.queues.items() if q.set_aside)
+    if errors := {n: _set_aside(splits, q) for n, q in itertools.islice(failing, _LISTED_AT_ONCE)}:
+        state.splits.last_errors[splits.id] = errors
+        if len(state.splits.last_errors) > _MOST_LAST_ERRORS:
+            state.splits.last_errors.popitem(last=False)
+    state.record(c.SplitsRemoved(splits.id))
 
 
-def remove(state: State, name: str) -> None:
-    state.record(c.SplitsRemoved(_named(state, name).id))
-
-
-def take(state: State, name: str, worker: Worker, location: str | None) -> SplitAssignment | bool:
-    """The worker's next split or, with none free, whether other workers still hold any."""
-    splits = _named(state, name)
+def take(
+    state: State, name: str, id: int, worker: Worker, location: str | None
+) -> SplitAssignment | NoSplit:
+    """The worker's next split of the set `id` or, if that is 0, of the set that has the name."""
+    splits = state.splits.by_id.get(id) if id else _named(state, name)
+    if splits is None:
+        errors = state.splits.last_errors.get(id, {})
+        return NoSplit(id, False, errors.get("") or errors.get(worker.name))
+    if not splits.is_complete:
+        raise path_error(errno.EAGAIN, name, "the splits are still being created")
     queue_name = splits.organizer.queue_name(worker.name)
     queue = splits.queues.get(queue_name)
     if queue is None:
         files.require_memory(state, name)
-        queue = SplitQueue(splits.count)
+        queue = SplitQueue(splits.inputs.splits)
     elif queue_name and len(queue.held) > queue.holdings[worker.holder]:
         # The worker has restarted. Its earlier process's splits are freed now, not when they lapse.
-        for index in [i for i, holder in queue.held.items() if holder != worker.holder]:
-            state.record(c.SplitSettled(splits.id, queue_name, index, False))
+        for number in [n for n, holder in queue.held.items() if holder != worker.holder]:
+            state.record(c.SplitFailed(splits.id, queue_name, number, _DIED, keeps_place=True))
     picked = splits.organizer.pick(queue, location, functools.partial(_locations, state, splits))
     if picked is None:
-        return len(queue.held) > queue.holdings[worker.holder]
+        others_hold = len(queue.held) > queue.holdings[worker.holder]
+        return NoSplit(
+            splits.id, others_hold, _set_aside(splits, queue) if queue.set_aside else None
+        )
     state.record(c.SplitTaken(splits.id, queue_name, picked, worker.holder))
-    renew(state, splits.id, worker, picked)
-    (path, inode, file_size), offset, size = splits.extent(picked)
-    plan = splits.plan
+    splits.leases.renew((queue_name, picked), worker.client, state.clock.uptime)
+    file, offset, size = splits.inputs.extent(index := splits.index(picked))
     return SplitAssignment(
-        splits.id, picked, path, inode, file_size, offset, size, plan.delimiter, plan.lease
+        id=splits.id,
+        number=picked,
+        input_index=index,
+        path=file.path,
+        inode=file.inode,
+        file_size=file.size,
+        offset=offset,
+        size=size,
+        delimiter=splits.plan.delimiter if file.starts is None else None,
+        header_size=file.header_size if offset else 0,
+        lease=splits.plan.lease,
     )
 
 
-def settle(state: State, id: int, worker: Worker, index: int, done: bool) -> None:
+def settle(
+    state: State, id: int, worker: Worker, number: int, done: bool, failure: str | None = None
+) -> None:
     """Work that is done counts even after its lease has lapsed."""
     if found := _queue(state, id, worker):
         _, name, queue = found
-        open_still = index in queue.held or index in queue.returned
-        if open_still if done else queue.held.get(index) == worker.holder:
-            state.record(c.SplitSettled(id, name, index, done))
+        if queue.is_open(number) if done else queue.held.get(number) == worker.holder:
+            if done or failure is None:
+                state.record(c.SplitSettled(id, name, number, done))
+            else:
+                state.record(c.SplitFailed(id, name, number, failure, keeps_place=False))
 
 
-def renew(state: State, id: int, worker: Worker, index: int) -> bool:
-    """False once the set has been removed."""
-    if found := _queue(state, id, worker):
-        splits, name, queue = found
-        if queue.held.get(index) == worker.holder:
-            splits.leases.renew((name, index), worker.client, state.clock.uptime)
-    return found is not None
+def renew(state: State, id: int, worker: Worker, number: int) -> bool:
+    """Renews a split, or a set that is still a draft. False once the set has been removed."""
+    if (splits := state.splits.by_id.get(id)) is None:
+        return False
+    name = splits.organizer.queue_name(worker.name)
+    if not splits.is_complete:
+        splits.leases.renew(DRAFT, worker.client, state.clock.uptime)
+    elif name in splits.queues and splits.queues[name].held.get(number) == worker.holder:
+        splits.leases.renew((name, number), worker.client, state.clock.uptime)
+    return True
 
 
 def lapse_leases(state: State) -> None:
-    lapsed = (
-        c.SplitSettled(splits.id, name, index, False)
-        for splits in state.splits.by_id.values()
-        for (name, index), _ in splits.leases.lapsed(state.presence, splits.plan.lease)
-    )
-    for change in list(itertools.islice(lapsed, _LAPSES_AT_ONCE)):
+    for change in list(itertools.islice(_lapses(state), _LAPSES_AT_ONCE)):
         state.record(change)
+
+
+def status(state: State, name: str) -> SplitsStatus:
+    """In the mode "broadcast", a split counts once for each worker that has begun."""
+    splits = _named(state, name)
+    queues = splits.queues.values()
+    return SplitsStatus(
+        total=splits.inputs.splits * max(1, len(queues)),
+        done=sum(queue.done for queue in queues),
+        leased=sum(len(queue.held) for queue in queues),
+        failed=sum(len(queue.set_aside) for queue in queues),
+    )
+
+
+def statuses(state: State, after: str) -> list[tuple[str, SplitsStatus]]:
+    names = state.splits.by_name.irange(after, inclusive=(False, True))
+    return [(name, status(state, name)) for name in itertools.islice(names, _LISTED_AT_ONCE)]
+
+
+def _lapses(state: State) -> Iterator[Change]:
+    for id, splits in state.splits.by_id.items():
+        seconds = splits.plan.lease if splits.is_complete else state.settings.lease_seconds
+        for (name, number), client in splits.leases.lapsed(state.presence, seconds):
+            if not splits.is_complete:
+                yield c.SplitsRemoved(id)
+            elif client is None:
+                # It was unclaimed after the NameNode's restart, which is not the split's fault.
+                yield c.SplitSettled(id, name, number, False)
+            else:
+                # A worker with a queue of its own goes on where it was.
+                yield c.SplitFailed(id, name, number, _DIED, keeps_place=bool(name))
+
+
+def _set_aside(splits: SplitSet, queue: SplitQueue) -> str:
+    """The error with which the loops of a queue end."""
+    named = []
+    for number, cause in itertools.islice(queue.set_aside.items(), NAMED_FAILURES):
+        file, offset, size = splits.extent(number)
+        where = file.path if size == file.size else f"{file.path} from byte {offset}"
+        named.append(f"split {splits.index(number)}, {where}" + (f" ({cause})" if cause else ""))
+    more = len(queue.set_aside) - len(named)
+    which = "; ".join(named) + (f"; and {more} more" if more else "")
+    remedy = "mend or remove that input, call remove_splits, and run again"
+    return f"gave up after attempts={splits.plan.attempts} on {which}; {remedy}"
 
 
 def _named(state: State, name: str) -> SplitSet:
@@ -103,10 +167,10 @@ def _queue(state: State, id: int, worker: Worker) -> tuple[SplitSet, str, SplitQ
     return None
 
 
-def _locations(state: State, splits: SplitSet, index: int) -> tuple[str, ...]:
+def _locations(state: State, splits: SplitSet, number: int) -> tuple[str, ...]:
     """Where the largest part of a split is stored, going by some of its blocks."""
-    (_, inode, _), start, size = splits.extent(index)
-    node = state.names.file(inode)
+    file, start, size = splits.extent(number)
+    node = state.names.file(file.inode)
     if node is None or not node.blocks:
         return ()
     first, last = node.block_index(start), node.block_index(start + size - 1)

@@ -2,11 +2,19 @@
 
 from collections.abc import Awaitable, Callable
 
+from crail.client.core.reading import read_bytes
+from crail.client.core.version import FileVersion
+
 # Takes a size and an offset. It returns fewer bytes only at the end of the file.
 Pread = Callable[[int, int], Awaitable[bytes]]
 
 _FIRST_WINDOW = 4 << 10
 _LARGEST_WINDOW = 1 << 20
+
+
+async def pread(file: FileVersion, size: int, offset: int) -> bytes:
+    """A `Pread`, once it is given its file."""
+    return await read_bytes(file, offset, max(0, min(size, file.size - offset)))
 
 
 async def next_record(pread: Pread, size: int, delimiter: bytes, offset: int) -> int:
