@@ -2,7 +2,7 @@
 
 A signal handler may raise, or make a call of its own, between any two steps here. So there is no
 lock and no counter. A slot is in use if it exists and is not idle, and one that its caller has lost
-stops counting when it is garbage. Each step is one atomic operation on a list or a dict. A race
+stops counting when it is garbage. Each step is one atomic operation on a list or a set. A race
 between threads can let a caller too many in, which does no harm.
 
 A thread that already has a connection, of any pool, does not wait for another. So no two threads
@@ -35,10 +35,11 @@ _pools: "set[weakref.ref[ConnectionPool[Any]]]" = set()
 class Slot:
     """The right to one connection. A subclass holds the connection, once it has been made."""
 
-    __slots__ = ("__weakref__", "idle_sweeps", "key")
+    __slots__ = ("__weakref__", "idle_sweeps", "thread")
 
     idle_sweeps: int
-    key: "weakref.ref[Any]"
+    # The thread that took it, or _NO_THREAD.
+    thread: int
 
     def has_ended(self) -> bool:
         """Whether it is known that the server has hung up. It does not wait."""
@@ -58,8 +59,7 @@ class ConnectionPool(Generic[S]):
         self._new_slot = new_slot
         self._kept = int(keep_one)
         self._is_closed = False
-        # Every slot, with the thread that uses it.
-        self._users: dict[weakref.ref[Any], int] = {}
+        self._slots: set[weakref.ref[S]] = set()
         # The latest is last and is taken first, so those that are not needed grow old.
         self._idle: list[S] = []
         self._waiting: deque[queue.SimpleQueue[S]] = deque()
@@ -67,7 +67,7 @@ class ConnectionPool(Generic[S]):
 
     @property
     def size(self) -> int:
-        return len(self._users)
+        return len(self._slots)
 
     @property
     def idle(self) -> int:
@@ -75,20 +75,20 @@ class ConnectionPool(Generic[S]):
 
     def take(self, seconds: float, is_urgent: bool = False) -> S:
         """A slot, after waiting for up to `seconds` behind those who asked earlier."""
-        users, idle = self._users, self._idle
-        if self._waiting or len(users) - len(idle) >= MOST_IN_USE:
+        idle = self._idle
+        if self._waiting or len(self._slots) - len(idle) >= MOST_IN_USE:
             slot = self._any_slot() if is_urgent or _has_a_connection() else self._wait(seconds)
         else:
             try:
                 slot = idle.pop()
             except IndexError:
                 slot = self._add_slot()
-        users[slot.key] = get_ident()
+        slot.thread = get_ident()
         return slot
 
     def put_back(self, slot: S) -> None:
         """Its connection, if it has one, must be ready for the next caller."""
-        self._users[slot.key], slot.idle_sweeps = _NO_THREAD, 0
+        slot.thread, slot.idle_sweeps = _NO_THREAD, 0
         self._idle.append(slot)
         if self._is_closed:
             self.trim(0)
@@ -97,8 +97,7 @@ class ConnectionPool(Generic[S]):
 
     def discard(self, slot: S) -> None:
         """Closes a slot that is not idle. A second call does nothing."""
-        self._users.pop(slot.key, None)
-        slot.key = weakref.ref(slot)  # The old key goes, and its callback with it.
+        self._slots.discard(weakref.ref(slot))
         slot.close()
         self._serve_waiting()
 
@@ -119,7 +118,7 @@ class ConnectionPool(Generic[S]):
             # One that was used since the last sweep is left alone, for its caller may be back.
             if slot.idle_sweeps > 1:
                 self._close_if_spent(slot, _LAST_IDLE_SWEEPS if slot is idle[-1] else _IDLE_SWEEPS)
-        return len(self._users) > self._kept
+        return len(self._slots) > self._kept
 
     def _close_if_spent(self, slot: S, most_sweeps: int) -> None:
         try:
@@ -142,11 +141,10 @@ class ConnectionPool(Generic[S]):
 
     def _add_slot(self) -> S:
         slot = self._new_slot()
-        forget: Callable[[Any], object] = self._users.pop
+        slot.thread, slot.idle_sweeps = _NO_THREAD, 0
         # The callback is built in, so no interrupt can cut it short.
-        self._users[key := weakref.ref(slot, forget)] = _NO_THREAD
-        slot.key, slot.idle_sweeps = key, 0
-        if len(self._users) > self._kept:
+        self._slots.add(weakref.ref(slot, self._slots.discard))
+        if len(self._slots) > self._kept:
             sweeper.watch(self)
         return slot
 
@@ -170,10 +168,15 @@ class ConnectionPool(Generic[S]):
 
     def _serve_waiting(self) -> None:
         with contextlib.suppress(IndexError):
-            while len(self._users) - len(self._idle) < MOST_IN_USE and not self._is_closed:
+            while len(self._slots) - len(self._idle) < MOST_IN_USE and not self._is_closed:
                 self._waiting.popleft().put(self._any_slot())
 
 
 def _has_a_connection() -> bool:
     me = get_ident()
-    return any((pool := each()) and me in pool._users.values() for each in _pools.copy())
+    for pool in [each() for each in _pools.copy()]:
+        if pool is not None and pool.size > pool.idle:
+            for each in pool._slots.copy():
+                if (slot := each()) is not None and slot.thread == me:
+                    return True
+    return False

@@ -84,18 +84,19 @@ class CompletionThread:
                 if self._epoll:
                     self._epoll.unregister(descriptor)
             if not self._watches:
-                os.eventfd_write(self._stop_event, 1)
                 self._epoll = None
+                os.eventfd_write(self._stop_event, 1)
         with watch.lock:
             watch.channel.wait = None
             watch.channel.close()
 
     def _start(self) -> select.epoll:
-        self._epoll, self._stop_event = select.epoll(), os.eventfd(0)
-        self._epoll.register(self._stop_event, select.EPOLLIN)
-        arguments = self._epoll, self._stop_event
+        epoll, stop_event = arguments = select.epoll(), os.eventfd(0)
+        epoll.register(stop_event, select.EPOLLIN)
         threading.Thread(target=self._run, args=arguments, name="crail-rdma", daemon=True).start()
-        return self._epoll
+        # This comes last, or an interrupt could leave an epoll that no thread waits on.
+        self._epoll, self._stop_event = arguments
+        return epoll
 
     def _run(self, epoll: select.epoll, stop_event: int) -> None:
         with epoll:

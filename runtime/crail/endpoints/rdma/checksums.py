@@ -6,11 +6,15 @@ helper: pyverbs never releases the GIL, so the helper would get no turn while th
 """
 
 import contextlib
+import functools
+import queue
+import threading
+import weakref
 from collections import deque
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Sequence
 
 from crail.net.host import has_spare_cpu
+from crail.net.sweeper import start_thread
 from crail.wire.blocks import checksum_of_parts
 
 # With fewer bytes than this, waking the helper costs what it saves.
@@ -21,7 +25,10 @@ class Checksummer:
     """Safe across threads. Its thread starts on first use, and ends when this is collected."""
 
     def __init__(self) -> None:
-        self._helper = ThreadPoolExecutor(1, "crail-checksums")
+        # An executor's locks would stop a signal handler that read during a `submit`.
+        self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._has_helper = False
+        weakref.finalize(self, self._jobs.put, None)
         self._has_spare_cpu = has_spare_cpu()
 
     def is_worth_sharing(self, size: int) -> bool:
@@ -38,13 +45,23 @@ class Checksummer:
                     index, parts = left.popleft()
                     results[index] = checksum_of_parts(parts)
 
-        try:
-            helping = self._helper.submit(work)
-        except RuntimeError:  # The interpreter is ending, or may start no thread.
-            work()
-        else:
-            work()
-            # If the helper is busy for another caller, it is not waited for.
-            if not helping.cancel():
-                helping.result()
-        return [results[index] for index in range(len(blocks))]
+        def help_out() -> None:
+            with helping:
+                work()
+
+        helping = threading.Lock()
+        if not self._has_helper:
+            self._has_helper = start_thread(functools.partial(_do_jobs, self._jobs))
+        if self._has_helper:
+            self._jobs.put(help_out)
+        work()
+        # If the helper is still busy for another caller, it finds nothing left and is not awaited.
+        with helping:
+            return [results[index] for index in range(len(blocks))]
+
+
+def _do_jobs(jobs: "queue.SimpleQueue[Callable[[], None] | None]") -> None:
+    while job := jobs.get():
+        job()
+        del job
+    jobs.put(None)  # A race may have started a second helper.

@@ -9,6 +9,7 @@ import sys
 import threading
 import weakref
 from collections import Counter, OrderedDict
+from collections.abc import Callable
 
 from crail.net.mapping import address_of
 from crail.net.rdma import locking
@@ -149,35 +150,33 @@ class RegisteredMemory:
         return self._pin(whole[address - address_of(whole) :][:size])
 
     def _pin(self, view: memoryview) -> Region | None:
-        if not self._reserve(len(view)):
-            return None
-        try:
-            return Region(self._device, view, 0 if view.readonly else LOCAL_WRITE)
-        except OSError:
-            # Some memory cannot be pinned, such as a mapped file's.
-            self.registered -= len(view)
-            return None
+        access = 0 if view.readonly else LOCAL_WRITE
+        return self._within_budget(len(view), lambda: Region(self._device, view, access))
 
     def _take_buffer(self) -> Region | None:
         if self._free_buffers:
             return self._free_buffers.pop()
-        if self._pooled >= min(_POOL_BYTES, self.budget // 2) or not self._reserve(POOL_BUFFER):
+        if self._pooled >= min(_POOL_BYTES, self.budget // 2):
             return None
-        try:
-            buffer = Region.allocate(self._device, POOL_BUFFER)
-        except OSError:
-            self.registered -= POOL_BUFFER
-            return None
-        self._pooled += POOL_BUFFER
+        buffer = self._within_budget(
+            POOL_BUFFER, lambda: Region.allocate(self._device, POOL_BUFFER)
+        )
+        if buffer:
+            self._pooled += POOL_BUFFER
         return buffer
 
-    def _reserve(self, size: int) -> bool:
+    def _within_budget(self, size: int, register: Callable[[], Region]) -> Region | None:
         while self.registered + size > self.budget:
             if not self._cached:
-                return False
+                return None
             self._evict()
+        try:
+            region = register()
+        except OSError:
+            return None  # Some memory cannot be pinned, such as a mapped file's.
+        # Registering is slow, so an interrupt is likely to land in it. That must cost no budget.
         self.registered += size
-        return True
+        return region
 
     def _evict(self) -> None:
         self._drop(self._cached.popitem(last=False)[1][0])
