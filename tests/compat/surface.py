@@ -90,7 +90,8 @@ def store_api(fs):
             ("stat()", fs.stat("/file"), "expires id is_dir mtime replication size"),
             ("usage()", fs.usage(), "files free size stored"),
             ("locations()[0]", fs.locations("/file")[0], "locations offset size"),
-            ("splits()[0]", split, "done index offset path read size"),
+            ("splits()[0]", split, "done header index offset path read size"),
+            ("splits_status()", fs.splits_status("splits"), "done failed leased total"),
         ]:
             yield from members(label, value, shown("python") & set(names.split()))
 

@@ -44,6 +44,8 @@ def test_a_stored_cluster_opens(make_cluster, tmp_path, name):
         found = fs.get_many(f"{top}/{name}" for name in ("small", "empty", "twice/é", "appended"))
         assert found == [b"value", b"", pattern(70_000), b"head" + pattern(20_000)]
         assert [len(block.locations) for block in fs.locations(f"{top}/twice/é")] == [2, 2]
+        fs.create_splits(top, [f"{top}/small"], size=2, mode="queue")
+        assert fs.splits_status(top) == (3, 1, 0, 0)
         assert [split.read() for split in fs.splits(top)] == [b"lu", b"e"]
         with h5.File(f"{top}/run.h5", "a", client=fs) as f:
             assert (f["particle"].dtype, f["group/particles"][0].item()) == (PARTICLE, (1.5, 7))

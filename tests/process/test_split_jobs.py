@@ -10,8 +10,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from crail.client.core import arguments
 from crail.client.core.splits import sets
+from crail.client.internal import session_of
 from crail.wire import limits
+from crail.wire import namenode as calls
+from crail.wire.records import SplitPlan
 from tests.data import raises_errno
 
 
@@ -202,3 +206,13 @@ def test_another_worker_takes_over_from_a_creator_that_died(make_cluster):
     fs.create_splits("job", "/f", size=2, delimiter=b"\n")
     assert read_all(fs.splits("job")) == [b"a\n", b"b\n"]
     assert fs.splits_status("job") == (2, 2, 0, 0)
+
+
+def test_a_set_as_the_first_release_made_it_keeps_its_files_and_cuts(fs, home):
+    fs.put_many(files := {f"{home}/_log": b"1\n", f"{home}/t.csv": b'"a\nb"\n'})
+    plan = SplitPlan(*arguments.split_plan([home], 2, "queue", b"\n", 30, 4, None)[:5])
+    call = session_of(fs).namenode.call
+    draft = call(calls.begin_splits, home, plan, 0)
+    call(calls.add_split_inputs, draft.id, tuple((path, None) for path in files), True)
+    fs.create_splits(home, home, 2, "queue", b"\n")
+    assert read_all(fs.splits(home)) == [b"1\n", b'"a\n', b'b"\n', b""]
