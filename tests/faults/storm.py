@@ -14,7 +14,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from crail.client import fsck
-from tests import disks
+from crail.wire.arena import data_offset, stamp_offset
+from tests import disks, rot
 from tests.cluster import Cluster
 from tests.faults import contents, history, worker
 from tests.faults.proxy import Proxy
@@ -37,21 +38,23 @@ class Report:
 class Storm:
     """`pace` stretches every time for a slow machine. `rdma` is the servers' RDMA address.
 
-    Further options are the NameNode's. With a `disk`, its host also loses power.
+    Further options are the NameNode's. With a `disk`, it and one DataNode lie on disks, whose
+    hosts lose power.
     """
 
     def __init__(self, seed, transports=("tcp", "shm"), workers=3, pace=1.0, rdma=None, **options):
         self.seed, self.transports, self.pace = seed, itertools.cycle(transports), pace
         self.dice, self.names = random.Random(seed), itertools.count()
+        self.lengths = itertools.cycle([2.3, 1.3, 0.02, 0.2, 0.02, 0.2, 0.02])
         self.workers, self.worker_count = [], workers
         self.rdma = {"rdma": rdma} if rdma else {}
         self.faults = [self.kill_namenode, self.kill_datanode, self.kill_worker]
-        self.faults += [self.stop_server, self.stop_worker]
+        self.faults += [self.stop_server, self.stop_worker, self.flip_bits]
         if not rdma:  # No proxy sees RDMA's traffic.
             self.faults += [self.cut, self.half_open, self.lose_replies, self.lose_replies]
         self.options = options
         if "disk" in options:
-            self.faults.append(self.cut_namenode_power)
+            self.faults += [self.cut_namenode_power, self.cut_datanode_power]
 
     def run(self, faults):
         # The shared log only grows, so the arenas are sized to the run.
@@ -59,8 +62,9 @@ class Storm:
         with contextlib.ExitStack() as stack:
             self.set_up(stack)
             done = Counter()
-            for _ in range(faults):
-                fault = self.dice.choice(self.faults)
+            # Each round has every kind of fault, in another order.
+            rounds = (self.dice.sample(self.faults, len(self.faults)) for _ in itertools.count())
+            for fault in itertools.islice(itertools.chain.from_iterable(rounds), faults):
                 fault()
                 done[fault.__name__] += 1
                 self.wait_for_progress()
@@ -71,6 +75,7 @@ class Storm:
 
     def set_up(self, stack):
         times = {"lease_time": 1 * self.pace, "dead_time": 1.5 * self.pace}
+        times["scrub_time"] = 5 * self.pace
         each = {"advertise": PROXIED, **self.rdma}
         options = {"replication": 2, "block_size": "64Ki", **times, **self.rdma, **self.options}
         self.cluster = cluster = stack.enter_context(Cluster(0, self.capacity, each, **options))
@@ -78,7 +83,8 @@ class Storm:
         # The DataNodes' sessions suffer from cut connections too.
         self.proxied = {"CRAIL_URL": self.front.address.url}
         self.proxies = [self.front]
-        for datanode in [cluster.add_datanode(False, self.proxied) for _ in range(3)]:
+        media = {}, {}, ({"disk": self.options["disk"]} if "disk" in self.options else {})
+        for datanode in [cluster.add_datanode(False, self.proxied, **each) for each in media]:
             proxy = Proxy(datanode.wait().address, (PROXIED, datanode.address.port))
             self.proxies.append(stack.enter_context(proxy))
         stack.callback(self.end_workers)
@@ -111,23 +117,56 @@ class Storm:
 
     def linger(self):
         """How long a fault lasts. The longest outlast leases, sessions and a try's time-out."""
-        time.sleep(self.pace * self.dice.choice([0.02, 0.02, 0.2, 0.2, 1.3, 2.3]))
+        time.sleep(self.pace * next(self.lengths))
 
     def kill_namenode(self):
         self.cluster.namenode.restart()
 
     def cut_namenode_power(self):
-        """One write comes at the last moment, and is read back before any other can replace it."""
+        with self.witness(100):
+            self.cluster.namenode.cut_power().start()
+
+    def cut_datanode_power(self):
+        with self.witness(200_000, replication=1, location="host2"):
+            self.cluster.datanodes[2].cut_power().start()
+
+    def flip_bits(self):
+        """Only one DataNode's memory rots, so every block keeps a good copy on another."""
+        datanode = self.cluster.datanodes[0]
+        with self.witness(200_000, location="host0") as (fs, path):
+            # Mostly in the arena's first pages and their stamps, where the workers' files lie.
+            data = data_offset(datanode.status.capacity)
+            places = [data + self.dice.randrange(2 << 20) for _ in range(20)]
+            places += [stamp_offset(self.dice.randrange(512)) for _ in range(5)]
+            with contextlib.suppress(ValueError):  # It has no copy if the DataNode was away.
+                places.append(rot.place_of(fs, datanode, path, self.dice.randrange(200_000))[0])
+            for place in places:
+                rot.flip(datanode, place, self.dice.randrange(8))
+
+    @contextlib.contextmanager
+    def witness(self, size, replication=None, location=None):
+        """Writes a file just before a fault and reads it back, in parts, before any other can."""
         name = f"w{next(self.names)}"
+        self.cluster.wait_until_live()
         with (
-            self.cluster.connect(transport="tcp") as fs,
+            self.cluster.connect(transport=next(self.transports), location=location) as fs,
             (self.cluster.directory / f"{name}.history").open("wb", buffering=0) as log,
         ):
-            witness, path = worker.Worker(name, 0, fs, log), "/before-the-cut"
-            data = contents.of(label := f"{path} {name} 100")
-            witness.call("write", path, lambda: fs.put(path, data) and None, label=label)
-            self.cluster.namenode.cut_power().start()
-            witness.call("read", path, lambda: {"label": contents.label_of(fs.get(path))})
+
+            def write():
+                fs.put(path, contents.of(label), replication=replication)
+
+            def read():
+                with fs.open(path) as file:
+                    parts = [file.pread(30_000, at) for at in range(0, size, 30_000)]
+                return {"label": contents.label_of(b"".join(parts))}
+
+            witness, path = worker.Worker(name, 0, fs, log), f"/witness-{name}"
+            label = f"{path} {name} {size}"
+            witness.call("write", path, write, label=label)
+            yield fs, path
+            if witness.call("read", path, read):
+                fs.remove(path)
 
     def kill_datanode(self):
         self.dice.choice(self.cluster.datanodes).restart()

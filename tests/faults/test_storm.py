@@ -16,10 +16,14 @@ def test_the_promises_hold_under_faults():
     assert report.outcomes["ok"] > 1000
 
 
-def test_the_check_finds_what_power_cuts_undo_under_sync_interval():
+@pytest.mark.parametrize(
+    ("fault", "complaint"),
+    [("cut_namenode_power", "acknowledged write was lost"), ("cut_datanode_power", "EIO")],
+)
+def test_the_check_finds_what_power_cuts_undo_under_sync_interval(fault, complaint):
     storm = Storm(seed=1, workers=1, disk="64Mi", sync="interval")
-    storm.faults = [storm.cut_namenode_power]
-    assert any("acknowledged write was lost" in text for text in storm.run(faults=4).violations)
+    storm.faults = [getattr(storm, fault)]
+    assert any(complaint in text for text in storm.run(faults=4).violations)
 
 
 def write(label, began, ended, outcome="ok"):

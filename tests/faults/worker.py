@@ -66,7 +66,7 @@ class Worker:
         self.call("read", path, lambda: {"label": contents.label_of(self.fs.get(path))})
 
     def read_late(self):
-        """Reads a part, which has no checksum, of a file that was opened many calls ago."""
+        """Reads a part of a file that was opened many calls ago."""
 
         def open_one():
             file = self.fs.open(path)

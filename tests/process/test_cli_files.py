@@ -72,7 +72,7 @@ def test_stat_and_du(crail):
     found = json.loads(crail("stat", "--json", "/d/big"))
     assert (found["size"], found["replication"], len(found["blocks"])) == (len(DATA), 2, 5)
     assert "host0 (5 blocks), host1 (5 blocks)" in crail("stat", "/d/big")
-    assert crail("du", "-d", "1", "/d") == "300003\t600003\t3\t/d\n3\t3\t2\t/d/sub\n"
+    assert crail("du", "-d", "1", "/d") == "300003\t600006\t3\t/d\n3\t6\t2\t/d/sub\n"
     assert json.loads(crail("du", "--json", "/d/big")) == [
         {"path": "/d/big", "size": 300_000, "size_with_copies": 600_000, "files": 1}
     ]

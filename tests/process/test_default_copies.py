@@ -93,3 +93,16 @@ def test_a_drained_member_is_still_drained_when_it_returns_after_long(make_clust
     assert member.status.state == "drained"
     assert cluster.cli("drain", "--cancel", member.id).returncode == 0
     assert member.status.state == "live"
+
+
+def test_a_file_that_has_lost_its_only_datanode_does_not_replace_a_good_one(make_cluster):
+    cluster = make_cluster(2, dead_time=0.3)
+    fs = cluster.connect(location="host0")
+    fs.put("/f", b"good")
+    file = fs.open("/f", "wb", replication=1)
+    file.write(bytearray(MIB))
+    cluster.datanodes[0].kill()
+    until(lambda: cluster.datanodes[0].status.state == "dead")
+    with raises_errno(errno.EIO, "only on DataNodes that are down"):
+        file.close()
+    assert fs.get("/f") == b"good"

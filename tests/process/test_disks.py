@@ -89,3 +89,13 @@ def test_an_arena_whose_holes_cannot_be_filled_is_refused(make_cluster):
     datanode.disk.sync()
     datanode.start()
     assert arena.stat().st_blocks * 512 >= arena.stat().st_size
+
+
+def test_an_open_write_goes_on_through_a_power_cut(make_cluster):
+    cluster = make_cluster(1, "16Mi", each={"disk": "64Mi"})
+    fs, data = cluster.connect(), noise(4 * MIB)
+    with fs.open("/f", "wb") as file:
+        file.write(bytearray(data[: 2 * MIB]))
+        cluster.datanodes[0].cut_power().start()
+        file.write(data[2 * MIB :])
+    assert fs.get("/f") == data

@@ -216,7 +216,7 @@ def test_a_members_id_belongs_to_its_arena(make_cluster):
 
 
 def test_after_a_reboot_every_block_is_checked(make_cluster):
-    cluster = make_cluster(1)
+    cluster = make_cluster(1, sync="interval")
     fs, (datanode,) = cluster.connect(), cluster.datanodes
     files = {f"/{n}": noise(20 * KIB, n) for n in range(100)}
     fs.put_many(files)

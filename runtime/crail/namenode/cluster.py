@@ -56,7 +56,8 @@ class ClusterService:
     def join(
         self, registration: Registration, rebooted: bool, needs_audit: bool
     ) -> tuple[int, bool]:
-        member = self._membership.join(registration, rebooted)
+        # Under `--sync always` a reboot has cost no block that a writer was told is stored.
+        member = self._membership.join(registration, rebooted and not self._sync_always)
         if needs_audit:
             self._scrub.begin_audit(member)
         log.info("DataNode %s joined from %r", registration.id, registration.contact.address)

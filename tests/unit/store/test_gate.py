@@ -35,7 +35,7 @@ class NameNode:
         self.writer = JournalWriter.take_lead(state, journal, 0, sync_always)
         self.compactor = compactor = Compactor(state, journal, self.writer)
         asyncio.run(compactor.make_room(2 << 20))
-        cluster = ClusterService(state, self.writer, compactor, journal.cluster)
+        cluster = ClusterService(state, self.writer, compactor, journal.cluster, sync_always)
         self._dispatcher = Dispatcher(
             calls_in(calls),
             *(FileService(state), SplitService(state), LeaseService(state), cluster),
@@ -119,7 +119,7 @@ def test_under_sync_interval_only_a_change_of_membership_waits(start):
     assert decode_reply(namenode.send(calls.put, "/f", b"new", None, None))
     assert namenode.writer.written > namenode.writer.committed
     assert decode_reply(namenode.send(calls.get, "/f")) == b"new"
-    (session,) = namenode.release(namenode.send(calls.join, DATANODE, False))
+    (session,) = namenode.release(namenode.send(calls.join, DATANODE, False, False))
     assert decode_reply(session)
     assert namenode.writer.written == namenode.writer.committed
 

@@ -293,6 +293,7 @@ class World:
         path, append = upload.path, self.dice.random() < 0.4
         live = upload.lease in self.state.pool.leases
         refusal = self.reference.refusal(path, False) if live else errno.ESTALE
+        refusal = self.is_stranded(upload) or refusal
         written = tuple((block.key, label) for block, label, _ in upload.blocks)
         policy, condition = Policy(replication=upload.replication, ttl=1e6), Condition(append)
         arguments = upload.lease, path, written, policy, condition, self.now
@@ -320,11 +321,21 @@ class World:
         placed.append(PlacedBlock(end, 7, 0, 0))
         live = upload.lease in self.state.pool.leases or not upload.blocks
         arguments = upload.lease, upload.path, placed, end + 7, Condition(replaces=old.id), self.now
-        if self.attempt(None if live and not is_torn else errno.ESTALE, edits.rewrite, *arguments):
+        refusal = self.is_stranded(upload) or (None if live and not is_torn else errno.ESTALE)
+        if self.attempt(refusal, edits.rewrite, *arguments):
             labels = [label for _, label, _ in upload.blocks]
             expiry = old.policy.ttl and self.now + old.policy.ttl
             self.reference.set(upload.path, [*before, *labels, "hole"], expiry)
             assert self.state.names.file(old.inode) is None
+
+    def is_stranded(self, upload):
+        """The refusal, if one of its blocks has no copy on a member that is up."""
+        if upload.lease in self.state.pool.leases:
+            for block, _, _ in upload.blocks:
+                holders = [self.state.pool.members[copy.member] for copy in block.copies]
+                if not any(member.online for member in holders):
+                    return errno.EIO if all(member.lost for member in holders) else errno.EAGAIN
+        return None
 
     def abandon(self):
         """The writer gives its blocks back, though its bytes may still be on their way."""

@@ -125,7 +125,22 @@ def written_blocks(
     if not keys <= held.keys():
         cause = "the NameNode has lost some of this write's blocks with the end of its journal"
         raise path_error(errno.ESTALE, path, f"{cause}; nothing was published")
-    return [held[key]._replace(checksum=checksum) for key, checksum in written]
+    blocks = [held[key]._replace(checksum=checksum) for key, checksum in written]
+    _require_a_copy_of_each(state, path, blocks)
+    return blocks
+
+
+def _require_a_copy_of_each(state: State, path: str, blocks: list[Block]) -> None:
+    """A file whose DataNode has gone meanwhile must not be acknowledged, or replace a good one."""
+    if away := {number: m for number, m in state.pool.members.items() if not m.online}:
+        for block in blocks:
+            holders = [away.get(copy.member) for copy in block.copies]
+            if all(holders):
+                names = ", ".join(member.registration.id for member in filter(None, holders))
+                cause = f"a part of it is only on DataNodes that are down ({names})"
+                if all(member.lost for member in filter(None, holders)):
+                    raise path_error(errno.EIO, path, f"{cause}; nothing was published")
+                raise path_error(errno.EAGAIN, path, cause)
 
 
 def _held(state: State, lease: int, path: str) -> Lease:
