@@ -51,6 +51,15 @@ def test_every_file_has_its_own_bytes(cp, fs, shell, tmp_path, command, url):
     assert stored(fs, "/set") == on_disk(tmp_path / "set") | {"folder/café [1]": b"odd"}
 
 
+def test_a_file_system_that_threads_cannot_share(cp, fs, shell, tmp_path):
+    """Behind `dir://`, it is fsspec's own that reads the tar."""
+    files = {f"{n}": DATA[n : n + 80_000] for n in range(100)}
+    plant(tmp_path / "set", files)
+    shell("tar -cf a.tar set")
+    cp("-r", "dir://set::tar://::a.tar", "crail:///set")
+    assert stored(fs, "/set") == files
+
+
 def test_a_repeated_member_ends_as_tar_would_extract_it(cp, fs, shell, tmp_path):
     shell("mkdir out && echo one > a && ln a b && tar -cf a.tar a b a")
     shell("rm a && echo two > a && tar -rf a.tar ./a && tar -xf a.tar -C out")

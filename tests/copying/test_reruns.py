@@ -64,12 +64,13 @@ class TestAfterASignal:
         assert os.listdir(tmp_path / "out") == ["back"]
 
 
-def test_after_a_full_store_that_has_room_for_one_copy_only(cp, fs, tmp_path):
+@pytest.mark.parametrize("sources", ["data", "data/a data/b"])
+def test_after_a_full_store_that_has_no_room_to_write_a_file_again(cp, fs, tmp_path, sources):
     room = fs.usage().free
-    files = {name: name.encode() * (room * 2 // 5) for name in "ab"}
+    files = {"a": b"a" * (room * 6 // 10), "b": b"b" * (room * 3 // 10)}
     plant(tmp_path / "data", files)
-    fs.put("/filler", bytes(room * 2 // 5), replication=1)
-    command = "-r", "-j1", "--replication=1", "data", "crail:///data"
+    fs.put("/filler", bytes(room * 2 // 10), replication=1)
+    command = "-r", "-j1", "--replication=1", "--ttl=3600", *sources.split(), "crail:///data/"
     cp(*command, code=1)
     first = ids(fs, "/data")
     assert list(first) == ["a"]
@@ -77,6 +78,7 @@ def test_after_a_full_store_that_has_room_for_one_copy_only(cp, fs, tmp_path):
     cp(*command)
     assert stored(fs, "/data") == files
     assert ids(fs, "/data")["a"] == first["a"]
+    assert fs.stat("/data/a").expires
 
 
 def test_after_a_refused_file_and_then_by_cps_rule_again(cp, fs, tmp_path):

@@ -143,7 +143,9 @@ def test_the_same_command_finishes_an_upload(make_cluster, bucket, monkeypatch, 
     command = "cp", "-r", "crail:///t", f"{bucket.url}/t"
     spill.pause()
     with start(cluster, *command) as copy:
-        until(lambda: bucket.uploads("t/large"))
+        (upload,) = until(lambda: bucket.uploads("t/large"))
+        where = {"Bucket": bucket.name, "Key": "t/large", "UploadId": upload["UploadId"]}
+        until(lambda: bucket.client.list_parts(**where).get("Parts"))
         copy.send_signal(number)
     spill.resume()
     assert bool(bucket.uploads("t/large")) == (number == signal.SIGKILL)

@@ -93,6 +93,9 @@ class Backend:
         for path, data in files.items():
             self.write(path, [data], len(data))
 
+    def apply_options(self, path: str) -> None:
+        """Gives a file that is kept the options that it would have got by being written."""
+
     def mkdir(self, path: str) -> None:
         raise NotImplementedError
 

@@ -57,7 +57,7 @@ class Mirror:
         self._withheld = delete and not tree.is_whole
         self._in_the_way = _in_the_way(tree, present)
         if not may_remove:
-            self._refuse_clashes()
+            self._refuse_clashes("remove it" if delete else "remove it, or use --delete")
         for path in self._in_the_way:
             del present[path]
         wanted = {*tree.directories, *(copy.target for copy in tree.files), *tree.skipped_links}
@@ -99,10 +99,10 @@ class Mirror:
         if self._withheld:
             sys.stderr.write("Note: --delete was not carried out, because of the errors above\n")
 
-    def _refuse_clashes(self) -> None:
+    def _refuse_clashes(self, remedy: str) -> None:
         for path, entry in self._in_the_way.items():
             with self._errors.catch():
-                cause = f"a {entry.kind.value} is in the way; remove it, or use --delete"
+                cause = f"a {entry.kind.value} is in the way; {remedy}"
                 raise path_error(errno.EEXIST, path, cause)
         if self._in_the_way:
             leave_out(self._tree, set(self._in_the_way))

@@ -81,17 +81,42 @@ class CopyPlan:
                 tree.is_whole = was_whole
                 if note is not None:
                     marked.append(tree)
-                    # What is there already would need its room twice over to be written again.
                     if note == self._note:
                         present, _ = list_target(self._backend, tree, self._errors)
                         tree.files = differing(tree.files, self._backend, present, transfer, quiet)
                 transfer.make_directories(tree, tree.directories)
                 files += tree.files
-        failed = transfer.copy(files, quiet)
+        try:
+            transfer.copy(files, quiet)
+        except OSError as error:
+            is_full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+            if not (is_full and self._finish_in_less_room(files, transfer.renewed(), quiet)):
+                raise
         for tree in marked:
-            if tree.is_whole and not any(copy.target in failed for copy in tree.files):
+            if tree.is_whole and all(transfer.outcomes[copy.target] for copy in tree.files):
                 with self._errors.catch():
                     self._backend.remove_marker(tree.top, marker_of(tree.source))
+
+    def _finish_in_less_room(self, files: list[Copy], transfer: Transfer, quiet: bool) -> bool:
+        """Goes on without the files that are there already. Returns False if none is.
+
+        To replace a file takes room for both versions. So where no marker tells of an earlier
+        run, the files that it copied could keep the same command from ever finishing.
+        """
+        rest = [copy for copy in files if copy.target not in transfer.outcomes]
+        if any(copy.entry.kind is Kind.SPECIAL for copy in rest):  # A pipe cannot be read again.
+            return False
+        present: dict[str, Entry] = {}
+        for tree in self._trees:
+            present |= list_target(self._backend, tree, self._errors)[0]
+        needed = differing(rest, self._backend, present, transfer, quiet)
+        if len(needed) == len(rest):
+            return False
+        for target in {copy.target for copy in rest} - {copy.target for copy in needed}:
+            self._backend.apply_options(target)
+            transfer.outcomes[target] = True
+        transfer.copy(needed, quiet)
+        return True
 
     def _is_unfinished(self, source: Operand) -> bool:
         return self._backend.read_marker(self._target.path, marker_of(source)) is not None

@@ -53,6 +53,10 @@ class StoreBackend(Backend):
     def write_many(self, files: Mapping[str, bytes]) -> None:
         self.fs.put_many(files, **self.policy)
 
+    def apply_options(self, path: str) -> None:
+        given = {name: value for name, value in self.policy.items() if value is not None}
+        self.fs.configure(path, ttl=given.pop("ttl", None), **given)
+
     def mkdir(self, path: str) -> None:
         self.fs.mkdir(path)
 

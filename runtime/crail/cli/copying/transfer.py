@@ -24,6 +24,14 @@ class Transfer:
         self._jobs = jobs
         self._errors = errors
         self._stopped = threading.Event()
+        self.outcomes: dict[str, bool] = {}
+        """For each target that is done with, whether it was written or its error reported."""
+
+    def renewed(self) -> "Transfer":
+        """Returns one that can go on after a fatal error, which stops this one for good."""
+        transfer = Transfer(self._target, self._jobs, self._errors)
+        transfer.outcomes = self.outcomes
+        return transfer
 
     def make_directories(self, tree: Tree, directories: Iterable[str]) -> None:
         """Takes out of the tree whatever lies in a directory that could not be made."""
@@ -37,22 +45,17 @@ class Transfer:
         if failed:
             leave_out(tree, failed)
 
-    def copy(self, files: Sequence[Copy], quiet: bool) -> set[str]:
-        """Returns the targets that were not written."""
+    def copy(self, files: Sequence[Copy], quiet: bool) -> None:
         names = defaultdict(set)
         for directory, name in (posixpath.split(copy.target) for copy in files):
             names[directory].add(name)
         for directory in names:
             self._target.remove_leftovers(directory, names[directory])
-        unwritten = {copy.target for copy in files}
         try:
             with show_progress("Copied", [copy.entry.size for copy in files], quiet) as progress:
-                self.for_each_batch(
-                    files, lambda batch: unwritten.difference_update(self._copy(batch, progress))
-                )
+                self.for_each_batch(files, lambda batch: self._copy(batch, progress))
         finally:
             self._target.abort_writes()
-        return unwritten
 
     def read(self, backend: Backend, path: str, progress: Progress) -> Iterator[bytes]:
         for chunk in backend.read(path):
@@ -113,8 +116,8 @@ class Transfer:
                 thread.join(max(0, deadline - time.monotonic()))
             raise
 
-    def _copy(self, batch: list[Copy], progress: Progress) -> list[str]:
-        """Returns the targets that it wrote. If a batch fails, each file is tried on its own."""
+    def _copy(self, batch: list[Copy], progress: Progress) -> None:
+        """If a batch fails, each file is tried on its own, to report which."""
         contents: dict[str, bytes] = {}
         if len(batch) > 1:
             try:
@@ -122,16 +125,17 @@ class Transfer:
                 contents = dict(zip((copy.target for copy in batch), read, strict=True))
                 self._target.write_many(contents)
                 progress.advance(sum(map(len, read)), len(batch))
-                return list(contents)
+                self.outcomes.update(dict.fromkeys(contents, True))
+                return
             except (OSError, ValueError) as error:
                 if is_fatal(error) or self._stopped.is_set():
                     raise
-        written = []
         for copy in batch:
+            is_written = False
             with self._errors.catch():
                 self._write(copy, contents.get(copy.target), progress)
-                written.append(copy.target)
-        return written
+                is_written = True
+            self.outcomes[copy.target] = is_written
 
     def _write(self, copy: Copy, data: bytes | None, progress: Progress) -> None:
         chunks = self.read(copy.backend, copy.source, progress) if data is None else [data]
