@@ -128,6 +128,7 @@ class ClusterService:
                 splits.lapse_leases(state)
                 state.presence.forget_departed()
                 state.retries.forget_old()
+                state.measure_working_memory()
                 self._membership.notice_silence()
                 self._scrub.step()
             if self._compactor.has_room(0):

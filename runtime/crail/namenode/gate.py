@@ -28,7 +28,7 @@ from crail.wire.errors import from_wire, to_wire
 _USUAL_ENTRY = 4 << 10
 # The most that each of these adds to an entry, beside the bytes of its name or value.
 _PER_NAME_IN_PATH = 400
-_PER_COPY, _PER_RUN = 64, 16
+_PER_BLOCK = 24
 _PER_BLOCK_KEY = 9
 _PER_SPLIT_INPUT = 48
 _PER_JOB_OUTCOME = 1024
@@ -76,6 +76,7 @@ class CommitGate:
             "publish": self._published_bytes,
             "publish_placed": self._placed_bytes,
             "rewrite": self._placed_bytes,
+            "stage": lambda lease, path, _, placed, __: self._placed_bytes(lease, path, placed),
             "give_back": lambda _, released: _PER_BLOCK_KEY * len(released.keys),
             "add_split_inputs": lambda _, inputs, __: sum(
                 len(path.encode()) + len(cuts.starts if cuts else b"") + _PER_SPLIT_INPUT
@@ -176,10 +177,7 @@ class CommitGate:
         self, lease: int, path: str, written: tuple[tuple[int, int], ...], *_: object
     ) -> int:
         held = self._state.pool.leases.get(lease)
-        blocks = [held.blocks[key] for key, _ in written if key in held.blocks] if held else []
-        return sum(
-            _PER_COPY + _PER_RUN * len(copy.runs) for block in blocks for copy in block.copies
-        )
+        return sum(_PER_BLOCK + len(held.blocks.get(key) or b"") for key, _ in written if held)
 
 
 def _first_text(value: object) -> str | None:

@@ -25,7 +25,7 @@ def cluster_metrics(status: Status, state: State, journal: Journal) -> Iterator[
     yield gauge("crail_blocks_under_replicated", "Blocks short of copies.", status.under_replicated)
     yield gauge("crail_blocks_missing", "Blocks with no copy in reach.", status.missing)
     yield gauge(
-        "crail_namenode_memory_bytes", "Names, maps and small values.", state.footprint.memory
+        "crail_namenode_memory_bytes", "Names, maps and small values.", state.footprint.in_use
     )
     yield gauge("crail_namenode_memory_limit_bytes", "Its --memory.", state.settings.memory)
     yield gauge("crail_journal_bytes", "What a restart would read.", journal.size)

@@ -181,6 +181,21 @@ class FileService:
         blocks = unpack_placed(placed)
         return edits.rewrite(self._state, lease, path, blocks, size, condition, self._now())
 
+    def stage(self, lease: int, path: str, draft: int, placed: bytes, rewrites: int) -> int:
+        return edits.stage(self._state, lease, path, draft, unpack_placed(placed), rewrites)
+
+    def publish_draft(
+        self,
+        lease: int,
+        path: str,
+        draft: int,
+        size: int,
+        policy: Policy | None,
+        condition: Condition | None,
+    ) -> int:
+        state = self._state
+        return edits.publish_draft(state, lease, path, draft, size, policy, condition, self._now())
+
     def plan_merge(self, path: str, added: int) -> Merge | None:
         return merges.plan(self._state, path, added)
 

@@ -44,7 +44,9 @@ T = TypeVar("T")
 Path = Annotated[str, Field(max_length=limits.PATH_BYTES)]
 Batch = Annotated[Many[T], Field(max_length=limits.BATCH)]
 SmallValue = Annotated[bytes, Field(max_length=limits.SMALL_VALUE)]
-Written = Annotated[Many[tuple[Count, Checksum]], Field(max_length=limits.FILE_BLOCKS)]
+Written = Annotated[Many[tuple[Count, Checksum]], Field(max_length=limits.PAGE_OF_BLOCKS)]
+# From `pack_placed`, which takes 32 bytes a block.
+Placed = Annotated[bytes, Field(max_length=32 * limits.PAGE_OF_BLOCKS)]
 
 Value = Annotated[bytes | Opened, Field(union_mode="left_to_right")]
 
@@ -197,14 +199,34 @@ def leased_block(lease: Count, path: Path, key: Count) -> BlockPage:
 
 @update(once=True)
 def publish_placed(
-    lease: Count, path: Path, placed: bytes, policy: Policy | None, condition: Condition | None
+    lease: Count, path: Path, placed: Placed, policy: Policy | None, condition: Condition | None
 ) -> int:
     """As `publish`, for blocks and holes from `pack_placed`."""
 
 
 @update(once=True)
-def rewrite(lease: Count, path: Path, placed: bytes, size: Count, condition: Condition) -> int:
+def rewrite(lease: Count, path: Path, placed: Placed, size: Count, condition: Condition) -> int:
     """Puts blocks from `pack_placed` in place of whole old ones, and cuts the file to `size`."""
+
+
+@update(once=True)
+def stage(lease: Count, path: Path, draft: Count, placed: Placed, rewrites: Count) -> int:
+    """Adds the next blocks to a draft, for a file with too many for one call, and returns its id.
+
+    A `draft` of 0 begins one. `rewrites` is the id of the file that it will change, or 0.
+    """
+
+
+@update(once=True)
+def publish_draft(
+    lease: Count,
+    path: Path,
+    draft: Count,
+    size: Count,
+    policy: Policy | None,
+    condition: Condition | None,
+) -> int:
+    """As `publish_placed` or `rewrite`, for the blocks of a draft."""
 
 
 @call

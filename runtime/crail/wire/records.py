@@ -1,6 +1,7 @@
 """The records in the NameNode's calls and replies."""
 
 import struct
+from collections.abc import Iterator
 from typing import Annotated, Literal, NamedTuple, TypeVar
 
 from pydantic import Field
@@ -129,8 +130,16 @@ class ReleasedBlocks(NamedTuple):
     """Blocks that a writer gives back, by key. Bytes may still arrive over the connections in
     `fences`, each a member's number and a ticket, so those are cut before the pages are reused."""
 
-    keys: Many[Count] = ()
-    fences: Many[tuple[Count, Count]] = ()
+    keys: Annotated[Many[Count], Field(max_length=limits.BATCH)] = ()
+    fences: Annotated[Many[tuple[Count, Count]], Field(max_length=limits.BATCH)] = ()
+
+    def pages(self) -> Iterator["ReleasedBlocks"]:
+        """Parts that each fit a call. No key comes before a fence, which must take effect first."""
+        for at in range(0, len(self.fences) - limits.BATCH, limits.BATCH):
+            yield ReleasedBlocks((), self.fences[at : at + limits.BATCH])
+        fences = self.fences[-limits.BATCH :]
+        for at in range(0, len(self.keys), limits.BATCH):
+            yield ReleasedBlocks(self.keys[at : at + limits.BATCH], () if at else fences)
 
 
 class Condition(NamedTuple):

@@ -14,7 +14,7 @@ def pages_of(runs):
 
 
 def check_invariants(state):
-    state.names.published.work(1 << 30)
+    state.pool.backlog.work(1 << 30)
     state.names.settle()
     check_pages(state)
     check_tree(state)
@@ -37,7 +37,7 @@ def check_pages(state):
     """Every page is in exactly one place: none is owned twice, and none has leaked."""
     copies = [
         copy
-        for block in [*state.names.blocks(), *state.pool.leased_blocks()]
+        for block in map(unpack_block, [*state.names.blocks(), *state.pool.leased_blocks()])
         for copy in block.copies
     ]
     assert len({copy.generation for copy in copies}) == len(copies)
@@ -95,9 +95,12 @@ def durable(state):
             for inode, node in names.nodes.items()
         },
         "attrs": dict(names.attrs),
+        "drafts": {id: _while_it_matters(names, draft) for id, draft in names.drafts.items()},
         "uploads": names.uploads,
         "clock": state.clock.wall_offset,
-        "leases": {id: lease.blocks for id, lease in state.pool.leases.items()},
+        "leases": {
+            id: (dict(lease.blocks), lease.pages) for id, lease in state.pool.leases.items()
+        },
         "members": {
             n: (m.registration, m.draining, m.used_pages) for n, m in state.pool.members.items()
         },
@@ -105,6 +108,11 @@ def durable(state):
         "sizes": state.footprint,
         "splits": list(map(_unordered, state.splits.snapshot())),
     }
+
+
+def _while_it_matters(names, draft):
+    base = names.file(draft.base)
+    return draft if base and base.id == draft.version else draft._replace(splice=None)
 
 
 def _unordered(change):

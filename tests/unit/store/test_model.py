@@ -10,13 +10,13 @@ import pytest
 
 from crail.namenode.log.entries import pack_entry, unpack_entry
 from crail.namenode.state import (
+    backlog,
+    blocklist,
     edits,
     files,
     lookups,
     merges,
-    nodes,
     policies,
-    published,
     splitdrafts,
     splits,
     writers,
@@ -297,7 +297,15 @@ class World:
         written = tuple((block.key, label) for block, label, _ in upload.blocks)
         policy, condition = Policy(replication=upload.replication, ttl=1e6), Condition(append)
         arguments = upload.lease, path, written, policy, condition, self.now
-        if self.attempt(refusal, writers.publish, *arguments):
+        publish = writers.publish
+        if self.may_stage(upload):
+            starts = itertools.accumulate((block.size for block, _, _ in upload.blocks), initial=0)
+            placed = [
+                PlacedBlock(start, block.size, block.key, label)
+                for start, (block, label, _) in zip(starts, upload.blocks, strict=False)
+            ]
+            publish, arguments = self.publish_in_pages, (upload, placed, policy, condition)
+        if self.attempt(refusal, publish, *arguments):
             before = self.reference.entries.get(path, []) if append else []
             self.reference.set(path, before + [label for _, label in written])
             if append:
@@ -322,11 +330,30 @@ class World:
         live = upload.lease in self.state.pool.leases or not upload.blocks
         arguments = upload.lease, upload.path, placed, end + 7, Condition(replaces=old.id), self.now
         refusal = self.is_stranded(upload) or (None if live and not is_torn else errno.ESTALE)
-        if self.attempt(refusal, edits.rewrite, *arguments):
+        rewrite = edits.rewrite
+        if self.may_stage(upload):
+            rewrite, arguments = self.publish_in_pages, (upload, placed, None, arguments[4])
+        if self.attempt(refusal, rewrite, *arguments):
             labels = [label for _, label, _ in upload.blocks]
             expiry = old.policy.ttl and self.now + old.policy.ttl
             self.reference.set(upload.path, [*before, *labels, "hole"], expiry)
             assert self.state.names.file(old.inode) is None
+
+    def may_stage(self, upload):
+        return upload.blocks and not self.is_stranded(upload) and self.dice.random() < 0.5
+
+    def publish_in_pages(self, _, upload, placed, policy, condition):
+        """The draft must outlast whatever happens before it is used."""
+        where, draft = (upload.lease, upload.path), 0
+        for block in placed:
+            draft = edits.stage(self.state, *where, draft, [block], condition.replaces or 0)
+        for step in self.dice.sample(
+            [self.check, self.compact, self.crash, *[self.heartbeat] * 9], 3
+        ):
+            self.write_journal()
+            step()
+        size = placed[-1].start + placed[-1].size
+        return edits.publish_draft(self.state, *where, draft, size, policy, condition, self.now)
 
     def is_stranded(self, upload):
         """The refusal, if one of its blocks has no copy on a member that is up."""
@@ -464,8 +491,8 @@ class World:
 
 @pytest.mark.parametrize("seed", range(15))
 def test_random_histories(seed, monkeypatch):
-    monkeypatch.setattr(nodes, "_CHUNK", 2)
-    monkeypatch.setattr(published, "RELEASED_AT_ONCE", 1)
+    monkeypatch.setattr(blocklist, "_CHUNK", 2)
+    monkeypatch.setattr(backlog, "DONE_AT_ONCE", 1)
     world = World(seed)
     for _ in range(1000):
         world.step()

@@ -141,12 +141,15 @@ class EditedFile:
             return
         await self._send(len(self._dirty))
         driver, upload, path = self._driver, self._upload, self._upload.path
-        placed = pack_placed(extent.as_placed() for extent in self._extents.values())
-        if self._old is None:
-            new = upload.lease, path, placed, upload.policy, upload.condition
+        blocks = (extent.as_placed() for extent in self._extents.values())
+        if len(self._extents) > limits.PAGE_OF_BLOCKS:
+            size, rewrites = self.size, self._old.id if self._old else 0
+            await upload.commit(_NOTHING, lambda _: upload.publish_in_pages(blocks, size, rewrites))
+        elif self._old is None:
+            new = upload.lease, path, pack_placed(blocks), upload.policy, upload.condition
             await upload.commit(_NOTHING, lambda _: ask(driver, path, calls.publish_placed, *new))
         else:
-            changes = upload.lease, path, placed, self.size, self._condition
+            changes = upload.lease, path, pack_placed(blocks), self.size, self._condition
             await upload.commit(_NOTHING, lambda _: ask(driver, path, calls.rewrite, *changes))
         self._extents.clear()
 

@@ -88,7 +88,8 @@ class WriteLeases:
         while self._to_give_back:
             lease, unused = self._to_give_back.popleft()
             try:
-                await driver.call(calls.give_back, lease, unused)
+                for page in unused.pages():
+                    await driver.call(calls.give_back, lease, page)
             except (OSError, ValueError):
                 self._abandon(lease)  # The blocks return when it lapses.
 

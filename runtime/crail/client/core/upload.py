@@ -7,8 +7,9 @@ with the tickets of the connections that the NameNode must have cut, and are sen
 
 import contextlib
 import errno
+import itertools
 from collections import deque
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from typing import NamedTuple, TypeVar
 
 from crail.client.core.driver import Backoff, Driver
@@ -18,7 +19,7 @@ from crail.endpoints.base import LeaseRefused, Unavailable
 from crail.endpoints.copies import OpenLane
 from crail.wire import limits
 from crail.wire import namenode as calls
-from crail.wire.blocks import Block, WrittenBlock, checksum, unpack_block
+from crail.wire.blocks import Block, PlacedBlock, WrittenBlock, checksum, pack_placed, unpack_block
 from crail.wire.errors import path_error
 from crail.wire.records import AllocationRequest, Condition, Peer, Policy, ReleasedBlocks
 from crail.wire.stamps import page_hashes
@@ -114,8 +115,7 @@ class Upload:
 
     async def drop(self, keys: list[int]) -> None:
         """Gives back blocks that the caller has taken, and no longer needs."""
-        for start in range(0, len(keys), limits.BATCH):
-            dropped = ReleasedBlocks(tuple(keys[start : start + limits.BATCH]))
+        for dropped in ReleasedBlocks(tuple(keys)).pages():
             await ask(self._driver, self.path, calls.give_back, self.lease, dropped)
             self._taken.difference_update(dropped.keys)
 
@@ -123,10 +123,26 @@ class Upload:
         """Sends the file's last bytes and makes it visible."""
 
         def publish(written: list[WrittenBlock]) -> Awaitable[int]:
+            if len(written) > limits.PAGE_OF_BLOCKS:
+                full = self.block_size
+                size = full * len(written) - (-len(rest) % full)
+                starts = zip(range(0, size, full), written, strict=True)
+                placed = (PlacedBlock(at, min(full, size - at), *block) for at, block in starts)
+                return self.publish_in_pages(placed, size)
             arguments = self.lease, self.path, tuple(written), self.policy, self.condition
             return ask(self._driver, self.path, calls.publish, *arguments)
 
         return await self.commit(rest, publish)
+
+    async def publish_in_pages(
+        self, placed: Iterator[PlacedBlock], size: int, rewrites: int = 0
+    ) -> int:
+        """A call for `commit`, for more blocks than the NameNode takes at once."""
+        driver, path, draft = self._driver, self.path, 0
+        while page := pack_placed(itertools.islice(placed, limits.PAGE_OF_BLOCKS)):
+            draft = await ask(driver, path, calls.stage, self.lease, path, draft, page, rewrites)
+        arguments = self.lease, path, draft, size, self.policy, self.condition
+        return await ask(driver, path, calls.publish_draft, *arguments)
 
     async def commit(
         self, rest: memoryview, call: Callable[[list[WrittenBlock]], Awaitable[R]]
@@ -256,8 +272,8 @@ class Upload:
     async def _give_back(self, written_too: bool = False) -> None:
         self._release_lanes()
         unused = self._unused(written_too)
-        if unused.keys:
-            await ask(self._driver, self.path, calls.give_back, self.lease, unused)
+        for page in unused.pages():
+            await ask(self._driver, self.path, calls.give_back, self.lease, page)
         self._in_flight.clear()
         self._spares.clear()
         self._tickets.clear()

@@ -21,7 +21,9 @@ from crail.namenode.state.changes import (
     BlocksListed,
     Change,
     FileCreated,
+    Granted,
     SplitInputsAdded,
+    Staged,
 )
 from crail.namenode.state.core import State
 from crail.wire.errors import describe, path_error
@@ -31,8 +33,8 @@ log = logging.getLogger(__name__)
 _CHECK_SECONDS = 0.04
 _PAUSE_AFTER_FAILURE = 5.0
 _SNAPSHOT_ENTRY_BYTES = 256 << 10
-# Rough sizes in a snapshot.
-_CHANGE_BYTES, _BLOCK_BYTES, _ANSWER_BYTES = 400, 50, 100
+# What a change counts for in a slice of a snapshot, beside its bytes.
+_CHANGE_BYTES = 400
 _WORTH_RECLAIMING = 256 << 10
 # The entry of one removal, with its call's outcome.
 _REMOVAL_BYTES = 72
@@ -144,7 +146,7 @@ class Compactor:
         return _BASE_RESERVE + _REMOVAL_BYTES * self._state.footprint.nodes
 
     def _live(self) -> int:
-        return self._state.footprint.snapshot + _ANSWER_BYTES * len(self._state.retries)
+        return self._state.footprint.snapshot + self._state.retries.snapshot_bytes
 
     def _has_garbage(self) -> bool:
         """Whether compacting would give back enough of the disk to be worth the work."""
@@ -158,9 +160,9 @@ def _slices(changes: Iterator[Change]) -> Iterator[list[Change]]:
         part.append(change)
         size += _CHANGE_BYTES
         if isinstance(change, FileCreated):
-            size += len(change.head) + _BLOCK_BYTES * len(change.blocks)
-        elif isinstance(change, BlocksListed):
-            size += _BLOCK_BYTES * len(change.blocks)
+            size += len(change.head) + sum(map(len, change.blocks))
+        elif isinstance(change, BlocksListed | Granted | Staged):
+            size += sum(map(len, change.blocks))
         elif isinstance(change, AttrsSet):
             size += len(change.attrs)
         elif isinstance(change, SplitInputsAdded):

@@ -47,6 +47,9 @@ KINDS: dict[int, Callable[..., Change]] = {
     29: c.Merged,
     30: c.SplitInputsAdded,
     31: c.SplitFailed,
+    32: c.Staged,
+    33: c.DraftUsed,
+    34: c.DraftDropped,
 }
 TAGS = {kind: tag for tag, kind in KINDS.items()}
 
@@ -72,20 +75,25 @@ def unpack_entry(payload: bytes) -> Entry:
 
 def unpack_change(tag: int, fields: tuple[Any, ...]) -> Change:
     try:
-        return _with_typed_fields(KINDS[tag](*fields))
+        kind = KINDS[tag]
+        return (
+            _file_created(*fields) if kind is c.FileCreated else _with_typed_fields(kind(*fields))
+        )
     except (KeyError, TypeError):
         raise UnknownRecord(f"a record with tag {tag} and {len(fields)} fields") from None
+
+
+def _file_created(
+    inode: int, parent: int, name: str, mtime: float, policy: tuple[Any, ...], id: int, *rest: Any
+) -> Change:
+    """Most of a restart's records are of this kind, so it has a quicker way of its own."""
+    id = inode if id == inode else id  # They are usually equal, and can share one object.
+    return c.FileCreated(inode, parent, name, mtime, shared_policy(policy), id, *rest)
 
 
 def _with_typed_fields(change: Change) -> Change:
     """msgpack gives plain tuples back for the records that lie within a record."""
     match change:
-        case c.FileCreated(inode, parent, name, mtime, policy, id, size, head, blocks, lease, at):
-            id = inode if id == inode else id  # They are usually equal, and can share one object.
-            policy = shared_policy(policy)
-            return c.FileCreated(
-                inode, parent, name, mtime, policy, id, size, head, blocks, lease, at
-            )
         case c.DirectoryCreated() | c.Appended() | c.PolicySet():
             return change._replace(policy=shared_policy(change.policy))
         case c.MemberRegistered(number, fields):

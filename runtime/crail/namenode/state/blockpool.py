@@ -4,6 +4,8 @@ A block belongs to a writer's lease until it is published, and then to the names
 tells the pool when it takes one on and when it lets one go. So several namespaces could share it.
 """
 
+import functools
+import itertools
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
@@ -11,11 +13,15 @@ from dataclasses import dataclass, field
 import xxhash
 
 from crail.namenode.state import changes as c
+from crail.namenode.state import sizes
+from crail.namenode.state.backlog import Backlog
 from crail.namenode.state.changes import Change
-from crail.namenode.state.clock import Clock
+from crail.namenode.state.clock import Clock, Footprint
 from crail.namenode.state.freelist import FreeList, gaps
 from crail.namenode.state.member import Member
 from crail.namenode.state.placement import CopyRule, Placement
+from crail.namenode.state.table import ShardedTable
+from crail.wire import limits
 from crail.wire.arena import pages_for
 from crail.wire.blocks import Block, Copy, Run, unpack_block
 from crail.wire.framing import decode, encode
@@ -33,46 +39,66 @@ class Lease:
     # None after a restart, until its client claims it. Meanwhile the lease is in doubt.
     client: int | None = None
     # The blocks that were granted under it and are not yet published, by their keys.
-    blocks: dict[int, Block] = field(default_factory=dict)
+    blocks: ShardedTable[bytes] = field(default_factory=ShardedTable)
+    # How many pages those take on each member that has any.
+    pages: dict[int, int] = field(default_factory=dict)
 
 
 class BlockPool:
-    def __init__(self, clock: Clock) -> None:
+    def __init__(self, clock: Clock, footprint: Footprint) -> None:
         self.members: dict[int, Member] = {}
         self.leases: dict[int, Lease] = {}
         # How many published blocks have each layout, so that repair need not look at every block.
         self.layouts: Counter[Layout] = Counter()
-        self.placement = Placement(())
+        self.backlog = Backlog()
         # The ids of members that were drained and then forgotten, the oldest first. One that
         # comes back is still drained. A dict keeps the order.
         self.drained_ids: dict[str, None] = {}
         self._clock = clock
+        self._footprint = footprint
         self._alias_mask = 0
         self.appliers: dict[type, Callable[..., None]] = {
             c.LeaseOpened: self._lease_opened,
             c.Granted: self._granted,
             c.BlocksReturned: self._blocks_returned,
-            c.LeaseLapsed: self._lease_lapsed,
             c.MemberRegistered: self._member_registered,
             c.DrainSet: self._drain_set,
             c.DrainRemembered: self._drain_remembered,
         }
 
-    def adopt(self, block: Block, rule: CopyRule, lease: int) -> None:
+    def adopt(self, block: Block, rule: CopyRule | None, lease: int) -> None:
         """A file takes a block on. It was granted under `lease`, unless that is 0."""
         if lease and block.inline is None:
-            self._count_pages(self.leases[lease].blocks.pop(block.key), -1)
-        self._count(block, rule, 1)
+            self._take_from(self.leases[lease], block)
+        else:
+            self._count_pages(block, 1)
+        self._count_layout(block, rule, 1)
 
-    def release(self, block: Block, rule: CopyRule) -> None:
-        self._count(block, rule, -1)
+    def release(self, block: Block, rule: CopyRule | None) -> None:
+        self._count_layout(block, rule, -1)
+        self._count_pages(block, -1)
         self.retire(block.copies)
 
-    def replace(self, old: Block, old_rule: CopyRule, new: Block, new_rule: CopyRule) -> None:
-        """A published block has other copies now, or should have another number of them."""
-        self._count(old, old_rule, -1)
-        self._count(new, new_rule, 1)
+    def change_rule(self, block: Block, old: CopyRule | None, new: CopyRule) -> None:
+        self._count_layout(block, old, -1)
+        self._count_layout(block, new, 1)
+
+    def replace(self, old: Block, new: Block, rule: CopyRule) -> None:
+        """A published block has other copies now."""
+        for block, sign in (old, -1), (new, 1):
+            self._count_layout(block, rule, sign)
+            self._count_pages(block, sign)
         self.retire(copy for copy in old.copies if copy not in new.copies)
+
+    def lapse(self, lease: int) -> None:
+        held = self.leases.pop(lease)
+        # The writer may still be writing, so its DataNodes must cut it off before pages are free.
+        for number in held.pages:
+            self.members[number].fence(self.alias(lease), 0, self._clock.index)
+        self.backlog.add(
+            len(held.blocks), map(self._give_back, itertools.repeat(held), held.blocks)
+        )
+        self._count_lease(-1)
 
     def retire(self, copies: Iterable[Copy]) -> None:
         for copy in copies:
@@ -87,16 +113,15 @@ class BlockPool:
         """
         return lease ^ self._alias_mask
 
-    def take_lead(self, published: Iterable[Block], now: float) -> None:
+    def take_lead(self, published: Iterable[bytes], now: float) -> None:
         """Works out what is not journalled. After replay, a page is free if no block holds it."""
         # A restore brings an old epoch back, so the time goes into the mask too.
         self._alias_mask = xxhash.xxh3_64_intdigest(encode((now, self._clock.epoch))) >> 2
         self.update_placement()
         owned: defaultdict[int, list[Run]] = defaultdict(list)
-        for blocks in published, self.leased_blocks():
-            for block in blocks:
-                for copy in block.copies:
-                    owned[copy.member] += copy.runs
+        for packed in itertools.chain(published, self.leased_blocks()):
+            for number, _, runs in decode(packed)[3]:
+                owned[number] += runs
         for member in self.members.values():
             self.open_free_list(member, owned[member.number])
 
@@ -107,13 +132,18 @@ class BlockPool:
 
     def update_placement(self) -> None:
         """Call it whenever a member comes, goes, or changes its state."""
-        self.placement = Placement(self.members.values())
+        vars(self).pop("placement", None)
+
+    @functools.cached_property
+    def placement(self) -> Placement:
+        # It is made when it is next needed, since hundreds of members can fall silent at once.
+        return Placement(self.members.values())
 
     def forget(self, number: int) -> None:
         if (member := self.members.pop(number)).draining:
             self._drain_remembered(member.registration.id)
 
-    def leased_blocks(self) -> Iterator[Block]:
+    def leased_blocks(self) -> Iterator[bytes]:
         for lease in self.leases.values():
             yield from lease.blocks.values()
 
@@ -123,35 +153,40 @@ class BlockPool:
         return tuple([self.members[number].peer() for number in numbers])
 
     def snapshot(self) -> Iterator[Change]:
-        yield from map(c.DrainRemembered, self.drained_ids)
+        """Changes that rebuild the pool as it is now, whatever happens while they are read."""
+        first: list[Change] = list(map(c.DrainRemembered, self.drained_ids))
         for number, member in self.members.items():
-            yield c.MemberRegistered(number, member.registration)
-            yield c.DrainSet(number, member.draining)
-        for id, lease in self.leases.items():
-            yield c.LeaseOpened(id)
-            yield c.Granted(id, tuple(block.pack() for block in lease.blocks.values()))
+            first += (
+                c.MemberRegistered(number, member.registration),
+                c.DrainSet(number, member.draining),
+            )
+        grants = [
+            _grants(id, held.blocks.snapshot()) for id, held in self.leases.items() if held.pages
+        ]
+        return itertools.chain(first, map(c.LeaseOpened, list(self.leases)), *grants)
 
     def _lease_opened(self, lease: int) -> None:
         self.leases[lease] = Lease(self._clock.uptime)
+        self._count_lease(1)
 
     def _granted(self, lease: int, blocks: tuple[bytes, ...]) -> None:
-        for block in map(unpack_block, blocks):
-            self.leases[lease].blocks[block.key] = block
+        held = self.leases[lease]
+        for packed in blocks:
+            held.blocks[(block := unpack_block(packed)).key] = packed
+            self._count_leased(held, packed, block, 1)
             self._count_pages(block, 1)
 
     def _blocks_returned(self, lease: int, keys: Iterable[int]) -> None:
         for key in keys:
-            block = self.leases[lease].blocks.pop(key)
-            self._count_pages(block, -1)
-            self.retire(block.copies)
+            self._give_back(self.leases[lease], key)
 
-    def _lease_lapsed(self, lease: int) -> None:
-        blocks = self.leases[lease].blocks
-        # The writer may still be writing, so its DataNodes must cut it off before pages are free.
-        for number in {copy.member for block in blocks.values() for copy in block.copies}:
-            self.members[number].fence(self.alias(lease), 0, self._clock.index)
-        self._blocks_returned(lease, list(blocks))
-        del self.leases[lease]
+    def _give_back(self, held: Lease, key: int) -> None:
+        self._take_from(held, block := unpack_block(held.blocks[key]))
+        self.release(block, None)
+
+    def _take_from(self, held: Lease, block: Block) -> None:
+        self._count_leased(held, held.blocks[key := block.key], block, -1)
+        del held.blocks[key]
 
     def _member_registered(self, number: int, registration: Registration) -> None:
         self.members.setdefault(number, Member(number, registration)).registration = registration
@@ -165,19 +200,40 @@ class BlockPool:
         if len(self.drained_ids) > _MOST_DRAINS_REMEMBERED:
             del self.drained_ids[next(iter(self.drained_ids))]
 
-    def _count(self, block: Block, rule: CopyRule, sign: int) -> None:
-        if block.inline is not None:
-            return
-        self._count_pages(block, sign)
-        layout = layout_of(block, rule)
-        self.layouts[layout] += sign
-        if not self.layouts[layout]:
-            del self.layouts[layout]
+    def _count_lease(self, sign: int) -> None:
+        self._footprint.memory += sign * sizes.LEASE
+        self._footprint.snapshot += sign * sizes.LEASE_SNAPSHOT
+
+    def _count_leased(self, held: Lease, packed: bytes, block: Block, sign: int) -> None:
+        pages, size = sign * pages_for(block.size), sizes.block_bytes(packed)
+        for copy in block.copies:
+            if left := held.pages.get(copy.member, 0) + pages:
+                held.pages[copy.member] = left
+            else:
+                del held.pages[copy.member]
+        self._footprint.memory += sign * (size + sizes.LEASED_BLOCK)
+        self._footprint.snapshot += sign * size
+
+    def _count_layout(self, block: Block, rule: CopyRule | None, sign: int) -> None:
+        if rule is not None and block.inline is None:
+            layout = layout_of(block, rule)
+            if count := self.layouts.get(layout, 0) + sign:
+                self.layouts[layout] = count
+            else:
+                self.layouts.pop(layout)
 
     def _count_pages(self, block: Block, sign: int) -> None:
+        pages = sign * pages_for(block.size)
         for copy in block.copies:
-            self.members[copy.member].used_pages += sign * pages_for(block.size)
+            self.members[copy.member].used_pages += pages
 
 
 def layout_of(block: Block, rule: CopyRule) -> Layout:
-    return rule, tuple(sorted([copy.member for copy in block.copies]))
+    if len(copies := block.copies) == 1:
+        return rule, (copies[0].member,)
+    return rule, tuple(sorted([copy.member for copy in copies]))
+
+
+def _grants(lease: int, blocks: Iterator[tuple[int, bytes]]) -> Iterator[Change]:
+    while page := tuple(packed for _, packed in itertools.islice(blocks, limits.BATCH)):
+        yield c.Granted(lease, page)

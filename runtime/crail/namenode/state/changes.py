@@ -71,9 +71,9 @@ class Appended(NamedTuple):
 class Rewritten(NamedTuple):
     """A file has changed in the middle, and hands its unchanged blocks over to a new inode, `id`.
 
-    `blocks` take the place of all that they overlap, and blocks from `size` on are dropped. With a
-    `value`, that is the whole file. The inode must be new, because readers of the old one must not
-    see a mix of the two.
+    `blocks` take the place of all that they overlap, and blocks from `size` on are dropped. A
+    `draft` stands for its blocks. With a `value`, that is the whole file. The inode must be new,
+    because readers of the old one must not see a mix of the two.
     """
 
     inode: int
@@ -83,6 +83,33 @@ class Rewritten(NamedTuple):
     blocks: tuple[bytes, ...]
     lease: int
     value: bytes | None = None
+    draft: int = 0
+
+
+class Staged(NamedTuple):
+    """The next blocks of a draft of the lease `owner`. `lease` is as in `FileCreated`.
+
+    A draft that rewrites a file has that file's inode as its `base`, and its id as its `version`.
+    """
+
+    draft: int
+    owner: int
+    base: int
+    version: int
+    blocks: tuple[bytes, ...]
+    lease: int
+
+
+class DraftUsed(NamedTuple):
+    """A file, whose size counts them already, takes a draft's blocks from `start` on."""
+
+    inode: int
+    draft: int
+    start: int
+
+
+class DraftDropped(NamedTuple):
+    draft: int
 
 
 class Merged(NamedTuple):

@@ -1,6 +1,6 @@
 """The counters that the state's parts share: where it stands, and how large it is."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(slots=True)
@@ -32,3 +32,9 @@ class Footprint:
     snapshot: int = 0
     # The part of `memory` that holds the contents of small files.
     small_values: int = 0
+    # Memory beside `memory`, which no change accounts for. A leader measures it now and then.
+    working: int = field(default=0, compare=False)
+
+    @property
+    def in_use(self) -> int:
+        return self.memory + self.working

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from crail.namenode.state import changes as c
+from crail.namenode.state import sizes
 from crail.namenode.state.blockpool import BlockPool
 from crail.namenode.state.changes import Change
 from crail.namenode.state.clock import Clock, Footprint
@@ -43,10 +44,10 @@ class State:
         self.settings = settings
         self.clock = Clock()
         self.footprint = Footprint()
-        self.pool = BlockPool(self.clock)
+        self.pool = BlockPool(self.clock, self.footprint)
         self.names = Namespace(self.pool, self.clock, self.footprint)
         self.splits = SplitSets(self.clock, self.footprint)
-        self.retries = RetryCache(self.clock)
+        self.retries = RetryCache(self.clock, settings.memory // 8)
         self.presence = Presence(self.clock)
         # The changes that have been recorded and not yet journalled. The last has `clock.index`.
         self.unwritten: list[Change] = []
@@ -54,6 +55,7 @@ class State:
         self._appliers: dict[type, Callable[..., None]] = {
             c.IdsReserved: self._ids_reserved,
             c.ClockStepped: self._clock_stepped,
+            c.LeaseLapsed: self._lease_lapsed,
             c.MemberForgotten: self._member_forgotten,
             **self.pool.appliers,
             **self.names.appliers,
@@ -90,10 +92,29 @@ class State:
 
     def snapshot(self) -> Iterator[Change]:
         """Changes that rebuild the state as it is now, whatever happens while they are read."""
-        first = [c.IdsReserved(self._id_ceiling), *self.pool.snapshot(), *self.splits.snapshot()]
+        first = (
+            [c.IdsReserved(self._id_ceiling)],
+            self.pool.snapshot(),
+            list(self.splits.snapshot()),
+        )
         # The offset comes last, so that it is not taken off the times of the nodes.
         last = [c.ClockStepped(self.clock.wall_offset)]
-        return itertools.chain(first, self.retries.snapshot(), self.names.snapshot(), last)
+        return itertools.chain(*first, self.retries.snapshot(), self.names.snapshot(), last)
+
+    def measure_working_memory(self) -> None:
+        """Adds up what a leader holds beside the files, leases and splits."""
+        members = self.pool.members.values()
+        self.footprint.working = (
+            self.retries.memory
+            + sizes.LAYOUT * len(self.pool.layouts)
+            + sizes.RECLAIM * sum(len(member.reclaims) for member in members)
+            + sizes.FREE_RUN * sum(member.free.runs for member in members if member.free)
+        )
+
+    def _lease_lapsed(self, lease: int) -> None:
+        self.pool.lapse(lease)
+        for draft in self.names.drafts.of_lease(lease):
+            self.names.drafts.drop(draft.id)
 
     def _ids_reserved(self, ceiling: int) -> None:
         self._id_ceiling = ceiling

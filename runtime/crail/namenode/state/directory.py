@@ -55,7 +55,7 @@ class Entries(Generic[T]):
         del part[name]
         if not part and self.bounds and isinstance(self.bounds, list):
             del self.parts[index], self.bounds[max(0, index - 1)]
-        elif is_sparse(part):
+        elif not len(part) % 16 and is_sparse(part):
             self.parts[index] = dict(part.items())
 
     def any(self) -> T:

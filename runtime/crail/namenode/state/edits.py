@@ -5,8 +5,10 @@ import itertools
 
 from crail.namenode.state import changes as c
 from crail.namenode.state import files, writers
+from crail.namenode.state.blocklist import stretches
 from crail.namenode.state.core import State
-from crail.namenode.state.nodes import File, stretches
+from crail.namenode.state.drafts import Draft
+from crail.namenode.state.nodes import File
 from crail.wire import limits
 from crail.wire.blocks import Block, PlacedBlock
 from crail.wire.errors import path_error
@@ -23,9 +25,7 @@ def create(
     now: float,
 ) -> int:
     blocks = _blocks(state, lease, path, placed)
-    ends = [0, *(block.start + block.size for block in blocks)]
-    if any(block.start != end for block, end in zip(blocks, ends, strict=False)):
-        raise ValueError(f"{path}: its blocks leave a gap")
+    _require_no_gap(path, 0, blocks)
     target = files.locate_file(state, path, condition)
     return files.write(state, path, target, b"", blocks, lease, policy, condition, now)
 
@@ -44,18 +44,74 @@ def rewrite(
     packed = tuple(block.pack() for block in blocks)
     changed = stretches(packed)
     end = changed[-1].end if changed else 0
-    if not size or end > size:
-        raise ValueError(f"{path}: its blocks do not fit its size of {size} bytes")
-    # Old and new bytes may meet only at the edge of an old block.
+    _require_fit(path, end, size)
     seams = [stretch.start for stretch in changed]
     seams += [stretch.end for stretch in changed if stretch.end < size]
-    if not all(map(old.has_edge_at, seams if end == size else [*seams, size])):
-        cause = "an append was still being stored when the file was opened; nothing was published"
-        raise path_error(errno.ESTALE, path, cause)
+    _require_edges(path, old, seams if end == size else [*seams, size])
     replaced = sum(old.index_from(each.end) - old.index_from(each.start) for each in changed)
     count = old.index_from(size) - replaced + len(blocks)
     files.require_room_for_blocks(state, path, count, len(old.blocks))
     return _record(state, path, old, condition, c.Rewritten(old.inode, 0, now, size, packed, lease))
+
+
+def stage(
+    state: State, lease: int, path: str, id: int, placed: list[PlacedBlock], rewrites: int
+) -> int:
+    """Adds blocks to a draft, or begins one if `id` is 0. Returns its id.
+
+    `rewrites` is the id of the file that the draft will change, or 0 if it will stand alone.
+    """
+    draft = writers.draft_of(state, lease, path, id) if id else None
+    blocks = _blocks(state, lease, path, placed)
+    id, end = id or next((each.key for each in placed if each.key), 0), draft.end if draft else 0
+    if not id or not blocks or blocks[0].start < end or (draft and draft.version != rewrites):
+        raise ValueError(f"{path}: these blocks do not go on from those before them")
+    count = len(blocks) + len(draft.blocks if draft else ())
+    # The lease's blocks are counted already, but holes take memory of their own.
+    files.require_room_for_blocks(state, path, count, count - sum(b.is_hole for b in blocks))
+    packed, base = tuple(block.pack() for block in blocks), 0
+    if rewrites:
+        old = _file(state, path, Condition(replaces=rewrites))
+        seams = [edge for stretch in stretches(packed) for edge in stretch[:2]][:-1]
+        # The end of the last stretch is a seam only if the next page does not go on from it.
+        _require_edges(path, old, seams[1:] if seams[0] == end else [end, *seams])
+        base = old.inode
+    else:
+        _require_no_gap(path, end, blocks)
+    state.record(c.Staged(id, lease, base, rewrites, packed, lease))
+    return id
+
+
+def publish_draft(
+    state: State,
+    lease: int,
+    path: str,
+    id: int,
+    size: int,
+    policy: Policy | None,
+    condition: Condition | None,
+    now: float,
+) -> int:
+    """Makes a file of a draft, appends it to one, or has it rewrite its own to `size` bytes."""
+    draft = writers.draft_of(state, lease, path, id)
+    if draft.base:
+        return _rewrite_by(state, path, draft, size, condition or Condition(), now)
+    if draft.end != size:
+        raise ValueError(f"{path}: its blocks have {draft.end} bytes, not {size}")
+    target = files.locate_file(state, path, condition)
+    return files.write(state, path, target, b"", [], 0, policy, condition, now, draft)
+
+
+def _rewrite_by(
+    state: State, path: str, draft: Draft, size: int, condition: Condition, now: float
+) -> int:
+    old = _file(state, path, Condition(replaces=draft.version))
+    _require_fit(path, draft.end, size)
+    _require_edges(path, old, [] if draft.end == size else [draft.end, size])
+    count = len(draft.splice.listed) + old.index_from(size) - draft.splice.passed
+    files.require_room_for_blocks(state, path, count, len(old.blocks))
+    change = c.Rewritten(old.inode, 0, now, size, (), 0, draft=draft.id)
+    return _record(state, path, old, condition, change)
 
 
 def rewrite_value(state: State, path: str, value: bytes, condition: Condition, now: float) -> int:
@@ -73,6 +129,24 @@ def _record(state: State, path: str, old: File, condition: Condition, change: c.
     if attrs is not None:
         state.record(c.AttrsSet(id, attrs))
     return id
+
+
+def _require_no_gap(path: str, start: int, blocks: list[Block]) -> None:
+    ends = [start, *(block.start + block.size for block in blocks)]
+    if any(block.start != end for block, end in zip(blocks, ends, strict=False)):
+        raise ValueError(f"{path}: its blocks leave a gap")
+
+
+def _require_fit(path: str, end: int, size: int) -> None:
+    if not size or end > size:
+        raise ValueError(f"{path}: its blocks do not fit its size of {size} bytes")
+
+
+def _require_edges(path: str, old: File, seams: list[int]) -> None:
+    """Old and new bytes may meet only at the edge of an old block."""
+    if not all(map(old.has_edge_at, seams)):
+        cause = "an append was still being stored when the file was opened; nothing was published"
+        raise path_error(errno.ESTALE, path, cause)
 
 
 def _file(state: State, path: str, condition: Condition) -> File:

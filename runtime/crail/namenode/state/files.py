@@ -8,6 +8,7 @@ from crail.namenode.state import attributes
 from crail.namenode.state import changes as c
 from crail.namenode.state.changes import shared_policy
 from crail.namenode.state.core import State
+from crail.namenode.state.drafts import Draft
 from crail.namenode.state.lookups import existing
 from crail.namenode.state.nodes import Directory, File, Node
 from crail.namenode.state.sizes import utf8_length
@@ -20,6 +21,9 @@ from crail.wire.quantities import format_size
 from crail.wire.records import AttrChanges, Condition, Policy
 
 _MOST_UNMERGED = 8
+
+
+_DEEP = 12
 
 
 class Target(NamedTuple):
@@ -36,6 +40,9 @@ class Target(NamedTuple):
 
 def locate(state: State, path: str) -> Target:
     names = names_of(path)
+    if len(names) > _DEEP:
+        # A change takes a step to settle for each name, so those of deep ones must not pile up.
+        state.names.settle()
     way = state.names.descend(names)
     node, depth = way[-1], len(way) - 1
     if depth == len(names):
@@ -99,7 +106,7 @@ def put(
 def has_room_for_value(state: State, growth: int) -> bool:
     return growth <= 0 or (
         state.footprint.small_values + growth <= state.settings.small_value_budget
-        and state.footprint.memory + growth <= state.settings.memory
+        and state.footprint.in_use + growth <= state.settings.memory
     )
 
 
@@ -113,8 +120,9 @@ def write(
     policy: Policy | None,
     condition: Condition | None,
     now: float,
+    draft: Draft | None = None,
 ) -> int:
-    """Makes a file, or adds to one, of `head` or of a lease's `blocks`. Returns its new id."""
+    """Makes a file, or adds to one, of `head`, a lease's `blocks` or a draft. Its new id."""
     old, append = target.file, condition is not None and condition.append
     kept = old if append else None
     attrs = None
@@ -122,10 +130,10 @@ def write(
         attrs = checked_attrs(state, path, kept, condition.attrs)
     if old is None:
         require_memory(state, path)
-    if blocks:
-        count = len(blocks) + (len(kept.blocks) if kept else 0)
+    if blocks or draft:
+        count = len(draft.blocks if draft else blocks) + (len(kept.blocks) if kept else 0)
         require_room_for_blocks(state, path, count, len(old.blocks) if old else 0)
-    size = len(head) + (kept.size if kept else 0)
+    size = len(head) + (kept.size if kept else 0) + (draft.end if draft else 0)
     packed = []
     for block in blocks:
         packed.append(block._replace(start=size).pack())
@@ -138,6 +146,8 @@ def write(
     else:
         created = c.FileCreated(id, parent, name, now, policy, id, size, head, tuple(packed), lease)
         state.record(created)
+    if draft:
+        state.record(c.DraftUsed(kept.inode if kept else id, draft.id, size - draft.end))
     if attrs is not None:
         state.record(c.AttrsSet(kept.inode if kept else id, attrs))
     return id
@@ -198,7 +208,7 @@ def remove(state: State, path: str, recursive: bool, now: float) -> None:
 
 
 def require_memory(state: State, path: str, size: int = 0) -> None:
-    if state.footprint.memory + size >= state.settings.memory:
+    if state.footprint.in_use + size >= state.settings.memory:
         if state.names.is_sweeping:
             raise path_error(errno.EAGAIN, path, "removed files are still being freed")
         cause = f"the NameNode's {format_size(state.settings.memory)} of memory for names is full"

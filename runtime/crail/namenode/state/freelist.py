@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 
 from sortedcontainers import SortedList
 
+from crail.namenode.state.table import ShardedTable
 from crail.wire import limits
 from crail.wire.blocks import Run
 
@@ -14,11 +15,15 @@ class FreeList:
     def __init__(self) -> None:
         self.pages = 0
         self._by_length: SortedList[tuple[int, int]] = SortedList()
-        self._length_at: dict[int, int] = {}
-        self._start_before: dict[int, int] = {}
+        self._length_at = ShardedTable[int]()
+        self._start_before = ShardedTable[int]()
 
     def __iter__(self) -> Iterator[Run]:
         return iter(self._length_at.items())
+
+    @property
+    def runs(self) -> int:
+        return len(self._by_length)
 
     def fits(self, pages: int) -> bool:
         if pages > self.pages:

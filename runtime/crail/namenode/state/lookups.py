@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from crail.namenode.state import expiry
 from crail.namenode.state.core import State
 from crail.namenode.state.nodes import Directory, File, Node
-from crail.namenode.state.table import InodeTable
+from crail.namenode.state.table import ShardedTable
 from crail.wire.arena import PAGE, pages_for
 from crail.wire.errors import path_error
 from crail.wire.framing import decode
@@ -105,7 +105,7 @@ def usage(state: State, path: str) -> Iterator[Usage | None]:
     size = pages = files = work = 0
     # For each directory from the top down, the rest of its entries.
     waiting: list[Iterator[Node]] = [iter([existing(state, path)])]
-    seen = InodeTable[bool]()
+    seen = ShardedTable[bool]()
     while waiting:
         if (node := next(waiting[-1], None)) is None:
             waiting.pop()

@@ -104,7 +104,8 @@ class Membership:
 
     def _lapse_writers_of(self, member: Member) -> None:
         """A reboot may have lost unpublished blocks, and they have no checksums to verify yet."""
+        drafts = self._state.names.drafts.values()
+        staging = {draft.lease for draft in drafts if member.number in draft.members}
         for lease, held in list(self._state.pool.leases.items()):
-            copies = (copy for block in held.blocks.values() for copy in block.copies)
-            if any(copy.member == member.number for copy in copies):
+            if member.number in held.pages or lease in staging:
                 self._state.record(c.LeaseLapsed(lease))

@@ -53,6 +53,7 @@ def merge(state: State, lease: int, path: str, planned: Merge, written: tuple[in
     if (
         not isinstance(file, File)
         or file.inode != planned.inode
+        or state.names.drafts.of_file(file.inode)
         or planned.start < len(file.head)
         or not all(map(file.has_edge_at, edges))
     ):

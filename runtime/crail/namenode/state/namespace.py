@@ -4,26 +4,21 @@ import itertools
 import math
 import sys
 from collections.abc import Callable, Iterator
+from typing import Any
 
 from crail.namenode.state import changes as c
 from crail.namenode.state import sizes
+from crail.namenode.state.backlog import DONE_AT_ONCE
+from crail.namenode.state.blocklist import Splice, start_of, with_appended, with_replaced
 from crail.namenode.state.blockpool import BlockPool
 from crail.namenode.state.changes import Change, shared_policy
 from crail.namenode.state.clock import Clock, Footprint
-from crail.namenode.state.nodes import (
-    Directory,
-    File,
-    Node,
-    fill_inline,
-    with_appended,
-    with_replaced,
-    with_spliced,
-)
-from crail.namenode.state.published import RELEASED_AT_ONCE, PublishedBlocks
-from crail.namenode.state.table import InodeTable
+from crail.namenode.state.drafts import Drafts
+from crail.namenode.state.nodes import Directory, File, Node, fill_inline
+from crail.namenode.state.published import PublishedBlocks
+from crail.namenode.state.table import ShardedTable
 from crail.namenode.state.tree import ROOT, TRASH, Tree
 from crail.wire import limits
-from crail.wire.blocks import Block, unpack_block
 from crail.wire.records import Policy
 
 # The ttl of what release 0.1.0 kept for good in a directory with a ttl. It lasts until a move.
@@ -34,8 +29,9 @@ class Namespace(Tree):
     def __init__(self, pool: BlockPool, clock: Clock, footprint: Footprint) -> None:
         super().__init__(footprint)
         self.published = PublishedBlocks(pool, footprint)
+        self.drafts = Drafts(self.published)
         # Packed, and only for the nodes that have any.
-        self.attrs = InodeTable[bytes]()
+        self.attrs = ShardedTable[bytes]()
         # For the writes that a ttl could overtake, by lease and path: the key of one block.
         self.uploads: dict[tuple[int, str], int] = {}
         self._pool = pool
@@ -46,6 +42,9 @@ class Namespace(Tree):
             c.Appended: self._appended,
             c.BlocksListed: self._blocks_listed,
             c.Rewritten: self._rewritten,
+            c.Staged: self._staged,
+            c.DraftUsed: self._draft_used,
+            c.DraftDropped: self.drafts.drop,
             c.Merged: self._merged,
             c.Moved: self._moved,
             c.Removed: self._removed,
@@ -57,32 +56,38 @@ class Namespace(Tree):
 
     @property
     def is_sweeping(self) -> bool:
-        return bool(self.trash or self.published.waiting)
+        return bool(self.trash or self._pool.backlog.blocks)
 
     def sweep(self, most: int = sys.maxsize) -> None:
         """Frees up to `most` removed nodes and blocks. Only their removal is journalled."""
-        most -= self.published.work(most)
+        backlog = self._pool.backlog
+        most -= backlog.work(most)
         while most > 0 and self.trash:
             directory = self.directory(self.trash[-1])
             if directory.entries:
                 node = directory.entries.any()
                 directory.entries.discard(node.name)
                 self._drop(node, directory)
-                most -= min(len(node.blocks), RELEASED_AT_ONCE) if isinstance(node, File) else 0
+                most -= min(len(node.blocks), DONE_AT_ONCE) if isinstance(node, File) else 0
             else:
                 self._forget_emptied(directory)
                 self._set_attrs(directory.inode, b"")
-            most -= 1 + (self.published.work(most) if self.published.waiting else 0)
+            most -= 1 + (backlog.work(most) if backlog.blocks else 0)
 
-    def blocks(self) -> Iterator[Block]:
+    def blocks(self) -> Iterator[bytes]:
+        for draft in self.drafts.values():
+            yield from draft.blocks
         for shard in self.nodes.shards.values():
             for node in shard.values():
                 if isinstance(node, File):
-                    yield from map(unpack_block, node.blocks)
+                    yield from node.blocks
 
     def is_uploading(self, lease: int, path: str) -> bool:
-        held = self._pool.leases.get(lease)
-        return held is not None and self.uploads.get((lease, path)) in held.blocks
+        held, key = self._pool.leases.get(lease), self.uploads.get((lease, path))
+        if held is None or key is None:
+            return False
+        # A draft takes the block from the lease just before the file is published.
+        return held.blocks.get(key) is not None or bool(self.drafts.of_lease(lease))
 
     def forget_ended_uploads(self) -> None:
         self.uploads = {at: key for at, key in self.uploads.items() if self.is_uploading(*at)}
@@ -95,6 +100,7 @@ class Namespace(Tree):
             [c.UploadNoted(*upload, key) for upload, key in self.uploads.items()],
             _as_changes(self.nodes.snapshot()),
             (c.AttrsSet(inode, attrs) for inode, attrs in self.attrs.snapshot()),
+            self.drafts.snapshot(),
         )
 
     def _file_created(
@@ -112,13 +118,19 @@ class Namespace(Tree):
         since: float | None,
     ) -> None:
         above = self.directory(parent)
-        name = self._vacate(above, name)
+        old = above.entries.get(name)
         listed = with_appended((), blocks) if blocks else ()
         since = self._clock.steady(mtime) if since is None else since
-        file = File(inode, above.inode, name, mtime, policy, id, size, head, listed, since)
-        self._link(file, above)
+        # The file shares its parent's number and any name before it, which saves memory.
+        fields = inode, above.inode, old.name if old else name, mtime, policy, id, size, head
+        file = tuple.__new__(File, (*fields, listed, since))
+        if isinstance(old, File):
+            self._swap_in(above, old, file)
+            self._release(old)
+        else:
+            self._link(file, above)
         if blocks:
-            self.published.adopt(blocks, file.copy_rule, lease)
+            self.published.adopt(blocks, policy[:2], lease)
 
     def _directory_created(
         self,
@@ -158,7 +170,7 @@ class Namespace(Tree):
         assert isinstance(old, File)
         head, inline = fill_inline(old, head)
         blocks = blocks or inline
-        listed, dropped = with_spliced(old, blocks, size)
+        listed, dropped, _ = Splice().with_blocks(old.blocks, blocks, size)
         since = self._clock.steady(mtime)
         new = File(old.inode, old.parent, old.name, mtime, policy, id, size, head, listed, since)
         self._swap(old, new)
@@ -172,6 +184,16 @@ class Namespace(Tree):
         self._swap(old, old._replace(blocks=with_appended(old.blocks, blocks)))
         self.published.adopt(blocks, old.copy_rule, 0)
 
+    def _staged(self, *fields: Any) -> None:
+        change = c.Staged(*fields)
+        self.drafts.stage(change, self.file(change.base))
+
+    def _draft_used(self, inode: int, draft: int, start: int) -> None:
+        old, blocks = self.nodes[inode], self.drafts.pop(draft).blocks
+        assert isinstance(old, File)
+        self._swap(old, old._replace(blocks=with_appended(old.blocks, blocks, start)))
+        self.published.change_rule(blocks, None, old.copy_rule)
+
     def _rewritten(
         self,
         inode: int,
@@ -181,11 +203,17 @@ class Namespace(Tree):
         blocks: tuple[bytes, ...],
         lease: int,
         value: bytes | None,
+        draft: int,
     ) -> None:
         old = self.nodes[inode]
         assert isinstance(old, File)
-        listed, dropped = with_spliced(old, blocks, size if value is None else 0)
-        head = old.head[: unpack_block(listed[0]).start] if listed else value or old.head[:size]
+        splice = Splice()
+        if draft:
+            staged = self.drafts.pop(draft)
+            self.published.change_rule(staged.blocks, None, old.copy_rule)
+            splice = staged.splice
+        listed, dropped, _ = splice.with_blocks(old.blocks, blocks, size if value is None else 0)
+        head = old.head[: start_of(listed[0])] if listed else value or old.head[:size]
         since = self._clock.steady(mtime)
         self._swap(
             old, File(id, old.parent, old.name, mtime, old.policy, id, size, head, listed, since)
@@ -197,7 +225,7 @@ class Namespace(Tree):
     def _merged(self, inode: int, block: bytes, lease: int) -> None:
         old = self.nodes[inode]
         assert isinstance(old, File)
-        listed, dropped = with_spliced(old, (block,), old.size)
+        listed, dropped, _ = Splice().with_blocks(old.blocks, (block,), old.size)
         self._swap(old, old._replace(blocks=listed))
         self.published.release(dropped, old.copy_rule)
         self.published.adopt((block,), old.copy_rule, lease)
@@ -247,7 +275,8 @@ class Namespace(Tree):
         file = self.file(inode)
         if file is None or not file.blocks:
             return
-        index = file.block_index(unpack_block(packed).start)
+        index = file.block_index(start_of(packed))
+        self.drafts.follow_copies(inode, file.blocks[index], packed)
         self.published.change_copies(file.blocks[index], packed, file.copy_rule)
         self.nodes[inode] = new = file._replace(blocks=with_replaced(file.blocks, index, packed))
         self.directory(file.parent).entries.put(file.name, new)
@@ -283,10 +312,13 @@ class Namespace(Tree):
             self._put_in_trash(node)
             return
         del self.nodes[node.inode]
-        if node.blocks:
-            self.published.release(node.blocks, node.copy_rule)
+        self._release(node)
+
+    def _release(self, file: File) -> None:
+        if file.blocks:
+            self.published.release(file.blocks, file.copy_rule)
         if self.attrs.shards:
-            self._set_attrs(node.inode, b"")
+            self._set_attrs(file.inode, b"")
 
     def _set_attrs(self, inode: int, attrs: bytes) -> bytes:
         """Returns those that the node had."""
@@ -308,11 +340,11 @@ def _as_changes(nodes: Iterator[tuple[int, Node]]) -> Iterator[Change]:
             yield c.DirectoryCreated(*node[:6], node.summary.changed)
             continue
         since = None if node.since == node.mtime else node.since
-        if len(node.blocks) <= limits.BATCH:
+        if len(node.blocks) <= limits.PAGE_OF_BLOCKS:
             yield c.FileCreated(*node[:8], tuple(node.blocks), 0, since)
             continue
         # A long list comes in pieces, so that no step of the snapshot takes long.
         yield c.FileCreated(*node[:8], (), 0, since)
         rest = iter(node.blocks)
-        while piece := tuple(itertools.islice(rest, limits.BATCH)):
+        while piece := tuple(itertools.islice(rest, limits.PAGE_OF_BLOCKS)):
             yield c.BlocksListed(node.inode, piece)

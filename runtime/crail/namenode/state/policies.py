@@ -19,7 +19,7 @@ def configure(
     now: float,
 ) -> int:
     """Sets what is `given` and clears what is `cleared`. Returns how many of the paths exist."""
-    if state.names.published.waiting > limits.FILE_BLOCKS:
+    if state.pool.backlog.blocks > limits.FILE_BLOCKS:
         raise path_error(errno.EAGAIN, paths[0], "earlier changes are still being carried out")
     changes: list[c.PolicySet] = []
     found, checked = 0, set[Policy]()

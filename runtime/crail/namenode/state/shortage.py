@@ -6,7 +6,7 @@ from crail.namenode.state import changes as c
 from crail.namenode.state.core import State
 from crail.namenode.state.member import Member
 from crail.namenode.state.placement import CopyRule
-from crail.wire.arena import PAGE, pages_for
+from crail.wire.arena import PAGE
 from crail.wire.errors import path_error
 from crail.wire.quantities import format_size
 
@@ -47,9 +47,11 @@ def _free_leases_in_doubt(state: State) -> bool:
     """Lapses the largest that its writer has had time to claim. False if none holds any room."""
     oldest = state.clock.uptime - state.settings.lease_seconds
     leases = state.pool.leases
-    in_doubt = [lease for lease, held in leases.items() if held.client is None and held.blocks]
+    in_doubt = [lease for lease, held in leases.items() if held.client is None and held.pages]
     if overdue := [lease for lease in in_doubt if leases[lease].renewed_at < oldest]:
-        state.record(c.LeaseLapsed(max(overdue, key=lambda lease: len(leases[lease].blocks))))
+        state.record(
+            c.LeaseLapsed(max(overdue, key=lambda lease: sum(leases[lease].pages.values())))
+        )
     elif not in_doubt:
         state.presence.end_doubt_of_sessions()
     return bool(in_doubt)
@@ -68,6 +70,6 @@ def _full(
     lack = f"more than {free * PAGE >> 10}Ki free" if free < pages else "that in few enough pieces"
     cause = f"{what} needs {pages * PAGE >> 10}Ki, and {who}{where} has {lack}"
     # Those return when this write fails, which explains why the store then shows free space.
-    if held := sum(pages_for(b.size) * len(b.copies) for b in state.pool.leased_blocks()):
+    if held := sum(sum(lease.pages.values()) for lease in state.pool.leases.values()):
         cause += f" (unfinished writes hold {format_size(held * PAGE)})"
     return f"the store is full: {cause}; {remedy}"

@@ -1,8 +1,8 @@
-"""A mapping by inode, in which no step takes longer because the table is large.
+"""A mapping by number, in which no step takes longer because the table is large.
 
 One dict would stop the server each time that it grew, or was copied for a snapshot: for a tenth of
-a second with two million files. Inodes are given out in rising order, so this keeps a dict for
-each range of them.
+a second with two million files. Inodes, generations and pages lie close together, so this keeps
+a dict for each range of numbers.
 """
 
 import weakref
@@ -19,35 +19,35 @@ def is_sparse(items: dict[Any, Any]) -> bool:
     return items.__sizeof__() > 400 + 150 * len(items)
 
 
-class InodeTable(MutableMapping[int, T]):
+class ShardedTable(MutableMapping[int, T]):
     def __init__(self) -> None:
         self.shards: dict[int, dict[int, T]] = {}
         self._snapshots: list[weakref.ref[_Snapshot[T]]] = []
 
-    def __getitem__(self, inode: int) -> T:
-        return self.shards[inode >> _SHIFT][inode]
+    def __getitem__(self, key: int) -> T:
+        return self.shards[key >> _SHIFT][key]
 
-    def get(self, inode: int, default: Any = None) -> T | None:  # type: ignore[override]
-        shard = self.shards.get(inode >> _SHIFT)
-        return default if shard is None else shard.get(inode, default)
+    def get(self, key: int, default: Any = None) -> T | None:  # type: ignore[override]
+        shard = self.shards.get(key >> _SHIFT)
+        return default if shard is None else shard.get(key, default)
 
-    def __setitem__(self, inode: int, value: T) -> None:
+    def __setitem__(self, key: int, value: T) -> None:
         if self._snapshots:
-            self._preserve(inode)
+            self._preserve(key)
         try:
-            self.shards[inode >> _SHIFT][inode] = value
+            self.shards[key >> _SHIFT][key] = value
         except KeyError:
-            self.shards[inode >> _SHIFT] = {inode: value}
+            self.shards[key >> _SHIFT] = {key: value}
 
-    def __delitem__(self, inode: int) -> None:
+    def __delitem__(self, key: int) -> None:
         if self._snapshots:
-            self._preserve(inode)
-        shard = self.shards[inode >> _SHIFT]
-        del shard[inode]
+            self._preserve(key)
+        shard = self.shards[key >> _SHIFT]
+        del shard[key]
         if not shard:
-            del self.shards[inode >> _SHIFT]
-        elif is_sparse(shard):
-            self.shards[inode >> _SHIFT] = dict(shard.items())
+            del self.shards[key >> _SHIFT]
+        elif not len(shard) % 16 and is_sparse(shard):
+            self.shards[key >> _SHIFT] = dict(shard.items())
 
     def __len__(self) -> int:
         return sum(map(len, self.shards.values()))
@@ -56,7 +56,7 @@ class InodeTable(MutableMapping[int, T]):
         return self.keys_from(0)
 
     def keys_from(self, skipped: int) -> Iterator[int]:
-        """All but the first few. The table may change meanwhile, and no inode comes twice."""
+        """All but the first few. The table may change meanwhile, and no key comes twice."""
         for number in sorted(self.shards):
             shard = self.shards.get(number, {})
             if skipped < len(shard):
@@ -71,23 +71,23 @@ class InodeTable(MutableMapping[int, T]):
         self._snapshots.append(weakref.ref(snapshot, self._snapshots.remove))
         return snapshot.items()
 
-    def _preserve(self, inode: int) -> None:
+    def _preserve(self, key: int) -> None:
         for reference in self._snapshots:
             if (snapshot := reference()) is not None:
-                earlier = snapshot.unread.get(inode >> _SHIFT)
+                earlier = snapshot.unread.get(key >> _SHIFT)
                 if earlier is not None:
-                    earlier.setdefault(inode, self.get(inode))
+                    earlier.setdefault(key, self.get(key))
 
 
 class _Snapshot(Generic[T]):
-    def __init__(self, table: InodeTable[T]) -> None:
+    def __init__(self, table: ShardedTable[T]) -> None:
         self._table = table
-        # For each shard still to be read: what the inodes that have changed since held at first.
+        # For each shard still to be read: what the keys that have changed since held at first.
         self.unread: dict[int, dict[int, T | None]] = {number: {} for number in table.shards}
 
     def items(self) -> Iterator[tuple[int, T]]:
         for number in sorted(self.unread):
             shard = self._table.shards.get(number, {}) | self.unread.pop(number)
-            for inode, value in shard.items():
+            for key, value in shard.items():
                 if value is not None:
-                    yield inode, value
+                    yield key, value

@@ -16,7 +16,7 @@ from crail.namenode.state import sizes
 from crail.namenode.state.clock import Footprint
 from crail.namenode.state.directory import Entries, Extent, Summary
 from crail.namenode.state.nodes import Directory, File, Node
-from crail.namenode.state.table import InodeTable
+from crail.namenode.state.table import ShardedTable
 from crail.wire.records import Policy
 
 ROOT = 1
@@ -26,7 +26,7 @@ TRASH = 0
 
 class Tree:
     def __init__(self, footprint: Footprint) -> None:
-        self.nodes = InodeTable[Node]()
+        self.nodes = ShardedTable[Node]()
         self.trash: list[int] = []
         self.files = self.ttl_directories = 0
         # For each file with a ttl of its own: when that runs out, and its inode.
@@ -76,8 +76,11 @@ class Tree:
         assert type(node) is Directory
         return node
 
-    def settle(self) -> None:
+    def settle(self) -> int:
+        """Returns how many directories it went through."""
+        steps = 0
         while self._unsettled:
+            steps += 1
             # The latest comes first. In a new chain of directories that is the deepest.
             directory = self.nodes.get(self._unsettled.popitem()[0])
             if not isinstance(directory, Directory):
@@ -90,11 +93,14 @@ class Tree:
                 self.schedule_scan(directory, directory.since + ttl)
             if directory.inode != ROOT and directory.parent != TRASH:
                 parent, extent = self.directory(directory.parent), _extent(directory)
-                if extent != summary.counted or summary.changed > parent.summary.changed:
+                if extent != summary.counted:
                     parent.summary.add(*extent)
                     parent.summary.remove(*summary.counted)
                     summary.counted = extent
                     self._touch(parent, summary.changed)
+                elif summary.changed > parent.summary.changed:
+                    self._touch(parent, summary.changed)
+        return steps
 
     def schedule_scan(self, directory: Directory, at: float | None) -> None:
         if (planned := directory.summary.scan_at) is not None:
@@ -107,25 +113,23 @@ class Tree:
         """Enters a node under its name, which is free or has just been left by `_leave`."""
         self.nodes[node.inode] = node
         parent.entries.put(node.name, node)
-        extent = _extent(node)
-        parent.summary.add(*extent)
-        self._count(node, 1)
-        if isinstance(node, Directory):
-            node.summary.counted = extent
-            self._touch(parent, node.summary.changed)
-        else:
+        if isinstance(node, File):
+            self._count_file(node, parent, 1)
             self._touch(parent, node.since)
-            if extent[2]:
-                self.deadlines.add((extent[2], node.inode))
+        else:
+            node.summary.counted = extent = _extent(node)
+            parent.summary.add(*extent)
+            self._count_directory(node, 1)
+            self._touch(parent, node.summary.changed)
 
     def _leave(self, node: Node, parent: Directory) -> None:
         """Undoes `_link`, but leaves the name and the inode for the caller to reuse or delete."""
-        extent = node.summary.counted if isinstance(node, Directory) else _extent(node)
-        parent.summary.remove(*extent)
-        self._count(node, -1)
+        if isinstance(node, File):
+            self._count_file(node, parent, -1)
+        else:
+            parent.summary.remove(*node.summary.counted)
+            self._count_directory(node, -1)
         self._unsettled[parent.inode] = None
-        if extent[2] and isinstance(node, File):
-            self.deadlines.remove((extent[2], node.inode))
 
     def _swap(self, old: Node, new: Node) -> None:
         """Puts another version of a node under the same name."""
@@ -133,22 +137,34 @@ class Tree:
             self.ttl_directories += bool(new.policy.ttl) - bool(old.policy.ttl)
             self.nodes[ROOT] = new
             return
-        parent = self.directory(old.parent)
-        self._leave(old, parent)
-        self._link(new, parent)
+        self._swap_in(self.directory(old.parent), old, new)
+
+    def _swap_in(self, parent: Directory, old: Node, new: Node) -> None:
+        if type(old) is File and type(new) is File and not (old.policy.ttl or new.policy.ttl):
+            # Most writes come this way. They leave the summary's counts as they are.
+            self.nodes[new.inode] = new
+            parent.entries.put(new.name, new)
+            footprint, growth = self._footprint, len(new.head) - len(old.head)
+            footprint.memory += _file_memory(new) - _file_memory(old)
+            footprint.small_values += growth
+            footprint.snapshot += growth
+            self._touch(parent, new.since)
+        else:
+            self._leave(old, parent)
+            self._link(new, parent)
         if new.inode != old.inode:
             del self.nodes[old.inode]
 
     def _put_in_trash(self, directory: Directory) -> None:
         self.nodes[directory.inode] = directory._replace(parent=TRASH)
         self.trash.append(directory.inode)
-        self._count(directory, 1)
+        self._count_directory(directory, 1)
 
     def _forget_emptied(self, directory: Directory) -> None:
         """The end of the directory that is last in the trash."""
         del self.nodes[self.trash.pop()]
         self.schedule_scan(directory, None)
-        self._count(directory, -1)
+        self._count_directory(directory, -1)
         self._footprint.memory -= directory.summary.charged
 
     def _touch(self, directory: Directory, at: float | None) -> None:
@@ -157,25 +173,44 @@ class Tree:
             directory.summary.changed = at
         self._unsettled[directory.inode] = None
 
-    def _count(self, node: Node, sign: int) -> None:
-        footprint = self._footprint
+    def _count_file(self, file: File, parent: Directory, sign: int) -> None:
+        footprint, name, kept_until = self._footprint, file.name, 0.0
+        name_bytes = name_memory = len(name)
+        if not name.isascii():
+            name_bytes, name_memory = len(name.encode()), sizes.text_memory(name)
+        if ttl := file.policy.ttl:
+            kept_until = file.since + ttl
+            (self.deadlines.add if sign > 0 else self.deadlines.remove)((kept_until, file.inode))
+        (parent.summary.add if sign > 0 else parent.summary.remove)(1 + name_bytes, 1, kept_until)
+        self.files += sign
         footprint.nodes += sign
-        footprint.memory += sign * sizes.node_memory(node)
-        stored = sizes.NODE_SNAPSHOT + sizes.utf8_length(node.name)
-        if isinstance(node, File):
-            self.files += sign
-            footprint.small_values += sign * len(node.head)
-            stored += len(node.head)
-        elif node.policy.ttl:
-            self.ttl_directories += sign
-        footprint.snapshot += sign * stored
+        footprint.memory += sign * (name_memory + _file_memory(file))
+        footprint.small_values += sign * len(file.head)
+        footprint.snapshot += sign * (sizes.NODE_SNAPSHOT + name_bytes + len(file.head))
+
+    def _count_directory(self, directory: Directory, sign: int) -> None:
+        footprint, has_ttl = self._footprint, bool(directory.policy.ttl)
+        memory = sizes.DIRECTORY + sizes.text_memory(directory.name) + has_ttl * sizes.DIRECTORY_TTL
+        self.ttl_directories += sign * has_ttl
+        footprint.nodes += sign
+        footprint.memory += sign * memory
+        footprint.snapshot += sign * (sizes.NODE_SNAPSHOT + sizes.utf8_length(directory.name))
 
 
-def _extent(node: Node) -> Extent:
-    own_bytes, ttl = 1 + sizes.utf8_length(node.name), node.policy.ttl
-    if isinstance(node, File):
-        return own_bytes, 1, node.since + ttl if ttl else 0
-    path_bytes, depth, kept_until = node.summary.greatest()
-    if ttl:
-        kept_until = max(kept_until, node.summary.changed + ttl)
-    return own_bytes + path_bytes, 1 + depth, kept_until
+def _file_memory(file: File) -> int:
+    """Without its name, blocks or attributes."""
+    inode, _, _, mtime, policy, id, _, head, blocks, since = file
+    size = sizes.FILE + (sizes.VALUE + len(head) if head else 0)
+    if blocks:
+        size += sizes.BLOCK_LIST
+    if policy.ttl:
+        size += sizes.FILE_TTL
+    # Each of these shares one object with the other field, until an append or a move.
+    return size + sizes.NUMBER * ((id != inode) + (since != mtime))
+
+
+def _extent(directory: Directory) -> Extent:
+    path_bytes, depth, kept_until = directory.summary.greatest()
+    if directory.policy.ttl:
+        kept_until = max(kept_until, directory.summary.changed + directory.policy.ttl)
+    return 1 + sizes.utf8_length(directory.name) + path_bytes, 1 + depth, kept_until

@@ -8,11 +8,13 @@ work is worse than holding a dead writer's blocks, so such a lease stays until i
 """
 
 import errno
+import itertools
 
 from crail.namenode.state import changes as c
 from crail.namenode.state import expiry, files, lookups
 from crail.namenode.state.blockpool import Lease
 from crail.namenode.state.core import State
+from crail.namenode.state.drafts import Draft
 from crail.namenode.state.member import Member
 from crail.namenode.state.placement import CopyRule
 from crail.namenode.state.shortage import no_room
@@ -24,6 +26,7 @@ from crail.wire.records import Allocation, AllocationRequest, Condition, Policy,
 
 # In a fragmented arena a block has many runs, and a grant must still fit the journal's spare room.
 _GRANT_BYTES = 24 << 10
+_LAPSES_AT_ONCE = 300
 
 
 def open_lease(state: State, client: int = 0) -> int:
@@ -42,14 +45,15 @@ def renew(state: State, lease: int, client: int | None = None) -> bool:
 
 
 def lapse_leases(state: State) -> None:
-    for lease in [lease for lease, held in state.pool.leases.items() if _is_due(state, held)]:
+    due = (lease for lease, held in state.pool.leases.items() if _is_due(state, held))
+    for lease in list(itertools.islice(due, _LAPSES_AT_ONCE)):
         state.record(c.LeaseLapsed(lease))
 
 
 def _is_due(state: State, held: Lease) -> bool:
     if not state.presence.has_lapsed(held.client, held.renewed_at, state.settings.lease_seconds):
         return False
-    if held.client is not None or not held.blocks:
+    if held.client is not None or not held.pages:
         return True
     return state.clock.uptime - held.renewed_at > limits.PAUSE_SECONDS or _blocks_drain(state, held)
 
@@ -58,8 +62,7 @@ def _blocks_drain(state: State, held: Lease) -> bool:
     draining = {number: m for number, m in state.pool.members.items() if m.state == "draining"}
     if any(member.lacking for member in draining.values()):
         return True
-    copies = (copy for block in held.blocks.values() for copy in block.copies)
-    return bool(draining) and any(copy.member in draining for copy in copies)
+    return not draining.keys().isdisjoint(held.pages)
 
 
 def allocate(
@@ -68,6 +71,8 @@ def allocate(
     _held(state, lease, path)
     target = files.locate_file(state, path, Condition(replaces=want.replaces))
     rule = files.policy_for(state, target, asked, want.append)[:2]
+    # A little over is allowed, since the file that these blocks replace will give memory back.
+    files.require_memory(state, path, -max(state.settings.memory // 16, _GRANT_BYTES))
     pages = pages_for(want.size)
     members = _choose(state, pages, rule, want)
     if len(members) < state.pool.placement.required(rule):
@@ -97,8 +102,11 @@ def give_back(state: State, lease: int, returned: ReleasedBlocks) -> None:
     for number, ticket in returned.fences:
         if member := state.pool.members.get(number):
             member.fence(state.pool.alias(lease), ticket, state.clock.index)
-    if keys := tuple(sorted(held.blocks.keys() & returned.keys)):
+    if keys := tuple(sorted({key for key in returned.keys if held.blocks.get(key)})):
         state.record(c.BlocksReturned(lease, keys))
+    for draft in state.names.drafts.of_lease(lease):
+        if draft.id in returned.keys:
+            state.record(c.DraftDropped(draft.id))
 
 
 def publish(
@@ -122,10 +130,9 @@ def written_blocks(
     keys = {key for key, _ in written}
     if len(keys) < len(written):
         raise ValueError(f"{path}: a block cannot be published twice")
-    if not keys <= held.keys():
-        cause = "the NameNode has lost some of this write's blocks with the end of its journal"
-        raise path_error(errno.ESTALE, path, f"{cause}; nothing was published")
-    blocks = [held[key]._replace(checksum=checksum) for key, checksum in written]
+    if not all(map(held.get, keys)):
+        raise _lost(path)
+    blocks = [unpack_block(held[key])._replace(checksum=checksum) for key, checksum in written]
     _require_a_copy_of_each(state, path, blocks)
     return blocks
 
@@ -141,6 +148,19 @@ def _require_a_copy_of_each(state: State, path: str, blocks: list[Block]) -> Non
                 if all(member.lost for member in filter(None, holders)):
                     raise path_error(errno.EIO, path, f"{cause}; nothing was published")
                 raise path_error(errno.EAGAIN, path, cause)
+
+
+def draft_of(state: State, lease: int, path: str, id: int) -> Draft:
+    _held(state, lease, path)
+    draft = state.names.drafts.get(id)
+    if draft is None or draft.lease != lease:
+        raise _lost(path)
+    return draft
+
+
+def _lost(path: str) -> OSError:
+    cause = "the NameNode has lost some of this write's blocks with the end of its journal"
+    return path_error(errno.ESTALE, path, f"{cause}; nothing was published")
 
 
 def _held(state: State, lease: int, path: str) -> Lease:
