@@ -20,7 +20,7 @@ from crail.namenode.log import files as log_files
 from crail.namenode.log import journal as journal_module
 from crail.namenode.log.compaction import Compactor
 from crail.namenode.log.entries import pack_entry
-from crail.namenode.log.files import FIRST_ENTRY, Damaged
+from crail.namenode.log.files import FIRST_ENTRY, Damaged, LogReader
 from crail.namenode.log.journal import Journal
 from crail.namenode.log.replay import replay as replay_state
 from crail.namenode.log.writer import JournalWriter
@@ -148,6 +148,20 @@ def test_a_synced_end_that_is_lost_is_refused_and_the_remedy_works(
         write(directory, [b"more"], synced=1)
         assert replay(directory) == [*ENTRIES[: sum(end <= at for end in ends)], b"more"]
         assert sorted(os.listdir(directory)) == [path.name, "synced"]
+
+
+def test_a_bad_sector_is_refused_and_the_remedy_works(tmp_path, monkeypatch):
+    _, ends = write(tmp_path, ENTRIES, synced=3)
+    read = LogReader.read
+
+    def read_or_fail(reader, start, end):
+        if end > ends[1]:
+            raise OSError(errno.EIO, "Input/output error")
+        return read(reader, start, end)
+
+    monkeypatch.setattr(LogReader, "read", read_or_fail)
+    assert "the disk fails after" in follow_remedy(tmp_path)
+    assert replay(tmp_path) == ENTRIES[:2]
 
 
 def test_one_cut_excuses_no_later_damage(tmp_path):

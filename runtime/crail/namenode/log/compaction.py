@@ -85,8 +85,9 @@ class Compactor:
     async def keep_compacting(self) -> None:
         state, not_before = self._state, 0.0
         while True:
-            # The NameNode's own upkeep only asks whether there is room.
-            await self.make_room(0)
+            # The NameNode's own upkeep only asks whether there is room. The reserve comes first.
+            if not await self.make_room(0):
+                await self.make_room(self._reserve(), use_reserve=True)
             await asyncio.sleep(_CHECK_SECONDS)
             needed = self._short_of_disk and self._has_garbage()
             # While the trash is being emptied, its contents would only swell the snapshot.

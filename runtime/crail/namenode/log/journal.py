@@ -127,7 +127,7 @@ class Journal:
         keeps its room until the new one has its own, so removals work even if this fails.
         """
         with self._allocating:
-            if self.spare + self._free_disk() < max(room, live):
+            if self.spare + self._free_disk() < max(room, room - self.room + live):
                 raise OSError(errno.ENOSPC, "the disk has no room for a snapshot")
             self._spare_path.unlink(missing_ok=True)
             self.spare = 0

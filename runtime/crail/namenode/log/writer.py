@@ -135,8 +135,10 @@ class JournalWriter:
 
     def _commit(self, index: int) -> None:
         self.committed, self._is_syncing = index, False
-        if self._wants_sync and index < self.written:
-            self.sync_soon()
+        if self._wants_sync and self._loop and index < self.written:
+            # The disk can work on the next group while this one's replies are sent.
+            self._is_syncing = True
+            self._begin_sync()
         waiters = self._waiters
         while waiters and waiters[0][0] <= index:
             waiters.popleft()[1]()
