@@ -55,6 +55,8 @@ def take(
         # The worker has restarted. Its earlier process's splits are freed now, not when they lapse.
         for number in [n for n, holder in queue.held.items() if holder != worker.holder]:
             state.record(c.SplitFailed(splits.id, queue_name, number, _DIED, keeps_place=True))
+    if all(member.registration.location != location for member in state.pool.members.values()):
+        location = None  # No split is stored there, so none need be located.
     picked = splits.organizer.pick(queue, location, functools.partial(_locations, state, splits))
     if picked is None:
         others_hold = len(queue.held) > queue.holdings[worker.holder]

@@ -23,7 +23,7 @@ DRAFT = "", -1
 
 _SET_BYTES, _QUEUE_BYTES, _FAILURE_BYTES = 2000, 2000, 200
 # The mode "local" remembers where each split is stored.
-_LOCATED_SPLIT_BYTES = 100
+_LOCATED_SPLIT_BYTES = 30
 
 
 class SplitSet:

@@ -140,7 +140,7 @@ class CsvScanner:
     def _scan(self, data: bytes, base: int, end: int) -> None:
         """Moves forward to `end` in `data`, which lies at `base` in the file."""
         if (start := self._position - base) < end:
-            if data.find(b'"', start, end) >= 0:
+            if _may_change_state(data, start, end):
                 self._in_quotes = [
                     dialect.ends_in_quotes(data, start, end, in_quotes)
                     for dialect, in_quotes in zip(self._dialects, self._in_quotes, strict=True)
@@ -152,6 +152,14 @@ class CsvScanner:
         base = start - _CONTEXT
         first = max(base, self._first)
         return b"\n" * (first - base) + await self._pread(end - first, first), base
+
+
+def _may_change_state(data: bytes, start: int, end: int) -> bool:
+    """A pair of quotes never does: it is an empty field, an escaped quote or plain text."""
+    if data.find(b'"', start, end) < 0:
+        return False
+    are_all_paired = data.count(b'"', start, end) == 2 * data.count(b'""', start, end)
+    return not are_all_paired or data.find(b'\\"', start, end) >= 0
 
 
 def _possible_dialects(sample: bytes, usual: bytes, delimiter: bytes) -> list[_Dialect]:
