@@ -7,6 +7,8 @@ import gzip
 import io
 import os
 import pickle
+import tarfile
+import zipfile
 from pathlib import PurePosixPath
 
 import fsspec
@@ -118,6 +120,23 @@ def test_a_path_that_comes_back_leads_to_the_same_cluster(fs, make_cluster, host
         frame = pandas.DataFrame({"n": [1, 2], "part": ["a", "b"]})
         frame.to_parquet(f"{url}/t", partition_cols=["part"], storage_options=options)
         assert list(pandas.read_parquet(f"{url}/t", storage_options=options).n) == [1, 2]
+
+
+def test_a_universal_path_stays_in_its_cluster(fs, make_cluster):
+    import upath.registry
+
+    from crail.integrations.upath import CrailPath
+
+    upath.registry.register_implementation("crail", CrailPath, clobber=True)
+    other = make_cluster(datanodes=0)
+    top = upath.UPath(f"{other.url}/d", token=other.token)
+    (top / "x").write_text("named")
+    for path in *top.iterdir(), *top.glob("*"), top / "/d/x", top.parent / "d" / "x":
+        assert (str(path), path.is_absolute()) == (f"{other.url}/d/x", True)
+        assert path.read_text() == "named"
+    relative = (top / "x").relative_to(top)
+    assert (str(relative), relative.is_absolute()) == ("x", False)
+    assert not upath.UPath("crail:///d/x").exists()
 
 
 def test_ranges_are_slices(fs, calls):
@@ -356,6 +375,15 @@ def test_a_transaction_defers_its_files(fs):
     assert (fs.cat("/a"), gzip.decompress(fs.cat("/b.gz"))) == (DATA, b"b")
 
 
+def test_a_transaction_defers_changes_in_place(fs):
+    fs.pipe("/f", b"old")
+    with fs.transaction:
+        with fs.open("/f", "r+b") as file:
+            file.write(b"new")
+        assert fs.cat("/f") == b"old"
+    assert fs.cat("/f") == b"new"
+
+
 def test_options_reach_the_store(fs):
     fsspec.filesystem("crail", replication=2).pipe("/two", DATA)
     with fs.open("/two", "ab") as file:
@@ -399,6 +427,57 @@ def test_pandas(fs, frame):
     with pytest.raises(KeyError):
         broken.to_csv("crail:///t.csv.gz", chunksize=1000)
     assert pandas.read_csv("crail:///t.csv.gz").equals(frame)
+
+
+@pytest.mark.parametrize("on_a_stack", [False, True])
+def test_an_exception_publishes_nothing_through_a_librarys_writer(fs, frame, on_a_stack):
+    import pandas.io.common
+    import pyarrow.fs
+    import pyarrow.parquet
+
+    def archive(kind):
+        @contextlib.contextmanager
+        def opened():
+            with fsspec.open("crail:///f", "wb") as file, kind(file) as inner:
+                yield inner
+
+        return opened
+
+    table, arrow = pyarrow.table(frame), pyarrow.fs.PyFileSystem(pyarrow.fs.FSSpecHandler(fs))
+    for open_, write in [
+        (lambda: pyarrow.parquet.ParquetWriter("/f", table.schema, fs), lambda w: w.write(table)),
+        (lambda: arrow.open_output_stream("/f", compression="gzip"), lambda w: w.write(DATA)),
+        (lambda: pyarrow.PythonFile(fs.open("/f", "wb")), lambda w: w.write(DATA)),
+        (lambda: pandas.io.common.get_handle("crail:///f", "w"), lambda w: w.handle.write("x")),
+        (lambda: fsspec.open_files(["crail:///f"], "wb"), lambda w: w[0].write(DATA)),
+        (archive(lambda f: zipfile.ZipFile(f, "w")), lambda w: w.writestr("a", DATA)),
+        (archive(lambda f: tarfile.TarFile(None, "w", f)), lambda w: w.addfile(tarfile.TarInfo())),
+    ]:
+        for fails in True, False:
+            with contextlib.suppress(KeyError), contextlib.ExitStack() as stack:
+                manager = (
+                    contextlib.nullcontext(stack.enter_context(open_())) if on_a_stack else open_()
+                )
+                with manager as writer:
+                    write(writer)
+                    if fails:
+                        raise KeyError
+            assert fs.exists("/f") != fails
+        fs.rm("/f")
+
+
+def test_libraries_that_seek_can_write_and_change_a_file(fs):
+    import h5py
+    import numpy
+    import xarray
+
+    values = numpy.random.default_rng(0).random((300, 300))
+    with fsspec.open("crail:///f.nc", "wb") as stored:
+        xarray.Dataset({"a": (("x", "y"), values)}).to_netcdf(stored, engine="h5netcdf")
+    with fsspec.open("crail:///f.nc", "r+b") as stored, h5py.File(stored, "r+") as file:
+        file["a"][7] = values[7] = 1
+    with fsspec.open("crail:///f.nc") as stored:
+        assert (xarray.load_dataset(stored, engine="h5netcdf").a == values).all()
 
 
 def test_partitioned_parquet(fs, frame):

@@ -100,7 +100,10 @@ class CrailFileSystem(ReadingFileSystem):
             raise path_error(errno.EEXIST, path)
         # A file that is changed in place keeps its own policy.
         policy = {} if "r" in mode else self._policy_with(options)
-        return OutputFile(self._client.open(path, mode, **policy), autocommit)
+        file = OutputFile(self._client.open(path, mode, **policy), autocommit)
+        if "r" in mode and not autocommit:
+            self.transaction.files.append(file)  # fsspec takes "r+b" for a read, and leaves it out.
+        return file
 
     def pipe_file(self, path: str, value: Buffer, mode: str = "overwrite", **options: Any) -> None:
         open_mode = _open_mode(mode)

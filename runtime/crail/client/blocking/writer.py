@@ -47,9 +47,11 @@ class Writer(PublishedOnClose):
 
     def write(self, data: Buffer, /) -> int:
         view = readable_bytes(data)
-        with self._own_lock():
-            if not self._open_file().buffer(view):
-                run(self._file.write(view))
+        # The two checks are inlined, since programs write a few bytes at a time.
+        with self._lock if self._pid == self._session.pid else self._own_lock():
+            file = self._open_file() if self._has_ended else self._file
+            if not file.buffer(view):
+                run(file.write(view))
         return len(view)
 
     def truncate(self, size: int | None = None, /) -> int:

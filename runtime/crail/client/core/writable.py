@@ -5,6 +5,7 @@ import io
 from collections.abc import Awaitable, Callable
 
 from crail.client.core.arguments import OpenMode
+from crail.client.core.buffers import zero
 from crail.client.core.driver import Driver
 from crail.client.core.editing import EditedFile
 from crail.client.core.requests import ask
@@ -27,9 +28,8 @@ async def open_writable(
     if mode.action == "r":
         old = await open_file(driver, path)
         # As an append's do, the new blocks follow the file's own policy.
-        upload = Upload(
-            driver, await driver.block_size(), path, None, Condition(True, old.id, attrs)
-        )
+        unchanged = Condition(append=True, replaces=old.id, attrs=attrs)
+        upload = Upload(driver, await driver.block_size(), path, None, unchanged)
         return WritableFile(driver, path, EditedFile(driver, upload, old))
     condition = Condition(mode.action == "a", 0 if mode.action == "x" else None, attrs)
     content = PendingFile(driver, path, policy, None if condition == Condition() else condition)
@@ -55,8 +55,8 @@ class WritableFile:
     ) -> None:
         self.position = appends_at or 0
         self.size = self.position + content.size
-        self._driver = driver
         self.path = path
+        self._driver = driver
         self._content = content
         self._only_appends = appends_at is not None
         # Why the content cannot be trusted. It is set before each change, and cleared after it.
@@ -156,7 +156,11 @@ class WritableFile:
         self._raise_if_failed()
         if self._refusal is not None:
             raise self._refusal
-        await (await self._edited()).read_into(self.position, into)
+        try:
+            await (await self._edited()).read_into(self.position, into)
+        except BaseException:
+            zero(into)
+            raise
 
     async def _edited(self) -> EditedFile:
         if isinstance(self._content, PendingFile):
