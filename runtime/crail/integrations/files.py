@@ -28,7 +28,7 @@ class OutputFile(PublishedOnClose):
 
     def __init__(self, writer: Writer, autocommit: bool) -> None:
         super().__init__()
-        self.path = writer.name
+        self.path = self.name = writer.name
         self.mode = writer.mode
         self._writer = writer
         self._stream: Writer | IO[bytes] = writer

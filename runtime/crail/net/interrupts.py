@@ -39,6 +39,12 @@ def is_interrupt(error: BaseException | None) -> bool:
     return isinstance(error, SystemExit) or came_from_signal(error)
 
 
+def reentered(path: str) -> RuntimeError:
+    """The error for a handler that uses the file whose call it has interrupted."""
+    cause = f"{path} is in the middle of a call that a signal handler or finalizer has interrupted"
+    return RuntimeError(f"{cause}; let the handler set a flag, and use the file after the call")
+
+
 def ctrl_c_ended_the_program() -> bool:
     """For what runs at exit. A prompt or a notebook goes on after Ctrl-C, so it does not count."""
     uncaught = getattr(sys, "last_value", None)

@@ -15,11 +15,15 @@ tests/unit/store/test_closing.py fails if any of them changes.
 """
 
 import contextlib
+import errno
 import inspect
 import io
 import opcode
 import sys
 from types import FrameType, TracebackType
+
+from crail.client.blocking.tally import tally_writes
+from crail.wire.errors import path_error
 
 _EXCEPTION_LEAVES_WITH = opcode.opmap["WITH_EXCEPT_START"]
 _AWAIT_NAMES = "GET_AWAITABLE PUSH_NULL LOAD_CONST EXTENDED_ARG SEND CACHE YIELD_VALUE RESUME"
@@ -33,7 +37,10 @@ _SUSPENDABLE = _GENERATOR | inspect.CO_COROUTINE
 class PublishedOnClose(io.BufferedIOBase):
     """A file that only a `close()` that the program meant publishes. Subclasses supply `_end`."""
 
+    name: str
+
     def __init__(self) -> None:
+        self._lacks_a_write = tally_writes(self)
         # A file that an `__exit__` opens has nothing to do with the exception that led there.
         self._unwinding_at_open = _unwinding()
         self._wrapper_was_dropped = False
@@ -45,7 +52,7 @@ class PublishedOnClose(io.BufferedIOBase):
         if self._wrapper_was_dropped:
             self._wrapper_was_dropped = False  # The file stays open, for its owner to close.
         else:
-            self._end(publish=_unwinding() in (None, self._unwinding_at_open))
+            self._end_if_whole(publish=_unwinding() in (None, self._unwinding_at_open))
 
     def discard(self) -> None:
         """Closes the file without publishing it."""
@@ -57,13 +64,20 @@ class PublishedOnClose(io.BufferedIOBase):
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        self._end(publish=kind is None)
+        self._end_if_whole(publish=kind is None)
 
     def __del__(self) -> None:
         """Does nothing, where the inherited finalizer would close the file and so publish it."""
 
     def _dealloc_warn(self, _wrapper: object) -> None:
         self._wrapper_was_dropped = True
+
+    def _end_if_whole(self, publish: bool) -> None:
+        if publish and not self.closed and self._lacks_a_write():
+            self._end(publish=False)
+            cause = "nothing was published, because an interrupt or signal handler cut into a write"
+            raise path_error(errno.EIO, self.name, cause)
+        self._end(publish)
 
     def _end(self, publish: bool) -> None:
         """Marks the file closed. An override also does the work, and may be called repeatedly."""

@@ -14,10 +14,14 @@ from crail.client.core.buffers import Buffer, readable_bytes, writable_bytes
 from crail.client.core.cursor import SMALLEST_FILL
 from crail.client.core.writable import WritableFile
 from crail.endpoints.blocking import run
+from crail.net.interrupts import reentered
 
 
 class Writer(PublishedOnClose):
     """Leaving `with` by an exception, or dropping it unclosed, discards what was written."""
+
+    # This is what `__del__` finds if `__init__` is interrupted.
+    _has_ended = True
 
     def __init__(self, session: ClientSession, file: WritableFile, mode: OpenMode) -> None:
         super().__init__()
@@ -27,6 +31,8 @@ class Writer(PublishedOnClose):
         self._session = session
         self._pid = session.pid
         self._lock = threading.RLock()
+        # Whether this thread has the lock. `threading.Condition` relies on the same method.
+        self._is_reentered = self._lock._is_owned  # type: ignore[attr-defined]
         self._file = file
         self._has_ended = False
 
@@ -47,8 +53,9 @@ class Writer(PublishedOnClose):
 
     def write(self, data: Buffer, /) -> int:
         view = readable_bytes(data)
-        # The two checks are inlined, since programs write a few bytes at a time.
-        with self._lock if self._pid == self._session.pid else self._own_lock():
+        # The checks are inlined, since programs write a few bytes at a time.
+        is_usual = self._pid == self._session.pid and not self._is_reentered()
+        with self._lock if is_usual else self._own_lock():
             file = self._open_file() if self._has_ended else self._file
             if not file.buffer(view):
                 run(file.write(view))
@@ -88,10 +95,16 @@ class Writer(PublishedOnClose):
             warnings.warn(message, RuntimeWarning, stacklevel=2)
 
     def _end(self, publish: bool) -> None:
-        super()._end(publish)
         if self._pid != self._session.pid:
+            super()._end(publish)
             return
-        with self._lock:
+        if self._is_reentered() and (self.closed or not publish):
+            # The call that was interrupted still uses the blocks. They go when the file is dropped.
+            self._has_ended |= not publish
+            super()._end(publish)
+            return
+        with self._own_lock():
+            super()._end(publish)
             if not self._has_ended:
                 self._has_ended = True
                 run(self._file.publish() if publish else self._file.discard(sys.exception()))
@@ -100,6 +113,8 @@ class Writer(PublishedOnClose):
         """A forked child must not wait for it, since one of the parent's threads may hold it."""
         if self._pid != self._session.pid:
             raise ValueError(f"{self.name} was opened before a fork, and is the parent's to write")
+        if self._is_reentered():
+            raise reentered(self.name)
         return self._lock
 
     def _open_file(self) -> WritableFile:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from threading import get_ident
 from typing import TypeVarTuple
 
-from crail.net.interrupts import came_from_signal
+from crail.net.interrupts import came_from_signal, reentered
 
 Arguments = TypeVarTuple("Arguments")
 
@@ -20,10 +20,7 @@ class ChangeGuard:
 
     def check(self) -> None:
         if self.thread == get_ident():
-            raise RuntimeError(
-                f"{self.path} is in the middle of a change that a signal handler or finalizer has "
-                "interrupted; let the handler set a flag or raise, and use the file after that"
-            )
+            raise reentered(self.path)
 
     def run(self, change: Callable[[*Arguments], object], *arguments: *Arguments) -> None:
         self.check()
