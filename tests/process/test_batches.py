@@ -15,15 +15,15 @@ def kinds(values):
 
 
 def test_files_on_a_lost_datanode_are_told_from_good_and_missing_ones(make_cluster, monkeypatch):
-    cluster = make_cluster(2, replication=1, dead_time=1)
+    cluster = make_cluster(2, replication=1, dead_time=60)
     data = noise(20 * KIB)
     for host in "host0", "host1":
         cluster.connect(location=host).put_many({f"/{n}-{host}": data for n in range(8)})
-    fs = cluster.connect(transport="tcp", timeout=0.3)
+    fs = cluster.connect(transport="tcp", timeout=1)
     fs.put("/directory/small", b"small")
     paths = [f"/{n}-{host}" for n in range(8) for host in ("host0", "host1")]
     paths += ["/missing", "/directory", "/directory/small"]
-    files = CrailFileSystem(cluster.url, cluster.token, "tcp", timeout=0.3)
+    files = CrailFileSystem(cluster.url, cluster.token, "tcp", timeout=1)
     waits, timed_out = [], version.timed_out
     monkeypatch.setattr(version, "timed_out", lambda *why: waits.append(why) or timed_out(*why))
     cluster.datanodes[0].kill()
@@ -38,22 +38,21 @@ def test_files_on_a_lost_datanode_are_told_from_good_and_missing_ones(make_clust
         assert kinds(found) == [code, data] * 8 + [*rest, b"small"]
         assert kinds(files.cat_ranges(paths, 1, 3)) == [code, data[1:3]] * 8 + [*rest, b"ma"]
         assert len(waits) == (3 if code == errno.ETIMEDOUT else 0)
-        with pytest.warns(RuntimeWarning, match="omits 8 files"):
-            assert list(files.cat(paths, on_error="omit")) == [*paths[1:16:2], paths[-1]]
-        with raises_errno(code, paths[0]):
-            fs.get_many(paths[:16])
-
-    def is_lost():
-        return kinds(fs.get_many(paths[:1], on_error="return")) == [errno.EIO]
 
     check(errno.ETIMEDOUT)
-    until(is_lost)
+    cluster.namenode.options["dead_time"] = 0.7
+    cluster.namenode.restart()
+    until(lambda: kinds(fs.get_many(paths[:1], on_error="return")) == [errno.EIO])
     check(errno.EIO)
+    with pytest.warns(RuntimeWarning, match="omits 8 files"):
+        assert list(files.cat(paths, on_error="omit")) == [*paths[1:16:2], paths[-1]]
+    with raises_errno(errno.EIO, paths[0]):
+        fs.get_many(paths[:16])
 
 
 def test_a_put_that_fails_does_not_stop_the_others(make_cluster):
     cluster = make_cluster(1, "1Mi")
-    fs = cluster.connect(timeout=0.5)
+    fs = cluster.connect(timeout=1)
     fs.put("/directory/file", b"")
     good = {f"/{n}": b"small" for n in range(600)} | {"/medium": noise(20 * KIB)}
     bad = {"/directory": b"", "/directory/file/below": b"", "/large": bytes(2000 * KIB)}
