@@ -85,19 +85,29 @@ class LoopSpin:
         self._call_soon = call_soon
         self._policy = SpinPolicy()
         self._deadline = 0.0
+        self._is_scheduled = False
 
     def __call__(self) -> None:
         if self._deadline:
             self._policy.hit()
-        elif self._policy.favour_polling():
-            self._call_soon(self._keep_awake)
-        else:
+        elif not self._policy.favour_polling():
             return
+        elif not self._is_scheduled:
+            self._is_scheduled = True
+            self._call_soon(self._keep_awake)
         self._deadline = perf_counter() + FOR_A_REQUEST
+
+    def stop(self) -> None:
+        """A call has come that takes a while, so the loop may sleep."""
+        if self._deadline:
+            self._deadline = 0.0
+            self._policy.hit()
 
     def _keep_awake(self) -> None:
         if perf_counter() < self._deadline:
             self._call_soon(self._keep_awake)
-        else:
+            return
+        self._is_scheduled = False
+        if self._deadline:
             self._deadline = 0.0
             self._policy.miss()

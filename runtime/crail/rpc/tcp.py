@@ -39,9 +39,9 @@ class TcpLink(asyncio.Protocol):
         is_one_message = 0 < size <= session.limit and LENGTH.unpack_from(data)[0] == size
         if is_one_message and not (self._frames.pending or session.busy or self._peer_is_slow):
             session.receive(memoryview(data)[LENGTH.size :])
-            if (
-                not session.busy
-            ):  # Otherwise a thread may be working on the call, and needs the GIL.
+            if session.busy:
+                self._spin.stop()  # A thread may be working on the call, and needs the GIL.
+            else:
                 self._spin()
         else:
             self._frames.feed(data)
@@ -73,6 +73,7 @@ class TcpLink(asyncio.Protocol):
                 return
             if message is None:
                 self._transport.resume_reading()
+                self._spin()
                 return
             session.receive(message)
         # While no further request waits, keep reading: that is how a closed connection shows.

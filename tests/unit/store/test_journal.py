@@ -40,6 +40,7 @@ def write(directory, entries, synced=0, killed=True):
         ends = []
         for number, entry in enumerate(entries):
             journal.append(entry)
+            journal.write()
             ends.append(journal._segment.end)
             if number < synced:
                 journal.sync()

@@ -82,3 +82,16 @@ def test_a_loop_goes_back_to_sleep():
         if due:
             due.pop()()
     assert not due
+
+
+def test_a_loop_stops_polling_for_a_slow_call_and_polls_again_after_it(monkeypatch):
+    monkeypatch.setattr("crail.net.spin.cpu_quota", lambda: 2)
+    due = []
+    spin = LoopSpin(due.append)
+    for _ in range(3):
+        spin()
+        spin.stop()
+        spin()
+        spin.stop()
+        due.pop()()
+        assert not due

@@ -53,12 +53,15 @@ class Preamble(NamedTuple):
 
 
 class LogWriter:
-    """Appends to a file. Entries wait in memory until they are written, so a group is one write."""
+    """Appends to a file. Entries wait in memory until they are written, so a group is one write.
+
+    One thread may append while another writes, and either may sync.
+    """
 
     def __init__(self, path: Path, descriptor: int, salt: int, end: int) -> None:
         self.path = path
         self.descriptor = descriptor
-        self.end = self.synced = end
+        self.end = self.written = self.synced = end
         self._salt = salt
         self._buffer: list[bytes] = []
         self._zeroed = end
@@ -69,38 +72,37 @@ class LogWriter:
         descriptor = os.open(path.with_suffix(".tmp"), os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
         writer = cls(path, descriptor, salt := secrets.randbits(63), FIRST_ENTRY)
         fields = _PREAMBLE.pack(_MAGIC, FORMAT, salt, cluster.encode(), boot.encode())
+        writer.written = 0
         writer._buffer.append(fields + _CHECKSUM.pack(xxhash.xxh3_64_intdigest(fields)))
         return writer
 
     def append(self, payload: bytes) -> None:
         end, synced = self.end, self.synced
         checksum = xxhash.xxh3_64_intdigest(payload, self._salt + end + (synced << 20))
-        self._buffer += _ENTRY.pack(_MARK, len(payload), synced, checksum), payload
+        self._buffer.append(_ENTRY.pack(_MARK, len(payload), synced, checksum) + payload)
         self.end = end + _ENTRY.size + len(payload)
 
-    def take_unwritten(self) -> bytes:
-        """The bytes up to `end` that wait in memory. It is for the caller to write them."""
-        data = b"".join(self._buffer)
-        self._buffer.clear()
-        return data
-
-    def write(self) -> None:
-        data = self.take_unwritten()
-        write_at(self.descriptor, data, self.end - len(data))
-
-    def sync(self, data: bytes, end: int, allocated: int = 0) -> None:
-        """Writes `data`, which ends at `end`, and syncs. Another thread may `append` meanwhile."""
-        write_at(self.descriptor, data, end - len(data))
+    def write(self, zero_up_to: int = 0) -> None:
+        """Hands the entries to the kernel, and may put zeros after them, within `zero_up_to`."""
+        count = len(self._buffer)
+        data = b"".join(self._buffer[:count])
+        del self._buffer[:count]
+        write_at(self.descriptor, data, self.written)
+        end = self.written = self.written + len(data)
         # The first write to a block changes the file's metadata, even if the block was allocated,
         # and that can double the time of a sync. Zeros ahead of small groups pay for it only once.
-        if 0 < len(data) < len(_ZEROS) // 4 and self._zeroed <= end < allocated:
-            self._zeroed = min(end + len(_ZEROS), allocated)
+        if self._zeroed <= end < zero_up_to and len(data) < len(_ZEROS) // 4:
+            self._zeroed = min(end + len(_ZEROS), zero_up_to)
             write_at(self.descriptor, _ZEROS[: self._zeroed - end], end)
+
+    def sync(self) -> None:
+        written = self.written
         os.fdatasync(self.descriptor)
-        self.synced = end
+        self.synced = written
 
     def install(self) -> None:
-        self.sync(self.take_unwritten(), self.end)
+        self.write()
+        self.sync()
         self.path.with_suffix(".tmp").rename(self.path)
         sync_directory(self.path.parent)
 

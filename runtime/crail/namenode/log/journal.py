@@ -4,16 +4,15 @@ A change is applied before it is journalled, and cannot be taken back. So disk s
 beforehand, where nobody else can take it: `room` at the end of the current segment, and `spare`,
 in a file of that name, for the next snapshot. The compactor decides how much.
 
-Only `append` and `begin_sync` are sure not to wait for the disk.
+Of the methods that change anything, only `append` is sure not to wait for the disk.
 """
 
 import contextlib
 import errno
-import functools
 import os
 import secrets
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 from crail.namenode.log import files
@@ -78,18 +77,20 @@ class Journal:
         found.forget_refusals()
 
     def append(self, payload: bytes) -> None:
-        """The entry stays in memory until the next `write` or sync."""
+        """The entry stays in memory until the next `write`."""
         self._segment.append(payload)
 
-    def write(self) -> None:
-        self._segment.write()
-
-    def begin_sync(self) -> Callable[[], None]:
-        """The work that syncs all entries so far. A thread may do it while more are appended."""
-        return functools.partial(self._sync, self._segment.take_unwritten(), self._segment.end)
+    def write(self, for_sync: bool = False) -> None:
+        """`for_sync` says that each write is synced at once, which it can then make cheaper."""
+        self._segment.write(self._allocated if for_sync else 0)
 
     def sync(self) -> None:
-        self.begin_sync()()
+        """Syncs what has been written."""
+        segment = self._segment
+        # While a new segment is empty, only the watermark shows where the one before it ended.
+        if segment.written > segment.synced:
+            segment.sync()
+            self.watermark.write(Watermark(self._number, segment.synced, self.cluster, self._boot))
 
     @property
     def size(self) -> int:
@@ -161,17 +162,12 @@ class Journal:
             if self._is_open:
                 self._is_open = False
                 with contextlib.closing(self._segment), contextlib.closing(self.watermark):
+                    self.write()
                     self.sync()
                     self.watermark.write(self.watermark.mark._replace(boot=""))
                     self.watermark.sync()
         finally:
             os.close(self._lock)
-
-    def _sync(self, data: bytes, end: int) -> None:
-        # While a new segment is empty, only the watermark shows where the one before it ended.
-        if end > self._segment.synced:
-            self._segment.sync(data, end, self._allocated)
-            self.watermark.write(Watermark(self._number, end, self.cluster, self._boot))
 
     def _new_segment(self, room: int) -> LogWriter:
         new = LogWriter.create(self._path("journal", self._number + 1), self.cluster, self._boot)

@@ -40,10 +40,11 @@ class JournalWriter:
         self._journal = journal
         # Each with the index that it waits for, in rising order.
         self._waiters: deque[tuple[int, Callable[[], None]]] = deque()
-        # For the thread: a sync and the index that it commits, or None to end.
-        self._syncs: queue.SimpleQueue[tuple[Callable[[], None], int] | None] = queue.SimpleQueue()
-        self._is_syncing = self._wants_sync = False
-        self._loop: asyncio.AbstractEventLoop | None = None
+        # True asks the thread for a sync, and False ends it.
+        self._requests: queue.SimpleQueue[bool] = queue.SimpleQueue()
+        self._is_requested = False
+        # How far the thread has got. The loop takes this over as `committed`.
+        self._synced = self.committed
 
     @classmethod
     def take_lead(
@@ -53,23 +54,29 @@ class JournalWriter:
         state.take_lead(now)
         journal.open()
         writer = cls(state, journal, sync_always)
-        writer._append()
-        journal.sync()
+        writer.write()
+        writer._sync()
         writer.committed = writer.written
         return writer
 
     def write(self) -> None:
         """Appends the changes that have been recorded since the last call, as one entry."""
-        if not self._state.unwritten:
+        clock, changes = self._state.clock, self._state.unwritten
+        if not changes:
             return
-        self._append()
+        assert not self.paused, "a change was made without asking the compactor for room"
+        self._journal.append(pack_entry(clock.epoch, clock.index, changes))
+        changes.clear()
         if self.sync_always:
+            self.written = clock.index
             self.sync_soon()
             return
         try:
             self._journal.write()
         except OSError as error:
             _stop(error)
+        # The thread may read this at any moment, and takes it that the kernel has the entry.
+        self.written = clock.index
 
     def when_committed(self, callback: Callable[[], None]) -> None:
         """Calls back, later, once all that has been written so far is committed."""
@@ -83,23 +90,27 @@ class JournalWriter:
             await committed.wait()
 
     def sync_soon(self) -> None:
-        self._wants_sync = True
-        if self._loop and not self._is_syncing:
-            self._is_syncing = True
-            # The other calls of this turn of the loop join the group.
-            self._loop.call_soon(self._begin_sync)
+        if not self._is_requested:
+            self._is_requested = True
+            self._requests.put(True)
 
     async def keep_syncing(self) -> None:
-        self._loop = asyncio.get_running_loop()
-        thread = self._loop.run_in_executor(None, self._do_syncs, self._loop)
+        loop = asyncio.get_running_loop()
+        # This wakes the loop one turn sooner than `call_soon_threadsafe` would.
+        done = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
+        loop.add_reader(done, self._commit, done)
+        thread = loop.run_in_executor(None, self._do_syncs, os.dup(done))
         try:
             while not thread.done():
-                self.sync_soon()
+                if self.committed < self.written:
+                    self.sync_soon()
+                self.on_commit()
                 await asyncio.sleep(_SYNC_SECONDS)
             thread.result()
         finally:
-            self._loop = None
-            self._syncs.put(None)
+            self._requests.put(False)
+            loop.remove_reader(done)
+            os.close(done)
 
     async def keep_watermark_synced(self) -> None:
         watermark = self._journal.watermark
@@ -111,34 +122,29 @@ class JournalWriter:
                 except OSError as error:
                     _stop(error)
 
-    def _append(self) -> None:
-        assert not self.paused, "a change was made without asking the compactor for room"
-        clock, changes = self._state.clock, self._state.unwritten
-        self._journal.append(pack_entry(clock.epoch, clock.index, changes))
-        changes.clear()
-        self.written = clock.index
+    def _do_syncs(self, done: int) -> None:
+        try:
+            while self._requests.get():
+                self._is_requested = False
+                if self._synced < self.written:
+                    self._sync()
+                os.eventfd_write(done, 1)
+        finally:
+            os.close(done)
 
-    def _begin_sync(self) -> None:
-        self._wants_sync = False
-        if self._loop and self.committed < self.written:
-            self._syncs.put((self._journal.begin_sync(), self.written))
-        else:
-            self._commit(self.committed)
+    def _sync(self) -> None:
+        index = self.written
+        try:
+            if self.sync_always:
+                self._journal.write(for_sync=True)
+            self._journal.sync()
+        except OSError as error:
+            _stop(error)
+        self._synced = index
 
-    def _do_syncs(self, loop: asyncio.AbstractEventLoop) -> None:
-        for sync, index in iter(self._syncs.get, None):
-            try:
-                sync()
-            except OSError as error:
-                _stop(error)
-            loop.call_soon_threadsafe(self._commit, index)
-
-    def _commit(self, index: int) -> None:
-        self.committed, self._is_syncing = index, False
-        if self._wants_sync and self._loop and index < self.written:
-            # The disk can work on the next group while this one's replies are sent.
-            self._is_syncing = True
-            self._begin_sync()
+    def _commit(self, done: int) -> None:
+        os.eventfd_read(done)
+        index = self.committed = self._synced
         waiters = self._waiters
         while waiters and waiters[0][0] <= index:
             waiters.popleft()[1]()
