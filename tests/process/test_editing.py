@@ -218,10 +218,12 @@ def test_a_signal_handler_cannot_publish_half_a_write(fs, home, monkeypatch):
     file.seek(5)
     before = signal.signal(signal.SIGUSR1, lambda *_: file.close())
     try:
-        with raises_errno(errno.EIO, "signal handler"):
+        with pytest.raises(RuntimeError, match="signal handler"):
             file.write(b"x")
     finally:
         signal.signal(signal.SIGUSR1, before)
+    with raises_errno(errno.EIO, "nothing was published"):
+        file.close()
     assert fs.listdir(home) == []
 
 

@@ -206,11 +206,15 @@ class SplitsStatus(NamedTuple):
 
 
 class NoSplit(NamedTuple):
-    """No split of the set `id` is free. `error` names those that have been set aside."""
+    """No split of the set `id` is free. `error` names those that have been set aside.
+
+    `own` are some of the splits that the asking worker holds.
+    """
 
     id: int
     others_hold: bool
     error: str | None
+    own: tuple[int, ...] = ()
 
 
 class Worker(NamedTuple):

@@ -11,6 +11,7 @@ from typing import Self
 from crail.client.core.splits.consumer import SplitConsumer
 from crail.client.core.splits.input import SplitInput
 from crail.endpoints.blocking import run
+from crail.net.interrupts import is_interrupt, run_unless_stuck
 from crail.wire import limits
 from crail.wire.records import SplitAssignment
 
@@ -24,13 +25,17 @@ class Split:
     With a delimiter, `offset` and `size` are those of its whole records, and may take a read.
     """
 
+    # This is what `__del__` finds if `__init__` is interrupted.
+    _is_settled = True
+
     def __init__(self, assignment: SplitAssignment, consumer: SplitConsumer) -> None:
         self.index = assignment.input_index
         self.path = assignment.path
         self._number = assignment.number
         self._consumer = consumer
         self._input = SplitInput(consumer.driver, assignment)
-        self._is_settled = self._was_read = False
+        self._was_read = self._is_settled = False
+        consumer.note_received(self._number)
 
     @property
     def offset(self) -> int:
@@ -65,12 +70,14 @@ class Split:
     ) -> None:
         if kind is None:
             self.done()
-        else:
+            return
+        # If this fails too, the lease lapses a little later, to the same effect.
+        with contextlib.suppress(OSError, ValueError):
             # An interrupt, an exit or a generator's closing says nothing about the split.
-            failure = _describe(error) if isinstance(error, Exception) else None
-            # If this fails too, the lease lapses a little later, to the same effect.
-            with contextlib.suppress(OSError, ValueError):
-                self._settle(done=False, failure=failure)
+            if is_interrupt(error):
+                run_unless_stuck(lambda: self._settle(done=False))
+            else:
+                self._settle(False, _describe(error) if isinstance(error, Exception) else None)
 
     def __del__(self) -> None:
         if not self._is_settled:

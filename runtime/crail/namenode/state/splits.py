@@ -12,6 +12,7 @@ from crail.namenode.state.changes import Change
 from crail.namenode.state.core import State
 from crail.namenode.state.organizers import NAMED_FAILURES, SplitQueue
 from crail.namenode.state.splitsets import DRAFT, SplitSet
+from crail.wire import limits
 from crail.wire.blocks import unpack_block
 from crail.wire.errors import path_error
 from crail.wire.records import NoSplit, SplitAssignment, SplitsStatus, Worker
@@ -60,9 +61,11 @@ def take(
     picked = splits.organizer.pick(queue, location, functools.partial(_locations, state, splits))
     if picked is None:
         others_hold = len(queue.held) > queue.holdings[worker.holder]
-        return NoSplit(
-            splits.id, others_hold, _set_aside(splits, queue) if queue.set_aside else None
-        )
+        error = _set_aside(splits, queue) if queue.set_aside else None
+        # The latest come first, since a split that the worker has lost track of is a recent one.
+        own = (n for n, holder in reversed(queue.held.items()) if holder == worker.holder)
+        count = min(queue.holdings[worker.holder], limits.BATCH)
+        return NoSplit(splits.id, others_hold, error, tuple(itertools.islice(own, count)))
     state.record(c.SplitTaken(splits.id, queue_name, picked, worker.holder))
     splits.leases.renew((queue_name, picked), worker.client, state.clock.uptime)
     file, offset, size = splits.inputs.extent(index := splits.index(picked))

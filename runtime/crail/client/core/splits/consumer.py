@@ -5,6 +5,7 @@ import errno
 import functools
 import math
 import secrets
+import weakref
 
 import xxhash
 
@@ -17,6 +18,12 @@ from crail.wire.errors import path_error
 from crail.wire.records import Holdings, NoSplit, Renewed, SplitAssignment, Worker
 
 _RENEWALS_PER_LEASE = 4
+
+# The loops of this process that have begun.
+_consumers: "set[weakref.ref[SplitConsumer]]" = set()
+# The holders, each with a set's name, that may have lost track of a split: a call to take or to
+# settle one was cut short, by an interrupt or a time-out.
+_in_doubt: set[tuple[int, str]] = set()
 
 
 class SplitConsumer:
@@ -45,46 +52,54 @@ class SplitConsumer:
         name = self._worker_name or process
         holder = xxhash.xxh3_64_intdigest(f"{process}/{name}".encode()) >> 1
         self._worker = Worker(name, holder, self.driver.client_id)
+        _consumers.add(weakref.ref(self, _consumers.discard))
 
     async def next_split(self, wait: bool) -> SplitAssignment | None:
-        """None at the end. Without `wait`, that is as soon as no split is free."""
-        driver, backoff = self.driver, None
-        while isinstance(reply := await self._take(), NoSplit):
-            if not (wait and reply.others_hold):
-                if reply.error:
-                    raise path_error(errno.EIO, self._name, reply.error)
-                return None
-            # Others still hold splits. Wait until each is done, or is free again for this worker.
-            backoff = backoff or driver.backoff(math.inf)
-            await driver.pause(backoff)
+        """None at the end. Without `wait`, that is as soon as no split is free.
+
+        The split counts as dropped until `note_received`.
+        """
         try:
-            self._held.add(reply.number)
+            while isinstance(reply := await self._take_or_wait(wait), NoSplit):
+                if not await self._hand_back_lost(reply.own):
+                    if reply.error:
+                        raise path_error(errno.EIO, self._name, reply.error)
+                    return None
+            self._dropped[reply.number] = None
             self.interval = reply.lease / _RENEWALS_PER_LEASE
-            await driver.keep_renewing(self)
+            self._held.add(reply.number)
+            await self.driver.keep_renewing(self)
+            return reply
         except BaseException:
-            self._held.discard(reply.number)
+            _in_doubt.add((self._worker.holder, self._name))
             raise
-        return reply
 
     async def settle(self, number: int, done: bool, failure: str | None = None) -> None:
         """Marks a split done, or hands it back. With a `failure` that uses up an attempt."""
         arguments = self._set_id, self._worker, number, done, failure
         try:
             await ask(self.driver, self._name, calls.settle_split, *arguments)
+        except BaseException:
+            _in_doubt.add((self._worker.holder, self._name))
+            raise
         finally:
             self._held.discard(number)
             self._dropped.pop(number, None)
+
+    def note_received(self, number: int) -> None:
+        self._dropped.pop(number, None)
 
     def note_dropped(self, number: int, failure: str | None) -> None:
         """The program has dropped a split without settling it. A finalizer may call this."""
         self._dropped[number] = failure
 
-    async def hand_back_dropped(self) -> None:
-        if self.was_left_early:
-            for number, failure in self._dropped.copy().items():
-                if number in self._held:
-                    with contextlib.suppress(OSError, ValueError):
-                        await self.settle(number, False, failure)
+    async def hand_back_dropped(self) -> bool:
+        """Says whether there was any."""
+        dropped = self._dropped.copy() if self.was_left_early else {}
+        for number in (numbers := dropped.keys() & self._held.copy()):
+            with contextlib.suppress(OSError, ValueError):
+                await self.settle(number, False, dropped[number])
+        return bool(numbers)
 
     @property
     def is_needed(self) -> bool:
@@ -98,6 +113,27 @@ class SplitConsumer:
         if any(self._set_id in reply.removed_sets for reply in replies):
             self._held.clear()
         await self.hand_back_dropped()
+
+    async def _take_or_wait(self, wait: bool) -> SplitAssignment | NoSplit:
+        """While others hold splits, it waits until each is done or is free again."""
+        backoff = None
+        while isinstance(reply := await self._take(), NoSplit) and wait and reply.others_hold:
+            if not await self._hand_back_lost(reply.own):
+                backoff = backoff or self.driver.backoff(math.inf)
+                await self.driver.pause(backoff)
+        return reply
+
+    async def _hand_back_lost(self, own: tuple[int, ...]) -> bool:
+        """Frees what the worker holds and the program does not. Says whether there was any."""
+        holder = self._worker.holder
+        begun = [loop for each in (_consumers.copy() if own else ()) if (loop := each())]
+        loops = [it for it in begun if (it._worker.holder, it._set_id) == (holder, self._set_id)]
+        is_in_doubt = (holder, self._name) in _in_doubt
+        lost = set(own if is_in_doubt else ()).difference(*(loop._held.copy() for loop in loops))
+        _in_doubt.discard((holder, self._name))
+        for number in lost:
+            await self.settle(number, done=False)
+        return any([lost, *[await loop.hand_back_dropped() for loop in loops]])
 
     async def _take(self) -> SplitAssignment | NoSplit:
         driver, name = self.driver, self._name

@@ -124,10 +124,14 @@ class _Draft:
     def __init__(self, driver: Driver, name: str, id: int, plan: SplitPlan) -> None:
         self.holdings = Holdings(splits=((id, Worker("creator", 0, driver.client_id), 0),))
         self.is_needed = True
+        self._is_given_up = self._may_be_complete = False
         self._driver, self._name, self._id, self._plan = driver, name, id, plan
 
     async def after_renewal(self, driver: Driver, replies: list[Renewed]) -> None:
         """If the draft has been removed, adding the next page shows that."""
+        if self._is_given_up:
+            self.is_needed = False
+            await self._remove(driver)
 
     async def fill(self, files: _InputFiles) -> bool:
         """False if the draft was removed meanwhile."""
@@ -140,13 +144,20 @@ class _Draft:
                     return False
             return True
         except BaseException as error:
-            # After a time-out, asking again would only double the wait. The draft then lapses.
-            if not isinstance(error, TimeoutError):
-                with contextlib.suppress(OSError, ValueError):
-                    await self._driver.call(calls.remove_splits, self._name, self._id)
+            # Others may be at work on a set that is complete. A draft that is left lapses, and
+            # after a time-out, asking again would only double the wait.
+            if not self._may_be_complete and not isinstance(error, TimeoutError):
+                # An interrupt must not wait, so it leaves this to the next renewal.
+                self._is_given_up = not isinstance(error, Exception)
+                if not self._is_given_up:
+                    await self._remove(self._driver)
             raise
         finally:
-            self.is_needed = False
+            self.is_needed = self._is_given_up
+
+    async def _remove(self, driver: Driver) -> None:
+        with contextlib.suppress(OSError, ValueError):
+            await driver.call(calls.remove_splits, self._name, self._id)
 
     async def _add(self, page: list[tuple[str, int]], is_last: bool) -> bool:
         split_size, delimiter = self._plan.size, self._plan.delimiter
@@ -166,7 +177,12 @@ class _Draft:
 
     async def _send(self, inputs: list[tuple[str, FileCuts | None]], is_last: bool) -> bool:
         arguments = self._id, tuple(inputs), is_last
-        return await ask(self._driver, self._name, calls.add_split_inputs, *arguments)
+        self._may_be_complete = is_last
+        try:
+            return await ask(self._driver, self._name, calls.add_split_inputs, *arguments)
+        except (OSError, ValueError) as error:
+            self._may_be_complete &= isinstance(error, TimeoutError)
+            raise
 
 
 async def _compare(driver: Driver, name: str, id: int, files: _InputFiles) -> None:
