@@ -11,7 +11,7 @@ import pytest
 from crail.namenode import gate
 from crail.namenode.cluster import ClusterService
 from crail.namenode.gate import CommitGate
-from crail.namenode.log.compaction import Compactor
+from crail.namenode.log.compaction import _REMOVAL_BYTES, Compactor
 from crail.namenode.log.journal import Journal
 from crail.namenode.log.replay import replay
 from crail.namenode.log.writer import JournalWriter
@@ -146,6 +146,17 @@ def test_the_room_that_is_checked_holds_the_entry(start, monkeypatch):
     before = namenode.journal.size
     assert decode_reply(namenode.send(calls.put_many, files, None)) == len(files)
     assert 400_000 < namenode.journal.size - before < asked[0]
+
+
+def test_the_reserve_for_a_removal_holds_its_entry_in_an_old_cluster(start):
+    namenode = start(sync_always=False)
+    state = namenode.compactor._state
+    state.clock.epoch, state.clock.index, state._last_id = 1 << 15, 1 << 40, 1 << 52
+    decode_reply(namenode.send(calls.put, "/f", b"", None, None))
+    before = namenode.journal.size
+    request = encode((calls.remove.name, ("/f", False), 1 << 62, 1 << 31))
+    assert decode_reply(namenode._dispatcher.answer(request, CALLER)) is None
+    assert 0 < namenode.journal.size - before <= _REMOVAL_BYTES
 
 
 def test_a_handler_may_ask_who_calls():

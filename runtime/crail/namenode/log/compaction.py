@@ -37,7 +37,7 @@ _SNAPSHOT_ENTRY_BYTES = 256 << 10
 _CHANGE_BYTES = 400
 _WORTH_RECLAIMING = 256 << 10
 # The entry of one removal, with its call's outcome.
-_REMOVAL_BYTES = 72
+_REMOVAL_BYTES = 80
 # For what else must go on: restarts, DataNodes that join, and leases that lapse.
 _BASE_RESERVE = 256 << 10
 # A margin, so that callers need not work out the size of most entries. It covers a small value, a
