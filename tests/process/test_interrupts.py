@@ -138,8 +138,9 @@ def write_new(file):
 
 
 def wait_until_no_block_is_lost(cluster, fs):
+    """The client stays busy meanwhile, so its lease does not lapse for want of use."""
     gc.collect()
-    until(lambda: cluster.used() == fs.usage().stored)
+    until(lambda: fs.put("/busy", OLD) and cluster.used() == fs.usage().stored, timeout=30)
 
 
 def test_an_interrupted_put_is_whole_or_absent(cluster, fs):

@@ -100,10 +100,14 @@ class ReadPipeline:
 
     async def _open_lane(self, peer: Peer) -> OpenLane | None:
         try:
-            return await self.datanodes.open_read_lane(peer)
+            asked_at = self._driver.now()
+            lane = await self.datanodes.open_read_lane(peer)
         except OSError:
             self.datanodes.failed(peer)
             return None
+        # Waiting for a turn behind other transfers is no lack of progress.
+        self.progress_at += self._driver.now() - asked_at
+        return lane
 
 
 class ReadAhead:

@@ -48,6 +48,8 @@ class Upload:
     """For one caller at a time. Dropping it unpublished gives its blocks back."""
 
     lease = 0
+    # It is set first, since an interrupt can come between getting a lease and noting it.
+    _has_asked_for_lease = False
 
     def __init__(
         self,
@@ -167,6 +169,8 @@ class Upload:
         # After a time-out, asking again would only double the wait. After an interrupt, the program
         # wants to end now.
         may_wait = isinstance(cause, Exception | None) and not isinstance(cause, TimeoutError)
+        # An interrupt may have come while a block was on its way from one list to the next.
+        self._knows_all_blocks &= cause is None or isinstance(cause, OSError)
         try:
             if self.lease and may_wait:
                 with contextlib.suppress(OSError, ValueError):
@@ -178,12 +182,12 @@ class Upload:
         self._release_lease()
 
     def _release_lease(self) -> None:
-        if self.lease:
+        if self._has_asked_for_lease:
             self._release_lanes()
             self._permits.give_back(self._holder)
             unused = self._unused(written_too=True)
             self._leases.release(self._holder, self._knows_all_blocks, unused)
-            self.lease = 0
+            self.lease, self._has_asked_for_lease = 0, False
 
     def _queue(self, data: memoryview) -> None:
         for start in range(0, len(data), self.block_size):
@@ -313,6 +317,7 @@ class Upload:
     async def _allocate(self, size: int) -> None:
         driver, path = self._driver, self.path
         if not self.lease:
+            self._has_asked_for_lease = True
             self.lease = await self._leases.acquire(driver, self._holder, path)
         # Ask too for the blocks that are known to follow. If more data may come, guess from how
         # much has come so far.
@@ -338,8 +343,11 @@ class Upload:
         self._knows_all_blocks = knew_all_blocks
 
     async def _open_lane(self, member: int) -> OpenLane:
+        asked_at = self._driver.now()
         lane = await self._datanodes.open_write_lane(self._peers[member], self._alias)
         self._lanes[member] = lane
+        # Waiting for a turn behind other transfers is no lack of progress.
+        self._progress_at += self._driver.now() - asked_at
         return lane
 
     def _release_lanes(self) -> None:
