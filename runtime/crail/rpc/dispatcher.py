@@ -8,7 +8,7 @@ import socket
 from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass
 from time import perf_counter
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import pydantic
 
@@ -21,7 +21,6 @@ from crail.wire.framing import Bytes, decode_untrusted, encode_error, encode_res
 
 log = logging.getLogger(__name__)
 
-T = TypeVar("T")
 _PLAIN = (bytes, int, tuple, list, type(None))
 
 
@@ -52,15 +51,24 @@ class Caller:
         return f"{self.address} ({self.transport})"
 
 
-@dataclass(slots=True)
-class Held(Generic[T]):
-    """A result, or a reply, that may be sent only once `wait` has called back.
+class Held:
+    """A result that may be sent only once `wait` has called back.
 
-    It costs much less than an awaitable, which needs a task.
+    It costs much less than an awaitable, which needs a task. The dispatcher adds the reply.
     """
 
-    value: T
-    wait: Callable[[Callable[[], None]], None]
+    __slots__ = ("began", "reply", "result", "stats", "wait")
+    reply: bytes
+    stats: metrics.CallStats
+    began: float
+
+    def __init__(self, result: object, wait: Callable[[Callable[[], None]], None]) -> None:
+        self.result = result
+        self.wait = wait
+
+    def release(self) -> bytes:
+        self.stats.record(perf_counter() - self.began)
+        return self.reply
 
 
 # Serves a request, given who sent it, its id if it has one, and its checked arguments.
@@ -95,7 +103,7 @@ class Dispatcher:
             handler, stats = middleware(call, _handler(method)), metrics.stats_for(call.name)
             self._routes[call.name] = _Route(call, call.check_arguments, handler, stats)
 
-    def answer(self, message: Bytes, caller: Caller) -> bytes | Held[bytes] | Awaitable[bytes]:
+    def answer(self, message: Bytes, caller: Caller) -> bytes | Held | Awaitable[bytes]:
         """The reply to a request. Whatever goes wrong is an error in the reply."""
         began = perf_counter()
         try:
@@ -119,7 +127,8 @@ class Dispatcher:
             result = handler(caller, call_id, arguments)
             if not isinstance(result, _PLAIN):
                 if isinstance(result, Held):
-                    return _held(result, stats, began)
+                    result.reply, result.stats, result.began = _success(result.result), stats, began
+                    return result
                 if inspect.isawaitable(result):
                     return _later(result, caller, stats, began)
             reply = _success(result)
@@ -133,12 +142,6 @@ def _handler(method: Callable[..., Any]) -> Handler:
     if "caller" in inspect.signature(method).parameters:
         return lambda caller, _, arguments: method(*arguments, caller=caller)
     return lambda caller, _, arguments: method(*arguments)
-
-
-def _held(result: Held[object], stats: metrics.CallStats, began: float) -> Held[bytes]:
-    reply, wait = _success(result.value), result.wait
-    wait(lambda: stats.record(perf_counter() - began))
-    return Held(reply, wait)
 
 
 async def _later(

@@ -73,7 +73,7 @@ class Session:
         self._connections = connections
         self._on_end = on_end
         self._answering: asyncio.Future[bytes] | None = None
-        self._held: bytes | None = None
+        self._held: Held | None = None
         self._deadline = asyncio.get_running_loop().call_later(limits.HANDSHAKE_SECONDS, self.abort)
         connections.add(self)
 
@@ -93,7 +93,7 @@ class Session:
         self.busy = True
         self.idle_since += _WAITING_SECONDS
         if isinstance(reply, Held):
-            self._held = reply.value
+            self._held = reply
             reply.wait(self._release)
         else:
             self._answering = asyncio.ensure_future(reply)
@@ -146,9 +146,9 @@ class Session:
             self._send_late(answering.result())
 
     def _release(self) -> None:
-        reply, self._held = self._held, None
-        if reply is not None:
-            self._send_late(reply)
+        held, self._held = self._held, None
+        if held is not None:
+            self._send_late(held.release())
 
     def _send_late(self, reply: bytes) -> None:
         self.busy = False

@@ -56,7 +56,7 @@ class NameNode:
             released = asyncio.Event()
             reply.wait(released.set)
             await released.wait()
-            return reply.value
+            return reply.release()
 
         async def run():
             tasks = [asyncio.create_task(arrival(reply)) for reply in held]

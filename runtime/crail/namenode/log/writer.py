@@ -43,6 +43,8 @@ class JournalWriter:
         # True asks the thread for a sync, and False ends it.
         self._requests: queue.SimpleQueue[bool] = queue.SimpleQueue()
         self._is_requested = False
+        # Whether several calls waited for the last commit.
+        self._is_crowded = False
         # How far the thread has got. The loop takes this over as `committed`.
         self._synced = self.committed
 
@@ -81,7 +83,8 @@ class JournalWriter:
     def when_committed(self, callback: Callable[[], None]) -> None:
         """Calls back, later, once all that has been written so far is committed."""
         self._waiters.append((self.written, callback))
-        self.sync_soon()
+        if not self.sync_always:
+            self.sync_soon()
 
     async def until_committed(self) -> None:
         if self.committed < self.written:
@@ -90,8 +93,13 @@ class JournalWriter:
             await committed.wait()
 
     def sync_soon(self) -> None:
-        if not self._is_requested:
-            self._is_requested = True
+        if self._is_requested:
+            return
+        self._is_requested = True
+        if self._is_crowded:
+            # Let this turn's other calls join. The thread would only fight them for the GIL.
+            asyncio.get_running_loop().call_soon(self._requests.put, True)
+        else:
             self._requests.put(True)
 
     async def keep_syncing(self) -> None:
@@ -108,6 +116,7 @@ class JournalWriter:
                 await asyncio.sleep(_SYNC_SECONDS)
             thread.result()
         finally:
+            self._is_crowded = False
             self._requests.put(False)
             loop.remove_reader(done)
             os.close(done)
@@ -146,6 +155,7 @@ class JournalWriter:
         os.eventfd_read(done)
         index = self.committed = self._synced
         waiters = self._waiters
+        self._is_crowded = len(waiters) > 1
         while waiters and waiters[0][0] <= index:
             waiters.popleft()[1]()
         self.on_commit()
