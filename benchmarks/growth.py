@@ -15,12 +15,13 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 import crail
-from benchmarks.measure import Trial, duration, interleave, print_table, timed
+from benchmarks.measure import Trial, interleave, print_table, timed
 from benchmarks.peers import CACHE
+from benchmarks.stalls import PARTS, Figure, compact, longest_stall
 from crail.namenode.log.journal import Journal
 from crail.namenode.log.replay import replay
 from crail.namenode.log.writer import JournalWriter
@@ -34,7 +35,6 @@ from crail.wire.records import AllocationRequest, Contact, Policy, Registration
 from tests.cluster import Cluster
 from tests.waiting import until
 
-Figure = tuple[str, str, str]
 WANT = AllocationRequest(20_000, 0, False, None, ())
 
 STREAM = """
@@ -87,31 +87,7 @@ def restart_seconds(cluster: Cluster) -> float:
     return statistics.median(timed(lambda _: cluster.namenode.restart(), [(None, None)] * 3))
 
 
-def longest_stall(cluster: Cluster, work: Callable[[], object]) -> str:
-    """The slowest call of another process while `work` goes on."""
-
-    def probe() -> None:
-        fs, longest = cluster.connect(), 0.0
-        theirs.send(None)
-        while not theirs.poll():
-            longest = max(longest, *timed(fs.stat, [("/", None)] * 20))
-        theirs.send(longest)
-
-    ours, theirs = multiprocessing.Pipe()
-    multiprocessing.get_context("fork").Process(target=probe).start()
-    ours.recv()
-    work()
-    ours.send(None)
-    return duration(ours.recv())
-
-
 def many_files(counts: tuple[int, int]) -> Iterator[Figure]:
-    def compact() -> None:
-        snapshots = set(cluster.namenode.directory.glob("snapshot-????????"))
-        while set(cluster.namenode.directory.glob("snapshot-????????")) <= snapshots:
-            fs.put_many(dict.fromkeys([f"/churn/{n}" for n in range(16)], bytes(16_000)))
-        fs.remove("/churn", recursive=True)
-
     def remove() -> None:
         fs.remove("/files", recursive=True)
         until(lambda: cluster.status().files == 0)
@@ -127,7 +103,7 @@ def many_files(counts: tuple[int, int]) -> Iterator[Figure]:
             filler.join()
             cluster = stack.enter_context(Cluster(0, dir=directory, dead_time=3600))
             fs = cluster.connect()
-            compacting = longest_stall(cluster, compact)
+            compacting = longest_stall(cluster, functools.partial(compact, cluster, fs))
             restarts.append(restart_seconds(cluster) - startup)
             each = (resident(cluster.namenode.pid) - base) / files
             yield f"memory for each of {files:,} files", f"{each:.0f} bytes", "600"
@@ -208,7 +184,8 @@ def main() -> None:
     parser.add_argument("--files", type=int, default=1_000_000)
     files = parser.parse_args().files
     CACHE.mkdir(parents=True, exist_ok=True)
-    parts = many_files((files // 10, files)), many_clients(), many_members(), large_file()
+    stalls = (part(files) for part in PARTS.values())
+    parts = many_files((files // 10, files)), *stalls, many_clients(), many_members(), large_file()
     print_table([("what", "measured", "limit"), *(figure for part in parts for figure in part)])
 
 

@@ -5,6 +5,7 @@ They only read and change the state. The commit gate sees to the journal.
 
 import asyncio
 import functools
+from collections.abc import Awaitable
 
 from crail.namenode import wallclock
 from crail.namenode.state import (
@@ -47,6 +48,14 @@ from crail.wire.records import (
 )
 
 _SWEEP_AT_ONCE = 500
+# The names in all the paths that one call looks up, and the changes that one makes.
+_NAMES_AT_ONCE, _CHANGES_AT_ONCE = 20_000, 1500
+
+
+def _first_few(paths: tuple[str, ...]) -> tuple[str, ...]:
+    """As many as can be looked up without a stall, which is all of them unless they are deep."""
+    names = "".join(paths).count("/")
+    return paths if names <= _NAMES_AT_ONCE else paths[: _NAMES_AT_ONCE // limits.PATH_DEPTH]
 
 
 class FileService:
@@ -58,7 +67,7 @@ class FileService:
         return lookups.value(self._state, path)
 
     def get_many(self, paths: tuple[str, ...]) -> list[bytes | Opened | None]:
-        return lookups.values(self._state, paths)
+        return lookups.values(self._state, _first_few(paths))
 
     def open_file(self, path: str) -> Opened:
         return lookups.opened(self._state, lookups.existing_file(self._state, path))
@@ -72,7 +81,17 @@ class FileService:
     def stat(self, path: str) -> Stat:
         return lookups.stat(self._state, lookups.existing(self._state, path))
 
-    def stat_many(self, paths: tuple[str, ...]) -> list[Stat | None]:
+    def stat_many(self, paths: tuple[str, ...]) -> list[Stat | None] | Awaitable[list[Stat | None]]:
+        return self._stats(paths) if _first_few(paths) is paths else self._stats_in_turns(paths)
+
+    async def _stats_in_turns(self, paths: tuple[str, ...]) -> list[Stat | None]:
+        stats: list[Stat | None] = []
+        while len(stats) < len(paths):
+            stats += self._stats(_first_few(paths[len(stats) :]))
+            await asyncio.sleep(0)
+        return stats
+
+    def _stats(self, paths: tuple[str, ...]) -> list[Stat | None]:
         nodes = map(self._state.names.find, paths)
         return [lookups.stat(self._state, node) if node else None for node in nodes]
 
@@ -97,8 +116,12 @@ class FileService:
         return files.put(self._state, path, value, policy, condition, self._now())
 
     def put_many(self, values: tuple[tuple[str, bytes], ...], policy: Policy | None) -> int:
-        now = self._now()
+        now, names = self._now(), 0
         for kept, (path, value) in enumerate(values):
+            # The client sends the rest one by one, so that deep paths do not make this call long.
+            names += path.count("/")
+            if names > _NAMES_AT_ONCE // 4 or len(self._state.unwritten) > _CHANGES_AT_ONCE:
+                return kept
             try:
                 if not files.put(self._state, path, value, policy, None, now):
                     return kept

@@ -43,6 +43,7 @@ from crail.wire.records import (
 T = TypeVar("T")
 Path = Annotated[str, Field(max_length=limits.PATH_BYTES)]
 Batch = Annotated[Many[T], Field(max_length=limits.BATCH)]
+ShortBatch = Annotated[Many[T], Field(max_length=limits.SHORT_BATCH)]
 SmallValue = Annotated[bytes, Field(max_length=limits.SMALL_VALUE)]
 Written = Annotated[Many[tuple[Count, Checksum]], Field(max_length=limits.PAGE_OF_BLOCKS)]
 # From `pack_placed`, which takes 32 bytes a block.
@@ -133,7 +134,7 @@ def mkdir(path: Path, policy: Policy | None) -> None: ...
 
 
 @update(once=True)
-def configure(paths: Batch[Path], given: Policy, cleared: Batch[PolicyField]) -> int:
+def configure(paths: ShortBatch[Path], given: Policy, cleared: Batch[PolicyField]) -> int:
     """Sets and clears fields of their policies, and says how many of the paths exist."""
 
 

@@ -26,6 +26,6 @@ async def configure(
     walk, waiting = Walk(driver, path), list[str]()
     while (page := await walk.next_page()) or waiting:
         waiting += (found for found, _ in page)
-        if len(waiting) >= limits.BATCH or not page:
-            batch, waiting = tuple(waiting[: limits.BATCH]), waiting[limits.BATCH :]
+        if len(waiting) >= limits.SHORT_BATCH or not page:
+            batch, waiting = tuple(waiting[: limits.SHORT_BATCH]), waiting[limits.SHORT_BATCH :]
             await ask(driver, batch[0], calls.configure, batch, given, cleared)

@@ -15,7 +15,7 @@ import heapq
 import itertools
 import math
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from crail.namenode.state import changes as c
 from crail.namenode.state.core import State
@@ -23,7 +23,8 @@ from crail.namenode.state.nodes import Directory, File, Node
 from crail.namenode.state.tree import ROOT, TRASH
 from crail.wire.paths import names_of
 
-_REMOVED_AT_ONCE = 500
+# A unit of work is the settling of one directory, which takes a few microseconds.
+_WORK_AT_ONCE, _REMOVAL_WORK = 3000, 6
 _SCANNED_AT_ONCE = 2000
 _SOON_SECONDS = 60.0
 _MOST_DUE_SOON = 20_000
@@ -57,8 +58,11 @@ def deadline(node: Node, parent: Directory) -> float:
     return max(max(changed, parent.since) + parent.policy.ttl, kept_until)
 
 
-def expires(state: State, node: Node) -> float | None:
-    """By the wall clock: when a node goes, alone or with a directory that it is in."""
+def expires(state: State, node: Node, known: dict[int, float | None] | None = None) -> float | None:
+    """By the wall clock: when a node goes, alone or with a directory that it is in.
+
+    `known` has the answers for some directories, which saves the way up from those.
+    """
     names = state.names
     if not names.ttl_directories and not node.policy.ttl:
         return None
@@ -69,6 +73,8 @@ def expires(state: State, node: Node) -> float | None:
         if parent.policy.ttl or (node.policy.ttl and isinstance(node, File)):
             at = deadline(node, parent)
             return None if at == math.inf else at + state.clock.wall_offset
+        if known and parent.inode in known:
+            return known[parent.inode]
         node = parent
     return None
 
@@ -90,7 +96,7 @@ class Expiry:
         # A heap of the deadlines and inodes that scans have found. They may be out of date.
         self._due_soon: list[tuple[float, int]] = []
         # What is overdue, but has a file being written into it.
-        self._in_use: set[int] = set()
+        self._held_back: set[int] = set()
 
     def step(self, now: float) -> bool:
         """Does some milliseconds of work, and says whether more is due."""
@@ -99,29 +105,45 @@ class Expiry:
         names.forget_ended_uploads()
         self._now = now = self._state.clock.steady(now)
         soon = self._due_soon
-        is_scanning = bool(soon and soon[0][0] <= now) or self._scan_some()
-        waiting, self._in_use = self._in_use, set()
-        overdue = (inode for _, inode in names.deadlines.irange(maximum=(now, sys.maxsize)))
-        due = list(itertools.islice((i for i in overdue if i not in waiting), _REMOVED_AT_ONCE))
-        while soon and soon[0][0] <= now and len(due) < 2 * _REMOVED_AT_ONCE:
-            due.append(heapq.heappop(soon)[1])
-        if due or waiting:
-            self._remove([*waiting, *due])
-        return is_scanning or bool(due)
-
-    def _remove(self, inodes: list[int]) -> None:
-        names = self._state.names
+        is_scanning = self._is_due(soon) or self._scan_some()
+        if not (self._held_back or self._is_due(soon) or self._is_due(names.deadlines)):
+            return is_scanning
         ways = (names.descend(names_of(path)) for _, path in names.uploads)
         in_use = {node.inode for way in ways for node in way}
-        for inode in inodes:
-            node = names.nodes.get(inode)
-            if node is None or node.parent == TRASH:
-                continue
-            if deadline(node, names.directory(node.parent)) <= self._now:
-                if inode in in_use:
-                    self._in_use.add(inode)
-                else:
-                    self._state.record(c.Removed(inode))
+        for inode in self._held_back - in_use:
+            heapq.heappush(soon, (now, inode))
+        self._held_back &= in_use
+        work = 0
+        for inode in self._candidates(in_use):
+            self._remove_if_due(inode, in_use)
+            if (work := work + _REMOVAL_WORK + names.settle()) >= _WORK_AT_ONCE:
+                return True
+        return is_scanning
+
+    def _is_due(self, queue: Sequence[tuple[float, int]]) -> bool:
+        return bool(queue) and queue[0][0] <= self._now
+
+    def _candidates(self, in_use: set[int]) -> Iterator[int]:
+        """Takes turns between files with their own ttl and what scans have found."""
+        overdue = self._state.names.deadlines.irange(maximum=(self._now, sys.maxsize))
+        free = (inode for _, inode in overdue if inode not in in_use)
+        own = list(itertools.islice(free, _WORK_AT_ONCE // _REMOVAL_WORK))
+        while own or self._is_due(self._due_soon):
+            if own:
+                yield own.pop()
+            if self._is_due(self._due_soon):
+                yield heapq.heappop(self._due_soon)[1]
+
+    def _remove_if_due(self, inode: int, in_use: set[int]) -> None:
+        names = self._state.names
+        node = names.nodes.get(inode)
+        if node is None or node.parent == TRASH:
+            return
+        if deadline(node, names.directory(node.parent)) <= self._now:
+            if inode in in_use:
+                self._held_back.add(inode)
+            else:
+                self._state.record(c.Removed(inode))
 
     def _scan_some(self) -> bool:
         return all(itertools.islice(self._scans, _SCANNED_AT_ONCE))

@@ -75,8 +75,8 @@ def page_of(state: State, packed: tuple[bytes, ...]) -> BlockPage:
     return BlockPage(packed, state.pool.peers_of(packed))
 
 
-def stat(state: State, node: Node) -> Stat:
-    wanted, expires = state.pool.placement.wanted, expiry.expires(state, node)
+def stat(state: State, node: Node, expiries: dict[int, float | None] | None = None) -> Stat:
+    wanted, expires = state.pool.placement.wanted, expiry.expires(state, node, expiries)
     if isinstance(node, File):
         return Stat(node.id, node.size, False, node.mtime, wanted(node.copy_rule), expires)
     rule = node.policy.tier, node.policy.replication or state.settings.replication
@@ -88,9 +88,10 @@ def names(state: State, path: str, after: str) -> list[str]:
 
 
 def entries(state: State, path: str, after: str) -> list[tuple[str, Stat]]:
-    listed = _existing_directory(state, path).entries
+    directory = _existing_directory(state, path)
+    listed, expiries = directory.entries, {directory.inode: expiry.expires(state, directory)}
     nodes = filter(None, map(listed.get, listed.page(after)))
-    return [(node.name, stat(state, node)) for node in nodes]
+    return [(node.name, stat(state, node, expiries)) for node in nodes]
 
 
 def _existing_directory(state: State, path: str) -> Directory:

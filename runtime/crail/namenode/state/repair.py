@@ -6,6 +6,7 @@ most of its pages may still be good, and a disk that fails today may read tomorr
 """
 
 import enum
+import functools
 import itertools
 from collections import Counter
 from collections.abc import Iterator
@@ -40,6 +41,7 @@ class Repair:
         self.damaged: dict[tuple[int, int], None] = {}
         self._pass: Iterator[bool] | None = None
         self._next_pass_at = 0.0
+        self._work_left = 0
 
     def step(self) -> None:
         """Does a few milliseconds of the current pass over all blocks, or begins one if needed."""
@@ -48,14 +50,10 @@ class Repair:
             if state.clock.uptime < self._next_pass_at or self._is_under_way():
                 return
             self._next_pass_at = state.clock.uptime + _REST_SECONDS
-            if not any(map(self._need, state.pool.layouts)):
-                for member in state.pool.members.values():
-                    member.lacking = 0
-                return
-            self._pass = self._one_pass()
-        for _ in range(_STEP):
-            if not next(self._pass, False):
-                return
+            self._pass = self._pass_if_needed()
+        work, self._work_left = self._pass, _STEP
+        while self._work_left > 0 and next(work, False):
+            self._work_left -= 1
 
     def suspect(self, inode: int, offset: int, generation: int) -> None:
         """A reader's word is not enough to drop a copy: its DataNode checks it first."""
@@ -99,18 +97,24 @@ class Repair:
     def shortfall(self) -> tuple[int, int]:
         """How many blocks are short of reachable copies, and how many have no good one."""
         pool, short, missing = self._state.pool, 0, 0
-        counts = pool.layouts.copy()
+        wanted = functools.cache(pool.placement.wanted)
+        offline = {number for number, member in pool.members.items() if not member.online}
+        counts = dict(pool.layouts) if self.damaged else pool.layouts
         for place in list(self.damaged):
             if found := self.block_at(*place):
-                counts[layout_of(found[1], found[0].copy_rule)] -= 1
+                layout = layout_of(found[1], found[0].copy_rule)
+                counts[layout] = counts.get(layout, 0) - 1
                 missing += 1
             else:
                 del self.damaged[place]
-        # A count can be negative for a moment, while a long list of blocks is being worked off.
-        for (rule, numbers), count in (+counts).items():
-            reachable = sum(pool.members[number].online for number in numbers)
-            missing += count * (reachable == 0)
-            short += count * (0 < reachable < pool.placement.wanted(rule))
+        for (rule, numbers), count in counts.items():
+            reachable = len(numbers)
+            if offline and not offline.isdisjoint(numbers):
+                reachable -= len(offline.intersection(numbers))
+            # A count can be negative for a moment, while the pool has a backlog.
+            if reachable < wanted(rule) and count > 0:
+                missing += count * (reachable == 0)
+                short += count * (reachable > 0)
         return short, missing
 
     def _checked(
@@ -127,6 +131,18 @@ class Repair:
             self._set_copies(file, block, others)
         elif len(self.damaged) < _MOST_DAMAGED:
             self.damaged[file.inode, block.start] = None
+
+    def _pass_if_needed(self) -> Iterator[bool]:
+        pool = self._state.pool
+        # Hundreds of members make for very many layouts.
+        for layout in list(pool.layouts):
+            if layout in pool.layouts and self._need(layout):
+                yield from self._one_pass()
+                return
+            yield True
+        for member in pool.members.values():
+            member.lacking = 0
+        self._pass = None
 
     def _one_pass(self) -> Iterator[bool]:
         """Yields True after a unit of work, and False to wait for the DataNodes."""
@@ -189,7 +205,7 @@ class Repair:
         pages = pages_for(self._state.settings.block_size)
         for leaving in [member for member in holders if member.registration.tier != tier]:
             others = [member for member in holders if member is not leaving]
-            target = self._state.pool.placement.choose(pages, rule, others, never=holders)
+            target = self._choose(pages, rule, others, holders)
             if target is None:
                 continue
             # A faster tier is not worth having two copies on one host.
@@ -204,7 +220,7 @@ class Repair:
         placement = self._state.pool.placement
         holders = [self._state.pool.members[copy.member] for copy in block.copies]
         staying = _staying(holders)
-        target = placement.choose(pages_for(block.size), file.copy_rule, staying, never=holders)
+        target = self._choose(pages_for(block.size), file.copy_rule, staying, holders)
         required = placement.required(file.copy_rule)
         if len(staying) < required:
             return target
@@ -213,6 +229,14 @@ class Repair:
         if target and len(hosts) < required and target.registration.location not in hosts:
             return target
         return self._in_better_tier(file.copy_rule, holders)
+
+    def _choose(
+        self, pages: int, rule: CopyRule, beside: list[Member], never: list[Member]
+    ) -> Member | None:
+        placement = self._state.pool.placement
+        # A search may go through all the members, and then takes as long as many blocks do.
+        self._work_left -= len(placement.members) // 16
+        return placement.choose(pages, rule, beside, never=never)
 
     def _best(self, copies: list[Copy], rule: CopyRule, known_good: int) -> list[Copy]:
         """Drops the copies that are not needed, but never the one with that generation."""
