@@ -13,10 +13,11 @@ from crail.rpc.channel import SocketChannel, shake_hands
 from crail.wire import limits
 from crail.wire.framing import decode_reply, encode
 from tests.cluster import Cluster
-from tests.data import MIB, raises_errno
+from tests.data import raises_errno
 
 LARGE = limits.MESSAGE_BYTES - 100
-MANY = 1 << 20
+LONG = limits.REQUEST_TEXT_BYTES - 100
+MANY = limits.REQUEST_ITEMS - 100
 
 
 def cap_memory(pid, spare):
@@ -28,7 +29,7 @@ def cap_memory(pid, spare):
 def capped():
     with Cluster(0) as cluster:
         cluster.connect().put("/kept", b"whole")  # Starts the thread that syncs.
-        cap_memory(cluster.namenode.pid, 256 * MIB)
+        cap_memory(cluster.namenode.pid, 4 * limits.MESSAGE_BYTES)
         yield cluster
         assert cluster.connect().get("/kept") == b"whole"
 
@@ -44,8 +45,8 @@ def array_of(count):
 
 
 REQUESTS = {
-    "long path": (lambda: encode(("get", ("/" * LARGE,))), "at most 4096"),
-    "long new path": (lambda: encode(("mkdir", ("/a" * (LARGE // 2), None), 1, 1)), "at most 4096"),
+    "long path": (lambda: encode(("get", ("/" * LONG,))), "at most 4096"),
+    "long new path": (lambda: encode(("mkdir", ("/a" * (LONG // 2), None), 1, 1)), "at most 4096"),
     "deep path": (lambda: encode(("mkdir", ("/a" * 257, None), 2, 1)), "256 names deep"),
     "large value": (
         lambda: encode(("put", ("/a", bytes(LARGE), None, None), 3, 1)),
@@ -58,11 +59,13 @@ REQUESTS = {
     ),
     "many wrong keys": (lambda: encode(("give_back", (1, ((-1,) * MANY, ())))), "bad returned"),
     "many arguments": (lambda: encode(("get", (None,) * MANY)), "get"),
-    "long name of a call": (lambda: encode(("x" * LARGE, ())), "unknown or malformed call"),
-    "deep nesting": (lambda: b"\x91" * LARGE, "nested too deeply"),
-    "arrays that are only announced": (lambda: array_of(MANY) * 1000 + bytes(MANY), "cut short"),
-    "long array": (lambda: array_of(LARGE) + b"\x80" * LARGE, "exceeds max_array_len"),
-    "many maps": (lambda: array_of(30) + (array_of(MANY) + b"\x80" * MANY) * 30, "more memory"),
+    "long name of a call": (lambda: encode((bytes(LARGE), ())), "unknown or malformed call"),
+    "wide text": (lambda: encode(("get", ("😀" + "x" * LARGE,))), "bytes of text"),
+    "deep nesting": (lambda: b"\x91" * MANY, "nested too deeply"),
+    "endless nesting": (lambda: b"\x91" * LARGE, "over 32768 items"),
+    "arrays that are only announced": (lambda: array_of(MANY) * 1000 + bytes(MANY), "32768 items"),
+    "long array": (lambda: array_of(LARGE) + b"\x80" * LARGE, "over 32768 items"),
+    "many maps": (lambda: array_of(1000) + (array_of(MANY) + b"\x80" * MANY) * 1000, "32768 items"),
 }
 
 

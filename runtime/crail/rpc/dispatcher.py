@@ -3,7 +3,6 @@
 import inspect
 import logging
 import math
-import reprlib
 import socket
 from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass
@@ -17,10 +16,12 @@ from crail.rpc import metrics
 from crail.wire import limits
 from crail.wire.calls import Call, CallId
 from crail.wire.errors import EXPECTED, ProtocolError
-from crail.wire.framing import Bytes, decode_untrusted, encode_error, encode_result
+from crail.wire.framing import Bytes, encode_error, encode_result
+from crail.wire.requests import decode_request
 
 log = logging.getLogger(__name__)
 
+_SHOWN_BYTES = 40
 _PLAIN = (bytes, int, tuple, list, type(None))
 
 
@@ -107,13 +108,14 @@ class Dispatcher:
         """The reply to a request. Whatever goes wrong is an error in the reply."""
         began = perf_counter()
         try:
-            request = decode_untrusted(message)
+            request = decode_request(message)
             call, check, handler, stats = self._routes[request[0]]
             arguments = request[1]
         except ProtocolError as error:
             return encode_error(error)
         except (LookupError, TypeError):
-            return encode_error(ProtocolError(f"unknown or malformed call {reprlib.repr(request)}"))
+            start = bytes(message[:_SHOWN_BYTES])
+            return encode_error(ProtocolError(f"unknown or malformed call, beginning {start!r}"))
         try:
             try:
                 arguments = check(arguments)

@@ -15,7 +15,6 @@ LENGTH = struct.Struct(">I")
 # From this size, a copy to join a message to its length costs more than sending the two apart.
 JOIN_BELOW = 32 << 10
 
-_HARMLESS_BELOW = 8 << 10
 _CAUSES: dict[type[Exception], str] = {
     msgpack.StackError: "it is nested too deeply",
     msgpack.OutOfData: "it is cut short",
@@ -46,8 +45,6 @@ def decode(data: Bytes) -> Any:
 
 def decode_untrusted(data: Bytes) -> Any:
     """As `decode`, but a message cannot take memory by announcing more items than it has."""
-    if len(data) < _HARMLESS_BELOW:
-        return decode(data)
     try:
         # msgpack allocates an array as soon as it reads the length, so first check that it is true.
         unpacker = msgpack.Unpacker(max_buffer_size=len(data), read_size=len(data))
@@ -105,6 +102,11 @@ class Frames:
         end = LENGTH.size + size
         if len(self.pending) < end:
             return None
-        message = self.pending[LENGTH.size : end]
-        del self.pending[:end]
+        if len(self.pending) - end < size:
+            # Copy what follows the message rather than the message, since that is less.
+            message, self.pending = self.pending, self.pending[end:]
+            del message[end:], message[: LENGTH.size]
+        else:
+            message = self.pending[LENGTH.size : end]
+            del self.pending[:end]
         return message

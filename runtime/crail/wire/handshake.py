@@ -13,7 +13,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from crail.wire.errors import ProtocolError
-from crail.wire.framing import Bytes, decode, decode_reply, encode, encode_result
+from crail.wire.framing import Bytes, decode_reply, decode_untrusted, encode, encode_result
 
 MAGIC = "crail"
 PROTOCOL = 2
@@ -73,7 +73,8 @@ class ServerHandshake:
         self._nonces = b""
 
     def answer(self, message: Bytes) -> bytes:
-        return self._check(decode(message)) if self._nonces else self._challenge(decode(message))
+        given = decode_untrusted(message)
+        return self._check(given) if self._nonces else self._challenge(given)
 
     def _challenge(self, hello: object) -> bytes:
         match hello:

@@ -1,6 +1,8 @@
 """Every bound on what a peer may send. docs/limits.md lists them for users."""
 
 MESSAGE_BYTES = 32 << 20
+REQUEST_ITEMS = 1 << 15
+REQUEST_TEXT_BYTES = 5 << 20
 ARRAY_ITEMS = 1 << 20
 HANDSHAKE_BYTES = 1024
 HANDSHAKE_SECONDS = 10.0

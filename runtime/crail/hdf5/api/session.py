@@ -39,8 +39,6 @@ from crail.net import interrupts
 from crail.wire.calls import Call
 from crail.wire.paths import PathLike
 
-# A larger batch goes into a data file, not into the request.
-_INLINE_BATCH = 1 << 20
 _FILES_BEFORE_PRUNING = 4
 # Seconds between polls for a shared transaction's outcome. More peers poll less often each.
 _FIRST_POLL, _LAST_POLL, _POLL_PER_PEER = 0.0005, 0.02, 0.0005
@@ -280,7 +278,7 @@ class ContainerSession(ClosedInTheEnd):
 
     def _batch(self, in_file: bool = False) -> bytes | DataExtent:
         packed = ops.pack(self._workspace.operations)
-        batch = self._files.add(packed) if in_file or len(packed) > _INLINE_BATCH else packed
+        batch = self._files.add(packed) if in_file or len(packed) > calls.INLINE_BATCH else packed
         self._files.upload(last=batch.file if isinstance(batch, DataExtent) else "")
         return batch
 

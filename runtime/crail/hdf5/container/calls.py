@@ -12,6 +12,8 @@ from crail.wire.calls import call
 from crail.wire.records import Count
 
 ROLE = "ObjectServer"
+# A larger batch goes into a data file, not into the request.
+INLINE_BATCH = 1 << 20
 
 OpenMode = Literal["read", "write", "write or create", "create"]
 Name = Annotated[str, Field(min_length=1, max_length=limits.LABEL_LENGTH)]
@@ -31,7 +33,7 @@ class CommitRequest(NamedTuple):
 
     sequence: Count
     uploads: Count
-    batch: bytes | DataExtent | None
+    batch: Annotated[bytes, Field(max_length=INLINE_BATCH)] | DataExtent | None
     replace: bool = False
 
 
