@@ -28,28 +28,28 @@ def dial():
         return stream
 
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if most < limits.CONNECTIONS + limits.UNPROVED_CONNECTIONS + 1000:
+    if most < limits.CONNECTIONS + 500:
         pytest.skip("the limit on open files is too low")
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     with contextlib.ExitStack() as streams:
         yield dial
 
 
-ADDRESSES = {
-    "namenode": lambda cluster: cluster.namenode.address,
-    "objectserver": lambda cluster: cluster.add_objectserver().address,
-    "datanode": lambda cluster: cluster.add_datanode().address,
-    "unix": lambda cluster: f"@crail/{cluster.add_datanode().id}",
-}
+# A server with few descriptors has lower limits, which makes these tests quick.
+FEW_DESCRIPTORS = "import resource; resource.setrlimit(resource.RLIMIT_NOFILE, (1024, 1024))"
 
 
-@pytest.mark.parametrize("listener", ADDRESSES)
-def test_the_longest_idle_makes_room_but_not_for_a_stranger(make_cluster, dial, listener):
-    cluster = make_cluster(0)
-    address = ADDRESSES[listener](cluster)
-    idle = [dial(address, cluster.token) for _ in range(limits.CONNECTIONS + 1)]
+@pytest.mark.parametrize("listener", ["objectserver", "datanode", "unix"])
+def test_the_idlest_makes_room_but_not_for_a_stranger(make_cluster, dial, tmp_path, listener):
+    (tmp_path / "sitecustomize.py").write_text(FEW_DESCRIPTORS)
+    cluster, is_datanode = make_cluster(0), listener != "objectserver"
+    add = cluster.add_datanode if is_datanode else cluster.add_objectserver
+    server = add(environment={"PYTHONPATH": str(tmp_path)})
+    address = f"@crail/{server.id}" if listener == "unix" else server.address
+    proved, unproved = (614, 153) if is_datanode else (307, 76)
+    idle = [dial(address, cluster.token) for _ in range(proved + 1)]
     until(idle[0].has_ended)
-    strangers = [dial(address) for _ in range(limits.UNPROVED_CONNECTIONS + 100)]
+    strangers = [dial(address) for _ in range(unproved + 100)]
     until(strangers[99].has_ended, timeout=limits.HANDSHAKE_SECONDS / 2)
     assert not any(stream.has_ended() for stream in idle[1:])
     dial(address, cluster.token)

@@ -11,6 +11,7 @@ import pytest
 
 from crail import h5
 from crail.client.internal import session_of
+from crail.wire import limits
 from crail.wire import namenode as calls
 from crail.wire.records import AllocationRequest
 from tests.cluster import is_stopped
@@ -147,3 +148,12 @@ def test_what_a_running_client_has_let_go_lapses(cluster):
         split._consumer._held.clear()
         assert next(cluster.connect().splits("job", "other")).index == split.index
     assert fs.get("/out") == noise(2 * MIB)
+
+
+def test_more_splits_than_fit_one_renewal_are_all_kept(make_cluster):
+    fs = make_cluster(1, lease_time=1, sync="interval").connect()
+    fs.put("/input", bytes(count := limits.BATCH + 10))
+    fs.create_splits("job", "/input", size=1, lease=0.5)
+    held = list(fs.splits("job"))
+    let_leases_pass(fs, 1)
+    assert fs.splits_status("job").leased == len(held) == count
