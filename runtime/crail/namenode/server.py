@@ -44,7 +44,7 @@ async def serve(options: Options, process: ServerProcess) -> None:
     with contextlib.closing(Journal(options.directory, options.cluster_id)) as journal:
         process.unready_because = "replaying the journal"
         # A full collection would walk every file's node, and stall all clients meanwhile.
-        gc.set_threshold(10_000, 10, 1 << 30)
+        gc.set_threshold(5000, 5, 1 << 30)
         state = replay(journal, options.settings)
         writer = JournalWriter.take_lead(state, journal, time.time(), options.sync_always)
         compactor = Compactor(state, journal, writer)

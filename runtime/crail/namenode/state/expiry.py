@@ -24,7 +24,7 @@ from crail.namenode.state.tree import ROOT, TRASH
 from crail.wire.paths import names_of
 
 # A unit of work is the settling of one directory, which takes a few microseconds.
-_WORK_AT_ONCE, _REMOVAL_WORK = 3000, 6
+_WORK_AT_ONCE, _REMOVAL_WORK = 1500, 4
 _SCANNED_AT_ONCE = 2000
 _SOON_SECONDS = 60.0
 _MOST_DUE_SOON = 20_000

@@ -12,10 +12,10 @@ FILE, DIRECTORY = 320, 760
 VALUE, BLOCK_LIST = 55, 75
 BLOCK, LEASED_BLOCK, ATTRS = 42, 120, 90
 # Two indexes. Files often share one policy, but not if each has another ttl: this lies between.
-FILE_TTL = 175
+FILE_TTL = 190
 DIRECTORY_TTL = 60
 NUMBER = 32
-LEASE, OUTCOME = 650, 380
+LEASE, OUTCOME = 1050, 380
 FREE_RUN, RECLAIM, LAYOUT = 280, 200, 220
 
 # What msgpack takes for a number, by its first byte.
