@@ -1,8 +1,9 @@
-"""Many clients at once. Each is a process, since threads would measure little but their GIL."""
+"""Many clients at once, each a thread with a connection of its own, in one process or in many."""
 
 import contextlib
 import multiprocessing
 import os
+import threading
 import time
 from collections.abc import Callable, Iterator
 from types import SimpleNamespace
@@ -14,7 +15,7 @@ _WAIT_SECONDS = 120
 
 @contextlib.contextmanager
 def crowd_puts(
-    connect: Callable[[], SimpleNamespace], clients: int, calls: int, size: int
+    connect: Callable[[], SimpleNamespace], processes: int, threads: int, calls: int, size: int
 ) -> Iterator[Trial]:
     """A round's one sample is its whole time, divided by the puts of all the clients."""
 
@@ -33,17 +34,23 @@ def crowd_puts(
                 store.clear(key)
             step.wait(_WAIT_SECONDS)
 
+    def work_in_threads(first: int) -> None:
+        for number in range(first + 1, first + threads):
+            threading.Thread(target=work, args=(number,)).start()
+        work(first)
+
     def run() -> list[float]:
         for barrier in begin, step, step:
             barrier.wait(_WAIT_SECONDS)
         return [(max(times) - min(times)) / (clients * calls)]
 
+    clients = processes * threads
     context = multiprocessing.get_context("fork")
     begin, step = context.Barrier(clients + 1), context.Barrier(clients + 1)
     times = context.RawArray("d", 2 * clients)
     with contextlib.ExitStack() as stack:
-        for number in range(clients):
-            process = context.Process(target=work, args=(number,), daemon=True)
+        for first in range(0, clients, threads):
+            process = context.Process(target=work_in_threads, args=(first,), daemon=True)
             process.start()
             stack.callback(process.join)
             stack.callback(process.kill)

@@ -132,11 +132,12 @@ def synced_rows() -> Iterator[Row]:
         new = values("new", CALLS // 4, 4 * KIB)
         fs = ours(cluster.connect(transport="tcp"))
         yield Row("4 KiB put, synced", puts(fs, new), name, puts(valkey, new), 1)
-        crowds = [
-            stack.enter_context(crowd_puts(connect, 64, 100, 4 * KIB))
-            for connect in (lambda: ours(cluster.connect(transport="tcp")), valkey.connect)
-        ]
-        yield Row("4 KiB put, synced, 64 clients", crowds[0], name, crowds[1], 1, 4 * KIB)
+        for kind, shape in ("threads", (1, 64)), ("processes", (64, 1)):
+            crowd, peer = (
+                stack.enter_context(crowd_puts(connect, *shape, 100, 4 * KIB))
+                for connect in (lambda: ours(cluster.connect(transport="tcp")), valkey.connect)
+            )
+            yield Row(f"4 KiB put, synced, 64 {kind}", crowd, name, peer, 1, 4 * KIB)
 
 
 def copies_rows(data: bytes) -> Iterator[Row]:
