@@ -1,9 +1,11 @@
 """Ctrl-C or SIGTERM ends a program at once, even while the servers do not answer."""
 
+import functools
 import os
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -86,6 +88,10 @@ def start(cluster):
             process.kill()
 
 
+def is_waiting(process):
+    return Path(f"/proc/{process.pid}/stat").read_text().rpartition(") ")[2].startswith("S")
+
+
 def test_no_clean_up_waits_for_a_stalled_namenode_and_the_space_returns_later(cluster, start):
     fs = cluster.connect()
     fs.put("/input", b"ab")
@@ -96,6 +102,7 @@ def test_no_clean_up_waits_for_a_stalled_namenode_and_the_space_returns_later(cl
     cluster.namenode.pause()
     try:
         for (_, number), process in running.items():
+            until(functools.partial(is_waiting, process))
             process.send_signal(number)
         for what, process in running.items():
             assert process.wait(25) in (-signal.SIGINT, 143), what

@@ -4,12 +4,14 @@ import contextlib
 import gc
 import random
 import signal
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import fsspec
 import pytest
 
 import crail
+from crail.client.blocking import renewer
 from crail.client.core.splits import sets
 from crail.rpc import pool
 from tests.cluster import Cluster
@@ -25,7 +27,7 @@ OLD, NEW = noise(3 * BLOCK + 100), noise(3 * BLOCK + 200)
 
 @pytest.fixture(scope="module")
 def cluster():
-    with Cluster(2, "128Mi", block_size=BLOCK, lease_time=2, replication=1) as cluster:
+    with Cluster(2, "128Mi", block_size=BLOCK, lease_time=1, replication=1) as cluster:
         cluster.connect().put_many({"/bag/a": OLD, "/bag/b": b"small", "/bag/c": NEW})
         yield cluster
 
@@ -73,14 +75,18 @@ def test_a_read_may_be_interrupted_anywhere(fs, operation):
         check_client(fs, place)
 
 
-@pytest.mark.parametrize("transport", ["tcp", "shm"])
-def test_the_first_connections_may_be_interrupted_or_used_by_a_handler(cluster, transport):
+@pytest.mark.parametrize(
+    ("transport", "only"),
+    [("tcp", ("/endpoints/", "/rpc/", "/net/", "/session.py")), ("shm", ("/shm.py", "/group.py"))],
+    ids=["tcp", "shm"],
+)
+def test_the_first_connections_may_be_interrupted_or_used_by_a_handler(cluster, transport, only):
     def read_and_interrupt():
         assert in_another_thread(lambda: fs.get("/bag/b")) == b"small"
         assert fs.get("/bag/a") == OLD
         raise KeyboardInterrupt
 
-    stepper = Stepper(read_and_interrupt, ("/endpoints/", "/rpc/", "/net/", "/session.py"))
+    stepper = Stepper(read_and_interrupt, only)
     while stepper.goes_on:
         with crail.Client(cluster.url, cluster.token, transport) as fs:
             stepper.run(lambda: fs.open("/bag/c").pread(10, 0))
@@ -159,7 +165,7 @@ def test_an_interrupted_writer_that_goes_on_never_publishes_a_gap(cluster, fs):
         left.pop()
         file.close()
 
-    stepper = Stepper(interrupt, ("/client/", "/held.py"))
+    stepper = Stepper(interrupt, ("/blocking/", "/writ", "/upload.py", "/held.py"))
     while stepper.goes_on:
         fs.put("/written", b"old")
         file, left = fs.open("/written", "wb"), [1, 2]
@@ -210,7 +216,7 @@ def test_a_handler_may_use_the_file_whose_write_it_interrupted(cluster, fs, acti
         except (RuntimeError, OSError) as error:
             refusals.append(error)
 
-    stepper = Stepper(handle, ("/client/", "/held.py"))
+    stepper = Stepper(handle, ("/blocking/", "/writ", "/upload.py", "/held.py"))
     while stepper.goes_on:
         fs.put("/handled", b"old")
         refusals = []
@@ -230,8 +236,27 @@ def test_a_handler_may_save_a_checkpoint_during_any_step_of_a_put(fs):
         fs.put("/checkpoint", OLD)
         assert fs.get("/checkpoint") == OLD
 
-    for _, place in steps(lambda: fs.put("/put", NEW), save):
-        assert fs.get("/put") == NEW, place
+    # Only these hold anything that two uploads share.
+    stepper = Stepper(save, ("/pool.py", "/group.py", "/leases.py", "/renewer.py", "/framing.py"))
+    while stepper.goes_on:
+        stepper.run(lambda: fs.put("/put", NEW))
+        assert fs.get("/put") == NEW, stepper.place
+
+
+def test_a_handler_may_wait_for_a_thread_that_writes_during_a_first_write(cluster, monkeypatch):
+    """A handler that saves an HDF5 file does so."""
+
+    def save():
+        thread = threading.Thread(target=fs.put, args=("/checkpoint", OLD), daemon=True)
+        thread.start()
+        thread.join(20)
+        assert not thread.is_alive(), stepper.place
+
+    monkeypatch.setattr(renewer, "_LOCK_SECONDS", 0.01)
+    stepper = Stepper(save, ("/renewer.py", "/leases.py"))
+    while stepper.goes_on:
+        with crail.Client(cluster.url, cluster.token) as fs:
+            stepper.run(lambda: fs.put("/put", NEW))
 
 
 def test_an_interrupted_text_file_of_fsspec_is_whole_or_absent(cluster, fs):

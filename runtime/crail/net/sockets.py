@@ -35,8 +35,9 @@ class Connection(socket.socket):
     """
 
     def __init__(self, family: int, seconds: float) -> None:
-        super().__init__(family)
+        # It is listed before it has a descriptor, so that no fork comes in between.
         _connections.add(weakref.ref(self, _connections.discard))
+        super().__init__(family)
         self.seconds = seconds
         self._spin = SocketSpin(self.fileno())
 
@@ -229,7 +230,7 @@ def _close_in_child() -> None:
     """A copy of a descriptor would keep its connection open after the parent had closed it."""
     for reference in _connections.copy():
         if (connection := reference()) is not None:
-            connection.close()
+            socket.SocketType.close(connection)
 
 
 os.register_at_fork(after_in_child=_close_in_child)

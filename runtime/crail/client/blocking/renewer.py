@@ -39,6 +39,7 @@ log = logging.getLogger("crail")
 _REPORTS_PER_LEASE = 5
 # How soon the thread notices a lost connection, an earlier report that is due, or its own end.
 _LOOK_SECONDS = 0.25
+_LOCK_SECONDS = 1.0
 
 
 class _PresenceConnection:
@@ -104,11 +105,15 @@ class LeaseRenewer:
         began, retry = time.monotonic(), None
         while unknown or not self._is_connected:
             try:
-                with self._lock:
-                    if not self._is_connected:
-                        self._report()
-                    elif unknown:
-                        self._report(only=unknown)
+                if unknown or threading.get_ident() == threading.main_thread().ident:
+                    self._make_known(unknown)
+                # The lock's holder is connecting too. It may be the main thread, stopped in a
+                # signal handler that waits for this one, so the wait has an end.
+                elif self._lock.acquire(timeout=_LOCK_SECONDS):
+                    try:
+                        self._make_known(None)
+                    finally:
+                        self._lock.release()
                 return
             except OSError as error:
                 retry = retry or CallRetry(self._settings.timeout, began)
@@ -124,6 +129,13 @@ class LeaseRenewer:
     @property
     def _is_connected(self) -> bool:
         return (connection := self._connection) is not None and connection.is_open
+
+    def _make_known(self, unknown: Holdings | None) -> None:
+        with self._lock:
+            if not self._is_connected:
+                self._report()
+            elif unknown:
+                self._report(only=unknown)
 
     def _run(self) -> None:
         # The outer loop sees to a holder that was added just as the inner one ended.
