@@ -130,7 +130,8 @@ def members(label, value, names, model=None):
         if name.startswith("_"):
             continue
         yield f"python {label}.{name}"
-        member = inspect.getattr_static(value, name)
+        # The class comes first, since a writer puts a wrapper around its own `write`.
+        member = inspect.getattr_static(type(value), name, inspect.getattr_static(value, name))
         if inspect.isfunction(member) and member.__module__.startswith("crail."):
             public = model and parameter_names(getattr(model, name))
             yield from parameters(f"{label}.{name}", getattr(value, name), public)
