@@ -25,7 +25,9 @@ def test_every_version_stays_what_a_tuple_would_be(steps, data):
             more = made(range(end, end + count), label)
             if step == "shift":
                 draft = with_appended((), made(range(count), label))
-                versions.append((with_appended(blocks, draft, end), plain + more))
+                versions.append(
+                    (with_appended(blocks, blocklist.shifted(draft, end)), plain + more)
+                )
             elif step == "append" or not plain:
                 versions.append((with_appended(blocks, more), plain + more))
             elif step == "replace":

@@ -86,6 +86,9 @@ class World:
         # Which calls are refused is the other model's matter. A refusal must change nothing.
         with contextlib.suppress(OSError):
             self.dice.choice(steps)()
+        self.write_journal()
+
+    def write_journal(self):
         self.journal.append(pack_entry(0, 0, self.state.unwritten))
         self.state.unwritten.clear()
 
@@ -218,3 +221,16 @@ def test_a_start_with_a_clock_that_is_far_behind_costs_no_time():
     world.offset = 0
     assert world.wall() == 1000
     assert [stat.expires for _, stat in lookups.entries(world.state, "/", "")] == [1050, 1050]
+
+
+def test_a_snapshot_has_the_times_of_its_beginning():
+    world = World(0)
+    files.put(world.state, "/a/moved/f", b"", None, None, 1000.0)
+    world.write_journal()
+    world.compact()
+    files.rename(world.state, "/a/moved", "/b", False, 1001.0)
+    files.put(world.state, "/b/f", b"", None, None, 1002.0)
+    world.write_journal()
+    world.compact()
+    world.crash()
+    assert lookups.existing(world.state, "/a").summary.changed == 1001.0

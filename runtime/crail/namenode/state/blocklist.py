@@ -31,8 +31,12 @@ class _Computed(Sequence[bytes]):
     def __getitem__(self, index: slice) -> tuple[bytes, ...]: ...
 
     def __getitem__(self, index: int | slice) -> bytes | tuple[bytes, ...]:
-        wanted = range(len(self))[index]
-        return self._item(wanted) if isinstance(wanted, int) else tuple(map(self._item, wanted))
+        if isinstance(index, slice):
+            return self._slice(index)
+        return self._item(range(len(self))[index])
+
+    def _slice(self, part: slice) -> tuple[bytes, ...]:
+        return tuple(map(self._item, range(len(self))[part]))
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Sequence) and tuple(self) == tuple(other)
@@ -58,7 +62,10 @@ class _Chunked(_Computed):
 
 
 class _Shifted(_Computed):
-    """A chunk whose blocks lie further on in the file than they say."""
+    """A chunk whose blocks lie further on in the file than they say.
+
+    A single block is moved whenever it is asked for. Going through them moves them all for good.
+    """
 
     __slots__ = ("_blocks", "_shift")
 
@@ -68,7 +75,17 @@ class _Shifted(_Computed):
     def __len__(self) -> int:
         return len(self._blocks)
 
+    def __iter__(self) -> Iterator[bytes]:
+        return iter(self._slice(slice(None)))
+
+    def _slice(self, part: slice) -> tuple[bytes, ...]:
+        if self._shift:
+            self._blocks, self._shift = tuple(map(self._item, range(len(self)))), 0
+        return tuple(self._blocks[part])
+
     def _item(self, index: int) -> bytes:
+        if not self._shift:
+            return self._blocks[index]
         start, *rest = decode(self._blocks[index])
         return encode((start + self._shift, *rest))
 
@@ -98,13 +115,10 @@ class _Builder:
             return
         if first < firsts[begin]:
             self._loose += chunks[begin - 1][first - firsts[begin - 1] :]
-        self.add_chunks(chunks[begin:end])
-        self._loose += chunks[end][: last - firsts[end]]
-
-    def add_chunks(self, chunks: Sequence[Blocks]) -> None:
-        if chunks:
+        if begin < end:
             self._gather()
-            self._chunks += chunks
+            self._chunks += chunks[begin:end]
+        self._loose += chunks[end][: last - firsts[end]]
 
     def build(self) -> Blocks:
         if not self._chunks and len(self._loose) <= _CHUNK:
@@ -121,16 +135,17 @@ class _Builder:
             self._loose = []
 
 
-def with_appended(blocks: Blocks, more: Blocks, shift: int = 0) -> Blocks:
-    """The starts of `more` are raised by `shift`."""
-    if not blocks and not shift and type(more) is tuple and len(more) <= _CHUNK:
+def with_appended(blocks: Blocks, more: Blocks) -> Blocks:
+    if not blocks and type(more) is tuple and len(more) <= _CHUNK:
         return more
     built = _Builder(blocks)
-    if shift:
-        built.add_chunks([_Shifted(chunk, shift) for chunk in _chunks_of(more)])
-    else:
-        built.add(more, 0, len(more))
+    built.add(more, 0, len(more))
     return built.build()
+
+
+def shifted(blocks: Blocks, shift: int) -> Blocks:
+    """The same blocks, further on in a file. The work is left until they are first read."""
+    return _Chunked([_Shifted(chunk, shift) for chunk in _chunks_of(blocks)]) if shift else blocks
 
 
 def with_replaced(blocks: Blocks, index: int, block: bytes) -> Blocks:

@@ -21,8 +21,6 @@ from crail.wire.quantities import format_size
 from crail.wire.records import AttrChanges, Condition, Policy
 
 _MOST_UNMERGED = 8
-
-
 _DEEP = 12
 
 
@@ -45,11 +43,12 @@ def locate(state: State, path: str) -> Target:
         state.names.settle()
     way = state.names.descend(names)
     node, depth = way[-1], len(way) - 1
+    # Every write comes through here, and a named tuple's own constructor is slow.
     if depth == len(names):
-        return Target(way[max(0, depth - 1)], [], node)
+        return tuple.__new__(Target, (way[depth - 1], [], node))
     if isinstance(node, File):
         raise path_error(errno.ENOTDIR, path, f"Not a directory: /{'/'.join(names[:depth])}")
-    return Target(node, names[depth:], None)
+    return tuple.__new__(Target, (node, names[depth:], None))
 
 
 def locate_file(state: State, path: str, condition: Condition | None = None) -> Target:
@@ -93,12 +92,12 @@ def put(
     target = locate_file(state, path, condition)
     append = condition is not None and condition.append
     growth = len(value)
-    if (old := target.file) is not None:
+    if isinstance(old := target.found, File):
         if not append:
             growth -= len(old.head)
         elif value and _awaits_merging(old):
             return 0
-    if not has_room_for_value(state, growth):
+    if growth > 0 and not has_room_for_value(state, growth):
         return 0
     return write(state, path, target, value, [], 0, policy, condition, now)
 
@@ -144,8 +143,8 @@ def write(
     if kept:
         state.record(c.Appended(kept.inode, id, now, policy, size, head, tuple(packed), lease))
     else:
-        created = c.FileCreated(id, parent, name, now, policy, id, size, head, tuple(packed), lease)
-        state.record(created)
+        fields = id, parent, name, now, policy, id, size, head, tuple(packed), lease, None
+        state.record(tuple.__new__(c.FileCreated, fields))
     if draft:
         state.record(c.DraftUsed(kept.inode if kept else id, draft.id, size - draft.end))
     if attrs is not None:

@@ -9,7 +9,7 @@ from typing import Any
 from crail.namenode.state import changes as c
 from crail.namenode.state import sizes
 from crail.namenode.state.backlog import DONE_AT_ONCE
-from crail.namenode.state.blocklist import Splice, start_of, with_appended, with_replaced
+from crail.namenode.state.blocklist import Splice, shifted, start_of, with_appended, with_replaced
 from crail.namenode.state.blockpool import BlockPool
 from crail.namenode.state.changes import Change, shared_policy
 from crail.namenode.state.clock import Clock, Footprint
@@ -17,7 +17,7 @@ from crail.namenode.state.drafts import Drafts
 from crail.namenode.state.nodes import Directory, File, Node, fill_inline
 from crail.namenode.state.published import PublishedBlocks
 from crail.namenode.state.table import ShardedTable
-from crail.namenode.state.tree import ROOT, TRASH, Tree
+from crail.namenode.state.tree import ROOT, TRASH, EarlierTimes, Tree
 from crail.wire import limits
 from crail.wire.records import Policy
 
@@ -98,7 +98,7 @@ class Namespace(Tree):
         self.forget_ended_uploads()
         return itertools.chain(
             [c.UploadNoted(*upload, key) for upload, key in self.uploads.items()],
-            _as_changes(self.nodes.snapshot()),
+            _as_changes(self.nodes.snapshot(), self._keep_earlier_times()),
             (c.AttrsSet(inode, attrs) for inode, attrs in self.attrs.snapshot()),
             self.drafts.snapshot(),
         )
@@ -122,8 +122,9 @@ class Namespace(Tree):
         listed = with_appended((), blocks) if blocks else ()
         since = self._clock.steady(mtime) if since is None else since
         # The file shares its parent's number and any name before it, which saves memory.
-        fields = inode, above.inode, old.name if old else name, mtime, policy, id, size, head
-        file = tuple.__new__(File, (*fields, listed, since))
+        parent, name = above.inode, old.name if old else name
+        fields = inode, parent, name, mtime, policy, id, size, head, listed, since
+        file = tuple.__new__(File, fields)
         if isinstance(old, File):
             self._swap_in(above, old, file)
             self._release(old)
@@ -189,9 +190,9 @@ class Namespace(Tree):
         self.drafts.stage(change, self.file(change.base))
 
     def _draft_used(self, inode: int, draft: int, start: int) -> None:
-        old, blocks = self.nodes[inode], self.drafts.pop(draft).blocks
+        old, blocks = self.nodes[inode], shifted(self.drafts.pop(draft).blocks, start)
         assert isinstance(old, File)
-        self._swap(old, old._replace(blocks=with_appended(old.blocks, blocks, start)))
+        self._swap(old, old._replace(blocks=with_appended(old.blocks, blocks)))
         self.published.change_rule(blocks, None, old.copy_rule)
 
     def _rewritten(
@@ -333,11 +334,10 @@ class Namespace(Tree):
         return old
 
 
-def _as_changes(nodes: Iterator[tuple[int, Node]]) -> Iterator[Change]:
+def _as_changes(nodes: Iterator[tuple[int, Node]], times: EarlierTimes) -> Iterator[Change]:
     for _, node in nodes:
         if isinstance(node, Directory):
-            # `changed` may have risen since the snapshot began, as the journal will say too.
-            yield c.DirectoryCreated(*node[:6], node.summary.changed)
+            yield c.DirectoryCreated(*node[:6], times.get(node.inode, node.summary.changed))
             continue
         since = None if node.since == node.mtime else node.since
         if len(node.blocks) <= limits.PAGE_OF_BLOCKS:

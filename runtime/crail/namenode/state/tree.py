@@ -8,6 +8,7 @@ tree. A change updates only its own directory's summary. `settle` carries that u
 for many changes, and so must be called before a summary is read.
 """
 
+import weakref
 from bisect import bisect_right
 
 from sortedcontainers import SortedList
@@ -24,6 +25,10 @@ ROOT = 1
 TRASH = 0
 
 
+class EarlierTimes(dict[int, float]):
+    """By inode, for a snapshot: what `changed` was in the summaries where it has risen since."""
+
+
 class Tree:
     def __init__(self, footprint: Footprint) -> None:
         self.nodes = ShardedTable[Node]()
@@ -36,13 +41,14 @@ class Tree:
         self._footprint = footprint
         # The directories whose summaries have changed since `settle`. A dict keeps the order.
         self._unsettled: dict[int, None] = {}
+        self._earlier_times: list[weakref.ref[EarlierTimes]] = []
         self.nodes[ROOT] = root = Directory(
             ROOT, ROOT, "", 0.0, Policy(), 0.0, Entries(), Summary()
         )
         self._root_entries = root.entries
 
     def find(self, path: str) -> Node | None:
-        # Every read comes through here, so `Entries.get` is written out.
+        # Every call comes through here or `descend`, so `Entries.get` is written out in both.
         entries: Entries[Node] | None = self._root_entries
         node = None
         for name in path[1:].split("/"):
@@ -58,7 +64,10 @@ class Tree:
         """The root, and the nodes on the way down `names` for as far as they exist."""
         way = [node := self.nodes[ROOT]]
         for name in names:
-            if type(node) is not Directory or (found := node.entries.get(name)) is None:
+            if type(node) is not Directory:
+                break
+            entries = node.entries
+            if (found := entries.parts[bisect_right(entries.bounds, name)].get(name)) is None:
                 break
             way.append(node := found)
         return way
@@ -69,8 +78,9 @@ class Tree:
 
     def directory(self, inode: int) -> Directory:
         """A snapshot may list a node before its parent, for which this then makes a stand-in."""
-        node = self.nodes.get(inode)
-        if node is None:
+        try:
+            node = self.nodes[inode]
+        except KeyError:
             node = Directory(inode, TRASH, "", 0.0, Policy(), 0.0, Entries(), Summary())
             self.nodes[inode] = node
         assert type(node) is Directory
@@ -108,6 +118,12 @@ class Tree:
         directory.summary.scan_at = at
         if at is not None:
             self.scans.add((at, directory.inode))
+
+    def _keep_earlier_times(self) -> EarlierTimes:
+        """They are added to for as long as the caller holds them."""
+        times = EarlierTimes()
+        self._earlier_times.append(weakref.ref(times, self._earlier_times.remove))
+        return times
 
     def _link(self, node: Node, parent: Directory) -> None:
         """Enters a node under its name, which is free or has just been left by `_leave`."""
@@ -170,6 +186,9 @@ class Tree:
     def _touch(self, directory: Directory, at: float | None) -> None:
         """Notes a change in a directory. With no time, it is one that restarts no ttl."""
         if at is not None and at > directory.summary.changed:
+            for reference in self._earlier_times:
+                if (times := reference()) is not None:
+                    times.setdefault(directory.inode, directory.summary.changed)
             directory.summary.changed = at
         self._unsettled[directory.inode] = None
 
@@ -199,14 +218,19 @@ class Tree:
 
 def _file_memory(file: File) -> int:
     """Without its name, blocks or attributes."""
-    inode, _, _, mtime, policy, id, _, head, blocks, since = file
-    size = sizes.FILE + (sizes.VALUE + len(head) if head else 0)
-    if blocks:
+    size = sizes.FILE
+    if file.head:
+        size += sizes.VALUE + len(file.head)
+    if file.blocks:
         size += sizes.BLOCK_LIST
-    if policy.ttl:
+    if file.policy.ttl:
         size += sizes.FILE_TTL
     # Each of these shares one object with the other field, until an append or a move.
-    return size + sizes.NUMBER * ((id != inode) + (since != mtime))
+    if file.id != file.inode:
+        size += sizes.NUMBER
+    if file.since != file.mtime:
+        size += sizes.NUMBER
+    return size
 
 
 def _extent(directory: Directory) -> Extent:
