@@ -155,6 +155,18 @@ def test_a_zip_file_can_be_written_and_added_to(fs, home):
         ]
 
 
+def test_zipfile_can_probe_a_file_that_is_too_short(fs, home):
+    with fs.open(path := f"{home}/f", "w+b") as file:
+        zipfile.ZipFile(file, "a").close()
+    with fs.open(path, "r+b") as file, zipfile.ZipFile(file, "a") as archive:
+        archive.writestr("name", b"value")
+    assert zipfile.ZipFile(fs.open(path)).read("name") == b"value"
+    fs.put(path, b"short")
+    assert not zipfile.is_zipfile(fs.open(path))
+    with pytest.raises(ValueError, match="before the start"):
+        fs.open(path).seek(-1)
+
+
 @pytest.mark.parametrize("encoding", [None, "utf-16", "utf-8-sig", "latin-1"])
 @pytest.mark.parametrize("newline", [None, "", "\r\n"])
 def test_text_is_as_in_a_local_file(fs, home, tmp_path, encoding, newline):

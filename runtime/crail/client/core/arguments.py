@@ -1,6 +1,7 @@
 """Checks the arguments of the client's methods, and turns them into the records of calls."""
 
 import errno
+import io
 import math
 import numbers
 import operator
@@ -86,7 +87,9 @@ def seek_target(path: str, offset: int, whence: int, position: int, size: int) -
         raise ValueError(f"whence is 0, 1 or 2, not {whence!r}")
     target = (0, position, size)[whence] + operator.index(offset)
     if target < 0:
-        raise ValueError(f"cannot seek to {target}, before the start of {path}")
+        # This is both a ValueError and an OSError, which zipfile expects of a file that is short.
+        cause = f"cannot seek to {target}, before the start"
+        raise io.UnsupportedOperation(errno.EINVAL, cause, path)
     return target
 
 
