@@ -4,7 +4,7 @@ import errno
 
 import pytest
 
-from crail.client.core import version
+from crail.client.core import batches, version
 from crail.integrations.fsspec import CrailFileSystem
 from tests.data import KIB, noise, raises_errno
 from tests.waiting import until
@@ -67,3 +67,17 @@ def test_a_put_that_fails_does_not_stop_the_others(make_cluster):
     cluster.namenode.pause()
     errors = fs.put_many(files, on_error="return")
     assert (errors.keys(), set(kinds(errors.values()))) == (files.keys(), {errno.ETIMEDOUT})
+
+
+def test_puts_that_fail_do_not_have_the_others_sent_again_and_again(
+    calm_cluster, home, monkeypatch
+):
+    fs, sent, ask = calm_cluster.connect(), [], batches.ask
+    monkeypatch.setattr(batches, "ask", lambda *call: sent.append(len(call[3])) or ask(*call))
+    fs.put(f"{home}/file", b"")
+    bad = {f"{home}/file/{n}": b"" for n in range(300)}
+    good = {f"{home}/{n}": b"" for n in range(1000)}
+    assert fs.put_many(bad | good, on_error="return").keys() == bad.keys()
+    assert fs.usage(home).files == 1 + len(good)
+    assert sum(sent) < 2 * len(bad | good)
+    assert len(sent) < len(bad) + 20

@@ -87,19 +87,21 @@ async def put_many(
     small = [path for path, data in files.items() if len(data) <= limits.SMALL_VALUE]
     singly = deque(path for path, data in files.items() if len(data) > limits.SMALL_VALUE)
     errors: dict[str, OSError] = {}
-    done = 0
+    done, most = 0, _PUTS_PER_CALL
     try:
-        while batch := small[done : done + _PUTS_PER_CALL]:
+        while batch := small[done : done + most]:
             values = tuple([(path, files[path].tobytes()) for path in batch])
             try:
                 singly += batch[await ask(driver, batch[0], calls.put_many, values, policy) :]
-                done += len(batch)
+                done, most = done + len(batch), min(2 * most, _PUTS_PER_CALL)
             except OSError as error:
                 if isinstance(error, TimeoutError) or error.filename not in batch:
                     raise
                 # The NameNode has kept the files before that one.
                 errors[error.filename] = error
                 done += batch.index(error.filename) + 1
+                # The next may fail too, and each failure has the rest of its batch sent again.
+                most = 1
         while singly:
             try:
                 await put(driver, singly[0], files[singly[0]], policy, None)
