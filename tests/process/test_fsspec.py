@@ -480,6 +480,31 @@ def test_libraries_that_seek_can_write_and_change_a_file(fs):
         assert (xarray.load_dataset(stored, engine="h5netcdf").a == values).all()
 
 
+def test_h5py_can_read_back_from_a_file_that_is_opened_to_write(fs):
+    import h5py
+
+    with fsspec.open("crail:///f.h5", "wb") as stored, h5py.File(stored, "w") as file:
+        # Closing a dataset empties its cache, so the second write has to read the chunk.
+        file.create_dataset("a", data=range(1000), compression="gzip")
+        file["a"][1] = 7
+    with fsspec.open("crail:///f.h5") as stored, h5py.File(stored) as file:
+        assert list(file["a"][:3]) == [0, 7, 2]
+
+
+def test_a_file_that_ends_well_is_published_while_an_exception_is_handled(fs):
+    class Job:
+        def __enter__(self):
+            self.report = fs.open("/report", "wb")
+
+        def __exit__(self, kind, *_):
+            with self.report:
+                self.report.write(kind.__name__.encode())
+
+    with pytest.raises(KeyError), Job():
+        raise KeyError
+    assert fs.cat("/report") == b"KeyError"
+
+
 def test_partitioned_parquet(fs, frame):
     import pandas
     import pyarrow.dataset

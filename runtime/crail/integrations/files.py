@@ -26,10 +26,10 @@ class InputFile(Reader):
 class OutputFile(PublishedOnClose):
     """Published at `close` or, inside a transaction, at `commit`."""
 
-    def __init__(self, writer: Writer, autocommit: bool) -> None:
+    def __init__(self, writer: Writer, mode: str, autocommit: bool) -> None:
         super().__init__()
         self.path = self.name = writer.name
-        self.mode = writer.mode
+        self.mode = mode
         self._writer = writer
         self._stream: Writer | IO[bytes] = writer
         self._autocommit = autocommit
@@ -41,7 +41,7 @@ class OutputFile(PublishedOnClose):
         return self._stream.tell()
 
     def readable(self) -> bool:
-        return self._stream is self._writer and self._writer.readable()
+        return self._stream is self._writer and "+" in self.mode
 
     def seekable(self) -> bool:
         return self._stream is self._writer
@@ -69,8 +69,8 @@ class OutputFile(PublishedOnClose):
         return self._stream.write(data)
 
     def commit(self) -> None:
-        self.close()
-        self._writer.close()
+        self._end_if_whole(publish=True)
+        self._publish()
 
     def discard(self) -> None:
         """Also discards a file that has been closed and awaits its transaction's commit."""
@@ -90,7 +90,11 @@ class OutputFile(PublishedOnClose):
             self._writer.discard()
             raise
         if self._autocommit:
-            self._writer.close()
+            self._publish()
+
+    def _publish(self) -> None:
+        """The writer's `close` would decide anew whether the program meant it, and may differ."""
+        self._writer.__exit__(None, None, None)
 
     def _check_open(self) -> None:
         if self.closed:

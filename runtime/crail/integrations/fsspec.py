@@ -24,6 +24,8 @@ from crail.wire.paths import join
 
 __all__ = ["CrailFileSystem"]
 
+_READABLE: dict[str, Any] = {"wb": "w+b", "xb": "x+b"}
+
 
 class _ConnectionDefaults:
     """A class attribute that evaluates to the cluster and token that `crail.connect()` would use.
@@ -100,7 +102,9 @@ class CrailFileSystem(ReadingFileSystem):
             raise path_error(errno.EEXIST, path)
         # A file that is changed in place keeps its own policy.
         policy = {} if "r" in mode else self._policy_with(options)
-        file = OutputFile(self._client.open(path, mode, **policy), autocommit)
+        # HDF5 reads back what has left its caches, even from a file that was opened with "wb".
+        writer = self._client.open(path, _READABLE.get(mode, mode), **policy)
+        file = OutputFile(writer, mode if mode in _READABLE else writer.mode, autocommit)
         if "r" in mode and not autocommit:
             self.transaction.files.append(file)  # fsspec takes "r+b" for a read, and leaves it out.
         return file

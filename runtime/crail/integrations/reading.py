@@ -263,7 +263,7 @@ class ReadingFileSystem(AbstractFileSystem):  # type: ignore[misc]
         return list(dict.fromkeys(found))
 
     def _matches(self, pattern: str) -> list[str]:
-        """Like `glob`, but the directories before the first `*` or `?` are taken literally."""
+        """Like `glob`, but a directory before the first `*` or `?` is literal if it exists."""
         parsed = self._parse(pattern)
         directory = re.split(r"[*?]", parsed.path)[0].rpartition("/")[0]
         literal = (
