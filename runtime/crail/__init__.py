@@ -13,8 +13,9 @@ from typing import TYPE_CHECKING, Any
 from crail.net import forks as _forks
 
 if TYPE_CHECKING:
-    from crail.client.blocking.client import BlockLocation, Client, connect
+    from crail.client.blocking.client import Client, connect
     from crail.client.blocking.splits import Split
+    from crail.client.core.locations import BlockLocation
     from crail.local.cluster import LocalCluster
     from crail.wire.records import Stat, Usage
 
@@ -22,7 +23,7 @@ __all__ = ["BlockLocation", "Client", "LocalCluster", "Split", "Stat", "Usage", 
 
 # Each name is imported on first use, so that a server or `crail --help` does not load the client.
 _MODULES = {
-    "BlockLocation": "crail.client.blocking.client",
+    "BlockLocation": "crail.client.core.locations",
     "Client": "crail.client.blocking.client",
     "LocalCluster": "crail.local.cluster",
     "Split": "crail.client.blocking.splits",

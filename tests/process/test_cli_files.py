@@ -54,7 +54,7 @@ def test_ls(crail, fs):
     rows = [line.split("\t") for line in crail("ls", "-l", "/d").splitlines()]
     assert [row[:3] + row[4:] for row in rows] == [
         ["file", "300000", "2", "big"],
-        ["directory", "0", "1", "sub"],
+        ["directory", "0", "2", "sub"],
     ]
     assert json.loads(crail("ls", "--json")) == [{"path": "/d", **fs.stat("/d")._asdict()}]
 
@@ -66,6 +66,17 @@ def test_cat_takes_every_spelling_of_a_path(crail, fs, cluster):
     paths = [f"{each}/{name}" for each in (*starts, f"{cluster.url}/d")]
     assert crail("cat", *paths, text=False) == DATA * len(paths)
     assert name in crail("ls", "/d/").splitlines()
+
+
+def test_stat_tells_a_block_that_needs_no_location_from_one_that_does(crail, fs):
+    with fs.open("/d/sparse", "wb") as file:
+        file.write(b"start")
+        file.truncate(1 << 30)
+    blocks = json.loads(crail("stat", "--json", "/d/sparse"))["blocks"]
+    assert [(b["inline"], len(b["locations"]) > 0) for b in blocks] == [
+        (False, True),
+        (True, False),
+    ]
 
 
 def test_stat_and_du(crail):
@@ -146,7 +157,7 @@ def test_status_and_fsck(crail, cluster):
 def test_bench_moves_real_bytes_and_leaves_nothing(crail, fs):
     found = json.loads(crail("bench", "--size", "1.5MiB", "--seconds", "0.02", "--json"))
     calls = {result["name"]: result["calls"] for result in found["results"]}
-    large = (calls["write"] + calls["read"]) * (3 << 19)
+    large = (calls["write"] * found["replication"] + calls["read"]) * (3 << 19)
     assert sum(found["moved"].values()) == large + calls["random read 4Ki"] * 4096
     assert "get_many 1Ki" in crail("bench", "--seconds", "0.001")
     assert fs.listdir("/") == ["d"]

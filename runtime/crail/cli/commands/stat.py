@@ -17,7 +17,8 @@ def stat(argument: str, as_json: bool) -> None:
     found = fs.stat(path)
     blocks = [] if found.is_dir else fs.locations(path)
     if as_json:
-        print_json(store.describe_entry(path, found) | {"blocks": [b._asdict() for b in blocks]})
+        listed = [block._asdict() | {"inline": block.inline} for block in blocks]
+        print_json(store.describe_entry(path, found) | {"blocks": listed})
         return
     facts = {
         "path": path,

@@ -3,7 +3,7 @@
 import io
 from collections.abc import Iterable, Iterator, Mapping
 from types import EllipsisType
-from typing import Any, Literal, NamedTuple, Self, overload
+from typing import Any, Literal, Self, overload
 
 from crail.client.blocking.bag import Bag
 from crail.client.blocking.reader import Reader
@@ -14,6 +14,7 @@ from crail.client.blocking.writer import Writer
 from crail.client.core import arguments, batches, listings, policies, writing
 from crail.client.core.arguments import Attrs, normalize_all, write_policy
 from crail.client.core.buffers import Buffer, readable_bytes
+from crail.client.core.locations import BlockLocation, block_locations
 from crail.client.core.reading import read_whole
 from crail.client.core.splits import sets
 from crail.client.core.splits.consumer import SplitConsumer
@@ -28,23 +29,6 @@ from crail.wire.paths import PathLike, normalize
 from crail.wire.records import Condition, Policy, PolicyField, SplitMode, SplitsStatus, Stat, Usage
 
 _BAG_BUFFER = 256 << 10
-
-
-class BlockLocation(NamedTuple):
-    """Where a block's live copies are. One that is `inline` has none, and needs none."""
-
-    offset: int
-    size: int
-    locations: list[str]
-
-    @property
-    def inline(self) -> bool:
-        """Whether it is a hole, or bytes that the NameNode keeps."""
-        return isinstance(self, _InlineLocation)
-
-
-class _InlineLocation(BlockLocation):
-    """A type and not a field, because programs unpack a location into three names."""
 
 
 def connect(
@@ -306,13 +290,7 @@ class Client:
         self._session.ask(path, calls.remove, path, bool(recursive))
 
     def locations(self, path: PathLike) -> list[BlockLocation]:
-        file = run(open_file(self._session, normalize(path)))
-        found: list[BlockLocation] = [_InlineLocation(0, len(file.head), [])] if file.head else []
-        for block, routes in run(file.all_blocks()):
-            places = [peer.location for _, peer in routes if peer.online]
-            kind = BlockLocation if block.inline is None else _InlineLocation
-            found.append(kind(block.start, min(block.size, file.size - block.start), places))
-        return found
+        return run(block_locations(self._session, normalize(path)))
 
     def create_splits(
         self,
