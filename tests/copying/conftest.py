@@ -8,7 +8,8 @@ from tests.process.commands import emptied
 
 @pytest.fixture(scope="session")
 def cluster():
-    with Cluster(capacity="64Mi") as cluster:
+    """An interrupted copy holds its space until its lease runs out, so that is short."""
+    with Cluster(capacity="64Mi", lease_time=1) as cluster:
         yield cluster
 
 

@@ -7,14 +7,10 @@ import subprocess
 import pytest
 
 from crail.cli.copying.archives import TarBackend
-from crail.cli.copying.backend import Operand
-from crail.cli.copying.mirror import Mirror, list_source
 from crail.cli.copying.store import StoreBackend
-from crail.cli.copying.transfer import Transfer
-from crail.cli.copying.walk import Links, Walker
-from crail.cli.failures import PathErrors
-from tests.copying.trees import DATA, flipped, on_disk, plant, put_tree, stored
+from tests.copying.trees import DATA, flipped, on_disk, plant, put_tree, stored, sync_here
 from tests.lab.programs import path_with
+from tests.process.commands import datanodes_paused
 
 FILES = {
     "empty": b"",
@@ -85,12 +81,14 @@ def test_what_leads_elsewhere_is_named(cp, fs, shell, tmp_path, kind, command):
     [
         ("-cf", lambda archive: archive[:1536]),  # At the end of a member.
         ("-cf", lambda archive: flipped(archive, 1540)),  # In the second header.
+        ("-cf", lambda archive: archive[:1536] + bytes(512) + archive[2048:]),  # It is zeroed.
+        ("-czf", lambda archive: archive * 2),
         ("-czf", lambda archive: flipped(archive, 700)),  # Only the checksum shows this.
     ],
 )
 def test_a_damaged_tar_is_not_taken_for_a_shorter_one(sync, fs, shell, tmp_path, flags, damage):
-    plant(tmp_path, {"a": DATA[:1000], "b": DATA[1000:100_000]})
-    shell(f"tar {flags} whole a b")
+    plant(tmp_path, {"a": DATA[:1000], "b": DATA[1000:100_000], "c": b"c"})
+    shell(f"tar {flags} whole a b c")
     (tmp_path / "damaged").write_bytes(damage((tmp_path / "whole").read_bytes()))
     put_tree(fs, "/t", {"b": b"precious"})
     (said,) = sync("--delete", "tar://::damaged", "crail:///t", code=1)
@@ -105,6 +103,17 @@ def test_a_zips_bad_members_are_named(cp, fs, shell, tmp_path):
     bad, locked = cp("--glob", "zip://*::crail:///a.zip", "crail:///t/", code=1)
     assert ("CRC" in bad, "encrypted" in locked) == (True, True)
     assert stored(fs, "/t") == {"good": b"good"}
+
+
+def test_an_archive_in_a_store_that_stalls_ends_the_command(
+    cluster, crail, fs, shell, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("CRAIL_TRANSPORT", "tcp")
+    plant(tmp_path, {"a": DATA[:100_000]})
+    shell("tar -cf a.tar a")
+    fs.put("/a.tar", (tmp_path / "a.tar").read_bytes())
+    with datanodes_paused(cluster):
+        crail("--timeout=0.5", "cp", "-r", "tar://::crail:///a.tar", "crail:///t", code=3)
 
 
 class CountingFile(io.BytesIO):
@@ -126,11 +135,7 @@ def test_a_compressed_tar_is_read_a_fixed_number_of_times(fs, shell, tmp_path):
     )
 
     archive = CountingFile((tmp_path / "a.tgz").read_bytes())
-    source = Operand("a.tgz", TarBackend(archive), "tar://", "", "a.tgz")
-    target = Operand("crail:///t", StoreBackend(fs), "/t", "t", "crail:///t")
-    with PathErrors() as errors:
-        tree = list_source(source, target, Walker(target.backend, Links.INSIDE, errors))
-        Mirror(tree, target, False, Transfer(target.backend, 4, errors), errors, True).apply()
+    sync_here(TarBackend(archive), "tar://", StoreBackend(fs), "/t")
     assert stored(fs, "/t") == on_disk(tmp_path / "set")
     # Once to list it, once to compare and once to copy.
     assert archive.count < 3.1 * len(archive.getvalue())

@@ -18,7 +18,7 @@ import pytest
 
 from crail.cli.copying.remote import RemoteBackend
 from tests.copying.trees import DATA, TREE, on_disk, plant, stored
-from tests.process.commands import on_terminal, start
+from tests.process.commands import datanodes_paused, on_terminal, start
 from tests.waiting import until
 
 
@@ -237,16 +237,11 @@ def test_an_interrupted_download_leaves_no_partial_file(cluster, fs, tmp_path, n
 
     fs.put_many({"/d/a": DATA, "/d/b": DATA})
     plant(tmp_path, {"a": b"old"})
-    for datanode in cluster.datanodes:
-        datanode.pause()
-    with start(cluster, "cp", "-r", "crail:///d/.", tmp_path) as copy:
-        try:
-            until(has_begun)
-            copy.send_signal(number)
-        finally:
-            for datanode in cluster.datanodes:
-                datanode.resume()
-    assert copy.returncode in (-signal.SIGKILL, 130)
+    with datanodes_paused(cluster):
+        copy = start(cluster, "cp", "-r", "crail:///d/.", tmp_path)
+        until(has_begun)
+        copy.send_signal(number)
+    assert copy.wait(60) in (-signal.SIGKILL, 130)
     whole = {("a", b"old"), ("a", DATA), ("b", DATA)}
     assert set(on_disk(tmp_path).items()) <= whole
     assert (tmp_path / "a").exists()

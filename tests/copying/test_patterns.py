@@ -20,6 +20,9 @@ FILES = {name: f"<{name}>".encode() for name in NAMES}
         "?.csv",
         ".*",
         "[!a].csv",
+        "[^a].csv",
+        "[a^].csv",
+        "[^]a]*",
         "run[1]/*",
         "run[[]1]/x",
         "*/x",
@@ -37,13 +40,30 @@ def test_a_pattern_matches_what_it_does_in_bash(fs, tmp_path, pattern):
     assert [path for path, _ in found] == sorted(path.rstrip("/") for path in expected)
 
 
+def test_a_directory_that_goes_during_the_search_costs_no_other_match(fs):
+    class Overtaken(StoreBackend):
+        def scandir(self, path):
+            if path == "/t/run1":
+                fs.remove(path, recursive=True)
+            return super().scandir(path)
+
+    put_tree(fs, "/t", FILES)
+    assert [path for path, _ in find_matches(Overtaken(fs), "/t/*/x", "")] == ["/t/run[1]/x"]
+
+
+def test_rm_takes_patterns_that_overlap(crail, fs):
+    put_tree(fs, "/t", FILES)
+    crail("rm", "-r", "--glob", "/t/run1/*", "/t/[^a]*", "/t/b*", "/t/*/.")
+    assert set(stored(fs, "/t")) == {"a.csv", ".hidden.csv", ".git/d.csv"}
+
+
 def test_each_command_takes_one(crail, fs, tmp_path):
     put_tree(fs, "/t", FILES)
     assert crail("ls", "--glob", "/t/*/deep", "/t/a*") == b"/t/run1/deep/c.csv\n/t/a.csv\n"
     assert crail("cat", "--glob", "crail:///t/*.csv") == b"<a.csv><b.csv>"
     assert crail("du", "--glob", "/t/run*").split()[3::4] == [b"/t/run1", b"/t/run[1]"]
-    crail("cp", "--glob", "crail:///t/**/c.csv", "out/")
-    assert on_disk(tmp_path) == {"out/c.csv": FILES["run1/deep/c.csv"]}
+    crail("cp", "-r", "--glob", "crail:///t/**/c.csv", "crail:///t/*]/.", "out/")
+    assert on_disk(tmp_path) == {"out/c.csv": b"<run1/deep/c.csv>", "out/x": b"<run[1]/x>"}
     crail("rm", "/t/*")  # Without the option, a name is only a name.
     said = crail("rm", "--glob", "/t/*.txt", "/t/run1/**", code=1)
     assert said == ["Error: /t/*.txt: nothing matches the pattern"]

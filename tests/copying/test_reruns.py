@@ -1,6 +1,5 @@
 """After a copy that did not finish, the same command finishes it. test_s3.py has buckets' turn."""
 
-import contextlib
 import fcntl
 import os
 import signal
@@ -10,21 +9,10 @@ import pytest
 
 from crail.cli.copying.backend import staging_name, temporary_name
 from tests.copying.trees import DATA, ids, on_disk, plant, put_tree, stored
-from tests.process.commands import start
+from tests.process.commands import datanodes_paused, start
 from tests.waiting import until
 
 FILES = {"small": b"small", "a": DATA, "sub/b": DATA[1:]}
-
-
-@contextlib.contextmanager
-def datanodes_paused(cluster):
-    for datanode in cluster.datanodes:
-        datanode.pause()
-    try:
-        yield
-    finally:
-        for datanode in cluster.datanodes:
-            datanode.resume()
 
 
 def interrupt(cluster, number, arguments, has_begun):
@@ -41,27 +29,21 @@ def interrupt(cluster, number, arguments, has_begun):
                 copy.kill()
 
 
-class TestAfterASignal:
-    @pytest.fixture
-    def cluster(self, make_cluster):
-        """The shared one would not be empty again until the dead writer's lease had run out."""
-        return make_cluster(1)
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT])
+def test_after_a_signal(cluster, cp, fs, tmp_path, monkeypatch, number):
+    monkeypatch.setenv("CRAIL_TRANSPORT", "tcp")
+    plant(tmp_path / "data", FILES)
+    upload = tmp_path / "data", "crail:///staged/data"
+    interrupt(cluster, number, upload, lambda: fs.exists("/staged/data/small"))
+    cp("-r", "data/", "crail:///staged/data")
+    assert stored(fs, "/staged/data") == FILES
+    assert (fs.listdir("/staged"), fs.attrs("/staged/data")) == (["data"], {})
 
-    @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT])
-    def test_the_same_command_finishes(self, cluster, cp, fs, tmp_path, monkeypatch, number):
-        monkeypatch.setenv("CRAIL_TRANSPORT", "tcp")
-        plant(tmp_path / "data", FILES)
-        upload = tmp_path / "data", "crail:///staged/data"
-        interrupt(cluster, number, upload, lambda: fs.exists("/staged/data/small"))
-        cp("-r", "data/", "crail:///staged/data")
-        assert stored(fs, "/staged/data") == FILES
-        assert (fs.listdir("/staged"), fs.attrs("/staged/data")) == (["data"], {})
-
-        download = "crail:///staged/data", tmp_path / "out/back"
-        interrupt(cluster, number, download, (tmp_path / "out/back/small").exists)
-        cp("-r", *download)
-        assert on_disk(tmp_path / "out/back") == FILES
-        assert os.listdir(tmp_path / "out") == ["back"]
+    download = "crail:///staged/data", tmp_path / "out/back"
+    interrupt(cluster, number, download, (tmp_path / "out/back/small").exists)
+    cp("-r", *download)
+    assert on_disk(tmp_path / "out/back") == FILES
+    assert os.listdir(tmp_path / "out") == ["back"]
 
 
 @pytest.mark.parametrize("sources", ["data", "data/a data/b"])

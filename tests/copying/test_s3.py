@@ -8,10 +8,11 @@ import sys
 import pytest
 import s3fs
 
-from crail.cli.copying.backend import Kind
+from crail.cli.copying.backend import Entry, Kind
 from crail.cli.copying.remote import RemoteBucketBackend
 from crail.cli.copying.s3 import S3Backend
-from tests.copying.trees import DATA, flipped, ids, put_tree, stored
+from crail.cli.copying.store import StoreBackend
+from tests.copying.trees import DATA, flipped, ids, put_tree, stored, sync_here
 from tests.faults.proxy import Proxy
 from tests.lab.minio import Minio
 from tests.process.commands import start
@@ -90,6 +91,33 @@ def test_a_small_file_takes_one_request(minio, bucket, cp, fs):
     assert made.total() <= 50 + 3, made
     made = requests_of(minio, lambda: cp("crail:///out/0/0", f"{bucket.url}/one"))
     assert made == {"ListObjectsV2": 1, "PutObject": 1}
+    made = requests_of(minio, lambda: cp("--glob", f"{bucket.url}/out/*/*", "crail:///flat/"))
+    assert (made, len(stored(fs, "/flat"))) == ({"ListObjectsV2": 2, "GetObject": 50}, 50)
+
+
+def test_a_tree_needs_no_right_to_delete(minio, bucket, cp, fs, monkeypatch):
+    for name, value in minio.keys_for("s3:ListBucket", "s3:GetObject", "s3:PutObject").items():
+        monkeypatch.setenv(name, value)
+    put_tree(fs, "/t", {"a": b"a"})
+    assert cp("-r", "crail:///t", f"{bucket.url}/t") == []
+    cp("-r", "crail:///t", f"{bucket.url}/t")  # The first has finished, so this goes inside it.
+    assert {key for key, data in bucket.objects().items() if data} == {"t/a", "t/t/a"}
+
+
+def test_delete_keeps_a_file_that_replaced_both_an_object_and_a_prefix(minio, bucket, fs):
+    class ListingAll(S3Backend):
+        """MinIO leaves `a/b` out beside `a`, which Amazon's S3 does not."""
+
+        def _objects(self, prefix):
+            yield from super()._objects(prefix)
+            if prefix.endswith("/t/"):
+                yield "a/b", Entry(Kind.FILE, 3)
+
+    bucket.put({"t/a/b": b"old", "t/a": b"old"})
+    fs.put("/t/a", b"new")
+    backend = ListingAll(s3fs.S3FileSystem(endpoint_url=minio.url), bucket.name)
+    sync_here(StoreBackend(fs), "/t", backend, f"{bucket.url}/t")
+    assert bucket.objects() == {"t/a": b"new"}
 
 
 def test_sync_downloads_nothing_that_is_the_same(minio, bucket, sync, fs):
@@ -137,9 +165,9 @@ def test_listings_and_removals_of_more_than_a_page(minio, bucket):
 def test_the_same_command_finishes_an_upload(make_cluster, bucket, monkeypatch, number):
     """The file's end spills to a second DataNode, whose pause holds the upload half done."""
     monkeypatch.setenv("CRAIL_TRANSPORT", "tcp")
-    cluster = make_cluster(1, capacity="32Mi")
+    cluster = make_cluster(1, capacity="64Mi")
     spill = cluster.add_datanode(tier=1)
-    cluster.connect().put("/t/large", LARGE * 2, replication=1)
+    cluster.connect().put("/t/large", LARGE * 4, replication=1)
     command = "cp", "-r", "crail:///t", f"{bucket.url}/t"
     spill.pause()
     with start(cluster, *command) as copy:
@@ -150,7 +178,7 @@ def test_the_same_command_finishes_an_upload(make_cluster, bucket, monkeypatch, 
     spill.resume()
     assert bool(bucket.uploads("t/large")) == (number == signal.SIGKILL)
     assert cluster.cli(*command).returncode == 0
-    assert (bucket.objects() == {"t/large": LARGE * 2}, bucket.uploads("t/large")) == (True, [])
+    assert (bucket.objects() == {"t/large": LARGE * 4}, bucket.uploads("t/large")) == (True, [])
 
 
 def test_the_same_command_finishes_after_a_refused_key(bucket, cp, fs):

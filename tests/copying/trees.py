@@ -2,6 +2,11 @@
 
 import os
 
+from crail.cli.copying.backend import Operand
+from crail.cli.copying.mirror import Mirror, list_source
+from crail.cli.copying.transfer import Transfer
+from crail.cli.copying.walk import Links, Walker
+from crail.cli.failures import PathErrors
 from tests.data import noise
 
 DATA = noise(9_000_000)
@@ -37,6 +42,15 @@ def stored(fs, root="/"):
 def ids(fs, root):
     """A file's id changes whenever it is written."""
     return {os.path.relpath(path, root): stat.id for path, stat in fs.walk(root) if not stat.is_dir}
+
+
+def sync_here(source, source_path, target, target_path):
+    """Does `sync --delete` in this process, between backends that the test has made."""
+    origin = Operand(source_path, source, source_path, "", source_path)
+    destination = Operand(target_path, target, target_path, "", target_path)
+    with PathErrors() as errors:
+        tree = list_source(origin, destination, Walker(target, Links.INSIDE, errors))
+        Mirror(tree, destination, True, Transfer(target, 4, errors), errors, True).apply()
 
 
 def flipped(data, index):

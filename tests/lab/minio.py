@@ -1,6 +1,7 @@
 """A real S3 server on loopback."""
 
 import contextlib
+import json
 import os
 import re
 import secrets
@@ -58,13 +59,7 @@ class Minio:
         )
         try:
             until(self._is_ready)
-            self.client = botocore.session.get_session().create_client(
-                "s3",
-                "us-east-1",
-                endpoint_url=self.url,
-                aws_access_key_id=user,
-                aws_secret_access_key=password,
-            )
+            self.client = self._connect("s3")
         except BaseException:
             self.close()
             raise
@@ -75,10 +70,33 @@ class Minio:
         found = re.findall(r'^minio_api_requests_total\{name="(\w+)".*\} (\S+)$', metrics, re.M)
         return Counter({name: int(float(count)) for name, count in found})
 
+    def keys_for(self, *actions):
+        """Returns the variables for a user who may do only these things."""
+        statement = {"Effect": "Allow", "Action": actions, "Resource": "arn:aws:s3:::*"}
+        keys = self._connect("sts").assume_role(
+            RoleArn="arn:minio:iam:::role/unused",
+            RoleSessionName="limited",
+            Policy=json.dumps({"Version": "2012-10-17", "Statement": [statement]}),
+        )["Credentials"]
+        return {
+            "AWS_ACCESS_KEY_ID": keys["AccessKeyId"],
+            "AWS_SECRET_ACCESS_KEY": keys["SecretAccessKey"],
+            "AWS_SESSION_TOKEN": keys["SessionToken"],
+        }
+
     def close(self):
         self.process.kill()
         self.process.wait()
         shutil.rmtree(self._directory)
+
+    def _connect(self, service):
+        return botocore.session.get_session().create_client(
+            service,
+            "us-east-1",
+            endpoint_url=self.url,
+            aws_access_key_id=self.environment["AWS_ACCESS_KEY_ID"],
+            aws_secret_access_key=self.environment["AWS_SECRET_ACCESS_KEY"],
+        )
 
     def _is_ready(self):
         assert self.process.poll() is None, "MinIO has exited"

@@ -18,6 +18,17 @@ def emptied(cluster):
     return fs
 
 
+@contextlib.contextmanager
+def datanodes_paused(cluster):
+    for datanode in cluster.datanodes:
+        datanode.pause()
+    try:
+        yield
+    finally:
+        for datanode in cluster.datanodes:
+            datanode.resume()
+
+
 def start(cluster, *arguments, **options):
     command = [sys.executable, "-m", "crail", *map(str, arguments)]
     terminal = {"TERM": "xterm", "COLUMNS": "100"}

@@ -9,7 +9,7 @@ from crail.cli import store
 from crail.cli.failures import PathErrors
 
 glob_option = click.option(
-    "--glob", is_flag=True, help="Expand *, ?, [...] and ** as a shell would. Quote the pattern."
+    "--glob", is_flag=True, help="Expand *, ?, [...] and **. Quote the pattern."
 )
 
 

@@ -16,8 +16,10 @@ def rm(arguments: tuple[str, ...], recursive: bool, force: bool, glob: bool) -> 
     """Remove files or directories."""
     with PathErrors() as errors:
         located = locate_all(arguments, glob, errors, missing_ok=force)
-        # A pattern may match both a directory and its entries, which must then go first.
-        for fs, path in reversed(located) if glob else located:
+        if glob:
+            # Patterns may match a path twice, or a directory and its entries, which must go first.
+            located = sorted(set(located), key=lambda each: each[1], reverse=True)
+        for fs, path in located:
             with errors.catch():
                 try:
                     fs.remove(path, recursive=recursive)

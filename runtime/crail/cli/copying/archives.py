@@ -13,7 +13,7 @@ import tarfile
 import tempfile
 import zipfile
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import IO, Any, Generic, TypeVar
 
 import fsspec
@@ -29,13 +29,15 @@ from crail.cli.copying.backend import (
     read_chunks,
 )
 from crail.cli.copying.remote import require_package, translate_errors
-from crail.cli.copying.tar_format import decompressed, open_tar
+from crail.cli.copying.tar_format import check_rest, decompressed, open_tar
+from crail.cli.failures import is_fatal
 from crail.integrations.urls import is_url
 from crail.wire.errors import path_error
 from crail.wire.keys import KeyTree
 from crail.wire.limits import PATH_BYTES
 
 Member = TypeVar("Member")
+Translator = Callable[[str], contextlib.AbstractContextManager[None]]
 
 _MAX_LINKS = 40  # As in Linux.
 _GNU_DIRECTORY, _GNU_LABEL = b"D", b"V"
@@ -60,14 +62,28 @@ def _load(protocol: str, url: str) -> Backend:
             fs, path = fsspec.url_to_fs(url)
             file = fs.open(path)
             file.owner = fs  # An archive in an archive is closed once its file system is dropped.
-    with translate_errors(url):
-        return TarBackend(file) if protocol == "tar" else ZipBackend(file)
+    translate = _translate_unless_fatal if is_url(url) else translate_errors
+    with translate(url):
+        return (TarBackend if protocol == "tar" else ZipBackend)(file, translate)
+
+
+@contextlib.contextmanager
+def _translate_unless_fatal(path: str) -> Iterator[None]:
+    """For an archive in the store. Without this, each member would wait out the same outage."""
+    try:
+        yield
+    except Exception as error:
+        if is_fatal(error):
+            raise
+        with translate_errors(path):
+            raise
 
 
 class _ArchiveBackend(Backend, Generic[Member]):
     is_thread_safe = False  # All members are read through one file position.
 
-    def __init__(self, protocol: str) -> None:
+    def __init__(self, protocol: str, translate: Translator) -> None:
+        self._translate = translate
         self._root = f"{protocol}://"
         self._members: dict[str, Member] = {}
         self._links: dict[str, str] = {}
@@ -135,8 +151,8 @@ class _ArchiveBackend(Backend, Generic[Member]):
 class TarBackend(_ArchiveBackend[tarfile.TarInfo]):
     """Reads a compressed archive once to list and check it, and once more for each plan."""
 
-    def __init__(self, file: IO[bytes]) -> None:
-        super().__init__("tar")
+    def __init__(self, file: IO[bytes], translate: Translator = translate_errors) -> None:
+        super().__init__("tar", translate)
         stream = decompressed(file)
         self._is_compressed = stream is not file
         self._tar = open_tar(stream)
@@ -148,9 +164,7 @@ class TarBackend(_ArchiveBackend[tarfile.TarInfo]):
             if member.type != _GNU_LABEL:
                 name = _tidy(member.name)
                 entries[name] = self._add(name, member, entries)
-        # The checksum is at the end, and without it damage could pass for data.
-        while self._is_compressed and stream.read(CHUNK):
-            pass
+        check_rest(stream)
         self._index(entries)
 
     def plan_reads(self, paths: Sequence[str]) -> Sequence[int]:
@@ -161,7 +175,7 @@ class TarBackend(_ArchiveBackend[tarfile.TarInfo]):
     def read(self, path: str) -> Iterator[bytes]:
         member = self._member(path)
         self._reads_left[member] -= 1
-        with translate_errors(path):
+        with self._translate(path):
             # Links give a member several readers, and to seek back is to decompress all again.
             if self._is_compressed and self._reads_left[member] > 0 and member is not self._spooled:
                 self._fill_spool(member)
@@ -209,8 +223,8 @@ class TarBackend(_ArchiveBackend[tarfile.TarInfo]):
 
 
 class ZipBackend(_ArchiveBackend[zipfile.ZipInfo]):
-    def __init__(self, file: IO[bytes]) -> None:
-        super().__init__("zip")
+    def __init__(self, file: IO[bytes], translate: Translator = translate_errors) -> None:
+        super().__init__("zip", translate)
         self._zip = zipfile.ZipFile(file)
         entries: dict[str, Entry] = {}
         for member in self._zip.infolist():
@@ -235,7 +249,7 @@ class ZipBackend(_ArchiveBackend[zipfile.ZipInfo]):
         member = self._member(path)
         if member.flag_bits & 1:
             raise not_copied(path, "it is encrypted; unpack the archive with unzip first")
-        with translate_errors(path), self._zip.open(member) as file:
+        with self._translate(path), self._zip.open(member) as file:
             yield from read_chunks(file)
 
 

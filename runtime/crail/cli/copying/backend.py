@@ -117,8 +117,9 @@ class Backend:
         self.write(join(path, marker), [note])
 
     def read_marker(self, path: str, marker: str) -> bytes | None:
+        """Returns the marker's note. An empty marker is one that could not be removed."""
         try:
-            return b"".join(self.read(join(path, marker)))
+            return b"".join(self.read(join(path, marker))) or None
         except FileNotFoundError:
             return None
 
@@ -138,6 +139,8 @@ class Operand(NamedTuple):
     """The same for each run of a command, from whatever directory or host."""
     pattern_root: str | None = None
     """If a pattern matched it, the directory in which the search began."""
+    listed: Entry | None = None
+    """If a pattern matched it as a file, its entry, which spares asking for that again."""
 
 
 def join(directory: str, name: str) -> str:

@@ -60,10 +60,11 @@ class Mirror:
             self._refuse_clashes("remove it" if delete else "remove it, or use --delete")
         for path in self._in_the_way:
             del present[path]
-        wanted = {*tree.directories, *(copy.target for copy in tree.files), *tree.skipped_links}
-        surplus = {path: entry for path, entry in present.items() if path not in wanted}
-        # These stay apart, because a refused key may have the very path of a directory.
-        self._surplus = [surplus, refused] if may_remove else []
+        # A refused key may have the very path of a directory, and then goes alone. But if it has a
+        # file's path, the copy will have taken its place.
+        files = {*(copy.target for copy in tree.files), *tree.skipped_links}
+        surplus = [_without(present, {*files, *tree.directories}), _without(refused, files)]
+        self._surplus = surplus if may_remove else []
         self._directories = [path for path in tree.directories if path not in present]
         tree.files = differing(tree.files, backend, present, transfer, quiet)
 
@@ -107,6 +108,10 @@ class Mirror:
         if self._in_the_way:
             leave_out(self._tree, set(self._in_the_way))
         self._in_the_way = {}
+
+
+def _without(entries: dict[str, Entry], paths: set[str]) -> dict[str, Entry]:
+    return {path: entry for path, entry in entries.items() if path not in paths}
 
 
 def _in_the_way(tree: Tree, present: dict[str, Entry]) -> dict[str, Entry]:

@@ -1,5 +1,6 @@
 """Expands the patterns of `--glob`, by a shell's rules, in any backend."""
 
+import contextlib
 import errno
 import fnmatch
 import re
@@ -11,6 +12,7 @@ from crail.cli.failures import PathErrors
 from crail.wire.errors import path_error
 
 _WILDCARD = re.compile(r"[*?]|\[[^/]+\]")
+_BRACKETS = re.compile(r"\[([!^]?)(.[^]]*\])", re.DOTALL)
 
 # It is asked about each link that a pattern would pass through, and says whether to follow it.
 LinkPolicy = Callable[[str], bool]
@@ -31,13 +33,16 @@ def find_matches(
 ) -> list[tuple[str, Entry]]:
     """Returns the matching paths in order, or raises if there is none. `text` is what was typed."""
     root = pattern_root(pattern)
-    parts = [part for part in pattern[len(root) :].split("/") if part not in ("", ".")]
+    parts = [
+        _for_fnmatch(each) for each in pattern[len(root) :].split("/") if each not in ("", ".")
+    ]
+    takes_files = not text.endswith(("/", "/."))
     found: dict[tuple[str, Kind], Entry] = {}
     if backend.is_directory(root or "."):
         for path, entry in _search(backend, root, parts, follows):
             is_link = entry.kind is Kind.LINK
             is_directory = entry.kind is Kind.DIRECTORY
-            if not text.endswith("/") or is_directory or (is_link and backend.is_directory(path)):
+            if takes_files or is_directory or (is_link and backend.is_directory(path)):
                 found[path, entry.kind] = entry
     if not found:
         raise path_error(errno.ENOENT, text, "nothing matches the pattern")
@@ -50,12 +55,14 @@ def expand(pattern: Operand, walker: Walker, errors: PathErrors) -> list[Operand
         return [pattern]
     backend, root = pattern.backend, pattern_root(pattern.path) or "."
 
-    def operand(path: str) -> Operand:
-        return Operand(path, backend, path, last_name(path), f"{pattern.address}::{path}", root)
+    def operand(path: str, entry: Entry) -> Operand:
+        name = last_name(path) if pattern.name else ""  # `*/.` stands for what each match holds.
+        listed = entry if entry.kind is Kind.FILE else None
+        return Operand(path, backend, path, name, f"{pattern.address}::{path}", root, listed)
 
     def admits(path: str, entry: Entry) -> bool:
         with errors.catch():
-            return walker.admits_match(operand(path), entry)
+            return walker.admits_match(operand(path, entry), entry)
         return False
 
     def follows(link: str) -> bool:
@@ -65,7 +72,7 @@ def expand(pattern: Operand, walker: Walker, errors: PathErrors) -> list[Operand
 
     with errors.catch():
         matches = find_matches(backend, pattern.path, pattern.text, follows)
-        return [operand(path) for path, entry in matches if admits(path, entry)]
+        return [operand(path, entry) for path, entry in matches if admits(path, entry)]
     return []
 
 
@@ -80,7 +87,7 @@ def _search(
         for index, part in enumerate(parts[:-1]):
             if part == "**" and index in indexes:
                 indexes.add(index + 1)
-        for name, entry in backend.scandir(directory or "."):
+        for name, entry in _entries(backend, directory or "."):
             path = join(directory, name)
             # A refused key has no place in the tree, so it matches if its first name does.
             matched = {each for each in indexes if _matches(name.partition("/")[0], parts[each])}
@@ -95,6 +102,17 @@ def _search(
                 continue
             if below:
                 pending.append((path, below))
+
+
+def _entries(backend: Backend, directory: str) -> Iterator[tuple[str, Entry]]:
+    """A directory that has gone since it was seen must not cost the matches in all the others."""
+    with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+        yield from backend.scandir(directory)
+
+
+def _for_fnmatch(part: str) -> str:
+    """To a shell `[^a]` is anything but `a`, whereas `fnmatch` would match `a` by it."""
+    return _BRACKETS.sub(lambda found: f"[!{found[2]}" if found[1] else found[0], part)
 
 
 def _matches(name: str, part: str) -> bool:

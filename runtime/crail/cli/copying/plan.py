@@ -93,7 +93,7 @@ class CopyPlan:
             if not (is_full and self._finish_in_less_room(files, transfer.renewed(), quiet)):
                 raise
         for tree in marked:
-            if tree.is_whole and all(transfer.outcomes[copy.target] for copy in tree.files):
+            if tree.is_whole and all(transfer.outcomes.get(copy.target) for copy in tree.files):
                 with self._errors.catch():
                     self._backend.remove_marker(tree.top, marker_of(tree.source))
 

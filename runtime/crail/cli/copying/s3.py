@@ -117,8 +117,16 @@ class S3Backend(BucketBackend):
             keys = [{"Key": self._key(path)} for path in paths[start : start + _KEYS_PER_DELETE]]
             reply = self._call("delete_objects", paths[start], Delete={"Objects": keys})
             for failure in reply.get("Errors", ()):
+                number = errno.EACCES if failure["Code"] == "AccessDenied" else errno.EIO
                 cause = f"not removed: {failure['Message']}"
-                raise path_error(errno.EIO, self._root + failure["Key"], cause)
+                raise path_error(number, self._root + failure["Key"], cause)
+
+    def remove_marker(self, path: str, marker: str) -> None:
+        try:
+            super().remove_marker(path, marker)
+        except PermissionError:
+            # A bucket for backups often lets its users write but not delete.
+            self.write(join(path, marker), [])
 
     def abort_writes(self) -> None:
         for upload, path in self._uploads.copy().items():

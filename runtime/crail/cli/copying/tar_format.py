@@ -6,6 +6,7 @@ import sys
 import tarfile
 from typing import IO, Self, cast
 
+from crail.cli.copying.backend import read_chunks
 from crail.wire.errors import describe
 
 _DECOMPRESSORS = {
@@ -37,6 +38,20 @@ def decompressed(file: IO[bytes]) -> IO[bytes]:
 def open_tar(stream: IO[bytes]) -> tarfile.TarFile:
     file = cast(IO[bytes], _Recorder(stream))
     return tarfile.TarFile(fileobj=file, tarinfo=_Header, encoding="utf-8")
+
+
+def check_rest(stream: IO[bytes]) -> None:
+    """Reads on from the last member to the end, where a compressed archive has its checksum.
+
+    A block of zeros ends a tar, so a zeroed header would hide all the members after it.
+    """
+    for chunk in read_chunks(stream):
+        places = range(_MAGIC.start, len(chunk), tarfile.BLOCKSIZE)
+        if any(chunk.startswith(b"ustar", place) for place in places):
+            raise tarfile.ReadError(
+                "members follow its end, so it is damaged, or is several archives joined; "
+                "`tar --ignore-zeros` unpacks those"
+            )
 
 
 class _Recorder(io.RawIOBase):

@@ -55,13 +55,13 @@ class _Directory(NamedTuple):
 
 
 def find_source(source: Operand, recursive: bool) -> Entry:
-    if (entry := source.backend.stat(source.path)) is None:
+    if (entry := source.listed or source.backend.stat(source.path)) is None:
         raise path_error(errno.ENOENT, source.text)
     if entry.kind is Kind.DIRECTORY and not recursive:
         entry = source.backend.hidden_file(source.path)
         if entry is None:
             raise path_error(errno.EISDIR, source.text, "Is a directory; copy it with -r")
-    if entry.kind is Kind.REFUSED or (entry.reason and recursive and not source.pattern_root):
+    if entry.kind is Kind.REFUSED or (entry.reason and recursive):
         raise not_copied(source.text, entry.reason)
     return entry
 
