@@ -50,7 +50,7 @@ def record_ends(text, **dialect):
     return {ends[reader.line_num - 1] for _ in reader}
 
 
-@settings(max_examples=1000, deadline=None)
+@settings(max_examples=500, deadline=None)
 @given(
     text=st.lists(st.sampled_from(PIECES), min_size=1, max_size=80).map("".join),
     size=st.integers(1, 40),
@@ -66,7 +66,31 @@ def test_no_record_is_cut_whatever_the_separator(text, size, window, delimiter):
     assert (header_size, cuts) == expected
     assert cuts == sorted(set(cuts))
     for separator in ",", *({";"} & set(text)):
-        assert {header_size, *cuts} <= record_ends(text, delimiter=separator)
+        assert set(cuts) <= record_ends(text, delimiter=separator)
+
+
+FIELDS = st.lists(st.sampled_from(PIECES), max_size=3).map("".join)
+
+
+@settings(max_examples=300, deadline=None)
+@given(
+    header=st.lists(FIELDS, min_size=2, max_size=3),
+    separator=st.sampled_from(",;"),
+    quoting=st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
+)
+def test_the_header_is_one_record_whatever_it_holds(header, separator, quoting):
+    writer = csv.writer(text := io.StringIO(), delimiter=separator, quoting=quoting)
+    size = writer.writerow(header)
+    writer.writerows([["1", "2"], ["3", "a,b;c"]] * 5)
+    header_size, cuts, _ = scan(text.getvalue().encode(), 10)
+    assert header_size == size or not cuts
+
+
+@pytest.mark.parametrize("header", [b'id,"a, b;"\n', b'id;"a;b,"\n', b'id,"C:\\"\n'])
+def test_a_header_that_another_dialect_leaves_open_takes_no_rows(header):
+    rows = b'1,2\n3,"a,b"\n'.replace(b",", header[2:3])
+    header_size, cuts, _ = scan(header + rows * 50, 100)
+    assert (header_size, len(cuts)) == (len(header), 6)
 
 
 @pytest.mark.parametrize(

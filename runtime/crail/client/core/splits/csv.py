@@ -34,6 +34,7 @@ class _Dialect:
         text, escaped = (rb'[^"\\]*+', rb'""|\\.') if has_backslash_escapes else (rb'[^"]*+', b'""')
         rest = rb'%s(?:(?:%s)%s)*"(?!")' % (text, escaped, text)
         stray = b"".join(b"(?<!%s)" % re.escape(opener) for opener in openers) + b'"'
+        self._stray_quote = re.compile(stray)
         self._rest_of_field = re.compile(rest, re.DOTALL)
         self._closed_fields = re.compile(rb'(?:[^"]++|%s|"%s)*' % (stray, rest), re.DOTALL)
 
@@ -44,6 +45,24 @@ class _Dialect:
             start = closed.end()
         fields = self._closed_fields.match(data, start, end)
         return fields is None or fields.end() < end
+
+    def first_record(self, data: bytes, line_end: re.Pattern[bytes]) -> tuple[int | None, bool]:
+        """Where it ends in `data`, if it does, and whether it has a quote out of place."""
+        marks = re.compile(b'"|' + line_end.pattern)
+        position, has_stray_quote = _CONTEXT, False
+        while mark := marks.search(data, position):
+            position = mark.end()
+            if mark[0] != b'"':
+                return position, has_stray_quote
+            if self._stray_quote.match(data, mark.start()):
+                has_stray_quote = True
+            elif closed := self._rest_of_field.match(data, position):
+                position = closed.end()
+                if not (data.startswith(_SEPARATORS, position) or line_end.match(data, position)):
+                    has_stray_quote = True
+            else:
+                break
+        return None, has_stray_quote
 
 
 class CsvScanner:
@@ -70,6 +89,8 @@ class CsvScanner:
             if not _ABOVE_HEADER.fullmatch(await self._pread(min(end - start, 16), start)):
                 break
             start = end
+        if end < self._size:
+            end = await self._end_of_header(start, end)
         if self._is_by_lines:
             # Readers differ on whether a lone CR or LF ends a record, so go by the header's end.
             ending = await self._pread(min(2, end), max(0, end - 2))
@@ -89,6 +110,22 @@ class CsvScanner:
             cuts.append(cut)
             target = cut - cut % split_size + split_size
         return cuts
+
+    async def _end_of_header(self, start: int, end: int) -> int:
+        """All dialects end a record at `end`, but in the file's own that may not be the first.
+
+        Too long a header would repeat rows in every split. So where the dialects differ, only those
+        count in which it has no stray quote. If that does not settle it, the file is not cut.
+        """
+        data, base = await self._read(start, min(end, start + _LARGEST_WINDOW))
+        readings = [dialect.first_record(data, self._line_end) for dialect in self._dialects]
+        if len({found for found, _ in readings}) == 1:
+            return end
+        ends = {found for found, has_stray_quote in readings if found and not has_stray_quote}
+        if len(ends) == 1:
+            return base + ends.pop()
+        self._position = self._size
+        return self._size
 
     async def _next_record(self, target: int) -> int:
         """Moves to the first record that begins at or after `target`, or to the file's end."""
