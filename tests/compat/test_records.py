@@ -24,7 +24,7 @@ STORED = {
     14: "number",
     15: "sender number error result",
     16: "id name plan inputs is_complete",
-    17: "id",
+    17: "id lingers",
     18: "id queue number holder",
     19: "id queue number done",
     20: "id queue cursor ahead returned held failures postponed set_aside",

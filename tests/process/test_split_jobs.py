@@ -140,6 +140,33 @@ def test_workers_that_all_clear_up_do_not_trip_each_other(calm_cluster, home):
     assert read_all(quick.splits(home)) == [b"0", b"1"]
 
 
+def test_a_broadcast_reaches_every_worker_although_the_first_removes_it(make_cluster):
+    cluster = make_cluster(0)
+    quick, slow, late = workers = [cluster.connect() for _ in range(3)]
+    quick.put_many({"/in/0": b"0", "/in/1": b"1"})
+    for fs in workers:
+        fs.create_splits("job", "/in", mode="broadcast")
+    next(slow_loop := slow.splits("job", "slow")).done()
+    for _ in "this epoch", "the next":
+        quick.create_splits("job", "/in", mode="broadcast")
+        assert read_all(quick.splits("job", "quick")) == [b"0", b"1"]
+        quick.remove_splits("job")
+    cluster.namenode.restart()
+    assert read_all(slow_loop) == [b"1"]
+    slow.remove_splits("job")
+    assert read_all(late.splits("job", "late")) == [b"0", b"1"]
+    late.remove_splits("job")
+    assert cluster.cli("splits").stdout == ""
+
+
+def test_clients_that_take_turns_to_start_a_job_anew_each_read_all(calm_cluster, fs, home):
+    fs.put(f"{home}/f", b"x")
+    for client in fs, calm_cluster.connect(), fs:
+        client.remove_splits(home)
+        client.create_splits(home, home)
+        assert read_all(client.splits(home)) == [b"x"]
+
+
 def test_a_seed_shuffles_the_order_and_nothing_else(fs, home):
     fs.put(f"{home}/f", bytes(range(100)))
     orders = []

@@ -106,12 +106,13 @@ def test_a_split_that_is_dropped_when_its_loop_raises_goes_out_again(fs, home):
     assert work_through(fs.splits(home)) == [0, 1]
 
 
-def test_removing_the_splits_ends_the_loops_that_still_run(fs, home):
+def test_removing_unfinished_splits_fails_the_loops_that_still_run(fs, home):
     fs.put(f"{home}/f", noise(20))
     fs.create_splits(home, [f"{home}/f"], size=10)
     next(splits := fs.splits(home)).done()
     fs.remove_splits(home)
-    assert list(splits) == []
+    with raises_errno(errno.EIO, "removed before all were done"):
+        next(splits)
 
 
 HOLDER = """
@@ -125,14 +126,14 @@ input()
 @pytest.mark.parametrize("mode", ["queue", "broadcast"])
 def test_a_lease_lasts_as_long_as_its_process(calm_cluster, fs, home, mode):
     fs.put(f"{home}/f", noise(30))
-    lease = 2 if mode == "queue" else 3600
+    lease = 0.5 if mode == "queue" else 3600
     fs.create_splits(home, [f"{home}/f"], size=10, mode=mode, lease=lease)
     environment = os.environ | calm_cluster.environment
     command = [sys.executable, "-c", HOLDER, home]
     with subprocess.Popen(command, env=environment, stdin=-1, stdout=-1) as holder:
         assert holder.stdout.readline() == b"0\n"
         if mode == "queue":
-            fs.put(f"{home}/two-leases", b"", ttl=2 * lease)
+            fs.put(f"{home}/three-leases", b"", ttl=3 * lease)
             until(lambda: fs.listdir(home) == ["f"])
             assert work_through(fs.splits(home, wait=False)) == [1, 2]
         holder.kill()

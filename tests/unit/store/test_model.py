@@ -386,6 +386,8 @@ class World:
         if isinstance(taken, NoSplit):
             if not taken.others_hold:
                 splits.remove(self.state, mode)
+        elif self.dice.random() < 0.1:
+            splits.remove(self.state, mode, taken.id)
         elif self.dice.random() < 0.7:
             done, failure = self.dice.random() < 0.6, self.dice.choice([None, "it raised"])
             splits.settle(self.state, taken.id, worker, taken.number, done, failure)

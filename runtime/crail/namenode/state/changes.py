@@ -233,7 +233,10 @@ class SplitInputsAdded(NamedTuple):
 
 
 class SplitsRemoved(NamedTuple):
+    """A set that `lingers` loses only its name, and is removed again when its loops have ended."""
+
     id: int
+    lingers: bool = False
 
 
 class SplitTaken(NamedTuple):

@@ -36,6 +36,15 @@ class SplitQueue:
     def done(self) -> int:
         return self.cursor + len(self.ahead) - sum(map(len, self._open_groups))
 
+    @property
+    def has_free(self) -> bool:
+        return self.first_free() is not None
+
+    @property
+    def is_finished(self) -> bool:
+        """Whether every split is done or set aside."""
+        return not (self.held or self.has_free)
+
     def is_open(self, index: int) -> bool:
         """Whether a split has been handed out, and is not done."""
         return any(index in group for group in self._open_groups)

@@ -22,19 +22,24 @@ _BLOCKS_SAMPLED = 8
 _LISTED_AT_ONCE = 64
 _MOST_LAST_ERRORS = 256
 _DIED = "its worker died or was cut off"
+_REMOVED_EARLY = (
+    "the splits were removed before all were done; "
+    "call remove_splits only before the workers start, or after a loop has ended"
+)
 
 
 def remove(state: State, name: str, id: int = 0) -> None:
-    """Does nothing unless a set has this name and, if one is given, this id."""
+    """`id` is the set that the caller has worked on, if any. It spares another that is under way.
+
+    In the mode "broadcast" each worker finishes in its own time, so the set waits for the others.
+    """
     splits = state.splits.by_name.get(name)
-    if splits is None or id not in (0, splits.id):
+    if splits is None or not (id in (0, splits.id) or splits.is_finished):
         return
-    failing = ((n, q) for n, q in splits.queues.items() if q.set_aside)
-    if errors := {n: _set_aside(splits, q) for n, q in itertools.islice(failing, _LISTED_AT_ONCE)}:
-        state.splits.last_errors[splits.id] = errors
-        if len(state.splits.last_errors) > _MOST_LAST_ERRORS:
-            state.splits.last_errors.popitem(last=False)
-    state.record(c.SplitsRemoved(splits.id))
+    if id and splits.plan.mode == "broadcast" and not splits.is_finished:
+        state.record(c.SplitsRemoved(splits.id, lingers=True))
+    else:
+        _discard(state, splits)
 
 
 def take(
@@ -47,6 +52,7 @@ def take(
         return NoSplit(id, False, errors.get("") or errors.get(worker.name))
     if not splits.is_complete:
         raise path_error(errno.EAGAIN, name, "the splits are still being created")
+    splits.used_at = state.clock.uptime
     queue_name = splits.organizer.queue_name(worker.name)
     queue = splits.queues.get(queue_name)
     if queue is None:
@@ -101,6 +107,7 @@ def renew(state: State, id: int, worker: Worker, number: int) -> bool:
     """Renews a split, or a set that is still a draft. False once the set has been removed."""
     if (splits := state.splits.by_id.get(id)) is None:
         return False
+    splits.used_at = state.clock.uptime
     name = splits.organizer.queue_name(worker.name)
     if not splits.is_complete:
         splits.leases.renew(DRAFT, worker.client, state.clock.uptime)
@@ -112,6 +119,11 @@ def renew(state: State, id: int, worker: Worker, number: int) -> bool:
 def lapse_leases(state: State) -> None:
     for change in list(itertools.islice(_lapses(state), _LAPSES_AT_ONCE)):
         state.record(change)
+    spent = (
+        splits for splits in state.splits.by_id.values() if _has_lingered_enough(state, splits)
+    )
+    for splits in list(itertools.islice(spent, _LAPSES_AT_ONCE)):
+        _discard(state, splits)
 
 
 def status(state: State, name: str) -> SplitsStatus:
@@ -143,6 +155,25 @@ def _lapses(state: State) -> Iterator[Change]:
             else:
                 # A worker with a queue of its own goes on where it was.
                 yield c.SplitFailed(id, name, number, _DIED, keeps_place=bool(name))
+
+
+def _has_lingered_enough(state: State, splits: SplitSet) -> bool:
+    return splits.lingers and (
+        splits.is_finished or state.clock.uptime - splits.used_at > limits.PAUSE_SECONDS
+    )
+
+
+def _discard(state: State, splits: SplitSet) -> None:
+    """Removes a set, and keeps the errors with which its loops must end."""
+    queues = splits.queues or {"": SplitQueue(splits.inputs.splits)}
+    errors = {n: _REMOVED_EARLY for n, q in queues.items() if q.set_aside or q.has_free}
+    failing = ((n, q) for n, q in queues.items() if q.set_aside and not q.has_free)
+    errors |= {n: _set_aside(splits, q) for n, q in itertools.islice(failing, _LISTED_AT_ONCE)}
+    if errors:
+        state.splits.last_errors[splits.id] = errors
+        if len(state.splits.last_errors) > _MOST_LAST_ERRORS:
+            state.splits.last_errors.popitem(last=False)
+    state.record(c.SplitsRemoved(splits.id))
 
 
 def _set_aside(splits: SplitSet, queue: SplitQueue) -> str:

@@ -39,6 +39,14 @@ class SplitSet:
         self.leases = LeaseTable[tuple[str, int]]()
         # What it takes of the NameNode's memory, and of a snapshot.
         self.memory = self.stored = 0
+        # Whether it has lost its name, and when a worker last took or renewed one of its splits.
+        self.lingers = False
+        self.used_at = 0.0
+
+    @property
+    def is_finished(self) -> bool:
+        """Whether it has been begun, and no worker that has begun has anything left to do."""
+        return bool(self.queues) and all(queue.is_finished for queue in self.queues.values())
 
     def index(self, number: int) -> int:
         seed = self.plan.seed
@@ -57,8 +65,8 @@ class SplitSets:
     def __init__(self, clock: Clock, footprint: Footprint) -> None:
         self.by_name: SortedDict[str, SplitSet] = SortedDict()
         self.by_id: dict[int, SplitSet] = {}
-        # For the latest removed sets that had set splits aside: each queue's error. Workers that
-        # are still in their loops are told of it. This is not journalled.
+        # For the latest sets that were removed before all was done: each queue's error. Workers
+        # that are still in their loops are told of it. This is not journalled.
         self.last_errors: OrderedDict[int, dict[str, str]] = OrderedDict()
         self._clock = clock
         self._footprint = footprint
@@ -91,6 +99,9 @@ class SplitSets:
                     postponed=tuple(queue.postponed),
                     set_aside=tuple(queue.set_aside.items()),
                 )
+            if splits.lingers:
+                # This comes before the set that has taken its name, since that one is younger.
+                yield c.SplitsRemoved(id, lingers=True)
 
     def _created(
         self,
@@ -116,9 +127,15 @@ class SplitSets:
             splits.is_complete = True
             splits.leases.discard(DRAFT)
 
-    def _removed(self, id: int) -> None:
-        splits = self.by_name.pop(self.by_id.pop(id).name)
-        self._account(splits, -splits.memory, -splits.stored)
+    def _removed(self, id: int, lingers: bool) -> None:
+        splits = self.by_id[id]
+        if not splits.lingers:
+            del self.by_name[splits.name]
+        if lingers:
+            splits.lingers, splits.used_at = True, self._clock.uptime
+        else:
+            del self.by_id[id]
+            self._account(splits, -splits.memory, -splits.stored)
 
     def _taken(self, id: int, queue: str, number: int, holder: int) -> None:
         self._queue(id, queue).hold(number, holder)

@@ -12,7 +12,7 @@ import xxhash
 from crail.client.core.arguments import checked_label
 from crail.client.core.driver import Driver
 from crail.client.core.requests import ask
-from crail.client.core.splits.sets import KnownSets
+from crail.client.core.splits.sets import KnownSets, create
 from crail.wire import namenode as calls
 from crail.wire.errors import path_error
 from crail.wire.records import Holdings, NoSplit, Renewed, SplitAssignment, Worker
@@ -144,7 +144,10 @@ class SplitConsumer:
             if self._set_id or not (created := self._known.created.get(name)):
                 raise
             # Since this client created the set, other workers have finished and removed it.
-            self._set_id = created
+            if broadcast := self._known.broadcasts.get(name):
+                await create(driver, self._known, name, *broadcast)  # This worker needs it all too.
+            else:
+                self._set_id = self._known.worked_on.get(name, created)
             return await self._take()
         self._set_id = reply.id
         self._known.note_worked_on(name, reply.id)

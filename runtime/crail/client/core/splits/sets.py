@@ -34,16 +34,22 @@ class KnownSets:
     def __init__(self) -> None:
         self.created: dict[str, int] = {}
         self.worked_on: dict[str, int] = {}
+        # The arguments of the broadcasts that it has created and has yet to begin.
+        self.broadcasts: dict[str, tuple[list[str], SplitPlan]] = {}
 
-    def note_created(self, name: str, id: int) -> None:
+    def note_created(self, name: str, id: int, paths: list[str], plan: SplitPlan) -> None:
         _remember(self.created, name, id)
+        if plan.mode == "broadcast":
+            _remember(self.broadcasts, name, (paths, plan))
 
     def note_worked_on(self, name: str, id: int) -> None:
         _remember(self.worked_on, name, id)
+        self.broadcasts.pop(name, None)
 
     def forget(self, name: str) -> None:
         self.created.pop(name, None)
         self.worked_on.pop(name, None)
+        self.broadcasts.pop(name, None)
 
 
 async def create(
@@ -64,11 +70,11 @@ async def create(
                 cause = "the splits were removed, again and again, while they were being created"
                 raise OSError(errno.ESTALE, cause, name)
         await driver.pause(backoff)
-    known.note_created(name, found.id)
+    known.note_created(name, found.id, paths, plan)
 
 
 async def remove(driver: Driver, known: KnownSets, name: str) -> None:
-    """A worker removes the set that it worked on, not one that a quicker peer has made since."""
+    """A worker removes the set that it worked on, not one that a quicker peer is now at work on."""
     await ask(driver, name, calls.remove_splits, name, known.worked_on.get(name, 0))
     known.forget(name)
 
@@ -198,7 +204,7 @@ def _take(items: deque[T], most: int) -> list[T]:
     return [items.popleft() for _ in range(min(most, len(items)))]
 
 
-def _remember(ids: dict[str, int], name: str, id: int) -> None:
-    ids[name] = id
-    if len(ids) > _MOST_REMEMBERED:
-        ids.pop(next(iter(ids.copy())), None)
+def _remember(by_name: dict[str, T], name: str, value: T) -> None:
+    by_name[name] = value
+    if len(by_name) > _MOST_REMEMBERED:
+        by_name.pop(next(iter(by_name.copy())), None)
