@@ -1,9 +1,10 @@
 """The blocking driver: all that a client holds open, in the process that it is in now."""
 
 import os
+import sys
 import time
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, ParamSpec, TypeVar
 
 from crail.client.blocking.renewer import LeaseRenewer
@@ -96,8 +97,13 @@ class ClientSession:
         self.closed = True
         self._disconnect()
 
-    def __del__(self) -> None:
-        self._disconnect()
+    def __del__(self, is_exiting: Callable[[], bool] = sys.is_finalizing) -> None:
+        try:
+            self._disconnect()
+        except Exception:
+            # As Python exits it empties the modules, and may do so before it drops the client.
+            if not is_exiting():
+                raise
 
     def _start(self, cluster: str) -> None:
         """Makes everything that belongs to one process, and that a forked child must not share."""
