@@ -507,11 +507,11 @@ def test_a_file_that_ends_well_is_published_while_an_exception_is_handled(fs):
     assert fs.cat("/report") == b"KeyError"
 
 
-def test_a_file_system_that_outlasts_our_modules_exits_quietly(fs):
+def test_a_client_that_outlasts_our_modules_exits_quietly(fs):
     # Python empties the modules that are still held, the latest first, and so `os` after ours.
     program = (
-        "import fsspec, os, sys; os.kept = fsspec.filesystem('crail', skip_instance_cache=True); "
-        "os.kept.pipe('/f', bytes(100_000)); sys.kept = dict(sys.modules)"
+        "import crail, os, sys; os.kept = crail.connect(); "
+        "os.kept.put('/f', bytes(100_000)); sys.kept = dict(sys.modules)"
     )
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, timeout=60)
     assert (done.returncode, done.stderr, fs.size("/f")) == (0, b"", 100_000)
