@@ -65,7 +65,9 @@ REQUESTS = {
     "endless nesting": (lambda: b"\x91" * LARGE, "over 32768 items"),
     "arrays that are only announced": (lambda: array_of(MANY) * 1000 + bytes(MANY), "32768 items"),
     "long array": (lambda: array_of(LARGE) + b"\x80" * LARGE, "over 32768 items"),
-    "many maps": (lambda: array_of(1000) + (array_of(MANY) + b"\x80" * MANY) * 1000, "32768 items"),
+    "many lists": (lambda: array_of(999) + (array_of(MANY) + b"\x90" * MANY) * 999, "32768 items"),
+    "small map": (lambda: encode(("mkdir", ("/a", {bytes(999): 0}), 5, 1)), "malformed"),
+    "large map": (lambda: encode(("mkdir", ("/a", {bytes(LARGE): 0}), 6, 1)), "has a map"),
 }
 
 

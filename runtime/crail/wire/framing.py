@@ -40,23 +40,25 @@ def decode(data: Bytes) -> Any:
     try:
         return msgpack.unpackb(data, use_list=False)
     except (ValueError, TypeError) as error:
-        raise _malformed(error) from None
+        raise malformed(error) from None
 
 
 def decode_untrusted(data: Bytes) -> Any:
-    """As `decode`, but a message cannot take memory by announcing more items than it has."""
+    """As `decode`, but it takes no map, and no array that announces more items than it has."""
     try:
         # msgpack allocates an array as soon as it reads the length, so first check that it is true.
         unpacker = msgpack.Unpacker(max_buffer_size=len(data), read_size=len(data))
         unpacker.feed(data)
         unpacker.skip()
         del unpacker
-        return msgpack.unpackb(data, use_list=False, max_array_len=limits.ARRAY_ITEMS)
+        return msgpack.unpackb(
+            data, use_list=False, max_array_len=limits.ARRAY_ITEMS, max_map_len=0
+        )
     except (ValueError, TypeError, MemoryError, msgpack.OutOfData) as error:
-        raise _malformed(error) from None
+        raise malformed(error) from None
 
 
-def _malformed(error: Exception) -> ProtocolError:
+def malformed(error: Exception) -> ProtocolError:
     cause = _CAUSES.get(type(error)) or str(error) or type(error).__name__
     return ProtocolError(f"malformed message: {cause}")
 

@@ -3,15 +3,18 @@
 One byte of msgpack can stand for a Python object of 70 bytes, and five can announce an array of
 gigabytes, which is allocated before its items are read. msgpack can limit each array, but not all
 of them together. So the items of a large request are counted before any is made.
+
+No request has a map. One is refused here, since pydantic would describe each of its keys in full.
 """
 
+from collections.abc import Iterator
 from typing import Any
 
 import msgpack
 
 from crail.wire import limits
 from crail.wire.errors import ProtocolError
-from crail.wire.framing import Bytes, decode, decode_untrusted
+from crail.wire.framing import Bytes, decode, decode_untrusted, malformed
 
 # Arrays this short cost little even if they are only announced, and are nested to the limit.
 _SHORT_ARRAY = 15
@@ -20,7 +23,6 @@ _SHORT_ARRAY = 15
 # within it, and how many bytes it takes without those.
 _FIXED = {
     **dict.fromkeys((*range(0x80), 0xC0, 0xC2, 0xC3, *range(0xE0, 0x100)), (0, 1)),
-    **{0x80 + size: (2 * size, 1) for size in range(16)},  # Maps.
     **{0x90 + size: (size, 1) for size in range(16)},  # Arrays.
     **{0xA0 + size: (0, 1 + size) for size in range(32)},  # Texts.
     **{0xCA + n: (0, 1 + (4 << n)) for n in range(2)},  # Floats.
@@ -30,19 +32,33 @@ _FIXED = {
 _BINARY = {0xC4: 1, 0xC5: 2, 0xC6: 4}
 _TEXT = {0xD9: 1, 0xDA: 2, 0xDB: 4}
 _ARRAY = {0xDC: 2, 0xDD: 4}
-_MAP = {0xDE: 2, 0xDF: 4}
-_WIDTHS = _BINARY | _TEXT | _ARRAY | _MAP
+_WIDTHS = _BINARY | _TEXT | _ARRAY
 
 
 def decode_request(data: Bytes) -> Any:
     if len(data) <= limits.REQUEST_ITEMS:
         # It is too small to hold too many items. Most requests have no long array either.
         try:
-            return msgpack.unpackb(data, use_list=False, max_array_len=_SHORT_ARRAY)
+            return msgpack.unpackb(data, use_list=False, max_array_len=_SHORT_ARRAY, max_map_len=0)
         except (ValueError, TypeError):
             return decode_untrusted(data)
     _check_size(data)
     return decode(data)
+
+
+def decode_each(array: Bytes) -> Iterator[Any]:
+    """The elements of an array of any length, one at a time. Each has a request's limits."""
+    view, unpacker = memoryview(array), msgpack.Unpacker(max_buffer_size=len(array))
+    try:
+        unpacker.feed(view)
+        for _ in range(unpacker.read_array_header()):
+            start = unpacker.tell()
+            unpacker.skip()
+            yield decode_request(view[start : unpacker.tell()])
+    except (ValueError, MemoryError, msgpack.OutOfData) as error:
+        raise malformed(error) from None
+    if unpacker.tell() < len(view):
+        raise ProtocolError("malformed message: more follows its end")
 
 
 def _check_size(data: Bytes) -> None:
@@ -69,14 +85,14 @@ def _check_size(data: Bytes) -> None:
                 if first in _BINARY:
                     position, binary = position + length, binary + length
                     continue
-                items = length if first in _ARRAY else 2 * length
+                items = length
             unread, total = unread + items, total + items
             if total > limits.REQUEST_ITEMS:
                 raise ProtocolError(f"a request has over {limits.REQUEST_ITEMS} items")
     except IndexError:
         raise ProtocolError("malformed message: it is cut short") from None
     except KeyError:
-        raise ProtocolError("malformed message: it has an item of an unknown type") from None
+        raise ProtocolError("malformed message: it has a map or an unknown type") from None
     # Text is slow to decode, and one wide character makes all of it take four bytes for each.
     if position - binary > limits.REQUEST_TEXT_BYTES:
         raise ProtocolError(f"a request has over {limits.REQUEST_TEXT_BYTES} bytes of text")

@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import tracemalloc
 
 import h5py
 import msgpack
@@ -128,6 +129,37 @@ def test_a_bad_transaction_is_refused(batch):
     else:
         with contextlib.suppress(ConflictError):
             commit(operations)
+
+
+def dataset(**layout):
+    return ops.Create(ROOT, Properties("dataset", layout=Layout((1,), (1,))._replace(**layout)))
+
+
+WRONG = (-1,) * 30_000
+COSTLY = {
+    "many operations": (ops.unpack, [[[0]]] * 1_000_000),
+    "a large operation": (ops.unpack, [("Resize", (ROOT, [[0]] * 1_000_000))]),
+    "a shape": (ops.unpack, [("Resize", (ROOT, WRONG))]),
+    "a maxshape": (ops.unpack, [("Create", dataset(maxshape=WRONG))]),
+    "filters": (ops.unpack, [("Create", dataset(filters=WRONG))]),
+    "a filter's settings": (ops.unpack, [("Create", dataset(filters=[(1, 1, WRONG, b"")]))]),
+    "a compound": (types.unpack, ("compound", (1, WRONG))),
+    "an enum": (types.unpack, ("enum", (None, WRONG))),
+    "an array": (types.unpack, ("array", (None, WRONG))),
+}
+
+
+@pytest.mark.parametrize("name", COSTLY)
+def test_refusing_takes_little_memory(name):
+    unpack, value = COSTLY[name]
+    packed = msgpack.packb(value)
+    tracemalloc.start()
+    try:
+        with pytest.raises(ValueError, match="malformed"):
+            unpack(packed)
+        assert tracemalloc.get_traced_memory()[1] < 2 * len(packed) + (3 << 20)
+    finally:
+        tracemalloc.stop()
 
 
 def test_a_newer_or_damaged_head_is_refused():

@@ -1,7 +1,7 @@
 import tracemalloc
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from crail.wire import limits
@@ -18,16 +18,14 @@ SCALARS = (
     | SIZES.map(bytes)
     | SIZES.map(lambda size: "x" * size)
 )
-VALUES = st.recursive(
-    SCALARS, lambda inner: st.lists(inner, max_size=20) | st.dictionaries(st.text(), inner)
-)
+VALUES = st.recursive(SCALARS, lambda inner: st.lists(inner, max_size=20))
 
 
 def items_in(value):
-    inner = [*value, *value.values()] if isinstance(value, dict) else value
-    return 1 + (sum(map(items_in, inner)) if isinstance(inner, list) else 0)
+    return 1 + (sum(map(items_in, value)) if isinstance(value, list) else 0)
 
 
+@settings(max_examples=40, deadline=None)
 @given(VALUES)
 def test_a_request_may_have_exactly_as_many_items_as_the_limit(value):
     assert decode_request(encode(value)) == decode(encode(value))

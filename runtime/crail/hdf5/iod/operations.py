@@ -14,8 +14,9 @@ from crail.hdf5.iod.records import Attribute, Fragment, Id, LinkRecord, Name, Pr
 from crail.hdf5.iod.regions import Shape
 from crail.wire.calls import validator
 from crail.wire.errors import ProtocolError, describe
-from crail.wire.framing import decode_untrusted, encode
+from crail.wire.framing import Bytes, encode
 from crail.wire.records import Count
+from crail.wire.requests import decode_each
 
 
 class Create(NamedTuple):
@@ -106,9 +107,9 @@ def pack(operations: Iterable[Operation]) -> bytes:
     return encode([(type(operation).__name__, operation) for operation in operations])
 
 
-def unpack(batch: bytes) -> list[Operation]:
+def unpack(batch: Bytes) -> list[Operation]:
     try:
-        return [_validator(_KINDS[name])(tuple(fields)) for name, fields in decode_untrusted(batch)]
+        return [_validator(_KINDS[name])(tuple(fields)) for name, fields in decode_each(batch)]
     except (ProtocolError, pydantic.ValidationError) as error:
         raise ValueError(f"malformed transaction: {describe(error)}") from None
     except (KeyError, TypeError, ValueError):

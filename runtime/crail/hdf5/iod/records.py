@@ -17,7 +17,7 @@ from pydantic import Field
 
 from crail.hdf5.iod.regions import Region, Shape
 from crail.hdf5.iod.types import RANK
-from crail.wire.records import Count
+from crail.wire.records import Count, Many
 
 ID_BYTES = 16
 ROOT = bytes(ID_BYTES)
@@ -29,7 +29,7 @@ Name = Annotated[bytes, Field(max_length=NAME_BYTES)]
 Kind = Literal["group", "dataset", "datatype"]
 # Whether creation order is kept, in libhdf5's flags: 0 is no, 1 is yes, and 3 adds an index.
 Tracking = Literal[0, 1, 3]
-MaxShape = Annotated[tuple[Count | None, ...], Field(max_length=RANK)]
+MaxShape = Annotated[Many[Count | None], Field(max_length=RANK)]
 Word = Annotated[int, Field(ge=0, lt=1 << 32)]
 
 T = TypeVar("T")
@@ -38,7 +38,7 @@ T = TypeVar("T")
 class Filter(NamedTuple):
     code: Word
     flags: Word
-    settings: tuple[Word, ...]
+    settings: Many[Word]
     name: bytes
 
 
@@ -48,7 +48,7 @@ class Layout(NamedTuple):
     maxshape: MaxShape | None
     tile: Shape
     chunks: Shape | None = None
-    filters: tuple[Filter, ...] = ()
+    filters: Many[Filter] = ()
     fill: bytes | None = None
     fill_undefined: bool = False
     fill_time: Literal[0, 1, 2] = 2

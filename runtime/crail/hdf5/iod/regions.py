@@ -15,9 +15,9 @@ from numpy.typing import NDArray
 from pydantic import Field
 
 from crail.hdf5.iod.types import RANK
-from crail.wire.records import Count
+from crail.wire.records import Count, Many
 
-Shape = Annotated[tuple[Count, ...], Field(max_length=RANK)]
+Shape = Annotated[Many[Count], Field(max_length=RANK)]
 Mask = NDArray[np.bool_]
 
 _SMALLEST_TILE = 64 << 10

@@ -17,6 +17,7 @@ from pydantic import Field
 from crail.wire.calls import validator
 from crail.wire.errors import ProtocolError, describe
 from crail.wire.framing import decode_untrusted, encode
+from crail.wire.records import Many
 
 NESTING = 32
 RANK = 32
@@ -91,12 +92,12 @@ class Enum(NamedTuple):
     """Each member is a name, and its value in the base type's own bytes."""
 
     base: Any
-    members: Annotated[tuple[tuple[Name, bytes], ...], Field(min_length=1)]
+    members: Annotated[Many[tuple[Name, bytes]], Field(min_length=1)]
 
 
 class Array(NamedTuple):
     base: Any
-    shape: Annotated[tuple[Size, ...], Field(min_length=1, max_length=RANK)]
+    shape: Annotated[Many[Size], Field(min_length=1, max_length=RANK)]
 
 
 class Sequence(NamedTuple):
@@ -105,7 +106,7 @@ class Sequence(NamedTuple):
 
 class Compound(NamedTuple):
     size: Size
-    members: Annotated[tuple[tuple[Name, Offset, Any], ...], Field(min_length=1)]
+    members: Annotated[Many[tuple[Name, Offset, Any]], Field(min_length=1)]
 
 
 Type: TypeAlias = (

@@ -75,5 +75,5 @@ def _operations(
     directory: ContainerDirectory, batch: bytes | DataExtent | None
 ) -> list[operations.Operation]:
     if isinstance(batch, DataExtent):
-        batch = bytes(DataFiles(directory, session="").read(batch))
+        return operations.unpack(DataFiles(directory, session="").read(batch))
     return [] if batch is None else operations.unpack(batch)
