@@ -13,7 +13,6 @@ the group to the kernel. Otherwise each entry is handed over at once, to outlast
 import asyncio
 import logging
 import os
-import queue
 from collections import deque
 from collections.abc import Callable
 from typing import NoReturn, Self
@@ -40,8 +39,8 @@ class JournalWriter:
         self._journal = journal
         # Each with the index that it waits for, in rising order.
         self._waiters: deque[tuple[int, Callable[[], None]]] = deque()
-        # True asks the thread for a sync, and False ends it.
-        self._requests: queue.SimpleQueue[bool] = queue.SimpleQueue()
+        # The eventfd that wakes the thread, while there is one.
+        self._wake: int | None = None
         self._is_requested = False
         # Whether several calls waited for the last commit.
         self._is_crowded = False
@@ -93,21 +92,24 @@ class JournalWriter:
             await committed.wait()
 
     def sync_soon(self) -> None:
-        if self._is_requested:
+        if self._is_requested or self._wake is None:
             return
         self._is_requested = True
         if self._is_crowded:
             # Let this turn's other calls join. The thread would only fight them for the GIL.
-            asyncio.get_running_loop().call_soon(self._requests.put, True)
+            asyncio.get_running_loop().call_soon(self._wake_thread)
         else:
-            self._requests.put(True)
+            self._wake_thread()
 
     async def keep_syncing(self) -> None:
         loop = asyncio.get_running_loop()
-        # This wakes the loop one turn sooner than `call_soon_threadsafe` would.
+        # Writing to an eventfd lets go of the GIL, so the other side starts at once. With a queue
+        # and `call_soon_threadsafe`, it would wake only to wait for the GIL.
+        wake = self._wake = os.eventfd(0)
         done = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
+        self._is_requested = False
         loop.add_reader(done, self._commit, done)
-        thread = loop.run_in_executor(None, self._do_syncs, os.dup(done))
+        thread = loop.run_in_executor(None, self._do_syncs, os.dup(wake), os.dup(done))
         try:
             while not thread.done():
                 if self.committed < self.written:
@@ -116,9 +118,10 @@ class JournalWriter:
                 await asyncio.sleep(_SYNC_SECONDS)
             thread.result()
         finally:
-            self._is_crowded = False
-            self._requests.put(False)
+            self._wake = None
+            os.eventfd_write(wake, 1)
             loop.remove_reader(done)
+            os.close(wake)
             os.close(done)
 
     async def keep_watermark_synced(self) -> None:
@@ -131,14 +134,20 @@ class JournalWriter:
                 except OSError as error:
                     _stop(error)
 
-    def _do_syncs(self, done: int) -> None:
+    def _wake_thread(self) -> None:
+        if self._wake is not None:
+            os.eventfd_write(self._wake, 1)
+
+    def _do_syncs(self, wake: int, done: int) -> None:
+        """The thread. It has descriptors of its own, since it may outlast `keep_syncing`."""
         try:
-            while self._requests.get():
+            while os.eventfd_read(wake) and self._wake is not None:
                 self._is_requested = False
                 if self._synced < self.written:
                     self._sync()
                 os.eventfd_write(done, 1)
         finally:
+            os.close(wake)
             os.close(done)
 
     def _sync(self) -> None:
