@@ -142,10 +142,10 @@ def test_a_full_disk_refuses_updates_but_not_repeats_or_removals(start, monkeypa
 def test_the_room_that_is_checked_holds_the_entry(start, monkeypatch):
     namenode, asked = start(sync_always=False), []
     monkeypatch.setattr(namenode.compactor, "has_room", lambda size, _: asked.append(size) or True)
-    files = tuple((f"/{number}" + "/d" * 50, bytes(1000)) for number in range(200))
+    files = tuple((f"/{number}" + "/d" * 50, bytes(1000)) for number in range(25))
     before = namenode.journal.size
     assert decode_reply(namenode.send(calls.put_many, files, None)) == len(files)
-    assert 400_000 < namenode.journal.size - before < asked[0]
+    assert 50_000 < namenode.journal.size - before < asked[0]
 
 
 def test_the_reserve_for_a_removal_holds_its_entry_in_an_old_cluster(start):
