@@ -26,6 +26,7 @@ class Proxy:
         self.target = target
         self.recorded = bytearray() if record else None
         self.replies_to_lose = 0
+        self.blocks_to_garble = 0
         # While set, no new connection gets through.
         self.closed_off = False
         self._pairs = set()
@@ -97,6 +98,9 @@ class Proxy:
                 if replies and pair.replies > 2 and self.replies_to_lose:
                     self.replies_to_lose -= 1
                     pair.cut()
+                if not replies and len(data) > 10_000 and self.blocks_to_garble:
+                    self.blocks_to_garble -= 1
+                    data = data[:5000] + bytes([data[5000] ^ 1]) + data[5001:]
                 if writer.is_closing():
                     break
                 if self.recorded is not None:

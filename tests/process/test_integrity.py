@@ -7,6 +7,7 @@ import random
 import pytest
 
 from tests.data import KIB, MIB, noise, raises_errno
+from tests.faults.proxy import Proxy
 from tests.rot import byte_at, flip, place_of
 from tests.waiting import until
 
@@ -121,6 +122,15 @@ def test_a_late_reader_never_takes_the_next_owners_pages(reach):
         for size, offset in (1, 5), (4 * KIB, 8 * KIB), (BLOCK, 0):
             with raises_errno(errno.ESTALE):
                 late.pread(size, offset)
+
+
+def test_a_block_that_is_garbled_on_its_way_is_sent_again(make_cluster):
+    cluster = make_cluster(1, "4Mi", each={"advertise": "127.0.0.2"})
+    address = cluster.datanodes[0].address
+    with Proxy(address, ("127.0.0.2", address.port)) as proxy:
+        fs, proxy.blocks_to_garble = cluster.connect(transport="tcp"), 1
+        fs.put("/f", DATA)
+        assert (proxy.blocks_to_garble, fs.get("/f")) == (0, DATA)
 
 
 def test_the_scrub_repairs_what_nobody_reads(make_cluster):

@@ -19,7 +19,7 @@ from typing import NamedTuple
 
 import xxhash
 
-from crail.datanode.storage import DiskStorage, MemoryStorage, Storage, chunks_of
+from crail.datanode.storage import DiskStorage, MemoryStorage, Source, Storage, chunks_of
 from crail.net.host import boot_id, lock_directory, sync_directory
 from crail.net.mapping import MADV_POPULATE_WRITE, Mapping, prefer_huge_pages
 from crail.wire.arena import PAGE, arena_size, data_offset, pages_for, stamps_span
@@ -131,12 +131,19 @@ class Arena:
         if b"".join([self.storage.read(*span) for span in spans]) != stamps:
             self._scatter(spans, stamps)
 
-    def write(self, copy: Copy, data: memoryview) -> None:
-        spans, size = _pages_of(copy, len(data)), len(data)
-        self._scatter(self.locate(copy.spans(0, size)), data)
-        if padding := -size % PAGE:
-            self._scatter(self.locate(copy.spans(size, padding)), ZERO_PAGE[:padding])
-        self._scatter(self.locate_stamps(spans), stamps_of(page_hashes(data), copy.generation))
+    def write(self, spans: Sequence[Span], generation: int, source: Source) -> int:
+        """Stores and stamps a whole copy, and returns the checksum of what `source` gave."""
+        *whole, (last, size) = spans
+        padding = -size % PAGE
+        pages = [*whole, (last, size + padding)]
+        stamps, end = self.locate_stamps(pages), sum(self.locate(pages)[-1])
+        digest, hashes = xxhash.xxh3_64(), []
+        for offset, size in chunks_of(self.locate(spans)):
+            digest.update(part := self.storage.fill(offset, size, source))
+            hashes.append(page_hashes(part))
+        self.storage.write(end - padding, ZERO_PAGE[:padding])
+        self._scatter(stamps, stamps_of(b"".join(hashes), generation))
+        return digest.intdigest()
 
     def _scatter(self, spans: Sequence[Span], data: Bytes) -> None:
         rest = memoryview(data)

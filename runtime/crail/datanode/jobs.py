@@ -1,6 +1,7 @@
 """Checks this member's copies, and fetches from other members those that it should have."""
 
 import contextlib
+import io
 import logging
 import queue
 import threading
@@ -87,10 +88,12 @@ class Jobs:
                 with contextlib.suppress(OSError):
                     self._namenode.call(calls.suspect, job.inode, block.start, miss.copy.generation)
 
-        data = memoryview(bytearray(block.size))
+        data = io.BytesIO(bytes(block.size))
         located = locate(block, {peer.number: peer for peer in job.peers}, None)
         misses: list[Miss] = []
-        is_read = run(read_any_copy(BlockingDataNodes(self._group), located, 0, data, misses))
+        is_read = run(
+            read_any_copy(BlockingDataNodes(self._group), located, 0, data.getbuffer(), misses)
+        )
         for miss in misses:
             on_miss(miss)
         if not is_read:
@@ -98,8 +101,8 @@ class Jobs:
         with self._lock:
             if session != self.session:
                 return False
-            self._arena.write(Copy(0, job.generation, job.target), data)
-        return True
+            spans = Copy(0, job.generation, job.target).spans(0, block.size)
+            return self._arena.write(spans, job.generation, data.readinto) == block.checksum
 
     def _report(self, session: int, outcomes: list[tuple[Job, bool]], failed_syncs: int) -> None:
         try:

@@ -12,11 +12,10 @@ import os
 import socket
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from crail.net import sockets
 from crail.net.mapping import Mapping
-from crail.net.spin import SocketSpin
 from crail.wire.blocks import Span
 from crail.wire.errors import describe
 from crail.wire.framing import Bytes
@@ -25,9 +24,12 @@ log = logging.getLogger(__name__)
 
 # For fewer bytes, the extra system call of sendfile costs more than the copy that it saves.
 _SENDFILE_FROM = 64 << 10
-# Bounds the memory of a transfer to or from a disk, whatever the size of its block.
+# Bounds the memory of a transfer, and is small enough to be hashed while it is in the CPU's cache.
 _CHUNK = 256 << 10
 _SYNC_SECONDS = 1.0
+
+# Fills a buffer with the next bytes of a block.
+Source = Callable[[memoryview], object]
 
 
 class MemoryStorage:
@@ -60,18 +62,10 @@ class MemoryStorage:
         if left := sum(map(len, parts)):
             sockets.send_all(connection, parts, left)
 
-    def receive(
-        self,
-        connection: socket.socket,
-        pages: Sequence[Span],
-        stamps: Sequence[Span],
-        spin: SocketSpin,
-    ) -> None:
-        spans = [*pages, *stamps]
-        # One system call takes only so many buffers.
-        for batch in (spans,) if len(pages) == 1 else (pages, stamps):
-            parts = [self._view[at : at + length] for at, length in batch]
-            sockets.receive_all(connection, parts, sum(map(len, parts)), spin)
+    def fill(self, offset: int, size: int, source: Source) -> memoryview:
+        """Has `source` supply these bytes of the file, and returns them."""
+        source(part := self._view[offset : offset + size])
+        return part
 
 
 class DiskStorage:
@@ -139,21 +133,14 @@ class DiskStorage:
         if parts:
             connection.sendall(b"".join(parts))
 
-    def receive(
-        self,
-        connection: socket.socket,
-        pages: Sequence[Span],
-        stamps: Sequence[Span],
-        spin: SocketSpin,
-    ) -> None:
-        buffer = memoryview(bytearray(min(_CHUNK, max(size for _, size in pages))))
-        for offset, size in chunks_of((*pages, *stamps)):
-            sockets.receive_all(connection, [buffer[:size]], size, spin)
-            try:
-                self.write(offset, buffer[:size])
-            except OSError as error:
-                log.error("cannot write to the arena at byte %d: %s", offset, describe(error))
-                raise
+    def fill(self, offset: int, size: int, source: Source) -> memoryview:
+        source(part := memoryview(bytearray(size)))
+        try:
+            self.write(offset, part)
+        except OSError as error:
+            log.error("cannot write to the arena at byte %d: %s", offset, describe(error))
+            raise
+        return part
 
     def _read_or_zeros(self, offset: int, size: int) -> Bytes:
         """Zeros fail the reader's check, so it takes another copy and has this one replaced."""

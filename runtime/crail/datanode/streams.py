@@ -176,7 +176,7 @@ class _Stream:
         header = bytearray(HEADER.size)
         while connection.recv_into(header, 0, socket.MSG_WAITALL) == HEADER.size:
             self.idle_since = monotonic()
-            op, more, lease, number, offset, size = HEADER.unpack(header)
+            op, more, first, second, offset, size = HEADER.unpack(header)
             spans = [(offset, size)]
             if more:
                 if more >= limits.COPY_RUNS:
@@ -192,10 +192,10 @@ class _Stream:
                 arena.storage.send(connection, arena.locate(spans), stamps)
                 self._moved[_READ] += size
             elif op == Op.WRITE:
-                self._write(spans, size, generation=number)
+                self._write(spans, size, checksum=first, generation=second)
                 self._moved[_WRITTEN] += size
             elif op == Op.BIND:
-                self._bind(lease, ticket=number)
+                self._bind(lease=first, ticket=second)
             elif op == Op.MAP and connection.family == socket.AF_UNIX:
                 answer = ANSWER.pack(0 if arena.storage.is_on_disk else arena.capacity)
                 socket.send_fds(connection, [answer], [arena.read_only_descriptor])
@@ -204,23 +204,25 @@ class _Stream:
                 raise ProtocolError(f"unknown operation {op}")
             self._await_request()
 
-    def _write(self, spans: list[Span], size: int, generation: int) -> None:
+    def _write(self, spans: list[Span], size: int, checksum: int, generation: int) -> None:
         """The client keeps a block until it is confirmed, so a failed sync loses nothing."""
         arena, storage = self._arena, self._arena.storage
         if self._writes_as is None:
             raise ProtocolError("a write came without a lease")
-        pages, stamps = arena.locate(spans), arena.locate_stamps(spans)
         if not self._unconfirmed:
             self._failed_syncs = storage.failed_syncs
         with self._writing:
             if self._is_cut:
                 raise sockets.hung_up()
-            storage.receive(self._socket, pages, stamps, self._await_bytes)
-        self._unconfirmed += ANSWER.pack(generation)
+            is_intact = arena.write(spans, generation, self._receive_into) == checksum
+        self._unconfirmed += ANSWER.pack(generation if is_intact else 0)
         if storage.is_on_disk and arena.syncs_writes:
             self._unsynced += size
         if not (0 < self._unsynced < _MOST_UNSYNCED and self._has_request()):
             self._confirm()
+
+    def _receive_into(self, part: memoryview) -> None:
+        sockets.receive_all(self._socket, (part,), len(part), self._await_bytes)
 
     def _confirm(self) -> None:
         if self._unsynced:

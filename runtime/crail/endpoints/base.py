@@ -5,6 +5,7 @@ import secrets
 from typing import NamedTuple, Protocol
 
 from crail.wire.blocks import Copy
+from crail.wire.stamps import BlockData
 
 
 class Access(NamedTuple):
@@ -53,8 +54,8 @@ class Lane(Protocol):
     def finish_read(self, into: memoryview) -> bool:
         """False if the bytes fail their check: the checksum, or else their pages' stamps."""
 
-    def begin_write(self, copy: Copy, data: memoryview, hashes: bytes) -> None:
-        """Writes a whole copy, given its `page_hashes`. `data` must not change until the finish."""
+    def begin_write(self, copy: Copy, data: BlockData) -> None:
+        """Writes a whole copy, with its stamps."""
 
     def finish_write(self) -> None: ...
 

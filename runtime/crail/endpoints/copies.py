@@ -9,6 +9,7 @@ from typing import NamedTuple, Protocol
 
 from crail.wire.blocks import Block, Copy
 from crail.wire.records import Peer
+from crail.wire.stamps import BlockData
 
 # How long an open file that is not used may keep its lanes.
 IDLE_READ_SECONDS, IDLE_WRITE_SECONDS = 10, 2
@@ -43,7 +44,7 @@ class OpenLane(Protocol):
 
     async def finish_read(self, into: memoryview) -> bool: ...
 
-    async def begin_write(self, copy: Copy, data: memoryview, hashes: bytes) -> None: ...
+    async def begin_write(self, copy: Copy, data: BlockData) -> None: ...
 
     async def finish_write(self, size: int) -> None: ...
 

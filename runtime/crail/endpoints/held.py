@@ -17,6 +17,7 @@ from crail.endpoints.group import EndpointGroup
 from crail.net import sweeper
 from crail.wire.blocks import Copy
 from crail.wire.records import Peer
+from crail.wire.stamps import BlockData
 
 R = TypeVar("R")
 Arguments = TypeVarTuple("Arguments")
@@ -51,13 +52,13 @@ class HeldLane:
             self._count(len(into) if is_good else 0)
         return is_good
 
-    async def begin_write(self, copy: Copy, data: memoryview, hashes: bytes) -> None:
+    async def begin_write(self, copy: Copy, data: BlockData) -> None:
         with self._lock:
             if self._lane is None and self._error is None and not self.is_released:
                 self._try(self._open)
             lane = self._in_use()
             self._unconfirmed += 1
-            self._try(lane.begin_write, copy, data, hashes)
+            self._try(lane.begin_write, copy, data)
 
     async def finish_write(self, size: int) -> None:
         with self._lock:

@@ -16,7 +16,7 @@ from crail.wire.blocks import checksum as checksum_of
 from crail.wire.errors import ProtocolError
 from crail.wire.handshake import expect
 from crail.wire.records import Peer
-from crail.wire.stamps import ZERO_PAGE, are_stamped, pages_around, stamps_of
+from crail.wire.stamps import BlockData, are_stamped, pages_around
 from crail.wire.transfers import ANSWER, Op, bind_request, transfer_request
 
 S = TypeVar("S", bound=Stream)
@@ -92,17 +92,15 @@ class SocketLane:
             into[:] = pages[offset - start : offset - start + len(into)]
         return are_stamped(pages, stamps, generation)
 
-    def begin_write(self, copy: Copy, data: memoryview, hashes: bytes) -> None:
-        padding = ZERO_PAGE[: -len(data) % PAGE]
-        size = len(data) + len(padding)
-        request = transfer_request(Op.WRITE, copy, 0, size)
-        parts = request, data, padding, stamps_of(hashes, copy.generation)
+    def begin_write(self, copy: Copy, data: BlockData) -> None:
+        size = len(data.view)
+        request = transfer_request(Op.WRITE, copy, 0, size, data.checksum)
         self._expected.append((copy.generation, None, 0))
-        self._stream.write_parts(parts, len(request) + size + len(hashes))
+        self._stream.write_parts((request, data.view), len(request) + size)
 
     def finish_write(self) -> None:
         if not self._is_confirmed():
-            raise ProtocolError("the DataNode confirmed another write than the one sent")
+            raise ProtocolError("a block changed on its way, or in the buffer that it came from")
 
     def flush(self) -> None:
         """Every request was sent when it began."""

@@ -12,7 +12,7 @@ import functools
 import operator
 from collections.abc import Callable
 
-from xxhash import xxh3_64_digest
+from xxhash import xxh3_64_digest, xxh3_64_intdigest
 
 from crail.wire.arena import PAGE, STAMP_BYTES
 from crail.wire.framing import Bytes
@@ -22,6 +22,22 @@ ZERO_PAGE = memoryview(bytes(PAGE))
 # Spreads a generation over all 64 bits, so that no flipped bit turns one into its neighbour.
 _SPREAD, _ALL_BITS = 0x9E3779B97F4A7C15, (1 << 64) - 1
 _AT_ONCE = 256 * PAGE
+
+
+class BlockData:
+    """A block's bytes on their way to its copies. They must not change until all are confirmed."""
+
+    __slots__ = ("_page_hashes", "checksum", "view")
+
+    def __init__(self, view: memoryview) -> None:
+        self.view = view
+        self.checksum = xxh3_64_intdigest(view)
+        self._page_hashes = b""
+
+    def stamps(self, generation: int) -> bytes:
+        """For a writer that reaches pages unseen. Over a socket, the DataNode makes the stamps."""
+        self._page_hashes = self._page_hashes or page_hashes(self.view)
+        return stamps_of(self._page_hashes, generation)
 
 
 def page_hashes(pages: memoryview) -> bytes:

@@ -1,7 +1,6 @@
 """What a DataNode's sockets carry after the handshake.
 
-A request is a header, and then any spans after the first. Stamps follow the pages that they belong
-to, in both directions.
+A request is a header, and then any spans after the first.
 """
 
 import enum
@@ -9,7 +8,7 @@ import struct
 
 from crail.wire.blocks import Copy
 
-# operation, further spans, lease, ticket or generation, and the first span's offset and size
+# operation, further spans, lease or checksum, ticket or generation, and the first span
 HEADER = struct.Struct("<BxHQQQI")
 SPAN = struct.Struct("<QI")
 ANSWER = struct.Struct("<Q")
@@ -18,20 +17,21 @@ ANSWER = struct.Struct("<Q")
 class Op(enum.IntEnum):
     # Answered with the bytes alone, which the client checks by their block's checksum.
     READ = 1
-    # Followed by whole pages and their stamps. Answered with the generation, once they are safe.
+    # Followed by a whole block. Answered with the generation once that is safe, or with 0 if it
+    # does not match its checksum.
     WRITE = 2
     # Asks to write under a lease. Answered with 1, or with 0 if the lease has lapsed.
     BIND = 3
     # Asks for the arena's read-only descriptor, which comes with the capacity as the answer. An
     # arena on a disk must not be mapped, and the answer is then 0.
     MAP = 4
-    # Answered with whole pages and their stamps.
+    # Answered with whole pages, and then their stamps.
     READ_PAGES = 5
 
 
-def transfer_request(op: Op, copy: Copy, offset: int, size: int) -> bytes:
+def transfer_request(op: Op, copy: Copy, offset: int, size: int, checksum: int = 0) -> bytes:
     first, *more = copy.spans(offset, size)
-    header = HEADER.pack(op, len(more), 0, copy.generation, *first)
+    header = HEADER.pack(op, len(more), checksum, copy.generation, *first)
     return header + b"".join([SPAN.pack(*span) for span in more]) if more else header
 
 

@@ -15,14 +15,14 @@ from crail.rpc.rdma_channel import FOR_CALLS, RdmaChannel
 from crail.wire import namenode as calls
 from crail.wire.addresses import parse_address
 from crail.wire.records import Holdings
-from crail.wire.stamps import page_hashes
+from crail.wire.stamps import BlockData
 from tests.data import MIB, noise
 from tests.rdma.tools import Child, allocate, first_copy
 from tests.waiting import until
 
 
 def write(lane, copy, data):
-    lane.begin_write(copy, memoryview(data), page_hashes(memoryview(data)))
+    lane.begin_write(copy, BlockData(memoryview(data)))
     lane.finish_write()
 
 

@@ -21,7 +21,7 @@ from crail.rpc.policy import TransportPolicy
 from crail.wire.addresses import Address
 from crail.wire.arena import PAGE
 from crail.wire.blocks import checksum
-from crail.wire.stamps import page_hashes
+from crail.wire.stamps import BlockData
 from tests.data import KIB, MIB, noise, raises_errno
 from tests.rdma.rig import ADDRESS, loopback_bytes, rdma_cluster
 from tests.rdma.tools import allocate, first_copy
@@ -79,7 +79,7 @@ def test_stamps_go_with_writes_and_with_reads_of_a_part(fs, watch):
     lease, copy, peer = allocate(fs, MIB)
     lane, data = fs._session.group.endpoint(peer).lane(lease), memoryview(bytearray(MIB))
     batches = watch(QueuePair, "post_all", lambda _, pair, batch: batch)
-    lane.begin_write(copy, data, page_hashes(data))
+    lane.begin_write(copy, BlockData(data))
     lane.finish_write()
     for part, expected in (data, checksum(data)), (data[:10], None):
         lane.begin_read(copy, 0, len(part), part, expected)
@@ -151,7 +151,7 @@ def test_a_copy_in_many_runs(fs):
     data, into = noise(150 * PAGE - 7), memoryview(bytearray(140 * PAGE))
     endpoint = fs._session.group.endpoint(peer)
     lane = endpoint.lane(lease)
-    lane.begin_write(copy, memoryview(data), page_hashes(memoryview(data)))
+    lane.begin_write(copy, BlockData(memoryview(data)))
     lane.finish_write()
     lane.release()
     assert endpoint.read(copy, 5000, into)

@@ -425,6 +425,7 @@ class World:
         except ConnectionAbortedError:
             arena.session, arena.turn = self.membership.join(arena.registration, False).session, 0
             arena.connected.clear()
+            self.sync()
             return
         commands = member.commands(self.synced)
         if self.dice.random() < 0.05:

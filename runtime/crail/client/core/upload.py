@@ -19,10 +19,10 @@ from crail.endpoints.base import LeaseRefused, Unavailable
 from crail.endpoints.copies import OpenLane
 from crail.wire import limits
 from crail.wire import namenode as calls
-from crail.wire.blocks import Block, PlacedBlock, WrittenBlock, checksum, pack_placed, unpack_block
+from crail.wire.blocks import Block, PlacedBlock, WrittenBlock, pack_placed, unpack_block
 from crail.wire.errors import path_error
 from crail.wire.records import AllocationRequest, Condition, Peer, Policy, ReleasedBlocks
-from crail.wire.stamps import page_hashes
+from crail.wire.stamps import BlockData
 
 R = TypeVar("R")
 
@@ -36,7 +36,7 @@ _MOST_GUESSED_SPARES = 31
 class _BlockWrite(NamedTuple):
     data: memoryview
     block: Block
-    checksum: int = 0
+    checksum: int
 
 
 class _MemberFailed(Exception):
@@ -210,22 +210,19 @@ class Upload:
 
     async def _begin_block(self) -> None:
         block = await self._next_block(len(self._unsent[0]))
-        data = self._unsent.popleft()
-        self._in_flight.append(_BlockWrite(data, block))
-        hashes = page_hashes(data)
+        data = BlockData(self._unsent.popleft())
+        self._in_flight.append(_BlockWrite(data.view, block, data.checksum))
         for copy in block.copies:
             try:
                 lane = self._lanes.get(copy.member) or await self._open_lane(copy.member)
-                await lane.begin_write(copy, data, hashes)
+                await lane.begin_write(copy, data)
             except (OSError, LeaseRefused) as error:
                 raise _MemberFailed(copy.member, error) from None
         if len(self._in_flight) == 1 and not self._unsent:
             await self._flush()
-        # The checksum comes last. By now the bytes are in the cache, and the DataNodes are at work.
-        self._in_flight[-1] = _BlockWrite(data, block, checksum(data))
 
     async def _flush(self) -> None:
-        """Sets all DataNodes to work, before a checksum or a wait for one of them."""
+        """Sets all DataNodes to work, before a wait for one of them."""
         for member, lane in self._lanes.items():
             try:
                 await lane.flush()

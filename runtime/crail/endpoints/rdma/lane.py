@@ -30,7 +30,7 @@ from crail.wire.blocks import checksum as checksum_of
 from crail.wire.calls import Call
 from crail.wire.errors import ProtocolError
 from crail.wire.framing import Bytes, decode_reply, encode
-from crail.wire.stamps import ZERO_PAGE, are_stamped, pages_around, stamps_of
+from crail.wire.stamps import ZERO_PAGE, BlockData, are_stamped, pages_around
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -220,12 +220,13 @@ class RdmaLane:
             into[:] = pages[transfer.skipped : transfer.skipped + len(into)]
         return are_stamped(pages, transfer.stamps, transfer.copy.generation)
 
-    def begin_write(self, copy: Copy, data: memoryview, hashes: bytes) -> None:
-        transfer = _Transfer(WRITE, copy, 0, len(data), data)
-        if padding := -len(data) % PAGE:
-            start = data_offset(self._grant.capacity) + copy.spans(len(data), padding)[0][0]
+    def begin_write(self, copy: Copy, data: BlockData) -> None:
+        size = len(data.view)
+        transfer = _Transfer(WRITE, copy, 0, size, data.view)
+        if padding := -size % PAGE:
+            start = data_offset(self._grant.capacity) + copy.spans(size, padding)[0][0]
             transfer.small.append(_SmallRequest(start, padding, ZERO_PAGE[:padding]))
-        transfer.add_stamps(0, len(data) + padding, stamps_of(hashes, copy.generation))
+        transfer.add_stamps(0, size + padding, data.stamps(copy.generation))
         # A read is answered only after the writes before it, so it proves that they have landed.
         transfer.small.append(_SmallRequest(transfer.small[-1].offset_in_arena, STAMP_BYTES, None))
         self._or_close(self._begin, transfer)

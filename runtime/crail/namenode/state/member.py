@@ -140,6 +140,12 @@ class Member:
             audit_is_over=self.audit is None,
         )
 
+    def begin_session(self, session: int) -> None:
+        self.session, self.sequence, self.dead, self.lost = session, 0, False, False
+        # A join is committed before its reply, and the DataNode then cuts every writer. So its
+        # first heartbeat confirms what is queued, and it comes online with room.
+        self.reclaims_sent = min(len(self.reclaims), _RECLAIMS_AT_ONCE)
+
     def confirm_reclaims(self) -> None:
         assert self.free is not None
         for _ in range(self.reclaims_sent):

@@ -36,9 +36,8 @@ class Membership:
         self.end_session(member)
         if rebooted:
             self._lapse_writers_of(member)
-        member.session, member.sequence = state.new_id(), 0
+        member.begin_session(state.new_id())
         self._sessions[member.session] = member
-        member.dead = member.lost = False
         state.pool.update_placement()
         return self.heard(member.session)
 
