@@ -398,7 +398,7 @@ class World:
         self.state.names.sweep(2)
         while self.expiry.step(self.now):
             pass
-        in_use = {path for _, path in self.state.names.uploads}
+        in_use = {p for _, path in self.state.names.uploads for p in (path, *parents(path))}
         for path, expiry in list(self.reference.expiry.items()):
             if expiry and expiry <= self.now and path not in in_use:
                 self.reference.take(path)
