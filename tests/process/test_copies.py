@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from crail.client import fsck
 from crail.net import sockets
 from tests.cluster import is_stopped
 from tests.data import KIB, MIB, noise, raises_errno
@@ -102,6 +103,21 @@ def test_fsck_names_damaged_files_and_those_short_of_copies(make_cluster):
     report = json.loads(cluster.cli("fsck", "--json").stdout)
     states = {problem["path"]: problem["state"] for problem in report["problems"]}
     assert states == {"/d/spoilt": "damaged", "/twice": "short of copies"}
+
+
+@pytest.mark.parametrize("verify", [False, True])
+def test_fsck_waits_for_the_datanodes_after_a_restart_of_the_namenode(make_cluster, verify):
+    cluster = make_cluster(2, "8Mi", dead_time=2)
+    fs, (late, gone) = cluster.connect(location="host0"), cluster.datanodes
+    fs.put("/once", noise(MIB), replication=1)
+    fs.put("/twice", noise(MIB))
+    late.pause()
+    gone.kill()
+    cluster.namenode.restart()
+    with raises_errno(errno.ETIMEDOUT, "has not joined since the NameNode's restart"):
+        list(fsck.check(cluster.connect(timeout=0.2), verify=verify))
+    late.resume()
+    assert [file.state for file in fsck.check(fs, verify=verify)] == ["healthy", "short of copies"]
 
 
 def test_a_read_waits_for_the_only_copy_until_its_member_is_lost(make_cluster):

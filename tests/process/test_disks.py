@@ -1,5 +1,6 @@
 """DataNodes on disks that lose power, fail or fill up."""
 
+import contextlib
 import errno
 import fcntl
 import os
@@ -8,6 +9,7 @@ import subprocess
 
 import pytest
 
+from crail.wire.arena import PAGE
 from tests.data import MIB, noise, raises_errno
 from tests.waiting import until
 
@@ -99,3 +101,63 @@ def test_an_open_write_goes_on_through_a_power_cut(make_cluster):
         cluster.datanodes[0].cut_power().start()
         file.write(data[2 * MIB :])
     assert fs.get("/f") == data
+
+
+@pytest.mark.parametrize("hosts", [2, 3])
+def test_writes_go_on_without_a_disk_that_fails(make_cluster, hosts):
+    cluster = make_cluster(hosts - 1, "16Mi")
+    failing = cluster.add_datanode(disk="64Mi")
+    fs = cluster.connect(timeout=10, location=f"host{hosts - 1}")
+    fs.put("/before", noise(MIB))
+    fail(failing.disk)
+    fs.put("/during", noise(3 * MIB))
+    assert fs.get("/during") == noise(3 * MIB)
+    assert len(fs.locations("/during")[0].locations) == hosts - 1
+    if hosts == 3:
+        until(lambda: failing.status.used == 0, what="its copies to be made anew elsewhere")
+    assert cluster.status().under_replicated == (3 if hosts == 2 else 0)
+
+
+def test_a_disk_that_works_again_gets_its_copies(make_cluster):
+    cluster = make_cluster(1, "16Mi")
+    failing, fs = cluster.add_datanode(disk="64Mi"), cluster.connect(timeout=10)
+    with failing.disk.failing():
+        fs.put("/f", noise(2 * MIB))
+        with raises_errno(errno.ETIMEDOUT, f"whose disk fails .{failing.id}"):
+            cluster.connect(timeout=0.3).put("/twice", noise(MIB), replication=2)
+    until(lambda: cluster.status().under_replicated == 0)
+    cluster.datanodes[0].kill()
+    assert fs.get("/f") == noise(2 * MIB)
+
+
+@contextlib.contextmanager
+def unreadable(datanode):
+    """Meanwhile its blocks cannot be read, though nothing is lost."""
+    with open(datanode.directory / "arena", "r+b", buffering=0) as arena:
+        saved = arena.read()
+        arena.truncate(PAGE)
+        yield
+        arena.seek(0)
+        arena.write(saved)
+
+
+def test_a_drain_keeps_the_only_copy_while_it_cannot_be_read(make_cluster):
+    cluster = make_cluster(1, "8Mi", each={"disk": "64Mi"}, replication=1)
+    fs, (leaving,) = cluster.connect(), cluster.datanodes
+    fs.put("/f", noise(MIB))
+    cluster.add_datanode()
+    with unreadable(leaving):
+        drain = cluster.cli("drain", "--timeout", 1, leaving.id)
+        assert (drain.returncode, "crail fsck" in drain.stderr) == (1, True)
+    until(lambda: leaving.status.state == "drained")
+    assert fs.get("/f") == noise(MIB)
+
+
+def test_an_unreadable_copy_is_kept_while_the_other_is_away(make_cluster):
+    cluster = make_cluster(2, "8Mi", each={"disk": "64Mi"}, scrub_time=1)
+    fs, (flaky, gone) = cluster.connect(timeout=3), cluster.datanodes
+    fs.put("/f", noise(MIB))
+    gone.kill()
+    with unreadable(flaky):
+        until(lambda: flaky.log.read_text().count("at byte 0: ") > 1 or not flaky.status.used)
+    assert fs.get("/f") == noise(MIB)

@@ -59,15 +59,15 @@ class Jobs:
                 if its_session != session:
                     session, outcomes = its_session, []
 
-    def _do(self, session: int, job: Job) -> bool:
-        """Whether this member has a good copy afterwards."""
+    def _do(self, session: int, job: Job) -> bool | None:
+        """Whether this member has a good copy afterwards, or None if its disk gave an error."""
         block = unpack_block(job.block)
         due = time.monotonic() + block.size / self._rate
         try:
             return (self._copy if job.target else self._check)(session, job, block)
         except OSError as error:
             log.error("file %d at byte %d: %s", job.inode, block.start, describe(error))
-            return False
+            return None
         finally:
             time.sleep(max(0, due - time.monotonic()))
 
@@ -83,11 +83,6 @@ class Jobs:
         return True
 
     def _copy(self, session: int, job: Job, block: Block) -> bool:
-        def on_miss(miss: Miss) -> None:
-            if miss.error is None:
-                with contextlib.suppress(OSError):
-                    self._namenode.call(calls.suspect, job.inode, block.start, miss.copy.generation)
-
         data = io.BytesIO(bytes(block.size))
         located = locate(block, {peer.number: peer for peer in job.peers}, None)
         misses: list[Miss] = []
@@ -95,7 +90,9 @@ class Jobs:
             read_any_copy(BlockingDataNodes(self._group), located, 0, data.getbuffer(), misses)
         )
         for miss in misses:
-            on_miss(miss)
+            if miss.error is None:
+                with contextlib.suppress(OSError):
+                    self._namenode.call(calls.suspect, job.inode, block.start, miss.copy.generation)
         if not is_read:
             return False
         with self._lock:
@@ -104,12 +101,14 @@ class Jobs:
             spans = Copy(0, job.generation, job.target).spans(0, block.size)
             return self._arena.write(spans, job.generation, data.readinto) == block.checksum
 
-    def _report(self, session: int, outcomes: list[tuple[Job, bool]], failed_syncs: int) -> None:
+    def _report(
+        self, session: int, outcomes: list[tuple[Job, bool | None]], failed_syncs: int
+    ) -> None:
         try:
             # The NameNode may drop another copy for a new one, and call that copy's member drained.
             self._arena.storage.sync(failed_syncs)
         except OSError:
-            outcomes = [(job, is_good and not job.target) for job, is_good in outcomes]
+            outcomes = [(job, None if job.target else is_good) for job, is_good in outcomes]
         try:
             reported = tuple((job.generation, is_good) for job, is_good in outcomes)
             self._namenode.call(calls.report, session, reported)

@@ -56,7 +56,7 @@ class NameNodeSession:
         for sequence in itertools.count():
             if self._jobs.session != session:
                 raise ConnectionAbortedError(errno.ECONNABORTED, "the session has ended")
-            commands = self._namenode.call(calls.heartbeat, session, sequence)
+            commands = self._namenode.call(calls.heartbeat, session, sequence, arena.storage.fails)
             for lease, ticket in commands.fences:
                 self._fence.fence(lease, ticket)
             self._jobs.add(commands.jobs)

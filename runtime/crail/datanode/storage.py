@@ -16,6 +16,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from crail.net import sockets
 from crail.net.mapping import Mapping
+from crail.wire.arena import PAGE
 from crail.wire.blocks import Span
 from crail.wire.errors import describe
 from crail.wire.framing import Bytes
@@ -27,13 +28,15 @@ _SENDFILE_FROM = 64 << 10
 # Bounds the memory of a transfer, and is small enough to be hashed while it is in the CPU's cache.
 _CHUNK = 256 << 10
 _SYNC_SECONDS = 1.0
+# How long after its last error a disk is tried again.
+_RETRY_SECONDS = 3.0
 
 # Fills a buffer with the next bytes of a block.
 Source = Callable[[memoryview], object]
 
 
 class MemoryStorage:
-    is_on_disk = False
+    is_on_disk = fails = False
     failed_syncs = 0
 
     def __init__(self, descriptor: int) -> None:
@@ -73,9 +76,15 @@ class DiskStorage:
 
     def __init__(self, descriptor: int) -> None:
         self.failed_syncs = 0
+        self._failed_at: float | None = None
         self._is_dirty = False
         self._descriptor = descriptor
         self._syncing = threading.Lock()
+
+    @property
+    def fails(self) -> bool:
+        """Whether a write or a sync has failed, and the disk has not passed a trial since."""
+        return self._failed_at is not None
 
     def read(self, offset: int, size: int) -> Bytes:
         data = os.pread(self._descriptor, size, offset)
@@ -86,7 +95,11 @@ class DiskStorage:
     def write(self, offset: int, data: Bytes) -> None:
         rest = memoryview(data)
         while rest:
-            written = os.pwrite(self._descriptor, rest, offset)
+            try:
+                written = os.pwrite(self._descriptor, rest, offset)
+            except OSError:
+                self._failed_at = time.monotonic()
+                raise
             rest, offset = rest[written:], offset + written
             self._is_dirty = True
 
@@ -105,16 +118,26 @@ class DiskStorage:
             except OSError as error:
                 log.error("cannot sync the arena: %s", describe(error))
                 self.failed_syncs += 1
+                self._failed_at = time.monotonic()
                 raise
             if failed_before not in (None, self.failed_syncs):
                 raise OSError(errno.EIO, "the disk has failed a write")
 
     def keep_syncing(self) -> None:
-        """Bounds what a power cut can cost when writers do not wait for a sync."""
+        """Bounds what a power cut can cost when writers do not wait for a sync.
+
+        Nobody writes to a disk that fails, so this also tries one now and then.
+        """
         while True:
             time.sleep(_SYNC_SECONDS)
+            failed_at = self._failed_at
             with contextlib.suppress(OSError):
                 self.sync()
+                if failed_at is not None and time.monotonic() - failed_at > _RETRY_SECONDS:
+                    self.write(PAGE - 1, b"\0")  # The header does not use the end of its page.
+                    self.sync()
+                    if self._failed_at == failed_at:
+                        self._failed_at = None
 
     def send(
         self, connection: socket.socket, pages: Sequence[Span], stamps: Sequence[Span]

@@ -63,14 +63,19 @@ class ClusterService:
         log.info("DataNode %s joined from %r", registration.id, registration.contact.address)
         return member.session, self._sync_always
 
-    async def heartbeat(self, session: int, sequence: int) -> Commands:
+    async def heartbeat(self, session: int, sequence: int, disk_fails: bool) -> Commands:
         member = self._membership.heartbeat(session, sequence)
+        if member.disk_fails != disk_fails:
+            news = "fails, so it gets no new blocks" if disk_fails else "works again"
+            log.warning("the disk of DataNode %s %s", member.registration.id, news)
+            member.disk_fails = disk_fails
+            self._state.pool.update_placement()
         # The first answer tells the DataNode that it is listed, so it is not held back.
         if sequence and not member.has_commands(self._writer.committed):
             await self._wait_for_commands(member, session)
         return self._membership.heard(session).commands(self._writer.committed)
 
-    def report(self, session: int, outcomes: tuple[tuple[int, bool], ...]) -> None:
+    def report(self, session: int, outcomes: tuple[tuple[int, bool | None], ...]) -> None:
         member = self._membership.heard(session)
         for generation, good in outcomes:
             self._repair.report(member, generation, good)

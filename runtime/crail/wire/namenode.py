@@ -303,13 +303,13 @@ def join(registration: Registration, rebooted: bool, needs_audit: bool) -> tuple
 
 
 @session_call
-def heartbeat(session: Count, sequence: Count) -> Commands:
+def heartbeat(session: Count, sequence: Count, disk_fails: bool) -> Commands:
     """Confirms the last reply's commands, and waits a moment for more. `sequence` counts from 0."""
 
 
 @update(once=False, uses_reserve=True)
-def report(session: Count, outcomes: Batch[tuple[Count, bool]]) -> None:
-    """For each job, by its generation: whether the member now has a good copy."""
+def report(session: Count, outcomes: Batch[tuple[Count, bool | None]]) -> None:
+    """For each job, by its generation: whether the copy is good, or None after a disk's error."""
 
 
 @call

@@ -78,7 +78,11 @@ class Contact(NamedTuple):
 
 
 class Peer(NamedTuple):
-    """A DataNode as its clients know it. One that is `lost` is not worth waiting for."""
+    """A DataNode as its clients know it.
+
+    One that is `lost` is not worth waiting for. One that is `expected` has not joined since the
+    NameNode started, and has not had the time to, so nothing is known of it yet.
+    """
 
     number: int
     id: str
@@ -87,6 +91,7 @@ class Peer(NamedTuple):
     contact: Contact
     online: bool
     lost: bool
+    expected: bool
 
 
 class BlockPage(NamedTuple):

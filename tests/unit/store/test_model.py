@@ -53,6 +53,7 @@ class Arena:
 
     registration: Registration
     up: bool = True
+    disk_fails: bool = False
     session: int = 0
     turn: int = 0
     pages: dict = field(default_factory=dict)
@@ -411,6 +412,7 @@ class World:
     def flip_member(self):
         arena = self.dice.choice(self.arenas)
         arena.up = not arena.up or self.dice.random() < 0.5
+        arena.disk_fails = self.dice.random() < 0.2
 
     def drain(self):
         if ids := [member.registration.id for member in self.state.pool.members.values()]:
@@ -427,6 +429,9 @@ class World:
             arena.connected.clear()
             self.sync()
             return
+        if member.disk_fails != arena.disk_fails:
+            member.disk_fails = arena.disk_fails
+            self.state.pool.update_placement()
         commands = member.commands(self.synced)
         if self.dice.random() < 0.05:
             return  # The reply was lost.
@@ -437,7 +442,8 @@ class World:
             if not job.target:
                 (copy,) = (copy for copy in block.copies if copy.generation == job.generation)
                 assert arena.read(copy) == block.checksum, "pages were reused during their check"
-                self.repair.report(member, job.generation, True)
+                is_unreadable = member.disk_fails and self.dice.random() < 0.5
+                self.repair.report(member, job.generation, None if is_unreadable else True)
                 continue
             members = {peer.number: int(peer.id[1:]) for peer in job.peers}
             found = {self.arenas[members[copy.member]].read(copy) for copy in block.copies}
@@ -488,7 +494,7 @@ class World:
             self.tick()
             self.sync()
             for arena in self.arenas:
-                arena.up = True
+                arena.up, arena.disk_fails = True, False
                 self.heartbeat(arena)
 
 

@@ -34,7 +34,8 @@ def drain(member: str, cancel: bool, timeout: float) -> None:
         admin.drain(member)
         left, moved_at, shown_at = -1, time.monotonic(), 0.0
         while True:
-            found = next((m for m in admin.status().datanodes if m.id == member), None)
+            status = admin.status()
+            found = next((m for m in status.datanodes if m.id == member), None)
             if found is None or found.state == "drained":
                 click.echo(f"{member} is drained")
                 return
@@ -51,6 +52,8 @@ def drain(member: str, cancel: bool, timeout: float) -> None:
                 )
             if now - moved_at > timeout:
                 why = "it is dead" if found.state == "dead" else "a writer may have a file open"
+                if status.missing:
+                    why += "; or its only copies cannot be read, which `crail fsck` shows"
                 raise click.ClickException(
                     f"{member} has held {format_size(left)} for {timeout:g} s ({why}); "
                     "the drain goes on"

@@ -19,7 +19,7 @@ async def count_good_copies(file: FileVersion, wanted: int, verify: bool) -> lis
         await ask(file.driver, file.path, calls.damaged_blocks, file.inode) if has_blocks else ()
     )
     while offset < file.size:
-        located = await file.block_at(offset)
+        located = await _once_members_are_known(file, await file.block_at(offset))
         if located.block.inline is not None:
             pass  # It needs no copies.
         elif verify:
@@ -32,6 +32,18 @@ async def count_good_copies(file: FileVersion, wanted: int, verify: bool) -> lis
     return counts
 
 
+async def _once_members_are_known(file: FileVersion, located: LocatedBlock) -> LocatedBlock:
+    """After a NameNode's restart, this waits until each holder has joined or counts as dead."""
+    driver, backoff = file.driver, None
+    while expected := [peer.id for _, peer in located.routes if peer.expected]:
+        backoff = backoff or driver.backoff(driver.timeout)
+        if not await driver.pause(backoff):
+            cause = f"DataNode {expected[0]} has not joined since the NameNode's restart"
+            raise timed_out(file.path, driver.timeout, cause)
+        located = await file.look_up(located.block.start)
+    return located
+
+
 async def _verified_copies(file: FileVersion, located: LocatedBlock, wanted: int) -> int:
     """It raises rather than count a copy as bad that is live but out of this client's reach."""
     driver = file.driver
@@ -41,7 +53,8 @@ async def _verified_copies(file: FileVersion, located: LocatedBlock, wanted: int
         if good >= wanted:
             return good
         # Meanwhile its DataNode may have gone, or repair or a drain may have moved the block.
-        tried, located = set(located.block.copies), await file.look_up(located.block.start)
+        tried = set(located.block.copies)
+        located = await _once_members_are_known(file, await file.look_up(located.block.start))
         online = {copy for copy, peer in located.routes if peer.online}
         unread = next((miss for miss in misses if miss.error and miss.copy in online), None)
         if unread is None and online <= tried:

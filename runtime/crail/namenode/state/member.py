@@ -40,6 +40,8 @@ class Task(NamedTuple):
     # The pages of a copy that was released during its check. A check may mend their stamps, so
     # they are not reclaimed until it is over.
     released: tuple[Run, ...] = ()
+    # The generation of an unreadable copy, which is dropped if this check finds its own good.
+    instead_of: int = 0
 
 
 @dataclass(eq=False)
@@ -62,6 +64,10 @@ class Member:
     # The number that its next heartbeat must carry.
     sequence: int = 0
     online: bool = False
+    # Whether it has been online since this NameNode started.
+    was_online: bool = False
+    # It takes no new blocks and its copies are made anew elsewhere, but it may still serve reads.
+    disk_fails: bool = False
     heard_at: float = 0.0
     # It has been silent for so long that its blocks are copied anew elsewhere.
     dead: bool = False
@@ -73,6 +79,11 @@ class Member:
     @property
     def pages(self) -> int:
         return self.registration.capacity // PAGE
+
+    @property
+    def is_staying(self) -> bool:
+        """Whether its copies can be counted on, so that they need no replacement."""
+        return not (self.dead or self.draining or self.disk_fails)
 
     @property
     def state(self) -> MemberState:
@@ -156,9 +167,8 @@ class Member:
 
     def peer(self) -> Peer:
         me = self.registration
-        return Peer(
-            self.number, me.id, me.incarnation, me.location, me.contact, self.online, self.lost
-        )
+        state = self.online, self.lost, not (self.was_online or self.dead)
+        return Peer(self.number, me.id, me.incarnation, me.location, me.contact, *state)
 
     def status(self) -> MemberStatus:
         me = self.registration

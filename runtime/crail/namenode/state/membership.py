@@ -56,7 +56,7 @@ class Membership:
         self.heard(session).sequence += 1
         member.confirm_reclaims()
         if not member.online:
-            member.online = True
+            member.online = member.was_online = True
             self._state.pool.update_placement()
         return member
 

@@ -34,8 +34,8 @@ class Placement:
     def __init__(self, members: Iterable[Member]) -> None:
         staying = [member for member in members if not member.draining]
         self._wanted = _default_copies(staying)
-        self._possible = _default_copies([member for member in staying if not member.dead])
-        self.members = [member for member in staying if member.online]
+        self._possible = _default_copies([member for member in staying if member.is_staying])
+        self.members = [member for member in staying if member.online and not member.disk_fails]
         self.hosts = {member.registration.location for member in self.members}
         tiers: defaultdict[int, _Tier] = defaultdict(_Tier)
         for member in self.members:
@@ -50,7 +50,7 @@ class Placement:
         return rule[1] or self._wanted[rule[0] or 0]
 
     def required(self, rule: CopyRule) -> int:
-        """How many copies a block must have now. By default, writes go on without a dead host."""
+        """How many copies a block must have now. By default, writes go on without a failed host."""
         return rule[1] or self._possible[rule[0] or 0]
 
     def choose(

@@ -21,13 +21,15 @@ def no_room(state: State, path: str, pages: int, rule: CopyRule, placed: list[Me
         if m.registration.tier >= tier
         and not (m.draining or m in placed or m.registration.location in hosts)
     ]
-    away = [m for m in others if not m.online and not m.lost and m.will_have_free(pages)]
+    away = [m for m in others if (m.disk_fails if m.online else not m.lost)]
+    away = [m for m in away if m.will_have_free(pages)]
     if len(placed) + len(away) >= copies:
         names = ", ".join(member.registration.id for member in away[:3])
-        return path_error(errno.EAGAIN, path, f"waiting for a DataNode that is down ({names})")
+        which = "whose disk fails" if away[0].online else "that is down"
+        return path_error(errno.EAGAIN, path, f"waiting for a DataNode {which} ({names})")
     if state.names.is_sweeping:
         return path_error(errno.EAGAIN, path, "removed files are still being freed")
-    live = [member for member in others if member.online]
+    live = [member for member in others if member.online and not member.disk_fails]
     where = f" in tier {tier} or above" if tier else ""
     if not is_default and (found := len(placed) + len(live)) < copies:
         cause = f"replication={copies} needs {copies} live DataNodes{where}, found {found}"
