@@ -50,5 +50,8 @@ def test_no_expiry_is_earlier_and_none_is_new(make_cluster, tmp_path):
         assert files["s/array/0"].expires == files["s/array/deep/1"].expires
         fs.rename(f"{top}/s/plain", f"{top}/plain")
         assert fs.stat(f"{top}/plain").expires is None
+        for name in "s/before", "s/old":
+            fs.configure(f"{top}/{name}", ttl=None)
+            assert fs.stat(f"{top}/{name}").expires is None
         fs.rename(f"{top}/s/before", f"{top}/s/nested/before")
         assert fs.stat(f"{top}/s/nested/before").expires == pytest.approx(time.time() + 2.5e9)

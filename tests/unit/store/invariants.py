@@ -97,7 +97,7 @@ def durable(state):
         "attrs": dict(names.attrs),
         "drafts": {id: _while_it_matters(names, draft) for id, draft in names.drafts.items()},
         "uploads": names.uploads,
-        "clock": state.clock.wall_offset,
+        "clock": (state.clock.wall_offset, state.clock.last_change),
         "leases": {
             id: (dict(lease.blocks), lease.pages) for id, lease in state.pool.leases.items()
         },

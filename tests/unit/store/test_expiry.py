@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 import pytest
 
+from crail.namenode.log import format1
 from crail.namenode.log.entries import pack_entry, unpack_entry
 from crail.namenode.state import attributes, directory, expiry, files, lookups, policies, table
 from crail.namenode.state.core import State, StoreSettings
@@ -221,6 +222,19 @@ def test_a_start_with_a_clock_that_is_far_behind_costs_no_time():
     world.offset = 0
     assert world.wall() == 1000
     assert [stat.expires for _, stat in lookups.entries(world.state, "/", "")] == [1050, 1050]
+
+
+def test_a_time_that_the_release_stored_in_the_future_costs_no_time():
+    state = State(StoreSettings())
+    files.put(state, "/f", b"", Policy(ttl=50.0), None, 1000.0)
+    files.put(state, "/from a wrong clock", b"", None, None, 1e9)
+    format1.migrate_ttls(state)
+    restarted = State(StoreSettings())
+    for change in state.snapshot():
+        restarted.apply(change)
+    for each in state, restarted:
+        expiry.follow_clock(each, 1010.0, 0.0)
+        assert lookups.stat(each, lookups.existing(each, "/f")).expires == 1050
 
 
 def test_a_snapshot_has_the_times_of_its_beginning():

@@ -48,6 +48,9 @@ def migrate_ttls(state: State) -> None:
     the directory's ttl governs its entries, so the copies go, and what had none is kept for good.
     No file expires earlier for it. Every replay comes to the same result, so nothing is recorded.
     """
+    # These times are the wall clock's. One that was wrongly in the future must not become the
+    # present, or every file with a ttl would be overdue.
+    state.clock.last_change = 0.0
     if not state.names.ttl_directories:
         return
     copies: list[Node] = []

@@ -158,6 +158,8 @@ class ClockStepped(NamedTuple):
     """From here on, the wall clock is this far ahead of steady time."""
 
     offset: float
+    # A snapshot's nodes are not in the order of their changes, so it needs this at its end.
+    last_change: float = 0.0
 
 
 class CopiesChanged(NamedTuple):

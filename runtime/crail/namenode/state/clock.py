@@ -17,10 +17,14 @@ class Clock:
     wall_offset: float = 0.0
     # The steady time at which this host's monotonic clock read 0, once a leader has compared them.
     monotonic_zero: float | None = None
+    # The steady time of the last change that had a time. A restart never goes back before it.
+    last_change: float = 0.0
 
-    def steady(self, wall: float) -> float:
-        # Returning the same object saves memory for each file.
-        return wall - self.wall_offset if self.wall_offset else wall
+    def note_change(self, wall: float) -> float:
+        """Returns the change's steady time."""
+        # Keeping the same object saves memory for each file.
+        self.last_change = wall - self.wall_offset if self.wall_offset else wall
+        return self.last_change
 
 
 @dataclass(slots=True)

@@ -98,7 +98,7 @@ class State:
             list(self.splits.snapshot()),
         )
         # The offset comes last, so that it is not taken off the times of the nodes.
-        last = [c.ClockStepped(self.clock.wall_offset)]
+        last = [c.ClockStepped(self.clock.wall_offset, self.clock.last_change)]
         return itertools.chain(*first, self.retries.snapshot(), self.names.snapshot(), last)
 
     def measure_working_memory(self) -> None:
@@ -119,8 +119,8 @@ class State:
     def _ids_reserved(self, ceiling: int) -> None:
         self._id_ceiling = ceiling
 
-    def _clock_stepped(self, offset: float) -> None:
-        self.clock.wall_offset = offset
+    def _clock_stepped(self, offset: float, last_change: float) -> None:
+        self.clock.wall_offset, self.clock.last_change = offset, last_change
 
     def _member_forgotten(self, number: int) -> None:
         # The leader had emptied the trash. In replay, files there may still name this member.

@@ -38,12 +38,12 @@ def follow_clock(state: State, wall: float, monotonic: float) -> None:
     if clock.monotonic_zero is None:
         # A step while the NameNode was down looks like an outage, which does count. But time never
         # runs backwards, and a clock that was behind may have been put right meanwhile.
-        state.names.settle()
-        latest = state.names.directory(ROOT).summary.changed
-        clock.monotonic_zero = max(wall - max(clock.wall_offset, 0), latest) - monotonic
+        clock.monotonic_zero = max(wall - max(clock.wall_offset, 0), clock.last_change) - monotonic
     offset = wall - monotonic - clock.monotonic_zero
     if abs(offset - clock.wall_offset) > _LEAST_STEP:
-        state.record(c.ClockStepped(offset if abs(offset) > _LEAST_STEP else 0.0))
+        state.record(
+            c.ClockStepped(offset if abs(offset) > _LEAST_STEP else 0.0, clock.last_change)
+        )
 
 
 def deadline(node: Node, parent: Directory) -> float:
@@ -103,7 +103,7 @@ class Expiry:
         names = self._state.names
         names.settle()
         names.forget_ended_uploads()
-        self._now = now = self._state.clock.steady(now)
+        self._now = now = now - self._state.clock.wall_offset
         soon = self._due_soon
         is_scanning = self._is_due(soon) or self._scan_some()
         if not (self._held_back or self._is_due(soon) or self._is_due(names.deadlines)):

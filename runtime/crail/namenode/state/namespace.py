@@ -120,7 +120,7 @@ class Namespace(Tree):
         above = self.directory(parent)
         old = above.entries.get(name)
         listed = with_appended((), blocks) if blocks else ()
-        since = self._clock.steady(mtime) if since is None else since
+        since = self._clock.note_change(mtime) if since is None else since
         # The file shares its parent's number and any name before it, which saves memory.
         parent, name = above.inode, old.name if old else name
         fields = inode, parent, name, mtime, policy, id, size, head, listed, since
@@ -144,7 +144,7 @@ class Namespace(Tree):
         changed: float | None,
     ) -> None:
         stand_in = self.directory(inode)
-        since = self._clock.steady(mtime) if since is None else since
+        since = self._clock.note_change(mtime) if since is None else since
         new = Directory(inode, parent, name, mtime, policy, since, *stand_in[-2:])
         self._touch(new, since if changed is None else changed)
         if inode == ROOT:
@@ -172,7 +172,7 @@ class Namespace(Tree):
         head, inline = fill_inline(old, head)
         blocks = blocks or inline
         listed, dropped, _ = Splice().with_blocks(old.blocks, blocks, size)
-        since = self._clock.steady(mtime)
+        since = self._clock.note_change(mtime)
         new = File(old.inode, old.parent, old.name, mtime, policy, id, size, head, listed, since)
         self._swap(old, new)
         self.published.change_rule(old.blocks, old.copy_rule, new.copy_rule)
@@ -215,7 +215,7 @@ class Namespace(Tree):
             splice = staged.splice
         listed, dropped, _ = splice.with_blocks(old.blocks, blocks, size if value is None else 0)
         head = old.head[: start_of(listed[0])] if listed else value or old.head[:size]
-        since = self._clock.steady(mtime)
+        since = self._clock.note_change(mtime)
         self._swap(
             old, File(id, old.parent, old.name, mtime, old.policy, id, size, head, listed, since)
         )
@@ -242,7 +242,7 @@ class Namespace(Tree):
             new = new._replace(policy=shared_policy((*old.policy[:2], None)))
         self._link(self._changed(new, at), above)
         if at is not None:
-            self._touch(left, self._clock.steady(at))
+            self._touch(left, self._clock.note_change(at))
 
     def _removed(self, inode: int, at: float | None) -> None:
         # A file can expire while it lies in the trash, and replay may have swept it by then.
@@ -252,13 +252,13 @@ class Namespace(Tree):
             above = self.directory(node.parent)
             above.entries.discard(node.name)
             self._drop(node, above)
-            self._touch(above, None if at is None else self._clock.steady(at))
+            self._touch(above, None if at is None else self._clock.note_change(at))
 
     def _policy_set(self, inode: int, policy: Policy, at: float | None) -> None:
         old = self.nodes[inode]
         new = old._replace(policy=policy)
         if at is not None:
-            new = self._changed(new._replace(since=self._clock.steady(at)), at)
+            new = self._changed(new._replace(since=self._clock.note_change(at)), at)
         if isinstance(old, File):
             self.published.change_rule(old.blocks, old.copy_rule, policy[:2])
         elif at is not None or policy.ttl != old.policy.ttl:
@@ -289,7 +289,7 @@ class Namespace(Tree):
         """Restarts the ttl of the directories above a node. A file's own ttl runs on."""
         if at is None:
             return node
-        since = self._clock.steady(at)
+        since = self._clock.note_change(at)
         self._touch(self.directory(node.parent), since)
         if isinstance(node, Directory):
             self._touch(node, since)

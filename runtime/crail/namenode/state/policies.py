@@ -5,6 +5,7 @@ import errno
 from crail.namenode.state import changes as c
 from crail.namenode.state.changes import shared_policy
 from crail.namenode.state.core import State
+from crail.namenode.state.namespace import FOR_GOOD
 from crail.namenode.state.nodes import File, Node
 from crail.wire import limits
 from crail.wire.errors import path_error
@@ -43,6 +44,9 @@ def configure(
 def _changed(state: State, node: Node, given: Policy, cleared: tuple[PolicyField, ...]) -> Policy:
     # A file holds the defaults themselves. A tier of 0, unlike none, has its copies moved there.
     default = Policy(0, state.settings.replication) if isinstance(node, File) else Policy()
+    if node.policy.ttl == FOR_GOOD:
+        # Clearing this would hand it to its directory's ttl, the opposite of what is meant.
+        default = default._replace(ttl=FOR_GOOD)
     kept = node.policy._replace(**{field: getattr(default, field) for field in cleared})
     return shared_policy(given.over(kept))
 
