@@ -37,6 +37,10 @@ def test_copies_follow_up_and_down_and_outlast_a_replacement(make_cluster):
         fs.configure("/f", replication=4)
     with raises_errno(errno.ENOSPC, "in tier 1 or above"):
         fs.configure("/f", tier=1)
+    with raises_errno(errno.ENOSPC, "needs 4 DataNodes, found 3"):
+        fs.configure("/", replication=4, recursive=True)
+    fs.put("/new", DATA)
+    assert copies(fs, "/new") == {2}
     assert cluster.status().under_replicated == 0
 
 
@@ -70,7 +74,7 @@ def test_set_reaches_a_whole_tree_only_when_asked_to(calm_cluster, home):
     fs, deep = calm_cluster.connect(), f"{home}/a/b/large"
     fs.mkdir(home, replication=1)
     fs.put_many({deep: DATA} | {f"{home}/a/{n}": b"" for n in range(1100)})
-    fs.configure(home, replication=3)
+    fs.configure(home, replication=2)
     assert fs.stat(deep).replication == 1
     crail("set", "-R", "--replication", "2", "--ttl", "3600", home)
     assert {stat.replication for _, stat in fs.walk(home)} == {2}

@@ -38,7 +38,8 @@ def set(
 
     Only what is named changes. `none` clears a ttl, and puts a tier or replication back to the
     default. Copies follow in the background. A directory's tier and replication are those of its
-    new children, and its ttl applies to each of its entries as a whole.
+    new children, and its ttl applies to each of its entries as a whole. That goes for an entry
+    whose own ttl is cleared, too; to keep one, move it out.
     """
     changes: dict[str, Any] = {
         name: None if value is ... else value

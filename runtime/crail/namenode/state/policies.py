@@ -29,8 +29,9 @@ def configure(
             continue
         found += 1
         policy = _changed(state, node, given, cleared)
-        has_copies = isinstance(node, File) and node.blocks
-        if has_copies and policy[:2] != node.policy[:2] and policy not in checked:
+        # A directory is checked too, or a recursive change would fail only after changing its top.
+        needs_members = given.tier or given.replication or (isinstance(node, File) and node.blocks)
+        if needs_members and policy[:2] != node.policy[:2] and policy not in checked:
             _require_members(state, path, policy)
             checked.add(policy)
         restarts_clock = given.ttl or policy.ttl != node.policy.ttl
@@ -52,7 +53,7 @@ def _changed(state: State, node: Node, given: Policy, cleared: tuple[PolicyField
 
 
 def _require_members(state: State, path: str, policy: Policy) -> None:
-    """Copies that can never be made would keep the file from being appended to, or drained."""
+    """Copies that can never be made would keep files from being written, or drained."""
     tier, needed = policy.tier or 0, policy.replication or 1
     members = state.pool.members.values()
     found = sum(not m.draining and m.registration.tier >= tier for m in members)
