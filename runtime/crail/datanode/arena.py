@@ -102,18 +102,18 @@ class Arena:
                 str(self.path),
             )
 
-    def locate(self, spans: Sequence[Span]) -> list[Span]:
-        """Where in the file these bytes of the data pages lie."""
+    def locate(self, spans: Sequence[Span], with_stamps: bool = False) -> list[Span]:
+        """Where in the file these bytes of the data pages lie, and after them their stamps."""
+        places, stamps = [], []
         for offset, size in spans:
             if offset + size > self.capacity:
                 raise ProtocolError(f"bytes up to {offset + size} lie outside the arena")
-        return [(self._data_offset + offset, size) for offset, size in spans]
-
-    def locate_stamps(self, spans: Sequence[Span]) -> list[Span]:
-        for offset, size in spans:
-            if (offset | size) % PAGE:
-                raise ProtocolError("only whole pages have stamps")
-        return [stamps_span(offset, size) for offset, size in spans]
+            places.append((self._data_offset + offset, size))
+            if with_stamps:
+                if (offset | size) % PAGE:
+                    raise ProtocolError("only whole pages have stamps")
+                stamps.append(stamps_span(offset, size))
+        return places + stamps
 
     def stamps_if_good(self, block: Block, copy: Copy) -> bytes | None:
         """The stamps that a copy should have, or None if its bytes are not the block's."""
@@ -127,7 +127,7 @@ class Arena:
         return stamps_of(b"".join(hashes), copy.generation) if is_good else None
 
     def mend_stamps(self, block: Block, copy: Copy, stamps: bytes) -> None:
-        spans = self.locate_stamps(_pages_of(copy, block.size))
+        spans = [stamps_span(*span) for span in _pages_of(copy, block.size)]
         if b"".join([self.storage.read(*span) for span in spans]) != stamps:
             self._scatter(spans, stamps)
 
@@ -136,7 +136,8 @@ class Arena:
         *whole, (last, size) = spans
         padding = -size % PAGE
         pages = [*whole, (last, size + padding)]
-        stamps, end = self.locate_stamps(pages), sum(self.locate(pages)[-1])
+        places = self.locate(pages, with_stamps=True)
+        stamps, end = places[len(pages) :], sum(places[len(whole)])
         digest, hashes = xxhash.xxh3_64(), []
         for offset, size in chunks_of(self.locate(spans)):
             digest.update(part := self.storage.fill(offset, size, source))

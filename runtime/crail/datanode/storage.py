@@ -16,6 +16,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from crail.net import sockets
 from crail.net.mapping import Mapping
+from crail.wire import limits
 from crail.wire.arena import PAGE
 from crail.wire.blocks import Span
 from crail.wire.errors import describe
@@ -53,17 +54,20 @@ class MemoryStorage:
     def sync(self, failed_before: int | None = None) -> None:
         """Memory has nowhere to be synced to."""
 
-    def send(
-        self, connection: socket.socket, pages: Sequence[Span], stamps: Sequence[Span]
-    ) -> None:
-        view, (offset, size) = self._view, pages[0]
-        parts: list[Bytes] = [view[at : at + length] for at, length in pages]
-        if size >= _SENDFILE_FROM:
-            parts[0] = parts[0][_send_file(connection, self._descriptor, offset, size) :]
-        if stamps:
-            parts.append(b"".join([view[at : at + length] for at, length in stamps]))
-        if left := sum(map(len, parts)):
-            sockets.send_all(connection, parts, left)
+    def send(self, connection: socket.socket, spans: Sequence[Span]) -> None:
+        parts: list[Bytes] = []
+        held = 0
+        for offset, size in spans:
+            if size >= _SENDFILE_FROM and not parts:
+                sent = _send_file(connection, self._descriptor, offset, size)
+                offset, size = offset + sent, size - sent
+            parts.append(self._view[offset : offset + size])
+            held += size
+            if len(parts) == limits.COPY_RUNS:  # One system call takes only so many buffers.
+                sockets.send_all(connection, parts, held)
+                parts, held = [], 0
+        if held:
+            sockets.send_all(connection, parts, held)
 
     def fill(self, offset: int, size: int, source: Source) -> memoryview:
         """Has `source` supply these bytes of the file, and returns them."""
@@ -139,12 +143,10 @@ class DiskStorage:
                     if self._failed_at == failed_at:
                         self._failed_at = None
 
-    def send(
-        self, connection: socket.socket, pages: Sequence[Span], stamps: Sequence[Span]
-    ) -> None:
+    def send(self, connection: socket.socket, spans: Sequence[Span]) -> None:
         parts: list[Bytes] = []
         held = 0
-        for offset, size in (*pages, *stamps):
+        for offset, size in spans:
             if size >= _SENDFILE_FROM and not parts:
                 sent = _send_file(connection, self._descriptor, offset, size)
                 offset, size = offset + sent, size - sent

@@ -33,6 +33,8 @@ _ACCEPT_RETRY_SECONDS = 0.1
 # A client unmaps the arena when the connection that mapped it ends, so that counts as use for long.
 _MAPPING_SECONDS = 3600.0
 _READ, _WRITTEN = 0, 1
+# Whether each kind of read brings stamps.
+_READS = {Op.READ: False, Op.READ_PAGES: True}
 # Writes that follow each other closely share a sync, up to this many bytes.
 _MOST_UNSYNCED = 8 << 20
 
@@ -176,7 +178,7 @@ class _Stream:
         header = bytearray(HEADER.size)
         while connection.recv_into(header, 0, socket.MSG_WAITALL) == HEADER.size:
             self.idle_since = monotonic()
-            op, more, first, second, offset, size = HEADER.unpack(header)
+            op, more, lease, number, offset, size = HEADER.unpack(header)
             spans = [(offset, size)]
             if more:
                 if more >= limits.COPY_RUNS:
@@ -187,15 +189,14 @@ class _Stream:
                 raise ProtocolError(f"a transfer of {size} bytes is larger than any block")
             if self._unconfirmed and op != Op.WRITE:
                 self._confirm()
-            if op in (Op.READ, Op.READ_PAGES):
-                stamps = () if op == Op.READ else arena.locate_stamps(spans)
-                arena.storage.send(connection, arena.locate(spans), stamps)
+            if op in _READS:
+                arena.storage.send(connection, arena.locate(spans, with_stamps=_READS[op]))
                 self._moved[_READ] += size
             elif op == Op.WRITE:
-                self._write(spans, size, checksum=first, generation=second)
+                self._write(spans, size, generation=number)
                 self._moved[_WRITTEN] += size
             elif op == Op.BIND:
-                self._bind(lease=first, ticket=second)
+                self._bind(lease, ticket=number)
             elif op == Op.MAP and connection.family == socket.AF_UNIX:
                 answer = ANSWER.pack(0 if arena.storage.is_on_disk else arena.capacity)
                 socket.send_fds(connection, [answer], [arena.read_only_descriptor])
@@ -204,7 +205,7 @@ class _Stream:
                 raise ProtocolError(f"unknown operation {op}")
             self._await_request()
 
-    def _write(self, spans: list[Span], size: int, checksum: int, generation: int) -> None:
+    def _write(self, spans: list[Span], size: int, generation: int) -> None:
         """The client keeps a block until it is confirmed, so a failed sync loses nothing."""
         arena, storage = self._arena, self._arena.storage
         if self._writes_as is None:
@@ -214,8 +215,8 @@ class _Stream:
         with self._writing:
             if self._is_cut:
                 raise sockets.hung_up()
-            is_intact = arena.write(spans, generation, self._receive_into) == checksum
-        self._unconfirmed += ANSWER.pack(generation if is_intact else 0)
+            checksum = arena.write(spans, generation, self._receive_into)
+        self._unconfirmed += ANSWER.pack(checksum)
         if storage.is_on_disk and arena.syncs_writes:
             self._unsynced += size
         if not (0 < self._unsynced < _MOST_UNSYNCED and self._has_request()):

@@ -98,7 +98,7 @@ class MappedEndpoint:
         if checksum is not None:
             return data if checksum_of(data) == checksum else None
         at, count = stamps_span(page * PAGE + first, length)
-        if are_stamped(memoryview(data), arena[at : at + count], copy.generation):
+        if are_stamped(data, arena[at : at + count], copy.generation):
             return data[offset - first : offset - first + size]
         return None
 

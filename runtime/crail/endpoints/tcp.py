@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from crail.endpoints.base import Access, LeaseRefused, new_ticket
 from crail.endpoints.pool import PooledEndpoint, PutBack
@@ -55,15 +55,16 @@ class SocketLane:
         self.lease = self.ticket = 0
         self._put_back = put_back
         self._answer = memoryview(bytearray(ANSWER.size))
-        # Each unfinished transfer's generation, checksum and offset. If any is left at `release`,
-        # a reply is still on its way or was cut short, so the stream cannot be reused.
-        self._expected: deque[tuple[int, int | None, int]] = deque()
+        # What each unfinished transfer expects. If any is left at `release`, a reply is still on
+        # its way or was cut short, so the stream cannot be reused. A read expects a checksum, or
+        # else the stamps of a generation on the pages around the caller's bytes.
+        self._expected: deque[Any] = deque()
 
     def bind(self, lease: int) -> None:
         self.lease, ticket = 0, new_ticket()
-        self._expected.append((1, None, 0))  # The DataNode answers 1 if it accepts the lease.
+        self._expected.append(lease)
         self._stream.write(bind_request(lease, ticket))
-        if not self._is_confirmed():
+        if not self._read_answer():
             raise LeaseRefused
         self.lease, self.ticket = lease, ticket
 
@@ -71,35 +72,36 @@ class SocketLane:
         self, copy: Copy, offset: int, size: int, into: memoryview | None, checksum: int | None
     ) -> None:
         if checksum is None:
-            request = transfer_request(Op.READ_PAGES, copy, *pages_around(offset, size))
+            start, size = pages_around(offset, size)
+            self._expected.append((copy.generation, offset - start, size))
+            self._stream.write(transfer_request(Op.READ_PAGES, copy, start, size))
         else:
-            request = transfer_request(Op.READ, copy, offset, size)
-        self._expected.append((copy.generation, checksum, offset))
-        self._stream.write(request)
+            self._expected.append(checksum)
+            self._stream.write(transfer_request(Op.READ, copy, offset, size))
 
     def finish_read(self, into: memoryview) -> bool:
-        generation, checksum, offset = self._expected[0]
-        if checksum is not None:
+        if isinstance(expected := self._expected[0], int):
             self._stream.read_parts((into,), len(into))
             self._expected.popleft()
-            return checksum_of(into) == checksum
-        start, size = pages_around(offset, len(into))
+            return checksum_of(into) == expected
+        generation, skipped, size = expected
         pages = into if size == len(into) else memoryview(bytearray(size))
-        stamps = memoryview(bytearray(size // PAGE * STAMP_BYTES))
+        stamps = self._answer if size == PAGE else memoryview(bytearray(size // PAGE * STAMP_BYTES))
         self._stream.read_parts((pages, stamps), size + len(stamps))
         self._expected.popleft()
         if pages is not into:
-            into[:] = pages[offset - start : offset - start + len(into)]
+            into[:] = pages[skipped : skipped + len(into)]
         return are_stamped(pages, stamps, generation)
 
     def begin_write(self, copy: Copy, data: BlockData) -> None:
         size = len(data.view)
-        request = transfer_request(Op.WRITE, copy, 0, size, data.checksum)
-        self._expected.append((copy.generation, None, 0))
+        request = transfer_request(Op.WRITE, copy, 0, size)
+        self._expected.append(data)
         self._stream.write_parts((request, data.view), len(request) + size)
 
     def finish_write(self) -> None:
-        if not self._is_confirmed():
+        checksum = self._expected[0].checksum()
+        if self._read_answer() != checksum:
             raise ProtocolError("a block changed on its way, or in the buffer that it came from")
 
     def flush(self) -> None:
@@ -116,7 +118,8 @@ class SocketLane:
     def hung_up(self) -> bool:
         return self._stream.has_ended()
 
-    def _is_confirmed(self) -> bool:
+    def _read_answer(self) -> int:
         self._stream.read_parts((self._answer,), ANSWER.size)
+        self._expected.popleft()
         answer: int = ANSWER.unpack(self._answer)[0]
-        return answer == self._expected.popleft()[0]
+        return answer

@@ -10,6 +10,7 @@ A read of a whole block needs no stamps, since the block's checksum says as much
 
 import functools
 import operator
+import struct
 from collections.abc import Callable
 
 from xxhash import xxh3_64_digest, xxh3_64_intdigest
@@ -21,18 +22,24 @@ ZERO_PAGE = memoryview(bytes(PAGE))
 
 # Spreads a generation over all 64 bits, so that no flipped bit turns one into its neighbour.
 _SPREAD, _ALL_BITS = 0x9E3779B97F4A7C15, (1 << 64) - 1
+_STAMP = struct.Struct(">Q")
 _AT_ONCE = 256 * PAGE
 
 
 class BlockData:
     """A block's bytes on their way to its copies. They must not change until all are confirmed."""
 
-    __slots__ = ("_page_hashes", "checksum", "view")
+    __slots__ = ("_checksum", "_page_hashes", "view")
 
     def __init__(self, view: memoryview) -> None:
         self.view = view
-        self.checksum = xxh3_64_intdigest(view)
+        self._checksum: int | None = None
         self._page_hashes = b""
+
+    def checksum(self) -> int:
+        if self._checksum is None:
+            self._checksum = xxh3_64_intdigest(self.view)
+        return self._checksum
 
     def stamps(self, generation: int) -> bytes:
         """For a writer that reaches pages unseen. Over a socket, the DataNode makes the stamps."""
@@ -61,8 +68,11 @@ def stamps_of(hashes: bytes, generation: int) -> bytes:
     return (int.from_bytes(hashes) ^ mask).to_bytes(size)
 
 
-def are_stamped(pages: memoryview, stamps: Bytes, generation: int) -> bool:
-    return stamps_of(page_hashes(pages), generation) == stamps
+def are_stamped(pages: Bytes, stamps: Bytes, generation: int) -> bool:
+    if len(pages) == PAGE:  # The same for one page, in a third of the time.
+        stamp: int = _STAMP.unpack(stamps)[0]
+        return xxh3_64_intdigest(pages) ^ stamp == generation * _SPREAD & _ALL_BITS
+    return stamps_of(page_hashes(memoryview(pages)), generation) == stamps
 
 
 def pages_around(offset: int, size: int) -> tuple[int, int]:

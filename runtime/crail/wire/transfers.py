@@ -6,9 +6,10 @@ A request is a header, and then any spans after the first.
 import enum
 import struct
 
+from crail.wire.arena import PAGE
 from crail.wire.blocks import Copy
 
-# operation, further spans, lease or checksum, ticket or generation, and the first span
+# operation, further spans, lease, ticket or generation, and the first span
 HEADER = struct.Struct("<BxHQQQI")
 SPAN = struct.Struct("<QI")
 ANSWER = struct.Struct("<Q")
@@ -17,8 +18,7 @@ ANSWER = struct.Struct("<Q")
 class Op(enum.IntEnum):
     # Answered with the bytes alone, which the client checks by their block's checksum.
     READ = 1
-    # Followed by a whole block. Answered with the generation once that is safe, or with 0 if it
-    # does not match its checksum.
+    # Followed by a whole block. Answered, once that is safe, with the checksum of what arrived.
     WRITE = 2
     # Asks to write under a lease. Answered with 1, or with 0 if the lease has lapsed.
     BIND = 3
@@ -29,10 +29,12 @@ class Op(enum.IntEnum):
     READ_PAGES = 5
 
 
-def transfer_request(op: Op, copy: Copy, offset: int, size: int, checksum: int = 0) -> bytes:
+def transfer_request(op: Op, copy: Copy, offset: int, size: int) -> bytes:
+    if len(copy.runs) == 1:
+        return HEADER.pack(op, 0, 0, copy.generation, copy.runs[0][0] * PAGE + offset, size)
     first, *more = copy.spans(offset, size)
-    header = HEADER.pack(op, len(more), checksum, copy.generation, *first)
-    return header + b"".join([SPAN.pack(*span) for span in more]) if more else header
+    header = HEADER.pack(op, len(more), 0, copy.generation, *first)
+    return header + b"".join([SPAN.pack(*span) for span in more])
 
 
 def bind_request(lease: int, ticket: int) -> bytes:

@@ -34,9 +34,8 @@ _MOST_GUESSED_SPARES = 31
 
 
 class _BlockWrite(NamedTuple):
-    data: memoryview
+    data: BlockData
     block: Block
-    checksum: int
 
 
 class _MemberFailed(Exception):
@@ -211,15 +210,20 @@ class Upload:
     async def _begin_block(self) -> None:
         block = await self._next_block(len(self._unsent[0]))
         data = BlockData(self._unsent.popleft())
-        self._in_flight.append(_BlockWrite(data.view, block, data.checksum))
+        self._in_flight.append(_BlockWrite(data, block))
+        # A stream is quickest if the checksum brings each block into the cache before it is sent.
+        # A lone block is quickest if the checksum is taken while the DataNodes are at work.
+        if not (is_alone := len(self._in_flight) == 1 and not self._unsent):
+            data.checksum()
         for copy in block.copies:
             try:
                 lane = self._lanes.get(copy.member) or await self._open_lane(copy.member)
                 await lane.begin_write(copy, data)
             except (OSError, LeaseRefused) as error:
                 raise _MemberFailed(copy.member, error) from None
-        if len(self._in_flight) == 1 and not self._unsent:
+        if is_alone:
             await self._flush()
+            data.checksum()
 
     async def _flush(self) -> None:
         """Sets all DataNodes to work, before a wait for one of them."""
@@ -235,10 +239,10 @@ class Upload:
         write = self._in_flight[0]
         for copy in write.block.copies:
             try:
-                await self._lanes[copy.member].finish_write(len(write.data))
+                await self._lanes[copy.member].finish_write(len(write.data.view))
             except (OSError, LeaseRefused) as error:
                 raise _MemberFailed(copy.member, error) from None
-        self._written.append((write.block.key, write.checksum))
+        self._written.append((write.block.key, write.data.checksum()))
         self._in_flight.popleft()
         self._progress_at, self._backoff = self._driver.now(), None
 
@@ -254,7 +258,7 @@ class Upload:
                 self._lanes[member].fail()
             else:
                 self._datanodes.failed(peer)
-        unconfirmed = [write.data for write in self._in_flight]
+        unconfirmed = [write.data.view for write in self._in_flight]
         await self._give_back()
         self._unsent.extendleft(reversed(unconfirmed))
         self._backoff = self._backoff or driver.backoff(driver.timeout, self._progress_at)
