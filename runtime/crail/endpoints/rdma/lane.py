@@ -10,13 +10,14 @@ import contextlib
 import itertools
 from collections import deque
 from collections.abc import Callable
-from typing import Any, NamedTuple, ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 from crail.endpoints.base import LeaseRefused, new_ticket
 from crail.endpoints.pool import PutBack
 from crail.endpoints.rdma.active import CompletionThread
 from crail.endpoints.rdma.checksums import Checksummer
 from crail.endpoints.rdma.memory import POOL_BUFFER, RegisteredMemory
+from crail.endpoints.rdma.transfer import Piece, RingSlot, SmallRequest, Transfer
 from crail.net.mapping import address_of
 from crail.net.rdma.connection import READ, SIGNALED, WRITE
 from crail.net.rdma.library import Segment, Work
@@ -24,12 +25,12 @@ from crail.net.rdma.settings import GroupSettings
 from crail.net.rdma.verbs import Region, closed_error
 from crail.rpc.rdma_channel import ONE_SIDED, RdmaChannel
 from crail.wire import grants
-from crail.wire.arena import PAGE, STAMP_BYTES, data_offset, stamps_span
+from crail.wire.arena import PAGE, STAMP_BYTES, data_offset
 from crail.wire.blocks import Copy
 from crail.wire.blocks import checksum as checksum_of
 from crail.wire.calls import Call
 from crail.wire.errors import ProtocolError
-from crail.wire.framing import Bytes, decode_reply, encode
+from crail.wire.framing import decode_reply, encode
 from crail.wire.stamps import ZERO_PAGE, BlockData, are_stamped, pages_around
 
 P = ParamSpec("P")
@@ -43,119 +44,6 @@ _IN_PLACE_FROM = 128 << 10
 _OWN_BYTES = 20 << 10
 # After it comes a ring for the small requests in flight. It holds the stamps of four 1 MiB blocks.
 _RING_BYTES = 8 << 10
-_SMALL_REQUEST = PAGE
-
-
-class _SmallRequest(NamedTuple):
-    """It goes through the ring. It writes `data` or, if that is None, reads."""
-
-    offset_in_arena: int
-    size: int
-    data: Bytes | None
-
-
-class _Transfer:
-    __slots__ = (
-        "checksum",
-        "copy",
-        "is_complete",
-        "is_intact",
-        "last",
-        "operation",
-        "posted",
-        "registered",
-        "size",
-        "skipped",
-        "small",
-        "spans",
-        "stamps",
-        "view",
-        "waiting",
-    )
-
-    def __init__(
-        self,
-        operation: int,
-        copy: Copy,
-        offset: int,
-        size: int,
-        view: memoryview | None,
-        checksum: int | None = None,
-    ) -> None:
-        self.operation, self.copy, self.size, self.view = operation, copy, size, view
-        self.checksum = checksum
-        # None until its checksum has been compared.
-        self.is_intact: bool | None = None
-        # If it reads whole pages for a caller who wants less: the bytes before the caller's.
-        self.skipped: int | None = None
-        self.spans = deque(copy.spans(offset, size) if size else ())
-        self.small: deque[_SmallRequest] = deque()
-        self.posted = 0
-        # The number of its last request, once that is posted.
-        self.last = 0
-        self.is_complete = False
-        # What its small requests have read.
-        self.stamps = bytearray()
-        # Pieces that were read before the caller named its buffer.
-        self.waiting: list[_Piece] = []
-        # Its latest piece of the caller's memory. That stays registered until the transfer is
-        # finished, so that the next transfers into the same buffer can share the registration.
-        self.registered: _Piece | None = None
-
-    def add_stamps(self, offset: int, size: int, stamps: bytes | None = None) -> None:
-        """Has the stamps of these whole pages written or, if None, read."""
-        done = 0
-        for start, length in (stamps_span(*span) for span in self.copy.spans(offset, size)):
-            for at in range(start, start + length, _SMALL_REQUEST):
-                count = min(_SMALL_REQUEST, start + length - at)
-                self.small.append(_SmallRequest(at, count, stamps and stamps[done : done + count]))
-                done += count
-
-    def bytes_read(self) -> list[memoryview]:
-        if self.view is not None:
-            return [self.view]
-        return [part for piece in self.waiting for part in piece.parts]
-
-
-class _RingSlot(NamedTuple):
-    """Where a small request's bytes lie in the lane's own memory, and how much ring it takes up."""
-
-    start: int
-    bytes_to_read: int
-    taken: int
-
-
-class _Piece:
-    """The local memory of one request: the caller's own, or buffers to copy through."""
-
-    __slots__ = ("buffers", "in_place", "parts", "segments", "size", "start")
-
-    def __init__(self, start: int, size: int, buffers: list[Region]) -> None:
-        self.start, self.buffers, self.size = start, buffers, 0
-        self.in_place: Region | None = None
-        # The used part of each buffer: as a view to copy with, and as a segment for the device.
-        self.parts: list[memoryview] = []
-        self.segments: list[Segment] = []
-        for buffer in buffers:
-            taken = min(size - self.size, buffer.size)
-            self.parts.append(buffer.view[:taken])
-            self.segments.append((buffer.address, taken, buffer.key))
-            self.size += taken
-
-    @classmethod
-    def within(cls, region: Region, start: int, size: int, address: int) -> "_Piece":
-        piece = cls(start, size, [])
-        piece.in_place, piece.size, piece.segments = region, size, [(address, size, region.key)]
-        return piece
-
-    def copy(self, view: memoryview, operation: int) -> None:
-        start = self.start
-        for part in self.parts:
-            if operation == READ:
-                view[start : start + len(part)] = part
-            else:
-                part[:] = view[start : start + len(part)]
-            start += len(part)
 
 
 class RdmaLane:
@@ -177,9 +65,9 @@ class RdmaLane:
         self.lease, self.ticket, self.may_write = lease, ticket, bool(lease)
         self._channel, self._memory, self._settings = channel, memory, settings
         self._checksummer, self._put_back = checksummer, put_back
-        self._begun: deque[_Transfer] = deque()
-        self._unposted: deque[_Transfer] = deque()
-        self._in_flight: deque[tuple[_Transfer, _Piece | _RingSlot]] = deque()
+        self._begun: deque[Transfer] = deque()
+        self._unposted: deque[Transfer] = deque()
+        self._in_flight: deque[tuple[Transfer, Piece | RingSlot]] = deque()
         self._batch: list[Work] = []
         self._count = 0
         self._hang_up = channel.close
@@ -202,10 +90,10 @@ class RdmaLane:
         self, copy: Copy, offset: int, size: int, into: memoryview | None, checksum: int | None
     ) -> None:
         if checksum is not None:
-            transfer = _Transfer(READ, copy, offset, size, into, checksum)
+            transfer = Transfer(READ, copy, offset, size, into, checksum)
         else:
             start, length = pages_around(offset, size)
-            transfer = _Transfer(READ, copy, start, length, into)
+            transfer = Transfer(READ, copy, start, length, into)
             if length != size:
                 transfer.view, transfer.skipped = memoryview(bytearray(length)), offset - start
             transfer.add_stamps(start, length)
@@ -222,13 +110,13 @@ class RdmaLane:
 
     def begin_write(self, copy: Copy, data: BlockData) -> None:
         size = len(data.view)
-        transfer = _Transfer(WRITE, copy, 0, size, data.view)
+        transfer = Transfer(WRITE, copy, 0, size, data.view)
         if padding := -size % PAGE:
             start = data_offset(self._grant.capacity) + copy.spans(size, padding)[0][0]
-            transfer.small.append(_SmallRequest(start, padding, ZERO_PAGE[:padding]))
+            transfer.small.append(SmallRequest(start, padding, ZERO_PAGE[:padding]))
         transfer.add_stamps(0, size + padding, data.stamps(copy.generation))
         # A read is answered only after the writes before it, so it proves that they have landed.
-        transfer.small.append(_SmallRequest(transfer.small[-1].offset_in_arena, STAMP_BYTES, None))
+        transfer.small.append(SmallRequest(transfer.small[-1].offset_in_arena, STAMP_BYTES, None))
         self._or_close(self._begin, transfer)
 
     def finish_write(self) -> None:
@@ -257,7 +145,7 @@ class RdmaLane:
         self._usable = False
         self._hang_up()
         for _, piece in self._in_flight:
-            if isinstance(piece, _Piece):
+            if isinstance(piece, Piece):
                 self._free(piece)
         self._in_flight.clear()
         self._forget_transfers()
@@ -279,7 +167,7 @@ class RdmaLane:
         self._channel.send(encode((call.name, arguments)))
         return call.check_result(decode_reply(self._channel.receive()))
 
-    def _begin(self, transfer: _Transfer) -> None:
+    def _begin(self, transfer: Transfer) -> None:
         for start, size in transfer.spans:
             if start + size > self._grant.capacity:
                 raise ProtocolError("a block lies outside its arena")
@@ -287,7 +175,7 @@ class RdmaLane:
         self._unposted.append(transfer)
         self._fill_batch()
 
-    def _finish(self, into: memoryview | None) -> _Transfer:
+    def _finish(self, into: memoryview | None) -> Transfer:
         transfer = self._begun[0]
         if transfer.view is None and into is not None:
             transfer.view = into
@@ -306,7 +194,7 @@ class RdmaLane:
                 return transfer
             self._await_completion()
 
-    def _check(self, first: _Transfer) -> None:
+    def _check(self, first: Transfer) -> None:
         """Checks a read's checksum and, if many more have arrived, theirs at the same time."""
         complete = itertools.takewhile(lambda transfer: transfer.is_complete, self._begun)
         arrived = [t for t in complete if t.checksum is not None and t.is_intact is None]
@@ -341,7 +229,7 @@ class RdmaLane:
                 transfer.last = self._count
                 unposted.popleft()
 
-    def _add_piece(self, transfer: _Transfer) -> bool:
+    def _add_piece(self, transfer: Transfer) -> bool:
         start, size = transfer.spans[0]
         piece = self._find_memory(transfer, min(size, _PIECE))
         if piece is None:
@@ -357,7 +245,7 @@ class RdmaLane:
         self._request(transfer, transfer.operation, piece.segments, self._data + start)
         return True
 
-    def _add_small(self, transfer: _Transfer) -> bool:
+    def _add_small(self, transfer: Transfer) -> bool:
         """False if the ring has no room for it yet."""
         offset, size, data = transfer.small[0]
         at = self._ring_next if self._ring_used else 0
@@ -370,14 +258,14 @@ class RdmaLane:
         own, start = self._own, _OWN_BYTES + at
         if data is not None:
             own.view[start : start + size] = data
-        slot = _RingSlot(start, size if data is None else 0, unused + size)
+        slot = RingSlot(start, size if data is None else 0, unused + size)
         self._in_flight.append((transfer, slot))
         operation, segment = READ if data is None else WRITE, (own.address + start, size, own.key)
         self._request(transfer, operation, [segment], self._grant.address + offset)
         return True
 
     def _request(
-        self, transfer: _Transfer, operation: int, segments: list[Segment], remote: int
+        self, transfer: Transfer, operation: int, segments: list[Segment], remote: int
     ) -> None:
         # Ask for a completion, unless a small request follows at once and will cover this one.
         flags = SIGNALED if transfer.spans or not transfer.small else 0
@@ -393,20 +281,20 @@ class RdmaLane:
                 batch[-1] = work_id, operation, SIGNALED, *rest  # type: ignore[assignment]
             self._channel.pair.post_all(batch)
 
-    def _find_memory(self, transfer: _Transfer, size: int) -> _Piece | None:
+    def _find_memory(self, transfer: Transfer, size: int) -> Piece | None:
         view, start, memory = transfer.view, transfer.posted, self._memory
         may_use_own = view is not None and self._own_is_free
         if size > _OWN_BYTES or not may_use_own:
             if view is not None and size >= _IN_PLACE_FROM:
                 address = address_of(part := view[start : start + size])
                 if region := memory.register(part, address):
-                    return _Piece.within(region, start, size, address)
+                    return Piece.within(region, start, size, address)
             if buffers := memory.borrow(min(-(-size // POOL_BUFFER), self._channel.segments)):
-                return _Piece(start, size, buffers)
+                return Piece(start, size, buffers)
             if not may_use_own or self._in_flight:
                 return None
         self._own_is_free = False
-        return _Piece(start, min(size, _OWN_BYTES), [self._own])
+        return Piece(start, min(size, _OWN_BYTES), [self._own])
 
     def _await_completion(self) -> None:
         """Waits for a completion, and settles every request up to it."""
@@ -415,7 +303,7 @@ class RdmaLane:
         for count in range(self._count - len(in_flight) + 1, channel.completed + 1):
             transfer, piece = in_flight.popleft()
             transfer.is_complete = count == transfer.last
-            if isinstance(piece, _RingSlot):
+            if isinstance(piece, RingSlot):
                 transfer.stamps += self._own.view[piece.start : piece.start + piece.bytes_to_read]
                 self._ring_used -= piece.taken
             elif piece.in_place:
@@ -425,19 +313,19 @@ class RdmaLane:
             else:
                 self._deliver(transfer, piece)
 
-    def _keep_registered(self, transfer: _Transfer, piece: _Piece | None) -> None:
+    def _keep_registered(self, transfer: Transfer, piece: Piece | None) -> None:
         earlier, transfer.registered = transfer.registered, piece
         if earlier:
             self._free(earlier)
 
-    def _deliver(self, transfer: _Transfer, piece: _Piece) -> None:
+    def _deliver(self, transfer: Transfer, piece: Piece) -> None:
         try:
             if transfer.operation == READ and transfer.view is not None:
                 piece.copy(transfer.view, READ)
         finally:
             self._free(piece)
 
-    def _free(self, piece: _Piece) -> None:
+    def _free(self, piece: Piece) -> None:
         if piece.in_place:
             self._memory.unregister(piece.in_place)
         for buffer in piece.buffers:
