@@ -4,6 +4,8 @@ The release makes and fills three clusters, and one upgrade serves them all. Eac
 at a cluster of its own. Every block has one copy, so a replaced pod would show as a lost file.
 """
 
+import re
+import shlex
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
@@ -127,6 +129,26 @@ def test_a_pinned_datanode_names_the_remedy_and_keeps_its_blocks(upgraded, hosts
     home = max(homes)  # Not the first node, where the release's client has the name.
     client = assert_upgraded_in_place(upgraded, "pinned-datanode", home, local_access=True)
     assert client.verify()["shm"]
+    assert_the_changelog_adopts_the_new_defaults(kube, client)
+
+
+def assert_the_changelog_adopts_the_new_defaults(kube, client):
+    def command(start):
+        (found,) = re.findall(f"`({start} [^`]+)`", (ROOT / "CHANGELOG.md").read_text())
+        return shlex.split(found.replace("NAME", "demo"))
+
+    def namenode_arguments():
+        pod = kube.get("pod/demo-namenode-0")
+        return " ".join(pod["spec"]["containers"][0]["args"]) if pod else "--replication"
+
+    kube.kubectl(*command("kubectl patch namenode")[1:])
+    until(lambda: "--replication" not in namenode_arguments(), 90, "the new pod", POLL)
+    assert "interval" not in namenode_arguments()
+    all_ready(kube)
+    client.run(f"import subprocess; subprocess.run({command('crail set -R')}, check=True)")
+    copies = "print({len(set(block.locations)) for block in fs.locations('/data/11')})"
+    until(lambda: client.run(copies).strip() == "{2}", 60, "two copies", POLL)
+    client.verify()
 
 
 def test_a_pinned_namenode_names_the_remedy_and_its_cluster_goes_on_serving(upgraded, hosts):
