@@ -93,6 +93,9 @@ def test_a_session_whose_lease_has_lapsed_gets_estale_not_other_bytes(make_hdf5_
     servers_of(fs).release(silent._session.id)
 
     def read_is_stale():
+        # The old bytes can be read until another file takes their pages.
+        fs.put("/filler", np.full(8 << 17, 3))
+        fs.remove("/filler")
         try:
             assert (data[...] == 1).all()
         except OSError as error:
