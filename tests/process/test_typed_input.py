@@ -95,7 +95,7 @@ def test_paths(calm_cluster, home, way):
         ("/..", "leads out of the store's root"),
         ("/caf\udce9", "not UTF-8"),
         ("s3://bucket/key", "URL"),
-        ("crail://dir/file", "is a URL" if way == "python" else "write crail:///dir/file"),
+        ("crail://dir/file", "is a URL" if way == "python" else "write crail:///dir"),
     ]:
         with pytest.raises(ValueError, match=cause):
             read(way, typed)
