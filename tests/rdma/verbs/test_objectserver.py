@@ -2,6 +2,7 @@ import numpy
 
 from crail import h5
 from crail.rpc.channel import SocketChannel
+from crail.wire.framing import decode
 from tests.data import MIB
 from tests.rdma.rig import ADDRESS
 
@@ -18,5 +19,7 @@ def test_a_container_is_written_and_read_over_rdma(cluster, fs, watch):
             assert file.attrs["note"] == "long " * 5000
     finally:
         server.kill()
-    assert len(on_tcp) == 2  # The two steps of one handshake.
+    # Leases are renewed over TCP. The rest is the two steps of its handshake, and of one with the
+    # ObjectServer.
+    assert len([message for message in on_tcp if decode(message)[0] != "renew"]) == 4
     assert fs.counters()["rdma"] >= 2 * data.nbytes
