@@ -144,7 +144,7 @@ def deep_paths(_: int) -> Iterator[Figure]:
     def look_up() -> None:
         fs.stat_many(paths * 4)
         fs.get_many(paths * 4)
-        fs.configure("/t", replication=1, recursive=True)
+        fs.configure("/t", replication=None, recursive=True)
 
     def expire() -> None:
         fs.put_many(dict.fromkeys(paths, b""), ttl=0.1)
