@@ -8,7 +8,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from crail.net import forks
+from crail.rpc.client import RpcClient
+from crail.wire import calls
 from crail.wire.caching import cached_attribute
+from crail.wire.framing import encode_result
 from tests.data import MIB, noise
 from tests.holdings import connections_to
 from tests.stepping import succeeds_in_child
@@ -66,6 +70,19 @@ def run_program(cluster, program, *arguments):
 
 def test_a_child_works_if_it_is_forked_while_a_thread_first_uses_crail(calm_cluster, home):
     run_program(calm_cluster, FORKS_FROM_THE_START, home)
+
+
+def test_no_fork_comes_while_a_replys_validator_is_built(monkeypatch):
+    def stub() -> tuple[int, float]: ...
+
+    def watched(shape):
+        postponed.append(threading.get_ident() in forks._importing)
+        return validator(shape)
+
+    postponed, validator, call = [], calls.validator, calls.call(stub)
+    monkeypatch.setattr(calls, "validator", watched)
+    assert [RpcClient._result(call, encode_result((1, 2.0))) for _ in "ab"] == [(1, 2.0)] * 2
+    assert postponed == [True]
 
 
 def test_no_operation_imports_anything(calm_cluster, home):

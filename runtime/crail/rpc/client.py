@@ -42,6 +42,7 @@ _SESSION = Kind.SESSION
 # pydantic imports most of itself for its first validator. If a call did that, a child that was
 # forked meanwhile would find those modules locked for ever.
 validator(Greeting)
+_checked_before: set[Call[..., Any]] = set()
 
 
 class _Caller(Slot):
@@ -259,7 +260,13 @@ class RpcClient:
     @staticmethod
     def _result(call: Call[..., R], reply: Bytes) -> R:
         try:
-            return call.check_result(decode_reply(reply))
+            if call in _checked_before:
+                return call.check_result(decode_reply(reply))
+            # pydantic's compiled core takes locks the first time that it meets each kind of value.
+            with forks.postponed():
+                result = call.check_result(decode_reply(reply))
+            _checked_before.add(call)
+            return result
         except pydantic.ValidationError as error:
             raise call.bad_result(error) from None
 
