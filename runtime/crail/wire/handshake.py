@@ -32,7 +32,9 @@ class Greeting(NamedTuple):
 
 
 def proof(token: str, side: bytes, nonces: bytes) -> bytes:
-    return hmac.digest(token.encode(errors="surrogateescape"), side + nonces, "sha256")
+    # `hmac.digest` would let other threads run while OpenSSL holds its locks, and a child that
+    # one of them forked then would hang in its own handshake.
+    return hmac.new(token.encode(errors="surrogateescape"), side + nonces, "sha256").digest()
 
 
 def introduce(token: str, exchange: Callable[[bytes], Bytes]) -> Greeting:
