@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from crail.net import forks
-from crail.rpc.client import RpcClient
+from crail.rpc.client import result_of
 from crail.wire import calls
 from crail.wire.caching import cached_attribute
 from crail.wire.framing import encode_result
@@ -81,7 +81,7 @@ def test_no_fork_comes_while_a_replys_validator_is_built(monkeypatch):
 
     postponed, validator, call = [], calls.validator, calls.call(stub)
     monkeypatch.setattr(calls, "validator", watched)
-    assert [RpcClient._result(call, encode_result((1, 2.0))) for _ in "ab"] == [(1, 2.0)] * 2
+    assert [result_of(call, encode_result((1, 2.0))) for _ in "ab"] == [(1, 2.0)] * 2
     assert postponed == [True]
 
 

@@ -45,6 +45,19 @@ validator(Greeting)
 _checked_before: set[Call[..., Any]] = set()
 
 
+def result_of(call: Call[..., R], reply: Bytes) -> R:
+    try:
+        if call in _checked_before:
+            return call.check_result(decode_reply(reply))
+        # pydantic's compiled core takes locks the first time that it meets each kind of value.
+        with forks.postponed():
+            result = call.check_result(decode_reply(reply))
+        _checked_before.add(call)
+        return result
+    except pydantic.ValidationError as error:
+        raise call.bad_result(error) from None
+
+
 class _Caller(Slot):
     """An identity that makes one call at a time, and the connection that it now uses."""
 
@@ -126,7 +139,7 @@ class RpcClient:
                 request = encode((call.name, args, caller.id, caller.changes))
             else:
                 request = encode((call.name, args))
-            return self._result(call, self._exchange(caller, request, began))
+            return result_of(call, self._exchange(caller, request, began))
         finally:
             self._pool.put_back(caller)
 
@@ -153,12 +166,12 @@ class RpcClient:
                     return results
                 if (reply := _receive_ahead(channel)) is not None:
                     unanswered.popleft()
-                    results.append(self._result(call, reply))
+                    results.append(result_of(call, reply))
                     continue
                 # The connection broke, so every unanswered request is sent again, singly.
                 while unanswered:
                     reply = self._exchange(caller, unanswered.popleft(), time.monotonic())
-                    results.append(self._result(call, reply))
+                    results.append(result_of(call, reply))
                 channel, caller.channel = caller.channel, None
         finally:
             self._pool.put_back(caller)
@@ -256,19 +269,6 @@ class RpcClient:
         self.cluster, self._greeting = greeting.cluster, greeting
         channel.set_timeout(self._attempt_seconds)
         return greeting
-
-    @staticmethod
-    def _result(call: Call[..., R], reply: Bytes) -> R:
-        try:
-            if call in _checked_before:
-                return call.check_result(decode_reply(reply))
-            # pydantic's compiled core takes locks the first time that it meets each kind of value.
-            with forks.postponed():
-                result = call.check_result(decode_reply(reply))
-            _checked_before.add(call)
-            return result
-        except pydantic.ValidationError as error:
-            raise call.bad_result(error) from None
 
     def _take(self, call: Call[..., Any]) -> _Caller:
         if self._closed:

@@ -27,10 +27,10 @@ from crail.net import sockets
 from crail.net.backoff import attempt_timeout
 from crail.net.sweeper import start_thread
 from crail.rpc.channel import SocketChannel, shake_hands
-from crail.rpc.client import RpcClient
+from crail.rpc.client import RpcClient, result_of
 from crail.rpc.retry import CallRetry
 from crail.wire import namenode as calls
-from crail.wire.framing import decode_reply, encode
+from crail.wire.framing import encode
 from crail.wire.handshake import expect
 from crail.wire.records import Holdings, Renewed
 
@@ -67,7 +67,7 @@ class _PresenceConnection:
     def renew(self, client: int, holdings: Holdings, is_last: bool) -> Renewed:
         try:
             self._channel.send(encode((calls.renew.name, (client, holdings, is_last))))
-            return calls.renew.check_result(decode_reply(self._channel.receive()))
+            return result_of(calls.renew, self._channel.receive())
         except BaseException:
             self.is_usable = False
             raise

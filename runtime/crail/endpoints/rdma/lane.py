@@ -23,6 +23,7 @@ from crail.net.rdma.connection import READ, SIGNALED, WRITE
 from crail.net.rdma.library import Segment, Work
 from crail.net.rdma.settings import GroupSettings
 from crail.net.rdma.verbs import Region, closed_error
+from crail.rpc.client import result_of
 from crail.rpc.rdma_channel import ONE_SIDED, RdmaChannel
 from crail.wire import grants
 from crail.wire.arena import PAGE, STAMP_BYTES, data_offset
@@ -30,7 +31,7 @@ from crail.wire.blocks import Copy
 from crail.wire.blocks import checksum as checksum_of
 from crail.wire.calls import Call
 from crail.wire.errors import ProtocolError
-from crail.wire.framing import decode_reply, encode
+from crail.wire.framing import encode
 from crail.wire.stamps import ZERO_PAGE, BlockData, are_stamped, pages_around
 
 P = ParamSpec("P")
@@ -165,7 +166,7 @@ class RdmaLane:
 
     def _call(self, call: Call[..., R], *arguments: Any) -> R:
         self._channel.send(encode((call.name, arguments)))
-        return call.check_result(decode_reply(self._channel.receive()))
+        return result_of(call, self._channel.receive())
 
     def _begin(self, transfer: Transfer) -> None:
         for start, size in transfer.spans:
