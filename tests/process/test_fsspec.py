@@ -16,7 +16,7 @@ from pathlib import PurePosixPath
 import fsspec
 import pytest
 
-from crail.rpc.client import RpcClient
+from crail.rpc import client as rpc
 from tests.cluster import Cluster
 from tests.data import noise, raises_errno
 
@@ -41,13 +41,13 @@ def fs(cluster, monkeypatch):
 @pytest.fixture
 def calls(monkeypatch):
     """The names of the calls that the NameNode answers, pipelined or not."""
-    made, call = [], RpcClient._result
+    made, call = [], rpc.result_of
 
     def counted(what, reply):
         made.append(what.name)
         return call(what, reply)
 
-    monkeypatch.setattr(RpcClient, "_result", staticmethod(counted))
+    monkeypatch.setattr(rpc, "result_of", counted)
     return made
 
 
