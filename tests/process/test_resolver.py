@@ -1,25 +1,15 @@
-import contextlib
+"""A URL may name several NameNodes, of which some are away."""
+
+import pickle
 import socket
 
+import fsspec
 import pytest
+from upath import UPath
 
-from crail.rpc.client import RpcClient
-from crail.wire import namenode as calls
+import crail
 from crail.wire.addresses import Address
-
-
-class InTurn:
-    def __init__(self, *addresses):
-        self.addresses, self.failures = list(addresses), []
-
-    def address(self):
-        return self.addresses[0]
-
-    def failed(self, address, error):
-        self.failures.append((address, type(error)))
-        if len(self.addresses) == 1:
-            raise LookupError("no address is left")
-        del self.addresses[0]
+from tests.cluster import run_cli
 
 
 @pytest.fixture
@@ -30,13 +20,35 @@ def deaf():
         yield Address(*bound.getsockname())
 
 
-def test_a_call_follows_its_resolver_to_the_next_address(calm_cluster, deaf):
-    resolver = InTurn(deaf, calm_cluster.namenode.address)
-    with contextlib.closing(RpcClient(resolver, calm_cluster.token, "NameNode", 30)) as client:
-        assert client.call(calls.stat, "/").is_dir
-    assert resolver.failures == [(deaf, ConnectionRefusedError)]
+@pytest.fixture
+def mute():
+    """An address of ours that takes connections and never answers, as a frozen server does."""
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        yield Address(*listener.getsockname())
 
 
-def test_a_resolver_can_end_a_call_at_once(deaf):
-    with pytest.raises(LookupError, match="no address is left"):
-        RpcClient(InTurn(deaf), "token", "NameNode", 600).call(calls.stat, "/")
+def test_a_client_passes_over_the_addresses_that_do_not_answer(calm_cluster, deaf, mute):
+    # Addresses are sorted, so this one comes last.
+    url = f"crail://localhost:{calm_cluster.namenode.address.port},{deaf},{mute}"
+    with crail.connect(url, calm_cluster.token) as fs:
+        fs.put("/passed-over", bytes(100_000))
+        assert fs.stat("/passed-over").size == 100_000
+
+
+def test_a_wrong_token_is_reported_although_another_member_is_away(calm_cluster, deaf):
+    with pytest.raises(PermissionError, match="wrong token"):
+        crail.connect(f"{calm_cluster.url},{deaf}", "another")
+
+
+def test_a_url_of_several_namenodes_is_taken_everywhere(calm_cluster, deaf, monkeypatch):
+    url = f"{calm_cluster.url},{deaf}"
+    monkeypatch.setenv("CRAIL_TOKEN", calm_cluster.token)
+    with fsspec.open(f"{url}/several/file", "wb") as file:
+        file.write(b"found")
+    fs, path = fsspec.url_to_fs(f"{url}/several")
+    assert [fs.cat(name) for name in fs.glob(f"{path}/*")] == [b"found"]
+    assert fs.cat(f"{calm_cluster.url}/several/file") == b"found"
+    assert pickle.loads(pickle.dumps(fs)).cat(fs.unstrip_protocol(f"{path}/file")) == b"found"
+    assert [each.read_bytes() for each in UPath(f"{url}/several").iterdir()] == [b"found"]
+    assert run_cli("cat", f"{url}/several/file").stdout == "found"
+    assert run_cli("doctor", environment={"CRAIL_URL": url}).returncode == 0

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from crail.cli.options import F, Host, HostAndPort
-from crail.wire.addresses import Address, parse_url
+from crail.wire.addresses import Address, ClusterAddress, parse_url
 
 if TYPE_CHECKING:
     from crail.rpc.process import ServerProcess
@@ -47,7 +47,7 @@ def token() -> str:
     return found
 
 
-def namenode_address() -> Address:
+def namenode_address() -> ClusterAddress:
     from crail.client.settings import variable
 
     if not (url := variable("CRAIL_URL")):

@@ -12,11 +12,11 @@ from typing import NamedTuple
 
 from crail.endpoints.group import TRANSPORTS
 from crail.wire import limits
-from crail.wire.addresses import Address, parse_url
+from crail.wire.addresses import ClusterAddress, parse_url
 
 
 class Settings(NamedTuple):
-    address: Address
+    address: ClusterAddress
     token: str
     transport: str
     location: str | None
@@ -88,9 +88,10 @@ def advertise_local_cluster(url: str, token: str) -> Iterator[bool]:
             notice.truncate(0)
 
 
-def _token(given: str | None, address: Address) -> str:
+def _token(given: str | None, address: ClusterAddress) -> str:
     token = variable("CRAIL_TOKEN") if given is None else _tidy(given)
-    if token is None and (local := _running_local_cluster()) and local["url"] == address.url:
+    local = _running_local_cluster() if token is None else None
+    if local and set(address.addresses) <= set(parse_url(local["url"]).addresses):
         token = local["token"]
     if not token:
         raise PermissionError(errno.EACCES, f"no token for {address.url}: set CRAIL_TOKEN")

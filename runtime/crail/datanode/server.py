@@ -19,11 +19,12 @@ from crail.endpoints.group import EndpointGroup
 from crail.net import sockets
 from crail.net.rdma.settings import GroupSettings, RpcSettings
 from crail.rpc.client import RpcClient
+from crail.rpc.leader import ROLE, LeaderFinder
 from crail.rpc.policy import TransportPolicy
 from crail.rpc.process import ServerProcess
 from crail.rpc.rdma import RdmaListener
 from crail.wire import namenode as calls
-from crail.wire.addresses import Address
+from crail.wire.addresses import Address, ClusterAddress
 from crail.wire.handshake import Greeting
 from crail.wire.records import Contact, Registration
 
@@ -37,7 +38,7 @@ class Options:
     listen: Address
     directory: Path
     capacity: int
-    namenode: Address
+    namenode: ClusterAddress
     token: str
     name: str
     location: str
@@ -67,7 +68,8 @@ async def serve(options: Options, process: ServerProcess) -> None:
             one_sided = ArenaServer(rdma_host, port, arena, settings)
             stack.callback(one_sided.close)
 
-        namenode = RpcClient(options.namenode, options.token, "NameNode", _TIMEOUT)
+        finder = LeaderFinder(options.namenode, options.token)
+        namenode = RpcClient(finder, options.token, ROLE, _TIMEOUT)
         await process.wait_for(lambda: keep_trying(namenode.connect, process.unready))
         arena.belong_to(namenode.cluster)
 

@@ -1,4 +1,4 @@
-"""URLs of files in the store: `crail:///path`, or `crail://host:port/path`."""
+"""URLs of files in the store: `crail:///path`, or `crail://host:port[,host:port]/path`."""
 
 import contextlib
 import ipaddress
@@ -6,12 +6,13 @@ import os
 import re
 from typing import NamedTuple
 
-from crail.wire.addresses import SCHEME, Address, parse_url
+from crail.wire.addresses import SCHEME, Address, ClusterAddress, parse_url
 from crail.wire.paths import normalize
 
 # crail:/path is accepted too, because pathlib collapses the slashes of crail:///path.
 _URL = re.compile(r"crail:(?://([^/]*))?(/.*|)", re.IGNORECASE | re.DOTALL)
-_HOST_AND_PORT = re.compile(r"(?:\[[^/]*:[^/]*]|[\w.-]+):[0-9]+(?=/|\Z)")
+_ADDRESS = r"(?:\[[^/\]]*:[^/\]]*]|[\w.-]+):[0-9]+"
+_HOST_AND_PORT = re.compile(rf"{_ADDRESS}(?:,{_ADDRESS})*(?=/|\Z)")
 
 
 class FilePath(NamedTuple):
@@ -47,7 +48,7 @@ def top_directory(text: str) -> str | None:
     """`dir`, if `text` is `crail://dir/file`. Libraries make that of `crail:///dir/file`."""
     match = _URL.fullmatch(text) if is_url(text) else None
     name = match and match[1]
-    is_cut_address = name and name.startswith("[") and "]" not in name
+    is_cut_address = name and _ends_inside_address(name)
     return name if name and not is_cut_address and not _is_host(name) else None
 
 
@@ -67,7 +68,7 @@ def split_url(text: str) -> tuple[str | None, str]:
     host, path = match[1], match[2]
     if not host:
         return None, path or "/"
-    if host.startswith("[") and "]" not in host:
+    if _ends_inside_address(host):
         raise ValueError(
             f"{text!r} ends inside an IPv6 address; fsspec cuts a URL at '::', so write the "
             "address with all its zeros, or pass it as the option `url`"
@@ -82,21 +83,30 @@ def split_url(text: str) -> tuple[str | None, str]:
 
 def expand_ipv6(url: str) -> str:
     """Writes out the zeros of an IPv6 address, because fsspec splits URLs at `::`."""
-    host, port = parse_url(url)
-    address, percent, zone = host.partition("%")
-    full = ipaddress.ip_address(address).exploded + percent + zone if ":" in host else host
-    return Address(full, port).url
+    return ClusterAddress(tuple(map(_exploded, parse_url(url).addresses))).url
 
 
 def require_cluster(text: str, url: str) -> None:
     """Raises if `text` is a URL of another cluster than the one at `url`."""
-    if (named := split_url(text)[0]) not in (None, url):
+    if (named := split_url(text)[0]) and not parse_url(named).overlaps(parse_url(url)):
         raise ValueError(f"{text!r} is in the cluster {named}, but this connection is to {url}")
 
 
+def _exploded(address: Address) -> Address:
+    if ":" not in address.host:
+        return address
+    ip, percent, zone = address.host.partition("%")
+    return address._replace(host=ipaddress.ip_address(ip).exploded + percent + zone)
+
+
+def _ends_inside_address(hosts: str) -> bool:
+    last = hosts.rpartition(",")[2]
+    return last.startswith("[") and "]" not in last
+
+
 def _is_host(host: str) -> bool:
-    if re.search(r":[0-9]+$|^\[.*:.*]$", host):
+    if re.search(r":[0-9]+(,|$)|^\[.*:.*]$", host):
         return True
     with contextlib.suppress(ValueError):
-        return parse_url(host) == parse_url(os.environ.get("CRAIL_URL", ""))
+        return parse_url(host).overlaps(parse_url(os.environ.get("CRAIL_URL", "")))
     return False

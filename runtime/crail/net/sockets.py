@@ -7,11 +7,13 @@ import os
 import select
 import socket
 import struct
+import time
 import weakref
 from collections.abc import Sequence
 from typing import Any
 
 from crail.net.spin import SocketSpin
+from crail.net.stream import OnSilence
 from crail.wire.addresses import Address
 from crail.wire.errors import describe
 from crail.wire.framing import Bytes
@@ -19,6 +21,8 @@ from crail.wire.framing import Bytes
 _BACKLOG = 1024
 _NO_SIGNAL = socket.MSG_NOSIGNAL
 _TEN_MILLISECONDS = struct.pack("ll", 0, 10_000)
+# The first is longer than a NameNode holds a DataNode's heartbeat.
+_FIRST_SILENCE, _NEXT_SILENCE = 1.5, 0.25
 
 _connections: "set[weakref.ref[Connection]]" = set()
 
@@ -39,6 +43,7 @@ class Connection(socket.socket):
         _connections.add(weakref.ref(self, _connections.discard))
         super().__init__(family)
         self.seconds = seconds
+        self.on_silence: OnSilence | None = None
         self._spin = SocketSpin(self.fileno())
 
     # An interrupt can drop a connection anywhere. That is expected, so it closes with no warning.
@@ -163,8 +168,20 @@ def wait(connection: socket.socket, event: int) -> None:
     """Waits until a `Connection` is ready, for as long as its time-out."""
     poll = select.poll()
     poll.register(connection, event)
-    if not poll.poll(1000 * getattr(connection, "seconds", 0)):
-        raise timed_out() from None
+    poll_for(poll, getattr(connection, "seconds", 0), getattr(connection, "on_silence", None))
+
+
+def poll_for(
+    poll: "select.poll", seconds: float, on_silence: OnSilence | None
+) -> list[tuple[int, int]]:
+    """The descriptors that are ready, or TimeoutError if none is within `seconds`."""
+    deadline, step = time.monotonic() + seconds, _FIRST_SILENCE if on_silence else seconds
+    while not (ready := poll.poll(1000 * max(0, min(step, seconds)))):
+        if on_silence is None or (seconds := deadline - time.monotonic()) <= 0:
+            raise timed_out() from None
+        on_silence(seconds)
+        seconds, step = deadline - time.monotonic(), _NEXT_SILENCE
+    return ready
 
 
 def timed_out() -> TimeoutError:

@@ -5,10 +5,13 @@ encrypted connection can carry them too. Nothing here needs `sendmsg` or `sendfi
 lacks: a plain socket uses them as its own way to be fast.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
 from crail.wire.framing import Bytes
+
+# Called now and then during a long wait, with the seconds that are left. It may raise to end it.
+OnSilence = Callable[[float], None]
 
 
 class Stream(Protocol):
@@ -18,6 +21,7 @@ class Stream(Protocol):
     """
 
     seconds: float
+    on_silence: OnSilence | None
 
     def write(self, data: bytes) -> None:
         """Sends all of a short message."""

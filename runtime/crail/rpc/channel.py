@@ -2,7 +2,7 @@
 
 from typing import Protocol
 
-from crail.net.stream import Stream
+from crail.net.stream import OnSilence, Stream
 from crail.wire import limits
 from crail.wire.errors import ProtocolError
 from crail.wire.framing import JOIN_BELOW, LENGTH, Bytes, too_long
@@ -20,6 +20,8 @@ class Channel(Protocol):
         """The next message, which is valid until the next `receive`."""
 
     def set_timeout(self, seconds: float) -> None: ...
+
+    def on_silence(self, callback: OnSilence) -> None: ...
 
     def close(self) -> None:
         """In a forked child, this leaves the parent's connection alone."""
@@ -61,6 +63,9 @@ class SocketChannel:
 
     def set_timeout(self, seconds: float) -> None:
         self.stream.seconds = seconds
+
+    def on_silence(self, callback: OnSilence) -> None:
+        self.stream.on_silence = callback
 
     def close(self) -> None:
         self.stream.close()

@@ -10,6 +10,7 @@ reply. So whatever ends a call early, its reply is never taken for another's.
 """
 
 import errno
+import functools
 import math
 import secrets
 import time
@@ -22,6 +23,7 @@ import pydantic
 from crail.net import forks, sockets
 from crail.net.backoff import Backoff, attempt_timeout
 from crail.rpc.channel import Channel, SocketChannel, shake_hands
+from crail.rpc.leader import NotLeading
 from crail.rpc.policy import TransportPolicy
 from crail.rpc.pool import ConnectionPool, Slot
 from crail.rpc.resolver import FixedAddress, Resolver
@@ -37,6 +39,7 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 _FIRST_CONTACT_SECONDS = 4.0
+_FAILOVER_SECONDS = 10.0
 _SESSION = Kind.SESSION
 
 # pydantic imports most of itself for its first validator. If a call did that, a child that was
@@ -114,14 +117,15 @@ class RpcClient:
     def connect(self, seconds: float = _FIRST_CONTACT_SECONDS) -> Greeting:
         """Makes contact now, and gives up early on an address at which nobody listens."""
         self._policy.check()
-        backoff = Backoff(min(seconds, self.timeout))
-        channel = None
+        began, channel = time.monotonic(), None
+        backoff = Backoff(min(max(seconds, _FAILOVER_SECONDS), self.timeout))
         while channel is None:
             try:
-                channel = self._dial(self._attempt_seconds)
+                channel = self._dial(min(self._attempt_seconds, max(backoff.left, 0.05)))
             except OSError as error:
                 raise_if_final(self._name, error)
-                if not backoff.pause():
+                is_early = time.monotonic() - began < seconds
+                if not (is_early or _may_be_failover(error)) or not backoff.pause():
                     raise self._connect_error(error) from None
         caller = self._pool.take(0, is_urgent=True)
         caller.close()
@@ -212,61 +216,65 @@ class RpcClient:
                     time.sleep(retry.pause_after(self._name, error, give_up=self._closed))
 
     def _dial(self, timeout: float) -> Channel:
-        address = self._resolver.address()
-        try:
-            return self._dial_address(address, min(timeout, self._connect_seconds))
-        except OSError as error:
-            self._resolver.failed(address, error)
-            raise
+        timeout = min(timeout, self._connect_seconds)
+        return self._resolver.connect(functools.partial(self._dial_address, timeout), timeout)
 
-    def _dial_address(self, address: Address, timeout: float) -> Channel:
+    def _dial_address(self, rdma_seconds: float, address: Address, tcp_seconds: float) -> Channel:
         """TCP makes the first contact, and carries the calls unless RDMA is wanted and offered."""
         if known := self._rdma_addresses.get(address):
             try:
-                return self._dial_rdma(known, timeout)
+                return self._dial_rdma(address, known, rdma_seconds)
             except OSError as error:
                 # The server may have moved. Its greeting over TCP will give the new RDMA address.
                 self._rdma_addresses.pop(address, None)
                 if isinstance(error, TimeoutError):
                     raise
-        connection = sockets.connect(address, timeout)
+        connection = sockets.connect(address, tcp_seconds)
         self.local_host = connection.getsockname()[0]
         tcp: Channel = SocketChannel(connection)
-        offered = self._greet(tcp).rdma
-        if not offered or time.monotonic() < self._retry_rdma_at:
+        greeting = self._greet(address, tcp)
+        if not greeting.rdma or time.monotonic() < self._retry_rdma_at:
             return tcp
         try:
             channel, retry_rdma_at = self._policy.connect(
-                self._name, lambda: self._dial_rdma(offered, timeout), lambda: tcp
+                self._name,
+                lambda: self._dial_rdma(address, greeting.rdma, rdma_seconds),
+                lambda: tcp,
             )
         except BaseException:
             tcp.close()
             raise
-        if retry_rdma_at is None:
-            tcp.close()
-            self._rdma_addresses[address] = offered
-        else:
+        if retry_rdma_at is not None:
             self._retry_rdma_at = retry_rdma_at
+            return channel
+        tcp.close()
+        # Where the lead can move, TCP is the quicker way to learn that it has.
+        if not greeting.members:
+            self._rdma_addresses[address] = greeting.rdma
         return channel
 
-    def _dial_rdma(self, address: str, timeout: float) -> Channel:
+    def _dial_rdma(self, address: Address, rdma_address: str, timeout: float) -> Channel:
         with forks.postponed():
             from crail.net.rdma.settings import GroupSettings
             from crail.rpc.rdma_channel import RdmaChannel
 
         timeout = min(timeout, GroupSettings.from_environment().connect_timeout)
-        channel = RdmaChannel(parse_address(address), timeout)
-        self._greet(channel)
+        channel = RdmaChannel(parse_address(rdma_address), timeout)
+        if self._greet(address, channel).members:
+            self._rdma_addresses.pop(address, None)
         return channel
 
-    def _greet(self, channel: Channel) -> Greeting:
+    def _greet(self, address: Address, channel: Channel) -> Greeting:
         greeting = shake_hands(channel, self._token)
         try:
             expect(greeting, self._role, self.cluster)
+            self._resolver.greeted(address, channel, greeting)
         except OSError:
             channel.close()
             raise
-        self.cluster, self._greeting = greeting.cluster, greeting
+        if self._greeting and self._greeting.epoch < greeting.epoch:
+            self._pool.trim(0)  # The idle connections are to a former leader, which may be silent.
+        self.cluster, self._greeting = greeting.cluster or self.cluster, greeting
         channel.set_timeout(self._attempt_seconds)
         return greeting
 
@@ -284,15 +292,21 @@ class RpcClient:
 
     @property
     def _name(self) -> str:
-        return f"the {self._role} at {self._resolver.address()}"
+        return f"the {self._role} at {self._resolver}"
 
     def _connect_error(self, error: OSError) -> OSError:
-        # If it has greeted us, its address is right, and what failed was RDMA.
-        hint = "" if self._greeting else "; check its address and that it runs"
+        # If it has greeted us, its address is right.
+        has_answered = self._greeting or isinstance(error, NotLeading)
+        hint = "" if has_answered else "; check its address and that it runs"
         cause = f"cannot reach {self._name}: {describe(error)}{hint}"
         if isinstance(error, TimeoutError):
             return Unreachable(errno.ETIMEDOUT, cause)
         return ConnectionRefusedError(errno.ECONNREFUSED, cause)
+
+
+def _may_be_failover(error: OSError) -> bool:
+    """Whether a leader's host may be down, or a standby may be about to take over."""
+    return isinstance(error, NotLeading | TimeoutError) or error.errno == errno.EHOSTUNREACH
 
 
 def _send_ahead(channel: Channel | None, request: bytes) -> Channel | None:

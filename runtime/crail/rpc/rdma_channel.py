@@ -24,6 +24,7 @@ from crail.net.rdma.discovery import Host
 from crail.net.rdma.messages import Messenger, Queues, read_hello
 from crail.net.rdma.settings import RPC_BUFFER
 from crail.net.rdma.verbs import Completions, Device, closed_error, completion_error
+from crail.net.stream import OnSilence
 from crail.wire.addresses import Address
 from crail.wire.errors import describe
 from crail.wire.framing import Bytes
@@ -70,6 +71,7 @@ class RdmaChannel:
     ) -> None:
         self._parts = contextlib.ExitStack()
         self._ending: OSError | None = None
+        self._on_silence: OnSilence | None = None
         self.completed = 0
         self.timeout = timeout
         # In active mode, what waits for completions in place of `_poll`.
@@ -116,6 +118,9 @@ class RdmaChannel:
 
     def set_timeout(self, seconds: float) -> None:
         self.timeout = seconds
+
+    def on_silence(self, callback: OnSilence) -> None:
+        self._on_silence = callback
 
     def close(self) -> None:
         self._parts.close()
@@ -210,9 +215,7 @@ class RdmaChannel:
             # The queue is empty, so a message sent just before the disconnect has been taken.
             if self._ending:
                 raise self._ending
-            ready = self._waits.poll(max(0, self.timeout - waited) * 1000)
-            if not ready:
-                raise sockets.timed_out()
+            ready = sockets.poll_for(self._waits, self.timeout - waited, self._on_silence)
             for descriptor, _ in ready:
                 if descriptor == queue.descriptor:
                     queue.take_event()

@@ -13,8 +13,12 @@ class Unreachable(TimeoutError):
     """The server did not answer in time, so the call's outcome is unknown."""
 
 
+def is_final(error: OSError) -> bool:
+    return error.errno in _FINAL
+
+
 def raise_if_final(server: str, error: OSError) -> None:
-    if error.errno in _FINAL:
+    if is_final(error):
         raise OSError(error.errno, f"{server}: {describe(error)}") from None
 
 

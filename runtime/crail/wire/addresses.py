@@ -7,6 +7,7 @@ from typing import NamedTuple
 DEFAULT_PORT = 9060
 SCHEME = "crail://"
 
+_MOST_ADDRESSES = 16
 _ADDRESS = re.compile(r"(?:\[([0-9A-Fa-f:.]+(?:%[\w.-]+)?)\]|([\w.-]*))(?::([0-9]{1,5}))?")
 
 
@@ -26,6 +27,23 @@ class Address(NamedTuple):
         return self.host in ("", "0.0.0.0", "::")
 
 
+class ClusterAddress(NamedTuple):
+    """What a cluster's URL names: some of its NameNodes, or a Service that leads to them."""
+
+    addresses: tuple[Address, ...]
+
+    def __str__(self) -> str:
+        return ",".join(map(str, self.addresses))
+
+    @property
+    def url(self) -> str:
+        return f"{SCHEME}{self}"
+
+    def overlaps(self, other: "ClusterAddress") -> bool:
+        """Whether the two have an address in common, and so are of one cluster."""
+        return not set(self.addresses).isdisjoint(other.addresses)
+
+
 def parse_address(text: str, default_port: int = DEFAULT_PORT) -> Address:
     """`host:port`, of which one may be left out. An IPv6 host stands in brackets."""
     if _is_ipv6(text):
@@ -38,21 +56,29 @@ def parse_address(text: str, default_port: int = DEFAULT_PORT) -> Address:
     return Address(match[1] or match[2], int(match[3] or default_port))
 
 
-def parse_url(url: str) -> Address:
-    """The NameNode's address in `crail://host[:port]`. The scheme may be left out."""
+def parse_url(url: str) -> ClusterAddress:
+    """The addresses in `crail://host[:port][,host[:port]...]`. The scheme may be left out."""
     text = url.strip()
     if text.lower().startswith(SCHEME):
         text = text[len(SCHEME) :]
     try:
-        address = parse_address(text.rstrip("/"))
-        address.host.encode("idna")
+        # One order and one spelling for each, so that URLs can be compared.
+        addresses = sorted({_canonical(part.strip()) for part in text.rstrip("/").split(",")})
     except ValueError:
-        address = Address("", 0)
-    if not address.host or not address.port:
-        raise ValueError(f"{url!r} is not a cluster's URL; write crail://HOST or crail://HOST:PORT")
-    # One spelling for each, so that URLs can be compared.
-    host = address.host
-    return address._replace(host=str(ipaddress.ip_address(host)) if ":" in host else host.lower())
+        forms = "crail://HOST:PORT,HOST:PORT" if "," in url else "crail://HOST or crail://HOST:PORT"
+        raise ValueError(f"{url!r} is not a cluster's URL; write {forms}") from None
+    if len(addresses) > _MOST_ADDRESSES:
+        raise ValueError(
+            f"a cluster's URL may have {_MOST_ADDRESSES} addresses; name only NameNodes"
+        )
+    return ClusterAddress(tuple(addresses))
+
+
+def _canonical(text: str) -> Address:
+    host, port = parse_address(text)
+    if not host.encode("idna") or not port:
+        raise ValueError(f"{text!r} lacks a host or a port")
+    return Address(str(ipaddress.ip_address(host)) if ":" in host else host.lower(), port)
 
 
 def _is_ipv6(text: str) -> bool:

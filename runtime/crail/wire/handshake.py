@@ -29,6 +29,10 @@ class Greeting(NamedTuple):
     member: str = ""
     block_size: int = 0
     rdma: str = ""
+    # The rest is empty except for a NameNode that has an arbiter.
+    epoch: int = 0  # The epoch in which it leads.
+    members: tuple[str, ...] = ()  # Every member's address, with the presumed leader's first.
+    not_leading: str = ""  # Why it takes no calls from clients now.
 
 
 def proof(token: str, side: bytes, nonces: bytes) -> bytes:
@@ -45,10 +49,12 @@ def introduce(token: str, exchange: Callable[[bytes], Bytes]) -> Greeting:
         raise ProtocolError("malformed challenge")
     nonces = nonce + challenge
     match decode_reply(exchange(encode(proof(token, b"client", nonces)))):
-        case (bytes(given), (str(role), str(cluster), str(member), int(size), str(rdma), *_)):
+        case (bytes(given), (str(role), str(cluster), str(member), int(size), str(rdma), *rest)):
             if not hmac.compare_digest(given, proof(token, b"server", nonces)):
                 raise PermissionError(errno.EACCES, "the server does not hold the token")
-            return Greeting(role, cluster, member, size, rdma)
+            match rest:
+                case (int(epoch), tuple(members), str(reason)):
+                    return Greeting(role, cluster, member, size, rdma, epoch, members, reason)
     raise ProtocolError("malformed greeting")
 
 
@@ -56,7 +62,8 @@ def expect(greeting: Greeting, role: str, cluster: str = "", member: str = "") -
     """Raises unless the server is the one that was meant. An empty id accepts any."""
     if greeting.role != role:
         raise ProtocolError(f"expected a {role}, but a {greeting.role} answered")
-    if cluster and greeting.cluster != cluster:
+    # A new NameNode may not know its cluster until it has heard from the leader.
+    if cluster and greeting.cluster not in (cluster, ""):
         cause = f"the {role} belongs to cluster {greeting.cluster}, not to {cluster}"
         raise OSError(errno.ESTALE, f"{cause}; the cluster was replaced, or the address is wrong")
     if member and greeting.member != member:

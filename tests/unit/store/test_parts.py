@@ -47,7 +47,21 @@ MESSAGES = st.recursive(
     ],
 )
 def test_urls_as_people_type_them(url, address):
-    assert parse_url(url) == parse_url(address.url) == address
+    assert parse_url(url) == parse_url(address.url)
+    assert parse_url(url).addresses == (address,)
+
+
+@pytest.mark.parametrize("url", ["crail://a:9060,[::1]:7", " [0::1]:7, A/", "a,[::1]:7,a:9060"])
+def test_a_url_of_several_namenodes_has_one_spelling(url):
+    assert parse_url(url).url == "crail://[::1]:7,a:9060"
+
+
+@pytest.mark.parametrize(
+    "url", ["a,", "crail://,a", "crail://a,crail://b", "a:1,b:2/dir", "a,9060"]
+)
+def test_a_bad_list_of_namenodes_is_quoted_with_the_right_form(url):
+    with pytest.raises(ValueError, match="write crail://HOST:PORT,HOST:PORT"):
+        parse_url(url)
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ end an `add` anywhere. So no flag says that the thread runs: it holds a lock for
 """
 
 import contextlib
+import functools
 import logging
 import math
 import os
@@ -28,8 +29,10 @@ from crail.net.backoff import attempt_timeout
 from crail.net.sweeper import start_thread
 from crail.rpc.channel import SocketChannel, shake_hands
 from crail.rpc.client import RpcClient, result_of
+from crail.rpc.leader import ROLE, LeaderFinder
 from crail.rpc.retry import CallRetry
 from crail.wire import namenode as calls
+from crail.wire.addresses import Address
 from crail.wire.framing import encode
 from crail.wire.handshake import expect
 from crail.wire.records import Holdings, Renewed
@@ -43,16 +46,28 @@ _LOCK_SECONDS = 1.0
 
 
 class _PresenceConnection:
-    def __init__(self, settings: Settings, cluster: str, seconds: float) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        cluster: str,
+        finder: LeaderFinder,
+        address: Address,
+        seconds: float,
+    ) -> None:
         self._pid = os.getpid()
-        self._socket = sockets.connect(settings.address, seconds)
+        self._finder = finder
+        self._socket = sockets.connect(address, seconds)
         self._channel = SocketChannel(self._socket)
         self.is_usable = True
         try:
-            expect(shake_hands(self._channel, settings.token), "NameNode", cluster)
+            greeting = shake_hands(self._channel, settings.token)
+            expect(greeting, ROLE, cluster)
+            finder.greeted(address, self._channel, greeting)
         except BaseException:
             self.close()
             raise
+        self._epoch = greeting.epoch
+        self._channel.set_timeout(attempt_timeout(settings.timeout))
 
     @property
     def is_open(self) -> bool:
@@ -62,7 +77,7 @@ class _PresenceConnection:
             poll.register(self._socket, select.POLLRDHUP)
         except ValueError:  # It has been closed.
             return False
-        return self.is_usable and not poll.poll(0)
+        return self.is_usable and self._epoch >= self._finder.epoch and not poll.poll(0)
 
     def renew(self, client: int, holdings: Holdings, is_last: bool) -> Renewed:
         try:
@@ -81,12 +96,15 @@ class _PresenceConnection:
 
 
 class LeaseRenewer:
-    def __init__(self, driver: Driver, settings: Settings, namenode: RpcClient) -> None:
+    def __init__(
+        self, driver: Driver, settings: Settings, namenode: RpcClient, finder: LeaderFinder
+    ) -> None:
         self.client_id = secrets.randbits(63)
         self.running = threading.Lock()
         self._driver = weakref.ref(driver)
         self._settings = settings
         self._namenode = namenode
+        self._finder = finder
         self._holders: set[LeaseHolder] = set()
         self._due_at = math.inf
         self._was_used = self._is_stopped = False
@@ -195,6 +213,11 @@ class LeaseRenewer:
             connection.close()
         return True
 
+    def _connect(self) -> _PresenceConnection:
+        settings, finder = self._settings, self._finder
+        dial = functools.partial(_PresenceConnection, settings, self._namenode.cluster, finder)
+        return finder.connect(dial, attempt_timeout(settings.timeout))
+
     def _report(self, only: Holdings | None = None) -> tuple[set[LeaseHolder], list[Renewed]]:
         """Renews all that is held, or only a part. The caller holds the lock."""
         if self._is_reporting or self._is_stopped:
@@ -203,9 +226,7 @@ class LeaseRenewer:
         try:
             self._is_reporting = True
             if connection is None or not connection.is_open:
-                seconds = attempt_timeout(self._settings.timeout)
-                connection = _PresenceConnection(self._settings, self._namenode.cluster, seconds)
-                only = None
+                connection, only = self._connect(), None
             if only:
                 return set(), [connection.renew(self.client_id, only, False)]
             holders = self._holders.copy()

@@ -19,6 +19,7 @@ from crail.endpoints.group import EndpointGroup
 from crail.net.backoff import Backoff, attempt_timeout
 from crail.net.mapping import unfilled
 from crail.rpc.client import RpcClient
+from crail.rpc.leader import ROLE, LeaderFinder
 from crail.rpc.policy import TransportPolicy
 from crail.wire.calls import Call
 from crail.wire.records import Holdings
@@ -49,6 +50,7 @@ class ClientSession:
         self.location = settings.location
         self.closed = False
         self.transport_policy = TransportPolicy(settings.transport)
+        self._finder = LeaderFinder(settings.address, settings.token)
         self._start(cluster="")
         _sessions.add(self)
 
@@ -107,15 +109,14 @@ class ClientSession:
 
     def _start(self, cluster: str) -> None:
         """Makes everything that belongs to one process, and that a forked child must not share."""
-        address, token = self.settings.address, self.settings.token
         self.pid = os.getpid()
         self.namenode = RpcClient(
-            address, token, "NameNode", self.timeout, cluster, self.transport_policy
+            self._finder, self.settings.token, ROLE, self.timeout, cluster, self.transport_policy
         )
         self.leases = WriteLeases(time.monotonic)
         self.permits = FilePermits()
         self.moved = {}
-        self._renewer = LeaseRenewer(self, self.settings, self.namenode)
+        self._renewer = LeaseRenewer(self, self.settings, self.namenode, self._finder)
         self._datanodes = None
         self._made = []
 

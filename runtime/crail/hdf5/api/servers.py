@@ -22,7 +22,7 @@ from crail.endpoints.blocking import run
 from crail.hdf5.container.calls import ROLE
 from crail.net.backoff import Backoff
 from crail.rpc.client import RpcClient
-from crail.rpc.resolver import FixedAddress
+from crail.rpc.resolver import Dial, FixedAddress
 from crail.rpc.retry import Unreachable
 from crail.wire import namenode
 from crail.wire.addresses import Address, parse_address
@@ -45,8 +45,11 @@ class _Gone(Exception):
 class _FailFast(FixedAddress):
     """Ends a call as soon as its replica cannot be reached, so that another can be tried."""
 
-    def failed(self, address: Address, error: OSError) -> None:
-        raise _Gone(f"the {ROLE} at {address}: {describe(error)}") from None
+    def connect(self, dial: Dial[R], seconds: float) -> R:
+        try:
+            return super().connect(dial, seconds)
+        except OSError as error:
+            raise _Gone(f"the {ROLE} at {self}: {describe(error)}") from None
 
 
 class _Replica:

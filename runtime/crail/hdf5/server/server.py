@@ -18,7 +18,7 @@ from crail.rpc.dispatcher import Dispatcher
 from crail.rpc.process import ServerProcess
 from crail.rpc.server import RpcServer
 from crail.wire import namenode
-from crail.wire.addresses import Address
+from crail.wire.addresses import Address, ClusterAddress
 from crail.wire.calls import calls_in
 from crail.wire.errors import describe
 from crail.wire.handshake import Greeting
@@ -32,7 +32,7 @@ _ANNOUNCE_SECONDS = 1.0
 @dataclass(frozen=True)
 class ObjectServerOptions:
     listen: Address
-    namenode: Address
+    namenode: ClusterAddress
     token: str
     name: str
     advertise: str | None
