@@ -24,7 +24,7 @@ from crail.wire.calls import Call, CallId, Kind
 from crail.wire.errors import from_wire, to_wire
 
 # The room that every update asks for. An entry that uses the reserve is no larger, apart from its
-# lists. Other entries can be, but `Journal.has_room` always adds a margin that covers them.
+# lists. Other entries can be, but `Compactor.has_room` always adds a margin that covers them.
 _USUAL_ENTRY = 4 << 10
 # The most that each of these adds to an entry, beside the bytes of its name or value.
 _PER_NAME_IN_PATH = 400
@@ -128,7 +128,8 @@ class CommitGate:
                 raise
             finally:
                 if call_id and state.unwritten:
-                    state.record(CallOutcome(*call_id, error, result))
+                    # A named tuple's own constructor is slow.
+                    state.record(tuple.__new__(CallOutcome, (*call_id, error, result)))
                 elif call_id:
                     # It changed nothing, so running it again after a restart would do no harm.
                     state.retries.remember(*call_id, error, result)

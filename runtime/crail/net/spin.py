@@ -45,6 +45,9 @@ class SpinPolicy:
         self._waits_to_skip = self._penalty
         self._penalty = min(2 * self._penalty + 1, _MOST_SKIPPED)
 
+    def skip_next(self) -> None:
+        self._waits_to_skip = self._waits_to_skip or 1
+
 
 class SocketSpin:
     """Call it before a receive. It polls, and returns True if there is something to read."""
@@ -73,6 +76,11 @@ class SocketSpin:
             return True
         self._policy.miss()
         return False
+
+    def slept(self, seconds: float) -> None:
+        """A long sleep shows that polling would have missed, without the cost of trying it."""
+        if seconds > 2 * self._seconds:
+            self._policy.skip_next()
 
 
 class LoopSpin:

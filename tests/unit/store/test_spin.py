@@ -31,6 +31,18 @@ def test_polling_that_keeps_missing_becomes_rare_and_comes_back_with_a_hit():
     assert polls_among(1000, policy, policy.hit) > 700
 
 
+def test_there_is_no_polling_while_answers_keep_taking_long():
+    ours, theirs = socket.socketpair()
+    with ours, theirs:
+        spin = SocketSpin(ours.fileno())
+        theirs.send(b"x")
+        for _ in range(20):
+            spin.slept(0.005)
+            assert not spin()
+        spin.slept(0.0001)
+        assert any(spin() for _ in range(1000))
+
+
 @pytest.mark.parametrize(
     ("files", "polls"),
     [

@@ -113,15 +113,15 @@ class Client:
         if replaces is not None:
             condition = Condition(replaces=arguments.whole_number("replaces", replaces))
         policy = write_policy(tier, replication, ttl)
-        path, view = normalize(path), readable_bytes(data)
+        path, value = normalize(path), data if type(data) is bytes else readable_bytes(data)
         if attrs is not None:
             condition = arguments.with_attrs(path, condition, attrs)
         # This repeats the start of the core's `put`, which makes a small one about 10% faster.
-        if len(view) <= limits.SMALL_VALUE:
-            id = self._session.ask(path, calls.put, path, view.tobytes(), policy, condition)
+        if len(value) <= limits.SMALL_VALUE:
+            id = self._session.ask(path, calls.put, path, bytes(value), policy, condition)
             if id:
                 return id
-        return run(writing.put_blocks(self._session, path, view, policy, condition))
+        return run(writing.put_blocks(self._session, path, memoryview(value), policy, condition))
 
     def put_many(
         self,

@@ -33,6 +33,8 @@ log = logging.getLogger(__name__)
 _CHECK_SECONDS = 0.04
 _PAUSE_AFTER_FAILURE = 5.0
 _SNAPSHOT_ENTRY_BYTES = 256 << 10
+# The journal's syncs wait behind the snapshot's, so that is synced a little at a time.
+_SNAPSHOT_SYNC_BYTES = 2 << 20
 # What a change counts for in a slice of a snapshot, beside its bytes.
 _CHANGE_BYTES = 400
 _WORTH_RECLAIMING = 256 << 10
@@ -127,6 +129,8 @@ class Compactor:
                 for part in _slices(changes):
                     snapshot.append(pack_entry(epoch, index, part))
                     await asyncio.to_thread(snapshot.write)
+                    if snapshot.written - snapshot.synced >= _SNAPSHOT_SYNC_BYTES:
+                        await asyncio.to_thread(snapshot.sync)
             except OSError:
                 await asyncio.to_thread(snapshot.discard)
                 raise
@@ -140,8 +144,10 @@ class Compactor:
         """The room in the segment, and the spare, without which such an entry is refused."""
         if use_reserve:
             return size, 0
-        spare = self._live() + size + _BASE_RESERVE - self._in_snapshot
-        return size + _LARGEST_PLAIN_ENTRY + self._reserve(), spare
+        # Every update comes through here, so `_reserve` and `_live` are written out.
+        footprint, size = self._state.footprint, size + _BASE_RESERVE
+        spare = size + footprint.snapshot + self._state.retries.snapshot_bytes - self._in_snapshot
+        return size + _LARGEST_PLAIN_ENTRY + _REMOVAL_BYTES * footprint.nodes, spare
 
     def _reserve(self) -> int:
         return _BASE_RESERVE + _REMOVAL_BYTES * self._state.footprint.nodes

@@ -84,9 +84,12 @@ class LogWriter:
 
     def write(self, zero_up_to: int = 0) -> None:
         """Hands the entries to the kernel, and may put zeros after them, within `zero_up_to`."""
-        count = len(self._buffer)
-        data = b"".join(self._buffer[:count])
-        del self._buffer[:count]
+        buffer = self._buffer
+        if (count := len(buffer)) == 1:
+            data = buffer.pop(0)
+        else:
+            data = b"".join(buffer[:count])
+            del buffer[:count]
         write_at(self.descriptor, data, self.written)
         end = self.written = self.written + len(data)
         # The first write to a block changes the file's metadata, even if the block was allocated,
@@ -193,8 +196,7 @@ class LogReader:
 
 
 def write_at(descriptor: int, data: bytes, offset: int) -> None:
-    while data:
-        written = os.pwrite(descriptor, data, offset)
+    while (written := os.pwrite(descriptor, data, offset)) < len(data):
         data, offset = data[written:], offset + written
 
 

@@ -34,10 +34,6 @@ class StoreSettings:
     dead_seconds: float = 10.0
     scrub_seconds: float = 7 * 86400.0
 
-    @property
-    def small_value_budget(self) -> int:
-        return self.memory // 4
-
 
 class State:
     def __init__(self, settings: StoreSettings) -> None:

@@ -2,6 +2,7 @@
 
 import errno
 import functools
+import re
 from typing import NamedTuple
 
 from crail.namenode.state import attributes
@@ -22,6 +23,11 @@ from crail.wire.records import AttrChanges, Condition, Policy
 
 _MOST_UNMERGED = 8
 _DEEP = 12
+# Small values may take one part in this many of the NameNode's memory.
+_SMALL_VALUES_SHARE = 4
+# A directory and a name that break no rule for paths, are not deep, and are quick to check.
+_PLAIN_NAME = rf"[ -.0-~]{{1,{limits.NAME_BYTES}}}+"
+_PLAIN_PATH = re.compile(rf"((?:/{_PLAIN_NAME}(?=/)){{0,{_DEEP - 1}}}+)/(?!\.\.?$)({_PLAIN_NAME})")
 
 
 class Target(NamedTuple):
@@ -89,6 +95,8 @@ def put(
     now: float,
 ) -> int:
     """Keeps a small value and returns its id, or 0 if it belongs on a DataNode."""
+    if condition is None and (id := _put_plainly(state, path, value, policy, now)):
+        return id
     target = locate_file(state, path, condition)
     append = condition is not None and condition.append
     growth = len(value)
@@ -102,10 +110,31 @@ def put(
     return write(state, path, target, value, [], 0, policy, condition, now)
 
 
+def _put_plainly(state: State, path: str, value: bytes, asked: Policy | None, now: float) -> int:
+    """The commonest `put`, in few steps: its directory is there, and memory is not short.
+
+    In any other case it does nothing, and returns 0.
+    """
+    if not (match := _PLAIN_PATH.fullmatch(path)):
+        return 0
+    above, name = match.groups()
+    directory = state.names.find(above) if above else state.names.nodes[ROOT]
+    if type(directory) is not Directory or not has_room_for_value(state, len(value) + 1):
+        return 0
+    if type(old := directory.entries.get(name)) is Directory:
+        return 0
+    policy = _resolve(asked, (old or directory).policy, False, state.settings.replication)
+    id = state.new_id()
+    fields = id, directory.inode, name, now, policy, id, len(value), value, (), 0, None
+    state.record(tuple.__new__(c.FileCreated, fields))
+    return id
+
+
 def has_room_for_value(state: State, growth: int) -> bool:
+    footprint, memory = state.footprint, state.settings.memory
     return growth <= 0 or (
-        state.footprint.small_values + growth <= state.settings.small_value_budget
-        and state.footprint.in_use + growth <= state.settings.memory
+        footprint.small_values + growth <= memory // _SMALL_VALUES_SHARE
+        and footprint.in_use + growth <= memory
     )
 
 

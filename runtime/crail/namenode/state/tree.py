@@ -200,12 +200,16 @@ class Tree:
         if ttl := file.policy.ttl:
             kept_until = file.since + ttl
             (self.deadlines.add if sign > 0 else self.deadlines.remove)((kept_until, file.inode))
-        (parent.summary.add if sign > 0 else parent.summary.remove)(1 + name_bytes, 1, kept_until)
+        if sign > 0:
+            parent.summary.add(1 + name_bytes, 1, kept_until)
+        else:
+            parent.summary.remove(1 + name_bytes, 1, kept_until)
+        value_bytes = len(file.head)
         self.files += sign
         footprint.nodes += sign
         footprint.memory += sign * (name_memory + _file_memory(file))
-        footprint.small_values += sign * len(file.head)
-        footprint.snapshot += sign * (sizes.NODE_SNAPSHOT + name_bytes + len(file.head))
+        footprint.small_values += sign * value_bytes
+        footprint.snapshot += sign * (sizes.NODE_SNAPSHOT + name_bytes + value_bytes)
 
     def _count_directory(self, directory: Directory, sign: int) -> None:
         footprint, has_ttl = self._footprint, bool(directory.policy.ttl)
@@ -218,17 +222,19 @@ class Tree:
 
 def _file_memory(file: File) -> int:
     """Without its name, blocks or attributes."""
+    # To take a named tuple apart is much quicker than to ask for each field by its name.
+    inode, _, _, mtime, policy, id, _, head, blocks, since = file
     size = sizes.FILE
-    if file.head:
-        size += sizes.VALUE + len(file.head)
-    if file.blocks:
+    if head:
+        size += sizes.VALUE + len(head)
+    if blocks:
         size += sizes.BLOCK_LIST
-    if file.policy.ttl:
+    if policy.ttl:
         size += sizes.FILE_TTL
     # Each of these shares one object with the other field, until an append or a move.
-    if file.id != file.inode:
+    if id != inode:
         size += sizes.NUMBER
-    if file.since != file.mtime:
+    if since != mtime:
         size += sizes.NUMBER
     return size
 
