@@ -2,8 +2,10 @@
 
 import asyncio
 import contextlib
+import errno
 import logging
 import time
+from typing import Protocol
 
 from crail.namenode import wallclock
 from crail.namenode.log.compaction import Compactor
@@ -16,7 +18,7 @@ from crail.namenode.state.membership import Membership
 from crail.namenode.state.repair import Repair
 from crail.namenode.state.scrub import Scrub
 from crail.wire import limits
-from crail.wire.records import Commands, Peer, Registration, Status
+from crail.wire.records import Commands, NameNodeStatus, Peer, Registration, Status
 
 log = logging.getLogger(__name__)
 
@@ -30,6 +32,25 @@ _ANNOUNCEMENT_SECONDS = 15.0
 _UPKEEP_BYTES = 64 << 10
 
 
+class NameNodes(Protocol):
+    def statuses(self) -> tuple[NameNodeStatus, ...]: ...
+
+    async def forget(self, name: str) -> None: ...
+
+
+class LoneNameNode:
+    def __init__(self, name: str | None = None) -> None:
+        self.address = ""
+        self._name = name
+
+    def statuses(self) -> tuple[NameNodeStatus, ...]:
+        return (NameNodeStatus(self._name or self.address, self.address, "leader"),)
+
+    async def forget(self, name: str) -> None:
+        if name in (self._name, self.address):
+            raise OSError(errno.EBUSY, f"{name} is the only NameNode")
+
+
 class ClusterService:
     def __init__(
         self,
@@ -38,12 +59,14 @@ class ClusterService:
         compactor: Compactor,
         cluster: str,
         sync_always: bool,
+        namenodes: NameNodes,
     ) -> None:
         self._state = state
         self._writer = writer
         self._compactor = compactor
         self._cluster = cluster
         self._sync_always = sync_always
+        self._namenodes = namenodes
         self._membership = Membership(state)
         self._expiry = Expiry(state)
         self._repair = Repair(state)
@@ -111,7 +134,11 @@ class ClusterService:
             missing=missing,
             datanodes=tuple(member.status() for member in self._state.pool.members.values()),
             objectservers=self.object_servers(),
+            namenodes=self._namenodes.statuses(),
         )
+
+    async def forget_namenode(self, name: str) -> None:
+        await self._namenodes.forget(name)
 
     def set_draining(self, member: str, draining: bool) -> None:
         self._membership.set_draining(member, draining)

@@ -8,7 +8,7 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from crail.namenode.cluster import ClusterService
+from crail.namenode.cluster import ClusterService, LoneNameNode
 from crail.namenode.gate import CommitGate
 from crail.namenode.log.compaction import Compactor
 from crail.namenode.log.journal import Journal
@@ -48,7 +48,8 @@ async def serve(options: Options, process: ServerProcess) -> None:
         state = replay(journal, options.settings)
         writer = JournalWriter.take_lead(state, journal, time.time(), options.sync_always)
         compactor = Compactor(state, journal, writer)
-        cluster = ClusterService(state, writer, compactor, journal.cluster, options.sync_always)
+        me = LoneNameNode()
+        cluster = ClusterService(state, writer, compactor, journal.cluster, options.sync_always, me)
         services = FileService(state), SplitService(state), LeaseService(state), cluster
         gate = CommitGate(state, writer, compactor)
         dispatcher = Dispatcher(calls_in(calls), *services, middleware=gate)
@@ -60,6 +61,7 @@ async def serve(options: Options, process: ServerProcess) -> None:
         tasks = [process.task(work) for work in upkeep]
         try:
             address = await server.listen(options.listen, options.rdma)
+            me.address = str(address)
             log.info("the NameNode of cluster %s serves at %s", journal.cluster, address)
             process.ready(address)
             await process.stopped()

@@ -343,3 +343,8 @@ def status() -> Status: ...
 
 @update(once=False, uses_reserve=True, always_synced=True)
 def set_draining(member: Label, draining: bool) -> None: ...
+
+
+@session_call
+def forget_namenode(name: Endpoint) -> None:
+    """Stops listing a NameNode that is away. Any other is refused with EBUSY."""

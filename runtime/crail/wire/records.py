@@ -28,6 +28,7 @@ AttrChanges = Annotated[
 
 PolicyField = Literal["tier", "replication", "ttl"]
 MemberState = Literal["live", "draining", "drained", "dead"]
+NameNodeRole = Literal["leader", "standby", "catching-up", "away"]
 SplitMode = Literal["broadcast", "queue", "local"]
 
 
@@ -307,6 +308,12 @@ class MemberStatus(NamedTuple):
     transports: tuple[str, ...]
 
 
+class NameNodeStatus(NamedTuple):
+    name: str
+    address: str
+    role: NameNodeRole
+
+
 class Status(NamedTuple):
     cluster_id: str
     files: int
@@ -314,3 +321,4 @@ class Status(NamedTuple):
     missing: int
     datanodes: tuple[MemberStatus, ...]
     objectservers: tuple[str, ...]
+    namenodes: tuple[NameNodeStatus, ...]

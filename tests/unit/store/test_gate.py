@@ -9,7 +9,7 @@ import itertools
 import pytest
 
 from crail.namenode import gate
-from crail.namenode.cluster import ClusterService
+from crail.namenode.cluster import ClusterService, LoneNameNode
 from crail.namenode.gate import CommitGate
 from crail.namenode.log.compaction import _REMOVAL_BYTES, Compactor
 from crail.namenode.log.journal import Journal
@@ -35,7 +35,9 @@ class NameNode:
         self.writer = JournalWriter.take_lead(state, journal, 0, sync_always)
         self.compactor = compactor = Compactor(state, journal, self.writer)
         asyncio.run(compactor.make_room(2 << 20))
-        cluster = ClusterService(state, self.writer, compactor, journal.cluster, sync_always)
+        cluster = ClusterService(
+            state, self.writer, compactor, journal.cluster, sync_always, LoneNameNode()
+        )
         self._dispatcher = Dispatcher(
             calls_in(calls),
             *(FileService(state), SplitService(state), LeaseService(state), cluster),
