@@ -235,7 +235,7 @@ spec:
                 description: The generation of the spec that this describes.
                 type: integer
               conditions:
-                description: The `Ready` condition.
+                description: The `Ready` condition, and for a NameNode `Degraded`.
                 items:
                   required:
                   - type
@@ -247,7 +247,8 @@ spec:
                   type: object
                   properties:
                     type:
-                      description: '`Ready`: every member runs as the spec says, and serves.'
+                      description: '`Ready`: all members serve as the spec says. `Degraded`: data is missing
+                        or at risk.'
                       type: string
                     status:
                       description: Whether the condition holds.

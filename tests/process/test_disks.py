@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import fcntl
+import json
 import os
 import struct
 import subprocess
@@ -161,3 +162,13 @@ def test_an_unreadable_copy_is_kept_while_the_other_is_away(make_cluster):
     with unreadable(flaky):
         until(lambda: flaky.log.read_text().count("at byte 0: ") > 1 or not flaky.status.used)
     assert fs.get("/f") == noise(MIB)
+
+
+def test_status_shows_a_disk_that_fails(make_cluster):
+    cluster = make_cluster(1, "16Mi")
+    failing = cluster.add_datanode(disk="64Mi")
+    with failing.disk.failing():
+        cluster.connect(timeout=10).put("/f", noise(MIB))
+        shown = json.loads(cluster.cli("status", "--json").stdout)["datanodes"]
+        assert {m["name"]: m["state"] for m in shown} == {"data0": "live", "data1": "failing"}
+    until(lambda: failing.status.shown_state == "live")

@@ -45,6 +45,12 @@ spec:
     - name: Capacity
       type: string
       jsonPath: .spec.capacity
+    - name: Used
+      type: string
+      jsonPath: .status.used
+    - name: Free
+      type: string
+      jsonPath: .status.free
     - name: Message
       type: string
       jsonPath: .status.conditions[?(@.type=="Ready")].message
@@ -293,7 +299,7 @@ spec:
                 description: The generation of the spec that this describes.
                 type: integer
               conditions:
-                description: The `Ready` condition.
+                description: The `Ready` condition, and for a NameNode `Degraded`.
                 items:
                   required:
                   - type
@@ -305,7 +311,8 @@ spec:
                   type: object
                   properties:
                     type:
-                      description: '`Ready`: every member runs as the spec says, and serves.'
+                      description: '`Ready`: all members serve as the spec says. `Degraded`: data is missing
+                        or at risk.'
                       type: string
                     status:
                       description: Whether the condition holds.
@@ -360,6 +367,17 @@ spec:
                       format: date-time
                       type: string
                 type: array
+              used:
+                description: The space that blocks take, with their copies, rounded.
+                type: string
+              free:
+                description: The space that is left for new blocks, rounded.
+                type: string
+              lastUpdateTime:
+                description: When the figures last changed. They stay as they are while the NameNode does
+                  not answer.
+                format: date-time
+                type: string
         x-kubernetes-validations:
         - rule: size(self.metadata.name) <= 63
           message: the name may have at most 63 characters

@@ -26,6 +26,15 @@ spec:
     - name: Status
       type: string
       jsonPath: .status.conditions[?(@.type=="Ready")].reason
+    - name: Degraded
+      type: string
+      jsonPath: .status.conditions[?(@.type=="Degraded")].status
+    - name: Used
+      type: string
+      jsonPath: .status.used
+    - name: Free
+      type: string
+      jsonPath: .status.free
     - name: URL
       type: string
       jsonPath: .status.url
@@ -299,7 +308,7 @@ spec:
                 description: The generation of the spec that this describes.
                 type: integer
               conditions:
-                description: The `Ready` condition.
+                description: The `Ready` condition, and for a NameNode `Degraded`.
                 items:
                   required:
                   - type
@@ -311,7 +320,8 @@ spec:
                   type: object
                   properties:
                     type:
-                      description: '`Ready`: every member runs as the spec says, and serves.'
+                      description: '`Ready`: all members serve as the spec says. `Degraded`: data is missing
+                        or at risk.'
                       type: string
                     status:
                       description: Whether the condition holds.
@@ -366,6 +376,23 @@ spec:
                       format: date-time
                       type: string
                 type: array
+              used:
+                description: The space that blocks take, with their copies, rounded.
+                type: string
+              free:
+                description: The space that is left for new blocks, rounded.
+                type: string
+              lastUpdateTime:
+                description: When the figures last changed. They stay as they are while the NameNode does
+                  not answer.
+                format: date-time
+                type: string
+              missingBlocks:
+                description: How many blocks have no good copy in reach.
+                type: integer
+              underReplicatedBlocks:
+                description: How many blocks are short of copies.
+                type: integer
               url:
                 description: Where clients connect.
                 type: string

@@ -6,9 +6,16 @@ from crail_operator.api.fields import DNS_LABEL, MAX_CLUSTER_NAME, rules
 from crail_operator.api.names import GROUP, VERSION, Kind, Manifest
 from crail_operator.api.resource import SPECS
 from crail_operator.api.specs import CrailNodeSpec
-from crail_operator.api.statuses import CrailNodeStatus, NameNodeStatus, ResourceStatus
+from crail_operator.api.statuses import (
+    CrailNodeStatus,
+    DataNodeStatus,
+    NameNodeStatus,
+    ResourceStatus,
+)
 
 _READY = '.status.conditions[?(@.type=="Ready")]'
+_DEGRADED = '.status.conditions[?(@.type=="Degraded")]'
+_STATUSES = {Kind.NameNode: NameNodeStatus, Kind.DataNode: DataNodeStatus}
 _SCALE = {
     "specReplicasPath": ".spec.replicas",
     "statusReplicasPath": ".status.replicas",
@@ -22,16 +29,22 @@ def definitions() -> list[Manifest]:
         _column("Wanted", ".spec.replicas", "integer"),
         _column("Serving", ".status.readyReplicas", "integer"),
     ]
+    space = [_column("Used", ".status.used"), _column("Free", ".status.free")]
     return [
         _member_definition(
             Kind.NameNode,
             "A Crail cluster: the server of names, block maps and small values that others join.",
-            [_column("URL", ".status.url")],
+            [_column("Degraded", f"{_DEGRADED}.status"), *space, _column("URL", ".status.url")],
         ),
         _member_definition(
             Kind.DataNode,
             "A set of servers that hold a Crail cluster's bytes.",
-            [*dependent, _column("Medium", ".spec.medium"), _column("Capacity", ".spec.capacity")],
+            [
+                *dependent,
+                _column("Medium", ".spec.medium"),
+                _column("Capacity", ".spec.capacity"),
+                *space,
+            ],
         ),
         _member_definition(
             Kind.ObjectServer, "A set of servers of the HDF5 files in a Crail cluster.", dependent
@@ -69,7 +82,7 @@ def _member_definition(kind: Kind, description: str, columns: list[Manifest]) ->
     if is_cluster:
         why = "the name must start with a letter and hold only a-z, 0-9 and -, as a Service's does"
         name_rules.append((f"self.metadata.name.matches('{DNS_LABEL}')", why))
-    schema = _schema(description, SPECS[kind], NameNodeStatus if is_cluster else ResourceStatus)
+    schema = _schema(description, SPECS[kind], _STATUSES.get(kind, ResourceStatus))
     columns = [
         _column("Ready", f"{_READY}.status"),
         _column("Status", f"{_READY}.reason"),

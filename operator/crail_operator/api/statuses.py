@@ -19,7 +19,7 @@ class StatusModel(Model):
 
 class Condition(StatusModel):
     type: str
-    """`Ready`: every member runs as the spec says, and serves."""
+    """`Ready`: all members serve as the spec says. `Degraded`: data is missing or at risk."""
     status: Literal["True", "False"]
     """Whether the condition holds."""
     reason: str
@@ -47,7 +47,7 @@ class ResourceStatus(StatusModel):
     observed_generation: int | None = None
     """The generation of the spec that this describes."""
     conditions: list[Condition] | None = None
-    """The `Ready` condition."""
+    """The `Ready` condition, and for a NameNode `Degraded`."""
     replicas: int | None = None
     """How many members have a pod."""
     ready_replicas: int | None = None
@@ -58,7 +58,20 @@ class ResourceStatus(StatusModel):
     """Nodes that lately refused a member."""
 
 
-class NameNodeStatus(ResourceStatus):
+class DataNodeStatus(ResourceStatus):
+    used: str | None = None
+    """The space that blocks take, with their copies, rounded."""
+    free: str | None = None
+    """The space that is left for new blocks, rounded."""
+    last_update_time: Time | None = None
+    """When the figures last changed. They stay as they are while the NameNode does not answer."""
+
+
+class NameNodeStatus(DataNodeStatus):
+    missing_blocks: int | None = None
+    """How many blocks have no good copy in reach."""
+    under_replicated_blocks: int | None = None
+    """How many blocks are short of copies."""
     url: str | None = None
     """Where clients connect."""
     cluster_id: str | None = None

@@ -1,4 +1,6 @@
-"""A resource's status: whether it is Ready, and in plain words why not."""
+"""A resource's status: whether it is Ready or Degraded, and in plain words why."""
+
+from collections.abc import Sequence
 
 from crail_operator.api.names import Manifest
 from crail_operator.api.objects import condition, format_time
@@ -28,11 +30,9 @@ def report_status(plan: ResourcePlan, manifest: Manifest) -> None:
 
     reason, message = "Ready", f"{serving} of {plan.resource.replicas} members serve"
     if blockers := sorted(dict.fromkeys(plan.blockers), key=lambda b: b.reason in _ROUTINE):
-        parts = [blocker.message for blocker in blockers[:_BLOCKERS_SHOWN]]
-        if len(blockers) > _BLOCKERS_SHOWN:
-            parts.append(f"and {len(blockers) - _BLOCKERS_SHOWN} more")
-        reason, message = blockers[0].reason, "; ".join(parts)
-    plan.actions += set_ready(manifest, status, reason, message, plan.observed.now)
+        reason, message = _summary(blockers)
+    notices = _set_degraded(plan, manifest, status)
+    plan.actions += set_ready(manifest, status, reason, message, plan.observed.now) + notices
 
 
 def set_ready(
@@ -40,17 +40,9 @@ def set_ready(
 ) -> list[Action]:
     """The actions that write `status` with a Ready condition; none if that changes nothing."""
     generation, before = manifest["metadata"]["generation"], condition(manifest, "Ready")
-    ready = Condition(
-        type="Ready",
-        status="True" if reason == "Ready" else "False",
-        reason=reason,
-        message=message,
-        last_transition_time=format_time(now),
-        observed_generation=generation,
-    ).manifest()
-    if ready["status"] == before.get("status"):
-        ready["lastTransitionTime"] = before["lastTransitionTime"]
-    status = status | {"observedGeneration": generation, "conditions": [ready]}
+    ready = _condition(manifest, "Ready", reason == "Ready", Blocker(reason, message), now)
+    others = [each for each in status.get("conditions", ()) if each["type"] != "Ready"]
+    status = status | {"observedGeneration": generation, "conditions": [ready, *others]}
     if status == manifest.get("status"):
         return []
     actions: list[Action] = [SetStatus(manifest, status)]
@@ -58,6 +50,49 @@ def set_ready(
     if is_news and (reason == "Ready" or reason not in _ROUTINE):
         actions.append(Notify(reason, message, warning=reason != "Ready"))
     return actions
+
+
+def _set_degraded(plan: ResourcePlan, manifest: Manifest, status: Manifest) -> list[Action]:
+    """Puts the Degraded condition into `status`, if the kind has one. Returns its Events."""
+    faults = plan.role.faults()
+    if faults is None:
+        return []
+    if faults:
+        cause = _summary(faults)
+    elif "missingBlocks" in status:
+        cause = Blocker("Healthy", "blocks missing: 0, short of copies: 0")
+    else:
+        cause = Blocker("Starting", "the NameNode has not answered yet")
+    status["conditions"] = [
+        _condition(manifest, "Degraded", bool(faults), cause, plan.observed.now)
+    ]
+    before = condition(manifest, "Degraded")
+    if faults and cause.reason != before.get("reason"):
+        return [Notify("Degraded", cause.message, warning=True)]
+    if not faults and before.get("status") == "True":
+        return [Notify("Recovered", cause.message)]
+    return []
+
+
+def _condition(manifest: Manifest, name: str, holds: bool, cause: Blocker, now: float) -> Manifest:
+    before = condition(manifest, name)
+    is_unchanged = before.get("status") == str(holds)
+    return Condition(
+        type=name,
+        status="True" if holds else "False",
+        reason=cause.reason,
+        message=cause.message,
+        last_transition_time=before["lastTransitionTime"] if is_unchanged else format_time(now),
+        observed_generation=manifest["metadata"]["generation"],
+    ).manifest()
+
+
+def _summary(blockers: Sequence[Blocker]) -> Blocker:
+    """The first one's reason, with the first few messages."""
+    parts = [blocker.message for blocker in blockers[:_BLOCKERS_SHOWN]]
+    if len(blockers) > _BLOCKERS_SHOWN:
+        parts.append(f"and {len(blockers) - _BLOCKERS_SHOWN} more")
+    return Blocker(blockers[0].reason, "; ".join(parts))
 
 
 def _why_not_serving(plan: ResourcePlan, member: Member) -> Blocker | None:

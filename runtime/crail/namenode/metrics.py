@@ -9,13 +9,13 @@ from prometheus_client.core import Metric
 from crail.namenode.log.journal import Journal
 from crail.namenode.state.core import State
 from crail.rpc.metrics import gauge, gauges
-from crail.wire.records import MemberState, Status
+from crail.wire.records import ShownState, Status
 
 
 def cluster_metrics(status: Status, state: State, journal: Journal) -> Iterator[Metric]:
     members = status.datanodes
-    counts = Counter(member.state for member in members)
-    states = {name: counts[name] for name in typing.get_args(MemberState)}
+    counts = Counter(member.shown_state for member in members)
+    states = {name: counts[name] for name in typing.get_args(ShownState)}
     capacity = {member.id: member.capacity for member in members if member.state != "dead"}
     used = {member.id: member.used for member in members if member.state != "dead"}
     yield gauge("crail_files", "Files in the store.", status.files)

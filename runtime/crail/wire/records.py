@@ -29,6 +29,7 @@ AttrChanges = Annotated[
 PolicyField = Literal["tier", "replication", "ttl"]
 MemberState = Literal["live", "draining", "drained", "dead"]
 NameNodeRole = Literal["leader", "standby", "catching-up", "away"]
+ShownState = Literal[MemberState, "joining", "failing"]
 SplitMode = Literal["broadcast", "queue", "local"]
 
 
@@ -306,6 +307,16 @@ class MemberStatus(NamedTuple):
     lacking: int
     address: str
     transports: tuple[str, ...]
+    rejoining: bool = False
+    """It is not connected, but the NameNode has only just started and still expects it."""
+    disk_fails: bool = False
+
+    @property
+    def shown_state(self) -> ShownState:
+        """The state for users, whom `dead` and `live` would mislead in those two cases."""
+        if self.state == "dead" and self.rejoining:
+            return "joining"
+        return "failing" if self.state == "live" and self.disk_fails else self.state
 
 
 class NameNodeStatus(NamedTuple):

@@ -76,8 +76,18 @@ class Role(ABC):
     def claim_annotations(self) -> dict[str, str]:
         return {}
 
+    # What its status says.
+
+    @property
+    def last_status(self) -> Manifest:
+        return self.observed.resources[self.resource.ref].get("status") or {}
+
     def extra_status(self) -> Manifest:
         return {}
+
+    def faults(self) -> list[Blocker] | None:
+        """The reasons why it is Degraded, the worst first. None if its kind never is."""
+        return None
 
     # Whether a member serves.
 

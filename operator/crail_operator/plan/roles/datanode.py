@@ -6,12 +6,13 @@ from typing import cast
 
 from crail.wire.records import MemberStatus
 from crail_operator.api import names
-from crail_operator.api.names import Kind
+from crail_operator.api.names import Kind, Manifest
 from crail_operator.api.objects import Ref, annotation, dig, is_deleting, parse_time
 from crail_operator.api.resource import Resource
 from crail_operator.api.specs import DataNodeSpec
 from crail_operator.manifests import supporting
 from crail_operator.manifests.pods import PodTemplate
+from crail_operator.plan.health import space_figures
 from crail_operator.plan.members import Member
 from crail_operator.plan.roles.base import JOIN_TIMEOUT, Role, SupportingObjects
 
@@ -40,6 +41,11 @@ class DataNodeRole(Role):
 
     def claim_annotations(self) -> dict[str, str]:
         return {names.CAPACITY: str(self.spec.capacity)}
+
+    def extra_status(self) -> Manifest:
+        entries = [member.entry for member in self.members if member.entry]
+        known = entries if self.cluster.status else None
+        return space_figures(known, self.last_status, self.observed.now)
 
     def store_entries(self) -> Sequence[MemberStatus]:
         return self.cluster.status.datanodes if self.cluster.status else ()

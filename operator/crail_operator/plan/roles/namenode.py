@@ -13,6 +13,7 @@ from crail_operator.api.statuses import NameNodeStatus
 from crail_operator.manifests import supporting
 from crail_operator.plan.actions import Blocker
 from crail_operator.plan.cluster import current_token
+from crail_operator.plan.health import store_faults, store_figures
 from crail_operator.plan.members import Member
 from crail_operator.plan.roles.base import Role, SupportingObjects
 
@@ -64,7 +65,10 @@ class NameNodeRole(Role):
 
     def extra_status(self) -> Manifest:
         url = supporting.cluster_url(self.resource, self.observed.settings)
-        return NameNodeStatus(url=url, cluster_id=self.cluster.id).manifest()
+        return NameNodeStatus(url=url, cluster_id=self.cluster.id).manifest() | self._figures
+
+    def faults(self) -> list[Blocker]:
+        return store_faults(self._figures, self.cluster.status)
 
     def reason_to_replace(self, member: Member) -> str | None:
         reason = super().reason_to_replace(member)
@@ -94,6 +98,10 @@ class NameNodeRole(Role):
         # DataNodes on its node need the NameNode for their own drains, so it leaves after them.
         datanode_hosts = self.observed.hosts_of(self.resource.ref, component_of(Kind.DataNode))
         return member.node in datanode_hosts or not self.may_go(member)
+
+    @cached_property
+    def _figures(self) -> Manifest:
+        return store_figures(self.cluster.status, self.last_status, self.observed.now)
 
     @cached_property
     def _users_token(self) -> str:

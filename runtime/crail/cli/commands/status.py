@@ -24,10 +24,13 @@ def status(as_json: bool) -> None:
     with store.admin() as admin:
         found = admin.status()
     if as_json:
-        datanodes = [{key: getattr(m, key) for key in _MEMBER_KEYS} for m in found.datanodes]
+        datanodes = [
+            {key: getattr(member, key) for key in _MEMBER_KEYS} | {"state": member.shown_state}
+            for member in found.datanodes
+        ]
         print_json({key: getattr(found, key) for key in _CLUSTER_KEYS} | {"datanodes": datanodes})
         return
-    live = [member for member in found.datanodes if member.state == "live"]
+    live = [member for member in found.datanodes if member.shown_state == "live"]
     used, capacity = sum(m.used for m in live), sum(m.capacity for m in live)
     click.echo(
         f"cluster {found.cluster_id}: {counted(found.files, 'file')}, {format_size(used)} of "
@@ -37,6 +40,13 @@ def status(as_json: bool) -> None:
         f"{counted(found.under_replicated, 'block')} short of copies, {found.missing} missing",
         fg="red" if found.missing else "yellow" if found.under_replicated else "green",
     )
+    states = [member.shown_state for member in found.datanodes]
+    if joining := states.count("joining"):
+        who = counted(joining, "DataNode")
+        click.secho(f"the NameNode has just started, and waits for {who} to join", fg="yellow")
+    if failing := states.count("failing"):
+        who = counted(failing, "DataNode")
+        click.secho(f"writes fail on the disk of {who}: see `crail drain`", fg="red")
     if found.objectservers:
         click.echo(printable(f"ObjectServers: {', '.join(found.objectservers)}"))
     if found.datanodes:
@@ -50,7 +60,7 @@ def _row(member: "MemberStatus") -> tuple[object, ...]:
     return (
         member.id,
         member.name or "-",
-        member.state,
+        member.shown_state,
         member.location,
         member.tier,
         ",".join(member.transports) or "-",

@@ -86,6 +86,11 @@ class Member:
         return not (self.dead or self.draining or self.disk_fails)
 
     @property
+    def is_rejoining(self) -> bool:
+        """Whether it is yet to connect to a NameNode that has just started, and still has time."""
+        return not (self.was_online or self.dead)
+
+    @property
     def state(self) -> MemberState:
         settled = not (self.online and self.reclaims)
         if self.draining and not self.used_pages and not self.tasks and settled:
@@ -167,7 +172,7 @@ class Member:
 
     def peer(self) -> Peer:
         me = self.registration
-        state = self.online, self.lost, not (self.was_online or self.dead)
+        state = self.online, self.lost, self.is_rejoining
         return Peer(self.number, me.id, me.incarnation, me.location, me.contact, *state)
 
     def status(self) -> MemberStatus:
@@ -184,4 +189,6 @@ class Member:
             lacking=min(self.lacking, self.used_pages * PAGE) if self.draining else 0,
             address=me.contact.address,
             transports=("tcp", "shm", "rdma") if me.contact.rdma else ("tcp", "shm"),
+            rejoining=self.is_rejoining,
+            disk_fails=self.disk_fails and self.online,
         )

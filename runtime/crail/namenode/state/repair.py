@@ -105,7 +105,7 @@ class Repair:
         """How many blocks are short of reachable copies, and how many have no good one."""
         pool, short, missing = self._state.pool, 0, 0
         wanted = functools.cache(pool.placement.wanted)
-        offline = {number for number, member in pool.members.items() if not member.online}
+        offline = {m.number for m in pool.members.values() if not (m.online or m.is_rejoining)}
         counts = dict(pool.layouts) if self.damaged else pool.layouts
         for place in list(self.damaged):
             if found := self.block_at(*place):
