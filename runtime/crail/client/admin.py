@@ -5,7 +5,7 @@ from typing import Self
 from crail.client.blocking.session import ClientSession
 from crail.client.settings import resolve
 from crail.wire import namenode as calls
-from crail.wire.records import Status
+from crail.wire.records import Locality, Status
 
 
 class Admin:
@@ -17,6 +17,9 @@ class Admin:
 
     def status(self) -> Status:
         return self._session.namenode.call(calls.status)
+
+    def locality(self, path: str) -> Locality:
+        return self._session.namenode.call(calls.locality, path)
 
     def drain(self, member: str) -> None:
         """Starts moving a member's blocks away. It is `drained` when it holds none."""

@@ -13,12 +13,13 @@ from crail.namenode.log.writer import JournalWriter
 from crail.namenode.state import splits, writers
 from crail.namenode.state.core import State
 from crail.namenode.state.expiry import Expiry
+from crail.namenode.state.locality import locality
 from crail.namenode.state.member import Member
 from crail.namenode.state.membership import Membership
 from crail.namenode.state.repair import Repair
 from crail.namenode.state.scrub import Scrub
 from crail.wire import limits
-from crail.wire.records import Commands, NameNodeStatus, Peer, Registration, Status
+from crail.wire.records import Commands, Locality, NameNodeStatus, Peer, Registration, Status
 
 log = logging.getLogger(__name__)
 
@@ -139,6 +140,12 @@ class ClusterService:
 
     async def forget_namenode(self, name: str) -> None:
         await self._namenodes.forget(name)
+
+    async def locality(self, path: str) -> Locality:
+        steps = locality(self._state, path)
+        while (answer := next(steps)) is None:
+            await asyncio.sleep(0)
+        return answer
 
     def set_draining(self, member: str, draining: bool) -> None:
         self._membership.set_draining(member, draining)

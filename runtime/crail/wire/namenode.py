@@ -21,6 +21,7 @@ from crail.wire.records import (
     FoundSplits,
     Holdings,
     Label,
+    Locality,
     Many,
     Merge,
     NoSplit,
@@ -335,6 +336,11 @@ def damaged_blocks(inode: Count) -> tuple[int, ...]:
 
 @call
 def peers() -> tuple[Peer, ...]: ...
+
+
+@call
+def locality(path: Path) -> Locality:
+    """Other calls are served meanwhile, as for `usage`."""
 
 
 @call

@@ -71,6 +71,15 @@ class Usage(NamedTuple):
     """Room on the DataNodes that take new blocks, in the whole store. Each copy needs its own."""
 
 
+class Locality(NamedTuple):
+    """Where the blocks at or beneath a path lie. For a large tree the figures are estimates."""
+
+    size: int
+    """Their bytes, whatever the number of copies."""
+    hosts: dict[str, int]
+    """How many of those can be read at each location."""
+
+
 class Contact(NamedTuple):
     """How a DataNode is reached. `socket` is its unix socket; a leading @ makes it abstract."""
 
