@@ -24,6 +24,15 @@ def cpu_quota(cgroup: Path = Path("/sys/fs/cgroup")) -> float:
     return math.inf
 
 
+def memory_limit(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
+    """The bytes of memory that this container may use, by cgroup v2 or v1, or else the host's."""
+    host = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    for file in "memory.max", "memory/memory.limit_in_bytes":
+        with contextlib.suppress(OSError, ValueError):
+            return min(int((cgroup / file).read_text()), host)
+    return host
+
+
 def has_spare_cpu() -> bool:
     """Whether a second thread could run beside this one."""
     return min(cpu_quota(), len(os.sched_getaffinity(0))) >= 2

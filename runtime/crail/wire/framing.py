@@ -24,6 +24,8 @@ _CAUSES: dict[type[Exception], str] = {
 # A packer is slow to make, so they are reused. One is not enough: a garbage collection in the
 # middle of packing can switch to another thread.
 _idle_packers: list[msgpack.Packer] = []
+# A packer's buffer never shrinks, so one that has packed this much is not kept.
+_KEPT_BUFFER_BYTES = 4 << 20
 
 
 def encode(message: object) -> bytes:
@@ -32,7 +34,8 @@ def encode(message: object) -> bytes:
     except IndexError:
         packer = msgpack.Packer()
     packed = packer.pack(message)
-    _idle_packers.append(packer)
+    if len(packed) < _KEPT_BUFFER_BYTES:
+        _idle_packers.append(packer)
     return packed
 
 

@@ -7,14 +7,13 @@ of them together. So the items of a large request are counted before any is made
 No request has a map. One is refused here, since pydantic would describe each of its keys in full.
 """
 
-from collections.abc import Iterator
 from typing import Any
 
 import msgpack
 
 from crail.wire import limits
 from crail.wire.errors import ProtocolError
-from crail.wire.framing import Bytes, decode, decode_untrusted, malformed
+from crail.wire.framing import Bytes, decode, decode_untrusted
 
 # Arrays this short cost little even if they are only announced, and are nested to the limit.
 _SHORT_ARRAY = 15
@@ -44,21 +43,6 @@ def decode_request(data: Bytes) -> Any:
             return decode_untrusted(data)
     _check_size(data)
     return decode(data)
-
-
-def decode_each(array: Bytes) -> Iterator[Any]:
-    """The elements of an array of any length, one at a time. Each has a request's limits."""
-    view, unpacker = memoryview(array), msgpack.Unpacker(max_buffer_size=len(array))
-    try:
-        unpacker.feed(view)
-        for _ in range(unpacker.read_array_header()):
-            start = unpacker.tell()
-            unpacker.skip()
-            yield decode_request(view[start : unpacker.tell()])
-    except (ValueError, MemoryError, msgpack.OutOfData) as error:
-        raise malformed(error) from None
-    if unpacker.tell() < len(view):
-        raise ProtocolError("malformed message: more follows its end")
 
 
 def _check_size(data: Bytes) -> None:

@@ -17,6 +17,7 @@ from crail.hdf5.container import head as heads
 from crail.hdf5.container.tree import EMPTY, Tree
 from crail.hdf5.iod import operations as ops
 from crail.hdf5.iod import types
+from crail.hdf5.iod.batches import OperationTooLarge, PackedBatch
 from crail.hdf5.iod.conflicts import ConflictError, WriterBatch, replay
 from crail.hdf5.iod.pending import PendingVersion
 from crail.hdf5.iod.records import ROOT, Attribute, Fragment, Layout, LinkRecord, Properties
@@ -68,6 +69,10 @@ def mutated(draw, packed):
     return msgpack.packb(message[0])
 
 
+def unpack_batch(packed):
+    return list(PackedBatch.of(packed))
+
+
 def commit(operations):
     nothing = Tree({}.__getitem__, EMPTY)
     replay(
@@ -115,7 +120,7 @@ def test_nesting_is_bounded():
 
 
 def test_operations_survive_the_wire():
-    assert ops.unpack(ops.pack(OPERATIONS)) == OPERATIONS
+    assert unpack_batch(ops.pack(OPERATIONS)) == OPERATIONS
     assert commit(OPERATIONS)
 
 
@@ -123,7 +128,7 @@ def test_operations_survive_the_wire():
 @given(mutated(ops.pack(OPERATIONS)) | st.binary())
 def test_a_bad_transaction_is_refused(batch):
     try:
-        operations = ops.unpack(batch)
+        operations = unpack_batch(batch)
     except ValueError as error:
         assert "malformed transaction" in str(error)  # noqa: PT017
     else:
@@ -137,15 +142,22 @@ def dataset(**layout):
 
 WRONG = (-1,) * 30_000
 COSTLY = {
-    "many operations": (ops.unpack, [[[0]]] * 1_000_000),
-    "a large operation": (ops.unpack, [("Resize", (ROOT, [[0]] * 1_000_000))]),
-    "a shape": (ops.unpack, [("Resize", (ROOT, WRONG))]),
-    "a maxshape": (ops.unpack, [("Create", dataset(maxshape=WRONG))]),
-    "filters": (ops.unpack, [("Create", dataset(filters=WRONG))]),
-    "a filter's settings": (ops.unpack, [("Create", dataset(filters=[(1, 1, WRONG, b"")]))]),
+    "many operations": (unpack_batch, [[[0]]] * 1_000_000),
+    "a large operation": (unpack_batch, [("Resize", (ROOT, [[0]] * 1_000_000))]),
+    "a shape": (unpack_batch, [("Resize", (ROOT, WRONG))]),
+    "a maxshape": (unpack_batch, [("Create", dataset(maxshape=WRONG))]),
+    "filters": (unpack_batch, [("Create", dataset(filters=WRONG))]),
+    "a filter's settings": (unpack_batch, [("Create", dataset(filters=[(1, 1, WRONG, b"")]))]),
     "a compound": (types.unpack, ("compound", (1, WRONG))),
     "an enum": (types.unpack, ("enum", (None, WRONG))),
     "an array": (types.unpack, ("array", (None, WRONG))),
+    "nested lists": (types.unpack, ("compound", (1, [[[[[[[[]]]]]]]] * 140_000))),
+    "empty labels": (types.unpack, ("enum", (("integer", BYTE), [(0, 0)] * 300_000))),
+    "a long integer": (types.unpack, ("integer", [[[[]]]] * 300_000)),
+    "the last of many members": (
+        types.unpack,
+        ("compound", (1, [(b"%d" % n, 0, ("integer", BYTE)) for n in range(15_000)] + [0])),
+    ),
 }
 
 
@@ -160,6 +172,21 @@ def test_refusing_takes_little_memory(name):
         assert tracemalloc.get_traced_memory()[1] < 2 * len(packed) + (3 << 20)
     finally:
         tracemalloc.stop()
+
+
+def test_a_batch_is_read_in_windows_up_to_its_largest_operation():
+    large = ops.SetUpRoot(ROOT, 0, 0, bytes(300_000))
+    operations = [*OPERATIONS * 500, large, *OPERATIONS]
+    packed, counts = ops.pack(operations), []
+
+    def read(offset, count):
+        counts.append(count)
+        return packed[offset : offset + count]
+
+    assert list(PackedBatch(read, len(packed), largest=310_000)) == operations
+    assert max(counts) <= 310_000 < len(packed)
+    with pytest.raises(OperationTooLarge):
+        list(PackedBatch(read, len(packed), largest=290_000))
 
 
 def test_a_newer_or_damaged_head_is_refused():

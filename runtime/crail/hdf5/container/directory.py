@@ -11,7 +11,7 @@ from crail.client.internal import session_of
 from crail.hdf5.container import head as heads
 from crail.hdf5.container.cache import BoundedCache
 from crail.hdf5.container.head import Head, Version
-from crail.hdf5.container.tree import Tree, TreeNode
+from crail.hdf5.container.tree import Tree, TreeNode, weight_of
 from crail.net.backoff import Backoff
 from crail.wire import limits, namenode
 from crail.wire.errors import path_error
@@ -28,19 +28,21 @@ OWN_NAMES = {
 }
 CONTENTION_SECONDS = 30.0
 
-_CACHED_BYTES = 8 << 20
-_NODE_OVERHEAD = 512
+_CACHED_BYTES = 16 << 20
+_UNWRITTEN_BYTES = 512 << 10
 _BY_NAME, _BY_NUMBER = b"n", b"v"
 
 
 class ContainerDirectory:
-    def __init__(self, client: Client, path: PathLike) -> None:
+    def __init__(
+        self, client: Client, path: PathLike, nodes: BoundedCache[bytes, TreeNode] | None = None
+    ) -> None:
         self.client = client
         self.path = normalize(path)
         if self.path == "/":
             raise ValueError("the store's root cannot be a container")
         self.head_path = f"{self.path}/head"
-        self._nodes = BoundedCache[bytes, TreeNode](_CACHED_BYTES)
+        self._nodes = nodes or BoundedCache[bytes, TreeNode](_CACHED_BYTES)
 
     def file(self, folder: str, name: str) -> str:
         return f"{self.path}/{folder}/{name}"
@@ -99,8 +101,7 @@ class ContainerDirectory:
         return self._nodes.get(name) or self.remember(name, self.read_node(name))
 
     def remember(self, name: bytes, node: TreeNode) -> TreeNode:
-        weight = sum(map(len, node.keys)) + sum(map(len, node.values))
-        return self._nodes.add(name, node, _NODE_OVERHEAD + weight)
+        return self._nodes.add(name, node, weight_of(node))
 
     def read_node(self, name: bytes) -> TreeNode:
         try:
@@ -158,20 +159,46 @@ class NewNodes:
     def __init__(self, directory: ContainerDirectory, generation: int) -> None:
         self._directory = directory
         self._prefix = generation.to_bytes(6)
-        self._unwritten: dict[str, bytes] = {}
-        self.names: list[str] = []
+        self._unwritten: dict[bytes, bytes] = {}
+        self._unwritten_bytes = 0
+        # The nodes that may be in the store, and those of them that the newest tree does without.
+        self._written: set[bytes] = set()
+        self._superseded: list[bytes] = []
+
+    @property
+    def names(self) -> list[str]:
+        return [name.hex() for name in self._written]
 
     def save(self, node: TreeNode) -> bytes:
         name = self._prefix + secrets.token_bytes(10)
-        self._unwritten[self._directory.file(NODES, name.hex())] = encode(node)
-        self.names.append(name.hex())
         self._directory.remember(name, node)
+        self._unwritten[name] = packed = encode(node)
+        self._unwritten_bytes += len(packed)
+        if self._unwritten_bytes > _UNWRITTEN_BYTES:
+            self.write()
         return name
 
     def write(self) -> None:
-        if self._unwritten:
-            self._directory.client.put_many(self._unwritten)
-            self._unwritten = {}
+        unwritten, self._unwritten, self._unwritten_bytes = self._unwritten, {}, 0
+        if unwritten:
+            self._written.update(unwritten)
+            file = self._directory.file
+            self._directory.client.put_many({file(NODES, n.hex()): v for n, v in unwritten.items()})
+
+    def supersede(self, name: bytes) -> None:
+        """Notes that the newest tree does without a node. Only those saved here are removed."""
+        if name in self._written:
+            self._superseded.append(name)
+
+    def remove_superseded(self) -> None:
+        while self._superseded:
+            self._written.discard(name := self._superseded.pop())
+            self._directory.remove(NODES, [name.hex()])
+
+    def remove_all(self) -> None:
+        """For nodes that no head will ever name."""
+        self._superseded = list(self._written)
+        self.remove_superseded()
 
 
 def generation_of(node: str) -> int:

@@ -113,6 +113,10 @@ class Head(NamedTuple):
 
 
 _check = validator(Head)
+# pydantic takes locks the first time that it meets each kind of value. Have that happen now, since
+# a child that was forked meanwhile would find them held for ever.
+_NO_VERSION = Version(0, b"", 0, 0.0)
+_check(decode(encode(Head("", 0, _NO_VERSION, b"", {"": SessionRecord(_NO_VERSION, False)}))))
 
 
 def pack(head: Head) -> bytes:

@@ -12,6 +12,10 @@ from typing import NamedTuple
 # This is well under the size up to which the NameNode returns a file's bytes in its reply.
 NODE_BYTES = 6 << 10
 EMPTY = b""
+# An update holds about this many bytes of rows at a time, on each level.
+_RUN_BYTES = 256 << 10
+# What a node takes in memory beside its bytes, and what each of its rows does.
+_NODE_OVERHEAD, _ROW_OVERHEAD = 400, 96
 
 Row = tuple[bytes, bytes]
 Change = tuple[bytes, bytes | None]
@@ -23,6 +27,12 @@ class TreeNode(NamedTuple):
     level: int
     keys: tuple[bytes, ...]
     values: tuple[bytes, ...]
+
+
+def weight_of(node: TreeNode) -> int:
+    """About the bytes of memory that a node takes."""
+    own = sum(map(len, node.keys)) + sum(map(len, node.values))
+    return _NODE_OVERHEAD + _ROW_OVERHEAD * len(node.keys) + own
 
 
 class Tree:
@@ -94,13 +104,15 @@ class Tree:
         rows: list[Row] = []
         # The rows of adjacent changed children are split anew together, which merges small nodes.
         run: list[Row] = []
-        untouched = 0
+        untouched = run_bytes = 0
         for at, own in itertools.groupby(changes, lambda c: bisect.bisect_right(keys, c[0], 1) - 1):
-            if at > untouched:
+            if at > untouched or run_bytes > _RUN_BYTES:
                 rows += _save_nodes(level - 1, run, save)
                 rows += zip(keys[untouched:at], values[untouched:at], strict=True)
-                run = []
+                run, run_bytes = [], 0
+            held = len(run)
             run += self._rewrite(values[at], list(own), save, discard)[1]
+            run_bytes += sum([len(key) + len(value) for key, value in run[held:]])
             untouched = at + 1
         rows += _save_nodes(level - 1, run, save)
         rows += zip(keys[untouched:], values[untouched:], strict=True)

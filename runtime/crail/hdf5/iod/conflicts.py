@@ -7,16 +7,21 @@ recent writes and each dataspace its recent shrinks, until every open writer has
 """
 
 import bisect
+import functools
 import itertools
+import math
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
+
+import xxhash
 
 from crail.hdf5.iod import operations as ops
 from crail.hdf5.iod.pending import PendingVersion
 from crail.hdf5.iod.records import ATTRIBUTES, CONTENTS, LINKS, SPACES, TILES, Table, Tile
 from crail.hdf5.iod.regions import Region, Shape, tile_key, union
 from crail.hdf5.iod.view import VersionView, quoted
+from crail.wire.framing import encode
 
 # Beyond this many, a tile's recent writes are merged.
 _MAX_RECENT_WRITES = 8
@@ -28,31 +33,46 @@ class ConflictError(RuntimeError):
     """Another writer committed a conflicting change first. Nothing of this transaction was kept."""
 
 
+class TooManyOperations(Exception):
+    """The peers of a transaction made more different operations than can be compared."""
+
+
 class WriterBatch(NamedTuple):
-    """One writer's operations, with the version that it read and that version's number."""
+    """One writer's operations, which can be gone through twice, and the version that it read."""
 
     base: VersionView
     number: int
-    operations: Sequence[ops.Operation]
+    operations: Iterable[ops.Operation]
 
 
 def replay(
-    pending: PendingVersion, batches: Sequence[WriterBatch], open_versions: Sequence[int]
+    pending: PendingVersion,
+    batches: Sequence[WriterBatch],
+    open_versions: Sequence[int],
+    most_shared: float = math.inf,
 ) -> None:
     """Applies one transaction to `pending`, or raises ConflictError.
 
     A shared transaction has a batch for each peer, in the order of their ranks. `open_versions` are
     the versions that other writers are still reading.
     """
-    applied: Counter[object] = Counter()
+    applied: Counter[bytes] = Counter()
     for rank, batch in enumerate(batches):
-        writer = _BatchReplay(pending, batch)
-        operations: Iterable[ops.Operation] = batch.operations
+        writer, operations = _BatchReplay(pending, batch), batch.operations
+        is_new: Callable[[ops.Operation], bool] | None = None
         if len(batches) > 1:
-            operations = writer.without_repeats(applied)
+            is_new = functools.partial(writer.is_new, applied, most_shared)
         # The first batch cannot conflict if its writer read the newest version.
         if rank > 0 or batch.number != pending.version - 1:
-            operations = [operation for operation in operations if writer.should_apply(operation)]
+            # All are checked before any is applied. Each is checked before the repeats after it
+            # are counted, since a write may overlap a shared one only if it comes later.
+            wanted = bytes(
+                (not is_new or is_new(operation)) and writer.should_apply(operation)
+                for operation in operations
+            )
+            operations = itertools.compress(operations, wanted)
+        elif is_new:
+            operations = filter(is_new, operations)
         for operation in operations:
             writer.apply(operation, record_writes=len(batches) > 1 or bool(open_versions))
         pending.drop_unlinked()
@@ -64,32 +84,30 @@ class _BatchReplay:
 
     def __init__(self, pending: PendingVersion, batch: WriterBatch) -> None:
         self._pending = pending
-        self._base, self._base_number, self._operations = batch
+        self._base, self._base_number = batch.base, batch.number
         # The writes and resizes of this batch that an earlier peer has already applied. They are
         # counted by dataset and by region or shape, and are not conflicts.
         self._shared: Counter[tuple[bytes, object]] = Counter()
         self._shared_shapes: dict[bytes, Shape | None] = {}
         # Implicit groups that another writer created first, and that this one uses as they are.
         self._adopted: set[bytes] = set()
+        self._seen: Counter[bytes] = Counter()
 
-    def without_repeats(self, applied: Counter[object]) -> Iterator[ops.Operation]:
-        """Yields the operations, except those that an earlier peer has applied identically.
-
-        This must stay lazy. A write may overlap a shared write only if it comes after that write in
-        this batch, so each is checked before later repeats are counted.
-        """
-        seen: Counter[object] = Counter()
-        for operation in self._operations:
-            identity = _identity(operation)
-            seen[identity] += 1
-            if seen[identity] > applied[identity]:
-                applied[identity] += 1
-                yield operation
-            elif isinstance(operation, ops.Write):
-                self._shared[operation.id, operation.fragment.region] += 1
-            elif isinstance(operation, ops.Create | ops.Resize):
-                self._shared_shapes[operation.id] = operation.shape
-                self._shared[operation.id, operation.shape] += isinstance(operation, ops.Resize)
+    def is_new(self, applied: Counter[bytes], most: float, operation: ops.Operation) -> bool:
+        """Counts an operation. Returns False if an earlier peer has applied an identical one."""
+        identity = xxhash.xxh3_128_digest(encode(_identity(operation)))
+        self._seen[identity] += 1
+        if self._seen[identity] > applied[identity]:
+            applied[identity] += 1
+            if len(applied) > most:
+                raise TooManyOperations
+            return True
+        if isinstance(operation, ops.Write):
+            self._shared[operation.id, operation.fragment.region] += 1
+        elif isinstance(operation, ops.Create | ops.Resize):
+            self._shared_shapes[operation.id] = operation.shape
+            self._shared[operation.id, operation.shape] += isinstance(operation, ops.Resize)
+        return False
 
     def should_apply(self, operation: ops.Operation) -> bool:
         """Returns False if the operation's effect is already there, and raises on a conflict."""
@@ -153,7 +171,10 @@ class _BatchReplay:
             if newest is None or newest.links != self._base.header(id).links:
                 raise self._conflict(id, "was linked or unlinked")
             for table in CONTENTS:
-                if list(self._base.scan(table, id)) != list(self._pending.scan(table, id)):
+                rows = itertools.zip_longest(
+                    self._base.scan(table, id), self._pending.scan(table, id)
+                )
+                if any(read != newest for read, newest in rows):
                     raise self._conflict(id, "was changed")
 
     def _check_resize(self, operation: ops.Resize) -> None:
@@ -213,7 +234,7 @@ def _identity(operation: ops.Operation) -> object:
             return "create", operation._replace(implicit=False)
         case ops.Write(id, fragment, digest) if digest:
             return "write", id, fragment.region, digest
-    return type(operation), operation
+    return type(operation).__name__, operation
 
 
 def _trim_history(pending: PendingVersion, open_versions: list[int]) -> None:
@@ -228,7 +249,7 @@ def _trim_history(pending: PendingVersion, open_versions: list[int]) -> None:
         runs = [list(run) for unaware, run in groups if unaware]
         return [(run[-1][0], [what for _, what in run]) for run in runs]
 
-    for id, key, tile in pending.changed(TILES):
+    for id, key, tile in pending.with_history(TILES):
         if len(tile.recent_writes) > _MAX_RECENT_WRITES:
             recent_writes = tuple(
                 (version, union(regions)) for version, regions in batched(tile.recent_writes)
@@ -238,7 +259,7 @@ def _trim_history(pending: PendingVersion, open_versions: list[int]) -> None:
                 t for t in tile.recent_writes if open_versions and t[0] > open_versions[0]
             )
         pending.put(TILES, id, key, Tile(tile.fragments, recent_writes))
-    for id, _, space in pending.changed(SPACES):
+    for id, _, space in pending.with_history(SPACES):
         shrinks = tuple(
             (version, tuple(map(min, zip(*shapes, strict=True))))
             for version, shapes in batched(space.shrinks)

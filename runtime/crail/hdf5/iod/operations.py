@@ -4,19 +4,13 @@ The batch of an unfinished shared transaction lies in a data file, and names eac
 class. So the classes' names and the order of their fields are part of the stored format.
 """
 
-import functools
-from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple, TypeAlias, get_args
-
-import pydantic
+from collections.abc import Iterable
+from typing import NamedTuple, TypeAlias
 
 from crail.hdf5.iod.records import Attribute, Fragment, Id, LinkRecord, Name, Properties, Tracking
 from crail.hdf5.iod.regions import Shape
-from crail.wire.calls import validator
-from crail.wire.errors import ProtocolError, describe
-from crail.wire.framing import Bytes, encode
+from crail.wire.framing import encode
 from crail.wire.records import Count
-from crail.wire.requests import decode_each
 
 
 class Create(NamedTuple):
@@ -99,18 +93,6 @@ Operation: TypeAlias = (
     | SetUpRoot
 )
 
-_KINDS: dict[str, type[Operation]] = {kind.__name__: kind for kind in get_args(Operation)}
-_validator: Callable[[Any], Any] = functools.cache(validator)
-
 
 def pack(operations: Iterable[Operation]) -> bytes:
     return encode([(type(operation).__name__, operation) for operation in operations])
-
-
-def unpack(batch: Bytes) -> list[Operation]:
-    try:
-        return [_validator(_KINDS[name])(tuple(fields)) for name, fields in decode_each(batch)]
-    except (ProtocolError, pydantic.ValidationError) as error:
-        raise ValueError(f"malformed transaction: {describe(error)}") from None
-    except (KeyError, TypeError, ValueError):
-        raise ValueError("malformed transaction: not a list of known operations") from None

@@ -7,7 +7,7 @@ version, which also validates them. An operation that raises changes nothing.
 
 import heapq
 import math
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterable, Iterator
 from typing import Any, TypeVar
 
 from crail.hdf5.iod import operations as ops
@@ -87,6 +87,10 @@ class PendingVersion(VersionView):
             for name, record in records.items()
             if record is not None
         ]
+
+    def with_history(self, table: Table[T]) -> Iterable[tuple[bytes, bytes, T]]:
+        """Those of the `changed` rows that list recent writes or shrinks."""
+        return [row for row in self.changed(table) if has_history(row[2])]
 
     def is_taken(self, id: bytes) -> bool:
         """Whether an object has this id, or had it earlier in this transaction."""
@@ -299,6 +303,12 @@ class PendingVersion(VersionView):
                 self._unlinked.add(id)
             else:
                 self._unlinked.discard(id)
+
+
+def has_history(record: object) -> bool:
+    if type(record) is Tile:
+        return bool(record.recent_writes)
+    return type(record) is Dataspace and bool(record.shrinks)
 
 
 def _overlay(tile: Tile, fragment: Fragment) -> Tile:

@@ -6,17 +6,17 @@ properties use libhdf5's constants. The classes' names and the order of their fi
 stored format.
 """
 
-import functools
+import contextlib
 import math
-from collections.abc import Callable
 from typing import Annotated, Any, Literal, NamedTuple, TypeAlias, get_args
 
+import msgpack
 import pydantic
 from pydantic import Field
 
 from crail.wire.calls import validator
 from crail.wire.errors import ProtocolError, describe
-from crail.wire.framing import decode_untrusted, encode
+from crail.wire.framing import decode_untrusted, encode, malformed
 from crail.wire.records import Many
 
 NESTING = 32
@@ -124,7 +124,16 @@ Type: TypeAlias = (
 )
 
 _CLASSES: dict[str, type[Type]] = {kind.__name__.lower(): kind for kind in get_args(Type)}
-_validator: Callable[[Any], Any] = functools.cache(validator)
+# They are built and first used at import, because a child that was forked while another thread did
+# either would find pydantic's locks held for ever.
+_VALIDATORS = {name: validator(kind) for name, kind in _CLASSES.items()}
+_check_field = validator(tuple[Name, Offset])
+_check_label = validator(tuple[Name, bytes])
+
+# A type that has no other within it packs into less than this.
+_SIMPLE_BYTES = 512
+# The first bytes of msgpack's maps and arrays.
+_CONTAINERS = frozenset((*range(0x80, 0xA0), *range(0xDC, 0xE0)))
 
 
 def size_of(kind: Type) -> int:
@@ -159,15 +168,32 @@ def pack(kind: Type) -> bytes:
     return encode(_flatten(kind))
 
 
-@functools.lru_cache(maxsize=1024)
+class _ParsedTypes(dict[bytes, Type]):
+    """The types that were parsed lately. It is emptied when their descriptions outgrow it."""
+
+    size = 0
+
+    def __missing__(self, description: bytes) -> Type:
+        if len(description) > DESCRIPTION_BYTES:
+            raise ValueError(f"a datatype's description may have {DESCRIPTION_BYTES} bytes")
+        try:
+            kind = _Parser(description).parse()
+        except (ProtocolError, pydantic.ValidationError) as error:
+            raise ValueError(f"malformed datatype: {describe(error)}") from None
+        if self.size > DESCRIPTION_BYTES:
+            self.clear()
+            self.size = 0
+        self[description] = kind
+        self.size += len(description)
+        return kind
+
+
+_parsed = _ParsedTypes()
+
+
 def unpack(description: bytes) -> Type:
     """Parses a packed description. Raises ValueError for a type that libhdf5 could not hold."""
-    if len(description) > DESCRIPTION_BYTES:
-        raise ValueError(f"a datatype's description may have {DESCRIPTION_BYTES} bytes")
-    try:
-        return _parse(decode_untrusted(description), depth=1)
-    except (ProtocolError, pydantic.ValidationError) as error:
-        raise ValueError(f"malformed datatype: {describe(error)}") from None
+    return _parsed[description]
 
 
 def nesting_error() -> ValueError:
@@ -182,19 +208,82 @@ def _flatten(kind: Type) -> tuple[str, Type]:
     return type(kind).__name__.lower(), kind
 
 
-def _parse(flat: object, depth: int) -> Type:
-    if depth > NESTING:
-        raise nesting_error()
-    match flat:
-        case (str(name), tuple(fields)) if name in _CLASSES:
-            kind: Type = _validator(_CLASSES[name])(fields)
-        case _:
-            raise ValueError("malformed datatype: unknown class")
-    if isinstance(kind, Enum | Array | Sequence):
-        kind = kind._replace(base=_parse(kind.base, depth + 1))
-    elif isinstance(kind, Compound):
-        members = tuple((n, at, _parse(t, depth + 1)) for n, at, t in kind.members)
-        kind = kind._replace(members=members)
+class _Parser:
+    """Checks each part as it reads it. Decoded all at once, junk would take 80 times its size."""
+
+    def __init__(self, description: bytes) -> None:
+        self._data = description
+        self._stream = msgpack.Unpacker(max_buffer_size=len(description) + 1)
+        self._stream.feed(description)
+        # The members of a wide compound have few different types, which they share.
+        self._simple: dict[tuple[str, bytes], Type] = {}
+
+    def parse(self) -> Type:
+        try:
+            kind = self._type(depth=1)
+        except (msgpack.UnpackException, IndexError, UnicodeError) as error:
+            raise malformed(error) from None
+        if self._stream.tell() < len(self._data):
+            raise ProtocolError("more follows its end")
+        return kind
+
+    def _type(self, depth: int) -> Type:
+        if depth > NESTING:
+            raise nesting_error()
+        self._array(of=2)
+        if not isinstance(name := self._scalar(), str) or name not in _CLASSES:
+            raise ProtocolError("unknown class")
+        if name not in ("enum", "array", "sequence", "compound"):
+            key = name, self._short_item()
+            if key not in self._simple:
+                self._simple[key] = _checked(name, decode_untrusted(key[1]))
+            return self._simple[key]
+        self._array(of=1 if name == "sequence" else 2)
+        fields: tuple[Any, ...] = (self._scalar() if name == "compound" else self._type(depth + 1),)
+        if name == "array":
+            fields += (decode_untrusted(self._short_item()),)
+        elif name == "enum":
+            fields += (tuple(self._label() for _ in range(self._array())),)
+        elif name == "compound":
+            fields += (tuple(self._field(depth + 1) for _ in range(self._array())),)
+        return _checked(name, fields)
+
+    def _label(self) -> Any:
+        self._array(of=2)
+        return _check_label((self._scalar(), self._scalar()))
+
+    def _field(self, depth: int) -> tuple[bytes, int, Type]:
+        self._array(of=3)
+        name, offset = _check_field((self._scalar(), self._scalar()))
+        return name, offset, self._type(depth)
+
+    def _array(self, of: int | None = None) -> int:
+        try:
+            length: int = self._stream.read_array_header()
+        except ValueError:
+            raise ProtocolError("a list is missing") from None
+        if of not in (None, length):
+            raise ProtocolError(f"a list of {length} stands where one of {of} belongs")
+        return length
+
+    def _scalar(self) -> object:
+        if self._data[self._stream.tell()] in _CONTAINERS:
+            raise ProtocolError("a list stands where a value belongs")
+        try:
+            return self._stream.unpack()
+        except ValueError as error:
+            raise malformed(error) from None
+
+    def _short_item(self) -> bytes:
+        start = self._stream.tell()
+        self._stream.skip()
+        if self._stream.tell() - start > _SIMPLE_BYTES:
+            raise ProtocolError("a part of it is too long")
+        return self._data[start : self._stream.tell()]
+
+
+def _checked(name: str, fields: object) -> Type:
+    kind: Type = _VALIDATORS[name](fields)
     if fault := _find_fault(kind):
         raise ValueError(f"malformed {name} datatype: {fault}")
     return kind
@@ -235,3 +324,14 @@ def _spans_fit(spans: list[tuple[int, int]], room: int) -> bool:
             return False
         end = start + size
     return end <= room
+
+
+def _use_the_validators() -> None:
+    byte = Integer(1, 0, 8, 0, (0, 0), False)
+    members = (b"a", 0, Enum(byte, ((b"b", b"c"),))), (b"d", 1, Array(String(None, True, 0), (1,)))
+    for kind in Compound(9, members), byte._replace(size=0):
+        with contextlib.suppress(ValueError):
+            unpack(pack(kind))
+
+
+_use_the_validators()

@@ -17,13 +17,14 @@ from crail.hdf5.container.directory import (
     DATA,
     NODES,
     OWN_NAMES,
-    ContainerDirectory,
     generation_of,
 )
 from crail.hdf5.container.head import Head
 from crail.hdf5.iod.view import files_in
 from crail.hdf5.server import shared
+from crail.hdf5.server.memory import References, ServedDirectory, ServerMemory
 from crail.hdf5.server.updater import HeadUpdater
+from crail.net.host import memory_limit
 from crail.wire.errors import describe
 from crail.wire.paths import normalize
 
@@ -33,6 +34,10 @@ log = logging.getLogger(__name__)
 _SESSION_LEASE_TIMES = 1.5
 _LEASE_CHECK_SECONDS = 2.0
 _IDLE_SECONDS = 60.0
+# With more containers than this, one that nobody has open is forgotten at once.
+_MOST_CONTAINERS = 256
+# What a name in a node's references takes in memory, with its share of the rest.
+_REFERENCE_BYTES = 120
 _MIN_SWEEP_INTERVAL = 0.25
 _INTERVAL_PER_MARK_TIME = 10
 # Once this many data files have been written since the last sweep, the next comes sooner.
@@ -42,7 +47,7 @@ _URGENT_FILES = 4
 class CollectedContainer(HeadUpdater):
     """A container that this server has used lately, with the times of its next sweep and check."""
 
-    def __init__(self, directory: ContainerDirectory) -> None:
+    def __init__(self, directory: ServedDirectory) -> None:
         super().__init__(directory)
         # Sweep soon, in case a server was killed before it could.
         self.sweep_at = time.monotonic() + _LEASE_CHECK_SECONDS
@@ -50,8 +55,6 @@ class CollectedContainer(HeadUpdater):
         self.new_files = 0
         self.sweep_interval = _MIN_SWEEP_INTERVAL
         self._sweeping = threading.Lock()
-        # Each node's children and data files, so that a sweep reads only the nodes that are new.
-        self._reachable: dict[bytes, tuple[tuple[bytes, ...], frozenset[str]]] = {}
 
     def sweep(self) -> None:
         with self._sweeping:
@@ -61,15 +64,16 @@ class CollectedContainer(HeadUpdater):
             # look like garbage.
             nodes, files = self.directory.names(NODES), self.directory.names(DATA)
             _, head = self.directory.read_head()
-            self._mark(head)
+            reachable, needed = self._mark(head)
             self.sweep_interval = max(
                 _MIN_SWEEP_INTERVAL, _INTERVAL_PER_MARK_TIME * (time.monotonic() - began)
             )
-            needed = {file for _, own in self._reachable.values() for file in own}
             self.directory.remove(
                 DATA, (f for f in files if f not in needed and _is_finished(f, head))
             )
-            self.directory.remove(NODES, (node for node in nodes if self._is_dead(node, head)))
+            self.directory.remove(
+                NODES, (node for node in nodes if _is_dead(node, reachable, head))
+            )
 
     def expire_sessions(self, now: float) -> bool:
         """Ends the sessions whose leases have lapsed.
@@ -87,34 +91,40 @@ class CollectedContainer(HeadUpdater):
             self.sweep_at = now
         return bool(head.sessions)
 
-    def _mark(self, head: Head) -> None:
+    def _mark(self, head: Head) -> tuple[set[bytes], set[str]]:
+        """Returns the nodes and the data files that are needed."""
         named = [version for _, version in self.directory.snapshots(head)]
         waiting = [version.root for version in (*head.open_versions(), *named)]
-        reachable = {}
+        reachable, needed = set[bytes](), set[str]()
         for names, holds_objects in (waiting, True), ([head.snapshots], False):
             while names:
                 if (name := names.pop()) and name not in reachable:
-                    reachable[name] = self._reachable.get(name) or self._references_of(
-                        name, holds_objects
-                    )
-                    names += reachable[name][0]
-        self._reachable = reachable
+                    reachable.add(name)
+                    children, files = self._references_of(name, holds_objects)
+                    names += children
+                    needed.update(files)
+        return reachable, needed
 
-    def _references_of(
-        self, name: bytes, holds_objects: bool
-    ) -> tuple[tuple[bytes, ...], frozenset[str]]:
-        level, keys, values = self.directory.read_node(name)
-        if level:
-            return values, frozenset()
-        rows = zip(keys, values, strict=True) if holds_objects else ()
-        return (), frozenset(file for row in rows for file in files_in(*row))
+    def _references_of(self, name: bytes, holds_objects: bool) -> References:
+        """They are cached, so that a sweep reads only the nodes that are new."""
+        memory = self.directory.memory
+        if known := memory.references.get(name):
+            return known
+        with memory.work():
+            level, keys, values = memory.nodes.get(name) or self.directory.read_node(name)
+            rows = zip(keys, values, strict=True) if holds_objects and not level else ()
+            files = tuple({file for row in rows for file in files_in(*row)})
+        children = values if level else ()
+        weight = _REFERENCE_BYTES * (3 + len(children) + len(files))
+        return memory.references.add(name, (children, files), weight)
 
-    def _is_dead(self, node: str, head: Head) -> bool:
-        return (
-            OWN_NAMES[NODES].fullmatch(node) is not None
-            and bytes.fromhex(node) not in self._reachable
-            and generation_of(node) <= head.generation
-        )
+
+def _is_dead(node: str, reachable: set[bytes], head: Head) -> bool:
+    return (
+        OWN_NAMES[NODES].fullmatch(node) is not None
+        and bytes.fromhex(node) not in reachable
+        and generation_of(node) <= head.generation
+    )
 
 
 def _is_finished(file: str, head: Head) -> bool:
@@ -128,7 +138,8 @@ def _is_finished(file: str, head: Head) -> bool:
 class Collector:
     """Holds the containers that are in use, and does their sweeps and lease checks when due."""
 
-    def __init__(self, client: Client) -> None:
+    def __init__(self, client: Client, memory: ServerMemory | None = None) -> None:
+        self._memory = memory or ServerMemory(memory_limit())
         self._client = client
         self._containers: dict[str, CollectedContainer] = {}
         self._wake = threading.Event()
@@ -138,7 +149,7 @@ class Collector:
         container = self._containers.get(path)
         if container is None:
             container = self._containers.setdefault(
-                path, CollectedContainer(ContainerDirectory(self._client, path))
+                path, CollectedContainer(ServedDirectory(self._client, path, self._memory))
             )
         return container
 
@@ -170,13 +181,12 @@ class Collector:
         try:
             if container.sweep_at <= now:
                 container.sweep()
-            unused = container.lease_check_at <= now and not container.expire_sessions(now)
-            if (
-                unused
-                and now - container.last_used > _IDLE_SECONDS
-                and container.sweep_at == math.inf
-            ):
-                del self._containers[path]
+            if container.lease_check_at <= now and not container.expire_sessions(now):
+                container.forget_head()
+                is_crowded = len(self._containers) > _MOST_CONTAINERS
+                idle_seconds = 0 if is_crowded else _IDLE_SECONDS
+                if now - container.last_used > idle_seconds and container.sweep_at == math.inf:
+                    del self._containers[path]
         except Exception as error:
             code = getattr(error, "errno", None)
             # The container is gone, or is not one that this server can read.

@@ -27,6 +27,7 @@ from crail.hdf5.container.head import (
 from crail.hdf5.iod.records import DataExtent
 from crail.hdf5.server import commits, shared
 from crail.hdf5.server.collector import CollectedContainer, Collector
+from crail.hdf5.server.memory import ServedDirectory
 from crail.wire.errors import path_error
 from crail.wire.framing import encode
 
@@ -206,7 +207,7 @@ def _find_version(directory: ContainerDirectory, head: Head, wanted: int | str |
 
 
 def _finish_peer(
-    directory: ContainerDirectory, head: Head, nodes: NewNodes, session: str, request: CommitRequest
+    directory: ServedDirectory, head: Head, nodes: NewNodes, session: str, request: CommitRequest
 ) -> Head:
     """Records a peer's batch. The last peer to finish commits them all, in the same swap."""
     found = shared.attempt_of(head, session)

@@ -5,15 +5,17 @@ change is first tried on that copy, which saves a read, and the swap fails if th
 change that raises or changes nothing makes no swap, so then the head's id is checked instead.
 """
 
+import contextlib
 import errno
 import math
 import threading
 import time
 from collections.abc import Callable
 
-from crail.hdf5.container.directory import CONTENTION_SECONDS, NODES, ContainerDirectory, NewNodes
+from crail.hdf5.container.directory import CONTENTION_SECONDS, NODES, NewNodes
 from crail.hdf5.container.head import Head, Version
 from crail.hdf5.container.tree import EMPTY
+from crail.hdf5.server.memory import ServedDirectory
 from crail.net.backoff import Backoff
 from crail.wire.errors import path_error
 
@@ -25,7 +27,7 @@ HeadChange = Callable[[Head, NewNodes], Head]
 class HeadUpdater:
     """Serializes this server's changes to one head."""
 
-    def __init__(self, directory: ContainerDirectory) -> None:
+    def __init__(self, directory: ServedDirectory) -> None:
         self.directory = directory
         self.last_used = time.monotonic()
         self._lock = threading.Lock()
@@ -44,12 +46,15 @@ class HeadUpdater:
             except FileExistsError:
                 return
 
+    def forget_head(self) -> None:
+        self._cached = None
+
     def update(self, change: HeadChange) -> Head:
         """Applies a change to the current head, retrying lost races, and returns the new head.
 
         A change that returns its argument writes nothing.
         """
-        with self._lock:
+        with self._lock, self.directory.memory.work():
             self.last_used = time.monotonic()
             backoff = Backoff(CONTENTION_SECONDS)
             orphans: list[str] = []
@@ -73,6 +78,8 @@ class HeadUpdater:
         try:
             changed = change(head, nodes)
         except Exception:
+            with contextlib.suppress(OSError):
+                nodes.remove_all()
             if self._is_current(file_id, head):
                 raise
             return None
