@@ -10,6 +10,7 @@ import struct
 import time
 import weakref
 from collections.abc import Sequence
+from time import perf_counter
 from typing import Any
 
 from crail.net.spin import SocketSpin
@@ -73,7 +74,7 @@ class Connection(socket.socket):
         send_all(self, parts, size)
 
     def read_some(self, into: memoryview) -> int:
-        self._spin()
+        slept_at = None if self._spin() else perf_counter()
         while True:
             try:
                 received = self.recv_into(into)
@@ -82,6 +83,8 @@ class Connection(socket.socket):
                 continue
             if not received:
                 raise hung_up()
+            if slept_at is not None:
+                self._spin.slept(perf_counter() - slept_at)
             return received
 
     def read_parts(self, parts: Sequence[memoryview], size: int) -> None:
