@@ -25,6 +25,7 @@ def test_what_is_given_is_read():
 
 def test_a_default_never_clashes_with_what_is_given():
     assert group(MAX_WR="500").cq_size == 500
+    assert group(CQ_SIZE="32").max_wr == 32
     assert rpc(CLUSTER_SIZE="1", RECV_QUEUE="1", SEND_QUEUE="1").cluster_size == 1
 
 

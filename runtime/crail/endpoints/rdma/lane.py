@@ -43,8 +43,9 @@ _PIECE = 1 << 20
 _IN_PLACE_FROM = 128 << 10
 # The lane's own buffer. It serves small transfers, and any when no other memory can be registered.
 _OWN_BYTES = 20 << 10
-# After it comes a ring for the small requests in flight. It holds the stamps of four 1 MiB blocks.
-_RING_BYTES = 8 << 10
+# After it comes a ring for the small requests in flight. A writer's holds the stamps of all its
+# 1 MiB blocks in flight, or the device would stand idle while the next are hashed.
+_READER_RING_BYTES, _WRITER_RING_BYTES = 8 << 10, 36 << 10
 
 
 class RdmaLane:
@@ -75,7 +76,8 @@ class RdmaLane:
         self._grant = self._call(grants.grant)
         self._data = self._grant.address + data_offset(self._grant.capacity)
         self._ring_next = self._ring_used = 0
-        self._own = Region.allocate(channel.device, _OWN_BYTES + _RING_BYTES)
+        self._ring_size = _WRITER_RING_BYTES if lease else _READER_RING_BYTES
+        self._own = Region.allocate(channel.device, _OWN_BYTES + self._ring_size)
         self._own_is_free = self._usable = True
         if completion_thread:
             watch = completion_thread.watch(channel)
@@ -251,8 +253,8 @@ class RdmaLane:
         offset, size, data = transfer.small[0]
         at = self._ring_next if self._ring_used else 0
         # A request does not wrap around, so what is left at the ring's end may go unused.
-        unused, at = (0, at) if at + size <= _RING_BYTES else (_RING_BYTES - at, 0)
-        if self._ring_used + unused + size > _RING_BYTES:
+        unused, at = (0, at) if at + size <= self._ring_size else (self._ring_size - at, 0)
+        if self._ring_used + unused + size > self._ring_size:
             return False
         transfer.small.popleft()
         self._ring_next, self._ring_used = at + size, self._ring_used + unused + size

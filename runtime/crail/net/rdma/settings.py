@@ -46,7 +46,7 @@ class GroupSettings(_Settings, frozen=True):
     prefix = "CRAIL_RDMA_"
 
     mode: Literal["passive", "active"] = Field("passive", description="passive or active")
-    max_wr: int = _count(32, 1, _LONGEST_QUEUE)
+    max_wr: int = _count(64, 1, _LONGEST_QUEUE)
     max_sge: int | None = _count(None, 1, 1024)  # None leaves it to the device.
     cq_size: int = _count(64, 1, 1 << 30)
     connect_timeout: float = Field(
@@ -58,6 +58,8 @@ class GroupSettings(_Settings, frozen=True):
             return self
         if "cq_size" not in self.model_fields_set:
             return self.model_copy(update={"cq_size": self.max_wr})
+        if "max_wr" not in self.model_fields_set:
+            return self.model_copy(update={"max_wr": self.cq_size})
         raise ValueError(
             f"CRAIL_RDMA_CQ_SIZE={self.cq_size} cannot hold the completions of "
             f"CRAIL_RDMA_MAX_WR={self.max_wr} requests; raise the one or lower the other"
