@@ -114,6 +114,7 @@ def many_blocks(count: int) -> Iterator[Figure]:
                 "they are published": lambda: publish(1, Condition()),
                 "the file is snapshotted": lambda: compact(cluster, fs),
                 "it is reconfigured": lambda: (fs.configure("/f", replication=1), fs.usage()),
+                "it is located": lambda: ask(calls.locality, "/f"),
                 "every 20th block is rewritten": rewrite,
                 "it is replaced": lambda: until_empty(fs.put("/f", b"")),
                 f"a lease of {count // 4:,} lapses": lambda: until_empty(allocate(count // 4)),
@@ -134,6 +135,7 @@ def mass_expiry(count: int) -> Iterator[Figure]:
         fs = cluster.connect()
         tasks: dict[str, Callable[[], object]] = {
             f"a directory grows to {count:,}": fill,
+            "it is located": lambda: session_of(fs).ask("/d", calls.locality, "/d"),
             "it is added up and renamed": lambda: (fs.usage(), fs.rename("/d", "/e/d")),
             "its files all expire": expire,
         }

@@ -76,6 +76,8 @@ def reduce_sales(fs):
 def main():
     fs = crail.connect()
     generate_input(fs)
+    if "--input-only" in sys.argv:
+        return
     map_sales(fs, load_regions(fs))
     reduce_sales(fs)
     totals = Counter()

@@ -17,6 +17,11 @@ CLUSTER = f"{GROUP}/cluster"
 EVICTABLE = f"{GROUP}/evictable"  # Exempts a pod from its budget. The value is when it was set.
 OPERATOR = "crail-operator"
 
+# On users' pods.
+GATE = f"{GROUP}/placement"  # The scheduling gate that asks for a node near the pod's data.
+NEAR = f"{GROUP}/near"  # The annotation that names the data.
+PREFERRED_NODE = f"{GROUP}/preferred-node"  # Set as the gate is lifted; empty for no choice.
+
 # The operator remembers nothing but these annotations and the resources' status.
 SLOT = f"{GROUP}/slot"
 NODE = f"{GROUP}/node"  # The node that a pod is pinned to.

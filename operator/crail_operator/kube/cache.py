@@ -29,7 +29,7 @@ class _Entry(NamedTuple):
 class InformerCache:
     """`watched` has a function for each kind, which picks what to keep of an object.
 
-    Only `on_event` may be called from another thread.
+    Only `on_event` and `peek` may be called from another thread.
     """
 
     def __init__(self, kube: Kube, watched: Mapping[Kind, Callable[[Manifest], Any]]) -> None:
@@ -69,9 +69,25 @@ class InformerCache:
                 changed = True
         with self._lock:
             inbox, self._inbox = self._inbox, {}
-        for manifest, deleted in inbox.values():
-            changed |= self._forget(manifest) if deleted else self.store(manifest)
+            for manifest, deleted in inbox.values():
+                changed |= self._forget(manifest) if deleted else self.store(manifest)
         return changed
+
+    def peek(self, kind: Kind) -> list[Any]:
+        """The objects as the next `sync` will leave them, for a thread that cannot wait for it."""
+        with self._lock:
+            entries, inbox = list(self._entries[kind].values()), list(self._inbox.values())
+            listed_at = self._listed_at[kind]
+        by_uid = {entry.uid: entry for entry in entries}
+        for manifest, deleted in inbox:
+            if manifest["kind"] == kind.name:
+                entry = self._entry(manifest)
+                old = by_uid.get(entry.uid)
+                if deleted:
+                    by_uid.pop(entry.uid, None)
+                elif entry.version > (old.version if old else listed_at):
+                    by_uid[entry.uid] = entry
+        return [entry.value for entry in by_uid.values()]
 
     def all(self, kind: Kind) -> dict[Ref, Any]:
         return {ref: entry.value for ref, entry in self._entries[kind].items()}

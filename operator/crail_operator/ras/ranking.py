@@ -110,6 +110,10 @@ class Ranking:
     def exclude(self, name: str) -> None:
         self.add_crowding(name, math.inf)
 
+    def rank_of(self, name: str) -> Rank | None:
+        """Lower is better. It is None for an item that has no room, or is excluded."""
+        return self._rank(self._pool.leaves[name])
+
     def best(self) -> str | None:
         """The first item that has room for a member."""
         frontier: list[tuple[Rank, _Branch]] = []

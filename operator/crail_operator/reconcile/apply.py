@@ -21,6 +21,7 @@ from crail_operator.plan.observed import Observed
 from crail_operator.reconcile.servers import admin_for
 
 _LONGEST_NOTE = 1024  # In bytes; the API server's limit.
+_LONGEST_STEM = 230  # A pod's name may be as long as an Event's, which also needs a time.
 
 log = logging.getLogger(__name__)
 
@@ -72,8 +73,9 @@ class Applier:
         ref = Ref.to(subject)
         level = logging.WARNING if notice.warning else logging.INFO
         log.log(level, "%s in %s: %s", ref, ref.namespace, notice.message)
+        stem = ref.name[:_LONGEST_STEM].rstrip(".-")
         event = Kind.Event.manifest(
-            {"name": f"{ref.name}.{time.time_ns():x}", "namespace": ref.namespace},
+            {"name": f"{stem}.{time.time_ns():x}", "namespace": ref.namespace},
             regarding={
                 "apiVersion": ref.kind.api_version,
                 "kind": ref.kind.name,

@@ -22,6 +22,7 @@ from crail_operator.plan.observed import Observed
 from crail_operator.plan.round import plan
 from crail_operator.reconcile import metrics
 from crail_operator.reconcile.apply import Applier, OutOfDateError
+from crail_operator.reconcile.gates import GateLifter
 from crail_operator.reconcile.observe import WATCHED, Observer
 
 # The most seconds between rounds: while every resource is Ready, and while one is not.
@@ -48,12 +49,14 @@ class Reconciler:
         self._lease = lease
         self._observer = Observer(self.cache, settings)
         self._applier = Applier(kube, self.cache, identity)
+        self._gates = GateLifter(kube, self.cache, self._applier, lambda: lease.held)
         self._gauges = metrics.ResourceGauges()
         self._failures: dict[Ref, _Failure] = {}
         self._term = 0
         self._next_round = 0.0
 
     def run(self, stop: threading.Event) -> None:
+        threading.Thread(target=self._gates.run, args=[stop], daemon=True).start()
         while not stop.wait(_PAUSE):
             self.cache.has_events.clear()
             try:
@@ -76,12 +79,13 @@ class Reconciler:
         changed = self.cache.sync()
         if not leading:
             self._gauges.show([])
+            self._gates.observed = None
         elif changed or time.monotonic() >= self._next_round:
             with metrics.ROUNDS.time():
                 self._round(stop)
 
     def _round(self, stop: threading.Event) -> None:
-        observed = self._observer.observe(self._failure_of)
+        self._gates.observed = observed = self._observer.observe(self._failure_of)
         batches = plan(observed)
         self._gauges.show(batches)
         subjects = {Ref.to(batch.subject) for batch in batches}

@@ -4,7 +4,7 @@ import json
 
 import yaml
 
-from tests.kube.nodes.client import IMAGE, all_ready
+from tests.kube.nodes.client import IMAGE, all_ready, on
 from tests.lab.kube import ROOT
 from tests.lab.objects import datanode, namenode
 from tests.sales import expected_answer
@@ -20,7 +20,7 @@ def example(name):
     return manifest
 
 
-def test_the_shuffle_is_right_with_a_worker_pod_killed_half_way(kube):
+def test_the_shuffle_runs_near_its_input_and_is_right_with_a_worker_killed_half_way(kube, hosts):
     def crail(*arguments, stdin=None):
         attach = ["-i"] if stdin else []
         return kube.kubectl("exec", *attach, "shell", "--", "crail", *arguments, stdin=stdin)
@@ -36,6 +36,10 @@ def test_the_shuffle_is_right_with_a_worker_pod_killed_half_way(kube):
     kube.apply(example("shell-pod.yaml"))
     kube.kubectl("wait", "--for=condition=Ready", "pod/shell", "--timeout=90s")
     kube.kubectl("create", "configmap", "shuffle", "--from-file", EXAMPLES / "shuffle.py")
+    writer = example("shuffle-input-job.yaml")
+    writer["spec"]["template"]["spec"] |= on(hosts[1])
+    kube.apply(writer)
+    kube.kubectl("wait", "--for=condition=Complete", "job/shuffle-input", "--timeout=120s")
     kube.apply(example("shuffle-job.yaml"))
 
     victim = min(until(lambda: workers("Running"), timeout=120, what="a worker"))
@@ -45,6 +49,7 @@ def test_the_shuffle_is_right_with_a_worker_pod_killed_half_way(kube):
     kube.kubectl("wait", "--for=condition=Complete", "job/shuffle", "--timeout=180s")
     assert 5 <= done_by_then < len(crail("ls", "/sales/parts/0").split())
     assert kube.get("job/shuffle")["status"]["failed"] == 1
+    assert {pod["spec"]["nodeName"] for pod in workers("Succeeded").values()} == {hosts[1]}
 
     days = [entry["path"] for entry in json.loads(crail("ls", "--json", "/sales/days"))]
     sales = crail("cat", *days)
