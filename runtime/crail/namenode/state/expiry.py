@@ -21,6 +21,7 @@ from crail.namenode.state import changes as c
 from crail.namenode.state.core import State
 from crail.namenode.state.nodes import Directory, File, Node
 from crail.namenode.state.tree import ROOT, TRASH
+from crail.wire.blocks import unpack_block
 from crail.wire.paths import names_of
 
 # A unit of work is the settling of one directory, which takes a few microseconds.
@@ -79,13 +80,13 @@ def expires(state: State, node: Node, known: dict[int, float | None] | None = No
     return None
 
 
-def note_upload(state: State, lease: int, path: str, key: int) -> None:
+def note_upload(state: State, lease: int, path: str, block: bytes) -> None:
     """Keeps all on the way to `path` from expiring, for as long as the lease holds that block."""
     names = state.names
     if (names.ttl_directories or names.deadlines) and not names.is_uploading(lease, path):
         way = names.descend(names_of(path))
         if any(node.policy.ttl for node in way):
-            state.record(c.UploadNoted(lease, path, key))
+            state.record(c.UploadNoted(lease, path, unpack_block(block).key))
 
 
 class Expiry:

@@ -164,7 +164,7 @@ def write(
     size = len(head) + (kept.size if kept else 0) + (draft.end if draft else 0)
     packed = []
     for block in blocks:
-        packed.append(block._replace(start=size).pack())
+        packed.append(Block(size, *block[1:]).pack())
         size += block.size
     policy = policy_for(state, target, policy, append)
     parent, name = (old.parent, old.name) if old else _make_parents(state, target, now)

@@ -69,7 +69,8 @@ def allocate(
     state: State, lease: int, path: str, asked: Policy | None, want: AllocationRequest
 ) -> Allocation:
     _held(state, lease, path)
-    target = files.locate_file(state, path, Condition(replaces=want.replaces))
+    condition = None if want.replaces is None else Condition(replaces=want.replaces)
+    target = files.locate_file(state, path, condition)
     rule = files.policy_for(state, target, asked, want.append)[:2]
     # A little over is allowed, since the file that these blocks replace will give memory back.
     files.require_memory(state, path, -max(state.settings.memory // 16, _GRANT_BYTES))
@@ -92,7 +93,7 @@ def allocate(
         if len(members) < len(copies) or not all(_has_plenty(m, pages) for m in members):
             break
     state.record(c.Granted(lease, tuple(blocks)))
-    expiry.note_upload(state, lease, path, unpack_block(blocks[0]).key)
+    expiry.note_upload(state, lease, path, blocks[0])
     return Allocation(state.pool.alias(lease), lookups.page_of(state, tuple(blocks)))
 
 
