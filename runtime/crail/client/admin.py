@@ -28,6 +28,10 @@ class Admin:
     def undrain(self, member: str) -> None:
         self._session.namenode.call(calls.set_draining, member, False)
 
+    def expect_restart(self, member: str) -> None:
+        """Lets a member that is about to restart on its arena stop without moving any block."""
+        self._session.namenode.call(calls.expect_restart, member)
+
     def close(self) -> None:
         self._session.close()
 

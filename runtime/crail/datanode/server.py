@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from crail.datanode import handover
 from crail.datanode.arena import Arena
 from crail.datanode.fence import WriteFence
 from crail.datanode.jobs import Jobs
@@ -106,6 +107,9 @@ async def serve(options: Options, process: ServerProcess) -> None:
 
         if isinstance(arena.storage, DiskStorage):
             process.thread("sync", arena.storage.keep_syncing)
+        else:
+            brief = RpcClient(finder, options.token, ROLE, handover.TIMEOUT, namenode.cluster)
+            process.before_exit = lambda: handover.hand_over(brief, jobs)
         process.thread("jobs", jobs.work)
         process.thread("session", lambda: keep_trying(one_session, process.unready))
         await process.stopped()

@@ -109,7 +109,8 @@ class ProcessGroup:
 def _terminate(processes: Sequence["subprocess.Popen[bytes]"]) -> None:
     deadline = time.monotonic() + _STOP_SECONDS
     for process in processes:
-        process.send_signal(signal.SIGTERM)
+        # On SIGTERM, the DataNodes would first try to move their blocks to each other.
+        process.send_signal(signal.SIGINT)
     for process in processes:
         try:
             process.wait(max(0, deadline - time.monotonic()))

@@ -10,7 +10,7 @@ from typing import Protocol
 from crail.namenode import wallclock
 from crail.namenode.log.compaction import Compactor
 from crail.namenode.log.writer import JournalWriter
-from crail.namenode.state import splits, writers
+from crail.namenode.state import handover, splits, writers
 from crail.namenode.state.core import State
 from crail.namenode.state.expiry import Expiry
 from crail.namenode.state.locality import locality
@@ -106,6 +106,12 @@ class ClusterService:
         self._repair.step()
         self._scrub.step_audits()
         self._wake_members()
+
+    def hand_over(self, session: int) -> int:
+        return handover.hand_over(self._state, self._repair, self._membership.heard(session))
+
+    def expect_restart(self, member: str) -> None:
+        handover.expect_restart(self._state, self._membership.find(member))
 
     def suspect(self, inode: int, offset: int, generation: int) -> None:
         self._repair.suspect(inode, offset, generation)

@@ -32,6 +32,8 @@ class ServerProcess:
         self._loop = asyncio.get_running_loop()
         self._stop: asyncio.Future[None] = self._loop.create_future()
         self._announced = False
+        # Blocking work to do between a first SIGTERM and the end, while the server goes on serving.
+        self.before_exit: Callable[[], None] | None = None
 
     def ready(self, address: Address) -> None:
         """The first time, this prints the address, which is how a parent process learns it."""
@@ -48,6 +50,18 @@ class ServerProcess:
     def stop(self, error: BaseException | None = None) -> None:
         with contextlib.suppress(RuntimeError):  # The loop has ended already.
             self._loop.call_soon_threadsafe(self._settle, error)
+
+    def terminate(self) -> None:
+        work, self.before_exit = self.before_exit, None
+        if work is None:
+            self.stop()
+            return
+
+        def finish() -> None:
+            work()
+            self.stop()
+
+        self.thread("exit", finish)
 
     async def stopped(self) -> None:
         """Returns when the server should end, or raises the error that ends it."""
@@ -106,8 +120,9 @@ def run(
 
     async def serve() -> None:
         process = ServerProcess()
-        for number in signal.SIGTERM, signal.SIGINT:
-            asyncio.get_running_loop().add_signal_handler(number, process.stop)
+        loop = asyncio.get_running_loop()
+        loop.add_signal_handler(signal.SIGTERM, process.terminate)
+        loop.add_signal_handler(signal.SIGINT, process.stop)
         probes = _probes(process, http) if http else contextlib.nullcontext()
         with probes, contextlib.suppress(_Stopped):
             await main(process)

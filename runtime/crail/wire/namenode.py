@@ -344,6 +344,16 @@ def locality(path: Path) -> Locality:
 
 
 @call
+def hand_over(session: Count) -> int:
+    """Says that the DataNode is about to stop. It asks again until nothing is left to wait for."""
+
+
+@call
+def expect_restart(member: Label) -> None:
+    """Says that this DataNode's next stop keeps its arena, so that it needs no handover."""
+
+
+@call
 def status() -> Status: ...
 
 

@@ -73,8 +73,12 @@ class Member:
     dead: bool = False
     # It has been silent for so long that clients no longer wait for it.
     lost: bool = False
-    # Bytes that a drain cannot move, for lack of room elsewhere.
+    # Bytes that a drain or a handover cannot move, for lack of room elsewhere.
     lacking: int = 0
+    # When it said that it is about to stop. From then on it takes no new blocks.
+    stopping_since: float | None = None
+    # Until then, a stop is known to be a restart that keeps its arena.
+    restarts_until: float = 0.0
 
     @property
     def pages(self) -> int:
@@ -84,6 +88,10 @@ class Member:
     def is_staying(self) -> bool:
         """Whether its copies can be counted on, so that they need no replacement."""
         return not (self.dead or self.draining or self.disk_fails)
+
+    @property
+    def is_stopping(self) -> bool:
+        return self.stopping_since is not None
 
     @property
     def is_rejoining(self) -> bool:
@@ -158,6 +166,7 @@ class Member:
 
     def begin_session(self, session: int) -> None:
         self.session, self.sequence, self.dead, self.lost = session, 0, False, False
+        self.restarts_until = 0.0
         # A join is committed before its reply, and the DataNode then cuts every writer. So its
         # first heartbeat confirms what is queued, and it comes online with room.
         self.reclaims_sent = min(len(self.reclaims), _RECLAIMS_AT_ONCE)

@@ -69,7 +69,7 @@ class Membership:
             if (task := member.end_task(generation, index)) and task.target:
                 member.retire(task.target.runs, index)
         member.unsent_jobs.clear()
-        member.audit = None
+        member.audit = member.stopping_since = None
         if member.online:
             member.online = False
             self._state.pool.update_placement()
@@ -90,12 +90,16 @@ class Membership:
         if has_changed:
             state.pool.update_placement()
 
-    def set_draining(self, id: str, draining: bool) -> None:
+    def find(self, id: str) -> Member:
         member = self._by_id.get(id)
         if member is None:
             raise FileNotFoundError(
                 errno.ENOENT, f"no DataNode has the id {id!r}; `crail status` lists them"
             )
+        return member
+
+    def set_draining(self, id: str, draining: bool) -> None:
+        member = self.find(id)
         if member.draining != draining:
             self._state.record(c.DrainSet(member.number, draining))
             member.lacking = 0

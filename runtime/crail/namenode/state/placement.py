@@ -35,7 +35,7 @@ class Placement:
         staying = [member for member in members if not member.draining]
         self._wanted = _default_copies(staying)
         self._possible = _default_copies([member for member in staying if member.is_staying])
-        self.members = [member for member in staying if member.online and not member.disk_fails]
+        self.members = [m for m in staying if m.online and not (m.disk_fails or m.is_stopping)]
         self.hosts = {member.registration.location for member in self.members}
         tiers: defaultdict[int, _Tier] = defaultdict(_Tier)
         for member in self.members:

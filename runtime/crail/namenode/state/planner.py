@@ -30,6 +30,8 @@ class Planner:
         holders = [self._pool.members[number] for number in numbers]
         if not any(member.online for member in holders):
             return None
+        if any(member.is_stopping for member in holders):
+            return Need.ANOTHER_COPY if has_only_stopping_holders(holders) else None
         staying, required = _staying(holders), placement.required(rule)
         hosts = _hosts(staying)
         if len(staying) < required or (len(hosts) < required and not placement.hosts <= hosts):
@@ -42,6 +44,8 @@ class Planner:
     def target(self, block: Block, rule: CopyRule) -> Member | None:
         """The member that should get another copy, or None if there is no room for one."""
         holders = [self._pool.members[copy.member] for copy in block.copies]
+        if has_only_stopping_holders(holders):
+            return self._choose(pages_for(block.size), rule, [], holders)
         staying, required = _staying(holders), self._pool.placement.required(rule)
         target = self._choose(pages_for(block.size), rule, staying, holders)
         if len(staying) < required:
@@ -79,7 +83,13 @@ class Planner:
 
     def _risk(self, copy: Copy) -> tuple[bool, ...]:
         member = self._pool.members[copy.member]
-        return member.dead, not member.online, member.disk_fails, member.draining
+        return (
+            member.dead,
+            not member.online,
+            member.is_stopping,
+            member.disk_fails,
+            member.draining,
+        )
 
     def _in_better_tier(self, rule: CopyRule, holders: list[Member]) -> Member | None:
         """A member to take the place of a holder that is not in the tier that was asked for."""
@@ -105,6 +115,10 @@ class Planner:
         placement = self._pool.placement
         self.work += len(placement.members) // 16
         return placement.choose(pages, rule, beside, never=never)
+
+
+def has_only_stopping_holders(holders: list[Member]) -> bool:
+    return all(member.is_stopping for member in holders if member.online)
 
 
 def _staying(holders: list[Member]) -> list[Member]:

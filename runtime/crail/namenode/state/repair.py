@@ -43,7 +43,7 @@ class Repair:
         """Does a few milliseconds of the current pass over all blocks, or begins one if needed."""
         state = self._state
         if self._pass is None:
-            if state.clock.uptime < self._next_pass_at or self._is_under_way():
+            if state.clock.uptime < self._next_pass_at or self.is_under_way():
                 return
             self._next_pass_at = state.clock.uptime + _REST_SECONDS
             self._pass = self._pass_if_needed()
@@ -51,6 +51,10 @@ class Repair:
         planner.work = 0
         while planner.work < _STEP and next(steps, False):
             planner.work += 1
+
+    def start_over(self) -> None:
+        """Makes the next pass begin as soon as the copies under way are done."""
+        self._pass, self._next_pass_at = None, 0.0
 
     def suspect(self, inode: int, offset: int, generation: int) -> None:
         """A reader's word is not enough to drop a copy: its DataNode checks it first."""
@@ -226,7 +230,7 @@ class Repair:
         block = unpack_block(file.blocks[file.block_index(offset)])
         return (file, block) if block.inline is None else None
 
-    def _is_under_way(self) -> bool:
+    def is_under_way(self) -> bool:
         members = self._state.pool.members.values()
         return any(task.target for member in members for task in member.tasks.values())
 

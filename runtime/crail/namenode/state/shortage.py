@@ -21,11 +21,11 @@ def no_room(state: State, path: str, pages: int, rule: CopyRule, placed: list[Me
         if m.registration.tier >= tier
         and not (m.draining or m in placed or m.registration.location in hosts)
     ]
-    away = [m for m in others if (m.disk_fails if m.online else not m.lost)]
+    away = [m for m in others if (m.disk_fails or m.is_stopping if m.online else not m.lost)]
     away = [m for m in away if m.will_have_free(pages)]
     if len(placed) + len(away) >= copies:
         names = ", ".join(member.registration.id for member in away[:3])
-        which = "whose disk fails" if away[0].online else "that is down"
+        which = "whose disk fails" if away[0].online and away[0].disk_fails else "that is down"
         return path_error(errno.EAGAIN, path, f"waiting for a DataNode {which} ({names})")
     if state.names.is_sweeping:
         return path_error(errno.EAGAIN, path, "removed files are still being freed")
