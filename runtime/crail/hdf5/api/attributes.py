@@ -10,7 +10,7 @@ import numpy as np
 from crail.hdf5.api.handles import ObjectID, type_for
 from crail.hdf5.api.names import to_bytes, to_text
 from crail.hdf5.api.values import cells, codecs
-from crail.hdf5.api.values.conversion import as_array, for_new_object
+from crail.hdf5.api.values.arguments import as_array, for_new_object
 from crail.hdf5.iod import operations as ops
 from crail.hdf5.iod import types
 from crail.hdf5.iod.records import ATTRIBUTES, Attribute
@@ -103,9 +103,11 @@ class AttributeManager(MutableMapping[Any, Any]):
             if old.shape is None:
                 raise OSError(f"attribute {quoted(to_bytes(name))} is empty, so it holds no value")
             codec = codecs.for_description(old.type)
-            stored = codec.encode(as_array(value, codec.dtype))
-            if stored.shape != old.shape and not stored.size == math.prod(old.shape) == 1:
-                raise TypeError(f"data of shape {stored.shape} does not suit shape {old.shape}")
+            values = as_array(value, codec.dtype)
+            shape = codec.shape_of(values)
+            if shape != old.shape and not math.prod(shape) == math.prod(old.shape) == 1:
+                raise TypeError(f"data of shape {shape} does not suit shape {old.shape}")
+            stored = codec.encode(values, cells.unpack(old.data, codec.cell).reshape(shape))
             new = old._replace(data=cells.pack(stored))
             self._apply(ops.SetAttribute(self._oid, to_bytes(name), new, in_place=True))
 

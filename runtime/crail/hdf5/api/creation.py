@@ -7,15 +7,17 @@ from typing import Any, NamedTuple
 
 import h5py
 import numpy as np
+from h5py import h5d
 from h5py.h5py_warnings import H5pyDeprecationWarning
 
 from crail.hdf5.api.handles import type_for
 from crail.hdf5.api.session import ContainerSession
-from crail.hdf5.api.values import layouts, typeids
+from crail.hdf5.api.values import cells, layouts, typeids
+from crail.hdf5.api.values.arguments import for_fill, for_new_object
 from crail.hdf5.api.values.cells import Cells
 from crail.hdf5.api.values.codecs import Codec
-from crail.hdf5.api.values.conversion import as_array, for_new_object
-from crail.hdf5.iod.records import Properties, Tracking
+from crail.hdf5.api.values.conversion import Values, lacks_fields
+from crail.hdf5.iod.records import Layout, Properties, Tracking
 from crail.hdf5.iod.regions import Shape
 from crail.hdf5.iod.types import RANK
 
@@ -59,16 +61,15 @@ def plan(
             raise TypeError("a dataset needs its data, shape or dtype")
         warnings.warn("pass a dtype; until then it is 'f4'", H5pyDeprecationWarning, stacklevel=3)
         dtype = "f4"
-    values = None
     if dtype is None:
         data = for_new_object(data, None)
     codec, committed = type_for(data.dtype if dtype is None else dtype, session)
     if data is not None:
-        values = codec.encode(for_new_object(data, codec.dtype))
-        shape = values.shape if shape is None else shape
-        if math.prod(shape) != values.size:
-            raise ValueError(f"shape {shape} does not suit data of shape {values.shape}")
-        values = values.reshape(shape)
+        data = for_new_object(data, codec.dtype)
+        given = codec.shape_of(data)
+        shape = given if shape is None else shape
+        if math.prod(shape) != math.prod(given):
+            raise ValueError(f"shape {shape} does not suit data of shape {given}")
 
     order = tracking(_flag(options, "track_order"))
     times = bool(_flag(options, "track_times"))
@@ -79,6 +80,7 @@ def plan(
         layout = layouts.plain(shape, codec.kind)
     if fill is not None:
         layout = layout._replace(fill=_fill_cell(codec, fill))
+    values = None if data is None else _first_cells(codec, layout, data).reshape(shape)
     properties = Properties("dataset", 0, order, times, codec.description, committed, layout)
     return DatasetPlan(properties, shape, values)
 
@@ -114,10 +116,17 @@ def _flag(options: dict[str, Any], name: str) -> bool | None:
     return value
 
 
+def _first_cells(codec: Codec, layout: Layout, data: Values) -> Cells:
+    """As in libhdf5, fields that the data lacks get the fill value in chunks, and else zero."""
+    is_filled = layout.chunks and layout.fill_time != h5d.FILL_TIME_NEVER
+    if not (is_filled and lacks_fields(data.dtype, codec.dtype)):
+        return codec.encode(data)
+    fill = cells.from_list([layout.fill or b""], codec.cell).reshape(())
+    return codec.encode(data, np.broadcast_to(fill, codec.shape_of(data)))
+
+
 def _fill_cell(codec: Codec, fill: Any) -> bytes:
-    if codec.dtype.names and not isinstance(fill, tuple) and not np.asarray(fill).dtype.names:
-        raise ValueError(f"{fill!r} cannot be the fill value of a compound")
-    stored = codec.encode(as_array(fill, codec.dtype))
+    stored = codec.encode(for_fill(fill, codec.dtype))
     if stored.size != 1:
         raise ValueError(f"a fill value is one element, not {stored.size}")
     cell: bytes = stored.item()

@@ -15,8 +15,9 @@ from crail.hdf5.api.arrays.workspace import ArraySpec
 from crail.hdf5.api.handles import ObjectID
 from crail.hdf5.api.objects import Object, short_name
 from crail.hdf5.api.values import references
+from crail.hdf5.api.values.arguments import for_assignment
 from crail.hdf5.api.values.cells import Cells
-from crail.hdf5.api.values.conversion import as_array, convert
+from crail.hdf5.api.values.conversion import convert, lacks_fields
 from crail.hdf5.iod import operations as ops
 from crail.hdf5.iod.regions import Shape
 from crail.hdf5.iod.selections import Hyperslab, Selection, broadcast, select
@@ -123,13 +124,13 @@ class Dataset(Object):
         return RegionProxy(self)
 
     def astype(self, dtype: Any) -> Any:
-        return self if np.dtype(dtype) == self.dtype else views.as_type(self, np.dtype(dtype))
+        return self if np.dtype(dtype) == self.dtype else views.TypeView(self, np.dtype(dtype))
 
-    def asstr(self, encoding: str | None = None, errors: str = "strict") -> views.ConvertedView:
-        return views.as_text(self, encoding, errors)
+    def asstr(self, encoding: str | None = None, errors: str = "strict") -> views.View:
+        return views.TextView(self, encoding, errors)
 
-    def fields(self, names: Any) -> views.ConvertedView:
-        return views.of_fields(self, names)
+    def fields(self, names: Any) -> views.View:
+        return views.FieldsView(self, self.dtype, names)
 
     def resize(self, size: Any, axis: int | None = None) -> None:
         with self._session.lock:
@@ -144,36 +145,25 @@ class Dataset(Object):
             if shape != self.shape:
                 workspace.apply(ops.Resize(self._oid, shape))
 
-    def __getitem__(self, index: Any) -> Any:
+    def __getitem__(self, index: Any, new_dtype: np.dtype[Any] | None = None) -> Any:
         names, index = views.split_index(index)
         if names:
-            return self.fields(names[0] if len(names) == 1 else names)[index]
+            dtype = self.dtype if new_dtype is None else new_dtype
+            return views.FieldsView(self, dtype, names[0] if len(names) == 1 else names)[index]
         with self._session.lock:
-            workspace = self._session.workspace
-            shape = workspace.pending.shape(self._oid)
+            shape = self._session.workspace.pending.shape(self._oid)
             if not shape and any(item is not ... for item in index) and not _is_region(index):
                 raise ValueError("a scalar or empty dataset takes only () or ... as its index")
             if shape is None:
                 return h5py.Empty(self.dtype)
             selection = self._select(index, shape)
-            stored = workspace.read(self._array, selection)
-        values = self._codec.decode(stored.reshape(selection.shape))
+            stored = self._read_cells(selection)
+        values = self._codec.decode(stored.reshape(selection.shape), new_dtype)
         return values if values.ndim or (index and not shape) else values[()]
 
     def __setitem__(self, index: Any, value: Any) -> None:
         names, index = views.split_index(index)
-        dtype = self.dtype
-        if names:
-            if not dtype.names:
-                raise TypeError("only a compound dataset can be indexed by field")
-            if missing := [name for name in names if name not in dtype.names]:
-                raise ValueError(f"{dtype} has no field {missing[0]!r}")
-        with self._session.lock:
-            selection = self._select(index)
-            if names or _lacks_fields(value, dtype):
-                value = self._with_fields(selection, names, value)
-            stored = self._codec.encode(as_array(value, dtype))
-            self._write_cells(selection, broadcast(stored, selection))
+        self._write(index, for_assignment(value, self.dtype, names))
 
     def read_direct(self, dest: NDArray[Any], source_sel: Any = None, dest_sel: Any = None) -> None:
         _check_direct(self, dest)
@@ -181,9 +171,17 @@ class Dataset(Object):
         dest_selection = select(
             dest.shape, () if dest_sel is None else views.split_index(dest_sel)[1]
         )
-        if not self._read_in_place(index, dest, dest_selection):
-            values = convert(np.asarray(self[index]), dest.dtype)
-            dest[dest_selection.relative_to((0,) * dest.ndim)] = broadcast(values, dest_selection)
+        at = dest_selection.relative_to((0,) * dest.ndim)
+        names, items = views.split_index(index)
+        if names or self.dtype.shape:
+            values = np.asarray(self[index] if names else self.__getitem__(index, dest.dtype))
+            dest[at] = broadcast(convert(values, dest.dtype), dest_selection)
+        elif not self._read_in_place(items, dest, dest_selection):
+            with self._session.lock:
+                selection = self._select(items)
+                stored = self._read_cells(selection).reshape(selection.shape)
+            onto = dest[at] if lacks_fields(self.dtype, dest.dtype) else None
+            dest[at] = self._codec.decode(broadcast(stored, dest_selection), dest.dtype, onto)
 
     def write_direct(
         self, source: NDArray[Any], source_sel: Any = None, dest_sel: Any = None
@@ -193,7 +191,8 @@ class Dataset(Object):
             source.shape, () if source_sel is None else views.split_index(source_sel)[1]
         )
         values = source[selection.relative_to((0,) * source.ndim)].reshape(selection.shape)
-        self[... if dest_sel is None else dest_sel] = values
+        names, index = views.split_index(... if dest_sel is None else dest_sel)
+        self._write(index, for_assignment(values, self.dtype, names) if names else values)
 
     def iter_chunks(self, sel: Any = None) -> Iterator[tuple[slice, ...]]:
         if self.chunks is None:
@@ -221,7 +220,7 @@ class Dataset(Object):
         views.refuse_no_copy(copy)
         if self.shape is None:
             raise TypeError("an empty dataset holds no array")
-        return self[...] if dtype is None else convert(self[...], np.dtype(dtype))
+        return np.asarray(self.__getitem__(..., None if dtype is None else np.dtype(dtype)))
 
     def refresh(self) -> None:
         self._session.refresh()
@@ -248,13 +247,14 @@ class Dataset(Object):
             raise ValueError("the region reference is to another dataset")
         return area.selection(shape)
 
-    def _read_in_place(self, index: Any, dest: NDArray[Any], dest_selection: Selection) -> bool:
+    def _read_in_place(
+        self, index: tuple[Any, ...], dest: NDArray[Any], dest_selection: Selection
+    ) -> bool:
         """Reads straight into `dest`, unless the values need converting or broadcasting."""
-        names, index = views.split_index(index)
         sliced = isinstance(dest_selection, Hyperslab) and all(
             isinstance(axis, range) for axis in dest_selection.axes
         )
-        if names or not sliced or dest.dtype != self.dtype or not self._codec.is_native:
+        if not sliced or dest.dtype != self.dtype or not self._codec.is_native:
             return False
         with self._session.lock:
             selection = self._select(index)
@@ -262,33 +262,28 @@ class Dataset(Object):
                 return False
             # This only adds or removes axes of length 1, so it gives a view and not a copy.
             target = dest[dest_selection.relative_to((0,) * dest.ndim)].reshape(selection.counts)
-            self._session.workspace.read(self._array, selection, target.view(self._codec.cell))
+            self._read_cells(selection, target.view(self._codec.cell))
         return True
+
+    def _read_cells(self, selection: Selection, into: Cells | None = None) -> Cells:
+        return self._session.workspace.read(self._array, selection, into)
 
     def _write_cells(self, selection: Selection, stored: Cells) -> None:
         self._session.writable_workspace().write(self._array, selection, stored)
 
-    def _with_fields(
-        self, selection: Selection, names: tuple[str, ...], value: Any
-    ) -> NDArray[Any]:
-        """Reads the selected records, and replaces the fields that are being written."""
-        dtype = self.dtype
-        stored = self._session.workspace.read(self._array, selection)
-        records = self._codec.decode(stored.reshape(selection.shape))
-        given = getattr(getattr(value, "dtype", None), "names", None)
-        if len(names) == 1 and not (given and names[0] in given):
-            columns = {names[0]: as_array(value, dtype[names[0]])}
-        else:
-            value = as_array(value, dtype if given else np.dtype([(n, dtype[n]) for n in names]))
-            columns = {n: value[n] for n in names or dtype.names or () if n in value.dtype.names}
-        if not columns:
-            raise ValueError(f"{value.dtype} and {dtype} have no field in common")
-        for name, column in columns.items():
-            try:
-                records[name] = convert(column, dtype[name].base)
-            except ValueError:
-                raise TypeError(f"cannot broadcast {column.shape} to {selection.shape}") from None
-        return records
+    def _write(self, index: tuple[Any, ...], values: NDArray[Any]) -> None:
+        codec = self._codec
+        with self._session.lock:
+            selection = self._select(index)
+            if lacks_fields(values.dtype, codec.dtype):
+                # Each record keeps its own other fields, so broadcast before converting.
+                shape = codec.shape_of(values)
+                rows = values.reshape(math.prod(shape), *values.shape[len(shape) :])
+                picks = broadcast(np.arange(len(rows)).reshape(shape), selection)
+                stored = codec.encode(rows[picks, ...], self._read_cells(selection))
+            else:
+                stored = broadcast(codec.encode(values), selection)
+            self._write_cells(selection, stored)
 
 
 class RegionProxy:
@@ -314,12 +309,6 @@ class RegionProxy:
 
 def _is_region(index: tuple[Any, ...]) -> bool:
     return len(index) == 1 and isinstance(index[0], h5py.RegionReference)
-
-
-def _lacks_fields(value: Any, dtype: np.dtype[Any]) -> bool:
-    """Whether a value is made of records that have only some of the dataset's fields."""
-    given = value.dtype.names if isinstance(value, np.ndarray | np.void) else None
-    return bool(given and dtype.names and not set(dtype.names) <= set(given))
 
 
 def _check_direct(dataset: Dataset, array: NDArray[Any]) -> None:

@@ -1,6 +1,7 @@
 """What groups, datasets and committed datatypes have in common."""
 
 import posixpath
+import secrets
 from typing import Any, ClassVar
 
 import numpy as np
@@ -70,6 +71,17 @@ class Object:
 
     def __hash__(self) -> int:
         return hash(self._oid)
+
+    def __dask_tokenize__(self) -> object:
+        """Dask takes two objects with the same token to hold the same data.
+
+        That is sure only for one version, read through one file: another file may be refreshed. A
+        writer's data changes within a version, and links and virtual datasets lead out of it.
+        """
+        session = self._session
+        if session.writable or getattr(self, "is_virtual", True):
+            return secrets.token_hex(16)
+        return session.id, session.version.number, self._oid
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _reopen, (PinnedVersion.of(self._session), self._oid, self._path)

@@ -1,16 +1,12 @@
 """Views that read a dataset as another type, as text or by field."""
 
-from collections.abc import Callable
 from typing import Any, Protocol
 
 import h5py
 import numpy as np
-from numpy.typing import NDArray
 
 from crail.hdf5.api.values import cells
-from crail.hdf5.api.values.conversion import convert
-
-Values = NDArray[Any]
+from crail.hdf5.api.values.conversion import Values
 
 
 class Readable(Protocol):
@@ -30,18 +26,17 @@ class Readable(Protocol):
 
     def __len__(self) -> int: ...
 
-    def __getitem__(self, index: Any) -> Any: ...
+    def __getitem__(self, index: Any, new_dtype: np.dtype[Any] | None = None) -> Any: ...
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Values: ...
+
+    def __dask_tokenize__(self) -> object: ...
 
 
-class ConvertedView:
-    """Reads from a dataset, and passes the values through a function."""
-
-    def __init__(
-        self, dataset: Readable, dtype: np.dtype[Any], convert_values: Callable[[Values], Values]
-    ) -> None:
+class View:
+    def __init__(self, dataset: Readable, dtype: np.dtype[Any]) -> None:
         self.dtype = dtype
         self._dataset = dataset
-        self._convert_values = convert_values
 
     @property
     def shape(self) -> Any:
@@ -59,53 +54,62 @@ class ConvertedView:
         return len(self._dataset)
 
     def __getitem__(self, index: Any) -> Any:
-        names, index = split_index(index)
-        read = self._dataset[index]
-        if isinstance(read, h5py.Empty):
-            return h5py.Empty(self.dtype)
-        # A single element is wrapped in an array for the conversion, and unwrapped again after it.
-        is_array = isinstance(read, np.ndarray) and read.dtype == self._dataset.dtype.base
-        if not is_array:
-            one = np.empty((), self._dataset.dtype)
-            one[()] = read
-            read = one
-        values = self._convert_values(read)
-        if names:
-            values = values[names[0] if len(names) == 1 else list(names)]
-        return values if is_array else values[()]
+        return self._dataset.__getitem__(index, self.dtype)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Values:
         refuse_no_copy(copy)
         return np.asarray(self[...], dtype)
 
-
-def as_type(dataset: Readable, dtype: np.dtype[Any]) -> ConvertedView:
-    if dtype.kind == "T":
-        _string_type(dataset)
-    return ConvertedView(dataset, dtype, lambda values: convert(values, dtype.base))
+    def __dask_tokenize__(self) -> object:
+        settings = {name: repr(value) for name, value in vars(self).items() if name != "_dataset"}
+        return self._dataset.__dask_tokenize__(), settings
 
 
-def as_text(dataset: Readable, encoding: str | None, errors: str) -> ConvertedView:
-    own = _string_type(dataset).encoding
+class TypeView(View):
+    def __init__(self, dataset: Readable, dtype: np.dtype[Any]) -> None:
+        if dtype.kind == "T":
+            _string_type(dataset)
+        super().__init__(dataset, dtype)
 
-    def decode(values: Values) -> Values:
-        texts = [value.decode(encoding or own, errors) for value in values.flat]
-        return cells.objects(texts).reshape(values.shape)
-
-    return ConvertedView(dataset, np.dtype(object), decode)
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Values:
+        return self._dataset.__array__(self.dtype if dtype is None else dtype, copy)
 
 
-def of_fields(dataset: Readable, names: Any) -> ConvertedView:
-    dtype = dataset.dtype
-    if dtype.names is None:
-        raise ValueError("only a compound dataset has fields")
-    for name in [names] if isinstance(names, str) else names:
-        if name not in dtype.names:
-            raise ValueError(f"{dtype} has no field {name!r}")
-    if isinstance(names, str):
-        return ConvertedView(dataset, dtype[names], lambda values: values[names].copy())
-    packed = np.dtype([(name, dtype[name]) for name in names])
-    return ConvertedView(dataset, packed, lambda values: convert(values, packed))
+class TextView(View):
+    def __init__(self, dataset: Readable, encoding: str | None, errors: str) -> None:
+        own = _string_type(dataset).encoding
+        super().__init__(dataset, np.dtype(object))
+        self.encoding = encoding or own
+        self.errors = errors
+
+    def __getitem__(self, index: Any) -> Any:
+        read = self._dataset[index]
+        if isinstance(read, h5py.Empty):
+            return h5py.Empty(self.dtype)
+        if isinstance(read, bytes):
+            return read.decode(self.encoding, self.errors)
+        texts = [value.decode(self.encoding, self.errors) for value in read.flat]
+        return cells.objects(texts).reshape(read.shape)
+
+
+class FieldsView(View):
+    """Reads some fields of records of type `dtype`. A single name gives that field's own values."""
+
+    def __init__(self, dataset: Readable, dtype: np.dtype[Any], names: Any) -> None:
+        if dtype.names is None:
+            raise ValueError("only a compound dataset has fields")
+        self._only = names if isinstance(names, str) else None
+        names = [names] if isinstance(names, str) else list(names)
+        if missing := [name for name in names if name not in dtype.names]:
+            raise ValueError(f"{dtype} has no field {missing[0]!r}")
+        self._record = np.dtype([(name, dtype[name]) for name in names])
+        super().__init__(dataset, self._record if self._only is None else dtype[self._only])
+
+    def __getitem__(self, index: Any) -> Any:
+        read = self._dataset.__getitem__(index, self._record)
+        if isinstance(read, h5py.Empty):
+            return h5py.Empty(self.dtype)
+        return read if self._only is None else read[self._only]
 
 
 def split_index(index: Any) -> tuple[tuple[str, ...], tuple[Any, ...]]:

@@ -1,9 +1,11 @@
-"""Turns what users pass into arrays, and converts between dtypes, with h5py's results."""
+"""Converts between dtypes as libhdf5 does: numbers saturate, and fields match by name.
 
-from collections.abc import Iterator
+Where a function takes `onto`, that holds the values that are being replaced. The fields that the
+source lacks are taken from it, and without it they are zero.
+"""
+
 from typing import Any
 
-import h5py
 import numpy as np
 from h5py import h5t
 from numpy.typing import NDArray
@@ -12,122 +14,78 @@ from crail.hdf5.api.values import cells
 
 Values = NDArray[Any]
 
-_REFERENCE_DTYPES = (
-    (h5py.RegionReference, h5py.regionref_dtype),
-    (h5py.Reference, h5py.ref_dtype),
-)
 
-
-def for_new_object(data: Any, dtype: np.dtype[Any] | None) -> Values:
-    """Returns the first values of a dataset or attribute. With no dtype, one is inferred."""
-    if isinstance(data, np.ndarray):
-        # As in h5py, numpy converts to half precision, since libhdf5 rounds differently.
-        if dtype is not None and dtype.str[1:] == "f2":
-            return data.astype(dtype)
-        if data.dtype.kind != "O" or data.dtype.metadata or dtype is not None:
-            return np.asarray(data)
-    elif dtype is not None:
-        return as_array(data, dtype)
-    guess = _infer_dtype(data)
-    return np.asarray(data) if guess is None else np.asarray(data, guess).view(guess)
-
-
-def as_array(value: Any, dtype: np.dtype[Any]) -> Values:
-    """Prepares a value to be written as `dtype`. An array keeps its own dtype where it can."""
-    dtype = dtype.base
-    if dtype.kind == "O":
-        element = h5py.check_vlen_dtype(dtype)
-        if element is None or element is str or element is bytes:
-            return np.asarray(value, object)
-        return _ragged(value, np.dtype(element))
-    if dtype.kind == "S" and h5py.check_string_dtype(dtype).encoding == "utf-8":
-        if not isinstance(value, np.ndarray) or value.dtype.kind == "O":
-            texts = np.asarray(value, object)
-            encoded = [text.encode() if isinstance(text, str) else text for text in texts.flat]
-            return np.array(encoded, dtype).reshape(texts.shape)
-    elif isinstance(value, np.void) and value.dtype.names:
-        return np.asarray(value)
-    if isinstance(value, np.ndarray) and (dtype.kind != "V" or value.dtype.kind == "V"):
-        return np.asarray(value)
-    return np.asarray(value, dtype)
-
-
-def convert(values: Values, dtype: np.dtype[Any]) -> Values:
-    """Converts as libhdf5 does: numbers saturate, and the fields of records match by name."""
+def convert(values: Values, dtype: np.dtype[Any], onto: Values | None = None) -> Values:
     source = values.dtype
     if source == dtype:
         return values
     if source.names and dtype.names:
-        converted = np.zeros(values.shape, dtype)
-        shared = [name for name in dtype.names if name in source.names]
-        if not shared:
-            raise ValueError(f"{source} and {dtype} have no field in common")
-        for name in shared:
-            if source[name].shape != dtype[name].shape:
-                raise TypeError(f"cannot convert field {name!r} from {source[name]}")
-            converted[name] = convert(values[name], dtype[name].base)
+        converted = np.zeros(values.shape, dtype) if onto is None else onto.copy()
+        for name in dtype.names:
+            if name in source.names:
+                element, shape = element_of(dtype[name])
+                if element_of(source[name])[1] != shape:
+                    raise TypeError(f"cannot convert field {name!r} from {source[name]}")
+                converted[name][...] = convert(values[name], element, converted[name])
         return converted
     if source.kind == "T":
         return convert(_map_objects(values, str.encode), dtype)
     if dtype.kind == "T":
         return _map_objects(values, bytes.decode).astype(dtype)
-    if {source.kind, dtype.kind} == {"O", "S"}:
+    if {source.kind, dtype.kind} == {"O", "S"} or source.kind == dtype.kind == "S":
         return values.astype(dtype)
     if source.hasobject or dtype.hasobject:
         raise TypeError(f"cannot convert {source} to {dtype}")
-    if source.kind == dtype.kind == "S":
-        return values.astype(dtype)
-    return convert_bytes(values, h5t.py_create(source), h5t.py_create(dtype)).view(dtype)
+    return convert_bytes(values, h5t.py_create(source), h5t.py_create(dtype), onto).view(dtype)
 
 
-def convert_bytes(values: Values, source: Any, target: Any) -> Values:
+def convert_bytes(values: Values, source: Any, target: Any, onto: Values | None = None) -> Values:
     """Has libhdf5 convert between two fixed-size types. The result is an array of voids."""
     if h5t.find(source, target) is None:
         raise TypeError(f"cannot convert {source.dtype} to {target.dtype}")
     size = values.size * target.get_size()
     buffer = np.empty(max(size, values.nbytes), np.uint8)
     buffer[: values.nbytes].view(values.dtype).reshape(values.shape)[...] = values
+    background = np.zeros(len(buffer), np.uint8)
+    if onto is not None:
+        background[:size].view(onto.dtype).reshape(values.shape)[...] = onto
     if values.size:
-        h5t.convert(source, target, values.size, buffer, np.zeros(len(buffer), np.uint8))
+        h5t.convert(source, target, values.size, buffer, background)
     return buffer[:size].view((np.void, target.get_size())).reshape(values.shape)
+
+
+def element_of(dtype: np.dtype[Any]) -> tuple[np.dtype[Any], tuple[int, ...]]:
+    """Returns the dtype and the last axes of an array of `dtype`, whose subarrays may be nested."""
+    shape: tuple[int, ...] = ()
+    while dtype.shape:
+        dtype, shape = dtype.base, shape + dtype.shape
+    return dtype, shape
+
+
+def with_element(dtype: np.dtype[Any], element: np.dtype[Any]) -> np.dtype[Any]:
+    """Returns a dtype that has the subarrays of `dtype`, around another element."""
+    return np.dtype((with_element(dtype.base, element), dtype.shape)) if dtype.shape else element
+
+
+def lacks_fields(given: np.dtype[Any], dtype: np.dtype[Any]) -> bool:
+    """Whether converting from `given` may leave a field of `dtype` unset, at any depth."""
+    given, dtype = element_of(given)[0], element_of(dtype)[0]
+    if not (given.names and dtype.names):
+        # To libhdf5 a complex number is a record too.
+        return bool(given.names or dtype.names)
+    return given != dtype and any(
+        name not in given.names or lacks_fields(given[name], dtype[name]) for name in dtype.names
+    )
+
+
+def shared_fields(given: np.dtype[Any], dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """Returns `dtype` without the fields that `given` lacks, at any depth."""
+    theirs, own = element_of(given)[0], element_of(dtype)[0]
+    if not (theirs.names and own.names):
+        return dtype
+    fields = [(n, shared_fields(theirs[n], own[n])) for n in own.names if n in theirs.names]
+    return with_element(dtype, np.dtype([field for field in fields if field[1].itemsize]))
 
 
 def _map_objects(values: Values, change: Any) -> Values:
     return cells.objects([change(value) for value in values.flat]).reshape(values.shape)
-
-
-def _infer_dtype(data: Any) -> np.dtype[Any] | None:
-    kinds = set(_item_types(data))
-    guess: np.dtype[Any] | None = None
-    if len(kinds) == 1:
-        (kind,) = kinds
-        if kind in (str, bytes):
-            guess = h5py.string_dtype("utf-8" if kind is str else "ascii")
-        else:
-            guess = next(
-                (dtype for base, dtype in _REFERENCE_DTYPES if issubclass(kind, base)), None
-            )
-    return guess
-
-
-def _item_types(data: Any) -> Iterator[type]:
-    if isinstance(data, np.ndarray) and data.dtype.kind == "O":
-        yield from map(type, data.flat)
-    elif isinstance(data, list | tuple):
-        for item in data:
-            yield from _item_types(item)
-    else:
-        yield type(data)
-
-
-def _ragged(value: Any, element: np.dtype[Any]) -> Values:
-    """Returns an array of sequences. In a rectangular value, the last axis forms the sequences."""
-    holds_objects = isinstance(value, np.ndarray) and value.dtype.kind == "O"
-    if holds_objects and all(isinstance(item, np.ndarray | list | tuple) for item in value.flat):
-        return np.asarray(value)
-    try:
-        regular = np.atleast_1d(np.asarray(value, element))
-    except (TypeError, ValueError):
-        return cells.objects([np.asarray(item, element) for item in value])
-    outer = regular.shape[:-1]
-    return cells.objects([regular[at] for at in np.ndindex(outer)]).reshape(outer)
