@@ -10,8 +10,6 @@ spec:
     listKind: CrailNodeList
     plural: crailnodes
     singular: crailnode
-    categories:
-    - crail
   scope: Cluster
   versions:
   - name: v1alpha1

@@ -291,6 +291,14 @@ spec:
                 description: Serve pods on the same node through shared memory. They mount the hostPath
                   `/run/crail`.
                 type: boolean
+              deletionPolicy:
+                default: Retain
+                description: Whether claims that hold blocks stay when this resource, or their cluster,
+                  is gone.
+                enum:
+                - Retain
+                - Delete
+                type: string
           status:
             description: What the operator last saw.
             type: object
@@ -299,7 +307,7 @@ spec:
                 description: The generation of the spec that this describes.
                 type: integer
               conditions:
-                description: The `Ready` condition, and for a NameNode `Degraded`.
+                description: The `Ready` condition, and for a NameNode `Degraded` and `Upgraded`.
                 items:
                   required:
                   - type

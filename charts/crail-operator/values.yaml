@@ -13,13 +13,15 @@ watchNamespaces: []
 rackLabel: topology.kubernetes.io/zone
 # How long a node must be dead before its DataNodes and ObjectServers are replaced elsewhere.
 deadNodeGraceSeconds: 120
+# A PriorityClass of your own for the members. By default the chart makes one that preempts nobody.
+memberPriorityClassName: ""
 clusterDomain: cluster.local
 logLevel: info
 # The operator's own: text or json. For a member, set CRAIL_LOG_FORMAT in its podTemplate.
 logFormat: text
 
 # One replica acts, under a Lease; others stand by.
-replicas: 1
+replicas: 2
 resources:
   requests: {cpu: 100m, memory: 192Mi}
   limits: {memory: 1Gi}

@@ -35,6 +35,7 @@ except ModuleNotFoundError as missing:
     default=InstallSettings.image_pull_policy,
 )
 @click.option("--image-pull-secret", "image_pull_secrets", multiple=True, help="May be repeated.")
+@click.option("--priority-class", default="", help="The members' PriorityClass.")
 @click.option(
     "--namespace", default=InstallSettings.namespace, help="Where it runs and keeps its Lease."
 )

@@ -21,6 +21,7 @@ ROOT = Path(__file__).parents[2]
 KUBE_LAB = str(ROOT / "tests/lab/kube-lab")
 CHART = str(ROOT / "charts/crail-operator")
 SYSTEM = "crail-system"
+MEMBER_CLASS = f"crail-operator-{SYSTEM}-member"
 IMAGE = os.environ.get("CRAIL_TEST_IMAGE", "crail-operator:test")
 # Seconds between polls that run kubectl. Back to back, they would take a core from the cluster.
 POLL = 0.3
@@ -172,7 +173,8 @@ class Operator:
             *("env", f"KUBECONFIG={self._kubeconfig}", f"POD_ID={identity}"),
             Path(sys.executable).with_name("crail-operator"),
             *(f"--health-port={port}", f"--metrics-port={port + 1}", f"--namespace={SYSTEM}"),
-            *(f"--image={IMAGE}", "--log-level=debug", *options),
+            *(f"--image={IMAGE}", f"--priority-class={MEMBER_CLASS}"),
+            *("--log-level=debug", *options),
         )
         self.process = None
 

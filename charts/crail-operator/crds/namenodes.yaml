@@ -35,6 +35,10 @@ spec:
     - name: Free
       type: string
       jsonPath: .status.free
+    - name: Upgrade
+      type: string
+      jsonPath: .status.conditions[?(@.type=="Upgraded")].reason
+      priority: 1
     - name: URL
       type: string
       jsonPath: .status.url
@@ -299,6 +303,17 @@ spec:
                       type: object
                       x-kubernetes-preserve-unknown-fields: true
                     type: array
+              deletionPolicy:
+                default: Retain
+                description: Whether the journal's claim and the token stay when this resource is deleted.
+                enum:
+                - Retain
+                - Delete
+                type: string
+              paused:
+                default: false
+                description: Hold the cluster back from the operator's upgrades. All else goes on.
+                type: boolean
             default: {}
           status:
             description: What the operator last saw.
@@ -308,7 +323,7 @@ spec:
                 description: The generation of the spec that this describes.
                 type: integer
               conditions:
-                description: The `Ready` condition, and for a NameNode `Degraded`.
+                description: The `Ready` condition, and for a NameNode `Degraded` and `Upgraded`.
                 items:
                   required:
                   - type
@@ -400,6 +415,41 @@ spec:
                 description: The id of the cluster's journal. The NameNode starts on no other, unless
                   it is ephemeral.
                 type: string
+              installed:
+                description: The chart's values that this cluster has been given. They trail while an
+                  upgrade waits.
+                required:
+                - image
+                - imagePullPolicy
+                - imagePullSecrets
+                type: object
+                properties:
+                  image:
+                    description: The image of members whose spec names none.
+                    type: string
+                  imagePullPolicy:
+                    description: The members' pull policy.
+                    type: string
+                  imagePullSecrets:
+                    description: The Secrets with which their images are pulled.
+                    items:
+                      type: string
+                    type: array
+              upgrade:
+                description: The upgrade that is under way.
+                required:
+                - since
+                - readyMembers
+                type: object
+                properties:
+                  since:
+                    description: When the cluster's turn began.
+                    format: date-time
+                    type: string
+                  readyMembers:
+                    description: How many members were ready then. As many must be ready before the next
+                      cluster's turn.
+                    type: integer
         x-kubernetes-validations:
         - rule: size(self.metadata.name) <= 54
           message: the name may have at most 54 characters

@@ -7,6 +7,10 @@
 {{ include "crail.name" . }}-{{ .Release.Namespace }}
 {{- end }}
 
+{{- define "crail.memberPriorityClass" -}}
+{{ .Values.memberPriorityClassName | default (print (include "crail.globalName" .) "-member") }}
+{{- end }}
+
 {{- define "crail.image" -}}
 {{- /* YAML has made a number of it: 1.0 would become 1, and 20240101 2.0240101e+07. */ -}}
 {{- if kindIs "float64" .Values.image.tag }}{{ fail "image.tag is a number: put it in quotes" }}{{ end -}}

@@ -21,14 +21,16 @@ spec:
       priorityClassName: {{ quote . }}
       {{- end }}
       # A replica that stands by is of use only on another node.
-      affinity:
-        podAntiAffinity:
-          preferredDuringSchedulingIgnoredDuringExecution:
-            - weight: 100
-              podAffinityTerm:
-                topologyKey: kubernetes.io/hostname
-                labelSelector:
-                  matchLabels: {{- include "crail.selector" . | nindent 20 }}
+      topologySpreadConstraints:
+        - topologyKey: kubernetes.io/hostname
+          maxSkew: 1
+          whenUnsatisfiable: DoNotSchedule
+          # Replicas may share a node only if no other can take them, as in a cluster of one.
+          nodeTaintsPolicy: Honor
+          # During an upgrade, the pods that are about to go must not count.
+          matchLabelKeys: [pod-template-hash]
+          labelSelector:
+            matchLabels: {{- include "crail.selector" . | nindent 14 }}
       securityContext:
         runAsNonRoot: true
         seccompProfile: {type: RuntimeDefault}
@@ -43,6 +45,7 @@ spec:
             {{- range .Values.imagePullSecrets }}
             - --image-pull-secret={{ .name }}
             {{- end }}
+            - --priority-class={{ include "crail.memberPriorityClass" . }}
             - --namespace={{ .Release.Namespace }}
             {{- range .Values.watchNamespaces }}
             - --watch-namespace={{ . }}

@@ -16,6 +16,7 @@ from crail_operator.api.statuses import (
 _READY = '.status.conditions[?(@.type=="Ready")]'
 _DEGRADED = '.status.conditions[?(@.type=="Degraded")]'
 _STATUSES = {Kind.NameNode: NameNodeStatus, Kind.DataNode: DataNodeStatus}
+_UPGRADED = '.status.conditions[?(@.type=="Upgraded")]'
 _SCALE = {
     "specReplicasPath": ".spec.replicas",
     "statusReplicasPath": ".status.replicas",
@@ -34,7 +35,12 @@ def definitions() -> list[Manifest]:
         _member_definition(
             Kind.NameNode,
             "A Crail cluster: the server of names, block maps and small values that others join.",
-            [_column("Degraded", f"{_DEGRADED}.status"), *space, _column("URL", ".status.url")],
+            [
+                _column("Degraded", f"{_DEGRADED}.status"),
+                *space,
+                _column("Upgrade", f"{_UPGRADED}.reason") | {"priority": 1},
+                _column("URL", ".status.url"),
+            ],
         ),
         _member_definition(
             Kind.DataNode,
@@ -118,7 +124,8 @@ def _definition(
                 "listKind": f"{kind.name}List",
                 "plural": kind.plural,
                 "singular": kind.name.lower(),
-                "categories": ["crail"],
+                # A category ignores -n for a kind that has no namespace, even in `delete --all`.
+                **({"categories": ["crail"]} if scope == "Namespaced" else {}),
             },
             "scope": scope,
             "versions": [version],

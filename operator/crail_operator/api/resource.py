@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from crail_operator.api import names
 from crail_operator.api.names import Kind, Manifest
-from crail_operator.api.objects import Ref
+from crail_operator.api.objects import Ref, controller_uid
 from crail_operator.api.specs import (
     DataNodeSpec,
     DependentSpec,
@@ -30,6 +30,22 @@ def prefix_of(resource: Ref) -> str:
     return f"{resource.name}-{component_of(resource.kind)}"
 
 
+def selector_of(resource: Ref, cluster: str) -> dict[str, str]:
+    return {
+        names.COMPONENT: component_of(resource.kind),
+        names.INSTANCE: resource.name,
+        names.CLUSTER: cluster,
+    }
+
+
+def is_owned(found: Manifest, uid: str, selector: dict[str, str]) -> bool:
+    """Whether an object is a resource's own: by its owner, or by its labels if it has none."""
+    if owner := controller_uid(found):
+        return owner == uid
+    labels: dict[str, str] = found["metadata"].get("labels", {})
+    return labels.get(names.MANAGED_BY) == names.OPERATOR and selector.items() <= labels.items()
+
+
 @dataclass(frozen=True)
 class InstallSettings:
     """How the operator was installed."""
@@ -37,6 +53,7 @@ class InstallSettings:
     image: str
     image_pull_policy: str = "IfNotPresent"
     image_pull_secrets: tuple[str, ...] = ()
+    priority_class: str = ""
     namespace: str = "default"
     watch_namespaces: tuple[str, ...] = ()
     rack_label: str = "topology.kubernetes.io/zone"
@@ -78,11 +95,29 @@ class Resource:
 
     @property
     def selector(self) -> dict[str, str]:
+        return selector_of(self.ref, self.cluster)
+
+    @property
+    def labels(self) -> dict[str, str]:
+        return self.selector | {names.MANAGED_BY: names.OPERATOR}
+
+    @property
+    def retains_data(self) -> bool:
+        """Whether its claims and token outlive it."""
+        return getattr(self.spec, "deletion_policy", "Retain") == "Retain"
+
+    @property
+    def owner_reference(self) -> Manifest:
         return {
-            names.COMPONENT: self.component,
-            names.INSTANCE: self.ref.name,
-            names.CLUSTER: self.cluster,
+            "apiVersion": names.API_VERSION,
+            "kind": self.ref.kind.name,
+            "name": self.ref.name,
+            "uid": self.uid,
+            "controller": True,
         }
+
+    def owns(self, found: Manifest) -> bool:
+        return is_owned(found, self.uid, self.selector)
 
     def member_name(self, ordinal: int) -> str:
         """The name of a member's pod, and of its claim."""
@@ -92,18 +127,9 @@ class Resource:
         """Refers to another object in this namespace."""
         return Ref(kind, self.ref.namespace, name)
 
-    def metadata(self, name: str) -> Manifest:
-        """The metadata for an object that this resource owns, and that is deleted with it."""
-        owner = {
-            "apiVersion": names.API_VERSION,
-            "kind": self.ref.kind.name,
-            "name": self.ref.name,
-            "uid": self.uid,
-            "controller": True,
-        }
-        return {
-            "name": name,
-            "namespace": self.ref.namespace,
-            "labels": self.selector | {names.MANAGED_BY: names.OPERATOR},
-            "ownerReferences": [owner],
-        }
+    def metadata(self, name: str, *, is_data: bool = False) -> Manifest:
+        """The metadata for an object of this resource. All but retained data is deleted with it."""
+        metadata = {"name": name, "namespace": self.ref.namespace, "labels": self.labels}
+        if is_data and self.retains_data:
+            return metadata
+        return metadata | {"ownerReferences": [self.owner_reference]}

@@ -143,6 +143,10 @@ class NameNodeSpec(MemberSpec):
     """Your own token. By default the operator makes one."""
     network_policy: NetworkPolicy | None = None
     """Let only members, the operator and these clients reach the servers. `{}` turns it on."""
+    deletion_policy: Literal["Retain", "Delete"] = "Retain"
+    """Whether the journal's claim and the token stay when this resource is deleted."""
+    paused: bool = False
+    """Hold the cluster back from the operator's upgrades. All else goes on."""
 
 
 # The fields of every kind whose members join a NameNode. A docstring would end up in the CRDs.
@@ -191,6 +195,8 @@ class DataNodeSpec(DependentSpec):
     """The claims of a `Disk` DataNode."""
     local_access: bool = False
     """Serve pods on the same node through shared memory. They mount the hostPath `/run/crail`."""
+    deletion_policy: Literal["Retain", "Delete"] = "Retain"
+    """Whether claims that hold blocks stay when this resource, or their cluster, is gone."""
 
 
 class ObjectServerSpec(DependentSpec):

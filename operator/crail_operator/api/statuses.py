@@ -47,7 +47,7 @@ class ResourceStatus(StatusModel):
     observed_generation: int | None = None
     """The generation of the spec that this describes."""
     conditions: list[Condition] | None = None
-    """The `Ready` condition, and for a NameNode `Degraded`."""
+    """The `Ready` condition, and for a NameNode `Degraded` and `Upgraded`."""
     replicas: int | None = None
     """How many members have a pod."""
     ready_replicas: int | None = None
@@ -67,6 +67,22 @@ class DataNodeStatus(ResourceStatus):
     """When the figures last changed. They stay as they are while the NameNode does not answer."""
 
 
+class Installed(StatusModel):
+    image: str
+    """The image of members whose spec names none."""
+    image_pull_policy: str
+    """The members' pull policy."""
+    image_pull_secrets: list[str]
+    """The Secrets with which their images are pulled."""
+
+
+class Upgrade(StatusModel):
+    since: Time
+    """When the cluster's turn began."""
+    ready_members: int
+    """How many members were ready then. As many must be ready before the next cluster's turn."""
+
+
 class NameNodeStatus(DataNodeStatus):
     missing_blocks: int | None = None
     """How many blocks have no good copy in reach."""
@@ -76,6 +92,10 @@ class NameNodeStatus(DataNodeStatus):
     """Where clients connect."""
     cluster_id: str | None = None
     """The id of the cluster's journal. The NameNode starts on no other, unless it is ephemeral."""
+    installed: Installed | None = None
+    """The chart's values that this cluster has been given. They trail while an upgrade waits."""
+    upgrade: Upgrade | None = None
+    """The upgrade that is under way."""
 
 
 class Assignment(StatusModel):

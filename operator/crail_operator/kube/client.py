@@ -12,6 +12,9 @@ from crail_operator.api.objects import Ref
 
 _PAGE = 500
 _TIMEOUT = (5, 30)  # To connect, and to read.
+# Without this, the API server would silently drop a field that it does not know, such as a misspelt
+# one of a podTemplate, or one of a status whose CRD is out of date.
+_STRICT = ("fieldValidation", "Strict")
 
 
 class KubeError(OSError):
@@ -55,11 +58,10 @@ class Kube:
             if not (more := page["metadata"].get("continue")):
                 return
 
-    def create(self, manifest: Manifest) -> Manifest:
-        # Without this, the API server would silently drop a misspelt field of a podTemplate.
-        strict = [("fieldValidation", "Strict")]
+    def create(self, manifest: Manifest, dry_run: bool = False) -> Manifest:
+        query = [_STRICT, ("dryRun", "All")] if dry_run else [_STRICT]
         collection = Ref.to(manifest)._replace(name="")
-        return self._call("post", collection, manifest, query_params=strict)
+        return self._call("post", collection, manifest, query_params=query)
 
     def replace(self, manifest: Manifest) -> Manifest:
         return self._call("put", Ref.to(manifest), manifest)
@@ -80,9 +82,15 @@ class Kube:
             {"op": "test", "path": "/metadata/uid", "value": target["metadata"]["uid"]},
             {"op": "add", "path": "/status", "value": status},
         ]
-        return self._call(
-            "patch", Ref.to(target), steps, "status", content_type="application/json-patch+json"
-        )
+        options = {"content_type": "application/json-patch+json", "query_params": [_STRICT]}
+        try:
+            return self._call("patch", Ref.to(target), steps, "status", **options)
+        except KubeError as error:
+            if "unknown field" not in str(error):
+                raise
+            raise KubeError(
+                "its CRD is out of date: kubectl apply -f crds/", error.status
+            ) from None
 
     def delete(self, target: Manifest, force: bool = False) -> None:
         options: Manifest = {"preconditions": {"uid": target["metadata"]["uid"]}}

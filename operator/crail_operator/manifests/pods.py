@@ -52,6 +52,7 @@ class PodTemplate:
     def __init__(self, resource: Resource, settings: InstallSettings, salt: str = "") -> None:
         self.resource = resource
         self.server = profile_of(resource)
+        self._priority_class = settings.priority_class
         self.pod = _with_overrides(_base(resource, self.server, settings), resource.spec)
         container = main_container(self.pod)
         check_memory(self.server, dig(container, "resources", "limits", "memory"))
@@ -85,6 +86,8 @@ class PodTemplate:
         if spec.get("hostNetwork"):
             # Such a pod would ask the host's DNS, which does not know the NameNode's Service.
             spec.setdefault("dnsPolicy", "ClusterFirstWithHostNet")
+        if self._priority_class:
+            spec.setdefault("priorityClassName", self._priority_class)
         _pin(spec, node)
         metadata = merge(pod["metadata"], resource.metadata(name) | {"annotations": annotations})
         return Kind.Pod.manifest(metadata, spec=spec)

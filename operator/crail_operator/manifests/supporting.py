@@ -7,6 +7,7 @@ import json
 from crail_operator.api import names
 from crail_operator.api.fields import byte_quantity
 from crail_operator.api.names import Kind, Manifest
+from crail_operator.api.objects import Ref
 from crail_operator.api.resource import InstallSettings, Resource
 from crail_operator.api.specs import NetworkPolicy
 from crail_operator.manifests.servers import HTTP_PORTS, PORTS, ServerProfile
@@ -20,6 +21,12 @@ def client_secret_name(cluster: str) -> str:
     return f"{cluster}-client"
 
 
+def token_secret_refs(namenode: Ref) -> list[Ref]:
+    """The Secret for clients, and its backup. Either brings the other back if it is deleted."""
+    both = client_secret_name(namenode.name), f"{namenode.name}-token-backup"
+    return [Ref(Kind.Secret, namenode.namespace, name) for name in both]
+
+
 def cluster_url(namenode: Resource, settings: InstallSettings) -> str:
     host = f"{namenode.prefix}.{namenode.ref.namespace}.svc.{settings.cluster_domain}"
     return f"crail://{host}:{PORTS[Kind.NameNode]}"
@@ -30,10 +37,13 @@ def secret_text(secret: Manifest | None, key: str) -> str:
     return base64.b64decode(encoded).decode(errors="replace").strip()
 
 
-def client_secret(namenode: Resource, settings: InstallSettings, token: str) -> Manifest:
+def token_secrets(namenode: Resource, settings: InstallSettings, token: str) -> list[Manifest]:
     values = {"CRAIL_URL": cluster_url(namenode, settings), "CRAIL_TOKEN": token}
     data = {key: base64.b64encode(value.encode()).decode() for key, value in values.items()}
-    return Kind.Secret.manifest(namenode.metadata(client_secret_name(namenode.cluster)), data=data)
+    return [
+        Kind.Secret.manifest(namenode.metadata(ref.name, is_data=True), data=data)
+        for ref in token_secret_refs(namenode.ref)
+    ]
 
 
 def service(namenode: Resource) -> Manifest:
@@ -51,7 +61,8 @@ def claim(
         "resources": {"requests": {"storage": byte_quantity(server.claim_size or 0)}},
     }
     named = {} if server.storage_class is None else {"storageClassName": server.storage_class}
-    metadata = resource.metadata(resource.member_name(ordinal)) | {"annotations": annotations}
+    metadata = resource.metadata(resource.member_name(ordinal), is_data=True)
+    metadata["annotations"] = annotations
     return Kind.PersistentVolumeClaim.manifest(metadata, spec=spec | named)
 
 

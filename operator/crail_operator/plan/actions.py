@@ -15,6 +15,13 @@ class Patch(NamedTuple):
     changes: Manifest
 
 
+class Adopt(NamedTuple):
+    """Gives an object that has no owner one, after a fresh look at that owner."""
+
+    target: Manifest
+    owner_reference: Manifest
+
+
 class Delete(NamedTuple):
     target: Manifest
     force: bool = False
@@ -41,7 +48,7 @@ class Notify(NamedTuple):
     warning: bool = False
 
 
-Write = Create | Patch | Delete | SetStatus
+Write = Create | Patch | Adopt | Delete | SetStatus
 """The actions that change an object which the next round will read."""
 
 Action = Write | SetDraining | Notify

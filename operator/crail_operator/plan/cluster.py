@@ -3,10 +3,12 @@
 from dataclasses import dataclass, replace
 
 from crail.wire.records import Status
+from crail_operator.api import names
 from crail_operator.api.names import Kind, Manifest
-from crail_operator.api.objects import Ref, condition, controller_uid, dig, is_deleting, parse_time
-from crail_operator.api.resource import Resource
-from crail_operator.manifests.supporting import client_secret_name, secret_text
+from crail_operator.api.objects import Ref, annotation, condition, dig, is_deleting, parse_time
+from crail_operator.api.resource import InstallSettings, Resource, is_owned, selector_of
+from crail_operator.manifests.supporting import secret_text, token_secret_refs
+from crail_operator.plan.installed import settings_of
 from crail_operator.plan.messages import one_line, protocol_mismatch
 from crail_operator.plan.observed import Observed
 from crail_operator.plan.pods import current_image, is_ready, is_running
@@ -16,6 +18,8 @@ from crail_operator.plan.pods import current_image, is_ready, is_running
 class Cluster:
     ref: Ref  # The NameNode resource.
     exists: bool
+    settings: InstallSettings  # What its pods are made with, which is the operator's once upgraded.
+    held: bool = False  # Whether it is paused, or waits for its turn in an upgrade.
     id: str | None = None
     status: Status | None = None  # The NameNode's answer, if it runs on the journal with this id.
     problem: str = ""  # Why there is no `status`.
@@ -28,14 +32,19 @@ class Cluster:
 
     @classmethod
     def of(cls, resource: Resource, observed: Observed) -> "Cluster":
-        ref = resource.sibling(Kind.NameNode, resource.cluster)
-        manifest = observed.resources.get(ref)
+        return cls.named(resource.sibling(Kind.NameNode, resource.cluster), observed)
+
+    @classmethod
+    def named(cls, ref: Ref, observed: Observed) -> "Cluster":
+        manifest, settings = observed.resources.get(ref), settings_of(ref, observed)
+        held = settings != observed.settings or bool(dig(manifest, "spec", "paused"))
         if manifest is None or is_deleting(manifest):
-            return cls(ref, False, problem=f"there is no {ref} in namespace {ref.namespace}")
-        recorded_id, answer = dig(manifest, "status", "clusterId"), observed.stores.get(ref)
+            problem = f"there is no {ref} in namespace {ref.namespace}"
+            return cls(ref, False, settings, held, problem=problem)
+        recorded_id, answer = _recorded_id(ref, observed), observed.stores.get(ref)
         images = frozenset(current_image(pod, observed.now) for pod in _own_pods(ref, observed))
         pinned = dig(manifest, "spec", "image")
-        known = cls(ref, True, recorded_id, images=images, pinned_image=pinned)
+        known = cls(ref, True, settings, held, recorded_id, images=images, pinned_image=pinned)
         if answer is None:
             return replace(known, problem=f"{ref} is not ready")
         if isinstance(answer, str):
@@ -64,14 +73,29 @@ def serving_namenode(namenode: Ref, observed: Observed) -> Manifest | None:
 
 
 def current_token(namenode: Ref, observed: Observed) -> str:
-    """The token in the cluster's client Secret, or "" if the NameNode owns no such Secret."""
-    ref = Ref(Kind.Secret, namenode.namespace, client_secret_name(namenode.name))
-    secret = observed.supporting.get(ref)
-    owned = secret and controller_uid(secret) == observed.resources[namenode]["metadata"]["uid"]
-    return secret_text(secret, "CRAIL_TOKEN") if owned else ""
+    """The token that the cluster's clients have been given, or "" if there is none yet."""
+    for secret in filter(None, map(observed.supporting.get, token_secret_refs(namenode))):
+        if _owns(namenode, secret, observed) and (token := secret_text(secret, "CRAIL_TOKEN")):
+            return token
+    return observed.last_tokens.get(observed.resources[namenode]["metadata"]["uid"], "")
+
+
+def _recorded_id(namenode: Ref, observed: Observed) -> str | None:
+    """The cluster's id, from the status or else from the claim that an earlier resource left."""
+    manifest = observed.resources[namenode]
+    ids = [dig(manifest, "status", "clusterId")]
+    if not dig(manifest, "spec", "storage", "ephemeral"):
+        for claim in observed.claims_of(namenode).values():
+            if _owns(namenode, claim, observed) and not is_deleting(claim):
+                ids.append(annotation(claim, names.CLUSTER_ID))
+    return next(filter(None, ids), None)
+
+
+def _owns(namenode: Ref, found: Manifest, observed: Observed) -> bool:
+    uid = observed.resources[namenode]["metadata"]["uid"]
+    return is_owned(found, uid, selector_of(namenode, namenode.name))
 
 
 def _own_pods(namenode: Ref, observed: Observed) -> list[Manifest]:
-    uid = observed.resources[namenode]["metadata"]["uid"]
     pods = sorted(observed.pods_of(namenode).items())
-    return [pod for _, pod in pods if controller_uid(pod) == uid]
+    return [pod for _, pod in pods if _owns(namenode, pod, observed)]

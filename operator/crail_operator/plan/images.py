@@ -7,7 +7,7 @@ each then gets the new image at once, which also resets the kubelet's crash back
 """
 
 from crail_operator.api import names
-from crail_operator.api.objects import annotation, format_time, parse_time
+from crail_operator.api.objects import annotation, dig, format_time, parse_time
 from crail_operator.manifests.pods import main_container
 from crail_operator.plan.actions import Notify, Patch
 from crail_operator.plan.members import Member
@@ -34,10 +34,19 @@ def update_images(plan: ResourcePlan) -> None:
     # Restarting a server that is down costs nothing, so those do not wait for their turn.
     due = [member for member in allowed if _is_down(member, now)]
     none_restarting = len(done) + len(outdated) == len(members)
-    if allowed and not due and none_restarting and all(member.ready for member in done):
+    may_go_on = none_restarting and all(member.ready for member in done)
+    if allowed and not due and may_go_on and not _is_paused_midway(plan):
         due = [min(allowed, key=plan.role.roll_order)]
     for member in due:
         _set_image(plan, member, image)
+
+
+def _is_paused_midway(plan: ResourcePlan) -> bool:
+    namenode = plan.observed.resources.get(plan.cluster.ref)
+    is_operators = plan.template.image == plan.cluster.settings.image
+    return bool(
+        is_operators and dig(namenode, "spec", "paused") and dig(namenode, "status", "upgrade")
+    )
 
 
 def _is_down(member: Member, now: float) -> bool:

@@ -5,7 +5,7 @@ that name for a while. Taking a drained predecessor's entry for the member's own
 that holds data, so entries are matched by address and recorded id as well as by name.
 """
 
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -25,7 +25,7 @@ class Member:
     name: str
     pod: Manifest | None
     claim: Manifest | None
-    name_conflict: str = ""  # Set if another owner's pod or claim has its name.
+    name_conflict: str = ""  # Set if a pod or claim of another owner or cluster has its name.
     entry: MemberStatus | None = None  # Its entry in the NameNode's status.
     same_name_entries: list[MemberStatus] = field(default_factory=list)  # With its predecessors'.
     removed: bool = False  # Whether an earlier pass of this round has removed it.
@@ -78,7 +78,7 @@ def members_of(
     resource: Resource,
     pods: dict[int, Manifest],
     claims: dict[int, Manifest],
-    claim_owners: Collection[str | None],
+    takes_any_unowned_claim: bool,
     entries: Iterable[MemberStatus],
 ) -> list[Member]:
     """The members that are wanted or that exist, by ordinal."""
@@ -90,9 +90,10 @@ def members_of(
     for ordinal in sorted({*range(resource.replicas), *pods, *claims}):
         name = resource.member_name(ordinal)
         member = Member(ordinal, name, pods.get(ordinal), claims.get(ordinal))
-        if member.pod and controller_uid(member.pod) != resource.uid:
+        if member.pod and not resource.owns(member.pod):
             member.name_conflict, member.pod = describe_name_conflict(member.pod), None
-        if member.claim and controller_uid(member.claim) not in claim_owners:
+        is_free = member.claim and takes_any_unowned_claim and not controller_uid(member.claim)
+        if member.claim and not is_free and not resource.owns(member.claim):
             member.name_conflict, member.claim = describe_name_conflict(member.claim), None
         member.same_name_entries = by_name.get(name, [])
         member.entry = _own_entry(member)

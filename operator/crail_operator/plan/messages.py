@@ -19,7 +19,7 @@ def describe_name_conflict(manifest: Manifest) -> str:
     """What to say of an object that has a name we need, but belongs to someone else."""
     if controller_uid(manifest) or is_deleting(manifest):
         return f"waiting for {Ref.to(manifest)}, which an earlier or other owner made, to go"
-    return f"{Ref.to(manifest)} exists and is not the operator's: delete it, or use another name"
+    return f"{Ref.to(manifest)} exists and is not this resource's: give the resource another name"
 
 
 def one_line(text: str, limit: int = 400) -> str:

@@ -7,8 +7,8 @@ from functools import cached_property
 
 from crail.wire.records import Status
 from crail_operator.api import names
-from crail_operator.api.names import Manifest
-from crail_operator.api.objects import Ref
+from crail_operator.api.names import Kind, Manifest
+from crail_operator.api.objects import Ref, dig
 from crail_operator.api.resource import InstallSettings, prefix_of
 from crail_operator.ras.info import NodeInfo, PodInfo
 
@@ -36,6 +36,12 @@ class Observed:
     unready_reasons: Mapping[str, str] = field(default_factory=dict)
     # The error of each resource that is backing off after a failed request, by its uid.
     failures: Mapping[str, str] = field(default_factory=dict)
+    # The token that each NameNode had in the last round, by its uid.
+    last_tokens: Mapping[str, str] = field(default_factory=dict)
+
+    def resources_of(self, namenode: Ref) -> list[Manifest]:
+        """A cluster's resources, with the NameNode first."""
+        return self._cluster_resources.get(namenode, [])
 
     def pods_of(self, resource: Ref) -> dict[int, Manifest]:
         """The pods that have the names of a resource's members, whoever owns them."""
@@ -57,6 +63,15 @@ class Observed:
         if node is None or node.dead_since is None:
             return False
         return self.now - node.dead_since >= self.settings.dead_node_grace
+
+    @cached_property
+    def _cluster_resources(self) -> dict[Ref, list[Manifest]]:
+        found: dict[Ref, list[Manifest]] = {}
+        for ref in sorted(self.resources, key=lambda ref: ref.kind is not Kind.NameNode):
+            manifest = self.resources[ref]
+            name = dig(manifest, "spec", "nameNode") or ref.name
+            found.setdefault(Ref(Kind.NameNode, ref.namespace, name), []).append(manifest)
+        return found
 
     @cached_property
     def _member_pods(self) -> ByOrdinal:

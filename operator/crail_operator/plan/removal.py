@@ -151,9 +151,7 @@ def _remove_or_drain(plan: ResourcePlan, removal: Removal) -> None:
 
 
 def _no_room(size: int) -> str:
-    return (
-        f"{format_size(size)} of its blocks have no room elsewhere: add DataNodes or remove files"
-    )
+    return f"{format_size(size)} of its blocks have no room elsewhere: add DataNodes"
 
 
 def _shortfall(plan: ResourcePlan, leaving: MemberStatus) -> str | None:

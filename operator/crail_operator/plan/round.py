@@ -7,6 +7,9 @@ of what is free. Each resource goes through these steps, in this order:
    cannot be had, step 2 is skipped.
 2. `MEMBER_PASSES`.
 3. `report_status`, which sums up what the others found.
+4. `disown_retained`, whatever came of the steps before it.
+
+`report_upgrades` then looks at all clusters together, and adds to their NameNodes' status.
 """
 
 from collections.abc import Callable
@@ -21,6 +24,7 @@ from crail_operator.plan.crailnodes import account, plan_crailnodes
 from crail_operator.plan.images import update_images
 from crail_operator.plan.messages import one_line
 from crail_operator.plan.observed import Observed
+from crail_operator.plan.ownership import adopt_members, disown_retained, set_aside_former_members
 from crail_operator.plan.placement import grow_claims, place_members
 from crail_operator.plan.recovery import recent_refusals, recover_members
 from crail_operator.plan.removal import remove_members
@@ -28,12 +32,15 @@ from crail_operator.plan.resource_plan import ResourcePlan
 from crail_operator.plan.roles import ROLES
 from crail_operator.plan.status import report_status, set_ready
 from crail_operator.plan.supporting import ensure_supporting_objects
+from crail_operator.plan.upgrades import report_upgrades
 from crail_operator.ras.placer import Placer
 
 # Besides adding actions and blockers, a pass tells later ones only two things: which members it
 # has removed, and which nodes have refused a pod.
 MEMBER_PASSES: tuple[Callable[[ResourcePlan], None], ...] = (
-    recover_members,  # First, so that no pass drains or waits for a pod that has failed.
+    set_aside_former_members,
+    adopt_members,
+    recover_members,  # Early, so that no pass drains or waits for a pod that has failed.
     remove_members,
     update_images,  # After the removals, so that no pod is restarted as it is deleted.
     place_members,  # After recovery, so that it avoids a node that has just refused a pod.
@@ -60,7 +67,8 @@ def plan(observed: Observed) -> list[Batch]:
             batches.append(_report_only(manifest, observed, "InvalidSpec", str(error)))
         except Exception as error:  # A podTemplate can hold anything, and must not stop the others.
             batches.append(_report_only(manifest, observed, "CannotPlan", repr(error)))
-    return batches + crailnode_batches
+        batches[-1].actions.extend(disown_retained(manifest, observed))
+    return [*report_upgrades(batches, observed), *crailnode_batches]
 
 
 def _planning_order(manifest: Manifest) -> tuple[int, int, str, str]:

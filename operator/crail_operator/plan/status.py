@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from crail_operator.api.names import Manifest
-from crail_operator.api.objects import condition, format_time
+from crail_operator.api.objects import condition, dig, format_time
 from crail_operator.api.statuses import Condition, ResourceStatus
 from crail_operator.plan.actions import Action, Blocker, Notify, SetStatus
 from crail_operator.plan.members import Member
@@ -40,7 +40,7 @@ def set_ready(
 ) -> list[Action]:
     """The actions that write `status` with a Ready condition; none if that changes nothing."""
     generation, before = manifest["metadata"]["generation"], condition(manifest, "Ready")
-    ready = _condition(manifest, "Ready", reason == "Ready", Blocker(reason, message), now)
+    ready = make_condition(manifest, "Ready", reason == "Ready", Blocker(reason, message), now)
     others = [each for each in status.get("conditions", ()) if each["type"] != "Ready"]
     status = status | {"observedGeneration": generation, "conditions": [ready, *others]}
     if status == manifest.get("status"):
@@ -64,7 +64,7 @@ def _set_degraded(plan: ResourcePlan, manifest: Manifest, status: Manifest) -> l
     else:
         cause = Blocker("Starting", "the NameNode has not answered yet")
     status["conditions"] = [
-        _condition(manifest, "Degraded", bool(faults), cause, plan.observed.now)
+        make_condition(manifest, "Degraded", bool(faults), cause, plan.observed.now)
     ]
     before = condition(manifest, "Degraded")
     if faults and cause.reason != before.get("reason"):
@@ -74,7 +74,9 @@ def _set_degraded(plan: ResourcePlan, manifest: Manifest, status: Manifest) -> l
     return []
 
 
-def _condition(manifest: Manifest, name: str, holds: bool, cause: Blocker, now: float) -> Manifest:
+def make_condition(
+    manifest: Manifest, name: str, holds: bool, cause: Blocker, now: float
+) -> Manifest:
     before = condition(manifest, name)
     is_unchanged = before.get("status") == str(holds)
     return Condition(
@@ -121,7 +123,9 @@ def _why_not_serving(plan: ResourcePlan, member: Member) -> Blocker | None:
         return Blocker("Starting", f"{name} starts")
     if member.leaving:
         return Blocker("Draining", f"{name} is draining")
-    return Blocker("Drained", f"{name} was drained by hand: delete its pod to have a new one")
+    if member.entry.state == "draining":
+        return Blocker("Drained", f"{name} is being drained by hand, and still holds blocks")
+    return Blocker("Drained", f"{name} was drained by hand, and takes no more blocks")
 
 
 def _version_mismatch(plan: ResourcePlan, member: Member) -> Blocker | None:
@@ -135,6 +139,11 @@ def _version_mismatch(plan: ResourcePlan, member: Member) -> Blocker | None:
         finding = f"which {cluster.ref} refuses"
     if not mismatch:
         return None
+    if image == cluster.settings.image != ours:
+        held = f"{member.name} runs {image}, {finding} ({mismatch})"
+        if dig(plan.observed.resources.get(cluster.ref), "spec", "paused"):
+            return Blocker("VersionMismatch", f"{held}; unset spec.paused of {cluster.ref}")
+        return Blocker("Updating", f"{held}; {cluster.ref} waits for its turn in the upgrade")
     on_wanted_image = current_image(member.pod, plan.observed.now) == image
     # Just after its restart with the right image, a pod still shows the old server's refusal.
     if not on_wanted_image or (image == ours and not member.ready and not cluster.mismatch):

@@ -3,9 +3,10 @@
 from typing import Any
 
 from crail_operator.api.names import Manifest
-from crail_operator.api.objects import Ref, controller_uid
+from crail_operator.api.objects import Ref
 from crail_operator.plan.actions import Create, Delete, Patch
 from crail_operator.plan.messages import describe_name_conflict
+from crail_operator.plan.ownership import adopt
 from crail_operator.plan.resource_plan import ResourcePlan
 
 
@@ -16,7 +17,7 @@ def ensure_supporting_objects(plan: ResourcePlan) -> bool:
         plan.block(*objects.blocker)
     for ref in objects.unwanted:
         found = plan.observed.supporting.get(ref)
-        if found and controller_uid(found) == plan.resource.uid:
+        if found and plan.resource.owns(found):
             plan.actions.append(Delete(found))
     return all(_ensure(plan, wanted) for wanted in objects.wanted) and not objects.pods_must_wait
 
@@ -25,11 +26,15 @@ def _ensure(plan: ResourcePlan, wanted: Manifest) -> bool:
     found = plan.observed.supporting.get(Ref.to(wanted))
     if found is None:
         plan.actions.append(Create(wanted))
-    elif controller_uid(found) != plan.resource.uid:
+        return True
+    if not plan.resource.owns(found):
         plan.block("NameInUse", describe_name_conflict(found))
         return False
-    elif not _matches(found, wanted):
-        plan.actions.append(Patch(found, wanted))
+    metadata = dict(wanted["metadata"])
+    if metadata.pop("ownerReferences", None):
+        adopt(plan, found)
+    if not _matches(found, changes := wanted | {"metadata": metadata}):
+        plan.actions.append(Patch(found, changes))
     return True
 
 

@@ -4,11 +4,12 @@ import logging
 import time
 
 from crail_operator.api.names import GROUP, OPERATOR, Kind, Manifest
-from crail_operator.api.objects import Ref, format_time
+from crail_operator.api.objects import Ref, format_time, is_deleting
 from crail_operator.kube.cache import InformerCache
 from crail_operator.kube.client import Kube, KubeError
 from crail_operator.plan.actions import (
     Action,
+    Adopt,
     Create,
     Delete,
     Notify,
@@ -18,6 +19,7 @@ from crail_operator.plan.actions import (
     Write,
 )
 from crail_operator.plan.observed import Observed
+from crail_operator.reconcile.admission import create_pod
 from crail_operator.reconcile.servers import admin_for
 
 _LONGEST_NOTE = 1024  # In bytes; the API server's limit.
@@ -46,6 +48,8 @@ class Applier:
             log.debug("done: %s %s", "Drain" if action.draining else "Undrain", action.member_id)
         else:
             ref = Ref.to(action.manifest if isinstance(action, Create) else action.target)
+            if isinstance(action, Adopt):
+                self._require_alive(subject)
             try:
                 self._write(action)
             except KubeError as error:
@@ -56,13 +60,28 @@ class Applier:
                 raise KubeError(f"cannot {verb} {ref}: {error}") from None
             log.debug("done: %s %s", type(action).__name__, ref)
 
+    def _require_alive(self, owner: Manifest) -> None:
+        """We may hear of an orphan before we hear that its owner is being deleted.
+
+        If we gave it that owner again, Kubernetes would delete it after all.
+        """
+        ref, found = Ref.to(owner), self._kube.get(Ref.to(owner))
+        if not found or is_deleting(found) or found["metadata"]["uid"] != owner["metadata"]["uid"]:
+            self._cache.refresh(ref)
+            raise OutOfDateError
+
     def _write(self, action: Write) -> None:
         # Each result goes into the cache, since the next round may begin before its event comes.
         match action:
+            case Create({"kind": "Pod"} as pod):
+                self._cache.store(create_pod(self._kube, pod))
             case Create(manifest):
                 self._cache.store(self._kube.create(manifest))
             case Patch(target, changes):
                 self._cache.store(self._kube.patch(target, changes))
+            case Adopt(target, owner):
+                owned = {"metadata": {"ownerReferences": [owner]}}
+                self._cache.store(self._kube.patch(target, owned))
             case SetStatus(target, status):
                 self._cache.store(self._kube.set_status(target, status))
             case Delete(target, force):

@@ -43,6 +43,7 @@ class Observer:
         self._settings = settings
         self._stores: ServerPoller[Ref, Status] = ServerPoller()
         self._unready_reasons: ServerPoller[str, str] = ServerPoller()
+        self._last_tokens: dict[str, str] = {}
 
     def observe(self, failure_of: Callable[[Manifest], str | None]) -> Observed:
         resources = {
@@ -74,7 +75,14 @@ class Observer:
             volumes=self._by_name(Kind.PersistentVolume),
             supporting=supporting,
             failures=failures,
+            last_tokens=self._last_tokens,
         )
+        # These bring a token back if its Secret and the backup are deleted together.
+        self._last_tokens = {
+            manifest["metadata"]["uid"]: current_token(ref, observed)
+            for ref, manifest in resources.items()
+            if ref.kind is Kind.NameNode
+        }
         # The stores are asked last, since an out-of-date `drained` could cost data.
         unready_reasons = self._ask_unready(observed)
         return dataclasses.replace(

@@ -64,6 +64,7 @@ def install_operator(kube, host, image=IMAGE, chart=CHART):
         f"image.repository={repository}",
         f"image.tag={tag}",
         "deadNodeGraceSeconds=2",
+        "replicas=1",
         rf"nodeSelector.kubernetes\.io/hostname={host}",
         chart=chart,
     )

@@ -56,7 +56,7 @@ def test_local_access_a_full_arena_and_a_new_token(kube, hosts):
 
 
 def test_disk_members_survive_drains_and_an_ephemeral_cluster_starts_anew(kube, hosts):
-    kube.apply(namenode(), datanode(medium="Disk", replicas=2))
+    kube.apply(namenode(), datanode(medium="Disk", replicas=2, deletionPolicy="Delete"))
     all_ready(kube)
     client = Client(kube, hosts[0])
     client.store()

@@ -8,6 +8,7 @@ from crail_operator.api.names import Kind
 from crail_operator.api.objects import Ref, condition, format_time
 from crail_operator.api.resource import Resource
 from crail_operator.plan.actions import Delete, Patch, SetStatus
+from crail_operator.plan.installed import installed_by
 from crail_operator.plan.roles import ROLES
 from crail_operator.plan.round import plan
 from tests.lab.objects import VF, datanode, namenode, node, objectserver, stored
@@ -18,6 +19,7 @@ REFUSES_OPERATOR = "the client speaks protocol 2 and the server 1; upgrade the o
 REFUSES_MEMBER = "Error: the client speaks protocol 1 and the server 2; upgrade the older"
 ANSWERS = Status(**dict.fromkeys(Status._fields, 0) | {"cluster_id": "c", "datanodes": ()})
 UNPINNED = namenode(), datanode(replicas=2), objectserver()
+ITS_TURN = {"installed": installed_by(SETTINGS).manifest()}
 
 TUNED = {
     "rdma": {"resourceName": VF, "network": "sriov"},
@@ -76,6 +78,7 @@ def outcome(answer, *pods, resources=UNPINNED):
     """The pods that get a new image, and each kind's Ready condition. No pod may be deleted."""
     stores = {Ref(Kind.NameNode, "default", "demo"): answer} if answer else {}
     restarted, conditions = [], {}
+    resources = [resources[0] | {"status": ITS_TURN}, *resources[1:]]
     for batch in plan(observed(resources, [node("n0")], pods, stores=stores)):
         for action in batch.actions:
             assert not isinstance(action, Delete)

@@ -36,19 +36,19 @@ class Role(ABC):
 
     placement_rank: ClassVar[int] = 1  # Among resources of one priority, the lowest goes first.
     joins_namenode: ClassVar[bool] = True
-    adopts_claims: ClassVar[bool] = False  # Whether a member may use a claim that has no owner.
+    adopts_claims: ClassVar[bool] = False  # Whether it takes an unowned claim without our labels.
     grows_claims: ClassVar[bool] = False  # Whether a claim is resized when the spec asks for more.
 
     def __init__(self, resource: Resource, observed: Observed) -> None:
         self.resource = resource
         self.observed = observed
         self.cluster = Cluster.of(resource, observed)
-        self.template = PodTemplate(resource, observed.settings, self.digest_salt())
+        self.template = PodTemplate(resource, self.cluster.settings, self.digest_salt())
         self.members = members_of(
             resource,
             observed.pods_of(resource.ref),
             observed.claims_of(resource.ref) if self.template.server.claim_size else {},
-            {resource.uid, None} if self.adopts_claims else {resource.uid},
+            self.adopts_claims,
             self.store_entries(),
         )
 
@@ -145,7 +145,7 @@ class Role(ABC):
         it out of a cluster that works, and for good if the NameNode's spec pins the old image.
         """
         cluster, image = self.cluster, self.template.image
-        is_operators = image == self.observed.settings.image
+        is_operators = image == cluster.settings.image
         if cluster.status:
             return False  # The NameNode speaks the operator's protocol.
         if cluster.pinned_image not in (None, image):

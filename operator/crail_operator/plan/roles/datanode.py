@@ -37,7 +37,7 @@ class DataNodeRole(Role):
             return self.template
         # The arena on its claim must be served once more at its old size, to be drained.
         spec = self.spec.model_copy(update={"capacity": capacity})
-        return PodTemplate(dataclasses.replace(self.resource, spec=spec), self.observed.settings)
+        return PodTemplate(dataclasses.replace(self.resource, spec=spec), self.cluster.settings)
 
     def claim_annotations(self) -> dict[str, str]:
         return {names.CAPACITY: str(self.spec.capacity)}
@@ -65,6 +65,8 @@ class DataNodeRole(Role):
         return super().reason_to_replace(member)
 
     def claim_must_go(self, member: Member) -> bool:
+        if not self.cluster.exists and self.resource.retains_data:
+            return False  # Nobody can say that it is empty.
         return member.claim is not None and (
             member.ordinal >= self.resource.replicas
             or is_deleting(member.claim)
@@ -72,7 +74,7 @@ class DataNodeRole(Role):
         )
 
     def may_go(self, member: Member) -> bool:
-        if not self.cluster.exists:
+        if not self.cluster.exists and not self._journal_is_left():
             return True
         if member.entry:
             return member.entry.state == "drained"
@@ -80,7 +82,10 @@ class DataNodeRole(Role):
         if member.ready or any(e.used and e.state != "dead" for e in member.same_name_entries):
             return False
         if self.cluster.status is None:
-            return not annotation(member.data_owner, names.MEMBER_ID) and not member.has_run
+            is_bound = dig(member.claim, "status", "phase") == "Bound"
+            return not (
+                annotation(member.data_owner, names.MEMBER_ID) or member.has_run or is_bound
+            )
         started = member.container("state", "running", "startedAt")
         since = parse_time(started or dig(member.pod, "metadata", "creationTimestamp"))
         waited = self.observed.now - max(since, self.cluster.up_since)
@@ -95,6 +100,11 @@ class DataNodeRole(Role):
         now, grace = self.observed.now, self.observed.settings.dead_node_grace
         silent_since = parse_time(annotation(member.pod, names.SILENT_SINCE)) or now
         return now - silent_since > grace and now - self.cluster.up_since > max(grace, JOIN_TIMEOUT)
+
+    def _journal_is_left(self) -> bool:
+        """Whether applying the NameNode again could bring its cluster back."""
+        namenode = self.cluster.ref
+        return bool(self.observed.claims_of(namenode) or self.observed.pods_of(namenode))
 
     def _old_capacity(self, member: Member) -> int | None:
         """The capacity of the arena on the member's claim, if the spec now asks for another."""

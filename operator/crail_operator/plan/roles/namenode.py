@@ -30,13 +30,13 @@ class NameNodeRole(Role):
 
     @staticmethod
     def supporting_refs(resource: Resource) -> list[Ref]:
-        secrets = [supporting.client_secret_name(resource.cluster)]
+        secrets = supporting.token_secret_refs(resource.ref)
         if key := cast(NameNodeSpec, resource.spec).token_secret_ref:
-            secrets.append(key.name)
+            secrets.append(resource.sibling(Kind.Secret, key.name))
         kinds = Kind.PodDisruptionBudget, Kind.Service, Kind.NetworkPolicy
         return [
             *(resource.sibling(kind, resource.prefix) for kind in kinds),
-            *(resource.sibling(Kind.Secret, name) for name in secrets),
+            *secrets,
         ]
 
     def supporting_objects(self) -> SupportingObjects:
@@ -47,7 +47,7 @@ class NameNodeRole(Role):
         if not self._wanted_token:
             return SupportingObjects(blocker=blocker, pods_must_wait=True)
         wanted = [
-            supporting.client_secret(resource, settings, self._token_for_clients()),
+            *supporting.token_secrets(resource, settings, self._token_for_clients()),
             supporting.service(resource),
             supporting.budget(resource, sum(map(self._must_not_be_evicted, self.members))),
         ]
@@ -85,7 +85,7 @@ class NameNodeRole(Role):
         return empty or not self.spec.storage.ephemeral
 
     def reason_to_stay(self, member: Member) -> Blocker | None:
-        remedy = "undo the change, or delete the pod to lose them"
+        remedy = "undo the change, or copy them to a new cluster with `crail sync`"
         return Blocker("Ephemeral", f"all files would go with it: {remedy}")
 
     def may_force_delete(self, member: Member) -> bool:

@@ -1,0 +1,103 @@
+"""When a claim or a pod may go although its NameNode is gone, or is another cluster's."""
+
+import ast
+import re
+import tomllib
+
+import pytest
+from packaging.requirements import Requirement
+
+from crail.wire.records import Status
+from crail_operator.api import names
+from crail_operator.api.names import Kind
+from crail_operator.api.objects import Ref, condition
+from crail_operator.manifests import supporting
+from crail_operator.plan.actions import Delete, SetStatus
+from crail_operator.plan.round import plan
+from tests.lab.kube import ROOT
+from tests.lab.objects import datanode, namenode, node, stored
+from tests.unit.operator.views import new_pods, observed, template
+
+JOINED = {names.CLUSTER_ID: "old", names.MEMBER_ID: "id0"}
+NEW_CLUSTER = Status(**dict.fromkeys(Status._fields, 0) | {"cluster_id": "new", "datanodes": ()})
+
+
+def claim_of(manifest, annotations=JOINED):
+    built = template(manifest)
+    claim = supporting.claim(built.resource, built.server, 0, annotations)
+    return stored(claim) | {"status": {"phase": "Bound"}}
+
+
+def pod_of(manifest):
+    pod = template(manifest).member(0, "n0", 0)
+    pod["metadata"]["annotations"] |= JOINED
+    pod["spec"]["nodeName"] = "n0"
+    return pod
+
+
+JOURNAL = claim_of(namenode(storage={}), {names.CLUSTER_ID: "old"})
+
+
+def outcome(resources, pods, claims, answer=None):
+    """The kinds that the DataNode's plan deletes, and its message."""
+    stores = {Ref(Kind.NameNode, "default", "demo"): answer} if answer else {}
+    batches = plan(observed(resources, [node("n0")], pods, claims=claims, stores=stores))
+    (actions,) = (batch.actions for batch in batches if batch.subject["kind"] == "DataNode")
+    (status,) = (action.status for action in actions if isinstance(action, SetStatus))
+    deleted = [action.target["kind"] for action in actions if isinstance(action, Delete)]
+    return deleted, condition({"status": status}, "Ready")["message"]
+
+
+@pytest.mark.parametrize("replicas", [0, 1])
+def test_a_claim_with_blocks_of_another_cluster_goes_only_under_the_policy(replicas):
+    disk = datanode(medium="Disk", replicas=replicas)
+    deleted, message = outcome([namenode(), disk], [pod_of(disk)], [claim_of(disk)], NEW_CLUSTER)
+    assert deleted == ["Pod"]
+    assert ("keeps blocks of cluster old" in message) == bool(replicas)
+
+    disk["spec"]["deletionPolicy"] = "Delete"
+    deleted, _ = outcome([namenode(), disk], [pod_of(disk)], [claim_of(disk)], NEW_CLUSTER)
+    assert deleted == ["PersistentVolumeClaim", "Pod"]
+
+
+def test_blocks_in_memory_stay_for_as_long_as_their_journal_does():
+    resources, pods = [namenode(), datanode()], [pod_of(datanode())]
+    assert outcome(resources, pods, [JOURNAL], NEW_CLUSTER)[0] == []
+    assert outcome(resources, pods, [], NEW_CLUSTER)[0] == ["Pod"]
+
+
+def test_a_scale_down_loses_nothing_while_the_namenode_resource_is_away():
+    memory, disk = datanode(replicas=0), datanode(replicas=0, medium="Disk")
+    assert outcome([memory], [pod_of(memory)], [JOURNAL])[0] == []
+    assert outcome([memory], [pod_of(memory), pod_of(namenode())], [])[0] == []
+    assert outcome([memory], [pod_of(memory)], [])[0] == ["Pod"]
+    assert outcome([disk], [pod_of(disk)], [claim_of(disk)])[0] == ["Pod"]
+    # The operator may have been down for all the time in which this one was filled.
+    assert outcome([namenode(), disk], [], [claim_of(disk, {})])[0] == []
+
+
+def test_a_namenode_that_is_applied_again_starts_on_no_journal_but_its_own():
+    (pod,) = new_pods(observed([namenode(storage={})], [node("n0")], claims=[JOURNAL]))
+    assert "--cluster-id=old" in pod["spec"]["containers"][0]["args"]
+
+
+def test_no_message_advises_a_loss():
+    advice = re.compile(
+        r"(^|[:;,]|\bor|\band) ?(delete|remove|wipe) (its|the|it\b(?!, or set)|files)(?! image)"
+    )
+    found = []
+    for path in (ROOT / "operator/crail_operator").rglob("*.py"):
+        tree = list(ast.walk(ast.parse(path.read_text())))
+        docstrings = {id(each.value) for each in tree if isinstance(each, ast.Expr)}
+        texts = (
+            each for each in tree if isinstance(each, ast.Constant) and id(each) not in docstrings
+        )
+        found += [text.value for text in texts if advice.search(str(text.value))]
+    assert found == []
+
+
+def test_the_kubernetes_client_that_sends_no_token_from_a_pod_is_ruled_out():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    wanted = map(Requirement, project["optional-dependencies"]["operator"])
+    (client,) = (each.specifier for each in wanted if each.name == "kubernetes")
+    assert list(client.filter(["31.0.0", "36.0.0", "37.0.3"])) == ["31.0.0", "37.0.3"]
