@@ -279,3 +279,9 @@ class LeaseService:
     def lapsed_sessions(self, sessions: tuple[str, ...], lease_times: float) -> list[str]:
         presence, seconds = self._state.presence, lease_times * self._state.settings.lease_seconds
         return [session for session in sessions if presence.session_has_lapsed(session, seconds)]
+
+    def live_sessions(self, sessions: tuple[str, ...]) -> list[str]:
+        return self._state.presence.live_sessions(sessions, self._state.settings.lease_seconds)
+
+    def session_group(self, group: str) -> list[str]:
+        return self._state.presence.session_group(group, self._state.settings.lease_seconds)

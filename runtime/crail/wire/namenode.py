@@ -169,6 +169,16 @@ def lapsed_sessions(
     """Those of the HDF5 sessions that have been silent for this multiple of the lease time."""
 
 
+@session_call
+def live_sessions(sessions: Batch[Label]) -> tuple[str, ...]:
+    """Those whose process lives right now. It raises EAGAIN while that is unsure of any."""
+
+
+@session_call
+def session_group(group: Label) -> tuple[str, ...]:
+    """The sessions that may be live, and whose names are `group`, a colon and anything."""
+
+
 # Writing blocks
 
 

@@ -65,3 +65,35 @@ def test_after_a_restart_an_unknown_session_is_in_doubt_and_a_dead_one_is_not(sc
         return presence.session_has_lapsed("unknown", LEASE)
 
     assert lapses_at(clock, presence, unknown_has_lapsed) == PAUSE_SECONDS + 1
+
+
+def first_answer(clock, presence, session):
+    while True:
+        try:
+            return presence.live_sessions([session], LEASE), clock.uptime
+        except BlockingIOError:
+            clock.uptime += 0.5
+
+
+def test_whether_a_session_lives_is_known_long_before_its_lease_ends(scene):
+    clock, presence, host = scene
+    assert first_answer(clock, presence, "unclaimed since the restart") == ([], 3)
+    clock.uptime = 300
+    assert first_answer(clock, presence, "open") == (["open"], 300)
+    host.is_closed = True
+    assert first_answer(clock, presence, "open") == ([], 300.5)
+
+
+def test_a_silent_host_is_waited_for(scene):
+    clock, presence, host = scene
+    host.fails_at, clock.uptime = 100, 104
+    assert first_answer(clock, presence, "open") == ([], 110.5)
+
+
+def test_a_group_lists_its_sessions_until_they_are_let_go(scene):
+    clock, presence, host = scene
+    with pytest.raises(BlockingIOError):
+        presence.session_group("a", LEASE)
+    for clock.uptime, held, listed in (5, ["a:1", "b:1"], ["a:1"]), (9, [], ["a:1"]), (13, [], []):
+        presence.report(CLIENT, host, held, is_last=True)
+        assert presence.session_group("a", LEASE) == listed

@@ -2,7 +2,7 @@
 
 A file with a ttl of its own goes that long after it was written. Any other entry of a directory
 with a ttl goes as a whole, that long after its last change, but not before every ttl within it has
-run out.
+run out. An HDF5 container with a ttl of its own is one thing, and so goes itself.
 
 Nothing is kept for each such entry, so a directory's ttl can be set at once however many it has.
 The directory is scanned instead, for the entries that are due soon. Whatever changes after a scan
@@ -18,6 +18,7 @@ import sys
 from collections.abc import Iterator, Sequence
 
 from crail.namenode.state import changes as c
+from crail.namenode.state.containers import is_container
 from crail.namenode.state.core import State
 from crail.namenode.state.nodes import Directory, File, Node
 from crail.namenode.state.tree import ROOT, TRASH
@@ -53,10 +54,21 @@ def deadline(node: Node, parent: Directory) -> float:
         return node.since + node.policy.ttl
     if not parent.policy.ttl or node.inode == ROOT:
         return math.inf
+    if _goes_whole(parent):
+        return _container_deadline(parent, parent.policy.ttl)
     if isinstance(node, File):
         return max(node.since, parent.since) + parent.policy.ttl
     changed, kept_until = node.summary.changed, node.summary.counted[2]
     return max(max(changed, parent.since) + parent.policy.ttl, kept_until)
+
+
+def _goes_whole(directory: Directory) -> bool:
+    return directory.inode != ROOT and is_container(directory)
+
+
+def _container_deadline(container: Directory, ttl: float) -> float:
+    changed, kept_until = container.summary.changed, container.summary.greatest()[2]
+    return max(max(changed, container.since) + ttl, kept_until)
 
 
 def expires(state: State, node: Node, known: dict[int, float | None] | None = None) -> float | None:
@@ -68,6 +80,9 @@ def expires(state: State, node: Node, known: dict[int, float | None] | None = No
     if not names.ttl_directories and not node.policy.ttl:
         return None
     names.settle()
+    if isinstance(node, Directory) and node.policy.ttl and _goes_whole(node):
+        at = _container_deadline(node, node.policy.ttl)
+        return None if at == math.inf else at + state.clock.wall_offset
     while node.inode != ROOT:
         parent = names.directory(node.parent)
         # The nearest ttl decides, because a directory further up waits for it.
@@ -140,11 +155,14 @@ class Expiry:
         node = names.nodes.get(inode)
         if node is None or node.parent == TRASH:
             return
-        if deadline(node, names.directory(node.parent)) <= self._now:
-            if inode in in_use:
+        if deadline(node, parent := names.directory(node.parent)) <= self._now:
+            has_own_ttl = isinstance(node, File) and node.policy.ttl
+            if not has_own_ttl and _goes_whole(parent):
+                node = parent
+            if node.inode in in_use:
                 self._held_back.add(inode)
-            else:
-                self._state.record(c.Removed(inode))
+            elif node.parent != TRASH:
+                self._state.record(c.Removed(node.inode))
 
     def _scan_some(self) -> bool:
         return all(itertools.islice(self._scans, _SCANNED_AT_ONCE))

@@ -8,6 +8,7 @@ A restart ends those connections, and a paused client cannot make a new one. So 
 again it looks just like a dead one, and what it holds is *in doubt*.
 """
 
+import errno
 import math
 from collections import OrderedDict, deque
 from collections.abc import Hashable, Iterable, Iterator
@@ -22,6 +23,10 @@ K = TypeVar("K", bound=Hashable)
 _LOOK_SECONDS = 0.5
 # A kernel is probed each second, so a shorter silence says nothing, however short the lease is.
 _SHORTEST_SILENCE = 3.0
+# A client that runs replaces a lost connection within this time.
+_RECONNECT_SECONDS = 0.5
+# Whoever asks if a session lives waits no longer than this for a host that has gone silent.
+_LONGEST_DOUBT = 10.0
 _FORGET_SECONDS = 120.0
 _MOST_CLIENTS = 2 * limits.WATCHED_CONNECTIONS
 _SWEPT_AT_ONCE = 200
@@ -52,6 +57,7 @@ class Presence:
         self._clients: dict[int, _Client] = {}
         self._to_sweep: deque[int] = deque()
         self._session_owners: dict[str, int] = {}
+        self._session_groups: dict[str, set[str]] = {}
         self._doubts_sessions = True
 
     def report(
@@ -65,6 +71,8 @@ class Presence:
         known.connection, known.heard_at, known.is_connected = connection, now, True
         for session in sessions:
             known.sessions[session], self._session_owners[session] = now, client
+            if ":" in session:
+                self._session_groups.setdefault(session.partition(":")[0], set()).add(session)
         if is_last:
             known.earlier_report_at, known.reported_at = known.reported_at, now
             self._forget_sessions(known, before=known.earlier_report_at)
@@ -89,6 +97,20 @@ class Presence:
             return True
         return self._clock.uptime > seconds and not self._sessions_are_in_doubt
 
+    def live_sessions(self, sessions: Iterable[str], lease_seconds: float) -> list[str]:
+        """Unlike a lease, this does not wait for a process whose connection has closed."""
+        seconds = min(lease_seconds, _LONGEST_DOUBT)
+        verdicts = {session: self._is_live(session, seconds) for session in sessions}
+        if None in verdicts.values() and not any(verdicts.values()):
+            raise OSError(errno.EAGAIN, "it is not yet known whether a silent client lives")
+        return [session for session, is_live in verdicts.items() if is_live]
+
+    def session_group(self, group: str, lease_seconds: float) -> list[str]:
+        if self._has_just_started:
+            raise OSError(errno.EAGAIN, "clients are still reporting after a restart")
+        members = self._session_groups.get(group, ())
+        return [name for name in members if self._is_live(name, lease_seconds) is not False]
+
     def end_doubt_of_sessions(self) -> None:
         """Lets the sessions lapse that nobody has claimed since the restart, to free their room."""
         self._doubts_sessions = False
@@ -106,6 +128,22 @@ class Presence:
     def _sessions_are_in_doubt(self) -> bool:
         return self._doubts_sessions and self._clock.uptime <= limits.PAUSE_SECONDS
 
+    @property
+    def _has_just_started(self) -> bool:
+        return self._clock.epoch > 1 and self._clock.uptime < _SHORTEST_SILENCE
+
+    def _is_live(self, session: str, seconds: float) -> bool | None:
+        """None if the next moments will tell."""
+        if (client := self._session_owners.get(session)) is None:
+            return None if self._has_just_started else False
+        known, now = self._clients[client], self._clock.uptime
+        self._look(known, at_once=True)
+        if not known.is_connected:
+            return None if now - known.looked_at < _RECONNECT_SECONDS else False
+        if self.has_lapsed(client, known.sessions[session], seconds):
+            return False
+        return True if now - known.heard_at <= _SHORTEST_SILENCE else None
+
     def _may_forget(self, known: _Client) -> bool:
         is_crowded = len(self._clients) > _MOST_CLIENTS
         if not is_crowded and self._clock.uptime - known.heard_at < _FORGET_SECONDS:
@@ -115,9 +153,9 @@ class Presence:
         is_needed = known.sessions and self._sessions_are_in_doubt and not is_crowded
         return not (known.is_connected or is_needed)
 
-    def _look(self, known: _Client) -> None:
+    def _look(self, known: _Client, at_once: bool = False) -> None:
         now = self._clock.uptime
-        if known.is_connected and now - known.looked_at >= _LOOK_SECONDS:
+        if known.is_connected and (at_once or now - known.looked_at >= _LOOK_SECONDS):
             silence = known.connection.silence()
             known.looked_at, known.is_connected = now, silence < math.inf
             known.heard_at = max(known.heard_at, now - silence)
@@ -126,6 +164,10 @@ class Presence:
         for session in [name for name, at in known.sessions.items() if at < before]:
             del known.sessions[session]
             self._session_owners.pop(session, None)
+            if members := self._session_groups.get(group := session.partition(":")[0]):
+                members.discard(session)
+                if not members:
+                    del self._session_groups[group]
 
 
 class LeaseTable(Generic[K]):
