@@ -18,6 +18,10 @@ REPEATS = int(os.environ.get("CRAIL_TEST_REPEATS", "1"))
 _OURS = ("/crail/", "/contextlib.py", "/threading.py", "/concurrent/")
 
 
+class Alarm(TimeoutError):
+    """What the handler of a program's own time limit raises."""
+
+
 class Stepper:
     """`while stepper.goes_on: stepper.run(operation)` calls `handler` once at every step."""
 
@@ -26,16 +30,18 @@ class Stepper:
         self.place = None
         self._handler, self._only = handler, only
         self._tried = set()
+        # Python 3.11 may still call a hook after `_stop`, and by then must not have freed it.
+        self._hooks = self._profile, self._trace
 
     def run(self, operation):
-        """Returns the operation's result, or the KeyboardInterrupt that ended it."""
+        """Returns the operation's result, or the interrupt that ended it."""
         self.goes_on, self._seen = False, Counter()
         with _interrupted_finalizers_ignored():
             try:
-                sys.setprofile(self._profile)
-                sys.settrace(self._trace)
+                sys.setprofile(self._hooks[0])
+                sys.settrace(self._hooks[1])
                 return operation()
-            except KeyboardInterrupt as interrupt:
+            except (KeyboardInterrupt, Alarm) as interrupt:
                 return interrupt
             finally:
                 _stop()
@@ -81,7 +87,7 @@ def signals_go_to(handler):
 @contextlib.contextmanager
 def _interrupted_finalizers_ignored():
     hook = sys.unraisablehook
-    sys.unraisablehook = lambda it: it.exc_type is KeyboardInterrupt or hook(it)
+    sys.unraisablehook = lambda it: it.exc_type in (KeyboardInterrupt, Alarm) or hook(it)
     try:
         yield
     finally:

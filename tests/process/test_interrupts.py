@@ -5,6 +5,7 @@ import gc
 import random
 import signal
 import threading
+import traceback
 from concurrent.futures import ThreadPoolExecutor
 
 import fsspec
@@ -16,7 +17,7 @@ from crail.client.core.splits import sets
 from crail.rpc import pool
 from tests.cluster import Cluster
 from tests.data import KIB, noise
-from tests.stepping import Stepper, interrupt, signals_go_to
+from tests.stepping import Alarm, Stepper, interrupt, signals_go_to
 from tests.waiting import until
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*never closed", "ignore:.*never awaited")
@@ -73,6 +74,29 @@ def test_a_read_may_be_interrupted_anywhere(fs, operation):
     for outcome, place in steps(lambda: operation(fs)):
         assert outcome == expected or isinstance(outcome, KeyboardInterrupt), place
         check_client(fs, place)
+
+
+@pytest.mark.parametrize(
+    "operation",
+    [
+        lambda fs: fs.stat_many(["/bag/c"]),
+        lambda fs: fs.get_many(["/bag/c", "/bag/b"], on_error="return"),
+        lambda fs: fs.put_many({"/timed/a": b"small", "/timed/b": OLD}, on_error="return"),
+    ],
+    ids=["calls", "reads", "writes"],
+)
+def test_a_handlers_time_limit_is_not_taken_for_a_failure_and_retried(fs, operation):
+    def ring():
+        # Python itself ignores what is raised in a finalizer.
+        rang.append(all(f.f_code.co_name != "__del__" for f, _ in traceback.walk_stack(None)))
+        raise Alarm
+
+    operation(fs)
+    rang = []
+    for outcome, place in steps(lambda: operation(fs), ring):
+        assert isinstance(outcome, Alarm) == any(rang), place
+        rang.clear()
+    check_client(fs, "afterwards")
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,7 @@ from crail.endpoints.group import EndpointGroup
 from crail.endpoints.held import HeldLane
 from crail.wire.blocks import Copy
 from crail.wire.records import Peer
+from crail.wire.signals import raise_if_from_handler
 
 T = TypeVar("T")
 
@@ -47,6 +48,7 @@ class BlockingDataNodes:
             if not endpoint.read(copy, offset, into, checksum):
                 return Miss(copy, peer, None)
         except OSError as error:
+            raise_if_from_handler(error)
             group.failed(peer, endpoint)
             return Miss(copy, peer, error)
         group.moved[endpoint.transport] += len(into)

@@ -1,6 +1,5 @@
 """Makes and keeps the endpoints of one client: one for each member and incarnation."""
 
-import contextlib
 import copy
 import errno
 import math
@@ -15,6 +14,7 @@ from crail.net.backoff import Backoff
 from crail.rpc.policy import TransportPolicy
 from crail.wire.errors import describe
 from crail.wire.records import Peer
+from crail.wire.signals import ignoring, raise_if_from_handler
 
 if TYPE_CHECKING:
     from crail.endpoints.rdma.endpoint import RdmaGroup
@@ -115,6 +115,7 @@ class EndpointGroup:
             endpoint = self._connect(peer)
             _, kept = self._endpoints.setdefault(peer.id, (peer.incarnation, endpoint))
         except OSError as error:
+            raise_if_from_handler(error)
             self._connect_errors[peer.id] = time.monotonic(), copy.copy(error)
             raise
         finally:
@@ -166,7 +167,7 @@ class EndpointGroup:
         endpoint = tcp.connect(peer, self._access)
         if self._policy.transport != "rdma":
             # The member may have been starting a moment ago, with its unix socket not yet there.
-            with contextlib.suppress(OSError):
+            with ignoring(OSError):
                 mapped = shm.connect(peer, self._access)
                 endpoint.close()
                 return mapped

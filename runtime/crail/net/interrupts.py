@@ -1,15 +1,14 @@
 """Tells interrupts from errors, and keeps the clean-up after one from waiting for a server."""
 
 import contextlib
-import itertools
 import queue
 import sys
 import threading
 import time
-import traceback
 from collections.abc import Callable
 
 from crail.net.sweeper import start_thread
+from crail.wire.signals import raised_by_handler
 
 _PATIENCE = 2.0
 # Once one clean-up is stuck, those after it most likely wait for the same server.
@@ -22,16 +21,7 @@ _stuck_until = 0.0
 
 def came_from_signal(error: BaseException | None) -> bool:
     """Whether it is Ctrl-C, or anything that a signal handler raised, such as SystemExit."""
-    if error is None or isinstance(error, KeyboardInterrupt):
-        return error is not None
-    frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
-    # A handler is known by its argument, which is the frame that it interrupted.
-    return any(
-        argument is caller
-        for caller, called in itertools.pairwise(frames)
-        for value in called.f_locals.values()
-        for argument in (value if type(value) is tuple else (value,))
-    )
+    return error is not None and (isinstance(error, KeyboardInterrupt) or raised_by_handler(error))
 
 
 def is_interrupt(error: BaseException | None) -> bool:

@@ -1,7 +1,6 @@
 """Blocking sockets whose every wait has a bound."""
 
 import codecs
-import contextlib
 import errno
 import os
 import select
@@ -18,6 +17,7 @@ from crail.net.stream import OnSilence
 from crail.wire.addresses import Address
 from crail.wire.errors import describe
 from crail.wire.framing import Bytes
+from crail.wire.signals import ignoring
 
 _BACKLOG = 1024
 _NO_SIGNAL = socket.MSG_NOSIGNAL
@@ -136,7 +136,7 @@ def connect(address: Address, timeout: float) -> Connection:
     """Connects, resolving the name anew, so that a server that has moved is followed."""
     *others, last = socket.getaddrinfo(address.host, address.port, type=socket.SOCK_STREAM)
     for family, *_, place in others:
-        with contextlib.suppress(OSError):
+        with ignoring(OSError):
             return _connect_tcp(family, place, timeout)
     return _connect_tcp(last[0], last[-1], timeout)
 

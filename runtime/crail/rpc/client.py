@@ -34,6 +34,7 @@ from crail.wire.calls import Call, Kind, validator
 from crail.wire.errors import describe
 from crail.wire.framing import Bytes, decode_reply, encode
 from crail.wire.handshake import Greeting, expect
+from crail.wire.signals import raise_if_from_handler
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -287,6 +288,7 @@ class RpcClient:
         except ConnectionAbortedError:
             raise ValueError("the client is closed") from None
         except TimeoutError as error:
+            raise_if_from_handler(error)
             cause = f"no answer for {self.timeout:g} s ({describe(error)})"
             raise Unreachable(errno.ETIMEDOUT, f"{self._name}: {cause}") from None
 
@@ -315,8 +317,9 @@ def _send_ahead(channel: Channel | None, request: bytes) -> Channel | None:
         try:
             channel.send(request)
             return channel
-        except OSError:
+        except OSError as error:
             channel.close()
+            raise_if_from_handler(error)
     return None
 
 
@@ -324,6 +327,7 @@ def _receive_ahead(channel: Channel | None) -> Bytes | None:
     if channel is not None:
         try:
             return channel.receive()
-        except OSError:
+        except OSError as error:
             channel.close()
+            raise_if_from_handler(error)
     return None

@@ -23,6 +23,7 @@ from crail.rpc.resolver import Dial, T
 from crail.rpc.retry import is_final
 from crail.wire.addresses import Address, ClusterAddress, parse_address
 from crail.wire.handshake import Greeting, expect
+from crail.wire.signals import raise_if_from_handler
 
 ROLE = "NameNode"
 
@@ -63,6 +64,7 @@ class LeaderFinder:
             try:
                 return dial(address, limit)
             except OSError as error:
+                raise_if_from_handler(error)
                 self._try_last(address)
                 self._lost_at = self._lost_at or began
                 if is_final(error) and address not in self._named.addresses:

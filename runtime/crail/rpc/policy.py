@@ -9,6 +9,7 @@ from typing import TypeVar
 
 from crail.net import forks
 from crail.wire.errors import describe
+from crail.wire.signals import raise_if_from_handler
 
 log = logging.getLogger("crail")
 
@@ -54,6 +55,7 @@ class TransportPolicy:
         try:
             return over_rdma(), None
         except OSError as error:
+            raise_if_from_handler(error)
             if self.transport != "auto":
                 raise
             # If TCP fails too, the server is down, and that says nothing about RDMA.

@@ -4,6 +4,7 @@ import errno
 
 from crail.net.backoff import Backoff, attempt_timeout
 from crail.wire.errors import describe
+from crail.wire.signals import raise_if_from_handler
 
 # A wrong token, protocol, cluster or transport stays wrong, however often it is tried.
 _FINAL = (errno.EACCES, errno.EPROTO, errno.ESTALE, errno.ENOTSUP)
@@ -18,6 +19,7 @@ def is_final(error: OSError) -> bool:
 
 
 def raise_if_final(server: str, error: OSError) -> None:
+    raise_if_from_handler(error)
     if is_final(error):
         raise OSError(error.errno, f"{server}: {describe(error)}") from None
 

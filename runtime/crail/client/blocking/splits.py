@@ -1,6 +1,5 @@
 """The splits that a worker loops over."""
 
-import contextlib
 import os
 import traceback
 import weakref
@@ -14,6 +13,7 @@ from crail.endpoints.blocking import run
 from crail.net.interrupts import is_interrupt, run_unless_stuck
 from crail.wire import limits
 from crail.wire.records import SplitAssignment
+from crail.wire.signals import ignoring
 
 _left_early: "weakref.WeakSet[SplitConsumer]" = weakref.WeakSet()
 os.register_at_fork(after_in_child=_left_early.clear)
@@ -72,7 +72,7 @@ class Split:
             self.done()
             return
         # If this fails too, the lease lapses a little later, to the same effect.
-        with contextlib.suppress(OSError, ValueError):
+        with ignoring(OSError, ValueError):
             # An interrupt, an exit or a generator's closing says nothing about the split.
             if is_interrupt(error):
                 run_unless_stuck(lambda: self._settle(done=False))

@@ -1,7 +1,5 @@
 """Appends to files, and then merges the short blocks that the NameNode points out."""
 
-import contextlib
-
 from crail.client.core.driver import Driver
 from crail.client.core.reading import read_bytes
 from crail.client.core.requests import ask
@@ -10,6 +8,7 @@ from crail.client.core.version import FileVersion
 from crail.wire import limits
 from crail.wire import namenode as calls
 from crail.wire.records import Condition, Merge, Policy
+from crail.wire.signals import ignoring
 
 # As an append's blocks do, a merged one follows the file's own policy.
 _APPEND = Condition(append=True)
@@ -31,14 +30,14 @@ async def append(
 
 async def merge_if_due(driver: Driver, path: str, added: int) -> None:
     """Follows an append of blocks."""
-    with contextlib.suppress(OSError):
+    with ignoring(OSError):
         if merge := await ask(driver, path, calls.plan_merge, path, added):
             await _merge(driver, path, merge)
 
 
 async def _merge(driver: Driver, path: str, merge: Merge) -> None:
     """A failure is not reported. The append has landed, and an error would have it made twice."""
-    with contextlib.suppress(OSError):
+    with ignoring(OSError):
         opened = await ask(driver, path, calls.reopen, path, merge.inode, merge.start)
         data = await read_bytes(FileVersion(driver, path, opened), merge.start, merge.size)
         upload = Upload(driver, max(merge.size, await driver.block_size()), path, None, _APPEND)

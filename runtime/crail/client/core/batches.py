@@ -16,6 +16,7 @@ from crail.wire import limits
 from crail.wire import namenode as calls
 from crail.wire.errors import path_error
 from crail.wire.records import Opened, Policy, Stat
+from crail.wire.signals import raise_if_from_handler
 
 T = TypeVar("T")
 
@@ -62,6 +63,7 @@ async def get_ranges(
     try:
         file = await open_file(driver, path)
     except OSError as error:
+        raise_if_from_handler(error)
         if isinstance(error, TimeoutError):
             raise
         return error
@@ -95,6 +97,7 @@ async def put_many(
                 singly += batch[await ask(driver, batch[0], calls.put_many, values, policy) :]
                 done, most = done + len(batch), min(2 * most, _PUTS_PER_CALL)
             except OSError as error:
+                raise_if_from_handler(error)
                 if isinstance(error, TimeoutError) or error.filename not in batch:
                     raise
                 # The NameNode has kept the files before that one.
@@ -108,9 +111,11 @@ async def put_many(
             except TimeoutError:
                 raise
             except OSError as error:
+                raise_if_from_handler(error)
                 errors[singly[0]] = error
             singly.popleft()
     except TimeoutError as error:
+        raise_if_from_handler(error)
         # Each of the others would wait just as long.
         for path in *small[done:], *singly:
             errors[path] = path_error(errno.ETIMEDOUT, path, error.strerror)
@@ -146,6 +151,7 @@ async def _read_blocks(
                 results[index] = room.getvalue()
             return results
         except OSError as error:
+            raise_if_from_handler(error)
             if outages is not None:
                 failed = [file for file in files.values() if file.unreachable]
                 outages.note(failed[0] if failed else files[min(files)], error)

@@ -5,6 +5,7 @@ from typing import TypeVar
 
 from crail.client.core.version import FileVersion
 from crail.wire.errors import path_error
+from crail.wire.signals import raise_if_from_handler
 
 R = TypeVar("R")
 
@@ -34,6 +35,7 @@ class Outages:
         try:
             return await self._known_error(file, ranges) or await read()
         except OSError as error:
+            raise_if_from_handler(error)
             return self.note(file, error)
 
     async def _known_error(self, file: FileVersion, ranges: list[range]) -> OSError | None:

@@ -12,6 +12,7 @@ from crail.client.core.driver import Driver
 from crail.client.core.version import FileVersion
 from crail.endpoints.copies import LocatedBlock, OpenLane, preferred_routes
 from crail.wire.records import Peer
+from crail.wire.signals import raise_if_from_handler
 
 _MOST_READS = 64
 _MOST_BYTES = 16 << 20
@@ -64,7 +65,8 @@ class ReadPipeline:
                 within, checksum = read.offset - block.start, block.checksum_for(read.size)
                 try:
                     await lane.begin_read(copy, within, read.size, into, checksum)
-                except OSError:
+                except OSError as error:
+                    raise_if_from_handler(error)
                     lane.fail()
         self._queue.append((read, lane))
         self._bytes += read.size
@@ -95,14 +97,16 @@ class ReadPipeline:
             if lane and not lane.is_released:
                 try:
                     await lane.flush()
-                except OSError:
+                except OSError as error:
+                    raise_if_from_handler(error)
                     lane.fail()
 
     async def _open_lane(self, peer: Peer) -> OpenLane | None:
         try:
             asked_at = self._driver.now()
             lane = await self.datanodes.open_read_lane(peer)
-        except OSError:
+        except OSError as error:
+            raise_if_from_handler(error)
             self.datanodes.failed(peer)
             return None
         # Waiting for a turn behind other transfers is no lack of progress.

@@ -7,6 +7,7 @@ from crail.client.core.driver import Driver
 from crail.client.core.failures import timed_out
 from crail.wire.calls import Call
 from crail.wire.errors import path_error
+from crail.wire.signals import raise_if_from_handler
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -41,6 +42,7 @@ async def ask_again(
 
 def _reason_to_wait(path: str, error: OSError) -> str:
     """Why the NameNode said "not yet". Raises if the call timed out instead."""
+    raise_if_from_handler(error)
     if isinstance(error, TimeoutError):
         raise path_error(errno.ETIMEDOUT, error.filename or path, error.strerror) from None
     return error.strerror or ""

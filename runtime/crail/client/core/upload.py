@@ -5,7 +5,6 @@ still arrive later, so the same pages are never tried again. All unconfirmed blo
 with the tickets of the connections that the NameNode must have cut, and are sent anew to new pages.
 """
 
-import contextlib
 import errno
 import itertools
 from collections import deque
@@ -22,6 +21,7 @@ from crail.wire import namenode as calls
 from crail.wire.blocks import Block, PlacedBlock, WrittenBlock, pack_placed, unpack_block
 from crail.wire.errors import path_error
 from crail.wire.records import AllocationRequest, Condition, Peer, Policy, ReleasedBlocks
+from crail.wire.signals import ignoring, raise_if_from_handler, raised_by_handler
 from crail.wire.stamps import BlockData
 
 R = TypeVar("R")
@@ -168,11 +168,12 @@ class Upload:
         # After a time-out, asking again would only double the wait. After an interrupt, the program
         # wants to end now.
         may_wait = isinstance(cause, Exception | None) and not isinstance(cause, TimeoutError)
+        is_failure = isinstance(cause, OSError) and not raised_by_handler(cause)
         # An interrupt may have come while a block was on its way from one list to the next.
-        self._knows_all_blocks &= cause is None or isinstance(cause, OSError)
+        self._knows_all_blocks &= cause is None or is_failure
         try:
             if self.lease and may_wait:
-                with contextlib.suppress(OSError, ValueError):
+                with ignoring(OSError, ValueError):
                     await self._give_back(written_too=True)
         finally:
             self._release_lease()
@@ -220,6 +221,7 @@ class Upload:
                 lane = self._lanes.get(copy.member) or await self._open_lane(copy.member)
                 await lane.begin_write(copy, data)
             except (OSError, LeaseRefused) as error:
+                raise_if_from_handler(error)
                 raise _MemberFailed(copy.member, error) from None
         if is_alone:
             await self._flush()
@@ -231,6 +233,7 @@ class Upload:
             try:
                 await lane.flush()
             except OSError as error:
+                raise_if_from_handler(error)
                 raise _MemberFailed(member, error) from None
 
     async def _finish_block(self) -> None:
@@ -241,6 +244,7 @@ class Upload:
             try:
                 await self._lanes[copy.member].finish_write(len(write.data.view))
             except (OSError, LeaseRefused) as error:
+                raise_if_from_handler(error)
                 raise _MemberFailed(copy.member, error) from None
         self._written.append((write.block.key, write.data.checksum()))
         self._in_flight.popleft()

@@ -6,7 +6,6 @@ a coroutine. Whatever goes wrong with such an attempt is left to `read_block`.
 """
 
 import bisect
-import contextlib
 import errno
 
 from crail.client.core.buffers import zero
@@ -26,6 +25,7 @@ from crail.wire import namenode as calls
 from crail.wire.blocks import Copy, unpack_block
 from crail.wire.errors import ProtocolError, path_error
 from crail.wire.records import BlockPage, Opened, Peer
+from crail.wire.signals import ignoring, raise_if_from_handler
 
 _MOST_CACHED_BLOCKS = 16384
 
@@ -118,7 +118,8 @@ class FileVersion:
             try:
                 if await requested_on.finish_read(into):
                     return
-            except OSError:
+            except OSError as error:
+                raise_if_from_handler(error)
                 requested_on.fail()
         backoff, misses = None, [missed] if missed else []
         if offset + len(into) > located.block.start + located.block.size:
@@ -174,7 +175,7 @@ class FileVersion:
     async def _report_wrong_copies(self, offset: int, misses: list[Miss]) -> None:
         for miss in misses:
             if miss.error is None:
-                with contextlib.suppress(OSError):
+                with ignoring(OSError):
                     await self.driver.call(calls.suspect, self.inode, offset, miss.copy.generation)
 
     def _remember(self, page: BlockPage) -> list[LocatedBlock]:

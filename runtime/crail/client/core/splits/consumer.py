@@ -1,6 +1,5 @@
 """A worker's loop over a set of splits: taking them, keeping their leases, and settling them."""
 
-import contextlib
 import errno
 import functools
 import math
@@ -16,6 +15,7 @@ from crail.client.core.splits.sets import KnownSets, create
 from crail.wire import namenode as calls
 from crail.wire.errors import path_error
 from crail.wire.records import Holdings, NoSplit, Renewed, SplitAssignment, Worker
+from crail.wire.signals import ignoring
 
 _RENEWALS_PER_LEASE = 4
 
@@ -97,7 +97,7 @@ class SplitConsumer:
         """Says whether there was any."""
         dropped = self._dropped.copy() if self.was_left_early else {}
         for number in (numbers := dropped.keys() & self._held.copy()):
-            with contextlib.suppress(OSError, ValueError):
+            with ignoring(OSError, ValueError):
                 await self.settle(number, False, dropped[number])
         return bool(numbers)
 

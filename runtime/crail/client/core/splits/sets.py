@@ -5,7 +5,6 @@ under a lease. The others wait for that, and then only compare their input with 
 files are cut once, however many workers there are.
 """
 
-import contextlib
 import errno
 import math
 from collections import deque
@@ -20,6 +19,7 @@ from crail.client.core.version import open_file
 from crail.wire import limits
 from crail.wire import namenode as calls
 from crail.wire.records import FileCuts, Holdings, Renewed, SplitPlan, SplitsStatus, Worker
+from crail.wire.signals import ignoring
 
 T = TypeVar("T")
 
@@ -162,7 +162,7 @@ class _Draft:
             self.is_needed = self._is_given_up
 
     async def _remove(self, driver: Driver) -> None:
-        with contextlib.suppress(OSError, ValueError):
+        with ignoring(OSError, ValueError):
             await driver.call(calls.remove_splits, self._name, self._id)
 
     async def _add(self, page: list[tuple[str, int]], is_last: bool) -> bool:
