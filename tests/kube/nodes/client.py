@@ -58,14 +58,14 @@ def on(host):
 
 
 def install_operator(kube, host, image=IMAGE, chart=CHART):
-    """Installs or upgrades the chart, and waits for its pod."""
+    """Installs or upgrades the chart, and waits: for one pod on `host`, or else for the default."""
+    pinned = ["replicas=1", rf"nodeSelector.kubernetes\.io/hostname={host}"] if host else []
     repository, _, tag = image.rpartition(":")
     kube.install(
         f"image.repository={repository}",
         f"image.tag={tag}",
         "deadNodeGraceSeconds=2",
-        "replicas=1",
-        rf"nodeSelector.kubernetes\.io/hostname={host}",
+        *pinned,
         chart=chart,
     )
     kube.within(SYSTEM).kubectl("rollout", "status", "deploy/crail-operator", "--timeout=3m")

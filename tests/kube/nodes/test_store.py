@@ -5,7 +5,7 @@ import re
 import pytest
 
 from crail_operator.api.objects import dig
-from tests.kube.nodes.client import Client, all_ready, on
+from tests.kube.nodes.client import Client, all_ready, install_operator, on
 from tests.lab.kube import CHART, POLL, SYSTEM, CommandError
 from tests.lab.objects import datanode, namenode, objectserver
 from tests.waiting import until
@@ -109,7 +109,26 @@ def test_an_empty_cluster_never_blocks_a_drain(kube, hosts):
         kube.kubectl("uncordon", hosts[2])
 
 
-def test_two_copies_survive_a_power_cut(lab, kube, hosts):
+def leader(lab):
+    return lab.within(SYSTEM).get("lease/crail-operator")["spec"].get("holderIdentity")
+
+
+@pytest.fixture
+def hosts_with_leader_last(lab, hosts):
+    """The operator has the chart's default replicas for this test."""
+
+    def leaders_host():
+        pods = lab.within(SYSTEM).items("pods")
+        return len(pods) == 2 and dig(pods.get(leader(lab)), "spec", "nodeName")
+
+    install_operator(lab, None)
+    last = until(leaders_host, timeout=60, what="a leader among two replicas", interval=POLL)
+    yield sorted(hosts, key=lambda host: host == last)
+    install_operator(lab, hosts[0])
+
+
+def test_two_copies_and_the_operator_survive_a_power_cut(lab, kube, hosts_with_leader_last):
+    hosts, first_leader = hosts_with_leader_last, leader(lab)
     kube.apply(namenode(replication=2, placement=on(hosts[0])), datanode(replicas=3))
     all_ready(kube)
     client = Client(kube, hosts[0])
@@ -118,6 +137,7 @@ def test_two_copies_survive_a_power_cut(lab, kube, hosts):
 
     lab.control("stop-node", hosts[2])
     try:
+        until(lambda: leader(lab) != first_leader, timeout=30, what="a new leader", interval=POLL)
         until(
             lambda: dig(kube.get(f"pod/{victim}"), "spec", "nodeName") in hosts[:2],
             timeout=120,

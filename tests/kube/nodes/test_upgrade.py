@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import pytest
 
+from crail_operator.api.objects import controller_uid
 from tests.kube.nodes.client import Client, all_ready, install_operator, stop_operator
 from tests.lab import release
 from tests.lab.kube import IMAGE, POLL, ROOT, Kubernetes
@@ -103,7 +104,7 @@ def assert_upgraded_in_place(upgraded, name, client_host, **client_options):
     """Waits for the new image and checks every byte. Returns a client of today's version."""
     kube, _, before = upgraded[name]
     # Until the new operator's first round, the conditions still say Ready from before.
-    until(lambda: images(kube) == {IMAGE}, 90, "every member's new image", POLL)
+    until(lambda: images(kube) == {IMAGE}, 180, "every member's new image", POLL)
     all_ready(kube, *resources(name))
     assert uids(kube) == before
     client = Client(kube, client_host, **client_options)
@@ -115,6 +116,19 @@ def assert_upgraded_in_place(upgraded, name, client_host, **client_options):
 def test_one_copy_in_memory_and_an_ephemeral_journal_keep_every_file(upgraded, hosts):
     assert_upgraded_in_place(upgraded, "smallest", hosts[1]).run(CHECK_HDF5)
     assert not upgraded["smallest"].kube.items("events", "--field-selector=reason=VersionMismatch")
+
+
+def test_the_clusters_took_turns_and_the_releases_claims_will_outlive_their_resource(upgraded):
+    def restarts(name):
+        kube = upgraded[name].kube
+        kube.kubectl("wait", "--for=condition=Upgraded", "namenode/demo", "--timeout=3m")
+        events = kube.items("events", "--field-selector=reason=ImageSet").values()
+        return [event["eventTime"] for event in events]
+
+    assert max(restarts("pinned-datanode")) < min(restarts("smallest"))
+    kube = upgraded["pinned-datanode"].kube
+    for kept in ("pvc/demo-namenode-0", "secret/demo-client"):
+        assert controller_uid(kube.get(kept)) is None
 
 
 def test_a_pinned_datanode_names_the_remedy_and_keeps_its_blocks(upgraded, hosts):
