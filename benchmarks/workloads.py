@@ -47,16 +47,16 @@ def gates(pods=500, nodes=200, holders=8):
                 requests = {"cpu": "1", "memory": "1Gi"}
                 waiting = [gated(f"p{number}", requests=requests) for number in range(pods)]
                 created, lifted = _create_and_watch(kube, waiting)
-        found = kube.items("pods", "-l=!crail.dev/cluster").values()
+        found = until(lambda: _bound_pods(kube), what="the scheduler", interval=1)
     chosen = Counter(annotation(pod, PREFERRED_NODE) for pod in found)
     if "" in chosen:
         raise SystemExit(f"{chosen['']} pods were let through with no preference")
-    bound = [pod for pod in found if "nodeName" in pod["spec"]]
-    followed = sum(pod["spec"]["nodeName"] == annotation(pod, PREFERRED_NODE) for pod in bound)
+    followed = sum(pod["spec"]["nodeName"] == annotation(pod, PREFERRED_NODE) for pod in found)
     yield f"{pods} gated pods on {nodes} Nodes are let through", f"{lifted:.1f} s", "15 s"
     yield "of which creating them takes", f"{created:.1f} s", ""
     yield "sent to a node that holds data", sum(chosen[host] for host in hosts), ""
-    yield "bound to the node that was chosen", f"{followed} of {len(bound)}", ""
+    yield "bound to one", sum(pod["spec"]["nodeName"] in hosts for pod in found), ""
+    yield "bound to the very node that was chosen", followed, ""
 
 
 def _are_settled(kube, count):
@@ -64,6 +64,11 @@ def _are_settled(kube, count):
     ledgers = sum("status" in each for each in kube.items("crailnodes").values())
     tainted = any(dig(each, "spec", "taints") for each in kube.items("nodes").values())
     return ledgers == count and not tainted
+
+
+def _bound_pods(kube):
+    pods = kube.items("pods", "-l=!crail.dev/cluster").values()
+    return all("nodeName" in pod["spec"] for pod in pods) and pods
 
 
 def _create_and_watch(kube, pods):

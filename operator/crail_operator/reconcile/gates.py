@@ -18,7 +18,7 @@ from collections.abc import Callable, Hashable
 from concurrent.futures import ThreadPoolExecutor
 
 from crail_operator.api.names import GATE, Kind, Manifest
-from crail_operator.api.objects import Ref
+from crail_operator.api.objects import Ref, dig
 from crail_operator.kube.cache import InformerCache
 from crail_operator.kube.client import Kube, KubeError
 from crail_operator.plan.actions import Notify
@@ -37,6 +37,7 @@ from crail_operator.reconcile.locator import Locator
 
 _INTERVAL = 0.25
 _AT_ONCE = 100  # The pods of one pass. A large Job takes several, and others get in between.
+_TIME_SLICE = 2  # Writes that a pass has not begun by then are planned again.
 _WRITERS = 4
 _RETRY_PAUSE = 3
 _MOST_QUEUED_EVENTS = 5000
@@ -96,8 +97,13 @@ class GateLifter:
             return False
         observed = dataclasses.replace(observed, pods=pods)
         releases = plan_releases(_fair_share(ready), observed, answers)
-        lifted = list(self._writers.map(lambda each: self._release(each, observed), releases))
-        return any(lifted) and len(ready) > len(releases)
+        deadline = time.monotonic() + _TIME_SLICE
+
+        def release_in_time(release: Release) -> bool:
+            in_time = time.monotonic() < deadline and self._leading()
+            return in_time and self._release(release, observed)
+
+        return 0 < sum(self._writers.map(release_in_time, releases)) < len(ready)
 
     def _current_pods(self) -> list[PodInfo]:
         pods, newer = [], {}
@@ -113,8 +119,6 @@ class GateLifter:
         return pods
 
     def _release(self, release: Release, observed: Observed) -> bool:
-        if not self._leading():
-            return False
         pod = release.pod
         try:
             try:
@@ -138,8 +142,10 @@ class GateLifter:
     def _recover(self, pod: Manifest, error: KubeError, observed: Observed) -> None:
         if error.status in (404, 409):
             with contextlib.suppress(KubeError):
-                self._remember(pod, self._kube.get(Ref.to(pod)))
-                return
+                latest = self._kube.get(Ref.to(pod))
+                if dig(latest, "metadata", "resourceVersion") != pod["metadata"]["resourceVersion"]:
+                    self._remember(pod, latest)
+                    return
         metrics.ERRORS.inc()
         if pod["metadata"]["uid"] not in self._retry_at:
             notice = Notify("RequestFailed", f"cannot lift {GATE}, and will retry: {error}", True)

@@ -58,7 +58,7 @@ def event(kube, pod):
     return until(ours, timeout=60, what=f"an Event for {pod}", interval=POLL)[-1]
 
 
-def test_pods_go_to_their_data_and_are_counted_and_keep_what_is_theirs(kube, store):
+def test_pods_go_to_their_data_and_are_counted_and_keep_what_is_theirs(kube, store, operator):
     kube.apply(gated_job("spread", 8))
     assert bound(kube, 8, "spread") == {"n1": 6, "n2": 2}
     victim = next(n for n, p in kube.items("pods").items() if preferences(p)[:1] == [(100, ["n2"])])
@@ -71,7 +71,9 @@ def test_pods_go_to_their_data_and_are_counted_and_keep_what_is_theirs(kube, sto
     big = {"near": "demo:/data/a", "requests": {"cpu": "4"}, "schedulerName": "none"}
     kube.apply(gated("big-0", **big), gated("big-1", **big))
     let_through(kube, 10)
+    operator.stop()
     kube.apply(gated("big-2", **big))
+    operator.start()
     pods = let_through(kube, 11)
     assert [annotation(pods[f"big-{n}"], PREFERRED_NODE) for n in range(3)] == ["n1", "n1", "n3"]
     assert preferences(pods["big-2"]) == [(100, ["n3"]), (10, ["a"])]
@@ -146,8 +148,11 @@ def test_no_pod_is_left_waiting_and_none_learns_of_another_namespace(kube, store
     try:
         until(lambda: is_refused(kube), what="the policy to take effect", interval=POLL)
         outcomes(kube, [(gated("policed"), "AffinityRefused", "no affinity here")])
+        kube.apply(gated("frozen", affinity={}))
+        assert event(kube, "frozen")["reason"] == "RequestFailed"
     finally:
         kube.apply(*policy, verb=["delete"])
+    let_through(kube, 1, "--field-selector=metadata.name=frozen")
 
     store.namenode.process.send_signal(signal.SIGSTOP)
     outcomes(kube, [(gated(f"silent-{n}", f"demo:/{n}"), "NoAnswer", "demo") for n in range(3)])
@@ -155,14 +160,19 @@ def test_no_pod_is_left_waiting_and_none_learns_of_another_namespace(kube, store
 
 
 def forbid_affinity(namespace):
-    """An admission policy against the affinity of users' pods in one namespace."""
+    """An admission policy against the affinity of users' pods in one namespace.
+
+    The pod `frozen` may be created with one, and can then not be changed at all.
+    """
 
     def manifest(kind, **spec):
         version, metadata = "admissionregistration.k8s.io/v1", {"name": "no-affinity"}
         return {"apiVersion": version, "kind": kind, "metadata": metadata, "spec": spec}
 
-    pods = {"apiGroups": [""], "apiVersions": ["v1"], "resources": ["pods"], "operations": ["*"]}
-    allowed = "object == null || has(object.metadata.labels) || !has(object.spec.affinity)"
+    pods = {"apiGroups": [""], "apiVersions": ["v1"], "resources": ["pods"]}
+    pods["operations"] = ["CREATE", "UPDATE"]
+    frozen = "request.operation == 'CREATE' && object.metadata.name == 'frozen'"
+    allowed = f"{frozen} || has(object.metadata.labels) || !has(object.spec.affinity)"
     here = {"matchLabels": {"kubernetes.io/metadata.name": namespace}}
     return (
         manifest(
