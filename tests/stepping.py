@@ -36,7 +36,7 @@ class Stepper:
     def run(self, operation):
         """Returns the operation's result, or the interrupt that ended it."""
         self.goes_on, self._seen = False, Counter()
-        with _interrupted_finalizers_ignored():
+        with _interrupted_finalizers_ignored() as self.ignored:
             try:
                 sys.setprofile(self._hooks[0])
                 sys.settrace(self._hooks[1])
@@ -86,10 +86,17 @@ def signals_go_to(handler):
 
 @contextlib.contextmanager
 def _interrupted_finalizers_ignored():
-    hook = sys.unraisablehook
-    sys.unraisablehook = lambda it: it.exc_type in (KeyboardInterrupt, Alarm) or hook(it)
+    """Yields a list, which gets an item for each interrupt that Python has had to ignore."""
+
+    def note(it):
+        if it.exc_type in (KeyboardInterrupt, Alarm):
+            ignored.append(it.exc_type)
+        else:
+            hook(it)
+
+    ignored, hook, sys.unraisablehook = [], sys.unraisablehook, note
     try:
-        yield
+        yield ignored
     finally:
         sys.unraisablehook = hook
 

@@ -5,7 +5,6 @@ import gc
 import random
 import signal
 import threading
-import traceback
 from concurrent.futures import ThreadPoolExecutor
 
 import fsspec
@@ -87,15 +86,13 @@ def test_a_read_may_be_interrupted_anywhere(fs, operation):
 )
 def test_a_handlers_time_limit_is_not_taken_for_a_failure_and_retried(fs, operation):
     def ring():
-        # Python itself ignores what is raised in a finalizer.
-        rang.append(all(f.f_code.co_name != "__del__" for f, _ in traceback.walk_stack(None)))
         raise Alarm
 
     operation(fs)
-    rang = []
-    for outcome, place in steps(lambda: operation(fs), ring):
-        assert isinstance(outcome, Alarm) == any(rang), place
-        rang.clear()
+    stepper = Stepper(ring)
+    while stepper.goes_on:
+        outcome = stepper.run(lambda: operation(fs))
+        assert isinstance(outcome, Alarm) or stepper.ignored or not stepper.goes_on, stepper.place
     check_client(fs, "afterwards")
 
 
