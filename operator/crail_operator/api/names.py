@@ -15,6 +15,7 @@ INSTANCE = "app.kubernetes.io/instance"
 MANAGED_BY = "app.kubernetes.io/managed-by"
 CLUSTER = f"{GROUP}/cluster"
 EVICTABLE = f"{GROUP}/evictable"  # Exempts a pod from its budget. The value is when it was set.
+PLACEHOLDER = f"{GROUP}/placeholder"  # On a pod that asks for a node. Its resource's uid.
 OPERATOR = "crail-operator"
 
 # On users' pods.
@@ -26,6 +27,8 @@ PREFERRED_NODE = f"{GROUP}/preferred-node"  # Set as the gate is lifted; empty f
 SLOT = f"{GROUP}/slot"
 NODE = f"{GROUP}/node"  # The node that a pod is pinned to.
 DIGEST = f"{GROUP}/digest"  # A hash of everything in a pod that only a new pod can change.
+SPEC = f"{GROUP}/spec"  # The spec that a pod was made from.
+EXTRA = f"{GROUP}/extra"  # Marks a member that was started to make room for a drain.
 IMAGE = f"{GROUP}/image"  # The image that we set. An admission webhook may rewrite the pod's own.
 RESTARTING = f"{GROUP}/restarting"  # The id of the container that a new image replaces, and a time.
 CAPACITY = f"{GROUP}/capacity"  # The capacity of the arena on a claim.
@@ -48,6 +51,7 @@ class Kind(Enum):
     Secret = ("v1", "secrets")
     PersistentVolume = ("v1", "persistentvolumes")
     PersistentVolumeClaim = ("v1", "persistentvolumeclaims")
+    ResourceQuota = ("v1", "resourcequotas")
     PodDisruptionBudget = ("policy/v1", "poddisruptionbudgets")
     NetworkPolicy = ("networking.k8s.io/v1", "networkpolicies")
     Event = ("events.k8s.io/v1", "events")

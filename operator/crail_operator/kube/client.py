@@ -48,11 +48,11 @@ class Kube:
                 return None
             raise
 
-    def pages(self, kind: Kind) -> Iterator[tuple[int, list[Manifest]]]:
+    def pages(self, kind: Kind, namespace: str = "") -> Iterator[tuple[int, list[Manifest]]]:
         """Every object of a kind, with the resource version at which the list was taken."""
         more = None
         while True:
-            page = self._call("get", Ref(kind, "", ""), limit=_PAGE, _continue=more)
+            page = self._call("get", Ref(kind, namespace, ""), limit=_PAGE, _continue=more)
             items = [kind.manifest(item["metadata"]) | item for item in page["items"]]
             yield int(page["metadata"]["resourceVersion"]), items
             if not (more := page["metadata"].get("continue")):

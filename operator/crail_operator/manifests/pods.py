@@ -58,6 +58,11 @@ class PodTemplate:
         check_memory(self.server, dig(container, "resources", "limits", "memory"))
         self.image: str = container["image"]
         self.digest = _digest(self.pod, salt)
+        self.key = f"{resource.uid} {self.digest} {self.image}"  # Equal where the pods would be.
+
+    @property
+    def spec_text(self) -> str:
+        return self.resource.spec.model_dump_json(by_alias=True, exclude_unset=True)
 
     def member(
         self, ordinal: int, node: str, slot: int, rack: str = "", cluster_id: str | None = None
@@ -70,6 +75,7 @@ class PodTemplate:
             names.SLOT: str(slot),
             names.DIGEST: self.digest,
             names.IMAGE: self.image,
+            names.SPEC: self.spec_text,
         }
         args = container.setdefault("args", [])
         if rack and self.server.takes_rack:
@@ -86,6 +92,8 @@ class PodTemplate:
         if spec.get("hostNetwork"):
             # Such a pod would ask the host's DNS, which does not know the NameNode's Service.
             spec.setdefault("dnsPolicy", "ClusterFirstWithHostNet")
+        if self.server.grace_seconds:
+            spec.setdefault("terminationGracePeriodSeconds", self.server.grace_seconds)
         if self._priority_class:
             spec.setdefault("priorityClassName", self._priority_class)
         _pin(spec, node)

@@ -33,6 +33,7 @@ class ServerProfile:
     claim_size: int | None = None
     storage_class: str | None = None
     mounts_socket_dir: bool = False
+    grace_seconds: int | None = None  # How long it may take to stop, if not Kubernetes' default.
     takes_rack: bool = False  # Whether it is given --rack.
     takes_cluster_id: bool = False  # Whether it is given --cluster-id.
 
@@ -99,6 +100,9 @@ def _datanode(spec: DataNodeSpec) -> ServerProfile:
     ]
     if spec.local_access:
         server.args.append(f"--socket-dir={SOCKET_DIR}")
+    if spec.medium != "Disk":
+        # It moves its only copies first, and this allows for half of the default --repair-rate.
+        server.grace_seconds = min(30 + spec.capacity // (128 * MIB), 600)
     size = arena_size(spec.capacity, MIB)
     if spec.medium == "Memory":
         # The kernel charges the pod for the arena's page tables and page index as well.

@@ -40,6 +40,20 @@ class SetDraining(NamedTuple):
     draining: bool
 
 
+class ExpectRestart(NamedTuple):
+    """Tells the NameNode that a DataNode is about to restart in its pod, and keeps its blocks."""
+
+    namenode: Ref
+    member_id: str
+
+
+class DryRun(NamedTuple):
+    """Asks whether a pod would be admitted. The next round has the answer, under this key."""
+
+    key: str
+    pod: Manifest
+
+
 class Notify(NamedTuple):
     """Records an Event on the resource."""
 
@@ -51,7 +65,7 @@ class Notify(NamedTuple):
 Write = Create | Patch | Adopt | Delete | SetStatus
 """The actions that change an object which the next round will read."""
 
-Action = Write | SetDraining | Notify
+Action = Write | SetDraining | ExpectRestart | DryRun | Notify
 
 
 class Blocker(NamedTuple):

@@ -9,7 +9,7 @@ each then gets the new image at once, which also resets the kubelet's crash back
 from crail_operator.api import names
 from crail_operator.api.objects import annotation, dig, format_time, parse_time
 from crail_operator.manifests.pods import main_container
-from crail_operator.plan.actions import Notify, Patch
+from crail_operator.plan.actions import ExpectRestart, Notify, Patch
 from crail_operator.plan.members import Member
 from crail_operator.plan.messages import protocol_mismatch
 from crail_operator.plan.pods import current_image
@@ -73,6 +73,8 @@ def _set_image(plan: ResourcePlan, member: Member, image: str) -> None:
         names.IMAGE: image,
         names.RESTARTING: f"{replaced} {format_time(plan.observed.now)}" if replaced else None,
     }
+    if member.entry and member.connected:
+        plan.actions.append(ExpectRestart(plan.cluster.ref, member.entry.id))
     plan.actions += [
         Patch(member.pod, {"metadata": {"annotations": annotations}, "spec": changes}),
         Notify("ImageSet", f"restarting {member.name} with {image}"),

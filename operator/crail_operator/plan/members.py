@@ -29,6 +29,7 @@ class Member:
     entry: MemberStatus | None = None  # Its entry in the NameNode's status.
     same_name_entries: list[MemberStatus] = field(default_factory=list)  # With its predecessors'.
     removed: bool = False  # Whether an earlier pass of this round has removed it.
+    is_new_extra: bool = False  # Whether an earlier pass has added it, to make room for a drain.
 
     @property
     def data_owner(self) -> Manifest | None:

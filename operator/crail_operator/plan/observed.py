@@ -10,6 +10,7 @@ from crail_operator.api import names
 from crail_operator.api.names import Kind, Manifest
 from crail_operator.api.objects import Ref, dig
 from crail_operator.api.resource import InstallSettings, prefix_of
+from crail_operator.plan.admission import Admission
 from crail_operator.ras.info import NodeInfo, PodInfo
 
 ByOrdinal = dict[tuple[str, str], dict[int, Manifest]]
@@ -38,6 +39,8 @@ class Observed:
     failures: Mapping[str, str] = field(default_factory=dict)
     # The token that each NameNode had in the last round, by its uid.
     last_tokens: Mapping[str, str] = field(default_factory=dict)
+    # The outcomes of recent dry runs, by the key of their pod's template.
+    admissions: Mapping[str, Admission] = field(default_factory=dict)
 
     def resources_of(self, namenode: Ref) -> list[Manifest]:
         """A cluster's resources, with the NameNode first."""
@@ -49,6 +52,10 @@ class Observed:
 
     def claims_of(self, resource: Ref) -> dict[int, Manifest]:
         return self._member_claims.get((resource.namespace, prefix_of(resource)), {})
+
+    def placeholders_of(self, resource: Ref) -> dict[int, Manifest]:
+        prefix = f"{prefix_of(resource)}-placeholder"
+        return self._placeholders.get((resource.namespace, prefix), {})
 
     def hosts_of(self, namenode: Ref, component: str) -> set[str]:
         """The nodes on which a cluster has pods with this component label."""
@@ -76,6 +83,10 @@ class Observed:
     @cached_property
     def _member_pods(self) -> ByOrdinal:
         return _by_ordinal(pod.member for pod in self.pods if pod.member)
+
+    @cached_property
+    def _placeholders(self) -> ByOrdinal:
+        return _by_ordinal(pod.placeholder for pod in self.pods if pod.placeholder)
 
     @cached_property
     def _member_claims(self) -> ByOrdinal:

@@ -11,7 +11,6 @@ from crail_operator.manifests.pods import PodTemplate
 from crail_operator.plan.actions import Blocker, Create, Notify, Patch
 from crail_operator.plan.members import Member
 from crail_operator.plan.resource_plan import ResourcePlan
-from crail_operator.ras.fit import PlacementRequest
 from crail_operator.ras.nodes import RasNode
 
 
@@ -45,15 +44,8 @@ def grow_claims(plan: ResourcePlan) -> None:
 
 def _place(plan: ResourcePlan, siblings: Counter[str], members: list[Member]) -> None:
     """Places members that all ask the same of a node."""
-    resource, template = plan.resource, plan.role.template_for(members[0])
-    request = PlacementRequest(
-        cluster=f"{resource.ref.namespace}/{resource.cluster}",
-        pod=template.pod,
-        pack=resource.spec.placement.strategy == "Pack",
-        max_per_node=resource.spec.placement.max_per_node,
-        siblings=siblings,
-        volume_terms=plan.volume_terms(members[0]),
-    )
+    template, terms = plan.role.template_for(members[0]), plan.role.volume_terms(members[0])
+    request = plan.placement_request(template.pod, siblings, terms)
     waiting = {member.name: member for member in members}
     # First avoid every node that has refused a pod lately, then only those still in back-off.
     refusals = list(plan.refusals.values())
@@ -65,6 +57,7 @@ def _place(plan: ResourcePlan, siblings: Counter[str], members: list[Member]) ->
         if not waiting:
             return
     plan.unplaced += len(waiting)
+    plan.wanted_nodes |= {member.ordinal: terms for member in waiting.values()}
     who = next(iter(waiting)) + (f" and {len(waiting) - 1} more" if len(waiting) > 1 else "")
     why = request.explain(plan.placer.nodes.values())
     plan.blockers.insert(0, Blocker("Unplaced", f"{who}: {why}"))
@@ -74,13 +67,16 @@ def _create(
     plan: ResourcePlan, template: PodTemplate, member: Member, node: RasNode, slot: int
 ) -> None:
     cluster_id = plan.role.cluster_id_for_new_pod()
+    marks = {names.EXTRA: "true"} if member.is_new_extra else {}
     if template.server.claim_size and not member.claim:
-        annotations = plan.role.claim_annotations()
+        annotations = plan.role.claim_annotations() | marks
         if cluster_id:
             annotations[names.CLUSTER_ID] = cluster_id
         claim = supporting.claim(plan.resource, template.server, member.ordinal, annotations)
         plan.actions.append(Create(claim))
+    pod = template.member(member.ordinal, node.name, slot, node.rack, cluster_id)
+    pod["metadata"]["annotations"] |= marks
     plan.actions += [
-        Create(template.member(member.ordinal, node.name, slot, node.rack, cluster_id)),
+        Create(pod),
         Notify("Placed", f"placed {member.name} on {node.name}, slot {slot}"),
     ]

@@ -45,6 +45,8 @@ def recover_members(plan: ResourcePlan) -> None:
             _record_silence(plan, member)
         if member.active and member.connected:
             _record_ids(plan, member)
+        if member.active and not annotation(member.pod, names.SPEC):
+            _record_spec(plan, member)
 
 
 def _check_pending(plan: ResourcePlan, member: Member) -> None:
@@ -54,7 +56,7 @@ def _check_pending(plan: ResourcePlan, member: Member) -> None:
         return plan.remove(member, f"{member.node} died before the pod was scheduled")
     if plan.template.server.claim_size and (member.claim is None or is_deleting(member.claim)):
         return plan.remove(member, "its claim was deleted before the pod was scheduled")
-    if not matches(plan.volume_terms(member), node):
+    if not matches(plan.role.volume_terms(member), node):
         return plan.remove(member, f"its claim was bound to a volume away from {member.node}")
     scheduled = condition(member.pod, "PodScheduled")
     message = scheduled.get("message", "")
@@ -110,3 +112,10 @@ def _record_ids(plan: ResourcePlan, member: Member) -> None:
         ids = {names.MEMBER_ID: member.entry.id, names.CLUSTER_ID: plan.cluster.id}
         if any(annotation(member.data_owner, key) != value for key, value in ids.items()):
             plan.actions.append(annotate(member.data_owner, ids))
+
+
+def _record_spec(plan: ResourcePlan, member: Member) -> None:
+    """Notes the spec on a pod of an earlier release, once it is known to be the pod's own."""
+    is_current = annotation(member.pod, names.DIGEST) == plan.template.digest
+    if member.pod and (is_current or plan.role.only_operator_changed(member)):
+        plan.actions.append(annotate(member.pod, {names.SPEC: plan.template.spec_text}))

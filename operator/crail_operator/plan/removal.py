@@ -9,12 +9,14 @@ from enum import IntEnum
 from typing import NamedTuple
 
 from crail.wire.quantities import format_size
-from crail.wire.records import MemberStatus
 from crail_operator.api import names
 from crail_operator.api.objects import dig
 from crail_operator.plan.actions import Notify, Patch, SetDraining, annotate
+from crail_operator.plan.extras import extras_to_keep, wait_for_extra
 from crail_operator.plan.members import Member
+from crail_operator.plan.replacement import UNCHECKED, obstacle_to_replacing
 from crail_operator.plan.resource_plan import ResourcePlan
+from crail_operator.plan.room import describe_lack, shortfall
 
 _EVICTION_TIMEOUT = 15  # kubectl drain retries an eviction every 5 s.
 
@@ -34,16 +36,17 @@ class Removal(NamedTuple):
 
 
 def remove_members(plan: ResourcePlan) -> None:
-    role, queue = plan.role, []
+    role, queue, extras = plan.role, [], extras_to_keep(plan)
     for member in plan.members:
         if member.removed or member.data_owner is None:
             continue
         if role.belongs_to_former_cluster(member):
             plan.remove(member, "its blocks are of a cluster that is gone", with_claim=True)
             continue
-        removal = _removal_of(plan, member)
+        removal = None if member in extras else _removal_of(plan, member)
         if removal and not role.may_be_healthy(member) and role.may_go(member):
-            _remove_idle(plan, removal)
+            if _replacement_is_sure(plan, removal):
+                _remove_idle(plan, removal)
             continue
         if member.pod and member.active and _evictable_since(member):
             # It is no longer idle, so the disruption budget must cover it again.
@@ -63,13 +66,23 @@ def remove_members(plan: ResourcePlan) -> None:
         plan.block(
             "Updating", f"{first.member.name} must go ({first.why}), and waits for {awaited}"
         )
-    else:
+    elif _replacement_is_sure(plan, first):
         _remove_or_drain(plan, first)
     # An empty member skips the queue, so that it never holds up the drain of its node.
     for removal in others:
         entry = removal.member.entry
         if removal.cause is Cause.NODE and entry and not entry.used:
             _remove_or_drain(plan, removal)
+
+
+def report_held_drains(plan: ResourcePlan) -> None:
+    for member in plan.members:
+        node = plan.observed.nodes.get(member.node)
+        is_in_the_way = member.active and member.scheduled and node and node.cordoned
+        if is_in_the_way and (why := plan.role.reason_to_hold_drain(member)):
+            plan.block("DrainHeld", f"{member.name} holds the drain of {member.node}: {why}")
+            if terms := plan.role.volume_terms(member):
+                plan.wanted_nodes[member.ordinal] = terms
 
 
 def _removal_of(plan: ResourcePlan, member: Member) -> Removal | None:
@@ -139,41 +152,38 @@ def _remove_or_drain(plan: ResourcePlan, removal: Removal) -> None:
         return plan.block("Draining", f"{must_go}, but cannot be drained yet: {problem}")
     # A draining member takes no writes, so we do not begin a drain that cannot finish.
     begun = entry.state == "draining" or (entry.state == "dead" and member.leaving)
-    if not begun and (shortfall := _shortfall(plan, entry)):
-        return plan.block("NoRoom", f"{must_go}, but {shortfall}")
+    if not begun and (lack := shortfall(plan.cluster, plan.observed, entry)):
+        lack_even_so = shortfall(plan.cluster, plan.observed, entry, plan.role.capacity)
+        return _make_room(plan, removal, lack, not lack_even_so)
     plan.drain(member, why)
     if entry.lacking:
-        return plan.block("NoRoom", f"{must_go}, but {_no_room(entry.lacking)}")
+        lack = describe_lack(entry.lacking)
+        return _make_room(plan, removal, lack, entry.lacking <= plan.role.capacity)
     if entry.state == "dead":
         wait = "it stays until it is back, or its blocks have copies elsewhere"
         return plan.block("Draining", f"{must_go}, but is not connected; {wait}")
     return plan.block("Draining", f"{must_go}: {format_size(entry.used)} left to move")
 
 
-def _no_room(size: int) -> str:
-    return f"{format_size(size)} of its blocks have no room elsewhere: add DataNodes"
+def _make_room(plan: ResourcePlan, removal: Removal, lack: str, extra_would_help: bool) -> None:
+    reason, message = wait_for_extra(plan, removal.member, lack, extra_would_help)
+    joint = "but" if reason == "NoRoom" else "and"
+    plan.block(reason, f"{removal.member.name} must go ({removal.why}), {joint} {message}")
 
 
-def _shortfall(plan: ResourcePlan, leaving: MemberStatus) -> str | None:
-    """Why the other members surely cannot take its blocks. The NameNode may find more reasons."""
-    cluster = plan.cluster
-    others = [
-        entry
-        for entry in (cluster.status.datanodes if cluster.status else ())
-        if entry.state == "live"
-        and entry is not leaving
-        and not ((node := plan.observed.nodes.get(entry.location)) and node.cordoned)
-    ]
-    hosts_left = {entry.location for entry in others}
-    if cluster.replication is None and len(hosts_left) == 1 and leaving.location not in hosts_left:
-        # One copy will then be enough, and the last host has one of most blocks already.
-        return None
-    if (lacking := leaving.used - sum(entry.capacity - entry.used for entry in others)) > 0:
-        return _no_room(lacking)
-    if cluster.replication and leaving.used and len(others) < cluster.replication:
-        left = f"only {len(others)} would be left"
-        return f"replication is {cluster.replication} and {left}: add DataNodes"
-    return None
+def _replacement_is_sure(plan: ResourcePlan, removal: Removal) -> bool:
+    """If it is not, this says why. A member that is surplus or must leave its node needs none."""
+    member, cause, why = removal
+    if cause is not Cause.CHANGE or (
+        not plan.role.may_go(member) and plan.role.reason_to_stay(member)
+    ):
+        return True
+    if (obstacle := obstacle_to_replacing(plan, member)) is None:
+        return True
+    plan.block(obstacle.reason, f"{member.name} must go ({why}), but {obstacle.message}")
+    if obstacle is not UNCHECKED:
+        _cancel_drain(plan, member)
+    return False
 
 
 def _cancel_drain(plan: ResourcePlan, member: Member) -> None:

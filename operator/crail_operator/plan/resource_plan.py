@@ -1,13 +1,28 @@
 """The plan for one resource, to which each pass adds in turn."""
 
+from collections import Counter
+from functools import cached_property
+
 from crail_operator.api import names
 from crail_operator.api.names import Manifest
-from crail_operator.api.objects import Ref, dig, is_deleting
+from crail_operator.api.objects import Ref, is_deleting
 from crail_operator.api.statuses import Refusal
-from crail_operator.plan.actions import Action, Blocker, Delete, Notify, SetDraining, annotate
+from crail_operator.plan.actions import (
+    Action,
+    Blocker,
+    Delete,
+    DryRun,
+    Notify,
+    SetDraining,
+    annotate,
+)
+from crail_operator.plan.admission import Admission
 from crail_operator.plan.members import Member
 from crail_operator.plan.roles.base import Role
+from crail_operator.ras.fit import PlacementRequest
 from crail_operator.ras.placer import Placer
+
+_DRY_RUN_SECONDS = 5  # An older answer is still used, while a new one is asked for.
 
 
 class ResourcePlan:
@@ -20,6 +35,7 @@ class ResourcePlan:
         self.cluster = role.cluster
         self.template = role.template
         self.members = role.members
+        self.placeholders = role.observed.placeholders_of(role.resource.ref)
 
         # All plans of a round share these two, so that each counts what the earlier ones decided.
         self.placer = placer
@@ -29,14 +45,35 @@ class ResourcePlan:
         self.blockers: list[Blocker] = []
         self.refusals = refusals  # By node. They are kept in the resource's status.
         self.unplaced = 0
+        # By ordinal, the members that need a new node, each with what its volume asks of one.
+        self.wanted_nodes: dict[int, list[Manifest]] = {}
 
     def block(self, reason: str, message: str) -> None:
         """Notes a reason why the resource is not Ready."""
         self.blockers.append(Blocker(reason, message))
 
-    def volume_terms(self, member: Member) -> list[Manifest]:
-        """The node selector terms of the member's volume, once its claim is bound."""
-        return list(self.observed.volumes.get(dig(member.claim, "spec", "volumeName"), ()))
+    @cached_property
+    def admission(self) -> Admission | None:
+        """What the API server says to a new pod. The first use asks it, for a later round."""
+        found = self.observed.admissions.get(self.template.key)
+        if found is None or self.observed.now - found.at > _DRY_RUN_SECONDS:
+            pod = self.template.member(0, "any", 0)
+            pod["metadata"]["name"] = f"{self.resource.prefix}-dry-run"
+            self.actions.append(DryRun(self.template.key, pod))
+        return found
+
+    def placement_request(
+        self, pod: Manifest, siblings: Counter[str], volume_terms: list[Manifest]
+    ) -> PlacementRequest:
+        placement = self.resource.spec.placement
+        return PlacementRequest(
+            cluster=f"{self.resource.ref.namespace}/{self.resource.cluster}",
+            pod=pod,
+            pack=placement.strategy == "Pack",
+            max_per_node=placement.max_per_node,
+            siblings=siblings,
+            volume_terms=volume_terms,
+        )
 
     def drain(self, member: Member, why: str) -> None:
         if member.data_owner is None or member.entry is None:

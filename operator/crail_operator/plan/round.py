@@ -25,9 +25,10 @@ from crail_operator.plan.images import update_images
 from crail_operator.plan.messages import one_line
 from crail_operator.plan.observed import Observed
 from crail_operator.plan.ownership import adopt_members, disown_retained, set_aside_former_members
+from crail_operator.plan.placeholders import keep_placeholders
 from crail_operator.plan.placement import grow_claims, place_members
 from crail_operator.plan.recovery import recent_refusals, recover_members
-from crail_operator.plan.removal import remove_members
+from crail_operator.plan.removal import remove_members, report_held_drains
 from crail_operator.plan.resource_plan import ResourcePlan
 from crail_operator.plan.roles import ROLES
 from crail_operator.plan.status import report_status, set_ready
@@ -35,15 +36,17 @@ from crail_operator.plan.supporting import ensure_supporting_objects
 from crail_operator.plan.upgrades import report_upgrades
 from crail_operator.ras.placer import Placer
 
-# Besides adding actions and blockers, a pass tells later ones only two things: which members it
-# has removed, and which nodes have refused a pod.
+# Besides adding actions and blockers, a pass tells later ones only which members it has removed
+# or added, which of them need a new node, and which nodes have refused a pod.
 MEMBER_PASSES: tuple[Callable[[ResourcePlan], None], ...] = (
     set_aside_former_members,
     adopt_members,
     recover_members,  # Early, so that no pass drains or waits for a pod that has failed.
     remove_members,
+    report_held_drains,
     update_images,  # After the removals, so that no pod is restarted as it is deleted.
     place_members,  # After recovery, so that it avoids a node that has just refused a pod.
+    keep_placeholders,
     grow_claims,  # Last, since a class may forbid it, and a failed action stops those after it.
 )
 

@@ -46,7 +46,7 @@ class PlacementRequest:
         if info is None or not node.alive:
             return FitFailure("are", "dead")
         if info.cordoned:
-            return FitFailure("are", "cordoned")
+            return FitFailure("are", "being removed" if info.being_removed else "cordoned")
         if node.unschedulable:
             return FitFailure("have", "an unschedulable CrailNode")
         if not (spec.get("nodeSelector") or {}).items() <= info.labels.items():

@@ -14,25 +14,36 @@ from crail_operator.api.objects import (
 )
 from crail_operator.ras.amounts import Amounts, parse_amounts, pod_requests
 
+# Karpenter, since and before its version 1, and cluster-autoscaler mark a node so before it goes.
+_REMOVAL_TAINTS = (
+    "karpenter.sh/disrupted",
+    "karpenter.sh/disruption",
+    "ToBeDeletedByClusterAutoscaler",
+)
+
 
 class NodeInfo(NamedTuple):
     name: str
     labels: dict[str, str]
     taints: list[Manifest]
     allocatable: Amounts
-    cordoned: bool
+    cordoned: bool  # Also true of one that is being removed.
     dead_since: float | None
+    being_removed: bool = False
 
     @classmethod
     def of(cls, node: Manifest) -> "NodeInfo":
         metadata, ready = node["metadata"], condition(node, "Ready")
         changed = ready.get("lastTransitionTime") or metadata.get("creationTimestamp")
+        taints = dig(node, "spec", "taints") or []
+        being_removed = is_deleting(node) or any(t["key"] in _REMOVAL_TAINTS for t in taints)
         return cls(
             name=metadata["name"],
             labels=metadata.get("labels", {}),
-            taints=dig(node, "spec", "taints") or [],
+            taints=taints,
             allocatable=parse_amounts(dig(node, "status", "allocatable")),
-            cordoned=bool(dig(node, "spec", "unschedulable")),
+            cordoned=being_removed or bool(dig(node, "spec", "unschedulable")),
+            being_removed=being_removed,
             dead_since=None if ready.get("status") == "True" else parse_time(changed),
         )
 
@@ -78,10 +89,13 @@ class PodInfo(NamedTuple):
     requests: Amounts
     member: Manifest | None  # The whole pod, if it is a member of a Crail cluster.
     workload: Workload | None = None
+    placeholder: Manifest | None = None  # The whole pod, if it only asks an autoscaler for a node.
 
     @classmethod
     def of(cls, pod: Manifest) -> "PodInfo":
         labels = pod["metadata"].get("labels", {})
+        if labels.get(names.MANAGED_BY) == names.OPERATOR and names.PLACEHOLDER in labels:
+            return cls("", {}, None, placeholder=pod)  # Its room is there for a member to take.
         ours = labels.get(names.MANAGED_BY) == names.OPERATOR and names.CLUSTER in labels
         node, workload = node_of(pod), Workload.of(pod)
         # A pod that was just let through takes its room, unless a gate or the scheduler holds it.

@@ -1,5 +1,6 @@
 """Carries out a plan's actions."""
 
+import contextlib
 import logging
 import time
 
@@ -12,6 +13,8 @@ from crail_operator.plan.actions import (
     Adopt,
     Create,
     Delete,
+    DryRun,
+    ExpectRestart,
     Notify,
     Patch,
     SetDraining,
@@ -20,6 +23,7 @@ from crail_operator.plan.actions import (
 )
 from crail_operator.plan.observed import Observed
 from crail_operator.reconcile.admission import create_pod
+from crail_operator.reconcile.dryruns import DryRuns
 from crail_operator.reconcile.servers import admin_for
 
 _LONGEST_NOTE = 1024  # In bytes; the API server's limit.
@@ -37,11 +41,18 @@ class Applier:
         self._kube = kube
         self._cache = cache
         self._identity = identity
+        self.dry_runs = DryRuns(kube)
 
     def apply(self, action: Action, subject: Manifest, observed: Observed) -> None:
         """Raises OSError if the action fails."""
         if isinstance(action, Notify):
             self._notify(subject, action)
+        elif isinstance(action, DryRun):
+            self.dry_runs.run(*action)
+        elif isinstance(action, ExpectRestart):
+            # If the news is lost, the DataNode only moves blocks that it could have kept.
+            with contextlib.suppress(OSError), admin_for(action.namenode, observed) as admin:
+                admin.expect_restart(action.member_id)
         elif isinstance(action, SetDraining):
             with admin_for(action.namenode, observed) as admin:
                 (admin.drain if action.draining else admin.undrain)(action.member_id)

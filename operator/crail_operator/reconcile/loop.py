@@ -6,6 +6,7 @@ Each resource gets a time slice, so that a large one cannot starve the others. A
 their slice are dropped, and the next round plans them again.
 """
 
+import dataclasses
 import logging
 import threading
 import time
@@ -86,7 +87,7 @@ class Reconciler:
 
     def _round(self, stop: threading.Event) -> None:
         self._gates.observed = observed = self._observer.observe(self._failure_of)
-        batches = plan(observed)
+        batches = plan(dataclasses.replace(observed, admissions=self._applier.dry_runs.recent()))
         self._gauges.show(batches)
         subjects = {Ref.to(batch.subject) for batch in batches}
         self._failures = {ref: why for ref, why in self._failures.items() if ref in subjects}

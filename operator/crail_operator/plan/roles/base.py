@@ -1,5 +1,6 @@
 """The questions that the planner asks of a role."""
 
+import dataclasses
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import ClassVar, NamedTuple
@@ -7,7 +8,7 @@ from typing import ClassVar, NamedTuple
 from crail.wire.records import MemberStatus
 from crail_operator.api import names
 from crail_operator.api.names import Manifest
-from crail_operator.api.objects import Ref, annotation
+from crail_operator.api.objects import Ref, annotation, condition, dig
 from crail_operator.api.resource import Resource
 from crail_operator.manifests.pods import PodTemplate
 from crail_operator.plan.actions import Blocker
@@ -69,6 +70,15 @@ class Role(ABC):
     def template_for(self, member: Member) -> PodTemplate:
         return self.template
 
+    def volume_terms(self, member: Member) -> list[Manifest]:
+        """The node selector terms of the member's volume, once its claim is bound."""
+        return list(self.observed.volumes.get(dig(member.claim, "spec", "volumeName"), ()))
+
+    @property
+    def capacity(self) -> int:
+        """How many bytes of blocks a new member would hold."""
+        return 0
+
     def cluster_id_for_new_pod(self) -> str | None:
         """The id of the cluster that a new member belongs to, if that is certain."""
         return self.cluster.id if self.cluster.status else None
@@ -108,9 +118,30 @@ class Role(ABC):
         return None
 
     def reason_to_replace(self, member: Member) -> str | None:
-        if member.active and annotation(member.pod, names.DIGEST) != self.template.digest:
-            return "its pod has changed"
-        return None
+        if not member.active or annotation(member.pod, names.DIGEST) == self.template.digest:
+            return None
+        may_wait = self.cluster.held or self.has_nowhere_to_put_data(member)
+        return None if may_wait and self.only_operator_changed(member) else "its pod has changed"
+
+    def has_nowhere_to_put_data(self, member: Member) -> bool:
+        """If so, a change that nobody asked for waits for the pod's next replacement."""
+        return False
+
+    def only_operator_changed(self, member: Member) -> bool:
+        """Whether the spec that its pod was made from would, today, give the pod that is wanted."""
+        if not (text := annotation(member.pod, names.SPEC)):
+            # An earlier release made the pod. If it called this spec Ready, that was the pod's.
+            manifest = self.observed.resources[self.resource.ref]
+            ready = condition(manifest, "Ready")
+            is_current = ready.get("observedGeneration") == manifest["metadata"]["generation"]
+            return bool(is_current and ready["status"] == "True")
+        try:
+            spec = self.resource.spec.model_validate_json(text)
+            earlier = dataclasses.replace(self.resource, spec=spec)
+            template = PodTemplate(earlier, self.cluster.settings, self.digest_salt())
+        except ValueError:
+            return False
+        return template.digest == self.template.digest
 
     def claim_must_go(self, member: Member) -> bool:
         """Whether its claim is to be deleted along with its pod."""
@@ -130,6 +161,10 @@ class Role(ABC):
 
     def reason_to_stay(self, member: Member) -> Blocker | None:
         """For a member that may not go, why no drain can change that."""
+        return None
+
+    def reason_to_hold_drain(self, member: Member) -> str | None:
+        """For a member that leaves a node only by eviction, why its budget forbids that."""
         return None
 
     @abstractmethod

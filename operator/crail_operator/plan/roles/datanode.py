@@ -15,6 +15,7 @@ from crail_operator.manifests.pods import PodTemplate
 from crail_operator.plan.health import space_figures
 from crail_operator.plan.members import Member
 from crail_operator.plan.roles.base import JOIN_TIMEOUT, Role, SupportingObjects
+from crail_operator.plan.room import shortfall
 
 
 class DataNodeRole(Role):
@@ -39,6 +40,10 @@ class DataNodeRole(Role):
         spec = self.spec.model_copy(update={"capacity": capacity})
         return PodTemplate(dataclasses.replace(self.resource, spec=spec), self.cluster.settings)
 
+    @property
+    def capacity(self) -> int:
+        return self.spec.capacity
+
     def claim_annotations(self) -> dict[str, str]:
         return {names.CAPACITY: str(self.spec.capacity)}
 
@@ -56,13 +61,18 @@ class DataNodeRole(Role):
     def reason_to_leave_node(self, member: Member) -> str | None:
         node = self.observed.nodes.get(member.node)
         if node and node.cordoned:
-            return f"{member.node} is cordoned"
+            return f"{member.node} is {'being removed' if node.being_removed else 'cordoned'}"
         return f"{member.node} is dead" if self.observed.node_is_lost(member.node) else None
 
     def reason_to_replace(self, member: Member) -> str | None:
         if self.claim_must_go(member):
             return "it needs a new claim"
         return super().reason_to_replace(member)
+
+    def has_nowhere_to_put_data(self, member: Member) -> bool:
+        if member.entry is None or member.leaving:
+            return False
+        return bool(shortfall(self.cluster, self.observed, member.entry))
 
     def claim_must_go(self, member: Member) -> bool:
         if not self.cluster.exists and self.resource.retains_data:

@@ -16,6 +16,7 @@ from crail_operator.plan.cluster import current_token
 from crail_operator.plan.health import store_faults, store_figures
 from crail_operator.plan.members import Member
 from crail_operator.plan.roles.base import Role, SupportingObjects
+from crail_operator.ras.fit import matches
 
 
 class NameNodeRole(Role):
@@ -77,6 +78,13 @@ class NameNodeRole(Role):
             return "it started on an empty journal"
         return reason
 
+    def has_nowhere_to_put_data(self, member: Member) -> bool:
+        return not self.may_go(member)
+
+    def only_operator_changed(self, member: Member) -> bool:
+        has_new_token = self._wanted_token != current_token(self.resource.ref, self.observed)
+        return not has_new_token and super().only_operator_changed(member)
+
     def belongs_to_former_cluster(self, member: Member) -> bool:
         return False
 
@@ -88,6 +96,21 @@ class NameNodeRole(Role):
         remedy = "undo the change, or copy them to a new cluster with `crail sync`"
         return Blocker("Ephemeral", f"all files would go with it: {remedy}")
 
+    def reason_to_hold_drain(self, member: Member) -> str | None:
+        if not self.may_go(member):
+            return "its journal is ephemeral, so all files would go with it"
+        if member.pod and (terms := self.volume_terms(member)):
+            others = (node for node in self.observed.nodes.values() if node.name != member.node)
+            usable = (node for node in others if not node.cordoned and node.dead_since is None)
+            if not any(matches(terms, node) for node in usable):
+                return (
+                    "no other node can reach its volume, so the cluster would be down until that"
+                    " node is back, with its files kept"
+                )
+        if self.reason_to_replace(member):
+            return "its changed pod is not yet known to be admitted and to fit"
+        return None
+
     def may_force_delete(self, member: Member) -> bool:
         return False  # Two NameNodes on one journal would ruin it.
 
@@ -97,7 +120,7 @@ class NameNodeRole(Role):
     def _must_not_be_evicted(self, member: Member) -> bool:
         # DataNodes on its node need the NameNode for their own drains, so it leaves after them.
         datanode_hosts = self.observed.hosts_of(self.resource.ref, component_of(Kind.DataNode))
-        return member.node in datanode_hosts or not self.may_go(member)
+        return member.node in datanode_hosts or bool(self.reason_to_hold_drain(member))
 
     @cached_property
     def _figures(self) -> Manifest:
