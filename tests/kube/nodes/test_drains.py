@@ -1,5 +1,6 @@
 """One copy of each block survives every planned change, with the operator killed at each step."""
 
+import json
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -62,6 +63,13 @@ def uids(kube):
     return {pod["metadata"]["uid"] for pod in kube.pods().values()}
 
 
+def assert_eviction_is_refused(kube, pod):
+    eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": pod}}
+    path = f"/api/v1/namespaces/{kube.namespace}/pods/{pod}/eviction"
+    with pytest.raises(CommandError, match="disruption budget"):
+        kube.kubectl("create", "--raw", path, "-f", "-", stdin=json.dumps(eviction))
+
+
 def test_scaling_down(kube, operator):
     kube.kubectl("scale", "datanode/demo", "--replicas=2")
     assert settle(kube, operator) >= 2
@@ -104,19 +112,14 @@ def test_the_namenode_pod_being_deleted(kube, operator, client):
     all_ready(kube)
 
 
-def test_kubectl_drain_of_a_node_with_data_and_the_namenode(kube, operator, hosts):
+def test_kubectl_drain_moves_the_data_and_is_held_by_a_local_journal(kube, operator, client, hosts):
     def beside_namenode():
         return [name for name, pod in kube.pods().items() if pod["spec"]["nodeName"] == hosts[1]]
 
     kube.kubectl("scale", "datanode/demo", "--replicas=3")
     all_ready(kube)
     (member,) = beside_namenode()
-    eviction = (
-        f'{{"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {{"name": "{member}"}}}}'
-    )
-    path = f"/api/v1/namespaces/{kube.namespace}/pods/{member}/eviction"
-    with pytest.raises(CommandError, match="disruption budget"):
-        kube.kubectl("create", "--raw", path, "-f", "-", stdin=eviction)
+    assert_eviction_is_refused(kube, member)
     Client(kube, hosts[0]).store()  # So that the newest member has blocks too.
 
     with ThreadPoolExecutor(1) as admin:
@@ -124,9 +127,14 @@ def test_kubectl_drain_of_a_node_with_data_and_the_namenode(kube, operator, host
             kube.kubectl, "drain", hosts[1], "--delete-emptydir-data", "--timeout=2m"
         )
         try:
-            assert operator.kill_at_every_step(drain.done, timeout=130) >= 2
+            assert operator.kill_at_every_step(lambda: not beside_namenode(), timeout=130) >= 2
+            kube.await_reason("namenode/demo", "DrainHeld", "no other node can reach its volume")
+            all_ready(kube, "datanode/demo")
+            assert_eviction_is_refused(kube, "demo-namenode-0")
+            client.verify()
+            assert not drain.done()
+            kube.kubectl("delete", "pod/demo-namenode-0")  # The admin accepts the outage.
             drain.result()
-            assert not beside_namenode()
         finally:
             kube.kubectl("uncordon", hosts[1])
     kube.kubectl("wait", "--for=create", "pod/demo-namenode-0")
