@@ -11,11 +11,13 @@ from crail.hdf5.iod.conflicts import ConflictError  # isort: split
 
 import h5py as _h5py
 from h5py import (
+    UNLIMITED,
     Empty,
     ExternalLink,
     HardLink,
     MultiBlockSlice,
     SoftLink,
+    VirtualLayout,
     check_dtype,
     check_enum_dtype,
     check_opaque_dtype,
@@ -40,8 +42,10 @@ from crail.hdf5.api.handles import Unsupported as _Unsupported
 from crail.hdf5.api.objects import Datatype
 from crail.hdf5.api.session import TransactionAborted
 from crail.hdf5.api.values.references import Reference, RegionReference
+from crail.hdf5.api.virtual_layouts import VirtualSource
 
 __all__ = [
+    "UNLIMITED",
     "AttributeManager",
     "ConflictError",
     "Dataset",
@@ -56,6 +60,8 @@ __all__ = [
     "RegionReference",
     "SoftLink",
     "TransactionAborted",
+    "VirtualLayout",
+    "VirtualSource",
     "check_dtype",
     "check_enum_dtype",
     "check_opaque_dtype",

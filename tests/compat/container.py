@@ -32,6 +32,10 @@ def write(f):
     f.create_dataset("shuffled", data=np.arange(5000), compression="gzip", shuffle=True)
     f.create_dataset("tiled", (3000, 3000), "u1", chunks=(300, 300), compression="lzf")[::999] = 1
     f["indexed"] = [letter * 50_000 for letter in "abc"]
+    layout = h5py.VirtualLayout((20, 4), "i4", maxshape=(None, 4))
+    layout[: h5py.UNLIMITED, 0] = h5py.VirtualSource(f["grid"])[: h5py.UNLIMITED, 1]
+    layout[[0, 1, 5], 1:] = h5py.VirtualSource("other.h5", "x", shape=(9,))
+    f.create_virtual_dataset("virtual", layout, fillvalue=-1)
 
 
 def change(f):

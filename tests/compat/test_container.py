@@ -100,5 +100,6 @@ def test_the_newest_sample_holds_every_kind_of_record(fs, tmp_path):
         type(None),
     }
     assert any(region.mask for region in values(records.Fragment, "region"))
+    assert any(values(records.Layout, "virtual"))
     assert any(values(records.Tile, "recent_writes"))
     assert any(values(records.Dataspace, "shrinks"))

@@ -12,6 +12,7 @@ SWAPPED = (
     "AttributeManager",
     "Reference",
     "RegionReference",
+    "VirtualSource",
 )
 
 
@@ -26,8 +27,9 @@ def pytest_collection_modifyitems(items):
     from h5py.tests import common, conftest
 
     for module in {common, conftest, *(item.module for item in items)}:
-        if hasattr(module, "h5py"):
-            module.h5py = _H5py()
+        for alias in "h5py", "h5":
+            if getattr(module, alias, None) is h5py:
+                setattr(module, alias, _H5py())
         for name in SWAPPED:
             if hasattr(module, name):
                 setattr(module, name, getattr(h5, name))

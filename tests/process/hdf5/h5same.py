@@ -73,6 +73,19 @@ def filter_facts(code: int, flags: int, settings: tuple[int, ...]) -> Facts:
     return {"id": code, "flags": flags, "settings": settings}
 
 
+def mapping_facts(dataset: h5py.Dataset) -> list[Any]:
+    def selected(space: h5s.SpaceID) -> Any:
+        if space.get_select_type() == h5s.SEL_ALL:
+            return "all"
+        if space.is_regular_hyperslab():
+            return space.get_regular_hyperslab()
+        return space.get_select_hyper_blocklist().tolist()
+
+    return [
+        (selected(v), file, name, selected(s)) for v, file, name, s in dataset.virtual_sources()
+    ]
+
+
 class Survey:
     """The facts of one file, keyed by each object's first path, breadth first by name."""
 
@@ -122,6 +135,7 @@ class Survey:
                 "filters": [
                     filter_facts(*plist.get_filter(i)[:3]) for i in range(plist.get_nfilters())
                 ],
+                "mappings": owner.is_virtual and mapping_facts(owner),
                 "fill state": state,
                 "fill": self.value(fill),
             }

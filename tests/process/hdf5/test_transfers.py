@@ -25,10 +25,11 @@ CORPUS = Path(
 )
 
 PEAK_MEMORY = """
-import sys
+import resource, sys
 from crail.cli import main
 main(sys.argv[1:], standalone_mode=False)
-print(open("/proc/self/status").read().split("VmHWM:")[1].split()[0])
+own = int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0])
+print(max(own, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss))
 """
 
 
@@ -139,10 +140,6 @@ def test_a_vast_sparse_dataset_costs_only_its_chunks(round_trip, tmp_path):
         assert f["x"][10**8, -2:].tolist() == [0, 7]
 
 
-def virtual(f):
-    f.create_virtual_dataset("deep/bad", h5py.VirtualLayout((1,), "i4"))
-
-
 def external(f):
     f.create_dataset("deep/bad", (1,), "i4", external="values.bin")
 
@@ -159,7 +156,6 @@ def damaged_chunk(f):
 @pytest.mark.parametrize(
     ("writer", "cause"),
     [
-        (virtual, "virtual datasets"),
         (external, "external files"),
         (unknown_filter, "filter 300"),
         (damaged_chunk, "filter returned failure"),

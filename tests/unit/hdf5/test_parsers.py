@@ -193,7 +193,7 @@ def test_a_newer_or_damaged_head_is_refused():
     packed = heads.pack(HEAD)
     assert heads.unpack(packed, "/c") == HEAD
     for data, code, cause in (
-        (packed[:11] + b"\2" + packed[12:], errno.ENOTSUP, "has format 2.*upgrade"),
+        (packed[:11] + b"\x09" + packed[12:], errno.ENOTSUP, "has format 9.*upgrade"),
         (packed[:-1], errno.EIO, "damaged"),
         (b"\x89HDF\r\n\x1a\n" + bytes(9), errno.EINVAL, "crail h5 import"),
     ):

@@ -3,26 +3,20 @@
 Each command imports HDF5 support when it runs, so `--help` works without the extra.
 """
 
-import contextlib
-import sys
-import time
-from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from crail.cli import store
-from crail.cli.failures import unwind_on_sigterm
+from crail.cli.failures import PathErrors, unwind_on_sigterm
+from crail.cli.matches import glob_option
 from crail.cli.options import json_option
-from crail.cli.output import counted, format_time, print_json, print_table, printable
-from crail.wire.quantities import format_size
+from crail.cli.output import format_time, print_json, print_table, printable
 
 if TYPE_CHECKING:
     from crail.h5 import File
-    from crail.hdf5.transfer.transfers import Progress
 
-_REDRAW_SECONDS, _LOG_SECONDS = 0.1, 5.0
-
+_quiet_option = click.option("-q", "--quiet", is_flag=True, help="Show no progress.")
 _version_option = click.option(
     "--version", metavar="NAME|NUMBER", help="A snapshot or a kept version.  [default: the newest]"
 )
@@ -34,27 +28,39 @@ def h5() -> None:
 
 
 @h5.command("import")
-@click.argument("file", type=click.Path(readable=False))
+@click.argument("files", metavar="FILE...", type=store.PATH_OR_LOCAL, nargs=-1, required=True)
 @click.argument("path", type=store.PATH)
-def import_(file: str, path: str) -> None:
-    """Make a container at PATH of the HDF5 file FILE."""
-    from crail.hdf5.transfer.importing import import_file
+@glob_option
+@_quiet_option
+def import_(files: tuple[str, ...], path: str, glob: bool, quiet: bool) -> None:
+    """Make a container at PATH of the HDF5 file FILE.
 
-    fs, target = store.locate(path)
-    with _progress("imported") as progress:
-        import_file(fs, file, target, progress)
+    As for cp, FILE may be a local path, - for standard input, crail:///path or any fsspec URL. If
+    PATH ends with a slash, each FILE goes inside it under its own name.
+    """
+    from crail.cli.copying.hdf5 import import_files
+
+    unwind_on_sigterm()
+    with PathErrors() as errors:
+        import_files(files, path, glob, quiet, errors)
 
 
 @h5.command()
 @click.argument("path", type=store.PATH)
-@click.argument("file", type=click.Path(readable=False))
+@click.argument("file", type=store.PATH_OR_LOCAL)
 @_version_option
-def export(path: str, file: str, version: str | None) -> None:
-    """Write the container at PATH as the HDF5 file FILE."""
-    from crail.hdf5.transfer.exporting import export_file
+@_quiet_option
+def export(path: str, file: str, version: str | None, quiet: bool) -> None:
+    """Write the container at PATH as the HDF5 file FILE.
 
-    with _opened(path, version) as source, _progress("exported") as progress:
-        export_file(source, file, progress)
+    As for cp, FILE may be a local path, - for standard output, crail:///path or any fsspec URL, and
+    the file goes inside it if that is a directory.
+    """
+    from crail.cli.copying.hdf5 import export_container
+
+    unwind_on_sigterm()
+    with _opened(path, version) as source:
+        export_container(source, path, file, quiet)
 
 
 @h5.command()
@@ -107,29 +113,3 @@ def _details(member: dict[str, Any]) -> str:
     shape = member.get("shape", False)
     size = "" if shape is False else f" {'null' if shape is None else tuple(shape)}"
     return f"{size} {member.get('dtype', '')}".rstrip()
-
-
-@contextlib.contextmanager
-def _progress(verb: str) -> Iterator["Progress"]:
-    """Shows progress: on a terminal by redrawing one line, and otherwise by a line now and then."""
-    from crail.hdf5.transfer.transfers import Progress
-
-    on_terminal = sys.stderr.isatty()
-    rewind, every = ("\r\x1b[K", _REDRAW_SECONDS) if on_terminal else ("", _LOG_SECONDS)
-    shown_at = time.monotonic()
-
-    def show(progress: Progress, done: bool = False) -> None:
-        nonlocal shown_at
-        if done or time.monotonic() - shown_at > every:
-            shown_at = time.monotonic()
-            objects, size = counted(progress.objects, "object"), format_size(progress.bytes)
-            line = f"{verb} {objects}, {size}B of values"
-            click.echo(rewind + line, nl=done or not on_terminal, err=True)
-
-    unwind_on_sigterm()
-    progress = Progress(show)
-    try:
-        yield progress
-    finally:
-        click.echo(rewind, nl=False, err=True)
-    show(progress, done=True)

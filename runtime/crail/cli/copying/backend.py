@@ -1,14 +1,16 @@
 """The interface that `cp` and `sync` use on the store, a disk, a pipe, an archive or a bucket."""
 
+import contextlib
 import errno
 import hashlib
 import io
 import os
 import re
 import secrets
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+import tempfile
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from enum import Enum
-from typing import IO, NamedTuple
+from typing import IO, BinaryIO, NamedTuple
 
 from crail.wire.errors import path_error
 from crail.wire.keys import KeyTree
@@ -76,6 +78,18 @@ class Backend:
     def read_many(self, paths: Sequence[str]) -> list[bytes]:
         return [b"".join(self.read(path)) for path in paths]
 
+    @contextlib.contextmanager
+    def read_seekable(self, path: str, advance: Callable[[int], None]) -> Iterator[BinaryIO]:
+        """Opens a file for a reader that seeks. `advance` counts what must be fetched for that."""
+        with _spool() as file:
+            for chunk in self.read(path):
+                with errors_name(file.name):
+                    write_all(file.fileno(), chunk)
+                advance(len(chunk))
+            # Without a buffer, a large read could come back short.
+            with open(file.fileno(), "rb", closefd=False) as buffered:
+                yield buffered
+
     def has_checksum_of(self, path: str, entry: Entry, chunks: Iterable[bytes]) -> bool:
         """Whether a stored checksum shows that the file has these bytes. False proves nothing."""
         return False
@@ -92,6 +106,14 @@ class Backend:
     def write_many(self, files: Mapping[str, bytes]) -> None:
         for path, data in files.items():
             self.write(path, [data], len(data))
+
+    @contextlib.contextmanager
+    def write_seekable(self, path: str) -> Iterator[BinaryIO]:
+        """As `write`, for a writer that seeks: it fills the empty local file that this yields."""
+        with _spool() as file:
+            yield file
+            file.seek(0)
+            self.write(path, read_chunks(file), os.fstat(file.fileno()).st_size)
 
     def apply_options(self, path: str) -> None:
         """Gives a file that is kept the options that it would have got by being written."""
@@ -195,3 +217,26 @@ def leftovers(found: Iterable[str], names: set[str]) -> list[str]:
 def read_chunks(file: io.RawIOBase | io.BufferedIOBase | IO[bytes]) -> Iterator[bytes]:
     while chunk := file.read(CHUNK):
         yield chunk
+
+
+def write_all(descriptor: int, data: bytes) -> None:
+    rest = memoryview(data)
+    while rest:
+        rest = rest[os.write(descriptor, rest) :]
+
+
+@contextlib.contextmanager
+def errors_name(path: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        error.filename = path
+        raise
+
+
+@contextlib.contextmanager
+def _spool() -> Iterator[BinaryIO]:
+    """A temporary file with no name, so that `kill -9` leaves nothing."""
+    with tempfile.TemporaryFile(buffering=0) as file:
+        file.name = f"a temporary copy in {tempfile.gettempdir()} (TMPDIR names another place)"
+        yield file

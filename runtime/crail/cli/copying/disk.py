@@ -21,11 +21,13 @@ from crail.cli.copying.backend import (
     Backend,
     Entry,
     Kind,
+    errors_name,
     join,
     leftovers,
     read_chunks,
     staging_name,
     temporary_name,
+    write_all,
 )
 from crail.cli.streams import BlockingFile
 from crail.wire.errors import path_error
@@ -60,31 +62,33 @@ class DiskBackend(Backend):
     def read(self, path: str) -> Iterator[bytes]:
         # A buffered read makes several system calls. If Ctrl-C arrives between two of them, it
         # goes on waiting for a pipe, so read without a buffer.
-        with _errors_name(path), open(path, "rb", buffering=0) as file:
+        with errors_name(path), open(path, "rb", buffering=0) as file:
             yield from read_chunks(file)
 
     def write(self, path: str, chunks: Iterable[bytes], size: int | None = None) -> None:
-        if path == self._operand:
-            with _errors_name(path):
-                stream = self._open_in_place(path)
-            if stream is not None:
-                with stream:
-                    stream.writelines(chunks)
-                return
-            path = os.path.realpath(path)
-        directory, name = os.path.split(path)
-        with contextlib.ExitStack() as stack:
-            with _errors_name(path):
-                parent = os.open(directory or ".", os.O_PATH | os.O_DIRECTORY)
-                stack.callback(os.close, parent)
-                temporary = stack.enter_context(contextlib.closing(_TemporaryFile(parent, name)))
-            self._temporaries.add(temporary_path := join(directory, temporary.name))
-            stack.callback(self._temporaries.discard, temporary_path)
+        if self._is_written_in_place(path):
+            with errors_name(path):
+                stream = _open_in_place(path)
+            with stream:
+                stream.writelines(chunks)
+            return
+        with self._replacing(path) as descriptor:
             for chunk in chunks:
-                with _errors_name(path):
-                    temporary.write(chunk)
-            with _errors_name(path):
-                temporary.publish(name)
+                with errors_name(path):
+                    write_all(descriptor, chunk)
+
+    @contextlib.contextmanager
+    def write_seekable(self, path: str) -> Iterator[BinaryIO]:
+        if self._is_written_in_place(path):
+            with super().write_seekable(path) as spool:
+                yield spool
+            return
+        with self._replacing(path) as descriptor, io.FileIO(descriptor, "r+", False) as file:
+            file.name = path
+            yield file
+            # Without this, a power cut after the rename could lose both the new file and the old.
+            with errors_name(path):
+                os.fsync(descriptor)
 
     def mkdir(self, path: str) -> None:
         if path != self._operand and os.path.islink(path):
@@ -112,7 +116,7 @@ class DiskBackend(Backend):
     def mkdir_marked(self, path: str, marker: str, note: bytes) -> None:
         staging = Path(path).with_name(staging_name(Path(path).name))
         try:
-            with _errors_name(path):
+            with errors_name(path):
                 self.mkdir(str(staging))
                 (staging / marker).write_bytes(note)
                 staging.rename(Path(path))
@@ -121,15 +125,41 @@ class DiskBackend(Backend):
             if not self.is_directory(path):  # Another copy may have made it meanwhile.
                 raise
 
-    def _open_in_place(self, path: str) -> BinaryIO | None:
-        """Opens a device, pipe or descriptor, which cannot be replaced. Returns None for the rest.
+    def _is_written_in_place(self, path: str) -> bool:
+        """Whether the user named a device, pipe or descriptor, which cannot be replaced."""
+        if path != self._operand:
+            return False
+        if _descriptor_in(path):
+            return True
+        return (found := self.stat(path)) is not None and found.kind is Kind.SPECIAL
 
-        A descriptor is not opened anew, since it may be a file that others are writing as well.
-        """
-        if descriptor := _DESCRIPTOR.fullmatch(_STREAMS.get(path, path)):
-            return io.BufferedWriter(BlockingFile(int(descriptor[1]), "w"))
-        found = self.stat(path)
-        return open(path, "wb") if found and found.kind is Kind.SPECIAL else None
+    @contextlib.contextmanager
+    def _replacing(self, path: str) -> Iterator[int]:
+        """Yields the descriptor of a new file, which takes the path unless anything raises."""
+        if path == self._operand:
+            path = os.path.realpath(path)
+        directory, name = os.path.split(path)
+        with contextlib.ExitStack() as stack:
+            with errors_name(path):
+                parent = os.open(directory or ".", os.O_PATH | os.O_DIRECTORY)
+                stack.callback(os.close, parent)
+                temporary = stack.enter_context(contextlib.closing(_TemporaryFile(parent, name)))
+            self._temporaries.add(temporary_path := join(directory, temporary.name))
+            stack.callback(self._temporaries.discard, temporary_path)
+            yield temporary.descriptor
+            with errors_name(path):
+                temporary.publish(name)
+
+
+def _descriptor_in(path: str) -> re.Match[str] | None:
+    return _DESCRIPTOR.fullmatch(_STREAMS.get(path, path))
+
+
+def _open_in_place(path: str) -> BinaryIO:
+    """A descriptor is not opened anew, since it may be a file that others are writing as well."""
+    if descriptor := _descriptor_in(path):
+        return io.BufferedWriter(BlockingFile(int(descriptor[1]), "w"))
+    return open(path, "wb")
 
 
 class _TemporaryFile:
@@ -141,33 +171,28 @@ class _TemporaryFile:
         self._is_named = not os.path.isdir("/proc/self/fd")
         if not self._is_named:
             try:
-                self._file = os.open(".", os.O_WRONLY | os.O_TMPFILE, 0o666, dir_fd=directory)
+                self.descriptor = os.open(".", os.O_RDWR | os.O_TMPFILE, 0o666, dir_fd=directory)
             except OSError:
                 self._is_named = True
         if self._is_named:
-            flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
-            self._file = os.open(self.name, flags, 0o666, dir_fd=directory)
+            flags = os.O_RDWR | os.O_CREAT | os.O_EXCL
+            self.descriptor = os.open(self.name, flags, 0o666, dir_fd=directory)
         with contextlib.suppress(OSError):  # Some network file systems have no locks.
-            fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-
-    def write(self, data: bytes) -> None:
-        rest = memoryview(data)
-        while rest:
-            rest = rest[os.write(self._file, rest) :]
+            fcntl.flock(self.descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
 
     def publish(self, name: str) -> None:
         directory = self._directory
         with contextlib.suppress(FileNotFoundError):
             if stat.S_ISREG((old := os.lstat(name, dir_fd=directory)).st_mode):
-                os.fchmod(self._file, old.st_mode & 0o777)
+                os.fchmod(self.descriptor, old.st_mode & 0o777)
                 with contextlib.suppress(OSError):  # Only root may give a file away.
-                    os.fchown(self._file, -1, old.st_gid)
-                    os.fchown(self._file, old.st_uid, -1)
+                    os.fchown(self.descriptor, -1, old.st_gid)
+                    os.fchown(self.descriptor, old.st_uid, -1)
         if not self._is_named:
             self._is_named = True
-            os.link(f"/proc/self/fd/{self._file}", self.name, dst_dir_fd=directory)
+            os.link(f"/proc/self/fd/{self.descriptor}", self.name, dst_dir_fd=directory)
         # A network file system reports a failed write only when a descriptor is closed.
-        os.close(os.dup(self._file))
+        os.close(os.dup(self.descriptor))
         os.replace(self.name, name, src_dir_fd=directory, dst_dir_fd=directory)
         self._is_named = False
 
@@ -175,7 +200,7 @@ class _TemporaryFile:
         if self._is_named:
             with contextlib.suppress(FileNotFoundError):
                 os.unlink(self.name, dir_fd=self._directory)
-        os.close(self._file)
+        os.close(self.descriptor)
 
 
 def _remove_unless_locked(path: str) -> None:
@@ -188,15 +213,6 @@ def _remove_unless_locked(path: str) -> None:
             if error.errno == errno.EWOULDBLOCK:
                 return
         os.unlink(path)
-
-
-@contextlib.contextmanager
-def _errors_name(path: str) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        error.filename = path
-        raise
 
 
 def _entry(found: os.stat_result) -> Entry:

@@ -3,10 +3,10 @@
 import contextlib
 import errno
 import posixpath
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, BinaryIO, cast
 
 from crail import Client, Stat
 from crail.cli.copying.backend import Backend, Entry, Kind, join, read_chunks, staging_name
@@ -41,6 +41,11 @@ class StoreBackend(Backend):
         if None in found:
             raise path_error(errno.ENOENT, paths[found.index(None)])
         return [data or b"" for data in found]
+
+    @contextlib.contextmanager
+    def read_seekable(self, path: str, advance: Callable[[int], None]) -> Iterator[BinaryIO]:
+        with self.fs.open(path) as file:
+            yield cast(BinaryIO, file)
 
     def check_name(self, path: str) -> None:
         names_of(path)

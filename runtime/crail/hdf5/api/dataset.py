@@ -3,7 +3,7 @@
 import math
 import operator
 from collections.abc import Iterator
-from typing import Any, NoReturn
+from typing import Any
 
 import h5py
 import numpy as np
@@ -17,7 +17,9 @@ from crail.hdf5.api.objects import Object, short_name
 from crail.hdf5.api.values import references
 from crail.hdf5.api.values.arguments import for_assignment
 from crail.hdf5.api.values.cells import Cells
+from crail.hdf5.api.values.codecs import Codec
 from crail.hdf5.api.values.conversion import convert, lacks_fields
+from crail.hdf5.api.virtual_layouts import VDSmap, sources_of
 from crail.hdf5.iod import operations as ops
 from crail.hdf5.iod.regions import Shape
 from crail.hdf5.iod.selections import Hyperslab, Selection, broadcast, select
@@ -29,13 +31,13 @@ _OTHER_FILTERS = {h5z.FILTER_SHUFFLE, h5z.FILTER_FLETCHER32, h5z.FILTER_SCALEOFF
 class Dataset(Object):
     _kind = "dataset"
     external = None
-    is_virtual = False
 
     def __init__(self, bind: ObjectID, _path: bytes | None = None) -> None:
         super().__init__(bind, _path)
         self._array = ArraySpec(bind.oid, bind.properties)
         self._layout = self._array.layout
         self._codec = self._array.codec
+        self._virtual = bind.virtual
         self._filters = {filter.code: filter.settings for filter in self._layout.filters}
 
     @property
@@ -69,6 +71,10 @@ class Dataset(Object):
     @property
     def chunks(self) -> Shape | None:
         return self._layout.chunks
+
+    @property
+    def is_virtual(self) -> bool:
+        return self._virtual is not None
 
     @property
     def fillvalue(self) -> Any:
@@ -151,14 +157,16 @@ class Dataset(Object):
             dtype = self.dtype if new_dtype is None else new_dtype
             return views.FieldsView(self, dtype, names[0] if len(names) == 1 else names)[index]
         with self._session.lock:
-            shape = self._session.workspace.pending.shape(self._oid)
+            virtual = self._virtual
+            shape = virtual.shape() if virtual else self._session.workspace.pending.shape(self._oid)
             if not shape and any(item is not ... for item in index) and not _is_region(index):
                 raise ValueError("a scalar or empty dataset takes only () or ... as its index")
             if shape is None:
                 return h5py.Empty(self.dtype)
             selection = self._select(index, shape)
-            stored = self._read_cells(selection)
-        values = self._codec.decode(stored.reshape(selection.shape), new_dtype)
+            codec = virtual.codec_for(new_dtype) if virtual else self._codec
+            stored = self._read_cells(selection, codec=codec)
+        values = codec.decode(stored.reshape(selection.shape), new_dtype)
         return values if values.ndim or (index and not shape) else values[()]
 
     def __setitem__(self, index: Any, value: Any) -> None:
@@ -177,11 +185,12 @@ class Dataset(Object):
             values = np.asarray(self[index] if names else self.__getitem__(index, dest.dtype))
             dest[at] = broadcast(convert(values, dest.dtype), dest_selection)
         elif not self._read_in_place(items, dest, dest_selection):
+            codec = self._virtual.codec_for(dest.dtype) if self._virtual else self._codec
             with self._session.lock:
                 selection = self._select(items)
-                stored = self._read_cells(selection).reshape(selection.shape)
+                stored = self._read_cells(selection, codec=codec).reshape(selection.shape)
             onto = dest[at] if lacks_fields(self.dtype, dest.dtype) else None
-            dest[at] = self._codec.decode(broadcast(stored, dest_selection), dest.dtype, onto)
+            dest[at] = codec.decode(broadcast(stored, dest_selection), dest.dtype, onto)
 
     def write_direct(
         self, source: NDArray[Any], source_sel: Any = None, dest_sel: Any = None
@@ -228,8 +237,8 @@ class Dataset(Object):
     def flush(self) -> None:
         self._session.flush()
 
-    def virtual_sources(self) -> NoReturn:
-        raise NotImplementedError("virtual datasets are not supported")
+    def virtual_sources(self) -> list[VDSmap]:
+        return sources_of(self._layout.virtual)
 
     def __repr__(self) -> str:
         if not self:
@@ -265,14 +274,22 @@ class Dataset(Object):
             self._read_cells(selection, target.view(self._codec.cell))
         return True
 
-    def _read_cells(self, selection: Selection, into: Cells | None = None) -> Cells:
+    def _read_cells(
+        self, selection: Selection, into: Cells | None = None, codec: Codec | None = None
+    ) -> Cells:
+        """Only a virtual dataset takes another `codec` than its own."""
+        if self._virtual:
+            return self._virtual.read(selection, codec or self._codec, into)
         return self._session.workspace.read(self._array, selection, into)
 
-    def _write_cells(self, selection: Selection, stored: Cells) -> None:
-        self._session.writable_workspace().write(self._array, selection, stored)
+    def _write_cells(self, selection: Selection, stored: Cells, codec: Codec | None = None) -> None:
+        if self._virtual:
+            self._virtual.write(selection, codec or self._codec, stored)
+        else:
+            self._session.writable_workspace().write(self._array, selection, stored)
 
     def _write(self, index: tuple[Any, ...], values: NDArray[Any]) -> None:
-        codec = self._codec
+        codec = self._virtual.codec_for(values.dtype) if self._virtual else self._codec
         with self._session.lock:
             selection = self._select(index)
             if lacks_fields(values.dtype, codec.dtype):
@@ -283,7 +300,7 @@ class Dataset(Object):
                 stored = codec.encode(rows[picks, ...], self._read_cells(selection))
             else:
                 stored = broadcast(codec.encode(values), selection)
-            self._write_cells(selection, stored)
+            self._write_cells(selection, stored, codec)
 
 
 class RegionProxy:

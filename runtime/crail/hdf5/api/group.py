@@ -4,12 +4,12 @@ import contextlib
 import os
 import posixpath
 from collections.abc import Callable, ItemsView, Iterator, KeysView, MutableMapping, ValuesView
-from typing import Any, NoReturn
+from typing import Any
 
 import h5py
 import numpy as np
 
-from crail.hdf5.api import creation
+from crail.hdf5.api import creation, virtual_layouts
 from crail.hdf5.api.copying import Copier, CopyOptions
 from crail.hdf5.api.dataset import Dataset
 from crail.hdf5.api.handles import open_object, type_for
@@ -81,10 +81,20 @@ class Group(Object, MutableMapping[Any, Any]):
     def create_dataset_like(self, name: Name, other: Any, **changes: Any) -> Dataset:
         return self.create_dataset(name, **creation.options_of(other) | changes)
 
-    def create_virtual_dataset(self, *_: Any, **__: Any) -> NoReturn:
-        raise NotImplementedError("virtual datasets are not supported")
+    def create_virtual_dataset(
+        self, name: Name | None, layout: Any, fillvalue: Any = None
+    ) -> Dataset:
+        with self._session.lock:
+            plan = virtual_layouts.plan(self._session, layout, fillvalue)
+            return self._create_dataset(name, plan)
 
-    build_virtual_dataset = create_virtual_dataset
+    @contextlib.contextmanager
+    def build_virtual_dataset(
+        self, name: Name | None, shape: Any, dtype: Any, maxshape: Any = None, fillvalue: Any = None
+    ) -> Iterator[Any]:
+        layout = h5py.VirtualLayout(shape, dtype, maxshape)
+        yield layout
+        self.create_virtual_dataset(name, layout, fillvalue)
 
     def __getitem__(self, name: Any) -> Any:
         if not isinstance(name, h5py.Reference):

@@ -4,8 +4,10 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from crail.hdf5.api.arrays.workspace import ArraySpec
 from crail.hdf5.api.session import ContainerSession
 from crail.hdf5.api.values import codecs, layouts, typeids
+from crail.hdf5.api.virtual.arrays import VirtualArray
 from crail.hdf5.iod.records import Properties
 from crail.hdf5.iod.regions import Shape
 
@@ -13,12 +15,15 @@ from crail.hdf5.iod.regions import Shape
 class ObjectID:
     """An open object. Of h5py's low-level API, it offers only the calls that describe it."""
 
-    __slots__ = ("__weakref__", "oid", "properties", "session")
+    __slots__ = ("__weakref__", "oid", "properties", "session", "virtual")
 
     def __init__(self, session: ContainerSession, oid: bytes, properties: Properties) -> None:
         self.session = session
         self.oid = oid
         self.properties = properties
+        self.virtual: VirtualArray | None = None
+        if properties.layout and properties.layout.virtual:
+            self.virtual = VirtualArray(session, ArraySpec(oid, properties))
 
     @classmethod
     def open(cls, session: ContainerSession, oid: bytes) -> "ObjectID":
@@ -26,8 +31,9 @@ class ObjectID:
         properties = session.workspace.pending.header(oid).properties
         if not session.writable:
             return cls(session, oid, properties)
-        handle: ObjectID = session.handles.setdefault(oid, cls(session, oid, properties))
-        handle.properties = properties
+        fresh = cls(session, oid, properties)
+        handle: ObjectID = session.handles.setdefault(oid, fresh)
+        handle.properties, handle.virtual = properties, fresh.virtual
         return handle
 
     @property
@@ -37,6 +43,8 @@ class ObjectID:
     @property
     def shape(self) -> Shape | None:
         with self.session.lock:
+            if self.virtual:
+                return self.virtual.shape()
             return self.session.workspace.pending.shape(self.oid)
 
     @property

@@ -1,13 +1,23 @@
 """Follows paths. An external link may lead one from its container into another."""
 
+import contextlib
+import errno
+import itertools
 import os
 import posixpath
 from typing import NamedTuple
 
 from crail.hdf5.api.names import is_utf8
 from crail.hdf5.api.session import ContainerSession
+from crail.hdf5.container.calls import OpenMode
 from crail.hdf5.iod.records import ROOT, Properties, Tracking
 from crail.hdf5.iod.view import LINK_HOPS, ExternalPath, names_in, quoted
+from crail.wire.errors import describe
+from crail.wire.paths import names_of, normalize
+
+# libhdf5's variables. Each lists directories, here of the store, in which to look for a file.
+LINK_PREFIX, VIRTUAL_PREFIX = "HDF5_EXT_PREFIX", "HDF5_VDS_PREFIX"
+_ORIGIN = "${ORIGIN}"
 
 
 class ObjectLocation(NamedTuple):
@@ -25,8 +35,13 @@ def locate(
     start: ObjectLocation, path: bytes, write_external: bool | None = None
 ) -> ObjectLocation:
     """Returns the object at a path, or raises KeyError if there is none."""
+    writable = start.session.writable if write_external is None else write_external
+    return follow(start, path, writable)
+
+
+def follow(start: ObjectLocation, path: bytes, writable: bool | None) -> ObjectLocation:
+    """As `locate`, with `writable` as `find_container` takes it."""
     session, oid, hops = start.session, start.oid, LINK_HOPS
-    writable = session.writable if write_external is None else write_external
     while True:
         with session.lock:
             found = session.workspace.pending.resolve(oid, path, hops)
@@ -73,21 +88,68 @@ def make_parents(
     return location, last
 
 
-def _open_external(origin: ContainerSession, file: bytes, writable: bool) -> ContainerSession:
-    """Opens the container that an external link names. It is closed together with `origin`.
+def find_container(
+    origin: ContainerSession, file: bytes, writable: bool | None, variable: str
+) -> ContainerSession | None:
+    """Opens the container that a link or a mapping names. It is closed together with `origin`.
 
-    A relative name starts from the directory that holds `origin`.
+    Returns None if nothing has that name, and raises if what has it is no container. With
+    `writable=None` it is opened for reading, unless `origin` has it open for writing already.
     """
-    path = posixpath.normpath(posixpath.join(posixpath.dirname(origin.path), os.fsdecode(file)))
-    if path == origin.path:
+    paths = _places_to_look(origin.path, os.fsdecode(file), variable)
+    modes = (True, False) if writable is None else (writable,)
+    for key in itertools.product(paths, modes):
+        if (known := origin.externals.get(key)) and not known.closed:
+            return known
+    if paths[:1] == [origin.path]:
         return origin
-    session = origin.externals.get((path, writable))
-    if session is None or session.closed:
+    client, refusal = origin.directory.client, None
+    for path, stat in zip(paths, client.stat_many(paths), strict=True):
+        if path == origin.path:
+            return origin
         try:
-            session = ContainerSession(
-                origin.directory.client, path, "write" if writable else "read", origin.classes
-            )
-        except (FileNotFoundError, ValueError):
-            raise KeyError(f"an external link leads to {path!r}, where no container is") from None
-        origin.externals[path, writable] = session
+            if stat is not None:
+                mode: OpenMode = "write" if writable else "read"
+                session = ContainerSession(client, path, mode, origin.classes)
+                origin.externals[path, session.writable] = session
+                return session
+        except OSError as error:
+            if error.errno not in (errno.ENOENT, errno.EINVAL):
+                raise
+            refusal = refusal or (error if error.errno == errno.EINVAL else None)
+    if refusal:
+        raise refusal
+    return None
+
+
+def _places_to_look(origin: str, name: str, variable: str) -> list[str]:
+    """Lists paths in libhdf5's order. The store's root takes the place of the working directory."""
+    beside, places = posixpath.dirname(origin), []
+    if name.startswith("/"):
+        places, name = [name], posixpath.basename(name)
+    for prefix in filter(None, os.environ.get(variable, "").split(":")):
+        if variable == VIRTUAL_PREFIX and prefix.startswith(_ORIGIN):
+            prefix = f"{beside}/{prefix.removeprefix(_ORIGIN)}"
+        places.append(f"/{prefix}/{name}")
+    paths = []
+    for place in *places, f"{beside}/{name}", f"/{name}":
+        with contextlib.suppress(OSError, ValueError):  # No container can have such a path.
+            # As on a disk, /.. is the root.
+            if names_of(path := normalize(posixpath.normpath(place))):
+                paths.append(path)
+    return list(dict.fromkeys(paths))
+
+
+def _open_external(
+    origin: ContainerSession, file: bytes, writable: bool | None
+) -> ContainerSession:
+    try:
+        session = find_container(origin, file, writable, LINK_PREFIX)
+    except OSError as error:
+        if error.errno != errno.EINVAL:
+            raise
+        raise KeyError(f"an external link leads to {describe(error)}") from error
+    if session is None:
+        paths = ", ".join(map(repr, _places_to_look(origin.path, os.fsdecode(file), LINK_PREFIX)))
+        raise KeyError(f"an external link leads to {quoted(file)}; no container is at {paths}")
     return session

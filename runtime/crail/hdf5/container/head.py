@@ -19,7 +19,8 @@ from crail.wire.errors import ProtocolError, describe, path_error
 from crail.wire.framing import decode, encode
 from crail.wire.records import Count
 
-FORMAT = 1
+# Format 2 added virtual datasets. A container of format 1 becomes one when its head next changes.
+FORMAT = 2
 LOG_ENTRIES = 32
 SESSIONS = 16384
 PEERS = 4096
@@ -126,7 +127,7 @@ def pack(head: Head) -> bytes:
 def unpack(data: bytes, path: str) -> Head:
     if len(data) < _PREAMBLE.size or not data.startswith(_MAGIC):
         raise not_a_container(path)
-    if (found := _PREAMBLE.unpack_from(data)[1]) != FORMAT:
+    if not 1 <= (found := _PREAMBLE.unpack_from(data)[1]) <= FORMAT:
         cause = f"the container has format {found}, and this crail reads {FORMAT}; upgrade it"
         raise path_error(errno.ENOTSUP, path, cause)
     try:

@@ -25,6 +25,28 @@ from crail.wire.errors import path_error
 from crail.wire.paths import PathLike, join
 
 
+class StagedVersion:
+    """The first version, while it is built. That may happen in a child process."""
+
+    def __init__(self, directory: ContainerDirectory, id: str) -> None:
+        self._directory = directory
+        self._changes = 0
+        self.tree = directory.tree(EMPTY)
+        self.files = DataFiles(directory, id)
+
+    def update(self, changes: Sequence[Change], operations: int) -> None:
+        nodes, superseded = NewNodes(self._directory, 0), list[bytes]()
+        self.tree = self._directory.tree(self.tree.update(changes, nodes.save, superseded.append))
+        nodes.write()
+        self._directory.remove(NODES, (name.hex() for name in superseded))
+        self._changes += operations
+
+    def finish(self) -> tuple[bytes, int]:
+        """Stores what is left, and returns the arguments for `StagedContainer.publish`."""
+        self.files.upload()
+        return self.tree.root, self._changes
+
+
 class StagedContainer:
     """If its process is killed, the next import to the same path removes what it left."""
 
@@ -36,9 +58,6 @@ class StagedContainer:
         self._staging_root = join(parent, f".importing-{xxhash.xxh3_64_hexdigest(name.encode())}")
         self._directory = ContainerDirectory(client, f"{self._staging_root}/{self._id}")
         self._new_parents: list[str] = []
-        self._changes = 0
-        self.tree = self._directory.tree(EMPTY)
-        self.files = DataFiles(self._directory, self._id)
 
     def __enter__(self) -> Self:
         self._require_free_target()
@@ -48,43 +67,29 @@ class StagedContainer:
             parent = posixpath.dirname(parent)
         with contextlib.suppress(FileNotFoundError):
             self._client.remove(self._staging_root, recursive=True)
-        # A rival import removes this file, and so makes the swap in `_publish` fail.
+        # A rival import removes this file, and so makes the swap in `publish` fail.
         self._placeholder = self._client.put(self._directory.head_path, b"")
         return self
 
-    def update(self, changes: Sequence[Change], operations: int) -> None:
-        nodes, superseded = NewNodes(self._directory, 0), list[bytes]()
-        self.tree = self._directory.tree(self.tree.update(changes, nodes.save, superseded.append))
-        nodes.write()
-        self._directory.remove(NODES, (name.hex() for name in superseded))
-        self._changes += operations
+    def new_version(self) -> StagedVersion:
+        return StagedVersion(self._directory, self._id)
 
-    def __exit__(self, kind: object, *_: object) -> None:
-        is_published = False
-        try:
-            if kind is None:
-                self._publish()
-                is_published = True
-        finally:
-            if is_interrupt(sys.exception()):
-                run_unless_stuck(lambda: self._clear_away(is_published))
-            else:
-                self._clear_away(is_published)
+    def __exit__(self, *_: object) -> None:
+        if is_interrupt(sys.exception()):
+            run_unless_stuck(self._clear_away)
+        else:
+            self._clear_away()
 
-    def _clear_away(self, is_published: bool) -> None:
+    def _clear_away(self) -> None:
         with contextlib.suppress(OSError):
-            if not is_published:
-                # Wait for uploads first, because a late one would create the directory again.
-                self.files.discard()
             self._client.remove(self._directory.path, recursive=True)
         for emptied in self._staging_root, *self._new_parents:
             with contextlib.suppress(OSError):
                 self._client.remove(emptied)
 
-    def _publish(self) -> None:
-        self.files.upload()
-        version = Version(1, self.tree.root, 0, time.time())
-        head = Head(self._id, 0, version, EMPTY, {}).with_version(version, self._changes, "import")
+    def publish(self, root: bytes, changes: int) -> None:
+        version = Version(1, root, 0, time.time())
+        head = Head(self._id, 0, version, EMPTY, {}).with_version(version, changes, "import")
         self._require_free_target()
         try:
             self._directory.swap_head(head, replaces=self._placeholder)

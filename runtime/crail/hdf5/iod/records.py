@@ -22,7 +22,7 @@ from crail.wire.records import Count, Many
 ID_BYTES = 16
 ROOT = bytes(ID_BYTES)
 NAME_BYTES = 65535
-ATTRIBUTE_BYTES = 64 << 20
+ATTRIBUTE_BYTES = MAPPING_BYTES = 64 << 20
 
 Id = Annotated[bytes, Field(min_length=ID_BYTES, max_length=ID_BYTES)]
 Name = Annotated[bytes, Field(max_length=NAME_BYTES)]
@@ -43,7 +43,11 @@ class Filter(NamedTuple):
 
 
 class Layout(NamedTuple):
-    """A dataset's creation properties, with libhdf5's constants, and the shape of its tiles."""
+    """A dataset's creation properties, with libhdf5's constants, and the shape of its tiles.
+
+    `virtual` has the packed mappings of a virtual dataset, which has no tiles. Only clients read
+    them. Format 1 lacks this field.
+    """
 
     maxshape: MaxShape | None
     tile: Shape
@@ -54,6 +58,7 @@ class Layout(NamedTuple):
     fill_time: Literal[0, 1, 2] = 2
     alloc_time: Literal[0, 1, 2, 3] = 0
     compact: bool = False
+    virtual: Annotated[bytes, Field(max_length=MAPPING_BYTES)] = b""
 
 
 class Properties(NamedTuple):

@@ -2,70 +2,116 @@
 
 import contextlib
 import ctypes
+import io
 import os
-import secrets
 import sys
 from collections.abc import Iterator
-from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
-from h5py import h5a, h5d, h5f, h5g, h5i, h5o, h5p, h5r, h5s, h5t, h5z
+from h5py import h5a, h5d, h5f, h5fd, h5g, h5i, h5o, h5p, h5r, h5t
 
 from crail.hdf5.api.arrays.workspace import ArraySpec, stored_bytes
 from crail.hdf5.api.file import File
 from crail.hdf5.api.values import cells, codecs, layouts, libhdf5, typeids
 from crail.hdf5.api.values.cells import Cells
-from crail.hdf5.api.values.references import StoredSelection, split_cell
+from crail.hdf5.api.values.references import split_cell
 from crail.hdf5.iod import types
 from crail.hdf5.iod.records import ATTRIBUTES, LINKS, ROOT, USER_BLOCKS, LinkRecord, Properties
 from crail.hdf5.iod.regions import Region, tile_at, tile_key
 from crail.hdf5.iod.selections import Hyperslab
-from crail.hdf5.transfer import memory
-from crail.hdf5.transfer.transfers import Progress, box_spaces, errors_naming, portions
+from crail.hdf5.transfer import filters, memory
+from crail.hdf5.transfer.isolation import run_isolated
+from crail.hdf5.transfer.transfers import STALL_SECONDS, Progress, box_spaces, portions
 
 # No object lies at this address, so a dangling reference still dangles in the file.
 _DANGLING = 1
-_LOSSLESS = {
-    h5z.FILTER_DEFLATE,
-    h5z.FILTER_FLETCHER32,
-    h5z.FILTER_LZF,
-    h5z.FILTER_NBIT,
-    h5z.FILTER_SHUFFLE,
-    h5z.FILTER_SZIP,
-}
 
 
-def export_file(source: File, target: str | os.PathLike[str], progress: Progress) -> None:
-    """The file appears whole or not at all."""
-    target = Path(target)
-    if target.is_dir():
-        raise IsADirectoryError(f"{target} is a directory; name the file to write")
-    partial = target.with_name(f".crail-{secrets.token_hex(4)}.partial")
-    view = source.id.session.workspace.pending
-    user_block = view.get(USER_BLOCKS, ROOT) or b""
-    try:
-        partial.touch(exist_ok=False)
-    except OSError as error:
-        raise OSError(error.errno, error.strerror, str(target)) from None
-    try:
-        file = _create(partial, view.header(ROOT).properties, len(user_block))
+def export_file(
+    source: File,
+    target: BinaryIO | str | os.PathLike[str],
+    progress: Progress,
+    stall: float = STALL_SECONDS,
+) -> list[str]:
+    """Writes a path, or an empty local file that is open. Returns the filters that are missing.
+
+    Chunks are stored without those, as libhdf5 allows for a filter that is optional.
+    """
+    if isinstance(target, str | os.PathLike):
+        with open(target, "w+b") as opened:
+            return export_file(source, opened, progress, stall)
+
+    def write(progress: Progress) -> list[str]:
+        view, output = source.id.session.workspace.pending, _Output(target, progress)
+        user_block = view.get(USER_BLOCKS, ROOT) or b""
         try:
-            _Exporter(source, file, progress).run()
-            h5f.flush(file)
-        finally:
+            file = _create(output, view.header(ROOT).properties, len(user_block))
+            missing = _Exporter(source, file, progress).run()
             file.close()
-        with partial.open("r+b") as written:
-            written.write(user_block)
-            written.flush()
-            # Without this, a power cut after the rename could lose both the new file and the old.
-            os.fsync(written.fileno())
-        partial.replace(target)
-    finally:
-        partial.unlink(missing_ok=True)
+            output.seek(0)
+            output.write(user_block)
+        finally:
+            output.check()
+        return missing
+
+    return run_isolated(source.filename, write, progress, stall)
 
 
-def _create(path: Path, root: Properties, user_block_size: int) -> Any:
+class _Output(io.FileIO):
+    """The file as h5py's driver uses it.
+
+    It keeps an error from libhdf5, which would lose it on closing an object, or crash. The
+    export's next step raises it instead.
+    """
+
+    def __init__(self, file: BinaryIO, progress: Progress) -> None:
+        super().__init__(file.fileno(), "r+", closefd=False)
+        self.name = file.name
+        self._failure: OSError | None = None
+        report = progress.report
+
+        def check_and_report(progress: Progress) -> None:
+            self.check()
+            progress.file_bytes = os.fstat(self.fileno()).st_size
+            report(progress)
+
+        progress.report = check_and_report
+
+    def check(self) -> None:
+        if self._failure:
+            raise OSError(self._failure.errno, self._failure.strerror, self.name)
+
+    def readinto(self, buffer: Any, /) -> int:
+        """libhdf5 reads space that it has not yet written, and must find zeros there."""
+        rest = whole = memoryview(buffer).cast("B")
+        with self._keeping_errors():
+            while rest and (count := super().readinto(rest)):
+                rest = rest[count:]
+        rest[:] = bytes(len(rest))
+        return len(whole)
+
+    def write(self, data: Any, /) -> int:
+        rest = whole = memoryview(data).cast("B")
+        with self._keeping_errors():
+            while rest:
+                rest = rest[super().write(rest) :]
+        return len(whole)
+
+    def truncate(self, size: int | None = None, /) -> int:
+        with self._keeping_errors():
+            super().truncate(size)
+        return size or 0
+
+    @contextlib.contextmanager
+    def _keeping_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            self._failure = self._failure or error
+
+
+def _create(output: _Output, root: Properties, user_block_size: int) -> Any:
     creation, access = h5p.create(h5p.FILE_CREATE), h5p.create(h5p.FILE_ACCESS)
     creation.set_userblock(user_block_size)
     creation.set_link_creation_order(root.link_order)
@@ -77,7 +123,8 @@ def _create(path: Path, root: Properties, user_block_size: int) -> Any:
     # back what the filters made of it.
     access.set_cache(0, 0, 0, 0)
     access.set_fclose_degree(h5f.CLOSE_STRONG)
-    return h5f.create(os.fsencode(path), h5f.ACC_TRUNC, creation, access)
+    access.set_fileobj_driver(h5fd.fileobj_driver, output)
+    return h5f.create(b"export", h5f.ACC_TRUNC, creation, access)
 
 
 class _Exporter:
@@ -96,17 +143,20 @@ class _Exporter:
         # libhdf5 deletes an object that is closed before anything links to it.
         self._unlinked: dict[bytes, Any] = {}
         self._unfilled_types: list[bytes] = []
+        self._placeholders = filters.Placeholders()
 
-    def run(self) -> None:
+    def run(self) -> list[str]:
         for path, oid in self._objects():
-            with errors_naming(self._source, path):
-                self._write_links(oid)
+            self._write_links(path, oid)
+        self._placeholders.remove(self._root)
         for path, oid in self._objects():
-            with errors_naming(self._source, path):
+            with self._progress.at(self._source, path):
                 if self._view.header(oid).properties.kind != "datatype":
                     self._fill(oid)
                 while self._unfilled_types:
                     self._fill(self._unfilled_types.pop())
+        h5f.flush(self._root)
+        return list(map(filters.label, self._placeholders.missing.values()))
 
     def _objects(self) -> Iterator[tuple[bytes, bytes]]:
         yield b"/", ROOT
@@ -123,7 +173,9 @@ class _Exporter:
 
     def _make(self, oid: bytes) -> Any:
         properties = self._view.header(oid).properties
-        plist, layout = layouts.to_plist(properties), properties.layout
+        layout = properties.layout
+        self._placeholders.add(layout.filters if layout else ())
+        plist = layouts.to_plist(properties)
         if properties.kind == "group":
             return h5g.create(self._root, None, gcpl=plist)
         tid = self._type(properties.type, properties.committed)
@@ -132,6 +184,9 @@ class _Exporter:
             self._unfilled_types.append(oid)
             return tid
         array = ArraySpec(oid, properties)
+        if filters.plugins_in(layout.filters):
+            # A placeholder could not encode the chunks that an early allocation writes.
+            plist.set_alloc_time(h5d.ALLOC_TIME_INCR)
         if layout.fill_undefined:
             libhdf5.call("H5Pset_fill_value", plist, tid, None)
         with self._elements(array.codec.kind, array.fill(unwritten=False)) as fill:
@@ -143,11 +198,13 @@ class _Exporter:
     def _type(self, description: bytes, committed: bytes | None) -> Any:
         return self._open(committed) if committed else typeids.build(types.unpack(description))
 
-    def _write_links(self, oid: bytes) -> None:
-        links = self._view.in_creation_order(LINKS, oid)
-        group = self._open(oid) if links else None
+    def _write_links(self, path: bytes, oid: bytes) -> None:
+        with self._progress.at(self._source, path):
+            links = self._view.in_creation_order(LINKS, oid)
+            group = self._open(oid) if links else None
         for name, link in links:
-            self._write_link(group, name, link)
+            with self._progress.at(self._source, path.rstrip(b"/") + b"/" + name):
+                self._write_link(group, name, link)
 
     def _write_link(self, group: Any, name: bytes, link: LinkRecord) -> None:
         plist = h5p.create(h5p.LINK_CREATE)
@@ -172,8 +229,16 @@ class _Exporter:
                 stored = cells.unpack(attribute.data, codec.cell).reshape(count)
                 with self._elements(codec.kind, stored) as elements:
                     libhdf5.call("H5Awrite", made, tid, elements)
-        if properties.layout:
-            self._write_values(item, ArraySpec(oid, properties))
+            self._progress.show()
+        if properties.layout and not properties.layout.virtual:
+            try:
+                self._write_values(item, ArraySpec(oid, properties))
+            except OSError as error:
+                plugins = filters.plugins_in(properties.layout.filters)
+                if error.errno or not plugins:
+                    raise
+                cause = f"{error}, with {filters.label(plugins[0])}; {filters.REMEDY}"
+                raise OSError(cause) from None
         self._progress.objects += 1
         self._progress.show()
 
@@ -194,7 +259,7 @@ class _Exporter:
                 with self._elements(array.codec.kind, values) as elements:
                     spaces = box_spaces(dataset, box)
                     libhdf5.call("H5Dwrite", dataset, tid, *spaces, libhdf5.DEFAULT, elements)
-                if not variable and {f.code for f in array.layout.filters} - _LOSSLESS:
+                if not variable and filters.may_lose(array.layout.filters):
                     self._rewrite_lossy_chunks(dataset, array, box, values)
                 self._progress.bytes += cells.size_in_bytes(values)
                 self._progress.show()
@@ -229,18 +294,6 @@ class _Exporter:
                 self._open(oid)
             return self._addresses[oid].to_bytes(size, sys.byteorder)
         dataset, raw = self._open(oid), ctypes.create_string_buffer(size)
-        space = _select(dataset.get_space(), area)
+        space = area.select_in(layouts.to_space(self._view.shape(oid), None))
         libhdf5.call("H5Rcreate", raw, dataset, b".", h5r.DATASET_REGION, space)
         return raw.raw
-
-
-def _select(space: Any, area: StoredSelection) -> Any:
-    if area.form != "all":
-        space.select_none()
-    if area.form == "points":
-        space.select_elements(area.rows(len(space.shape)).astype("u8"))
-    elif area.form == "blocks":
-        for first, last in area.rows(len(space.shape)):
-            start, block = tuple(first.tolist()), tuple((last - first + 1).tolist())
-            space.select_hyperslab(start, (1,) * len(start), block=block, op=h5s.SELECT_OR)
-    return space

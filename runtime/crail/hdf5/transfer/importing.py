@@ -3,27 +3,30 @@
 import contextlib
 import math
 import os
-from collections.abc import Iterable, Iterator
-from typing import Any
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager
+from typing import Any, BinaryIO
 
 import h5py
 import numpy as np
-from h5py import h5a, h5d, h5g, h5i, h5l, h5o, h5r, h5s, h5t, h5z
+from h5py import h5a, h5d, h5g, h5i, h5l, h5o, h5r, h5s, h5t
 
 from crail.client.blocking.client import Client
 from crail.hdf5.api.arrays.workspace import ArraySpec, Workspace
 from crail.hdf5.api.values import cells, codecs, layouts, libhdf5
 from crail.hdf5.api.values.cells import Cells
 from crail.hdf5.api.values.references import StoredSelection, check_blocks, make_cell
-from crail.hdf5.container.staging import StagedContainer
+from crail.hdf5.container.staging import StagedContainer, StagedVersion
 from crail.hdf5.iod import operations as ops
 from crail.hdf5.iod import types
 from crail.hdf5.iod.pending import PendingVersion
 from crail.hdf5.iod.records import ID_BYTES, ROOT, Attribute, Kind, Layout, LinkRecord, Properties
 from crail.hdf5.iod.regions import Region, Shape
 from crail.hdf5.iod.selections import Hyperslab
-from crail.hdf5.transfer import memory
-from crail.hdf5.transfer.transfers import Progress, box_spaces, errors_naming, portions
+from crail.hdf5.transfer import filters, memory
+from crail.hdf5.transfer.isolation import run_isolated
+from crail.hdf5.transfer.transfers import STALL_SECONDS, Progress, box_spaces, portions
 from crail.wire.paths import PathLike
 
 _OPERATIONS_IN_MEMORY = 20_000
@@ -35,24 +38,52 @@ _KINDS: dict[int, Kind] = {h5i.GROUP: "group", h5i.DATASET: "dataset", h5i.DATAT
 
 
 def import_file(
-    client: Client, source: str | os.PathLike[str], path: PathLike, progress: Progress
+    client: Client,
+    source: str | os.PathLike[str],
+    path: PathLike,
+    progress: Progress,
+    stall: float = STALL_SECONDS,
+    opener: Callable[[], AbstractContextManager[BinaryIO]] | None = None,
 ) -> None:
-    """The container appears whole, as its first version, or not at all."""
+    """The container appears whole, as its first version, or not at all.
+
+    With an `opener`, which is called once the path is known to be free, `source` is only a name.
+    """
     name = os.fsdecode(source)
-    with open(source, "rb") as plain:
-        with errors_naming(name, b"/"):
-            if not h5py.is_hdf5(source):
-                raise ValueError("this is not an HDF5 file")
-            file = h5py.File(source, "r", locking="best-effort")
-        with file, StagedContainer(client, path) as staging:
-            _Importer(file, staging, progress).run(user_block=plain.read(file.userblock_size))
+
+    def build(progress: Progress) -> tuple[bytes, int]:
+        with progress.at(name, b"/"):
+            # By its path, libhdf5 reads a file faster and notices another program that writes it.
+            file = _open(plain if opener else name)
+            plain.seek(0)
+            user_block = plain.read(file.userblock_size)
+        version = staging.new_version()
+        _Importer(name, file, version, progress).run(user_block)
+        return version.finish()
+
+    with (
+        StagedContainer(client, path) as staging,
+        opener() if opener else open(name, "rb") as plain,
+    ):
+        staging.publish(*run_isolated(name, build, progress, stall))
+
+
+def _open(source: str | BinaryIO) -> h5py.File:
+    try:
+        return h5py.File(source, "r", locking="best-effort")
+    except OSError as error:
+        if "signature not found" in str(error):
+            raise ValueError("this is not an HDF5 file") from None
+        raise
 
 
 class _Importer:
     """Uses an object's address in the file as its id, so it needs no table of the objects seen."""
 
-    def __init__(self, file: h5py.File, staging: StagedContainer, progress: Progress) -> None:
-        self._file = file
+    def __init__(
+        self, name: str, file: h5py.File, staging: StagedVersion, progress: Progress
+    ) -> None:
+        self._name = name
         self._root = h5g.open(file.id, b"/")
         self._root_address = h5o.get_info(self._root).addr
         self._staging = staging
@@ -61,7 +92,7 @@ class _Importer:
         self._attribute_bytes = 0
 
     def run(self, user_block: bytes) -> None:
-        with errors_naming(self._file.filename, b"/"):
+        with self._progress.at(self._name, b"/"):
             root = _properties(self._root)
             self._apply(ops.SetUpRoot(ROOT, root.link_order, root.attribute_order, user_block))
             self._copy_attributes(self._root, ROOT)
@@ -72,7 +103,7 @@ class _Importer:
                 groups.pop()
                 continue
             path = prefix + b"/" + name
-            with errors_naming(self._file.filename, path):
+            with self._progress.at(self._name, path):
                 link, opened = self._copy_link(group, name)
                 self._apply(ops.AddLink(oid, name, link))
                 if isinstance(opened, h5g.GroupID):
@@ -102,13 +133,13 @@ class _Importer:
             properties = properties._replace(type=codecs.for_tid(item).description)
         elif properties.kind == "dataset":
             codec, committed = self._type_of(item)
-            layout, shape = self._layout_of(item, codec.kind), item.shape
+            layout, shape = self._layout_of(item, codec.kind)
             properties = properties._replace(
                 type=codec.description, committed=committed, layout=layout
             )
         self._apply(ops.Create(oid, properties, shape))
         self._copy_attributes(item, oid)
-        if shape is not None:
+        if shape is not None and not layout.virtual:
             self._copy_values(item, ArraySpec(oid, properties))
         self._progress.objects += 1
         self._progress.show()
@@ -120,13 +151,16 @@ class _Importer:
             self._copy_object(tid, committed := self._oid_of(tid))
         return codecs.for_tid(tid), committed
 
-    def _layout_of(self, dataset: Any, kind: types.Type) -> Layout:
+    def _layout_of(self, dataset: Any, kind: types.Type) -> tuple[Layout, Shape | None]:
         plist = dataset.get_create_plist()
-        layout = layouts.from_plist(plist, dataset.get_space(), kind)
-        if plist.fill_value_defined() != h5d.FILL_VALUE_USER_DEFINED:
-            return layout
-        fill = self._read("H5Pget_fill_value", plist, dataset.get_type(), kind, ())
-        return layout._replace(fill=fill.item())
+        # Asked for its own shape, a virtual dataset would open whatever local files it names.
+        is_mapped = plist.get_layout() == h5d.VIRTUAL and plist.get_virtual_count()
+        space = plist.get_virtual_vspace(0) if is_mapped else dataset.get_space()
+        layout = layouts.from_plist(plist, space, kind)
+        if plist.fill_value_defined() == h5d.FILL_VALUE_USER_DEFINED:
+            fill = self._read("H5Pget_fill_value", plist, dataset.get_type(), kind, ())
+            layout = layout._replace(fill=fill.item())
+        return layout, space.shape
 
     def _copy_attributes(self, item: Any, oid: bytes) -> None:
         names: list[bytes] = []
@@ -146,18 +180,30 @@ class _Importer:
                 codec.description, committed, shape, data, None if maxshape == shape else maxshape
             )
             self._attribute_bytes += len(data)
+            self._progress.show()
             self._apply(ops.SetAttribute(oid, name, attribute))
 
     def _copy_values(self, dataset: Any, array: ArraySpec) -> None:
         shape, tid, kind = dataset.shape, dataset.get_type(), array.codec.kind
         block = layouts.block_of(array.layout)
         whole = Region((0,) * len(shape), shape)
+        # A filter that is missing does no harm if the file's writer lacked it too, and skipped it.
+        missing = [each for each in array.layout.filters if not filters.is_available(each.code)]
 
         def read(box: Region) -> Cells:
             spaces = (*box_spaces(dataset, box), libhdf5.DEFAULT)
-            return self._read("H5Dread", dataset, tid, kind, box.shape, spaces)
+            try:
+                return self._read("H5Dread", dataset, tid, kind, box.shape, spaces)
+            except OSError:
+                if not missing:
+                    raise
+            cause = f"it needs {filters.label(missing[0])}, which is missing; {filters.REMEDY}"
+            raise NotImplementedError(cause)
 
-        for start in _stored_blocks(dataset, array.layout, block):
+        stored, before = dataset.get_storage_size(), self._progress.file_bytes
+        count, starts = _stored_blocks(dataset, array.layout, block) if stored else (0, ())
+        for done, start in enumerate(starts, 1):
+            self._progress.file_bytes = min(before + stored * done // count, sys.maxsize)
             box = Region(start, block).common_box(whole)
             if 0 in box.shape:
                 continue
@@ -234,17 +280,9 @@ def _link_names(group: Any) -> Iterator[bytes]:
     return iter(names)
 
 
-def _stored_blocks(dataset: Any, layout: Layout, block: Shape) -> Iterable[Shape]:
-    """Returns where each block that holds values starts. A huge dataset may have only a few."""
+def _stored_blocks(dataset: Any, layout: Layout, block: Shape) -> tuple[int, Iterable[Shape]]:
+    """Returns how many blocks hold values, and their starts. A huge dataset may have only a few."""
     shape, chunks = dataset.shape, layout.chunks
-    if not dataset.get_storage_size():
-        return ()
-    for code, _, _, name in layout.filters:
-        if not h5z.filter_avail(code):
-            raise NotImplementedError(
-                f"it needs filter {code} ({name.decode(errors='replace')[:40]}), which this h5py "
-                "lacks; set HDF5_PLUGIN_PATH to a folder with the filter's plugin"
-            )
     if chunks and dataset.get_num_chunks() < math.prod(
         -(-size // side) for size, side in zip(shape, chunks, strict=True)
     ):
@@ -254,9 +292,10 @@ def _stored_blocks(dataset: Any, layout: Layout, block: Shape) -> Iterable[Shape
                 tuple(at - at % side for at, side in zip(chunk.chunk_offset, block, strict=True))
             )
         )
-        return sorted(starts)
+        return len(starts), sorted(starts)
     parts = Hyperslab.of(Region((0,) * len(shape), shape)).by_tile(block)
-    return (part.bounds().start for _, part in parts)
+    count = math.prod(-(-size // side) for size, side in zip(shape, block, strict=True))
+    return count, (part.bounds().start for _, part in parts)
 
 
 def _area(space: Any) -> StoredSelection:

@@ -5,6 +5,7 @@ from typing import Any
 
 from crail.client.blocking.client import Client
 from crail.hdf5.api.file import File
+from crail.hdf5.api.handles import ObjectID
 from crail.hdf5.api.values import codecs
 from crail.hdf5.container.directory import ContainerDirectory
 from crail.wire.paths import PathLike
@@ -18,7 +19,7 @@ def members(file: File) -> Iterator[dict[str, Any]]:
             properties = view.header(link.target).properties
             member["kind"] = properties.kind
             if properties.kind == "dataset":
-                member["shape"] = view.shape(link.target)
+                member["shape"] = ObjectID.open(file.id.session, link.target).shape
             if properties.kind != "group":
                 member["dtype"] = _type_name(codecs.for_description(properties.type))
         else:

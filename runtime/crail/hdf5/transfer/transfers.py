@@ -1,5 +1,6 @@
 """Helpers that both import and export use."""
 
+import builtins
 import contextlib
 import errno
 import math
@@ -14,29 +15,46 @@ from crail.hdf5.iod.selections import Hyperslab
 from crail.hdf5.iod.view import quoted
 from crail.wire.errors import describe
 
+# How much CPU time libhdf5 may take for one step, unless the caller says otherwise.
+STALL_SECONDS = 30.0
+
 
 @dataclass
 class Progress:
-    """The objects, and the bytes of values, that have been copied."""
+    """The objects, and the bytes of values, that have been copied, and the object under way.
+
+    `file_bytes` is about how much of the HDF5 file has been read or written.
+    """
 
     report: Callable[["Progress"], None] = lambda progress: None
     objects: int = 0
     bytes: int = 0
+    file_bytes: int = 0
+    path: builtins.bytes = b"/"
+
+    @contextlib.contextmanager
+    def at(self, source: str, path: builtins.bytes) -> Iterator[None]:
+        """Adds the file's name and the object's path to any error that is raised inside it."""
+        self.path = path
+        self.show()
+        with _errors_naming(source, path):
+            yield
 
     def show(self) -> None:
         self.report(self)
 
 
 @contextlib.contextmanager
-def errors_naming(source: str, path: bytes) -> Iterator[None]:
-    """Adds the file's name and the object's path to any error that is raised inside it."""
+def _errors_naming(source: str, path: bytes) -> Iterator[None]:
     try:
         yield
     except MemoryError:
         raise OSError(errno.ENOMEM, f"object {quoted(path)}: out of memory", source) from None
-    except (OSError, KeyError, RuntimeError, TypeError, ValueError) as error:
-        cause = error.args[0] if isinstance(error, KeyError) else describe(error)
+    except Exception as error:  # h5py raises nearly every kind for a damaged file.
+        cause = error.args[0] if isinstance(error, KeyError) and error.args else describe(error)
         where = f"object {quoted(path)}: {cause}"
+        if isinstance(error, TimeoutError | ConnectionError) and not error.errno:
+            raise type(error)(f"{source}: {where}") from None
         if isinstance(error, OSError):
             raise (
                 OSError(error.errno, where, source)

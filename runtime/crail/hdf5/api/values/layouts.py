@@ -8,7 +8,7 @@ from typing import Any
 import h5py
 from h5py import h5d, h5p, h5s
 
-from crail.hdf5.api.values import libhdf5
+from crail.hdf5.api.values import libhdf5, mappings
 from crail.hdf5.iod import types
 from crail.hdf5.iod.records import Filter, Layout, MaxShape, Properties
 from crail.hdf5.iod.regions import Shape, choose_tile
@@ -32,8 +32,6 @@ def from_options(
 
 def from_plist(plist: Any, space: Any, kind: types.Type) -> Layout:
     """Returns a dataset's layout, without its fill value."""
-    if plist.get_layout() == h5d.VIRTUAL:
-        raise NotImplementedError("virtual datasets are not supported")
     if plist.get_external_count():
         raise NotImplementedError("datasets whose values lie in external files are not supported")
     chunks = plist.get_chunk() if plist.get_layout() == h5d.CHUNKED else None
@@ -47,6 +45,7 @@ def from_plist(plist: Any, space: Any, kind: types.Type) -> Layout:
         fill_time=plist.get_fill_time(),
         alloc_time=plist.get_alloc_time(),
         compact=plist.get_layout() == h5d.COMPACT,
+        virtual=mappings.from_plist(plist) if plist.get_layout() == h5d.VIRTUAL else b"",
     )
 
 
@@ -63,6 +62,8 @@ def to_plist(properties: Properties) -> Any:
             plist.set_chunk(layout.chunks)
         elif layout.compact:
             plist.set_layout(h5d.COMPACT)
+        elif layout.virtual:
+            mappings.add_to_plist(plist, layout.virtual)
         for code, flags, settings, _ in layout.filters:
             plist.set_filter(code, flags, settings)
         plist.set_fill_time(layout.fill_time)

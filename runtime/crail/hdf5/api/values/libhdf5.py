@@ -53,6 +53,15 @@ def call(name: str, *arguments: Any, returns: Any = ctypes.c_int) -> int:
     return result
 
 
+def name(function: str, plist: Any, index: int) -> bytes:
+    """Returns a name from a property list. h5py's own calls fail on one that is not UTF-8."""
+    arguments = function, plist, ctypes.c_size_t(index)
+    size = call(*arguments, None, ctypes.c_size_t(0), returns=ctypes.c_ssize_t) + 1
+    buffer = ctypes.create_string_buffer(size)
+    call(*arguments, buffer, ctypes.c_size_t(size), returns=ctypes.c_ssize_t)
+    return buffer.value
+
+
 def _innermost_cause() -> str:
     causes: list[bytes] = []
 

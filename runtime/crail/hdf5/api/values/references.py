@@ -5,6 +5,7 @@ from typing import Any, Literal, NamedTuple
 
 import h5py
 import numpy as np
+from h5py import h5s
 
 from crail.hdf5.iod.records import ID_BYTES
 from crail.hdf5.iod.regions import Region, Shape
@@ -70,6 +71,18 @@ class StoredSelection(NamedTuple):
     def rows(self, rank: int) -> Indices:
         rows = np.frombuffer(self.numbers, "<i8")
         return rows.reshape(-1, 2, rank) if self.form == "blocks" else rows.reshape(-1, rank)
+
+    def select_in(self, space: Any) -> Any:
+        """Makes this the selection of one of h5py's dataspaces, and returns that."""
+        if self.form != "all":
+            space.select_none()
+        if self.form == "points":
+            space.select_elements(self.rows(len(space.shape)).astype("u8"))
+        elif self.form == "blocks":
+            for first, last in self.rows(len(space.shape)):
+                start, block = tuple(first.tolist()), tuple((last - first + 1).tolist())
+                space.select_hyperslab(start, (1,) * len(start), block=block, op=h5s.SELECT_OR)
+        return space
 
     def selection(self, shape: Shape) -> Selection:
         rank = len(shape)

@@ -1,0 +1,1 @@
+"""Virtual datasets, whose values lie in other datasets."""
