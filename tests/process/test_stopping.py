@@ -62,3 +62,10 @@ def test_nothing_moves_for_an_expected_restart_or_after_a_second_signal(make_clu
     until(lambda: "moving its only copies" in holder.log.read_text())
     assert holder.kill(signal.SIGTERM) == 0
     assert slow.status.used == 0
+
+
+def test_a_datanode_stops_though_its_namenode_is_gone(make_cluster):
+    cluster = make_cluster(1)
+    cluster.namenode.kill()
+    assert cluster.datanodes[0].kill(signal.SIGTERM) == 0
+    assert "cannot move its only copies" in cluster.datanodes[0].log.read_text()

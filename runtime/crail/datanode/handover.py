@@ -26,7 +26,8 @@ def hand_over(namenode: RpcClient, jobs: Jobs) -> None:
         try:
             left = namenode.call(calls.hand_over, jobs.session)
         except OSError as error:
-            if fewest is None:
+            # It may be between two sessions, which takes only a moment.
+            if fewest is None and time.monotonic() - progress_at >= TIMEOUT:
                 log.warning("cannot move its only copies before it stops: %s", describe(error))
                 return
         else:
