@@ -5,7 +5,7 @@ import signal
 import pytest
 
 from crail_operator.api.names import Kind
-from crail_operator.api.objects import controller_uid, is_deleting
+from crail_operator.api.objects import controller_uid, dig, is_deleting
 from tests.kube.control.waits import crailnode, scheduled
 from tests.lab.kube import POLL
 from tests.lab.objects import datanode, namenode, node
@@ -18,7 +18,8 @@ EVERYTHING = f"{DATA},pods,services,pdb"
 
 def objects(kube, kinds):
     """By kind and name, since a member's pod and claim share their name."""
-    return {(each["kind"], each["metadata"]["name"]): each for each in kube.get(kinds)["items"]}
+    found = dig(kube.get(kinds), "items") or ()
+    return {(each["kind"], each["metadata"]["name"]): each for each in found}
 
 
 def identities(kube, kinds):
