@@ -10,7 +10,7 @@ import h5py
 
 ROOT = Path(__file__).parents[3]
 # Whichever h5py is installed, its tests are run. A release that adds or breaks any fails this one.
-COUNTED_WITH, CASES, PASSING = "3.16", 428, 385
+COUNTED_WITH, CASES, PASSING = "3.16", 428, 389
 REMEDY = (
     f"this is h5py {h5py.__version__}, and the cases were counted with {COUNTED_WITH}. If h5py has "
     "changed, support what is new or add it to LEFT_OUT; update the counts here and in docs/hdf5.md"
@@ -42,7 +42,6 @@ LEFT_OUT = {
         "test_dataset.test_vlen_nullterm",
     ),
     "values in external files": ("test_dataset.TestExternal",),
-    "SWMR modes, which versions replace": ("test_group.test_get_elink_swmr_arg",),
     "scale-offset loses nothing until export": (
         "test_dataset.TestCreateScaleOffset.test_float",
         "test_dataset.TestCreateScaleOffset.test_int_with_minbits_lossy",

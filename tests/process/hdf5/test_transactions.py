@@ -207,17 +207,11 @@ def test_a_reader_pickles_with_its_version(seeded):
             pickle.dumps(writer)
 
 
-def test_w_replaces_while_readers_go_on_and_writers_conflict(seeded):
-    with seeded() as reader, seeded("a") as writer:
-        writer.snapshot("old")
+def test_w_replaces_while_readers_go_on(seeded):
+    with seeded() as reader:
         with seeded("w") as fresh:
             assert not list(fresh)
         assert reader["g/grid"].shape == (8, 8)
-        writer["late"] = 1
-        with pytest.raises(h5.ConflictError, match="replaced"):
-            writer.flush()
-    with pytest.raises(FileNotFoundError):
-        seeded(version="old")
 
 
 def test_concurrent_appenders_create_once_and_lose_nothing(opened):

@@ -118,6 +118,12 @@ class Backend:
     def apply_options(self, path: str) -> None:
         """Gives a file that is kept the options that it would have got by being written."""
 
+    def expect_container(self, path: str) -> None:
+        """Announces that an HDF5 container will be written here. Raises if it may not be."""
+
+    def finish_container(self, path: str) -> None:
+        """Follows the write of its head, which is the last."""
+
     def mkdir(self, path: str) -> None:
         raise NotImplementedError
 

@@ -9,9 +9,18 @@ from functools import cached_property
 from typing import Any, BinaryIO, cast
 
 from crail import Client, Stat
-from crail.cli.copying.backend import Backend, Entry, Kind, join, read_chunks, staging_name
+from crail.cli.copying.backend import (
+    Backend,
+    Entry,
+    Kind,
+    join,
+    not_copied,
+    read_chunks,
+    staging_name,
+)
 from crail.client.internal import session_of
 from crail.wire import namenode as calls
+from crail.wire.containers import HEAD
 from crail.wire.errors import path_error
 from crail.wire.paths import names_of
 
@@ -20,6 +29,7 @@ from crail.wire.paths import names_of
 class StoreBackend(Backend):
     fs: Client
     policy: dict[str, Any] = field(default_factory=dict, compare=False)
+    _containers: set[str] = field(default_factory=set, compare=False, init=False)
 
     def is_same_cluster(self, other: "StoreBackend") -> bool:
         """One cluster may have several addresses, so only its id can tell."""
@@ -51,16 +61,32 @@ class StoreBackend(Backend):
         names_of(path)
 
     def write(self, path: str, chunks: Iterable[bytes], size: int | None = None) -> None:
-        with self.fs.open(path, "wb", **self.policy) as file:
+        with self.fs.open(path, "wb", **self._policy_for(path)) as file:
             for chunk in chunks:
                 file.write(chunk)
 
     def write_many(self, files: Mapping[str, bytes]) -> None:
-        self.fs.put_many(files, **self.policy)
+        if self._containers and self.policy.get("ttl"):
+            super().write_many(files)
+        else:
+            self.fs.put_many(files, **self.policy)
 
     def apply_options(self, path: str) -> None:
-        given = {name: value for name, value in self.policy.items() if value is not None}
+        given = {name: value for name, value in self._policy_for(path).items() if value is not None}
         self.fs.configure(path, ttl=given.pop("ttl", None), **given)
+
+    def expect_container(self, path: str) -> None:
+        self._containers.add(path)
+        if self.fs.exists(join(path, HEAD)):
+            try:
+                from crail.hdf5.container.copying import prepare_to_overwrite
+            except ImportError as error:
+                raise not_copied(path, f"a container is there already, and {error}") from None
+            prepare_to_overwrite(self.fs, path)
+
+    def finish_container(self, path: str) -> None:
+        if ttl := self.policy.get("ttl"):
+            self.fs.configure(path, ttl=ttl)
 
     def mkdir(self, path: str) -> None:
         self.fs.mkdir(path)
@@ -93,6 +119,12 @@ class StoreBackend(Backend):
 
     def remove_marker(self, path: str, marker: str) -> None:
         self.fs.set_attrs(path, {marker: None})
+
+    def _policy_for(self, path: str) -> dict[str, Any]:
+        """A container's files get no ttl, which would take it apart. It gets one as a whole."""
+        folder = posixpath.dirname(path)
+        is_part = not self._containers.isdisjoint((folder, posixpath.dirname(folder)))
+        return self.policy | {"ttl": None} if is_part else self.policy
 
     @cached_property
     def _cluster_id(self) -> str:

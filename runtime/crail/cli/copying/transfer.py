@@ -1,5 +1,6 @@
 """Copies files: large ones as streams and small ones in batches, several at once."""
 
+import functools
 import posixpath
 import queue
 import threading
@@ -24,13 +25,14 @@ class Transfer:
         self._jobs = jobs
         self._errors = errors
         self._stopped = threading.Event()
+        self._broken_containers: set[str] = set()
         self.outcomes: dict[str, bool] = {}
         """For each target that is done with, whether it was written or its error reported."""
 
     def renewed(self) -> "Transfer":
         """Returns one that can go on after a fatal error, which stops this one for good."""
         transfer = Transfer(self._target, self._jobs, self._errors)
-        transfer.outcomes = self.outcomes
+        transfer.outcomes, transfer._broken_containers = self.outcomes, self._broken_containers
         return transfer
 
     def make_directories(self, tree: Tree, directories: Iterable[str]) -> None:
@@ -53,7 +55,16 @@ class Transfer:
             self._target.remove_leftovers(directory, names[directory])
         try:
             with show_progress("Copied", [copy.entry.size for copy in files], quiet) as progress:
-                self.for_each_batch(files, lambda batch: self._copy(batch, progress))
+                work = functools.partial(self._copy, progress=progress)
+                parts = [copy for copy in files if not copy.is_head]
+                self.for_each_batch(parts, work)
+                broken = self._broken_containers
+                heads = [copy for copy in files if copy.is_head and copy.container not in broken]
+                self.for_each_batch(heads, work)
+                for head in heads:
+                    if self.outcomes[head.target]:
+                        with self._errors.catch():
+                            self._target.finish_container(head.container)
         finally:
             self._target.abort_writes()
 
@@ -136,6 +147,8 @@ class Transfer:
                 self._write(copy, contents.get(copy.target), progress)
                 is_written = True
             self.outcomes[copy.target] = is_written
+            if not is_written:
+                self._broken_containers.add(copy.container)
 
     def _write(self, copy: Copy, data: bytes | None, progress: Progress) -> None:
         chunks = self.read(copy.backend, copy.source, progress) if data is None else [data]
@@ -152,6 +165,7 @@ def leave_out(tree: Tree, paths: set[str]) -> None:
     """Takes these targets out of the tree, with all that lies beneath them."""
     tree.is_whole = False
     tree.directories = [path for path in tree.directories if not _is_beneath_any(path, paths)]
+    tree.leave_out_heads({c.container for c in tree.files if _is_beneath_any(c.target, paths)})
     tree.files = [copy for copy in tree.files if not _is_beneath_any(copy.target, paths)]
 
 

@@ -9,8 +9,10 @@ from typing import NamedTuple
 import click
 
 from crail.cli.copying.backend import Backend, Entry, Kind, Operand, is_within, join, not_copied
+from crail.cli.copying.containers import Container, Listing, find_container
 from crail.cli.failures import PathErrors
 from crail.cli.output import counted
+from crail.wire.containers import HEAD
 from crail.wire.errors import path_error
 from crail.wire.keys import CLASH
 
@@ -34,6 +36,12 @@ class Copy(NamedTuple):
     source: str
     target: str
     entry: Entry
+    container: str = ""
+    """The target of the HDF5 container that it is a part of, if any."""
+
+    @property
+    def is_head(self) -> bool:
+        return bool(self.container) and self.target == join(self.container, HEAD)
 
 
 @dataclass
@@ -47,11 +55,17 @@ class Tree:
     skipped_links: set[str] = field(default_factory=set)
     is_whole: bool = True  # False once any part of it has failed.
 
+    def leave_out_heads(self, containers: set[str]) -> None:
+        """For containers that lack a part. Without its head, no reader takes one for whole."""
+        if containers:
+            self.files = [c for c in self.files if not (c.container in containers and c.is_head)]
+
 
 class _Directory(NamedTuple):
     source: str
     target: str
     ancestors: tuple[Hashable, ...]  # The identities of this directory and of those above it.
+    container: Container | None = None
 
 
 def find_source(source: Operand, recursive: bool) -> Entry:
@@ -84,15 +98,20 @@ class Walker:
         with self._errors.catch():
             if (hidden := source.backend.hidden_file(source.path)) and hidden.size != 0:
                 raise not_copied(source.path, CLASH)
-        pending = [_Directory(source.path, top, (entry.identity,))]
+        pending, broken = [_Directory(source.path, top, (entry.identity,))], set[str]()
         while pending:
             directory = pending.pop()
             tree.directories.append(directory.target)
+            errors_so_far = self._errors.count
             with self._errors.catch():
-                for name, child in source.backend.scandir(directory.source):
+                directory, listing = self._list(source.backend, directory)
+                for name, child in listing:
                     with self._errors.catch():
                         if below := self._add_child(tree, directory, name, child):
                             pending.append(below)
+            if directory.container and self._errors.count > errors_so_far:
+                broken.add(directory.container.target)
+        tree.leave_out_heads(broken)
         tree.is_whole = self._errors.count == errors_before
         return tree
 
@@ -109,6 +128,16 @@ class Walker:
         if self._links_met:
             done = "left out" if self._links is Links.NONE else "followed"
             click.echo(f"Note: {done} {counted(self._links_met, 'symbolic link')}", err=True)
+
+    def _list(self, backend: Backend, directory: _Directory) -> tuple[_Directory, Listing]:
+        path, container = directory.source, directory.container
+        if container and path in container.listings:
+            return directory, container.listings.pop(path)
+        listing = list(backend.scandir(path))
+        if found := find_container(backend, path, listing, directory.target):
+            self._target.expect_container(found.target)
+            return directory._replace(container=found), found.listings.pop(path, listing)
+        return directory, listing
 
     def _add_child(
         self, tree: Tree, parent: _Directory, name: str, entry: Entry
@@ -128,8 +157,12 @@ class Walker:
             raise not_copied(source, "its name is not UTF-8, which names in the store must be")
         self._target.check_name(target)
         if entry.kind is Kind.DIRECTORY:
-            return _Directory(source, target, (*parent.ancestors, entry.identity))
-        tree.files.append(Copy(tree.source.backend, source, target, entry))
+            return _Directory(source, target, (*parent.ancestors, entry.identity), parent.container)
+        copy = Copy(tree.source.backend, source, target, entry)
+        if container := parent.container:
+            copy = copy._replace(container=container.target)
+            copy = copy._replace(backend=container.head_backend) if copy.is_head else copy
+        tree.files.append(copy)
         return None
 
     def _skips_link(self) -> bool:

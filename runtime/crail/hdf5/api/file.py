@@ -3,6 +3,7 @@
 import contextlib
 import operator
 import os
+import warnings
 from typing import Any, Self
 
 import pydantic
@@ -30,7 +31,7 @@ _MODES: dict[str, OpenMode] = {
     "r": "read",
     "r+": "write",
     "a": "write or create",
-    "w": "write or create",
+    "w": "replace",
     "w-": "create",
     "x": "create",
 }
@@ -39,7 +40,6 @@ _MODES: dict[str, OpenMode] = {
 _IGNORED_OPTIONS = (
     "track_times",
     "libver",
-    "swmr",
     "locking",
     "rdcc_",
     "fs_",
@@ -61,7 +61,6 @@ class File(Group):
 
     driver = "crail"
     libver = ("earliest", "latest")
-    swmr_mode = False
 
     def __init__(
         self,
@@ -72,16 +71,21 @@ class File(Group):
         version: int | str | None = None,
         track_order: bool | None = None,
         userblock_size: int | None = None,
+        swmr: bool = False,
         **options: Any,
     ) -> None:
         if isinstance(name, ObjectID):
             session = name.session
         else:
             _check_arguments(name, mode, version, userblock_size, options)
+            if swmr and mode != "r":
+                remedy = "a writer sets swmr_mode = True once it has made its datasets"
+                warnings.warn(f"swmr=True is for mode 'r'; {remedy}", stacklevel=2)
             wanted = version if version is None or isinstance(version, str) else int(version)
             session = ContainerSession(
                 client or default_client(), os.fsdecode(name), _MODES[mode], _CLASSES, wanted
             )
+            session.swmr = bool(swmr) and mode == "r"
             # A container's id is that of the session which created it.
             created = session.container == session.id
             if created or mode == "w":
@@ -110,6 +114,19 @@ class File(Group):
     def version(self) -> int:
         """The number of the version that this file reads."""
         return self._session.version.number
+
+    @property
+    def swmr_mode(self) -> bool:
+        """Any file can be read while it is written. Setting this commits, for readers to begin."""
+        return self._session.swmr
+
+    @swmr_mode.setter
+    def swmr_mode(self, is_on: bool) -> None:
+        if not is_on:
+            raise ValueError("SWMR mode cannot be switched off; it ends when the file is closed")
+        self._session.writable_workspace()
+        self._session.flush()
+        self._session.swmr = True
 
     @property
     def userblock_size(self) -> int:

@@ -118,6 +118,12 @@ class Group(Object, MutableMapping[Any, Any]):
     ) -> Any:
         if elink_mode not in (None, "r", "r+" if self._session.writable else None):
             raise ValueError(f"cannot follow external links in mode {elink_mode!r} from this file")
+        if (
+            self._session.swmr
+            and self._session.writable
+            and (elink_mode == "r" or elink_swmr is False)
+        ):
+            raise ValueError("a writer in SWMR mode follows external links in that mode alone")
         try:
             if getlink:
                 found = _link_object(self._link(name)[2])
@@ -127,6 +133,8 @@ class Group(Object, MutableMapping[Any, Any]):
                 found = self[name]
         except KeyError:
             return default
+        if elink_swmr is not None and not getlink and found._session is not self._session:
+            found._session.swmr = elink_swmr
         return type(found) if getclass else found
 
     def __setitem__(self, name: Name, value: Any) -> None:

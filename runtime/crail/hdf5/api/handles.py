@@ -61,6 +61,12 @@ class ObjectID:
     def get_create_plist(self) -> Any:
         return layouts.to_plist(self.properties)
 
+    def flush(self) -> None:
+        self.session.flush()
+
+    def refresh(self) -> None:
+        self.session.refresh()
+
     def __bool__(self) -> bool:
         return self.valid
 

@@ -7,19 +7,19 @@ the NameNode, where every replica can ask about it.
 
 import contextlib
 import functools
-import math
 import os
 import time
 import weakref
+from collections import deque
 from typing import ParamSpec, TypeVar
 
 import xxhash
 
 from crail.client.blocking.client import Client
-from crail.client.internal import ClientSession, Driver, session_of, timed_out
+from crail.client.internal import ClientSession, session_of, timed_out
 from crail.client.settings import Settings, resolve
-from crail.endpoints.blocking import run
 from crail.hdf5.container.calls import ROLE
+from crail.hdf5.container.leases import SessionLeases
 from crail.net.backoff import Backoff
 from crail.rpc.client import RpcClient
 from crail.rpc.resolver import Dial, FixedAddress
@@ -28,7 +28,6 @@ from crail.wire import namenode
 from crail.wire.addresses import Address, parse_address
 from crail.wire.calls import Call
 from crail.wire.errors import describe
-from crail.wire.records import Holdings, Renewed
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -36,6 +35,7 @@ R = TypeVar("R")
 _LIST_SECONDS = 5.0
 _AVOID_SECONDS = 15.0
 _CONNECT_SECONDS = 3.0
+_REMEMBERED_SESSIONS = 256
 
 
 class _Gone(Exception):
@@ -77,26 +77,6 @@ class _Replica:
         self._rpc.close()
 
 
-class _SessionLeases:
-    """The `LeaseHolder` of the sessions that a client's open HDF5 files have."""
-
-    interval = math.inf
-
-    def __init__(self) -> None:
-        self.held: set[str] = set()
-
-    @property
-    def holdings(self) -> Holdings:
-        return Holdings(sessions=tuple(self.held.copy()))
-
-    @property
-    def is_needed(self) -> bool:
-        return bool(self.held)
-
-    async def after_renewal(self, driver: Driver, replies: list[Renewed]) -> None:
-        """A session that has lapsed finds out at its next call."""
-
-
 class Servers:
     """The ObjectServers of a cluster, as one client in one process knows them."""
 
@@ -104,7 +84,9 @@ class Servers:
         self._client_session = weakref.proxy(client_session)
         self._replicas: dict[str, _Replica] = {}
         self._listed_at = -_LIST_SECONDS
-        self._leases = _SessionLeases()
+        self._leases = SessionLeases()
+        # The sessions that were released last. A server may not have been told of their end.
+        self.released: deque[str] = deque(maxlen=_REMEMBERED_SESSIONS)
 
     def call(self, path: str, call: Call[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
         """All clients of a container prefer the same replica, so replicas seldom race."""
@@ -132,11 +114,11 @@ class Servers:
 
     def hold(self, session: str) -> None:
         """Takes a lease for a session, and renews it until `release`."""
-        self._leases.held.add(session)
-        run(self._client_session.keep_renewing(self._leases, Holdings(sessions=(session,))))
+        self._leases.hold(self._client_session, session)
 
     def release(self, session: str) -> None:
         self._leases.held.discard(session)
+        self.released.append(session)
 
     def __del__(self) -> None:
         for replica in self._replicas.values():

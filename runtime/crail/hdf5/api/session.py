@@ -25,11 +25,13 @@ from crail.hdf5.api import servers
 from crail.hdf5.api.arrays.guard import ChangeGuard
 from crail.hdf5.api.arrays.workspace import Workspace
 from crail.hdf5.api.lifetime import ClosedInTheEnd
+from crail.hdf5.api.opening import open_session
 from crail.hdf5.container import calls
 from crail.hdf5.container.calls import CommitOutcome, CommitRequest, JoinRequest, OpenMode
 from crail.hdf5.container.data import DataFiles, opened_before_fork
 from crail.hdf5.container.directory import ContainerDirectory
 from crail.hdf5.container.head import Version
+from crail.hdf5.container.pins import Pin
 from crail.hdf5.iod import operations as ops
 from crail.hdf5.iod.conflicts import ConflictError
 from crail.hdf5.iod.pending import PendingVersion
@@ -76,6 +78,7 @@ class ContainerSession(ClosedInTheEnd):
         self.path = self.directory.path
         self.classes = classes
         self.writable = mode != "read"
+        self.swmr = False
         self._guard = ChangeGuard(self.path)
         self._make_locks()
         # The open objects, by id. One that has lost its last link stays usable until the next
@@ -91,10 +94,8 @@ class ContainerSession(ClosedInTheEnd):
         self._in_doubt = False
         self._in_transaction: threading.Thread | None = None
         try:
-            self._servers.hold(self.id)
-            self.container, found = self._servers.call(
-                self.path, calls.open_container, self.path, self.id, mode, version
-            )
+            context, self._pin = open_session(self._servers, self.directory, self.id, mode, version)
+            self.container, found = context
             self._start_from(found)
             self._mark_open()
         except BaseException:
@@ -176,7 +177,7 @@ class ContainerSession(ClosedInTheEnd):
                 self._guard.run(self._resolve_doubt)
             _, head = self.directory.read_head()
             if (head.id, head.newest) != (self.container, self.version):
-                self._guard.run(self._submit, None)
+                self._guard.run(self._move_to_newest)
             for external in self.externals.values():
                 if not external.closed:
                     external.refresh()
@@ -233,6 +234,8 @@ class ContainerSession(ClosedInTheEnd):
     def _end(self) -> None:
         if self._pid == os.getpid():
             self._servers.release(self.id)
+            if self._pin:
+                self._pin.release()
         self.closed = self._workspace.is_replaced = True
         del self._workspace
         if self._pid != os.getpid():
@@ -254,6 +257,22 @@ class ContainerSession(ClosedInTheEnd):
     def _commit(self, replace: bool = False, shared: JoinRequest | None = None) -> None:
         if self._workspace.operations or replace or shared:
             self._submit(self._batch(in_file=bool(shared)), replace, shared)
+
+    def _move_to_newest(self) -> None:
+        self._check_process()
+        if self._pin is None:
+            try:
+                self._submit(None)
+                return
+            except OSError as error:
+                if error.errno != errno.ENOSPC or self.writable:
+                    raise
+            self._pin, self._in_doubt = Pin(self.directory), False
+        head, version = self._pin.take()
+        if head.id != self.container:
+            raise self.directory.stale()
+        self._start_from(version)
+        self._servers.release(self.id)
 
     def _start_from(self, version: Version) -> None:
         self.version = version

@@ -111,6 +111,7 @@ def find_container(
             if stat is not None:
                 mode: OpenMode = "write" if writable else "read"
                 session = ContainerSession(client, path, mode, origin.classes)
+                session.swmr = origin.swmr
                 origin.externals[path, session.writable] = session
                 return session
         except OSError as error:

@@ -15,7 +15,8 @@ ROLE = "ObjectServer"
 # A larger batch goes into a data file, not into the request.
 INLINE_BATCH = 1 << 20
 
-OpenMode = Literal["read", "write", "write or create", "create"]
+# "replace" is "write or create", but is refused while another writer lives.
+OpenMode = Literal["read", "write", "write or create", "create", "replace"]
 Name = Annotated[str, Field(min_length=1, max_length=limits.LABEL_LENGTH)]
 
 

@@ -13,13 +13,14 @@ from crail.hdf5.container.cache import BoundedCache
 from crail.hdf5.container.head import Head, Version
 from crail.hdf5.container.tree import Tree, TreeNode, weight_of
 from crail.net.backoff import Backoff
-from crail.wire import limits, namenode
+from crail.wire import containers, limits, namenode
+from crail.wire.calls import Call
 from crail.wire.errors import path_error
 from crail.wire.framing import decode, encode
 from crail.wire.paths import PathLike, normalize
 
 # Release 0.1.0 kept a file under `leases` for each open session, so stored containers have some.
-NODES, DATA, LEASES = "nodes", "data", "leases"
+NODES, DATA, LEASES = containers.NODES, containers.DATA, "leases"
 # Only files whose names match these were written by this package. No other is ever removed.
 OWN_NAMES = {
     NODES: re.compile(r"[0-9a-f]{32}"),
@@ -41,7 +42,7 @@ class ContainerDirectory:
         self.path = normalize(path)
         if self.path == "/":
             raise ValueError("the store's root cannot be a container")
-        self.head_path = f"{self.path}/head"
+        self.head_path = f"{self.path}/{containers.HEAD}"
         self._nodes = nodes or BoundedCache[bytes, TreeNode](_CACHED_BYTES)
 
     def file(self, folder: str, name: str) -> str:
@@ -66,13 +67,15 @@ class ContainerDirectory:
 
     def lapsed(self, sessions: Iterable[str], lease_times: float) -> list[str]:
         """Those of the sessions that have been silent for this multiple of `--lease-time`."""
-        ask, asked = session_of(self.client).ask, tuple(sessions)
-        batches = (asked[at : at + limits.BATCH] for at in range(0, len(asked), limits.BATCH))
-        return [
-            session
-            for batch in batches
-            for session in ask(self.path, namenode.lapsed_sessions, batch, lease_times)
-        ]
+        return self._ask_about(sessions, namenode.lapsed_sessions, lease_times)
+
+    def require_no_live_writer(self, head: Head, own: str = "") -> list[str]:
+        """Returns the other writers, which have all died, or raises because one of them lives."""
+        writers = [id for id, session in head.sessions.items() if session.writer and id != own]
+        if self._ask_about(writers, namenode.live_sessions):
+            cause = "cannot replace a container that is open for writing"
+            raise path_error(errno.EAGAIN, self.path, f"{cause}; close it there, or end that job")
+        return writers
 
     def read_head(self) -> tuple[int, Head]:
         """Returns the id of the head's file, and the head. An empty directory is no container."""
@@ -110,7 +113,10 @@ class ContainerDirectory:
             raise self.stale() from None
 
     def snapshots(self, head: Head) -> Iterator[tuple[str, Version]]:
-        for key, value in self.tree(head.snapshots).scan(_BY_NAME):
+        return self.snapshots_in(head.snapshots)
+
+    def snapshots_in(self, root: bytes) -> Iterator[tuple[str, Version]]:
+        for key, value in self.tree(root).scan(_BY_NAME):
             yield key[1:].decode(), Version(*decode(value))
 
     def find_snapshot(self, head: Head, wanted: str | int) -> Version | None:
@@ -124,6 +130,13 @@ class ContainerDirectory:
     def stale(self) -> OSError:
         cause = "the version is gone: it was collected, or the container was removed or renamed"
         return path_error(errno.ESTALE, self.path, cause)
+
+    def _ask_about(
+        self, sessions: Iterable[str], call: Call[..., tuple[str, ...]], *arguments: object
+    ) -> list[str]:
+        ask, asked = session_of(self.client).ask, tuple(sessions)
+        batches = (asked[at : at + limits.BATCH] for at in range(0, len(asked), limits.BATCH))
+        return [session for batch in batches for session in ask(self.path, call, batch, *arguments)]
 
     def _read_current_head(self) -> tuple[int, bytes]:
         """Retries, because a large head lies in blocks and can be replaced while it is read."""

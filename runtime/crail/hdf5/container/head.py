@@ -15,6 +15,7 @@ from pydantic import Field
 
 from crail.hdf5.iod.records import DataExtent
 from crail.wire.calls import validator
+from crail.wire.containers import MAGIC
 from crail.wire.errors import ProtocolError, describe, path_error
 from crail.wire.framing import decode, encode
 from crail.wire.records import Count
@@ -25,7 +26,6 @@ LOG_ENTRIES = 32
 SESSIONS = 16384
 PEERS = 4096
 
-_MAGIC = b"crail-h5"
 _PREAMBLE = struct.Struct(">8sI")
 
 SessionId = Annotated[str, Field(pattern=r"^[0-9a-f]{24}$")]
@@ -121,11 +121,11 @@ _check(decode(encode(Head("", 0, _NO_VERSION, b"", {"": SessionRecord(_NO_VERSIO
 
 
 def pack(head: Head) -> bytes:
-    return _PREAMBLE.pack(_MAGIC, FORMAT) + encode(head)
+    return _PREAMBLE.pack(MAGIC, FORMAT) + encode(head)
 
 
 def unpack(data: bytes, path: str) -> Head:
-    if len(data) < _PREAMBLE.size or not data.startswith(_MAGIC):
+    if len(data) < _PREAMBLE.size or not data.startswith(MAGIC):
         raise not_a_container(path)
     if not 1 <= (found := _PREAMBLE.unpack_from(data)[1]) <= FORMAT:
         cause = f"the container has format {found}, and this crail reads {FORMAT}; upgrade it"

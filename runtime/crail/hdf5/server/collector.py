@@ -1,7 +1,7 @@
 """The garbage collector, which frees the nodes and data files that no kept version needs.
 
-A version is kept while it is the newest, has a name, or is read by a session. The collector marks
-and sweeps in a thread of its own, so commits need no reference counts, and a server that is killed
+A version is kept while it is the newest, has a name, or has a reader. The collector marks and
+sweeps in a thread of its own, so commits need no reference counts, and a server that is killed
 leaves nothing to repair. A sweep's cost grows with the container, so the time between sweeps grows
 with the time that the last one took.
 """
@@ -20,9 +20,10 @@ from crail.hdf5.container.directory import (
     generation_of,
 )
 from crail.hdf5.container.head import Head
-from crail.hdf5.iod.view import files_in
+from crail.hdf5.container.marks import Marks, References, references_of
+from crail.hdf5.container.pins import Kept, pinned
 from crail.hdf5.server import shared
-from crail.hdf5.server.memory import References, ServedDirectory, ServerMemory
+from crail.hdf5.server.memory import ServedDirectory, ServerMemory
 from crail.hdf5.server.updater import HeadUpdater
 from crail.net.host import memory_limit
 from crail.wire.errors import describe
@@ -55,6 +56,8 @@ class CollectedContainer(HeadUpdater):
         self.new_files = 0
         self.sweep_interval = _MIN_SWEEP_INTERVAL
         self._sweeping = threading.Lock()
+        # What was pinned at the last sweep.
+        self._pins: set[Kept | None] = set()
 
     def sweep(self) -> None:
         with self._sweeping:
@@ -63,7 +66,12 @@ class CollectedContainer(HeadUpdater):
             # List before reading the head. A file that was stored after the head was read would
             # look like garbage.
             nodes, files = self.directory.names(NODES), self.directory.names(DATA)
+            # A copy into this directory keeps everything, and may end while the head is read.
+            earlier = pinned(self.directory)
             _, head = self.directory.read_head()
+            self._pins = earlier | pinned(self.directory)
+            if None in self._pins:
+                return
             reachable, needed = self._mark(head)
             self.sweep_interval = max(
                 _MIN_SWEEP_INTERVAL, _INTERVAL_PER_MARK_TIME * (time.monotonic() - began)
@@ -78,7 +86,7 @@ class CollectedContainer(HeadUpdater):
     def expire_sessions(self, now: float) -> bool:
         """Ends the sessions whose leases have lapsed.
 
-        Returns whether there were any sessions.
+        Returns whether there were any sessions or pins.
         """
         self.lease_check_at = now + _LEASE_CHECK_SECONDS
         _, head = self.directory.read_head()
@@ -89,21 +97,22 @@ class CollectedContainer(HeadUpdater):
                 )
             )
             self.sweep_at = now
-        return bool(head.sessions)
+        if self._pins and self._pins != pinned(self.directory):
+            self.sweep_at = now
+        return bool(head.sessions or self._pins)
 
     def _mark(self, head: Head) -> tuple[set[bytes], set[str]]:
         """Returns the nodes and the data files that are needed."""
-        named = [version for _, version in self.directory.snapshots(head)]
-        waiting = [version.root for version in (*head.open_versions(), *named)]
-        reachable, needed = set[bytes](), set[str]()
-        for names, holds_objects in (waiting, True), ([head.snapshots], False):
-            while names:
-                if (name := names.pop()) and name not in reachable:
-                    reachable.add(name)
-                    children, files = self._references_of(name, holds_objects)
-                    names += children
-                    needed.update(files)
-        return reachable, needed
+        marks = Marks(self.directory, self._references_of)
+        marks.add(head.open_versions(), head.snapshots)
+        for kept in filter(None, self._pins):
+            # The pin may be from a container that was at this path before.
+            try:
+                marks.add([kept.version], kept.snapshots)
+            except OSError as error:
+                if error.errno != errno.ESTALE:
+                    raise
+        return marks.nodes, marks.files
 
     def _references_of(self, name: bytes, holds_objects: bool) -> References:
         """They are cached, so that a sweep reads only the nodes that are new."""
@@ -111,12 +120,10 @@ class CollectedContainer(HeadUpdater):
         if known := memory.references.get(name):
             return known
         with memory.work():
-            level, keys, values = memory.nodes.get(name) or self.directory.read_node(name)
-            rows = zip(keys, values, strict=True) if holds_objects and not level else ()
-            files = tuple({file for row in rows for file in files_in(*row)})
-        children = values if level else ()
+            node = memory.nodes.get(name) or self.directory.read_node(name)
+            children, files = found = references_of(node, holds_objects)
         weight = _REFERENCE_BYTES * (3 + len(children) + len(files))
-        return memory.references.add(name, (children, files), weight)
+        return memory.references.add(name, found, weight)
 
 
 def _is_dead(node: str, reachable: set[bytes], head: Head) -> bool:

@@ -55,7 +55,7 @@ def _next_version(
     if replacing:
         target, label = target._replace(root=EMPTY, epoch=number), "replace"
         running = tuple(attempt for attempt in head.attempts if attempt.failure is None)
-        head = head._replace(snapshots=EMPTY, attempts=running)
+        head = head._replace(attempts=running)
     batches, count = [], 0
     for id, request in requests.items():
         base = target if replacing else head.sessions[id].version

@@ -22,8 +22,8 @@ from crail.hdf5.container.head import (
     Participant,
     SessionRecord,
     TransactionFailure,
-    Version,
 )
+from crail.hdf5.container.pins import find_version
 from crail.hdf5.iod.records import DataExtent
 from crail.hdf5.server import commits, shared
 from crail.hdf5.server.collector import CollectedContainer, Collector
@@ -52,7 +52,7 @@ class Handlers:
         container = self._collector.container(path)
         if mode != "read" and version is not None:
             raise ValueError("only the newest version can be written")
-        if mode in ("create", "write or create"):
+        if mode not in ("read", "write"):
             container.create(session)
 
         def enter(head: Head, _: NewNodes) -> Head:
@@ -62,7 +62,9 @@ class Handlers:
                 return head
             if len(head.sessions) >= SESSIONS:
                 raise path_error(errno.EMFILE, path, f"the container is open {SESSIONS} times")
-            found = _find_version(container.directory, head, version)
+            if mode == "replace":
+                head = _without_other_writers(container.directory, head, session)
+            found = find_version(container.directory, head, version)
             return head.with_sessions({session: SessionRecord(found, writer=mode != "read")})
 
         head = container.update(enter)
@@ -92,6 +94,8 @@ class Handlers:
             if own.sequence >= request.sequence:
                 return head
             new_files = request.uploads - own.uploads
+            if request.replace:
+                head = _without_other_writers(container.directory, head, session)
             if shared.attempt_of(head, session):
                 return _finish_peer(container.directory, head, nodes, session, request)
             return commits.commit(container.directory, head, nodes, {session: request})
@@ -149,11 +153,16 @@ class Handlers:
             named = container.directory.find_snapshot(head, name)
             if named == version:
                 return head
-            if named:
+            # A script that is run again replaces the container, and may take its names anew.
+            if named and named.epoch >= version.epoch:
                 raise path_error(errno.EEXIST, path, f"snapshot {name!r} is version {named.number}")
-            rows = [(key, encode(version)) for key in snapshot_keys(name, version.number)]
+            rows: dict[bytes, bytes | None] = {}
+            if named:
+                rows = dict.fromkeys(snapshot_keys(name, named.number))
+                self._collector.expect_garbage(container)
+            rows |= dict.fromkeys(snapshot_keys(name, version.number), encode(version))
             tree = container.directory.tree(head.snapshots)
-            return head._replace(snapshots=tree.update(rows, nodes.save))
+            return head._replace(snapshots=tree.update(sorted(rows.items()), nodes.save))
 
         container.update(add)
 
@@ -191,19 +200,10 @@ def _outcome_of(head: Head, session: str, sequence: int) -> CommitOutcome | None
     return CommitOutcome(own.version, own.failure) if own.sequence >= sequence else None
 
 
-def _find_version(directory: ContainerDirectory, head: Head, wanted: int | str | None) -> Version:
-    if wanted is None:
-        return head.newest
-    if isinstance(wanted, int) and not 0 <= wanted <= head.newest.number:
-        cause = f"no version {wanted}; the newest is {head.newest.number}"
-        raise path_error(errno.ENOENT, directory.path, cause)
-    found = next((version for version in head.open_versions() if version.number == wanted), None)
-    if found := found or directory.find_snapshot(head, wanted):
-        return found
-    if isinstance(wanted, str):
-        raise path_error(errno.ENOENT, directory.path, f"no snapshot named {wanted!r}")
-    cause = f"version {wanted} has been collected; snapshot() keeps a version"
-    raise path_error(errno.ESTALE, directory.path, cause)
+def _without_other_writers(directory: ContainerDirectory, head: Head, session: str) -> Head:
+    """Ends the sessions of the writers that have died, and raises if any other lives."""
+    dead = directory.require_no_live_writer(head, session)
+    return shared.abort_waiting_for(head, dead, "died").with_sessions(dict.fromkeys(dead))
 
 
 def _finish_peer(

@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from crail.client.blocking.client import Client
 from crail.hdf5.container.cache import BoundedCache
 from crail.hdf5.container.directory import NODES, ContainerDirectory
+from crail.hdf5.container.marks import References
 from crail.hdf5.container.tree import TreeNode, weight_of
 from crail.hdf5.iod.records import ATTRIBUTE_BYTES
 from crail.wire import limits
@@ -29,9 +30,6 @@ _MIB = 1 << 20
 _BASE_BYTES = 160 * _MIB
 # A record is held in several forms on its way, and so is the one that it replaces.
 _COPIES_OF_A_RECORD = 8
-
-# A node's children, and the data files that its records refer to.
-References = tuple[tuple[bytes, ...], tuple[str, ...]]
 
 
 class ServerMemory:

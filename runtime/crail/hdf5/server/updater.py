@@ -13,7 +13,7 @@ import time
 from collections.abc import Callable
 
 from crail.hdf5.container.directory import CONTENTION_SECONDS, NODES, NewNodes
-from crail.hdf5.container.head import Head, Version
+from crail.hdf5.container.head import Head, SessionRecord, Version
 from crail.hdf5.container.tree import EMPTY
 from crail.hdf5.server.memory import ServedDirectory
 from crail.net.backoff import Backoff
@@ -36,11 +36,12 @@ class HeadUpdater:
         self.peers_checked = -math.inf
 
     def create(self, session: str) -> None:
-        """Creates the container, unless it exists."""
+        """Creates the container, with this session as its writer, unless it exists."""
         try:
             self.update(lambda head, _: head)
         except FileNotFoundError:
-            blank = Head(session, 0, Version(0, EMPTY, 0, time.time()), EMPTY, {})
+            empty = Version(0, EMPTY, 0, time.time())
+            blank = Head(session, 0, empty, EMPTY, {session: SessionRecord(empty, writer=True)})
             try:
                 self._cached = self.directory.swap_head(blank, replaces=0), blank
             except FileExistsError:
