@@ -246,6 +246,20 @@ def test_a_reader_sees_sources_move_on_when_it_refreshes(here):
         assert v[:].tolist() == [1, 2]
 
 
+def test_a_refresh_notices_a_source_that_was_replaced_or_removed(fs, folder, here):
+    with here("master.h5", "w") as f, f.build_virtual_dataset("v", (1,), "i4") as layout:
+        layout[:] = whole("data.h5", (1,))
+    with here("master.h5") as master:
+        for value in 1, 2:
+            with here("data.h5", "w") as f:
+                f["data"] = [value]
+            master.refresh()
+            assert master["v"][0] == value
+            fs.remove(f"{folder}/data.h5", recursive=True)
+        master.refresh()
+        assert master["v"][0] == 0
+
+
 def test_a_mapping_within_a_container_grows_at_once_and_outlasts_a_rename(fs, folder, here):
     with here("old.h5", "w") as f:
         source = f.create_dataset("data", data=[[1, 2]], maxshape=(None, 2), fillvalue=-1)

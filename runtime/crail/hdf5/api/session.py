@@ -178,9 +178,15 @@ class ContainerSession(ClosedInTheEnd):
             _, head = self.directory.read_head()
             if (head.id, head.newest) != (self.container, self.version):
                 self._guard.run(self._move_to_newest)
-            for external in self.externals.values():
-                if not external.closed:
-                    external.refresh()
+            for external in list(self.externals.values()):
+                try:
+                    if not external.closed:
+                        external.refresh()
+                except OSError as error:
+                    if error.errno not in (errno.ENOENT, errno.ESTALE):
+                        raise
+                    # It was removed or replaced, so its next use must look for it again.
+                    external.close(commit=False)
 
     def snapshot(self, name: str) -> None:
         with self._commit_lock:

@@ -57,8 +57,9 @@ def import_file(
             file = _open(plain if opener else name)
             plain.seek(0)
             user_block = plain.read(file.userblock_size)
-        version = staging.new_version()
-        _Importer(name, file, version, progress).run(user_block)
+            version = staging.new_version()
+            importer = _Importer(name, file, version, progress)
+        importer.run(user_block)
         return version.finish()
 
     with (
@@ -85,7 +86,7 @@ class _Importer:
     ) -> None:
         self._name = name
         self._root = h5g.open(file.id, b"/")
-        self._root_address = h5o.get_info(self._root).addr
+        self._root_address = libhdf5.address(self._root)
         self._staging = staging
         self._progress = progress
         self._workspace = Workspace(PendingVersion(staging.tree, 1), staging.files)
