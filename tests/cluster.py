@@ -50,7 +50,7 @@ class Member:
         port = self.server.wait_until_ready(120).port
         self.address = parse_address(str(self.address))._replace(port=port)
         if self.role == "namenode":
-            self.cluster.url = self.cluster.environment["CRAIL_URL"] = self.address.url
+            self.cluster.note_address(self)
         return self
 
     @property
@@ -111,12 +111,18 @@ class Cluster:
         self.datanodes, self.objectservers, self._clients, self._disks = [], [], [], []
         self._each = {"capacity": capacity, **(each or {})}
         try:
-            self.namenode = Member(self, "namenode", "namenode", options).start()
+            self.start_namenodes(options)
             for datanode in [self.add_datanode(wait=False) for _ in range(datanodes)]:
                 datanode.wait()
         except BaseException:
             self.close()
             raise
+
+    def start_namenodes(self, options):
+        self.namenode = Member(self, "namenode", "namenode", options).start()
+
+    def note_address(self, namenode):
+        self.url = self.environment["CRAIL_URL"] = namenode.address.url
 
     def add_datanode(self, wait=True, environment=None, **options):
         name = f"data{len(self.datanodes)}"

@@ -32,6 +32,10 @@ class Admin:
         """Lets a member that is about to restart on its arena stop without moving any block."""
         self._session.namenode.call(calls.expect_restart, member)
 
+    def forget_namenode(self, name: str) -> None:
+        """Stops listing a NameNode that is away. It raises EBUSY for one that runs."""
+        self._session.namenode.call(calls.forget_namenode, name)
+
     def close(self) -> None:
         self._session.close()
 

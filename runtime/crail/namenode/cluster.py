@@ -9,7 +9,7 @@ from typing import Protocol
 
 from crail.namenode import wallclock
 from crail.namenode.log.compaction import Compactor
-from crail.namenode.log.writer import JournalWriter
+from crail.namenode.log.writer import Commits, JournalWriter
 from crail.namenode.state import handover, splits, writers
 from crail.namenode.state.core import State
 from crail.namenode.state.expiry import Expiry
@@ -34,6 +34,8 @@ _UPKEEP_BYTES = 64 << 10
 
 
 class NameNodes(Protocol):
+    def is_serving(self) -> bool: ...
+
     def statuses(self) -> tuple[NameNodeStatus, ...]: ...
 
     async def forget(self, name: str) -> None: ...
@@ -43,6 +45,12 @@ class LoneNameNode:
     def __init__(self, name: str | None = None) -> None:
         self.address = ""
         self._name = name
+
+    def is_serving(self) -> bool:
+        return True
+
+    def promote(self) -> None:
+        """It leads already."""
 
     def statuses(self) -> tuple[NameNodeStatus, ...]:
         return (NameNodeStatus(self._name or self.address, self.address, "leader"),)
@@ -57,16 +65,17 @@ class ClusterService:
         self,
         state: State,
         writer: JournalWriter,
+        commits: Commits,
         compactor: Compactor,
         cluster: str,
-        sync_always: bool,
         namenodes: NameNodes,
     ) -> None:
         self._state = state
         self._writer = writer
         self._compactor = compactor
         self._cluster = cluster
-        self._sync_always = sync_always
+        self._commits = commits
+        self._sync_always = writer.sync_always
         self._namenodes = namenodes
         self._membership = Membership(state)
         self._expiry = Expiry(state)
@@ -75,7 +84,7 @@ class ClusterService:
         self._waiting: dict[Member, asyncio.Event] = {}
         # The uptime at which each address was last announced.
         self._object_servers: dict[str, float] = {}
-        writer.on_commit = self._wake_members
+        commits.on_commit = self._wake_members
 
     def join(
         self, registration: Registration, rebooted: bool, needs_audit: bool
@@ -95,9 +104,9 @@ class ClusterService:
             member.disk_fails = disk_fails
             self._state.pool.update_placement()
         # The first answer tells the DataNode that it is listed, so it is not held back.
-        if sequence and not member.has_commands(self._writer.committed):
+        if sequence and not member.has_commands(self._commits.committed):
             await self._wait_for_commands(member, session)
-        return self._membership.heard(session).commands(self._writer.committed)
+        return self._membership.heard(session).commands(self._commits.committed)
 
     def report(self, session: int, outcomes: tuple[tuple[int, bool | None], ...]) -> None:
         member = self._membership.heard(session)
@@ -162,6 +171,9 @@ class ClusterService:
         while True:
             await asyncio.sleep(0.001 if is_expiring or state.names.is_sweeping else _TICK_SECONDS)
             now, ticks = time.monotonic(), ticks + 1
+            if not self._namenodes.is_serving():
+                last = now  # Nobody is heard meanwhile, so this must not count as their silence.
+                continue
             state.clock.uptime, last = state.clock.uptime + min(now - last, _LONGEST_TICK), now
             state.names.sweep(_SWEEP_AT_ONCE)
             if not self._compactor.has_room(_UPKEEP_BYTES, use_reserve=True):
@@ -200,5 +212,5 @@ class ClusterService:
 
     def _wake_members(self) -> None:
         for member, event in self._waiting.items():
-            if member.has_commands(self._writer.committed):
+            if member.has_commands(self._commits.committed):
                 event.set()

@@ -8,19 +8,25 @@ that its stub declares, and is done here alone:
 3. With `--sync always`, a reply waits until all that it could reveal is committed. That goes for
    reads and errors too, so that no client sees a state which a power cut could undo. Only the
    commonest case is told apart: a file that was found, while other paths are being written.
+4. With standbys, a reply waits in the same way until they have it all, whatever `--sync` says.
+   And no call is served while one of their promises has run out.
 """
 
+import asyncio
 from collections.abc import Callable
 from types import CoroutineType
 from typing import Any
 
 from crail.namenode.log.compaction import Compactor
-from crail.namenode.log.writer import JournalWriter
+from crail.namenode.log.writer import Commits, JournalWriter
+from crail.namenode.replication.clock import now
+from crail.namenode.replication.shipping import Shipper
 from crail.namenode.state.changes import CallOutcome
 from crail.namenode.state.core import State
 from crail.rpc.dispatcher import Caller, Handler, Held
+from crail.wire import replication
 from crail.wire.blocks import unpack_placed
-from crail.wire.calls import Call, CallId, Kind
+from crail.wire.calls import Call, CallId, Kind, calls_in
 from crail.wire.errors import from_wire, to_wire
 
 # The room that every update asks for. An entry that uses the reserve is no larger, apart from its
@@ -38,13 +44,16 @@ _WRITES_ONE_PATH = {"put": 0, "remove": 0, "allocate": 1, "publish": 1, "append"
 # Reads whose result shows nothing but the file at their first argument.
 _READS_ONE_FILE = {"get", "open_file"}
 _MOST_PATHS = 4096
+# These show nothing of the store, and are what renews a promise.
+_FOR_ANY_MEMBER = calls_in(replication)
 
 
 class UncommittedPaths:
     """The files that uncommitted entries may have changed. Any unknown entry counts for all."""
 
-    def __init__(self, writer: JournalWriter) -> None:
+    def __init__(self, writer: JournalWriter, commits: Commits) -> None:
         self._writer = writer
+        self._commits = commits
         # The entries after the first of these indexes, up to the second, are all in `_indexes`.
         self._known_after = self._known_to = writer.written
         self._indexes: dict[str, int] = {}
@@ -59,15 +68,25 @@ class UncommittedPaths:
     def may_include(self, path: str) -> bool:
         if self._known_to != self._writer.written:
             return True
-        return self._indexes.get(path, self._known_after) > self._writer.committed
+        return self._indexes.get(path, self._known_after) > self._commits.committed
 
 
 class CommitGate:
-    def __init__(self, state: State, writer: JournalWriter, compactor: Compactor) -> None:
+    def __init__(
+        self,
+        state: State,
+        writer: JournalWriter,
+        compactor: Compactor,
+        shipper: Shipper | None = None,
+    ) -> None:
         self._state = state
         self._writer = writer
         self._compactor = compactor
-        self._uncommitted = UncommittedPaths(writer)
+        self._shipper = shipper
+        self._durable: Commits = shipper.durable if shipper else writer
+        self._shown: Commits = shipper.shown if shipper else writer
+        self._holds_replies = writer.sync_always or shipper is not None
+        self._uncommitted = UncommittedPaths(writer, self._shown)
         # What the lists in a call's arguments add to its entry.
         self._list_bytes: dict[str, Callable[..., int]] = {
             "put_many": lambda files, _: sum(
@@ -88,14 +107,18 @@ class CommitGate:
     def __call__(self, call: Call[..., Any], handler: Handler) -> Handler:
         if call.kind in (Kind.UPDATE, Kind.UPDATE_ONCE):
             handler = self._journalled(call, handler)
-        if call.always_synced or (self._writer.sync_always and call.kind is not Kind.SESSION):
-            handler = self._held_until_committed(call, handler)
+        if call.always_synced:
+            handler = self._held_until_committed(call, handler, self._durable)
+        elif self._holds_replies and call.kind is not Kind.SESSION:
+            handler = self._held_until_committed(call, handler, self._shown)
+        if self._shipper is not None and call not in _FOR_ANY_MEMBER:
+            handler = _while_promised(handler, self._shipper)
         return handler
 
     def _journalled(self, call: Call[..., Any], handler: Handler) -> Handler:
         state, writer, compactor = self._state, self._writer, self._compactor
         list_bytes = self._list_bytes.get(call.name)
-        path_at = _WRITES_ONE_PATH.get(call.name) if writer.sync_always else None
+        path_at = _WRITES_ONE_PATH.get(call.name) if self._holds_replies else None
 
         async def with_room(size: int, *request: Any) -> Any:
             is_full = not await compactor.make_room(size, call.uses_reserve)
@@ -141,7 +164,9 @@ class CommitGate:
 
         return update
 
-    def _held_until_committed(self, call: Call[..., Any], handler: Handler) -> Handler:
+    def _held_until_committed(
+        self, call: Call[..., Any], handler: Handler, commits: Commits
+    ) -> Handler:
         writer, uncommitted = self._writer, self._uncommitted
         reads_one_file = call.name in _READS_ONE_FILE
 
@@ -151,22 +176,22 @@ class CommitGate:
                     raise error
                 return await result
             finally:
-                await writer.until_committed()
+                await commits.until_committed()
 
         def held(caller: Caller, call_id: CallId | None, arguments: tuple[Any, ...]) -> Any:
             try:
                 result = handler(caller, call_id, arguments)
             except Exception as error:
-                if writer.committed < writer.written:
+                if commits.committed < writer.written:
                     return later(error=error)
                 raise
             if isinstance(result, CoroutineType):
                 return later(result)
-            if writer.committed == writer.written or (
+            if commits.committed == writer.written or (
                 reads_one_file and not uncommitted.may_include(arguments[0])
             ):
                 return result
-            return Held(result, writer.when_committed)
+            return Held(result, commits.when_committed)
 
         return held
 
@@ -179,6 +204,28 @@ class CommitGate:
     ) -> int:
         held = self._state.pool.leases.get(lease)
         return sum(_PER_BLOCK + len(held.blocks.get(key) or b"") for key, _ in written if held)
+
+
+def _while_promised(handler: Handler, shipper: Shipper) -> Handler:
+    """Even session calls wait, or DataNodes would stay with a leader that has been replaced."""
+    standbys = shipper.standbys
+
+    async def later(*request: Any) -> Any:
+        await shipper.until_may_serve()
+        result = handler(*request)
+        if isinstance(result, Held):
+            released = asyncio.Event()
+            result.wait(released.set)
+            await released.wait()
+            return result.result
+        return await result if isinstance(result, CoroutineType) else result
+
+    def promised(caller: Caller, call_id: CallId | None, arguments: tuple[Any, ...]) -> Any:
+        if now() < standbys.promised_until:
+            return handler(caller, call_id, arguments)
+        return later(caller, call_id, arguments)
+
+    return promised
 
 
 def _first_text(value: object) -> str | None:

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from prometheus_client.core import Metric
 
 from crail.namenode.log.journal import Journal
+from crail.namenode.replication.member import Member
 from crail.namenode.state.core import State
 from crail.rpc.metrics import gauge, gauges
 from crail.wire.records import ShownState, Status
@@ -29,3 +30,12 @@ def cluster_metrics(status: Status, state: State, journal: Journal) -> Iterator[
     )
     yield gauge("crail_namenode_memory_limit_bytes", "Its --memory.", state.settings.memory)
     yield gauge("crail_journal_bytes", "What a restart would read.", journal.size)
+    in_sync = sum(namenode.role in ("leader", "standby") for namenode in status.namenodes)
+    yield gauge("crail_namenodes", "NameNodes, with those that are away.", len(status.namenodes))
+    yield gauge("crail_namenodes_in_sync", "The leader and its standbys.", in_sync)
+
+
+def failover_metrics(member: Member) -> Iterator[Metric]:
+    record = member.record
+    yield gauge("crail_namenode_leader", "1 if this NameNode serves.", member.is_serving())
+    yield gauge("crail_namenode_epoch", "Rises at each takeover.", record.epoch if record else 0)

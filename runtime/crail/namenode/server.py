@@ -4,17 +4,22 @@ import asyncio
 import contextlib
 import gc
 import logging
-import time
+from collections.abc import Coroutine, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from crail.namenode.cluster import ClusterService, LoneNameNode
+from prometheus_client.core import Metric
+
+from crail.namenode.cluster import ClusterService, LoneNameNode, NameNodes
 from crail.namenode.gate import CommitGate
-from crail.namenode.log.compaction import Compactor
 from crail.namenode.log.journal import Journal
-from crail.namenode.log.replay import replay
-from crail.namenode.log.writer import JournalWriter
-from crail.namenode.metrics import cluster_metrics
+from crail.namenode.metrics import cluster_metrics, failover_metrics
+from crail.namenode.replication.arbiter import Arbiter
+from crail.namenode.replication.identity import MemberFile
+from crail.namenode.replication.member import Member, MemberSettings
+from crail.namenode.replication.replica import Replica
+from crail.namenode.replication.shipping import Shipper
 from crail.namenode.service import FileService, LeaseService, SplitService
 from crail.namenode.state.core import StoreSettings
 from crail.rpc import metrics
@@ -22,6 +27,7 @@ from crail.rpc.dispatcher import Dispatcher
 from crail.rpc.process import ServerProcess
 from crail.rpc.server import RpcServer
 from crail.wire import namenode as calls
+from crail.wire import replication
 from crail.wire.addresses import Address
 from crail.wire.calls import calls_in
 from crail.wire.handshake import Greeting
@@ -38,36 +44,94 @@ class Options:
     sync_always: bool
     cluster_id: str | None
     rdma: str | None
+    arbiter: Arbiter | None
+    name: str | None
+    advertise: str | None
+
+
+class _Services:
+    """Opens the services of a NameNode that leads."""
+
+    def __init__(self, namenodes: NameNodes) -> None:
+        self._namenodes = namenodes
+        self._serving: tuple[ClusterService, Replica] | None = None
+        metrics.watch(self._metrics)
+
+    def open(
+        self, replica: Replica, shipper: Shipper | None = None
+    ) -> tuple[Dispatcher, Coroutine[Any, Any, None]]:
+        state, writer, compactor = replica.state, replica.writer, replica.compactor
+        commits = shipper.durable if shipper else writer
+        id, namenodes = replica.journal.cluster, self._namenodes
+        cluster = ClusterService(state, writer, commits, compactor, id, namenodes)
+        services = FileService(state), SplitService(state), LeaseService(state), cluster
+        served = calls_in(calls) + (calls_in(replication) if shipper else [replication.promote])
+        gate = CommitGate(state, writer, compactor, shipper)
+        dispatcher = Dispatcher(served, *services, shipper, namenodes, middleware=gate)
+        return dispatcher, self._keep_up(cluster, replica)
+
+    async def _keep_up(self, cluster: ClusterService, replica: Replica) -> None:
+        self._serving = cluster, replica
+        try:
+            await cluster.keep_up()
+        finally:
+            self._serving = None
+
+    def _metrics(self) -> Iterator[Metric]:
+        if self._serving is not None:
+            cluster, replica = self._serving
+            yield from cluster_metrics(cluster.status(), replica.state, replica.journal)
 
 
 async def serve(options: Options, process: ServerProcess) -> None:
-    with contextlib.closing(Journal(options.directory, options.cluster_id)) as journal:
+    may_be_empty = options.arbiter is not None
+    with contextlib.closing(
+        Journal(options.directory, options.cluster_id, may_be_empty)
+    ) as journal:
         process.unready_because = "replaying the journal"
         # A full collection would walk every file's node, and stall all clients meanwhile.
         gc.set_threshold(5000, 5, 1 << 30)
-        state = replay(journal, options.settings)
-        writer = JournalWriter.take_lead(state, journal, time.time(), options.sync_always)
-        compactor = Compactor(state, journal, writer)
-        me = LoneNameNode()
-        cluster = ClusterService(state, writer, compactor, journal.cluster, options.sync_always, me)
-        services = FileService(state), SplitService(state), LeaseService(state), cluster
-        gate = CommitGate(state, writer, compactor)
-        dispatcher = Dispatcher(calls_in(calls), *services, middleware=gate)
+        if options.arbiter is None:
+            await _serve_alone(options, journal, process)
+        else:
+            await _serve_as_member(options, options.arbiter, journal, process)
+
+
+async def _serve_alone(options: Options, journal: Journal, process: ServerProcess) -> None:
+    MemberFile(options.directory).check_may_run_alone()
+    replica = Replica(journal, options.settings, options.sync_always, process)
+    async with contextlib.AsyncExitStack() as stack:
+        stack.push_async_callback(replica.close)
+        await replica.take_lead(journal.cluster)
+        dispatcher, upkeep = _Services(me := LoneNameNode(options.name)).open(replica)
+        stack.callback(process.task(upkeep).cancel)
         greeting = Greeting("NameNode", journal.cluster, block_size=options.settings.block_size)
         server = RpcServer(dispatcher, options.token, greeting)
-        metrics.watch(lambda: cluster_metrics(cluster.status(), state, journal))
-        syncing = writer.keep_syncing(), writer.keep_watermark_synced()
-        upkeep = *syncing, compactor.keep_compacting(), cluster.keep_up()
-        tasks = [process.task(work) for work in upkeep]
+        stack.callback(server.close)
+        address = await server.listen(options.listen, options.rdma)
+        me.address = str(Address(options.advertise or address.host, address.port))
+        log.info("the NameNode of cluster %s serves at %s", journal.cluster, address)
+        process.ready(address)
+        await process.stopped()
+
+
+async def _serve_as_member(
+    options: Options, arbiter: Arbiter, journal: Journal, process: ServerProcess
+) -> None:
+    settings = MemberSettings(
+        options.settings, options.sync_always, options.token, options.cluster_id
+    )
+    member = Member(settings, arbiter, process)
+    metrics.watch(lambda: failover_metrics(member))
+    with contextlib.closing(member.server):
+        host, port = await member.server.listen(options.listen, options.rdma)
+        address = str(Address(options.advertise or host, port))
+        log.info("the NameNode listens at %s", address)
+        work = member.run(journal, options.name or address, address, _Services(member).open)
+        running = process.task(work)
         try:
-            address = await server.listen(options.listen, options.rdma)
-            me.address = str(address)
-            log.info("the NameNode of cluster %s serves at %s", journal.cluster, address)
-            process.ready(address)
             await process.stopped()
+            await member.resign()
         finally:
-            server.close()
-            for task in tasks:
-                task.cancel()
-            # No thread may still be writing when the journal closes.
-            await asyncio.get_running_loop().shutdown_default_executor()
+            running.cancel()
+            await asyncio.wait([running])

@@ -2,12 +2,13 @@
 
 import asyncio
 import functools
+from collections.abc import Container
 
 from crail.net import sockets
 from crail.net.rdma.settings import RpcSettings
 from crail.net.spin import LoopSpin
 from crail.rpc.admission import ConnectionLimits, ConnectionTable
-from crail.rpc.dispatcher import Dispatcher
+from crail.rpc.dispatcher import Caller, Dispatcher
 from crail.rpc.rdma import RdmaListener
 from crail.rpc.session import ServerLink, Session
 from crail.rpc.tcp import TcpLink
@@ -55,6 +56,15 @@ class RpcServer:
             )
         )
         return address
+
+    def switch(self, dispatcher: Dispatcher, spared: Container[Caller] = ()) -> None:
+        """Serves new connections from another dispatcher, and drops the old ones unanswered."""
+        self._dispatcher = dispatcher
+        over_rdma = [each.connections for each in self._listeners if isinstance(each, RdmaListener)]
+        for connections in self._tcp, *over_rdma:
+            for session in connections.all():
+                if session.caller not in spared:
+                    session.abort()
 
     def close(self) -> None:
         for listener in self._listeners:

@@ -20,6 +20,7 @@ class Record(NamedTuple):
     serial: int
     # Rises whenever a member takes the lead.
     epoch: int
+    # Empty while a record that was lost is being made again. `members` then lists who has signed.
     leader: str
     # The ids of those that hold every acknowledged change. The leader is always one of them.
     in_sync: tuple[str, ...]
@@ -55,6 +56,6 @@ class Record(NamedTuple):
         return (
             all(isinstance(text, str) for text in texts)
             and all(isinstance(number, int) for number in (self.serial, self.epoch))
-            and self.leader in self.in_sync
+            and (self.leader in self.in_sync or not (self.leader or self.in_sync))
             and set(self.in_sync) <= {member.id for member in self.members}
         )

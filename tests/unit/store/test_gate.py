@@ -36,7 +36,7 @@ class NameNode:
         self.compactor = compactor = Compactor(state, journal, self.writer)
         asyncio.run(compactor.make_room(2 << 20))
         cluster = ClusterService(
-            state, self.writer, compactor, journal.cluster, sync_always, LoneNameNode()
+            state, self.writer, self.writer, compactor, journal.cluster, LoneNameNode()
         )
         self._dispatcher = Dispatcher(
             calls_in(calls),

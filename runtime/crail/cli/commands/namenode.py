@@ -4,7 +4,7 @@ from pathlib import Path
 import click
 
 from crail.cli import servers
-from crail.cli.options import Seconds, Size
+from crail.cli.options import Label, Seconds, Size
 from crail.wire import limits
 from crail.wire.addresses import DEFAULT_PORT, Address
 from crail.wire.arena import PAGE
@@ -17,6 +17,14 @@ _SECONDS = Seconds(0.2, 3600)
 @click.option(
     "--dir", "directory", type=click.Path(path_type=Path), required=True, help="For the journal."
 )
+@click.option(
+    "--arbiter",
+    metavar="FILE",
+    help="Run with standbys: every NameNode of the cluster names this same file.",
+)
+@click.option("--arbiter-plugin", metavar="MODULE:FACTORY", hidden=True)
+@click.option("--name", type=Label(), help="For `crail status`.  [default: its address]")
+@servers.advertise_option
 @click.option(
     "--replication",
     type=click.IntRange(1, limits.REPLICATION),
@@ -65,6 +73,10 @@ def namenode(
     rdma: str | None,
     http: Address | None,
     directory: Path,
+    arbiter: str | None,
+    arbiter_plugin: str | None,
+    name: str | None,
+    advertise: str | None,
     replication: int | None,
     block_size: int,
     sync: str,
@@ -76,10 +88,21 @@ def namenode(
 ) -> None:
     """Run a NameNode, which keeps the names and the block map."""
     from crail.namenode import server
+    from crail.namenode.replication.arbiter import load_arbiter
     from crail.namenode.state.core import StoreSettings
 
-    settings = StoreSettings(replication, block_size, memory, lease_time, dead_time, scrub_time)
+    if arbiter is not None and listen.is_wildcard and not advertise:
+        raise click.UsageError("the other NameNodes need this one's address; give --advertise")
     options = server.Options(
-        listen, directory, servers.token(), settings, sync == "always", cluster_id, rdma
+        listen=listen,
+        directory=directory,
+        token=servers.token(),
+        settings=StoreSettings(replication, block_size, memory, lease_time, dead_time, scrub_time),
+        sync_always=sync == "always",
+        cluster_id=cluster_id,
+        rdma=rdma,
+        arbiter=None if arbiter is None else load_arbiter(arbiter, arbiter_plugin),
+        name=name,
+        advertise=advertise,
     )
     servers.run(functools.partial(server.serve, options), http)

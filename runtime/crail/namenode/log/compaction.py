@@ -11,6 +11,7 @@ ordinary update is refused unless it leaves two things allocated:
 import asyncio
 import errno
 import logging
+import time
 from collections.abc import Iterator
 
 from crail.namenode.log.entries import pack_entry
@@ -33,8 +34,6 @@ log = logging.getLogger(__name__)
 _CHECK_SECONDS = 0.04
 _PAUSE_AFTER_FAILURE = 5.0
 _SNAPSHOT_ENTRY_BYTES = 256 << 10
-# The journal's syncs wait behind the snapshot's, so that is synced a little at a time.
-_SNAPSHOT_SYNC_BYTES = 2 << 20
 # What a change counts for in a slice of a snapshot, beside its bytes.
 _CHANGE_BYTES = 400
 _WORTH_RECLAIMING = 256 << 10
@@ -54,7 +53,7 @@ class Compactor:
         self._writer = writer
         self._short_of_disk = False
         self._can_compact = True
-        self._under_way = False
+        self.is_under_way = False
         # The space that the snapshot which is being written has taken over from the spare.
         self._in_snapshot = 0
         # Held while space is allocated, and while the segment is changed.
@@ -75,11 +74,15 @@ class Compactor:
                     return False
         return True
 
+    async def until_unpaused(self) -> None:
+        async with self._lock:
+            pass
+
     def disk_full(self, path: str) -> OSError:
         """The error for a call that found no room. If compacting would make some, that begins."""
         self._short_of_disk = True
         # Near its end, a compaction no longer counts the old files, but has yet to delete them.
-        if self._can_compact and (self._under_way or self._has_garbage()):
+        if self._can_compact and (self.is_under_way or self._has_garbage()):
             return path_error(errno.EAGAIN, path, "the journal is being compacted")
         cause = "the disk of the NameNode's journal is full; remove files or give it more room"
         return path_error(errno.ENOSPC, path, cause)
@@ -97,7 +100,7 @@ class Compactor:
                 self._journal.wants_compaction(state.footprint.snapshot)
                 and not state.names.is_sweeping
             )
-            if (needed or due) and state.clock.uptime >= not_before:
+            if (needed or due) and time.monotonic() >= not_before:
                 try:
                     await self.compact()
                     self._can_compact = True
@@ -105,18 +108,18 @@ class Compactor:
                     if self._can_compact:
                         log.warning("could not compact the journal: %s", describe(error))
                     self._can_compact = False
-                    not_before = state.clock.uptime + _PAUSE_AFTER_FAILURE
+                    not_before = time.monotonic() + _PAUSE_AFTER_FAILURE
             self._short_of_disk = False
 
     async def compact(self) -> None:
         """Writes a snapshot in slices, between which calls are served."""
         state, writer, journal = self._state, self._writer, self._journal
-        self._under_way = True
+        self.is_under_way = True
         try:
             # Updates wait for the new segment. Reads and session calls go on.
             async with self._lock:
                 writer.write()
-                epoch, index, changes = state.clock.epoch, state.clock.index, state.snapshot()
+                entries = snapshot_entries(state)
                 room, live = self._reserve(), self._live()
                 writer.paused = True
                 try:
@@ -126,17 +129,15 @@ class Compactor:
                 finally:
                     writer.paused = False
             try:
-                for part in _slices(changes):
-                    snapshot.append(pack_entry(epoch, index, part))
-                    await asyncio.to_thread(snapshot.write)
-                    if snapshot.written - snapshot.synced >= _SNAPSHOT_SYNC_BYTES:
-                        await asyncio.to_thread(snapshot.sync)
+                for payload in entries:
+                    snapshot.append(payload)
+                    await asyncio.to_thread(snapshot.write_steadily)
             except OSError:
                 await asyncio.to_thread(snapshot.discard)
                 raise
             await asyncio.to_thread(journal.finish_compaction, snapshot)
         finally:
-            self._under_way, self._in_snapshot = False, 0
+            self.is_under_way, self._in_snapshot = False, 0
         # Hold the next spare at once, before another program takes what the old files have freed.
         await asyncio.to_thread(journal.allocate, 0, self._live() + _BASE_RESERVE)
 
@@ -158,6 +159,12 @@ class Compactor:
     def _has_garbage(self) -> bool:
         """Whether compacting would give back enough of the disk to be worth the work."""
         return self._journal.size > self._live() * 1.1 + _WORTH_RECLAIMING
+
+
+def snapshot_entries(state: State) -> Iterator[bytes]:
+    """The payloads of a snapshot of the state as it is now. Each takes little time to make."""
+    epoch, index = state.clock.epoch, state.clock.index
+    return (pack_entry(epoch, index, part) for part in _slices(state.snapshot()))
 
 
 def _slices(changes: Iterator[Change]) -> Iterator[list[Change]]:

@@ -29,6 +29,7 @@ _MARK = b"\xc7\x1e"
 _ENTRY = struct.Struct("<2sIQQ")
 
 _ZEROS = bytes(256 << 10)
+_MOST_UNSYNCED = 2 << 20
 
 FIRST_ENTRY = _PREAMBLE.size + _CHECKSUM.size
 # The payload that ends a snapshot. In format 1 it also ended a segment that was closed in order.
@@ -97,6 +98,12 @@ class LogWriter:
         if self._zeroed <= end < zero_up_to and len(data) < len(_ZEROS) // 4:
             self._zeroed = min(end + len(_ZEROS), zero_up_to)
             write_at(self.descriptor, _ZEROS[: self._zeroed - end], end)
+
+    def write_steadily(self) -> None:
+        """For a snapshot. The journal's syncs wait behind its own, so it has many small ones."""
+        self.write()
+        if self.written - self.synced >= _MOST_UNSYNCED:
+            self.sync()
 
     def sync(self) -> None:
         written = self.written

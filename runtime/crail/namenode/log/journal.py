@@ -28,15 +28,18 @@ _COMPACT_FROM = 32 << 20
 class Journal:
     """Call `read` to its end, then `open`; only then `append`."""
 
-    def __init__(self, directory: Path, expected_cluster: str | None = None) -> None:
+    def __init__(
+        self, directory: Path, expected_cluster: str | None = None, may_be_empty: bool = False
+    ) -> None:
         self.directory = directory
         self.cluster = ""
         self.spare = 0
         self._expected_cluster = expected_cluster
+        self._may_be_empty = may_be_empty
         self._lock = lock_directory(directory)
         self._boot = boot_id()
         self.recovery = Recovery(directory, expected_cluster, self._boot)
-        self._is_open = False
+        self.is_open = False
         self._number = 0
         self._segment: LogWriter
         self._allocated = 0
@@ -49,14 +52,14 @@ class Journal:
 
     def read(self) -> Iterator[StoredEntry]:
         yield from self.recovery.entries()
-        if self._expected_cluster and not self.recovery.cluster:
+        if self._expected_cluster and not (self.recovery.cluster or self._may_be_empty):
             raise OSError(
                 errno.ENOENT,
                 f"the journal is empty, but should be that of cluster {self._expected_cluster}; "
                 "attach the volume that holds it, or make a new cluster",
                 str(self.directory),
             )
-        self.cluster = self.recovery.cluster or secrets.token_hex(8)
+        self.cluster = self.recovery.cluster or self._expected_cluster or secrets.token_hex(8)
 
     def open(self) -> None:
         """Goes on in the last segment if it can, since a full disk has no room for a new one."""
@@ -73,7 +76,7 @@ class Journal:
         self.spare = _allocated_size(self._spare_path)
         mark = Watermark(self._number, self._segment.end, self.cluster, self._boot)
         self.watermark = WatermarkFile(self.directory, mark)
-        self._is_open = True
+        self.is_open = True
         found.forget_refusals()
 
     def append(self, payload: bytes) -> None:
@@ -159,15 +162,17 @@ class Journal:
     def close(self) -> None:
         """The space that is held stays so, or the disk might be full at the next start."""
         try:
-            if self._is_open:
-                self._is_open = False
+            if self.is_open:
+                self.is_open = False
                 with contextlib.closing(self._segment), contextlib.closing(self.watermark):
                     self.write()
                     self.sync()
                     self.watermark.write(self.watermark.mark._replace(boot=""))
                     self.watermark.sync()
         finally:
-            os.close(self._lock)
+            lock, self._lock = self._lock, -1
+            if lock >= 0:
+                os.close(lock)
 
     def _new_segment(self, room: int) -> LogWriter:
         new = LogWriter.create(self._path("journal", self._number + 1), self.cluster, self._boot)

@@ -52,6 +52,9 @@ class Recovery:
         self._expected_cluster = expected_cluster
         self._boot = boot
         self._mark = read_watermark(directory)
+        # What may have cost the journal its end. These two are known before it is read.
+        self.lost_power = self._mark is None or self._mark.boot not in ("", boot)
+        self.was_refused = any(directory.glob("refused-*-at-*"))
 
     def entries(self) -> Iterator[StoredEntry]:
         directory = self._directory

@@ -25,15 +25,19 @@ def replay(journal: Journal, settings: StoreSettings) -> State:
             entry = _unpack(stored, state)
             if not stored.in_snapshot:
                 _check_follows(journal, stored, entry, state)
-            state.clock.epoch, state.clock.index = entry.epoch, entry.last_index
-            for change in entry.changes:
-                state.apply(change)
+            apply_entry(state, entry)
         if not is_migrated:
             format1.migrate_ttls(state)
     finally:
         gc.freeze()
         gc.enable()
     return state
+
+
+def apply_entry(state: State, entry: Entry) -> None:
+    state.clock.epoch, state.clock.index = entry.epoch, entry.last_index
+    for change in entry.changes:
+        state.apply(change)
 
 
 def _unpack(stored: StoredEntry, state: State) -> Entry:

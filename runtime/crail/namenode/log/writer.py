@@ -1,4 +1,4 @@
-"""The leader's end of the journal: it appends entries, and syncs them in groups.
+"""Appends entries to the journal, and syncs them in groups.
 
 An entry is *written* when it has its place in the journal, and *committed* when it would outlast
 a power cut. Everything that must not happen too early, be it a reply or the reuse of freed pages,
@@ -15,7 +15,7 @@ import logging
 import os
 from collections import deque
 from collections.abc import Callable
-from typing import NoReturn, Self
+from typing import NoReturn, Protocol, Self
 
 from crail.namenode.log.entries import pack_entry
 from crail.namenode.log.journal import Journal
@@ -28,11 +28,24 @@ _SYNC_SECONDS = 0.04
 _WATERMARK_SECONDS = 0.2
 
 
+class Commits(Protocol):
+    """How far the journal is safe: on this NameNode's disk, or on those of its standbys too."""
+
+    committed: int
+    on_commit: Callable[[], None]
+
+    def when_committed(self, callback: Callable[[], None]) -> None: ...
+
+    async def until_committed(self) -> None: ...
+
+
 class JournalWriter:
     def __init__(self, state: State, journal: Journal, sync_always: bool) -> None:
         self.sync_always = sync_always
         self.written = self.committed = state.clock.index - len(state.unwritten)
         self.on_commit: Callable[[], None] = lambda: None
+        # Is given each new entry, with its last index.
+        self.on_write: Callable[[int, bytes], None] | None = None
         # While the compactor changes segments, nothing may be written.
         self.paused = False
         self._state = state
@@ -66,10 +79,16 @@ class JournalWriter:
         if not changes:
             return
         assert not self.paused, "a change was made without asking the compactor for room"
-        self._journal.append(pack_entry(clock.epoch, clock.index, changes))
+        self._journal.append(payload := pack_entry(clock.epoch, clock.index, changes))
         changes.clear()
+        self.flush(clock.index)
+        if self.on_write is not None:
+            self.on_write(clock.index, payload)
+
+    def flush(self, index: int) -> None:
+        """Counts the entries that have been appended, up to this index, as written."""
         if self.sync_always:
-            self.written = clock.index
+            self.written = index
             self.sync_soon()
             return
         try:
@@ -77,7 +96,7 @@ class JournalWriter:
         except OSError as error:
             _stop(error)
         # The thread may read this at any moment, and takes it that the kernel has the entry.
-        self.written = clock.index
+        self.written = index
 
     def when_committed(self, callback: Callable[[], None]) -> None:
         """Calls back, later, once all that has been written so far is committed."""

@@ -17,13 +17,13 @@ from crail.namenode.state import sizes
 from crail.namenode.state.backlog import Backlog
 from crail.namenode.state.changes import Change
 from crail.namenode.state.clock import Clock, Footprint
-from crail.namenode.state.freelist import FreeList, gaps
+from crail.namenode.state.freelist import FreeList, OwnedPages
 from crail.namenode.state.member import Member
 from crail.namenode.state.placement import CopyRule, Placement
 from crail.namenode.state.table import ShardedTable
 from crail.wire import limits
 from crail.wire.arena import pages_for
-from crail.wire.blocks import Block, Copy, Run, unpack_block
+from crail.wire.blocks import Block, Copy, unpack_block
 from crail.wire.framing import decode, encode
 from crail.wire.records import Peer, Registration
 
@@ -57,6 +57,8 @@ class BlockPool:
         self._clock = clock
         self._footprint = footprint
         self._alias_mask = 0
+        # For each member that has no free list yet, by its number.
+        self._owned: defaultdict[int, OwnedPages] = defaultdict(OwnedPages)
         self.appliers: dict[type, Callable[..., None]] = {
             c.LeaseOpened: self._lease_opened,
             c.Granted: self._granted,
@@ -113,22 +115,19 @@ class BlockPool:
         """
         return lease ^ self._alias_mask
 
-    def take_lead(self, published: Iterable[bytes], now: float) -> None:
+    def take_lead(self, now: float) -> None:
         """Works out what is not journalled. After replay, a page is free if no block holds it."""
         # A restore brings an old epoch back, so the time goes into the mask too.
         self._alias_mask = xxhash.xxh3_64_intdigest(encode((now, self._clock.epoch))) >> 2
         self.update_placement()
-        owned: defaultdict[int, list[Run]] = defaultdict(list)
-        for packed in itertools.chain(published, self.leased_blocks()):
-            for number, _, runs in decode(packed)[3]:
-                owned[number] += runs
         for member in self.members.values():
-            self.open_free_list(member, owned[member.number])
+            self.open_free_list(member)
 
-    def open_free_list(self, member: Member, owned: Iterable[Run] = ()) -> None:
+    def open_free_list(self, member: Member) -> None:
         """A writer may still reach pages that no block owns, so they all begin as retired."""
         member.free = FreeList()
-        member.retire(gaps(owned, member.pages), self._clock.index)
+        owned = self._owned.pop(member.number, None) or OwnedPages()
+        member.retire(owned.gaps(member.pages), self._clock.index)
 
     def update_placement(self) -> None:
         """Call it whenever a member comes, goes, or changes its state."""
@@ -225,7 +224,10 @@ class BlockPool:
     def _count_pages(self, block: Block, sign: int) -> None:
         pages = sign * pages_for(block.size)
         for copy in block.copies:
-            self.members[copy.member].used_pages += pages
+            member = self.members[copy.member]
+            member.used_pages += pages
+            if member.free is None:
+                self._owned[member.number].toggle(copy.runs)
 
 
 def layout_of(block: Block, rule: CopyRule) -> Layout:

@@ -68,12 +68,12 @@ class State:
         self._appliers[type(change)](*change)
         self.unwritten.append(change)
 
-    def take_lead(self, now: float) -> None:
+    def take_lead(self, now: float, epoch: int | None = None) -> None:
         """Begins a new epoch. What this records must be committed before anyone is served."""
-        self.clock.epoch += 1
+        self.clock.epoch = epoch or self.clock.epoch + 1
         self.names.sweep()
         self.names.settle()
-        self.pool.take_lead(self.names.blocks(), now)
+        self.pool.take_lead(now)
         # Going by the time keeps ids unique even if an admin has cut a damaged journal short.
         self._last_id = max(self._id_ceiling, int(now * 1e6))
         self.record(c.IdsReserved(self._last_id + _ID_RANGE))

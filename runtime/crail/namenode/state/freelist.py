@@ -66,10 +66,22 @@ class FreeList:
         self.pages -= length
 
 
-def gaps(owned: Iterable[Run], pages: int) -> Iterator[Run]:
-    """The runs of an arena of `pages` that are not `owned`."""
-    end = 0
-    for start, length in [*sorted(owned), (pages, 0)]:
-        if start > end:
-            yield end, start - end
-        end = start + length
+class OwnedPages:
+    """Which pages of an arena belong to blocks, for a NameNode that does not lead yet.
+
+    It keeps only the places where owned and other pages meet. So a takeover costs a step for each
+    gap and not for each block, and runs may come and go in any order.
+    """
+
+    def __init__(self) -> None:
+        self._edges: set[int] = set()
+
+    def toggle(self, runs: Iterable[Run]) -> None:
+        """A block has taken these on, or has let them go."""
+        for start, length in runs:
+            self._edges ^= {start, start + length}
+
+    def gaps(self, pages: int) -> Iterator[Run]:
+        """The runs that are not owned, in an arena of this size."""
+        edges = iter(sorted(self._edges ^ {0, pages}))
+        return ((start, end - start) for start, end in zip(edges, edges, strict=True))

@@ -245,8 +245,8 @@ class Namespace(Tree):
             self._touch(left, self._clock.note_change(at))
 
     def _removed(self, inode: int, at: float | None) -> None:
-        # A file can expire while it lies in the trash, and replay may have swept it by then.
-        if node := self.nodes.get(inode):
+        # A file can expire while it lies in the trash, and a standby may have swept it by then.
+        if (node := self.nodes.get(inode)) and node.parent != TRASH:
             if isinstance(node, Directory):
                 self.settle()
             above = self.directory(node.parent)
