@@ -1,3 +1,4 @@
+import json
 import os
 import signal
 import subprocess
@@ -7,6 +8,7 @@ from pathlib import Path
 import pytest
 
 import crail
+from tests.cluster import run_cli
 from tests.data import MIB, noise
 from tests.waiting import until
 
@@ -54,12 +56,37 @@ def test_a_directory_keeps_the_data_for_the_next_cluster(tmp_path):
         assert sorted(fs.locations("/f")[0].locations) == ["node0", "node1"]
 
 
+def test_a_directory_gains_a_standby_and_then_needs_both_journals(tmp_path):
+    options = {"datanodes": 0, "directory": tmp_path, "objectservers": 0}
+    with crail.LocalCluster(**options) as cluster:
+        cluster.connect().put("/alone", b"1")
+    with crail.LocalCluster(namenodes=2, **options) as cluster:
+        fs = cluster.connect()
+        cluster._group.servers[0].process.kill()
+        fs.put("/second", b"2")
+    with pytest.raises(ValueError, match="holds the journals of 2 NameNodes"):
+        crail.LocalCluster(**options)
+    with crail.LocalCluster(namenodes=2, **options) as cluster:
+        assert cluster.connect().get_many(["/alone", "/second"]) == [b"1", b"2"]
+
+
+def test_crail_local_runs_a_pair_and_status_shows_it():
+    both = f"{sys.executable} -m crail status; {sys.executable} -m crail status --json"
+    shown = run_cli("local", "--datanodes=0", "--namenodes=2", "--", "sh", "-c", both).stdout
+    text, brace, rest = shown.partition("{")
+    members = json.loads(brace + rest)["namenodes"]
+    assert sorted(member["role"] for member in members) == ["leader", "standby"]
+    for member in members:
+        assert f"NameNode {member['name']} at {member['address']}: {member['role']}" in text
+
+
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
         ({"capacity": "lots"}, "'lots' is not a size"),
         ({"capacity": 256}, "too small"),
         ({"datanodes": -1}, "datanodes is a number"),
+        ({"namenodes": 4}, "namenodes is a number from 1 to 3"),
         ({"replication": 0}, "replication is a number"),
         ({"replication": 2}, "needs 2 datanodes"),
     ],

@@ -13,6 +13,7 @@ from typing import Any, Self
 from crail import Client, connect
 from crail.local.processes import ProcessGroup, Server
 from crail.wire import limits
+from crail.wire.addresses import ClusterAddress
 from crail.wire.arena import arena_size
 from crail.wire.quantities import format_size, parse_size
 
@@ -25,7 +26,8 @@ class LocalCluster:
     """A NameNode and `datanodes` DataNodes of `capacity` each, as processes on loopback.
 
     Its data lies in memory and goes with it, unless `directory` names where to keep it. It has an
-    ObjectServer when the hdf5 extra is installed. Nothing outlives it or its process.
+    ObjectServer when the hdf5 extra is installed. Nothing outlives it or its process. With
+    `namenodes` above one, the others stand by.
     """
 
     def __init__(
@@ -36,9 +38,11 @@ class LocalCluster:
         directory: str | os.PathLike[str] | None = None,
         replication: int = 1,
         objectservers: int | None = None,
+        namenodes: int = 1,
     ) -> None:
         if objectservers is None:
             objectservers = int(importlib.util.find_spec("h5py") is not None)
+        _check_count("namenodes", namenodes, 1, limits.NAMENODES)
         _check_count("datanodes", datanodes, 0, _MAX_SERVERS)
         _check_count("objectservers", objectservers, 0, _MAX_SERVERS)
         _check_count("replication", replication, 1, limits.REPLICATION)
@@ -50,6 +54,9 @@ class LocalCluster:
             raise ValueError(f"a capacity of {capacity!r} is too small; the least is {least}")
         if directory and (kept := len(list(Path(directory).glob("datanode-*/arena")))) > datanodes:
             raise ValueError(f"{directory} holds the blocks of {kept} DataNodes; start that many")
+        if directory and (kept := 1 + len(list(Path(directory).glob("namenode-?/")))) > namenodes:
+            # Any of them may be the only one that has the last changes.
+            raise ValueError(f"{directory} holds the journals of {kept} NameNodes; start that many")
 
         self.token = secrets.token_urlsafe(24)
         scratch = None if directory else _scratch_directory(datanodes * arena_size(size))
@@ -64,8 +71,7 @@ class LocalCluster:
             # Scratch data goes with the cluster, so syncing it would save nothing.
             sync = "always" if directory else "interval"
             settings = "--replication", str(replication), "--sync", sync
-            namenode = self._start("namenode", "namenode", *self._dir("namenode"), *settings)
-            self.url = self._environment["CRAIL_URL"] = namenode.wait_until_ready().url
+            self.url = self._environment["CRAIL_URL"] = self._start_namenodes(namenodes, settings)
             servers = [self._start_datanode(number, size) for number in range(datanodes)]
             for number in range(objectservers):
                 servers.append(self._start("objectserver", f"objectserver-{number}"))
@@ -96,6 +102,21 @@ class LocalCluster:
     def __repr__(self) -> str:
         return f"<crail.LocalCluster {self.url}>"
 
+    def _start_namenodes(self, count: int, settings: tuple[str, ...]) -> str:
+        """Returns the cluster's URL, once one leads and the others are in sync."""
+        arbiter = self._directory / "arbiter"
+        if count > 1:
+            settings += "--arbiter", str(arbiter)
+        names = ["namenode", *(f"namenode-{number}" for number in range(1, count))]
+        # The first must found the cluster, since it may have run alone before. Later on, any one
+        # may be needed to lead.
+        groups = [names] if arbiter.exists() else [names[:1], names[1:]]
+        addresses = []
+        for group in groups:
+            servers = [self._start("namenode", name, *self._dir(name), *settings) for name in group]
+            addresses += [server.wait_until_ready() for server in servers]
+        return ClusterAddress(tuple(sorted(addresses))).url
+
     def _start_datanode(self, number: int, capacity: int) -> Server:
         name = f"datanode-{number}"
         # Each gets a location of its own, so that copies and locality behave as on separate hosts.
@@ -103,8 +124,7 @@ class LocalCluster:
         return self._start("datanode", name, *self._dir(name), *options)
 
     def _start(self, role: str, name: str, *arguments: str) -> Server:
-        named = () if role == "namenode" else ("--name", name)
-        command = [role, "--listen", "127.0.0.1:0", *named, *arguments]
+        command = [role, "--listen", "127.0.0.1:0", "--name", name, *arguments]
         return self._group.start(command, self._environment, self._directory / f"{name}.log")
 
     def _dir(self, name: str) -> tuple[str, str]:

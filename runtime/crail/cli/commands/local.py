@@ -23,6 +23,12 @@ _COMMAND_NOT_FOUND = 127  # The exit code that a shell gives for this.
     context_settings={"show_default": True, "allow_interspersed_args": False},
 )
 @click.option("--datanodes", type=click.IntRange(0, 64), default=2, help="How many.")
+@click.option(
+    "--namenodes",
+    type=click.IntRange(1, limits.NAMENODES),
+    default=1,
+    help="How many. One leads, and the others stand by.",
+)
 @click.option("--capacity", type=Size(limits.MIN_CAPACITY), default="256Mi", help="Of each.")
 @click.option(
     "--dir",
@@ -31,7 +37,9 @@ _COMMAND_NOT_FOUND = 127  # The exit code that a shell gives for this.
     help="Keep the data here for the next run, rather than in memory.",
 )
 @click.argument("command", nargs=-1, type=click.UNPROCESSED)
-def local(datanodes: int, capacity: int, directory: Path | None, command: tuple[str, ...]) -> None:
+def local(
+    datanodes: int, namenodes: int, capacity: int, directory: Path | None, command: tuple[str, ...]
+) -> None:
     """Run a cluster on this machine, until Ctrl-C or for as long as COMMAND runs.
 
     COMMAND gets CRAIL_URL and CRAIL_TOKEN. Without one, your other commands and programs find
@@ -42,7 +50,9 @@ def local(datanodes: int, capacity: int, directory: Path | None, command: tuple[
             f"{command[0]}: no such command, or it may not be run", _COMMAND_NOT_FOUND
         )
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM if command else 0))
-    with crail.LocalCluster(datanodes, capacity, directory=directory) as cluster:
+    with crail.LocalCluster(
+        datanodes, capacity, directory=directory, namenodes=namenodes
+    ) as cluster:
         if command:
             sys.exit(_run(command, {"CRAIL_URL": cluster.url, "CRAIL_TOKEN": cluster.token}))
         _serve(cluster, f"{datanodes} x {format_size(capacity)}")

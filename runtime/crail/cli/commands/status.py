@@ -8,13 +8,14 @@ from crail.cli.output import counted, on_terminal, print_json, print_table, prin
 from crail.wire.quantities import format_size
 
 if TYPE_CHECKING:
-    from crail.wire.records import MemberStatus
+    from crail.wire.records import MemberStatus, NameNodeStatus
 
 _HEADINGS = "ID", "NAME", "STATE", "LOCATION", "TIER", "TRANSPORTS", "USED", "CAPACITY", "FILL"
 _BAR = 10
 # These are listed so that a new field on the wire does not become a `--json` key by accident.
 _CLUSTER_KEYS = "cluster_id", "files", "under_replicated", "missing", "objectservers"
 _MEMBER_KEYS = "id", "name", "state", "location", "rack", "tier", "transports", "used", "capacity"
+_NAMENODE_KEYS = "name", "address", "role"
 
 
 @click.command()
@@ -28,7 +29,9 @@ def status(as_json: bool) -> None:
             {key: getattr(member, key) for key in _MEMBER_KEYS} | {"state": member.shown_state}
             for member in found.datanodes
         ]
-        print_json({key: getattr(found, key) for key in _CLUSTER_KEYS} | {"datanodes": datanodes})
+        namenodes = [{key: getattr(m, key) for key in _NAMENODE_KEYS} for m in found.namenodes]
+        cluster = {key: getattr(found, key) for key in _CLUSTER_KEYS}
+        print_json(cluster | {"namenodes": namenodes, "datanodes": datanodes})
         return
     live = [member for member in found.datanodes if member.shown_state == "live"]
     used, capacity = sum(m.used for m in live), sum(m.capacity for m in live)
@@ -47,11 +50,21 @@ def status(as_json: bool) -> None:
     if failing := states.count("failing"):
         who = counted(failing, "DataNode")
         click.secho(f"writes fail on the disk of {who}: see `crail drain`", fg="red")
+    if len(found.namenodes) > 1:
+        _print_namenodes(found.namenodes)
     if found.objectservers:
         click.echo(printable(f"ObjectServers: {', '.join(found.objectservers)}"))
     if found.datanodes:
         members = sorted(found.datanodes, key=lambda m: (m.tier, len(m.name), m.name))
         print_table([_HEADINGS, *map(_row, members)])
+
+
+def _print_namenodes(members: "tuple[NameNodeStatus, ...]") -> None:
+    if all(member.role != "standby" for member in members):
+        click.secho("no standby is in sync, so none can take over from the leader", fg="yellow")
+    for name, address, role in sorted(members):
+        who = address if name == address else f"{name} at {address}"
+        click.echo(printable(f"NameNode {who}: {role}"))
 
 
 def _row(member: "MemberStatus") -> tuple[object, ...]:
