@@ -19,6 +19,10 @@ spec:
     storage: true
     subresources:
       status: {}
+      scale:
+        specReplicasPath: .spec.replicas
+        statusReplicasPath: .status.replicas
+        labelSelectorPath: .status.selector
     additionalPrinterColumns:
     - name: Ready
       type: string
@@ -29,6 +33,12 @@ spec:
     - name: Degraded
       type: string
       jsonPath: .status.conditions[?(@.type=="Degraded")].status
+    - name: Leader
+      type: string
+      jsonPath: .status.leader
+    - name: In-Sync
+      type: integer
+      jsonPath: .status.inSync
     - name: Used
       type: string
       jsonPath: .status.used
@@ -57,6 +67,9 @@ spec:
           spec:
             description: What is wanted.
             type: object
+            x-kubernetes-validations:
+            - message: 'an ephemeral NameNode can have no standby: each needs a claim'
+              rule: self.replicas == 1 || !self.storage.ephemeral
             properties:
               image:
                 description: The servers' image; by default the operator's own. A new one is set in place.
@@ -212,6 +225,12 @@ spec:
                   is `crail`.'
                 type: object
                 x-kubernetes-preserve-unknown-fields: true
+              replicas:
+                default: 1
+                description: One leads, and the others stand by. Each has a node and a claim of its own.
+                maximum: 3
+                minimum: 1
+                type: integer
               replication:
                 description: Copies of each block, unless a file says otherwise. By default two, or one
                   on one host.
@@ -407,6 +426,12 @@ spec:
                 type: integer
               underReplicatedBlocks:
                 description: How many blocks are short of copies.
+                type: integer
+              leader:
+                description: The pod that leads.
+                type: string
+              inSync:
+                description: How many members hold every acknowledged change, the leader included.
                 type: integer
               url:
                 description: Where clients connect.

@@ -24,6 +24,20 @@ groups:
         annotations:
           summary: "{{ $labels.namespace }}/{{ $labels.crail_dev_cluster }} is {{ $value | humanizePercentage }} full"
           description: Add DataNodes or remove files. A full cluster cannot drain a member.
+      - alert: CrailNoLeader
+        expr: max by (namespace, crail_dev_cluster) (crail_namenode_leader) == 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "No NameNode of {{ $labels.namespace }}/{{ $labels.crail_dev_cluster }} leads"
+          description: "Calls wait. `kubectl get namenodes -o wide` says which member is needed."
+      - alert: CrailNoStandby
+        expr: crail_namenodes_in_sync < 2 and crail_namenodes > 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.namespace }}/{{ $labels.crail_dev_cluster }} has no standby NameNode in sync"
+          description: "None can take over from the leader. `kubectl get namenodes -o wide` says why."
       - alert: CrailNameNodeNearlyFull
         expr: crail_namenode_memory_bytes / crail_namenode_memory_limit_bytes > 0.9
         for: 10m

@@ -37,6 +37,8 @@ def definitions() -> list[Manifest]:
             "A Crail cluster: the server of names, block maps and small values that others join.",
             [
                 _column("Degraded", f"{_DEGRADED}.status"),
+                _column("Leader", ".status.leader"),
+                _column("In-Sync", ".status.inSync", "integer"),
                 *space,
                 _column("Upgrade", f"{_UPGRADED}.reason") | {"priority": 1},
                 _column("URL", ".status.url"),
@@ -95,8 +97,7 @@ def _member_definition(kind: Kind, description: str, columns: list[Manifest]) ->
         *columns,
         _column("Message", f"{_READY}.message") | {"priority": 1},
     ]
-    subresources = {} if is_cluster else {"scale": _SCALE}
-    return _definition(kind, "Namespaced", schema | rules(*name_rules), columns, subresources)
+    return _definition(kind, "Namespaced", schema | rules(*name_rules), columns, {"scale": _SCALE})
 
 
 def _definition(

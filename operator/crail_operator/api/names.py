@@ -14,6 +14,7 @@ COMPONENT = "app.kubernetes.io/component"
 INSTANCE = "app.kubernetes.io/instance"
 MANAGED_BY = "app.kubernetes.io/managed-by"
 CLUSTER = f"{GROUP}/cluster"
+MEMBER = f"{GROUP}/member"  # A NameNode pod's own name, by which the Service selects the leader.
 EVICTABLE = f"{GROUP}/evictable"  # Exempts a pod from its budget. The value is when it was set.
 PLACEHOLDER = f"{GROUP}/placeholder"  # On a pod that asks for a node. Its resource's uid.
 OPERATOR = "crail-operator"
@@ -35,6 +36,8 @@ CAPACITY = f"{GROUP}/capacity"  # The capacity of the arena on a claim.
 CLUSTER_ID = f"{GROUP}/cluster-id"  # The cluster whose data a pod or claim holds.
 MEMBER_ID = f"{GROUP}/member-id"  # The id under which the NameNode lists a DataNode.
 SILENT_SINCE = f"{GROUP}/silent-since"  # When a member on a dead node lost touch with the NameNode.
+JOINED = f"{GROUP}/joined"  # On a NameNode's claim that has been in sync.
+RECORD = f"{GROUP}/record"  # On a Lease: who leads, and who is in sync. The NameNodes write it.
 LEAVING = f"{GROUP}/leaving"  # Why the operator drains a member. An admin's drain has none.
 
 
@@ -55,6 +58,9 @@ class Kind(Enum):
     PodDisruptionBudget = ("policy/v1", "poddisruptionbudgets")
     NetworkPolicy = ("networking.k8s.io/v1", "networkpolicies")
     Event = ("events.k8s.io/v1", "events")
+    ServiceAccount = ("v1", "serviceaccounts")
+    Role = ("rbac.authorization.k8s.io/v1", "roles")
+    RoleBinding = ("rbac.authorization.k8s.io/v1", "rolebindings")
     Lease = ("coordination.k8s.io/v1", "leases")
 
     def __init__(self, api_version: str, plural: str) -> None:

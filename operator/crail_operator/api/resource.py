@@ -69,6 +69,7 @@ class Resource:
     ref: Ref
     uid: str
     spec: MemberSpec
+    has_arbiter: bool = False  # Whether its members are NameNodes that share a Lease.
 
     @classmethod
     def parse(cls, manifest: Manifest) -> "Resource":
@@ -87,7 +88,11 @@ class Resource:
 
     @property
     def replicas(self) -> int:
-        return self.spec.replicas if isinstance(self.spec, DependentSpec) else 1
+        return self.spec.replicas if isinstance(self.spec, DependentSpec | NameNodeSpec) else 1
+
+    @property
+    def max_per_node(self) -> int | None:
+        return 1 if self.has_arbiter else self.spec.placement.max_per_node
 
     @property
     def prefix(self) -> str:

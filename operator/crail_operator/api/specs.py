@@ -4,6 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import ConfigDict, Field
 
+from crail.wire import limits
 from crail_operator.api.fields import (
     DNS_LABEL,
     DNS_NAME,
@@ -131,6 +132,17 @@ class NetworkPolicy(Model):
 
 
 class NameNodeSpec(MemberSpec):
+    model_config = ConfigDict(
+        json_schema_extra=rules(
+            (
+                "self.replicas == 1 || !self.storage.ephemeral",
+                "an ephemeral NameNode can have no standby: each needs a claim",
+            )
+        )
+    )
+
+    replicas: Annotated[int, Field(ge=1, le=limits.NAMENODES)] = 1
+    """One leads, and the others stand by. Each has a node and a claim of its own."""
     replication: Annotated[int, Field(ge=1, le=8)] | None = None
     """Copies of each block, unless a file says otherwise. By default two, or one on one host."""
     block_size: Annotated[Bytes, size_schema("64Ki", "64Mi", _WHOLE_PAGES)] | None = None

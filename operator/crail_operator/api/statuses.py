@@ -88,6 +88,10 @@ class NameNodeStatus(DataNodeStatus):
     """How many blocks have no good copy in reach."""
     under_replicated_blocks: int | None = None
     """How many blocks are short of copies."""
+    leader: str | None = None
+    """The pod that leads."""
+    in_sync: int | None = None
+    """How many members hold every acknowledged change, the leader included."""
     url: str | None = None
     """Where clients connect."""
     cluster_id: str | None = None

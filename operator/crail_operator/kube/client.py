@@ -24,8 +24,9 @@ class KubeError(OSError):
 
 
 class Kube:
-    def __init__(self) -> None:
+    def __init__(self, timeout: tuple[float, float] = _TIMEOUT) -> None:
         """Uses the pod's service account, or outside a pod the kubeconfig."""
+        self._timeout = timeout
         configuration = client.Configuration()
         try:
             config.load_incluster_config(configuration)
@@ -105,7 +106,7 @@ class Kube:
         path = "/".join(filter(None, steps))
         try:
             response = self._api.request(
-                method, path, body, serialize=False, _request_timeout=_TIMEOUT, **options
+                method, path, body, serialize=False, _request_timeout=self._timeout, **options
             )
             answer: Manifest = json.loads(response.data)
         except client.ApiException as error:

@@ -39,7 +39,7 @@ def _affinity(template: PodTemplate, volume_terms: Sequence[Manifest]) -> Manife
     # it agree that the nodes which are full by those measures will not do.
     members = {"matchExpressions": [{"key": names.CLUSTER, "operator": "Exists"}]}
     apart = [{"labelSelector": members, "namespaceSelector": {}, "topologyKey": HOSTNAME}]
-    if resource.spec.placement.max_per_node == 1:
+    if resource.max_per_node == 1:
         siblings = {"matchLabels": {names.PLACEHOLDER: resource.uid}}
         apart.append({"labelSelector": siblings, "topologyKey": HOSTNAME})
     additions: Manifest = {

@@ -16,6 +16,7 @@ from crail_operator.api.names import Kind, Manifest
 from crail_operator.api.objects import dig
 from crail_operator.api.resource import InstallSettings, Resource
 from crail_operator.api.specs import MemberSpec, Rdma
+from crail_operator.manifests import failover
 from crail_operator.manifests.merge import merge
 from crail_operator.manifests.servers import (
     DATA_DIR,
@@ -98,6 +99,8 @@ class PodTemplate:
             spec.setdefault("priorityClassName", self._priority_class)
         _pin(spec, node)
         metadata = merge(pod["metadata"], resource.metadata(name) | {"annotations": annotations})
+        if resource.ref.kind is Kind.NameNode:
+            metadata["labels"][names.MEMBER] = name
         return Kind.Pod.manifest(metadata, spec=spec)
 
 
@@ -166,6 +169,8 @@ def _base(resource: Resource, server: ServerProfile, settings: InstallSettings) 
         pod = merge(pod, _mount("data", DATA_DIR, emptyDir=server.empty_dir))
     if server.claim_size:
         pod = merge(pod, _mount("data", DATA_DIR))
+    if resource.has_arbiter:
+        pod = _with_arbiter(pod, resource)
     if server.mounts_socket_dir:
         pod = _with_local_access(pod, settings)
     return _with_rdma(pod, spec.rdma) if spec.rdma else pod
@@ -207,6 +212,15 @@ def _mount(name: str, path: str, **source: Manifest) -> Manifest:
     patch = _in_container(volumeMounts=[{"name": name, "mountPath": path}])
     patch["spec"]["volumes"] = [{"name": name, **source}]
     return patch
+
+
+def _with_arbiter(pod: Manifest, resource: Resource) -> Manifest:
+    patch = _in_container(
+        args=[*main_container(pod)["args"], *failover.arguments(resource)],
+        env=[{"name": "POD_IP", "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}}],
+    )
+    patch["spec"] |= {"serviceAccountName": resource.prefix, "automountServiceAccountToken": True}
+    return merge(pod, patch)
 
 
 def _with_local_access(pod: Manifest, settings: InstallSettings) -> Manifest:

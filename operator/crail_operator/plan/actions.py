@@ -47,6 +47,13 @@ class ExpectRestart(NamedTuple):
     member_id: str
 
 
+class ForgetNameNode(NamedTuple):
+    """Tells the leader that a member which is away will not be back."""
+
+    namenode: Ref
+    name: str
+
+
 class DryRun(NamedTuple):
     """Asks whether a pod would be admitted. The next round has the answer, under this key."""
 
@@ -65,7 +72,7 @@ class Notify(NamedTuple):
 Write = Create | Patch | Adopt | Delete | SetStatus
 """The actions that change an object which the next round will read."""
 
-Action = Write | SetDraining | ExpectRestart | DryRun | Notify
+Action = Write | SetDraining | ExpectRestart | ForgetNameNode | DryRun | Notify
 
 
 class Blocker(NamedTuple):

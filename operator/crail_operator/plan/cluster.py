@@ -56,20 +56,19 @@ class Cluster:
         if recorded_id not in (None, answer.cluster_id) and not ephemeral:
             problem = f"{ref} has lost the journal of cluster {recorded_id}"
             return replace(known, problem=problem, journal_lost=True)
-        ready = condition(serving_namenode(ref, observed), "Ready")
+        ready = [condition(pod, "Ready") for pod in serving_namenodes(ref, observed)]
         return replace(
             known,
             id=answer.cluster_id,
             status=answer,
-            up_since=parse_time(ready.get("lastTransitionTime")),
+            up_since=max((parse_time(each.get("lastTransitionTime")) for each in ready), default=0),
             replication=dig(manifest, "spec", "replication"),
         )
 
 
-def serving_namenode(namenode: Ref, observed: Observed) -> Manifest | None:
-    """The pod to which the operator sends its calls, if one is ready for them."""
-    pods = _own_pods(namenode, observed)
-    return next((pod for pod in pods if is_running(pod) and is_ready(pod)), None)
+def serving_namenodes(namenode: Ref, observed: Observed) -> list[Manifest]:
+    """The pods that are ready, among which the operator finds the leader as any client does."""
+    return [pod for pod in _own_pods(namenode, observed) if is_running(pod) and is_ready(pod)]
 
 
 def current_token(namenode: Ref, observed: Observed) -> str:

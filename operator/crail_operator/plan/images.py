@@ -27,12 +27,14 @@ def update_images(plan: ResourcePlan) -> None:
     outdated = [member for member in members if annotation(member.pod, names.IMAGE) != image]
     allowed = [member for member in outdated if not plan.role.image_must_wait(member)]
     progress = f"{len(done)} of {len(members)} members have restarted with {image}"
-    if len(allowed) < len(outdated):
+    if len(allowed) < len(outdated) and plan.role.joins_namenode:
         progress += f", waiting for {plan.cluster.ref} to run it first"
+    elif len(allowed) < len(outdated):
+        progress += ", waiting until all are in sync"
     plan.block("Updating", progress)
 
     # Restarting a server that is down costs nothing, so those do not wait for their turn.
-    due = [member for member in allowed if _is_down(member, now)]
+    due = [member for member in allowed if _is_down(member, now) or plan.role.restarts_together()]
     none_restarting = len(done) + len(outdated) == len(members)
     may_go_on = none_restarting and all(member.ready for member in done)
     if allowed and not due and may_go_on and not _is_paused_midway(plan):

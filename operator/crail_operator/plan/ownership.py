@@ -28,7 +28,8 @@ def disown_retained(manifest: Manifest, observed: Observed) -> list[Action]:
         return []
     kept = list(observed.claims_of(resource.ref).values())
     if resource.ref.kind is Kind.NameNode:
-        kept += filter(None, map(observed.supporting.get, token_secret_refs(resource.ref)))
+        refs = *token_secret_refs(resource.ref), resource.sibling(Kind.Lease, resource.prefix)
+        kept += filter(None, map(observed.supporting.get, refs))
     unowned = {"metadata": {"ownerReferences": [{"$patch": "delete", "uid": resource.uid}]}}
     return [Patch(each, unowned) for each in kept if controller_uid(each) == resource.uid]
 

@@ -21,6 +21,7 @@ def place_members(plan: ResourcePlan) -> None:
         member
         for member in plan.members
         if not (member.pod or member.removed or member.name_conflict or is_deleting(member.claim))
+        and plan.role.may_start(member)
     ]
     siblings = Counter(member.node for member in plan.members if member.pod)
     # Members that are tied to a volume have the least choice, so they go first.

@@ -65,12 +65,11 @@ class ResourcePlan:
     def placement_request(
         self, pod: Manifest, siblings: Counter[str], volume_terms: list[Manifest]
     ) -> PlacementRequest:
-        placement = self.resource.spec.placement
         return PlacementRequest(
             cluster=f"{self.resource.ref.namespace}/{self.resource.cluster}",
             pod=pod,
-            pack=placement.strategy == "Pack",
-            max_per_node=placement.max_per_node,
+            pack=self.resource.spec.placement.strategy == "Pack",
+            max_per_node=self.resource.max_per_node,
             siblings=siblings,
             volume_terms=volume_terms,
         )

@@ -30,7 +30,8 @@ from crail_operator.plan.placement import grow_claims, place_members
 from crail_operator.plan.recovery import recent_refusals, recover_members
 from crail_operator.plan.removal import remove_members, report_held_drains
 from crail_operator.plan.resource_plan import ResourcePlan
-from crail_operator.plan.roles import ROLES
+from crail_operator.plan.roles import ROLES, role_of
+from crail_operator.plan.standbys import keep_standbys
 from crail_operator.plan.status import report_status, set_ready
 from crail_operator.plan.supporting import ensure_supporting_objects
 from crail_operator.plan.upgrades import report_upgrades
@@ -46,6 +47,7 @@ MEMBER_PASSES: tuple[Callable[[ResourcePlan], None], ...] = (
     report_held_drains,
     update_images,  # After the removals, so that no pod is restarted as it is deleted.
     place_members,  # After recovery, so that it avoids a node that has just refused a pod.
+    keep_standbys,  # After placement, which tells it whose volume is out of reach.
     keep_placeholders,
     grow_claims,  # Last, since a class may forbid it, and a failed action stops those after it.
 )
@@ -86,7 +88,7 @@ def _plan_resource(
     resource = Resource.parse(manifest)
     if failure := observed.failures.get(resource.uid):
         return _report_only(manifest, observed, "RequestFailed", failure)
-    role = ROLES[resource.ref.kind](resource, observed)
+    role = role_of(resource, observed)
     planned = ResourcePlan(role, recent_refusals(manifest, observed.now), placer, drains_begun)
     if not role.cluster.exists:
         planned.block("NoNameNode", role.cluster.problem)

@@ -35,7 +35,7 @@ from crail_operator.plan.members import Member
 from crail_operator.plan.messages import protocol_mismatch
 from crail_operator.plan.observed import Observed
 from crail_operator.plan.pods import current_image, describe_failure, is_ready
-from crail_operator.plan.roles import ROLES
+from crail_operator.plan.roles import role_of
 from crail_operator.plan.status import make_condition
 
 CONDITION = "Upgraded"
@@ -154,7 +154,7 @@ def _judge(ref: Ref, upgrade: Upgrade, observed: Observed) -> tuple[State, str]:
 def _outdated_members(ref: Ref, observed: Observed) -> Iterator[Member]:
     for manifest in observed.resources_of(ref):
         try:
-            role = ROLES[Ref.to(manifest).kind](Resource.parse(manifest), observed)
+            role = role_of(Resource.parse(manifest), observed)
         except Exception:  # Its own condition reports a bad spec, and its members stay as they are.
             continue
         for member in role.members:

@@ -15,6 +15,7 @@ from crail_operator.plan.actions import (
     Delete,
     DryRun,
     ExpectRestart,
+    ForgetNameNode,
     Notify,
     Patch,
     SetDraining,
@@ -49,6 +50,10 @@ class Applier:
             self._notify(subject, action)
         elif isinstance(action, DryRun):
             self.dry_runs.run(*action)
+        elif isinstance(action, ForgetNameNode):
+            # The next round tries again, if the member is still listed.
+            with contextlib.suppress(OSError), admin_for(action.namenode, observed) as admin:
+                admin.forget_namenode(action.name)
         elif isinstance(action, ExpectRestart):
             # If the news is lost, the DataNode only moves blocks that it could have kept.
             with contextlib.suppress(OSError), admin_for(action.namenode, observed) as admin:

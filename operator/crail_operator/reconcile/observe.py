@@ -14,7 +14,8 @@ from crail_operator.api.objects import Ref, dig
 from crail_operator.api.resource import SPECS, InstallSettings, Resource
 from crail_operator.kube.cache import InformerCache
 from crail_operator.kube.client import KubeError
-from crail_operator.plan.cluster import current_token, serving_namenode
+from crail_operator.manifests.failover import rights_refs
+from crail_operator.plan.cluster import current_token, serving_namenodes
 from crail_operator.plan.observed import Observed
 from crail_operator.plan.pods import is_ready, is_running
 from crail_operator.plan.roles import ROLES
@@ -58,7 +59,10 @@ class Observer:
             try:
                 with contextlib.suppress(ValueError):  # The plan reports a bad spec.
                     refs = ROLES[ref.kind].supporting_refs(Resource.parse(manifest))
-                    supporting.update(self._cache.get_unwatched(refs))
+                    supporting.update(found := self._cache.get_unwatched(refs))
+                    # Most NameNodes have no Lease, and are spared the look-ups that go with one.
+                    for lease in (each for each in found if each.kind is Kind.Lease):
+                        supporting.update(self._cache.get_unwatched(rights_refs(lease)))
             except KubeError as error:
                 failure = str(error)
             if failure:
@@ -94,7 +98,7 @@ class Observer:
 
     def _ask_stores(self, observed: Observed) -> dict[Ref, Status | str]:
         namenodes = (ref for ref in observed.resources if ref.kind is Kind.NameNode)
-        up = [r for r in namenodes if serving_namenode(r, observed) and current_token(r, observed)]
+        up = [r for r in namenodes if serving_namenodes(r, observed) and current_token(r, observed)]
         return self._stores.ask({ref: partial(store_status, ref, observed) for ref in up})
 
     def _ask_unready(self, observed: Observed) -> dict[str, str]:

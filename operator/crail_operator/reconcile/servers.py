@@ -6,11 +6,12 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Generic, TypeVar
 
 from crail.client.admin import Admin
+from crail.wire.addresses import Address, ClusterAddress
 from crail.wire.records import Status
 from crail_operator.api.names import Kind, Manifest
 from crail_operator.api.objects import Ref
 from crail_operator.manifests.servers import HTTP_PORTS, PORTS
-from crail_operator.plan.cluster import current_token, serving_namenode
+from crail_operator.plan.cluster import current_token, serving_namenodes
 from crail_operator.plan.observed import Observed
 
 TIMEOUT = 3
@@ -59,11 +60,10 @@ class ServerPoller(Generic[Key, Answer]):
 
 
 def admin_for(namenode: Ref, observed: Observed) -> Admin:
-    pod = serving_namenode(namenode, observed)
-    if pod is None:
+    hosts = [pod["status"]["podIP"] for pod in serving_namenodes(namenode, observed)]
+    if not hosts:
         raise ConnectionError(f"{namenode} has no ready pod")
-    host = pod["status"]["podIP"]
-    url = f"crail://{f'[{host}]' if ':' in host else host}:{PORTS[Kind.NameNode]}"
+    url = ClusterAddress(tuple(Address(host, PORTS[Kind.NameNode]) for host in hosts)).url
     return Admin(url, current_token(namenode, observed), timeout=TIMEOUT)
 
 

@@ -79,6 +79,10 @@ class Role(ABC):
         """How many bytes of blocks a new member would hold."""
         return 0
 
+    def may_start(self, member: Member) -> bool:
+        """For a member that has no pod, whether it is time for one."""
+        return True
+
     def cluster_id_for_new_pod(self) -> str | None:
         """The id of the cluster that a new member belongs to, if that is certain."""
         return self.cluster.id if self.cluster.status else None
@@ -189,6 +193,10 @@ class Role(ABC):
         if cluster.images <= {image}:
             return False
         return member.running or (is_operators and bool(cluster.mismatch))
+
+    def restarts_together(self) -> bool:
+        """Whether its members must all be given a new image at once."""
+        return False
 
     def roll_order(self, member: Member) -> tuple[int, ...]:
         """The sort key by which members are restarted or replaced: unready first, then highest."""

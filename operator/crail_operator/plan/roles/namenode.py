@@ -34,7 +34,7 @@ class NameNodeRole(Role):
         secrets = supporting.token_secret_refs(resource.ref)
         if key := cast(NameNodeSpec, resource.spec).token_secret_ref:
             secrets.append(resource.sibling(Kind.Secret, key.name))
-        kinds = Kind.PodDisruptionBudget, Kind.Service, Kind.NetworkPolicy
+        kinds = Kind.PodDisruptionBudget, Kind.Service, Kind.NetworkPolicy, Kind.Lease
         return [
             *(resource.sibling(kind, resource.prefix) for kind in kinds),
             *secrets,
@@ -50,12 +50,16 @@ class NameNodeRole(Role):
         wanted = [
             *supporting.token_secrets(resource, settings, self._token_for_clients()),
             supporting.service(resource),
-            supporting.budget(resource, sum(map(self._must_not_be_evicted, self.members))),
+            supporting.budget(resource, self.pods_to_keep()),
         ]
         if policy := self.spec.network_policy:
             wanted.append(supporting.network_policy(resource, policy, settings))
         unwanted = [] if policy else [resource.sibling(Kind.NetworkPolicy, resource.prefix)]
         return SupportingObjects(wanted, unwanted, blocker)
+
+    def pods_to_keep(self) -> int:
+        """How many ready pods must be left after an eviction."""
+        return sum(map(self._must_not_be_evicted, self.members))
 
     def digest_salt(self) -> str:
         return self._wanted_token
@@ -66,7 +70,16 @@ class NameNodeRole(Role):
 
     def extra_status(self) -> Manifest:
         url = supporting.cluster_url(self.resource, self.observed.settings)
-        return NameNodeStatus(url=url, cluster_id=self.cluster.id).manifest() | self._figures
+        status = NameNodeStatus(
+            url=url, cluster_id=self.cluster.id, leader=self.leader(), in_sync=self.in_sync()
+        )
+        return status.manifest() | self._figures
+
+    def leader(self) -> str | None:
+        return next((member.name for member in self.members if self.serves(member)), None)
+
+    def in_sync(self) -> int:
+        return sum(map(self.serves, self.members))
 
     def faults(self) -> list[Blocker]:
         return store_faults(self._figures, self.cluster.status)
