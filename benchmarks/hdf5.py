@@ -1,9 +1,10 @@
 """Times crail.h5 beside HSDS and h5py on tmpfs, and as a container grows.
 
-    python -m benchmarks.hdf5 [--rounds 5] [--transport tcp] [--json FILE]
+    python -m benchmarks.hdf5 [--rounds 5] [--no-growth] [--json FILE]
 
 Every step is timed from open to close, since two of the three buffer their writes, and what is
-read is checked. HSDS is installed on first use, and runs on loopback with its data on tmpfs.
+read is checked. HSDS is installed on first use, and runs on loopback with its data on tmpfs. It
+does not sync, and neither do we: a `LocalCluster` without a directory has `sync: interval`.
 """
 
 import argparse
@@ -214,17 +215,19 @@ def growth(open_file: Opener) -> dict[str, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--transport", default="auto", help="of the crail client")
+    parser.add_argument("--no-growth", action="store_true", help="only compare with the peers")
     parser.add_argument("--json", type=Path, help="write every timing to this file")
     arguments = parser.parse_args()
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))
     data = np.random.default_rng(0).random(SHAPE, dtype=np.float32)
     seconds: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
     with crail.LocalCluster(capacity="768Mi") as cluster:
-        ours = functools.partial(h5.File, client=cluster.connect(transport=arguments.transport))
+        shm, tcp = (cluster.connect(transport=transport) for transport in ("shm", "tcp"))
+        ours = functools.partial(h5.File, client=shm)
         with hsds() as remote, tempfile.TemporaryDirectory(dir=TMPFS) as folder:
             sides: dict[str, Opener] = {
-                "crail": ours,
+                "shm": ours,
+                "tcp": lambda name, mode: h5.File(f"/tcp/{name}", mode, client=tcp),
                 "HSDS": remote,
                 "h5py": lambda name, mode: h5py.File(Path(folder, name), mode),
             }
@@ -232,17 +235,17 @@ def main() -> None:
                 for side, open_file in sides.items():
                     for label, taken in workload(open_file, run, data).items():
                         seconds[label][side].append(taken)
-        grown = growth(ours)
+        grown = {} if arguments.no_growth else growth(ours)
 
-    heads = *sides, "HSDS/crail", "crail/h5py"
+    heads = *sides, "HSDS/shm", "HSDS/tcp", "shm/h5py"
     print(f"{'median ms, open to close':48}" + "".join(f"{head:>12}" for head in heads))
     for label, by_side in seconds.items():
-        own, peer, local = (1e3 * statistics.median(by_side[side]) for side in sides)
-        row = own, peer, local, peer / own, own / local
+        own, over_tcp, peer, local = (1e3 * statistics.median(by_side[side]) for side in sides)
+        row = own, over_tcp, peer, local, peer / own, peer / over_tcp, own / local
         print(f"{label:48}" + "".join(f"{figure:12.1f}" for figure in row))
     for label, milliseconds in grown.items():
         print(f"{label:48}{milliseconds:12.2f}")
-    print(f"transport {arguments.transport}, load average {os.getloadavg()[0]:.1f}")
+    print(f"load average {os.getloadavg()[0]:.1f}")
     if arguments.json:
         arguments.json.write_text(json.dumps({"seconds": seconds, "growth_ms": grown}, indent=1))
 

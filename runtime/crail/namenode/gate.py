@@ -89,9 +89,8 @@ class CommitGate:
         self._uncommitted = UncommittedPaths(writer, self._shown)
         # What the lists in a call's arguments add to its entry.
         self._list_bytes: dict[str, Callable[..., int]] = {
-            "put_many": lambda files, _: sum(
-                len(v) + _PER_NAME_IN_PATH * path.count("/") for path, v in files
-            ),
+            "put_many": lambda files, _: _files_bytes(files),
+            "put_after": lambda path, value, _, files: _files_bytes((*files, (path, value))),
             "publish": self._published_bytes,
             "publish_placed": self._placed_bytes,
             "rewrite": self._placed_bytes,
@@ -226,6 +225,10 @@ def _while_promised(handler: Handler, shipper: Shipper) -> Handler:
         return later(caller, call_id, arguments)
 
     return promised
+
+
+def _files_bytes(files: tuple[tuple[str, bytes], ...]) -> int:
+    return sum(len(value) + _PER_NAME_IN_PATH * path.count("/") for path, value in files)
 
 
 def _first_text(value: object) -> str | None:

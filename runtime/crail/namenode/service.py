@@ -129,6 +129,14 @@ class FileService:
                 return kept
         return len(values)
 
+    def put_after(
+        self, path: str, value: bytes, replaces: int, values: tuple[tuple[str, bytes], ...]
+    ) -> int:
+        files.locate_file(self._state, path, condition := Condition(replaces=replaces))
+        if self.put_many(values, None) < len(values):
+            return 0
+        return self.put(path, value, None, condition)
+
     def append(
         self, path: str, value: bytes, policy: Policy | None, condition: Condition
     ) -> tuple[bool, Merge | None]:

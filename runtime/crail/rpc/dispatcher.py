@@ -34,6 +34,8 @@ class Caller:
     # A TCP connection's socket, while it is open.
     tcp: socket.socket | None = None
     is_watched: bool = False
+    # Gives a copy of that socket, which the server leaves alone until the current call has ended.
+    lend: Callable[[], socket.socket | None] | None = None
 
     def watch(self) -> None:
         """Keeps `silence` up to date, and the connection open although the server is crowded."""

@@ -153,5 +153,6 @@ class Session:
     def _send_late(self, reply: bytes) -> None:
         self.busy = False
         self.idle_since = monotonic()
-        self._link.send(reply)
+        if reply:  # It is empty if a thread that borrowed the connection has sent it.
+            self._link.send(reply)
         self._link.resume()

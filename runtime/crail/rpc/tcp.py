@@ -1,6 +1,7 @@
 """Sessions over TCP."""
 
 import asyncio
+import socket
 import typing
 from collections.abc import Callable
 
@@ -27,11 +28,11 @@ class TcpLink(asyncio.Protocol):
         sockets.tune(connection := transport.get_extra_info("socket"))
         # The kernel no longer knows the peer of a connection that was reset at once.
         host, port, *_ = transport.get_extra_info("peername") or ("unknown", 0)
-        self.caller = Caller("tcp", str(Address(host, port)), connection)
+        self.caller = Caller("tcp", str(Address(host, port)), connection, lend=self._lend)
         self._session = self._open_session(self)
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self.caller.tcp = None
+        self.caller.tcp = self.caller.lend = None
         self._session.ended()
 
     def data_received(self, data: bytes) -> None:
@@ -86,3 +87,18 @@ class TcpLink(asyncio.Protocol):
     def abort(self) -> None:
         self.caller.tcp = None
         self._transport.abort()
+
+    def _lend(self) -> socket.socket | None:
+        """Only while nothing is buffered either way, so that the stream stays in order."""
+        if (
+            self.caller.tcp is None
+            or self._frames.pending
+            or self._transport.get_write_buffer_size()
+        ):
+            return None
+        try:
+            copy = self.caller.tcp.dup()
+        except OSError:
+            return None
+        self._transport.pause_reading()
+        return copy

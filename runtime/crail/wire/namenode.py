@@ -119,6 +119,16 @@ def put_many(files: Batch[tuple[Path, SmallValue]], policy: Policy | None) -> in
 
 
 @update(once=True)
+def put_after(
+    path: Path, value: SmallValue, replaces: Count, files: ShortBatch[tuple[Path, SmallValue]]
+) -> int:
+    """As a conditional `put`, but it first keeps other files, if the condition holds.
+
+    It returns 0, with `path` unchanged, if any of them all must go to a DataNode.
+    """
+
+
+@update(once=True)
 def append(
     path: Path, value: SmallValue, policy: Policy | None, condition: Condition
 ) -> tuple[bool, Merge | None]:

@@ -340,6 +340,7 @@ class ContainerSession(ClosedInTheEnd):
 
     def _adopt_outcome(self, outcome: CommitOutcome) -> None:
         """The doubt ends last, so that after an interrupt all of this is done again."""
+        self.directory.remember_packed(outcome.nodes)
         self._start_from(outcome.version)
         if outcome.failure is None:
             self._files.mark_committed()

@@ -39,10 +39,14 @@ class CommitRequest(NamedTuple):
 
 
 class CommitOutcome(NamedTuple):
-    """How a transaction ended, and the version that its session reads from now on."""
+    """How a transaction ended, and the version that its session reads from now on.
+
+    `nodes` may have the new nodes of that version, by name, which saves the session reading them.
+    """
 
     version: Version
     failure: TransactionFailure | None
+    nodes: tuple[tuple[bytes, bytes], ...] = ()
 
 
 class JoinRequest(NamedTuple):

@@ -106,6 +106,10 @@ class ContainerDirectory:
     def remember(self, name: bytes, node: TreeNode) -> TreeNode:
         return self._nodes.add(name, node, weight_of(node))
 
+    def remember_packed(self, nodes: Iterable[tuple[bytes, bytes]]) -> None:
+        for name, packed in nodes:
+            self.remember(name, TreeNode(*decode(packed)))
+
     def read_node(self, name: bytes) -> TreeNode:
         try:
             return TreeNode(*decode(self.client.get(self.file(NODES, name.hex()))))
@@ -197,6 +201,23 @@ class NewNodes:
             self._written.update(unwritten)
             file = self._directory.file
             self._directory.client.put_many({file(NODES, n.hex()): v for n, v in unwritten.items()})
+
+    def write_with_head(self, head: Head, replaces: int) -> int:
+        """Stores the nodes, and then swaps the head. For a small commit that takes one call."""
+        directory, packed, unwritten = self._directory, heads.pack(head), self._unwritten
+        sizes = map(len, (packed, *unwritten.values()))
+        if 0 < len(unwritten) <= limits.SHORT_BATCH and max(sizes) <= limits.SMALL_VALUE:
+            self._written.update(unwritten)
+            files = tuple((directory.file(NODES, n.hex()), v) for n, v in unwritten.items())
+            ask, path = session_of(directory.client).ask, directory.head_path
+            if id := ask(path, namenode.put_after, path, packed, replaces, files):
+                return id
+        self.write()
+        return directory.client.put(directory.head_path, packed, replaces=replaces)
+
+    def last_saved(self, most_bytes: int) -> tuple[tuple[bytes, bytes], ...]:
+        """The names and packed forms of a small commit's nodes. A large one gives none."""
+        return tuple(self._unwritten.items()) if self._unwritten_bytes <= most_bytes else ()
 
     def supersede(self, name: bytes) -> None:
         """Notes that the newest tree does without a node. Only those saved here are removed."""

@@ -31,6 +31,7 @@ from crail.hdf5.server.memory import ServedDirectory
 from crail.wire.errors import path_error
 from crail.wire.framing import encode
 
+_RETURNED_BYTES = 24 << 10
 _PEER_CHECK_SECONDS = 0.5
 # A peer that is silent for this multiple of the lease time aborts its transaction.
 _PEER_LEASE_TIMES = 0.5
@@ -86,10 +87,11 @@ class Handlers:
     def commit(self, path: str, session: str, request: CommitRequest) -> CommitOutcome | None:
         container = self._collector.container(path)
         new_files = 0
+        saved: NewNodes | None = None
 
         def submit(head: Head, nodes: NewNodes) -> Head:
-            nonlocal new_files
-            head = shared.expire(head, time.time())
+            nonlocal new_files, saved
+            head, saved = shared.expire(head, time.time()), nodes
             own = _session(head, path, session, to_write=bool(request.batch or request.replace))
             if own.sequence >= request.sequence:
                 return head
@@ -102,7 +104,10 @@ class Handlers:
 
         head = container.update(submit)
         self._collector.expect_garbage(container, new_files)
-        return _outcome_of(head, session, request.sequence)
+        outcome = _outcome_of(head, session, request.sequence)
+        if outcome and saved:
+            return CommitOutcome(*outcome[:2], saved.last_saved(_RETURNED_BYTES))
+        return outcome
 
     def join(
         self, path: str, session: str, sequence: int, request: JoinRequest

@@ -1,22 +1,18 @@
 """Puts an ObjectServer together. It keeps nothing of its own, so it can be killed at any time."""
 
-import asyncio
-import functools
 import logging
 import time
-from collections.abc import Awaitable, Callable
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 from crail.client.blocking.client import Client
 from crail.client.internal import session_of
 from crail.hdf5.container import calls
 from crail.hdf5.server.collector import Collector
 from crail.hdf5.server.handlers import Handlers
-from crail.rpc.dispatcher import Dispatcher
 from crail.rpc.process import ServerProcess
 from crail.rpc.server import RpcServer
+from crail.rpc.threads import ThreadedDispatcher
 from crail.wire import namenode
 from crail.wire.addresses import Address, ClusterAddress
 from crail.wire.calls import calls_in
@@ -39,18 +35,6 @@ class ObjectServerOptions:
     rdma: str | None
 
 
-class _InThreads:
-    """Runs each handler in a thread pool, so that the event loop never blocks on the store."""
-
-    def __init__(self, handlers: Handlers, pool: ThreadPoolExecutor) -> None:
-        self._handlers = handlers
-        self._pool = pool
-
-    def __getattr__(self, name: str) -> Callable[..., Awaitable[Any]]:
-        loop = asyncio.get_running_loop()
-        return functools.partial(loop.run_in_executor, self._pool, getattr(self._handlers, name))
-
-
 async def serve(options: ObjectServerOptions, process: ServerProcess) -> None:
     client = Client(options.namenode.url, options.token)
     link = session_of(client).namenode
@@ -61,8 +45,7 @@ async def serve(options: ObjectServerOptions, process: ServerProcess) -> None:
 
     await process.wait_for(reach_namenode)
     collector = Collector(client)
-    pool = ThreadPoolExecutor(_THREADS)
-    dispatcher = Dispatcher(calls_in(calls), _InThreads(Handlers(collector), pool))
+    dispatcher = ThreadedDispatcher(calls_in(calls), Handlers(collector), _THREADS)
     server = RpcServer(dispatcher, options.token, Greeting(calls.ROLE, link.cluster, options.name))
     try:
         address = await server.listen(options.listen, options.rdma)
@@ -83,7 +66,7 @@ async def serve(options: ObjectServerOptions, process: ServerProcess) -> None:
     finally:
         server.close()
         client.close()
-        pool.shutdown(wait=False, cancel_futures=True)
+        dispatcher.close()
 
 
 def _succeeds(attempt: Callable[[], object], process: ServerProcess) -> bool:

@@ -89,9 +89,8 @@ class HeadUpdater:
                 self._cached = file_id, head
             return head if just_read or self._is_current(file_id, head) else None
         changed = changed._replace(generation=head.generation + 1)
-        nodes.write()
         try:
-            self._cached = self.directory.swap_head(changed, replaces=file_id), changed
+            self._cached = nodes.write_with_head(changed, replaces=file_id), changed
         except OSError as error:
             if error.errno in _LOST_RACE:
                 return None
