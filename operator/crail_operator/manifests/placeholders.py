@@ -13,27 +13,33 @@ from crail_operator.manifests.merge import merge
 from crail_operator.manifests.pods import PodTemplate
 
 HOSTNAME = "kubernetes.io/hostname"
+_RULES = "matchExpressions"
 _REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
 
 
-def placeholder(template: PodTemplate, ordinal: int, volume_terms: Sequence[Manifest]) -> Manifest:
+def placeholder(
+    template: PodTemplate, ordinal: int, volume_terms: Sequence[Manifest], avoids: Sequence[str]
+) -> Manifest:
+    """`avoids` are hostnames. They are a last resort: Karpenter passes over a pod that has any."""
     resource, spec = template.resource, template.member(ordinal, "", 0)["spec"]
     for container in (*spec["containers"], *spec.get("initContainers", ())):
         container |= {"command": ["true"], "args": []}
     # It mounts no claim, which would be bound to whichever node the scheduler chose for it.
     spec["volumes"] = [{"name": each["name"], "emptyDir": {}} for each in spec.get("volumes", ())]
     spec |= {"restartPolicy": "Never", "terminationGracePeriodSeconds": 0}
-    spec["affinity"] = _affinity(template, volume_terms)
+    spec["affinity"] = _affinity(template, volume_terms, avoids)
     for field in ("priorityClassName", "priority", "preemptionPolicy"):
         spec.pop(field, None)  # It must preempt nobody.
     metadata = resource.metadata(f"{resource.prefix}-placeholder-{ordinal}") | {
         "labels": {names.MANAGED_BY: names.OPERATOR, names.PLACEHOLDER: resource.uid},
-        "annotations": {names.DIGEST: template.digest},
+        "annotations": {names.DIGEST: template.digest, names.AVOIDS: " ".join(avoids)},
     }
     return Kind.Pod.manifest(merge(template.pod["metadata"], metadata), spec=spec)
 
 
-def _affinity(template: PodTemplate, volume_terms: Sequence[Manifest]) -> Manifest:
+def _affinity(
+    template: PodTemplate, volume_terms: Sequence[Manifest], avoids: Sequence[str]
+) -> Manifest:
     resource, own = template.resource, template.pod["spec"].get("affinity", {})
     # The scheduler knows nothing of slots or `maxPerNode`. Keeping away from every member makes
     # it agree that the nodes which are full by those measures will not do.
@@ -45,11 +51,12 @@ def _affinity(template: PodTemplate, volume_terms: Sequence[Manifest]) -> Manife
     additions: Manifest = {
         "podAntiAffinity": {_REQUIRED: [*(dig(own, "podAntiAffinity", _REQUIRED) or ()), *apart]}
     }
-    if volume_terms:
+    if volume_terms or avoids:
+        away = [{"key": HOSTNAME, "operator": "NotIn", "values": list(avoids)}] if avoids else []
         terms = [
-            term | {"matchExpressions": term.get("matchExpressions", []) + near["matchExpressions"]}
+            term | {_RULES: [*term.get(_RULES, ()), *near.get(_RULES, ()), *away]}
             for term in dig(own, "nodeAffinity", _REQUIRED, "nodeSelectorTerms") or [{}]
-            for near in volume_terms
+            for near in volume_terms or [{}]
         ]
         additions["nodeAffinity"] = {_REQUIRED: {"nodeSelectorTerms": terms}}
     return merge(own, additions)

@@ -60,8 +60,7 @@ def test_a_node_that_is_being_removed_is_left_and_a_new_one_is_asked_for(kube, o
     def taint(key):
         return {"spec": {"taints": [{"key": key, "effect": "NoSchedule"}]}}
 
-    # The member tolerates every taint, so only their meaning can keep it off a node.
-    placement = {"nodeSelector": {"pool": "data"}, "tolerations": [{"operator": "Exists"}]}
+    placement = {"nodeSelector": {"pool": "data"}}
     kube.apply(node("home"), node("n0", labels={"pool": "data"}))
     kube.apply(namenode(), datanode(placement=placement))
     signs = [
@@ -78,12 +77,14 @@ def test_a_node_that_is_being_removed_is_left_and_a_new_one_is_asked_for(kube, o
             confirm_deletion(kube, "demo-datanode-0")
             spec = pending_placeholder(kube)["spec"]
             assert spec["nodeSelector"] == {"pool": "data"}
-            assert not dig(spec, "affinity", "nodeAffinity")
+            # Karpenter needs that there be none. But only affinity keeps it off an untainted node.
+            assert bool(dig(spec, "affinity", "nodeAffinity")) == ("metadata" in sign)
             kube.apply(node(f"n{number + 1}", labels={"pool": "data"}))
         assert scheduled(kube, 1) == {"demo-datanode-0": "n3"}
         assert not placeholders(kube)
     finally:
-        kube.patch("node/n2", {"metadata": {"finalizers": None}})
+        if kube.get("node/n2"):
+            kube.patch("node/n2", {"metadata": {"finalizers": None}})
 
 
 def test_a_node_is_asked_for_where_only_max_per_node_keeps_a_member_out(kube, operator):

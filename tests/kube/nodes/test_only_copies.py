@@ -62,6 +62,23 @@ def test_a_change_moves_the_blocks_through_an_extra_member(kube, client):
     assert not kube.events("Degraded")
 
 
+def test_karpenters_taint_moves_the_member_with_its_blocks(kube, client):
+    def homes():
+        return {name: pod["spec"].get("nodeName") for name, pod in kube.pods().items()}
+
+    (doomed,) = homes().values()
+    kube.kubectl("taint", "node", doomed, "karpenter.sh/disrupted:NoSchedule")
+    try:
+        until(lambda: kube.items("pods", f"-l={names.EVICTABLE}"), what="its drain", interval=POLL)
+        kube.kubectl("delete", "pod/demo-datanode-0")  # As Karpenter's eviction would, by now.
+        all_ready(kube, "datanode/demo")
+        assert homes().keys() == {"demo-datanode-0"}
+        assert doomed not in homes().values()
+    finally:
+        kube.kubectl("taint", "node", doomed, "karpenter.sh/disrupted-")
+    client.verify()
+
+
 def test_a_deleted_pod_moves_its_only_copies_and_a_loss_is_reported(kube, client):
     kube.apply(datanode("spare"))
     all_ready(kube, "datanode/spare")
