@@ -2,6 +2,8 @@
 
 import contextlib
 import errno
+import subprocess
+import sys
 import tracemalloc
 
 import h5py
@@ -108,6 +110,17 @@ def test_a_type_is_refused_or_is_safe_to_hand_to_libhdf5(description):
 def test_an_impossible_type_is_named(kind, cause):
     with pytest.raises(ValueError, match=cause):
         types.unpack(types.pack(kind))
+
+
+def test_no_validator_is_built_on_first_use_where_a_fork_could_find_its_locks_held():
+    program = f"""
+import pydantic
+from crail.hdf5.iod import batches, types
+pydantic.TypeAdapter = None
+types.unpack({DESCRIPTION})
+list(batches.PackedBatch.of({ops.pack(OPERATIONS)}))
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)
 
 
 def test_nesting_is_bounded():

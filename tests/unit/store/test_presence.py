@@ -77,7 +77,7 @@ def first_answer(clock, presence, session):
 
 def test_whether_a_session_lives_is_known_long_before_its_lease_ends(scene):
     clock, presence, host = scene
-    assert first_answer(clock, presence, "unclaimed since the restart") == ([], 3)
+    assert first_answer(clock, presence, "unclaimed since the restart") == ([], 15)
     clock.uptime = 300
     assert first_answer(clock, presence, "open") == (["open"], 300)
     host.is_closed = True
@@ -87,7 +87,7 @@ def test_whether_a_session_lives_is_known_long_before_its_lease_ends(scene):
 def test_a_silent_host_is_waited_for(scene):
     clock, presence, host = scene
     host.fails_at, clock.uptime = 100, 104
-    assert first_answer(clock, presence, "open") == ([], 110.5)
+    assert first_answer(clock, presence, "open") == ([], 115.5)
 
 
 def test_a_group_lists_its_sessions_until_they_are_let_go(scene):

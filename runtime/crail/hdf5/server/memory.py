@@ -42,7 +42,7 @@ class ServerMemory:
         # The most that the peers of one transaction may make, not counting their repeats.
         self.shared_operations = room // BYTES_PER_SHARED_OPERATION
         # A commit's changes are put into the tree whenever they take this much.
-        self.changes_bytes = min(room // 8, 32 * _MIB)
+        self.changes_bytes = min(room // 8, 256 * _MIB)
         # Nodes never change and their names are random, so containers can share these.
         self.nodes = BoundedCache[bytes, TreeNode](32 * _MIB)
         self.references = BoundedCache[bytes, References](16 * _MIB)

@@ -25,8 +25,9 @@ _LOOK_SECONDS = 0.5
 _SHORTEST_SILENCE = 3.0
 # A client that runs replaces a lost connection within this time.
 _RECONNECT_SECONDS = 0.5
-# Whoever asks if a session lives waits no longer than this for a host that has gone silent.
-_LONGEST_DOUBT = 10.0
+# Whoever asks if a session lives waits this long at most: for a host that has gone silent, and for
+# a client to claim it after a failover, which it may notice only by a time-out.
+_LONGEST_DOUBT = 15.0
 _FORGET_SECONDS = 120.0
 _MOST_CLIENTS = 2 * limits.WATCHED_CONNECTIONS
 _SWEPT_AT_ONCE = 200
@@ -106,7 +107,7 @@ class Presence:
         return [session for session, is_live in verdicts.items() if is_live]
 
     def session_group(self, group: str, lease_seconds: float) -> list[str]:
-        if self._has_just_started:
+        if self._has_started_within(_SHORTEST_SILENCE):
             raise OSError(errno.EAGAIN, "clients are still reporting after a restart")
         members = self._session_groups.get(group, ())
         return [name for name in members if self._is_live(name, lease_seconds) is not False]
@@ -128,14 +129,13 @@ class Presence:
     def _sessions_are_in_doubt(self) -> bool:
         return self._doubts_sessions and self._clock.uptime <= limits.PAUSE_SECONDS
 
-    @property
-    def _has_just_started(self) -> bool:
-        return self._clock.epoch > 1 and self._clock.uptime < _SHORTEST_SILENCE
+    def _has_started_within(self, seconds: float) -> bool:
+        return self._clock.epoch > 1 and self._clock.uptime < seconds
 
     def _is_live(self, session: str, seconds: float) -> bool | None:
         """None if the next moments will tell."""
         if (client := self._session_owners.get(session)) is None:
-            return None if self._has_just_started else False
+            return None if self._has_started_within(max(seconds, _SHORTEST_SILENCE)) else False
         known, now = self._clients[client], self._clock.uptime
         self._look(known, at_once=True)
         if not known.is_connected:
