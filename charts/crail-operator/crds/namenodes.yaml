@@ -69,7 +69,7 @@ spec:
             type: object
             x-kubernetes-validations:
             - message: 'an ephemeral NameNode can have no standby: each needs a claim'
-              rule: self.replicas == 1 || !self.storage.ephemeral
+              rule: '!has(self.replicas) || self.replicas == 1 || !self.storage.ephemeral'
             properties:
               image:
                 description: The servers' image; by default the operator's own. A new one is set in place.

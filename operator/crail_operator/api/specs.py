@@ -135,7 +135,7 @@ class NameNodeSpec(MemberSpec):
     model_config = ConfigDict(
         json_schema_extra=rules(
             (
-                "self.replicas == 1 || !self.storage.ephemeral",
+                "!has(self.replicas) || self.replicas == 1 || !self.storage.ephemeral",
                 "an ephemeral NameNode can have no standby: each needs a claim",
             )
         )

@@ -52,9 +52,9 @@ class LeaseArbiter:
 
     def announce(self, name: str) -> None:
         """Points the Service at a pod. Left to itself, it would keep a dead node's for a minute."""
-        service = self._get(self._service)
-        if dig(service, "spec", "selector", names.MEMBER) != name:
-            self._kube.patch(service, {"spec": {"selector": {names.MEMBER: name}}})
+        service, ordinal = self._get(self._service), name.rpartition("-")[2]
+        if dig(service, "spec", "selector", names.ORDINAL) != ordinal:
+            self._kube.patch(service, {"spec": {"selector": {names.ORDINAL: ordinal}}})
 
     def _get(self, ref: Ref) -> Manifest:
         if (found := self._kube.get(ref)) is None:

@@ -100,7 +100,7 @@ class PodTemplate:
         _pin(spec, node)
         metadata = merge(pod["metadata"], resource.metadata(name) | {"annotations": annotations})
         if resource.ref.kind is Kind.NameNode:
-            metadata["labels"][names.MEMBER] = name
+            metadata["labels"][names.ORDINAL] = str(ordinal)
         return Kind.Pod.manifest(metadata, spec=spec)
 
 

@@ -40,7 +40,7 @@ def test_a_pod_may_swap_its_own_record_and_move_its_own_service(kube, operator, 
     assert kube.get("lease/demo-namenode")["spec"]["holderIdentity"] == "demo-namenode-1"
     rounds_pass(kube, operator)
     selector = kube.get("service/demo-namenode")["spec"]["selector"]
-    assert selector["crail.dev/member"] == "demo-namenode-1"
+    assert selector["crail.dev/ordinal"] == "1"
 
     for other in "lease/other", "service/other", "secret/demo-client", "pod/demo-namenode-0":
         with pytest.raises(CommandError, match="Forbidden"):

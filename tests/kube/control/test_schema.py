@@ -63,6 +63,7 @@ def test_good_specs_are_taken(cluster):
         verb=DRY_RUN,
     )
     assert cluster.kubectl(*DRY_RUN, "-f", ROOT / "examples/cluster.yaml").count("dry run") == 2
+    assert cluster.kubectl(*DRY_RUN, "-f", ROOT / "examples/production.yaml").count("dry run") == 3
     assert "each member holds" in cluster.kubectl("explain", "datanode.spec.capacity")
 
 

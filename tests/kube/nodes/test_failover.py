@@ -128,6 +128,8 @@ def test_a_running_cluster_gains_a_standby(kube, job):
     headings, row = (line.split() for line in kube.kubectl("get", "namenodes").splitlines())
     shown = dict(zip(headings, row, strict=True))
     assert (shown["LEADER"], shown["IN-SYNC"], shown["DEGRADED"]) == (leader(kube), "2", "False")
+    address = kube.get(f"pod/{leader(kube)}")["status"]["podIP"]
+    assert "\ncrail_namenode_leader 1" in kube.fetch(f"http://{address}:9070/metrics")
 
 
 def test_a_rollout_hands_over_once(kube, job):
@@ -140,7 +142,7 @@ def test_a_rollout_hands_over_once(kube, job):
 
 
 def test_a_drain_hands_over_and_the_last_member_holds_the_next(kube, job):
-    drain = "drain", "--pod-selector=crail.dev/member", "--delete-emptydir-data"
+    drain = "drain", "--pod-selector=crail.dev/ordinal", "--delete-emptydir-data"
     first, hosts = leader(kube), homes(kube)
     try:
         kube.kubectl(*drain, hosts[first], "--timeout=60s")

@@ -186,4 +186,4 @@ def test_objectservers_serve_hdf5_and_every_metric_that_the_chart_names_exists(k
     rendered = kube.helm("template", CHART, "--kube-version=1.34.0", *parts)
     named = set(re.findall(r"\bcrail_\w+", rendered)) - {"crail_dev_cluster"}
     assert len(named) > 10
-    assert named - exposed == set()
+    assert named - exposed == {"crail_namenode_leader"}  # A NameNode with no Lease lacks it.
