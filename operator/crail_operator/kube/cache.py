@@ -92,12 +92,14 @@ class InformerCache:
     def all(self, kind: Kind) -> dict[Ref, Any]:
         return {ref: entry.value for ref, entry in self._entries[kind].items()}
 
-    def get_unwatched(self, refs: Iterable[Ref]) -> dict[Ref, Manifest]:
-        """Reads objects that we may not watch. A copy is reused for LOOKUP_INTERVAL seconds."""
+    def get_unwatched(
+        self, refs: Iterable[Ref], max_age: float = LOOKUP_INTERVAL
+    ) -> dict[Ref, Manifest]:
+        """Reads objects that we may not watch. A copy is reused for `max_age` seconds."""
         found = {}
         for ref in refs:
             when, manifest = self._unwatched.get(ref, (-math.inf, None))
-            if time.monotonic() - when > LOOKUP_INTERVAL:
+            if time.monotonic() - when > max_age:
                 manifest = self._kube.get(ref)
                 self._unwatched[ref] = time.monotonic(), manifest
             if manifest:

@@ -32,7 +32,7 @@ from crail_operator.plan.installed import (
     unpinned_resources,
 )
 from crail_operator.plan.members import Member
-from crail_operator.plan.messages import protocol_mismatch
+from crail_operator.plan.messages import one_line, protocol_mismatch
 from crail_operator.plan.observed import Observed
 from crail_operator.plan.pods import current_image, describe_failure, is_ready
 from crail_operator.plan.roles import role_of
@@ -112,7 +112,10 @@ def _progress(ref: Ref, observed: Observed) -> Progress:
     if settings != observed.settings:
         state, message = State.Waiting, f"it waits for its turn to move to {image}"
     elif upgrade:
-        state, message = _judge(ref, Upgrade.model_validate(upgrade), observed)
+        try:
+            state, message = _judge(ref, Upgrade.model_validate(upgrade), observed)
+        except Exception as error:  # One team's annotations must not stop the others' rounds.
+            state, message = State.UpgradeStalled, one_line(f"cannot follow it: {error!r}")
     else:
         state, message = State.Upgraded, ""
     if state is State.Upgraded:
@@ -141,7 +144,8 @@ def _judge(ref: Ref, upgrade: Upgrade, observed: Observed) -> tuple[State, str]:
     outdated = list(_outdated_members(ref, observed))
     if not outdated and not is_restarting:
         return State.Upgraded, ""
-    is_draining = any(member.entry and member.entry.state == "draining" for member in outdated)
+    entries = filter(None, (member.entry for member in outdated))
+    is_draining = any(entry.state == "draining" and not entry.lacking for entry in entries)
     is_moving = idle < _STALL_TIMEOUT and not _is_pinned_to_old_protocol(ref, observed)
     if is_restarting or is_draining or is_moving:
         return State.Upgrading, _upgrading(observed)

@@ -10,9 +10,9 @@ from typing import Any
 
 from crail.wire.records import Status
 from crail_operator.api.names import Kind, Manifest
-from crail_operator.api.objects import Ref, dig
+from crail_operator.api.objects import Ref, condition, dig
 from crail_operator.api.resource import SPECS, InstallSettings, Resource
-from crail_operator.kube.cache import InformerCache
+from crail_operator.kube.cache import LOOKUP_INTERVAL, InformerCache
 from crail_operator.kube.client import KubeError
 from crail_operator.manifests.failover import rights_refs
 from crail_operator.plan.cluster import current_token, serving_namenodes
@@ -56,13 +56,16 @@ class Observer:
         supporting, failures = {}, {}
         for ref, manifest in resources.items():
             failure = failure_of(manifest)
+            # One that replaces another of its name is down until we see that one's objects go.
+            is_new = condition(manifest, "Ready").get("reason") in (None, "NameInUse")
+            age = 1 if is_new else LOOKUP_INTERVAL
             try:
                 with contextlib.suppress(ValueError):  # The plan reports a bad spec.
                     refs = ROLES[ref.kind].supporting_refs(Resource.parse(manifest))
-                    supporting.update(found := self._cache.get_unwatched(refs))
+                    supporting.update(found := self._cache.get_unwatched(refs, age))
                     # Most NameNodes have no Lease, and are spared the look-ups that go with one.
                     for lease in (each for each in found if each.kind is Kind.Lease):
-                        supporting.update(self._cache.get_unwatched(rights_refs(lease)))
+                        supporting.update(self._cache.get_unwatched(rights_refs(lease), age))
             except KubeError as error:
                 failure = str(error)
             if failure:

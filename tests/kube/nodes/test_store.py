@@ -134,6 +134,8 @@ def test_two_copies_and_the_operator_survive_a_power_cut(lab, kube, hosts_with_l
     client = Client(kube, hosts[0])
     client.store()
     (victim,) = (name for name, pod in kube.pods().items() if pod["spec"]["nodeName"] == hosts[2])
+    volumes = lab.lab / hosts[2] / "var/lib/kubelet/pods" / kube.pods()[victim]["metadata"]["uid"]
+    assert volumes.exists()
 
     lab.control("stop-node", hosts[2])
     try:
@@ -153,8 +155,7 @@ def test_two_copies_and_the_operator_survive_a_power_cut(lab, kube, hosts_with_l
 
     ledger = until(lambda: dig(kube.get(f"crailnode/{hosts[2]}"), "status"), what="its return")
     assert (ledger["alive"], ledger["assignments"]) == (True, [])
-    pods = lab.lab / hosts[2] / "var/lib/kubelet/pods"
-    until(lambda: not any(pods.iterdir()), what="the kubelet to clear the old pod away")
+    until(lambda: not volumes.exists(), what="the kubelet to clear the old pod away")
     status = client.status()
     live = sorted(member["name"] for member in status["datanodes"] if member["state"] == "live")
     assert live == sorted(kube.pods())

@@ -87,3 +87,10 @@ def test_a_pause_in_the_midst_of_a_turn_restarts_no_more_members():
     for paused, touched in [(False, ["demo-datanode-0"]), (True, [])]:
         a = cluster("a", SETTINGS, since=1, paused=paused)
         assert outcome([a, members], [pod(a), pod(members, 0, OLD.image)])[1] == touched
+
+
+def test_a_garbled_annotation_in_one_cluster_stops_no_other():
+    a, b = cluster("a", SETTINGS, since=1), cluster("b")
+    garbled = pod(a)
+    garbled["metadata"]["annotations"][names.RESTARTING] = "some time"
+    assert outcome([a, b], [garbled, pod(b)])[0] == ["UpgradeStalled", "Upgrading"]

@@ -92,10 +92,10 @@ class DataNodeRole(Role):
         if member.ready or any(e.used and e.state != "dead" for e in member.same_name_entries):
             return False
         if self.cluster.status is None:
-            is_bound = dig(member.claim, "status", "phase") == "Bound"
-            return not (
-                annotation(member.data_owner, names.MEMBER_ID) or member.has_run or is_bound
-            )
+            # It may have taken blocks while no operator ran to note its id.
+            if self.claim_must_go(member) and dig(member.claim, "status", "phase") == "Bound":
+                return False
+            return not (annotation(member.data_owner, names.MEMBER_ID) or member.has_run)
         started = member.container("state", "running", "startedAt")
         since = parse_time(started or dig(member.pod, "metadata", "creationTimestamp"))
         waited = self.observed.now - max(since, self.cluster.up_since)
