@@ -9,6 +9,7 @@ from click.shell_completion import CompletionItem
 
 import crail
 from crail.integrations.urls import is_url, split_url
+from crail.wire.addresses import ClusterAddress
 
 if TYPE_CHECKING:
     from crail.client.admin import Admin
@@ -29,9 +30,10 @@ def client(url: str | None = None) -> "crail.Client":
     from crail.client.settings import resolve
 
     context = click.get_current_context()
-    clients: dict[str, crail.Client] = context.meta.setdefault(__name__, {})
-    # There is one client for each address, so `is` tells whether two paths are in the same cluster.
-    address = resolve(url, None, None, None, timeout()).address.url
+    clients: dict[ClusterAddress, crail.Client] = context.meta.setdefault(__name__, {})
+    # There is one client for each cluster, so `is` tells whether two paths are in the same one.
+    named = resolve(url, None, None, None, timeout()).address
+    address = next(filter(named.overlaps, clients), named)
     if address not in clients:
         clients[address] = context.with_resource(crail.connect(url, timeout=timeout()))
     return clients[address]

@@ -12,17 +12,21 @@ from crail.client.blocking.session import ClientSession
 from crail.client.settings import chosen_transport, resolve
 from crail.endpoints.base import Access, Unavailable
 from crail.endpoints.group import TRANSPORTS, EndpointGroup
+from crail.net import sockets
 from crail.net.rdma import library, locking
 from crail.net.rdma.connection import EventChannel
 from crail.net.rdma.discovery import Host
 from crail.net.rdma.settings import GroupSettings
 from crail.net.rdma.verbs import Device
+from crail.rpc.channel import SocketChannel, shake_hands
 from crail.rpc.policy import TransportPolicy
 from crail.wire import namenode as calls
+from crail.wire.addresses import parse_address
 from crail.wire.blocks import Copy
 from crail.wire.errors import describe
+from crail.wire.handshake import expect
 from crail.wire.quantities import format_size
-from crail.wire.records import Peer
+from crail.wire.records import NameNodeStatus, Peer
 
 # A "note" reports something that this host lacks, but that this cluster does not need.
 State = Literal["ok", "note", "failed"]
@@ -129,8 +133,8 @@ def _check_namenode(timeout: float) -> tuple[list[Finding], Access | None, tuple
         settings = resolve(None, None, "tcp", None, timeout)
         with contextlib.closing(ClientSession(settings)) as session:
             greeting = session.namenode.connect()
-            members = session.namenode.call(calls.status).datanodes
-            drained = {member.id for member in members if member.state == "drained"}
+            status = session.namenode.call(calls.status)
+            drained = {member.id for member in status.datanodes if member.state == "drained"}
             peers = tuple(p for p in session.namenode.call(calls.peers) if p.id not in drained)
     except (OSError, ValueError) as error:
         check = "token" if isinstance(error, PermissionError) else "NameNode"
@@ -146,9 +150,27 @@ def _check_namenode(timeout: float) -> tuple[list[Finding], Access | None, tuple
     ]
     if greeting.rdma:
         findings.append(_run_check("NameNode rdma", "failed", over_rdma))
+    access = Access(settings.token, greeting.cluster, timeout)
+    if len(status.namenodes) > 1:
+        findings += (_check_member(member, access) for member in status.namenodes)
     if not peers:
         findings.append(Finding("DataNodes", "failed", "none has joined; start one"))
-    return findings, Access(settings.token, greeting.cluster, timeout), peers
+    return findings, access, peers
+
+
+def _check_member(member: NameNodeStatus, access: Access) -> Finding:
+    """After a failover, this host must be able to reach whichever NameNode then leads."""
+    check = f"NameNode {member.name}"
+    if member.role == "away":
+        remedy = "start it again and look at its log, or `crail forget` it"
+        return Finding(check, "failed", f"the leader does not hear from it; {remedy}")
+    try:
+        connection = sockets.connect(parse_address(member.address), access.timeout)
+        with contextlib.closing(SocketChannel(connection)) as channel:
+            expect(shake_hands(channel, access.token), "NameNode", access.cluster)
+    except OSError as error:
+        return Finding(check, "failed", f"{member.address}: {describe(error)}; {_REMEDIES['tcp']}")
+    return Finding(check, "ok", f"{member.role}, answers at {member.address}")
 
 
 def _check_datanode(peer: Peer, access: Access, wanted: str) -> Iterator[Finding]:

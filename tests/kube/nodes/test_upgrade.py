@@ -143,6 +143,8 @@ def test_a_pinned_datanode_names_the_remedy_and_keeps_its_blocks(upgraded, hosts
     home = max(homes)  # Not the first node, where the release's client has the name.
     client = assert_upgraded_in_place(upgraded, "pinned-datanode", home, local_access=True)
     assert client.verify()["shm"]
+    kube.kubectl("scale", "namenode/demo", "--replicas=2")
+    kube.await_reason("namenode/demo", "Ready", "2 of 2", timeout=150)
     assert_the_changelog_adopts_the_new_defaults(kube, client)
 
 
