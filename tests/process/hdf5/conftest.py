@@ -1,6 +1,7 @@
 import functools
 import itertools
 
+import h5py
 import pytest
 
 from crail import h5
@@ -51,3 +52,10 @@ def path(fs):
 def opened(fs, path):
     """Opens the test's container, as often as it is called."""
     return functools.partial(h5.File, path, client=fs)
+
+
+@pytest.fixture
+def files(opened):
+    """A new container, and a new file of h5py's to compare it with."""
+    with opened("w") as ours, h5py.File("model", "w", driver="core", backing_store=False) as theirs:
+        yield ours, theirs

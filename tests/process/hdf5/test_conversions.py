@@ -182,12 +182,6 @@ class Comparison:
         return self.random.sample(names, self.random.randint(1, min(2, len(names))))
 
 
-@pytest.fixture
-def files(opened):
-    with opened("w") as ours, h5py.File("model", "w", driver="core", backing_store=False) as theirs:
-        yield ours, theirs
-
-
 def test_random_types_selections_and_operations_agree_with_h5py(files):
     agreed = 0
     for seed in range(SEEDS):

@@ -10,7 +10,7 @@ import h5py
 
 ROOT = Path(__file__).parents[3]
 # Whichever h5py is installed, its tests are run. A release that adds or breaks any fails this one.
-COUNTED_WITH, CASES, PASSING = "3.16", 428, 389
+COUNTED_WITH, CASES, PASSING = "3.16", 428, 399
 REMEDY = (
     f"this is h5py {h5py.__version__}, and the cases were counted with {COUNTED_WITH}. If h5py has "
     "changed, support what is new or add it to LEFT_OUT; update the counts here and in docs/hdf5.md"
@@ -18,18 +18,11 @@ REMEDY = (
 MODULES = "group", "dataset", "attrs", "datatype", "slicing"
 LEFT_OUT = {
     "the low-level API": (
-        "test_group.TestCreate.test_unicode",
-        "test_group.TestRepr.test_repr",
         "test_group.test_get_elink_locking_arg",
-        "test_dataset.TestCreateNamedType.test_named",
         "test_dataset.TestCreateLike.test_track_times",
         "test_dataset.TestTrackTimes.test_disable_track_times",
         "test_dataset.TestRegionRefs.test_scalar_dataset",
-        "test_dataset.TestLowOpen",
-        "test_dataset.TestVirtualPrefix",
-        "test_dataset.test_allow_unknown_filter",
-        "test_attrs.TestRepr.test_repr",
-        "test_attrs.TestAccess.test_get_id",
+        "test_dataset.TestLowOpen.test_dapl",
         "test_attrs.TestCreate.test_named",
     ),
     "local files and file objects": (

@@ -22,7 +22,7 @@ from crail.cli.copying.walk import Links, Walker, find_source
 from crail.cli.failures import PathErrors
 from crail.cli.output import counted, printable
 from crail.h5 import File
-from crail.hdf5.transfer import filters
+from crail.hdf5.api.values import filters
 from crail.hdf5.transfer.exporting import export_file
 from crail.hdf5.transfer.importing import import_file
 from crail.hdf5.transfer.transfers import Progress

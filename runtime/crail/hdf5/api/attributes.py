@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Iterator, MutableMapping
-from typing import Any, NoReturn, Protocol
+from typing import Any, Protocol
 
 import h5py
 import numpy as np
 
 from crail.hdf5.api.handles import ObjectID, type_for
+from crail.hdf5.api.lowlevel import AttributeID
 from crail.hdf5.api.names import to_bytes, to_text
 from crail.hdf5.api.values import cells, codecs
 from crail.hdf5.api.values.arguments import as_array, for_new_object
@@ -33,9 +34,7 @@ class AttributeManager(MutableMapping[Any, Any]):
         self._oid = parent.id.oid
 
     def __getitem__(self, name: str | bytes) -> Any:
-        attribute = self._find(name)
-        if attribute is None:
-            raise KeyError(f"no attribute named {quoted(to_bytes(name))}")
+        attribute = self._existing(name)
         codec = codecs.for_description(attribute.type)
         if attribute.shape is None:
             return h5py.Empty(codec.dtype)
@@ -111,8 +110,13 @@ class AttributeManager(MutableMapping[Any, Any]):
             new = old._replace(data=cells.pack(stored))
             self._apply(ops.SetAttribute(self._oid, to_bytes(name), new, in_place=True))
 
-    def get_id(self, name: str | bytes) -> NoReturn:
-        raise NotImplementedError("get_id is part of h5py's low-level API, which is not supported")
+    def get_id(self, name: str | bytes) -> AttributeID:
+        return AttributeID(to_bytes(name), self._existing(name))
+
+    def _existing(self, name: str | bytes) -> Attribute:
+        if (attribute := self._find(name)) is None:
+            raise KeyError(f"no attribute named {quoted(to_bytes(name))}")
+        return attribute
 
     def _find(self, name: object) -> Attribute | None:
         with self._session.lock:

@@ -73,13 +73,16 @@ def plan(
 
     order = tracking(_flag(options, "track_order"))
     times = bool(_flag(options, "track_times"))
-    fill = options.pop("fillvalue", None)
+    fill = _fill_cell(codec, options.pop("fillvalue")) if "fillvalue" in options else None
+    if fill and "scaleoffset" in options and not codec.cell.hasobject:
+        # This filter keeps the fill value among its settings.
+        options["fillvalue"] = codec.decode(cells.from_list([fill], codec.cell))[0]
     if options:
         layout = layouts.from_options(shape, codec.kind, typeids.build(codec.kind), options)
     else:
         layout = layouts.plain(shape, codec.kind)
     if fill is not None:
-        layout = layout._replace(fill=_fill_cell(codec, fill))
+        layout = layout._replace(fill=fill)
     values = None if data is None else _first_cells(codec, layout, data).reshape(shape)
     properties = Properties("dataset", 0, order, times, codec.description, committed, layout)
     return DatasetPlan(properties, shape, values)

@@ -13,8 +13,9 @@ from numpy.typing import NDArray
 from crail.hdf5.api import dimensions, views
 from crail.hdf5.api.arrays.workspace import ArraySpec
 from crail.hdf5.api.handles import ObjectID
+from crail.hdf5.api.lowlevel import DatasetID
 from crail.hdf5.api.objects import Object, short_name
-from crail.hdf5.api.values import references
+from crail.hdf5.api.values import layouts, references
 from crail.hdf5.api.values.arguments import for_assignment
 from crail.hdf5.api.values.cells import Cells
 from crail.hdf5.api.values.codecs import Codec
@@ -30,6 +31,7 @@ _OTHER_FILTERS = {h5z.FILTER_SHUFFLE, h5z.FILTER_FLETCHER32, h5z.FILTER_SCALEOFF
 
 class Dataset(Object):
     _kind = "dataset"
+    _id_class = DatasetID
     external = None
 
     def __init__(self, bind: ObjectID, _path: bytes | None = None) -> None:
@@ -37,8 +39,8 @@ class Dataset(Object):
         self._array = ArraySpec(bind.oid, bind.properties)
         self._layout = self._array.layout
         self._codec = self._array.codec
-        self._virtual = bind.virtual
-        self._filters = {filter.code: filter.settings for filter in self._layout.filters}
+        self._virtual = self.id.virtual
+        self._settings = {filter.code: filter.settings for filter in self._layout.filters}
 
     @property
     def shape(self) -> Any:
@@ -82,29 +84,29 @@ class Dataset(Object):
 
     @property
     def compression(self) -> str | None:
-        named = (name for code, name in _COMPRESSORS.items() if code in self._filters)
-        return next(named, "unknown" if self._filters.keys() - _OTHER_FILTERS else None)
+        named = (name for code, name in _COMPRESSORS.items() if code in self._settings)
+        return next(named, "unknown" if self._settings.keys() - _OTHER_FILTERS else None)
 
     @property
     def compression_opts(self) -> Any:
         if self.compression == "gzip":
-            return self._filters[h5z.FILTER_DEFLATE][0]
+            return self._settings[h5z.FILTER_DEFLATE][0]
         if self.compression == "szip":
-            mask, pixels, *_ = self._filters[h5z.FILTER_SZIP]
+            mask, pixels, *_ = self._settings[h5z.FILTER_SZIP]
             return "ec" if mask & h5z.SZIP_EC_OPTION_MASK else "nn", pixels
         return None
 
     @property
     def shuffle(self) -> bool:
-        return h5z.FILTER_SHUFFLE in self._filters
+        return h5z.FILTER_SHUFFLE in self._settings
 
     @property
     def fletcher32(self) -> bool:
-        return h5z.FILTER_FLETCHER32 in self._filters
+        return h5z.FILTER_FLETCHER32 in self._settings
 
     @property
     def scaleoffset(self) -> int | None:
-        return self._filters.get(h5z.FILTER_SCALEOFFSET, (None, None))[1]
+        return self._settings.get(h5z.FILTER_SCALEOFFSET, (None, None))[1]
 
     @property
     def filter_ids(self) -> tuple[int, ...]:
@@ -113,6 +115,11 @@ class Dataset(Object):
     @property
     def filter_names(self) -> tuple[str, ...]:
         return tuple(f.name.decode(errors="surrogateescape") for f in self._layout.filters)
+
+    @property
+    def _filters(self) -> Any:
+        """Private in h5py too, but the usual way to see a plugin's settings."""
+        return h5py.filters.get_filters(layouts.to_plist(self.id.properties))
 
     @property
     def dims(self) -> dimensions.Dimensions:

@@ -13,6 +13,7 @@ from crail.hdf5.api import creation, virtual_layouts
 from crail.hdf5.api.copying import Copier, CopyOptions
 from crail.hdf5.api.dataset import Dataset
 from crail.hdf5.api.handles import open_object, type_for
+from crail.hdf5.api.lowlevel import GroupID
 from crail.hdf5.api.names import is_utf8, to_bytes, to_text
 from crail.hdf5.api.objects import Object
 from crail.hdf5.api.traversal import ObjectLocation, locate, make_parents, split
@@ -30,6 +31,7 @@ class _NameTaken(FileExistsError, ValueError):
 
 class Group(Object, MutableMapping[Any, Any]):
     _kind = "group"
+    _id_class = GroupID
 
     def create_group(
         self, name: Name | None, track_order: bool | None = None, *, track_times: bool = False
@@ -60,7 +62,9 @@ class Group(Object, MutableMapping[Any, Any]):
             plan = creation.plan(self._session, shape, dtype, data, options)
             if name and b"/" in (path := to_bytes(name)):
                 self.require_group(split(path)[0])
-            return self._create_dataset(name, plan)
+            dataset = self._create_dataset(name, plan)
+        dataset.id.set_virtual_prefix(options.get("virtual_prefix"))
+        return dataset
 
     def require_dataset(
         self, name: Name, shape: Any, dtype: Any, exact: bool = False, **options: Any
@@ -76,6 +80,7 @@ class Group(Object, MutableMapping[Any, Any]):
             raise TypeError(f"{name!r} has shape {found.shape} and maxshape {found.maxshape}")
         if not (dtype == found.dtype if exact else np.can_cast(dtype, found.dtype)):
             raise TypeError(f"{name!r} has dtype {found.dtype}, which does not suit {dtype}")
+        found.id.set_virtual_prefix(options.get("virtual_prefix"))
         return found
 
     def create_dataset_like(self, name: Name, other: Any, **changes: Any) -> Dataset:

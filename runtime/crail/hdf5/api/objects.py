@@ -18,11 +18,12 @@ class Object:
     """The base class of `Group`, `Dataset` and `Datatype`."""
 
     _kind: ClassVar[Kind]
+    _id_class: ClassVar[type[ObjectID]] = ObjectID
 
     def __init__(self, bind: ObjectID, _path: bytes | None = None) -> None:
         if not isinstance(bind, ObjectID) or bind.properties.kind != self._kind:
             raise ValueError(f"{bind!r} is not the id of a {self._kind}")
-        self.id = bind
+        self.id = self._id_class.of(bind)
         self._session = bind.session
         self._oid = bind.oid
         self._path = _path
@@ -64,7 +65,7 @@ class Object:
         return references.from_cell(references.make_cell(self._oid), region=False)
 
     def __bool__(self) -> bool:
-        return not self._session.closed
+        return self.id.valid
 
     def __eq__(self, other: object) -> bool:
         return self.id == other.id if isinstance(other, Object) else NotImplemented
@@ -84,7 +85,12 @@ class Object:
         return session.id, session.version.number, self._oid
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _reopen, (PinnedVersion.of(self._session), self._oid, self._path)
+        return _reopen, (
+            PinnedVersion.of(self._session),
+            self._oid,
+            self._path,
+            self.id.virtual_prefix,
+        )
 
 
 class Datatype(Object):
@@ -109,5 +115,7 @@ def short_name(item: Object) -> str:
     return "(anonymous)" if name is None else f'"{posixpath.basename(name)}"'
 
 
-def _reopen(pinned: PinnedVersion, oid: bytes, path: bytes | None) -> Any:
-    return open_object(pinned.shared_session(), oid, path)
+def _reopen(pinned: PinnedVersion, oid: bytes, path: bytes | None, virtual_prefix: bytes) -> Any:
+    item = open_object(pinned.shared_session(), oid, path)
+    item.id.set_virtual_prefix(virtual_prefix)
+    return item

@@ -89,14 +89,14 @@ def make_parents(
 
 
 def find_container(
-    origin: ContainerSession, file: bytes, writable: bool | None, variable: str
+    origin: ContainerSession, file: bytes, writable: bool | None, variable: str, prefix: str = ""
 ) -> ContainerSession | None:
     """Opens the container that a link or a mapping names. It is closed together with `origin`.
 
     Returns None if nothing has that name, and raises if what has it is no container. With
     `writable=None` it is opened for reading, unless `origin` has it open for writing already.
     """
-    paths = _places_to_look(origin.path, os.fsdecode(file), variable)
+    paths = _places_to_look(origin.path, os.fsdecode(file), variable, prefix)
     modes = (True, False) if writable is None else (writable,)
     for key in itertools.product(paths, modes):
         if (known := origin.externals.get(key)) and not known.closed:
@@ -123,12 +123,12 @@ def find_container(
     return None
 
 
-def _places_to_look(origin: str, name: str, variable: str) -> list[str]:
+def _places_to_look(origin: str, name: str, variable: str, last_prefix: str = "") -> list[str]:
     """Lists paths in libhdf5's order. The store's root takes the place of the working directory."""
     beside, places = posixpath.dirname(origin), []
     if name.startswith("/"):
         places, name = [name], posixpath.basename(name)
-    for prefix in filter(None, os.environ.get(variable, "").split(":")):
+    for prefix in filter(None, [*os.environ.get(variable, "").split(":"), last_prefix]):
         if variable == VIRTUAL_PREFIX and prefix.startswith(_ORIGIN):
             prefix = f"{beside}/{prefix.removeprefix(_ORIGIN)}"
         places.append(f"/{prefix}/{name}")

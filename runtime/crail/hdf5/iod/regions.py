@@ -110,6 +110,21 @@ def union(regions: Sequence[Region]) -> Region:
     return Region.masked(box.start, mask)
 
 
+def touched_cells(box: Region, bits: Mask, side: Shape) -> Mask:
+    """Returns, for each cell of a grid that the box reaches into, whether a bit in it is set."""
+    for axis, (start, size, n) in enumerate(zip(box.start, box.shape, side, strict=True)):
+        edges = np.arange(-(start % n), size, n).clip(0)
+        bits = np.logical_or.reduceat(bits, edges, axis)
+    return bits
+
+
+def whole_cells(box: Region, bits: Mask, side: Shape) -> Mask:
+    """Sets all of the box's bits in each cell of a grid that has one set."""
+    touched = touched_cells(box, bits, side)
+    axes = zip(box.start, box.shape, side, strict=True)
+    return touched[np.ix_(*((np.arange(size) + start % n) // n for start, size, n in axes))]
+
+
 def tile_key(point: Shape, tile: Shape) -> bytes:
     """Returns the key of the tile that holds a point. Keys sort in row-major order."""
     return struct.pack(f">{len(tile)}Q", *[at // n for at, n in zip(point, tile, strict=True)])

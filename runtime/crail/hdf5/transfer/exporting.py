@@ -13,14 +13,14 @@ from h5py import h5a, h5d, h5f, h5fd, h5g, h5i, h5o, h5p, h5r, h5t
 
 from crail.hdf5.api.arrays.workspace import ArraySpec, stored_bytes
 from crail.hdf5.api.file import File
-from crail.hdf5.api.values import cells, codecs, layouts, libhdf5, typeids
+from crail.hdf5.api.values import cells, codecs, filters, layouts, libhdf5, typeids
 from crail.hdf5.api.values.cells import Cells
 from crail.hdf5.api.values.references import split_cell
 from crail.hdf5.iod import types
 from crail.hdf5.iod.records import ATTRIBUTES, LINKS, ROOT, USER_BLOCKS, LinkRecord, Properties
 from crail.hdf5.iod.regions import Region, tile_at, tile_key
 from crail.hdf5.iod.selections import Hyperslab
-from crail.hdf5.transfer import filters, memory
+from crail.hdf5.transfer import memory
 from crail.hdf5.transfer.isolation import run_isolated
 from crail.hdf5.transfer.transfers import STALL_SECONDS, Progress, box_spaces, portions
 

@@ -14,7 +14,7 @@ from h5py import h5a, h5d, h5g, h5i, h5l, h5o, h5r, h5s, h5t
 
 from crail.client.blocking.client import Client
 from crail.hdf5.api.arrays.workspace import ArraySpec, Workspace
-from crail.hdf5.api.values import cells, codecs, layouts, libhdf5
+from crail.hdf5.api.values import cells, codecs, filters, layouts, libhdf5
 from crail.hdf5.api.values.cells import Cells
 from crail.hdf5.api.values.references import StoredSelection, check_blocks, make_cell
 from crail.hdf5.container.staging import StagedContainer, StagedVersion
@@ -24,7 +24,7 @@ from crail.hdf5.iod.pending import PendingVersion
 from crail.hdf5.iod.records import ID_BYTES, ROOT, Attribute, Kind, Layout, LinkRecord, Properties
 from crail.hdf5.iod.regions import Region, Shape
 from crail.hdf5.iod.selections import Hyperslab
-from crail.hdf5.transfer import filters, memory
+from crail.hdf5.transfer import memory
 from crail.hdf5.transfer.isolation import run_isolated
 from crail.hdf5.transfer.transfers import STALL_SECONDS, Progress, box_spaces, portions
 from crail.wire.paths import PathLike

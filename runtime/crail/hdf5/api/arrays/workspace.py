@@ -27,7 +27,7 @@ from crail.hdf5.container.threads import Task
 from crail.hdf5.iod import operations as ops
 from crail.hdf5.iod.pending import PendingVersion
 from crail.hdf5.iod.records import TILES, DataExtent, Fragment, Properties, Tile
-from crail.hdf5.iod.regions import Region, bounds, tile_at, tile_key, union
+from crail.hdf5.iod.regions import Mask, Region, bounds, tile_at, tile_key, union, whole_cells
 from crail.hdf5.iod.selections import Hyperslab, Selection
 from crail.net.interrupts import came_from_signal
 
@@ -298,9 +298,13 @@ class Workspace:
         old = [fragment for fragment in fragments if fragment.version < self.pending.version]
         if len(old) >= _MAX_FRAGMENTS and (regions := _written(old)):
             box = bounds(regions)
-            fragment = self._fragments.store(
-                array.id, array.layout, box, self._values(array, old, box)
-            )
+            region, values = box, self._values(array, old, box)
+            # A chunk that was never written must not become one that `id` lists.
+            if (chunks := array.layout.chunks) and chunks != array.layout.tile:
+                kept = whole_cells(box, written_bits(old, box), chunks)
+                if kept.any() and not kept.all():
+                    region, values = Region.masked(box.start, kept), values[kept]
+            fragment = self._fragments.store(array.id, array.layout, region, values)
             self._apply(ops.Compact(array.id, fragment, self.pending.version - 1))
         # This writer's own fragments are merged under a mask. Filling the gaps between them would
         # conflict with other writers who write there.
@@ -329,6 +333,17 @@ def stored_bytes(fragments: Sequence[Fragment]) -> int:
     return sum(
         fragment.data.size for fragment in fragments if isinstance(fragment.data, DataExtent)
     )
+
+
+def written_bits(fragments: Sequence[Fragment], box: Region) -> Mask:
+    """Returns which elements of a box have been written, and not been cut off by a shrink since."""
+    bits = np.zeros(box.shape, bool)
+    for fragment in fragments:
+        region = fragment.region
+        if 0 not in (common := region.common_box(box)).shape:
+            where = region.bits()[common.within(region)] if region.mask else True
+            np.copyto(bits[common.within(box)], fragment.data is not None, where=where)
+    return bits
 
 
 def _written(fragments: Sequence[Fragment]) -> list[Region]:

@@ -83,6 +83,8 @@ class VirtualArray:
     ) -> None:
         self.session = session
         self.array = array
+        # A directory that is searched for sources after those in libhdf5's variable.
+        self.prefix = ""
         self._chain = (*outer, (session.path, array.id))
         # For each numbered mapping, how many sources had been found at which versions.
         self._numbered: dict[int, tuple[object, int]] = {}
@@ -215,7 +217,11 @@ class VirtualArray:
         file, path = _expand(mapping.file, number), _expand(mapping.dataset, number)
         # Reading must not make this process a writer of the source's container.
         own, writable = self.session, writing or None
-        session = own if file == b"." else find_container(own, file, writable, VIRTUAL_PREFIX)
+        session = (
+            own
+            if file == b"."
+            else find_container(own, file, writable, VIRTUAL_PREFIX, self.prefix)
+        )
         if session is None:
             return None
         try:

@@ -30,11 +30,21 @@ _LOSSLESS = (_BUILT_IN - {h5z.FILTER_SCALEOFFSET}) | {_BZIP2, _BLOSC, _LZ4, _BIT
 
 REMEDY = "pip install hdf5plugin, or set HDF5_PLUGIN_PATH to a folder with the filter's plugin"
 
-_Function = ctypes.CFUNCTYPE(ctypes.c_size_t)
-_fail = _Function(lambda: 0)
+# It takes flags, the count of settings, the settings, the bytes' count, and their buffer's size and
+# address. It returns the new count, or 0 if it fails.
+FilterFunction = ctypes.CFUNCTYPE(
+    ctypes.c_size_t,
+    ctypes.c_uint,
+    ctypes.c_size_t,
+    ctypes.POINTER(ctypes.c_uint),
+    ctypes.c_size_t,
+    ctypes.c_void_p,
+    ctypes.c_void_p,
+)
+_fail = FilterFunction(lambda *_: 0)
 
 
-class _FilterClass(ctypes.Structure):
+class FilterClass(ctypes.Structure):
     """libhdf5's H5Z_class2_t."""
 
     _fields_ = (
@@ -45,7 +55,7 @@ class _FilterClass(ctypes.Structure):
         ("name", ctypes.c_char_p),
         ("can_apply", ctypes.c_void_p),
         ("set_local", ctypes.c_void_p),
-        ("filter", _Function),
+        ("filter", FilterFunction),
     )
 
 
@@ -78,7 +88,7 @@ class Placeholders:
 
     def __init__(self) -> None:
         self.missing: dict[int, Filter] = {}
-        self._classes: dict[int, _FilterClass] = {}
+        self._classes: dict[int, FilterClass] = {}
         self._is_removed = False
 
     def add(self, filters: Iterable[Filter]) -> None:
@@ -91,7 +101,7 @@ class Placeholders:
                 self.missing[each.code] = each
             elif each.code not in _BUILT_IN and not self._is_removed:
                 # The name goes into the file, and must take as much room as the plugin's does.
-                made = _FilterClass(1, each.code, 1, 1, _name_of(each.code), None, None, _fail)
+                made = FilterClass(1, each.code, 1, 1, _name_of(each.code), None, None, _fail)
                 self._classes[each.code] = made
                 libhdf5.call("H5Zregister", ctypes.byref(made))
 
