@@ -1,11 +1,12 @@
 """The xarray engine `crail`, which opens containers that follow netCDF-4's conventions."""
 
-import contextlib
 import errno
+import functools
 import os
-import posixpath
-from collections import Counter
-from collections.abc import Iterable
+import secrets
+import warnings
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -22,24 +23,12 @@ from crail.wire.errors import path_error
 # xarray loads every engine when it starts, so what needs h5py is imported only on use.
 if TYPE_CHECKING:
     from crail.client.blocking.client import Client
-    from crail.h5 import Dataset, File, Group
-
-_INTERNAL_ATTRIBUTES = {
-    "CLASS",
-    "DIMENSION_LIST",
-    "NAME",
-    "REFERENCE_LIST",
-    "_NCProperties",
-    "_Netcdf4Coordinates",
-    "_Netcdf4Dimid",
-    "_nc3_strict",
-}
-_ONLY_A_DIMENSION = b"This is a netCDF dimension but not a netCDF variable"
-_NOT_A_COORDINATE = "_nc4_non_coord_"
+    from crail.h5 import Dataset, File
+    from crail.integrations.netcdf import NetcdfGroup, NetcdfVariable
 
 
 class CrailBackend(BackendEntrypoint):
-    """`xarray.open_dataset(path, engine="crail")` also takes `group`, `version` and `client`."""
+    """`xarray.open_dataset(path, engine="crail")` opens a container lazily, at one version."""
 
     description = "Open netCDF-4 containers in a Crail store"
     supports_groups = True
@@ -64,18 +53,20 @@ class CrailBackend(BackendEntrypoint):
         group: str | None = None,
         version: int | str | None = None,
         client: "Client | None" = None,
+        phony_dims: str | None = None,
     ) -> xarray.Dataset:
-        return _open_group(
-            _ReopeningFile(filename_or_obj, version, client),
-            group or "/",
-            drop_variables=drop_variables,
-            mask_and_scale=mask_and_scale,
-            decode_times=decode_times,
-            concat_characters=concat_characters,
-            decode_coords=decode_coords,
-            use_cftime=use_cftime,
-            decode_timedelta=decode_timedelta,
-        )
+        source = _ReopeningFile(filename_or_obj, version, client)
+        with source.opening(group, phony_dims) as top:
+            return StoreBackendEntrypoint().open_dataset(
+                _GroupStore(source, top),
+                drop_variables=drop_variables,
+                mask_and_scale=mask_and_scale,
+                decode_times=decode_times,
+                concat_characters=concat_characters,
+                decode_coords=decode_coords,
+                use_cftime=use_cftime,
+                decode_timedelta=decode_timedelta,
+            )
 
     def open_groups_as_dict(
         self,
@@ -84,22 +75,28 @@ class CrailBackend(BackendEntrypoint):
         group: str | None = None,
         version: int | str | None = None,
         client: "Client | None" = None,
+        phony_dims: str | None = None,
         **decoding: Any,
     ) -> dict[str, xarray.Dataset]:
-        from crail.h5 import Group
-
         source = _ReopeningFile(filename_or_obj, version, client)
-        top = source.group(group or "/")
-        paths = [""]
-        top.visititems(lambda path, item: paths.append(path) if isinstance(item, Group) else None)
-        return {
-            f"/{p}": _open_group(source, posixpath.join(top.name, p), **decoding) for p in paths
-        }
+        decode = StoreBackendEntrypoint().open_dataset
+        with source.opening(group, phony_dims) as top:
+            return {
+                (path or ".") if group else f"/{path}": decode(
+                    _GroupStore(source, each), **decoding
+                )
+                for path, each in top.walk()
+            }
 
     def open_datatree(self, filename_or_obj: Any, **options: Any) -> xarray.DataTree:
         groups = self.open_groups_as_dict(filename_or_obj, **options)
-        tree = xarray.DataTree.from_dict(groups)
-        tree.set_close(groups["/"].close)
+        close = next(iter(groups.values())).close
+        try:
+            tree = xarray.DataTree.from_dict(groups)
+        except BaseException:
+            close()
+            raise
+        tree.set_close(close)
         return tree
 
 
@@ -128,14 +125,30 @@ class _ReopeningFile:
         self._reopened = self._reopened or file_of(self._pinned.shared_session())
         return self._reopened
 
-    def group(self, path: str) -> "Group":
-        from crail.h5 import Group
+    @contextmanager
+    def opening(self, path: str | None, phony_dims: str | None) -> Iterator["NetcdfGroup"]:
+        """Yields the group at `path`, and closes the file if anything goes wrong."""
+        from crail.integrations.netcdf import NetcdfGroup
 
-        if not isinstance(found := self.file.get(path), Group):
-            name = self.file.filename
+        try:
+            _name_tasks_by_version()
+            group = NetcdfGroup.root(self.file, phony_dims or "access")
+            for name in (path or "").split("/"):
+                if (child := group if name in ("", ".") else group.child(name)) is None:
+                    raise path_error(errno.ENOENT, self.file.filename, f"it has no group {path!r}")
+                group = child
+            yield group
+        except BaseException:
             self.close()
-            raise path_error(errno.ENOENT, name, f"it has no group {path!r}")
-        return found
+            raise
+
+    def token(self, dataset: "Dataset") -> object:
+        """Returns something that is equal for two variables only if their values are."""
+        session = dataset.id.session
+        # The version of this container does not fix what lies in others.
+        if dataset.is_virtual or session is not self.file.id.session:
+            return secrets.token_hex(16)
+        return session.container, tuple(session.version), dataset.id.oid
 
     def close(self) -> None:
         self._reopened = None
@@ -153,24 +166,37 @@ class _LazyArray(BackendArray):
     in netCDF, the rest reads as the fill value.
     """
 
-    def __init__(self, source: _ReopeningFile, dataset: "Dataset", shape: tuple[int, ...]) -> None:
-        self.shape = shape
-        self.dtype = dataset.dtype
+    def __init__(self, source: _ReopeningFile, variable: "NetcdfVariable") -> None:
+        from crail.integrations.netcdf import is_text
+
+        self.shape = variable.shape
+        self.dtype = variable.dtype
+        self.token = source.token(variable.dataset)
         self._source = source
-        self._path = dataset.name
+        self._path = variable.path
+        self._is_text = is_text(variable.dataset)
 
     def __getitem__(self, key: indexing.ExplicitIndexer) -> Any:
         support = indexing.IndexingSupport.OUTER_1VECTOR
         return indexing.explicit_indexing_adapter(key, self.shape, support, self._read)
 
     def _read(self, index: tuple[Any, ...]) -> Any:
+        values = self._read_stored(index)
+        return (
+            values.view(self.dtype) if self.dtype.names and values.dtype != self.dtype else values
+        )
+
+    def _read_stored(self, index: tuple[Any, ...]) -> Any:
         dataset = self._source.file[self._path]
-        reader = dataset.asstr("utf-8") if _is_text(dataset) else dataset
+        reader = dataset.asstr("utf-8") if self._is_text else dataset
         if dataset.shape == self.shape:
-            return np.asarray(reader[index or ...], self.dtype)
+            found = reader[index or ...]
+            is_one = index and all(isinstance(item, int | np.integer) for item in index)
+            return _one_element(found, dataset.dtype) if is_one else found
         wanted = [np.arange(size)[item] for item, size in zip(index, self.shape, strict=True)]
-        fill = dataset.fillvalue.decode() if _is_text(dataset) else dataset.fillvalue
-        values = np.full([len(axis) for axis in wanted if axis.ndim], fill, self.dtype)
+        fill = dataset.fillvalue.decode() if self._is_text else dataset.fillvalue
+        values = np.empty([len(axis) for axis in wanted if axis.ndim], dataset.dtype)
+        values[...] = _one_element(fill, dataset.dtype)
         sizes = list(zip(wanted, dataset.shape, strict=True))
         if all(axis < size for axis, size in sizes if not axis.ndim):
             held = (
@@ -178,134 +204,76 @@ class _LazyArray(BackendArray):
                 for item, size in zip(index, dataset.shape, strict=True)
             )
             found = reader[tuple(held)]
-            values[tuple(map(slice, np.shape(found)))] = found
+            values[tuple(map(slice, np.shape(found)[: values.ndim]))] = found
         return values
 
 
 class _GroupStore(AbstractDataStore):
-    def __init__(self, source: _ReopeningFile, path: str) -> None:
+    def __init__(self, source: _ReopeningFile, group: "NetcdfGroup") -> None:
         self._source = source
-        self._group = source.group(path)
-        self._lengths: dict[Any, int] = {}
-        self._phony: dict[tuple[int, int], str] = {}
+        self._group = group
 
     def get_variables(self) -> dict[str, xarray.Variable]:
-        return {
-            name.removeprefix(_NOT_A_COORDINATE): self._variable(dataset)
-            for name, dataset in _datasets(self._group)
-            if not (dataset.is_scale and _ONLY_A_DIMENSION in dataset.attrs.get("NAME", b""))
-        }
+        from crail.integrations.netcdf import attributes
+
+        variables, source = {}, f"{SCHEME}{self._source.file.filename}"
+        for each in self._group.variables():
+            dataset, names = each.dataset, [axis.name for axis in each.axes]
+            encoding = self._group.encoding(dataset)
+            encoding |= {"original_shape": each.shape, "source": source}
+            if dataset.chunks:
+                encoding["preferred_chunks"] = dict(zip(names, dataset.chunks, strict=True))
+            data = indexing.LazilyIndexedArray(_LazyArray(self._source, each))
+            variables[each.name] = xarray.Variable(names, data, attributes(dataset), encoding)
+        return variables
 
     def get_attrs(self) -> dict[str, Any]:
-        return _attributes(self._group)
+        from crail.integrations.netcdf import attributes
+
+        return attributes(self._group.group)
 
     def get_encoding(self) -> dict[str, Any]:
-        scales = _datasets(self._group)
-        return {"unlimited_dims": {n for n, s in scales if s.is_scale and _is_unlimited(s)}}
+        return {"unlimited_dims": {d.name for d in self._group.dimensions if d.is_unlimited}}
 
     def close(self) -> None:
         self._source.close()
 
-    def _variable(self, dataset: "Dataset") -> xarray.Variable:
-        names, shape, repeats = [], [], Counter[int]()
-        for scale, size in zip(self._scales(dataset), dataset.shape, strict=True):
-            if scale is None:
-                repeats[size] += 1
-                fresh = f"phony_dim_{len(self._phony)}"
-                names.append(self._phony.setdefault((size, repeats[size]), fresh))
-                shape.append(size)
-            else:
-                names.append(posixpath.basename(scale.name))
-                shape.append(max(size, self._length(scale)))
-        data = indexing.LazilyIndexedArray(_LazyArray(self._source, dataset, tuple(shape)))
-        return xarray.Variable(names, data, _attributes(dataset), _encoding(dataset, names))
 
-    def _scales(self, dataset: "Dataset") -> list["Dataset | None"]:
-        if not dataset.is_scale:
-            return [dimension[-1] if len(dimension) else None for dimension in dataset.dims]
-        if dataset.ndim < 2 or "_Netcdf4Coordinates" not in dataset.attrs:
-            return [dataset, *[None] * dataset.ndim][: dataset.ndim]
-        # A scale cannot have scales, so netCDF lists a coordinate's dimensions by their ids. Those
-        # are defined in this group or in one above it.
-        numbered: dict[int, Dataset] = {}
-        path = self._group.name
-        for _ in range(path.count("/") + 1):
-            for _, scale in _datasets(self._source.file[path]):
-                if scale.is_scale and "_Netcdf4Dimid" in scale.attrs:
-                    numbered.setdefault(scale.attrs["_Netcdf4Dimid"].item(), scale)
-            path = posixpath.dirname(path)
-        return [numbered.get(int(number)) for number in dataset.attrs["_Netcdf4Coordinates"]]
-
-    def _length(self, scale: "Dataset") -> int:
-        """An unlimited dimension is as long as the longest variable that has it."""
-        if not _is_unlimited(scale):
-            return 0
-        if scale not in self._lengths:
-            lengths = [len(scale)]
-            for reference, axis in scale.attrs.get("REFERENCE_LIST", ()):
-                with contextlib.suppress(KeyError):
-                    lengths.append(self._group[reference].shape[axis])
-            self._lengths[scale] = max(lengths)
-        return self._lengths[scale]
+def _one_element(value: Any, dtype: np.dtype[Any]) -> Any:
+    """`np.asarray` would give an element that is itself a sequence an axis of its own."""
+    one = np.empty((), dtype)
+    one[()] = value
+    return one
 
 
-def _open_group(source: _ReopeningFile, group: str, **decoding: Any) -> xarray.Dataset:
-    try:
-        return StoreBackendEntrypoint().open_dataset(_GroupStore(source, group), **decoding)
-    except BaseException:
-        source.close()
-        raise
+@functools.cache
+def _name_tasks_by_version() -> None:
+    """Adds the version to the names that xarray gives to the Dask tasks of our variables.
+
+    xarray makes those names from the arguments of `open_dataset` and a local file's time, and gives
+    an engine no say. Two versions would get the same names, and Dask would take one for the other.
+    So we wrap the function that names them. A subclass of `Variable` could do it too, but it would
+    reach the user, and Python turns a comparison with a subclass around, and with it the axes.
+    """
+    api: Any = xarray.backends.api
+    original = getattr(api, "_chunk_ds", None)
+    if original is None:
+        cause = f"with xarray {xarray.__version__}, Dask cannot tell a container's versions apart"
+        warnings.warn(f"{cause}; pass `version`, or call `chunk` after opening", stacklevel=2)
+        return
+
+    @functools.wraps(original)
+    def chunk_by_version(backend_ds: xarray.Dataset, *arguments: Any, **tokens: Any) -> Any:
+        if ours := list(filter(None, map(_token_of, backend_ds.variables.values()))):
+            tokens["crail_versions"] = ours
+        return original(backend_ds, *arguments, **tokens)
+
+    api._chunk_ds = chunk_by_version
 
 
-def _datasets(group: "Group") -> list[tuple[str, Any]]:
-    return [
-        (name, item) for name, item in group.items() if getattr(item, "shape", None) is not None
-    ]
-
-
-def _is_text(dataset: "Dataset") -> bool:
-    from crail.h5 import check_string_dtype
-
-    return dataset.dtype.kind == "O" and check_string_dtype(dataset.dtype) is not None
-
-
-def _is_unlimited(scale: "Dataset") -> bool:
-    return (scale.maxshape or ())[:1] == (None,)
-
-
-def _attributes(item: "Group | Dataset") -> dict[str, Any]:
-    return {
-        name: _attribute(name, item.attrs[name])
-        for name in item.attrs
-        if name not in _INTERNAL_ATTRIBUTES
-    }
-
-
-def _attribute(name: str, value: Any) -> Any:
-    """Converts a value as netCDF's libraries do: text becomes str, and a list of one its item."""
-    if getattr(value, "shape", ()) is None:
-        return "" if value.dtype.kind == "S" else np.array([], value.dtype)
-    if isinstance(value, np.ndarray):
-        if value.dtype.kind in "SO":
-            value = [_attribute(name, item) for item in value.flat]
-        return value[0] if len(value) == 1 else value
-    if isinstance(value, bytes) and name not in ("_FillValue", "missing_value"):
-        return value.decode(errors="surrogateescape")
-    return value
-
-
-def _encoding(dataset: "Dataset", dimensions: list[str]) -> dict[str, Any]:
-    encoding = {
-        "dtype": str if _is_text(dataset) else dataset.dtype,
-        "contiguous": dataset.chunks is None,
-        "chunksizes": dataset.chunks,
-        "zlib": dataset.compression == "gzip",
-        "complevel": dataset.compression_opts if dataset.compression == "gzip" else 0,
-        "shuffle": dataset.shuffle,
-        "fletcher32": dataset.fletcher32,
-        "original_shape": dataset.shape,
-        "source": f"{SCHEME}{dataset.file.filename}",
-    }
-    if dataset.chunks:
-        encoding["preferred_chunks"] = dict(zip(dimensions, dataset.chunks, strict=True))
-    return encoding
+def _token_of(variable: xarray.Variable) -> object:
+    array: Any = variable._data
+    # xarray wraps a lazy array once for each step of decoding.
+    while isinstance(array, indexing.ExplicitlyIndexed) and hasattr(array, "array"):
+        array = array.array
+    return array.token if isinstance(array, _LazyArray) else None
