@@ -191,6 +191,16 @@ def test_a_fault_in_compiled_code_names_the_object_and_leaves_nothing(
     assert fs.listdir(os.path.dirname(path)) == []
 
 
+def test_a_heap_that_libhdf5_would_walk_for_ever_is_refused(fs, path, tmp_path):
+    damaged = bytearray(image(x=["text"]))
+    # Make the heap's first entry free space of no size, so that a walk never gets past it.
+    first = damaged.index(b"GCOL") + 16
+    damaged[first : first + 16] = bytes(16)
+    (tmp_path / "in.h5").write_bytes(damaged)
+    with pytest.raises(OSError, match="object '/x'"):
+        importing.import_file(fs, tmp_path / "in.h5", path, Progress(), stall=0.5)
+
+
 def test_a_damaged_file_imports_or_is_refused_by_name(fs, path, tmp_path):
     with h5py.File(source := tmp_path / "in.h5", "w") as f:
         samples.variable_types(f)

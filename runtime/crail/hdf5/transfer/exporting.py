@@ -85,30 +85,29 @@ class _Output(io.FileIO):
     def readinto(self, buffer: Any, /) -> int:
         """libhdf5 reads space that it has not yet written, and must find zeros there."""
         rest = whole = memoryview(buffer).cast("B")
-        with self._keeping_errors():
+        try:
             while rest and (count := super().readinto(rest)):
                 rest = rest[count:]
+        except OSError as error:
+            self._failure = error
         rest[:] = bytes(len(rest))
         return len(whole)
 
     def write(self, data: Any, /) -> int:
-        rest = whole = memoryview(data).cast("B")
-        with self._keeping_errors():
-            while rest:
-                rest = rest[super().write(rest) :]
-        return len(whole)
+        try:
+            done = super().write(data)
+            while done < len(data):
+                done += super().write(memoryview(data)[done:])
+        except OSError as error:
+            self._failure = error
+        return len(data)
 
     def truncate(self, size: int | None = None, /) -> int:
-        with self._keeping_errors():
-            super().truncate(size)
-        return size or 0
-
-    @contextlib.contextmanager
-    def _keeping_errors(self) -> Iterator[None]:
         try:
-            yield
+            super().truncate(size)
         except OSError as error:
-            self._failure = self._failure or error
+            self._failure = error
+        return size or 0
 
 
 def _create(output: _Output, root: Properties, user_block_size: int) -> Any:
