@@ -219,3 +219,12 @@ def test_what_h5py_cannot_convert_is_refused_and_changes_nothing(files, dtype, v
         with pytest.raises(REFUSALS):
             dataset[:] = value
     assert comparable(ours[:]) == comparable(theirs[:])
+
+
+@pytest.mark.parametrize(
+    ("dtype", "given", "stored"),
+    [("u1", -1, 0), ("i2", 1e9, 32767), ("c8", 2, 2 + 0j), ("S2", "abc", b"ab")],
+)
+def test_a_fill_value_saturates_or_is_cast(opened, dtype, given, stored):
+    with opened("w") as f:
+        assert f.create_dataset("x", (1,), dtype, fillvalue=given)[0] == stored

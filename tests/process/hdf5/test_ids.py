@@ -13,6 +13,9 @@ import pytest
 from crail import h5
 from crail.hdf5.api.arrays import workspace
 from crail.hdf5.iod import regions
+from crail.hdf5.transfer.exporting import export_file
+from crail.hdf5.transfer.importing import import_file
+from crail.hdf5.transfer.transfers import Progress
 
 FRAME = (np.arange(32 * 32).reshape(32, 32) // 7).astype("u2")
 FILTERS = {
@@ -102,6 +105,19 @@ def test_storage_size_is_h5pys(files, dtype, chunks):
         for dataset in both:
             dataset[:3] = dataset[:3]
     assert ours[0] > 0
+
+
+def test_import_and_export_add_no_chunks(fs, path, opened, tmp_path):
+    with h5py.File(tmp_path / "in.h5", "w") as f:
+        x = f.create_dataset("x", (400, 195), "i4", chunks=(10, 10), compression="gzip")
+        x[0, 0], x[33, 194], x[160:, :] = 1, 2, 3
+        expected = chunks_of(x)
+    import_file(fs, tmp_path / "in.h5", path, Progress())
+    with opened() as f:
+        assert f["x"].id.get_num_chunks() == len(expected)
+        export_file(f, tmp_path / "out.h5", Progress())
+    with h5py.File(tmp_path / "out.h5") as f:
+        assert chunks_of(f["x"]) == expected
 
 
 def test_a_detector_appends_frames_that_it_compressed_itself(opened):

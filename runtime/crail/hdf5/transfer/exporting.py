@@ -11,14 +11,15 @@ from typing import Any, BinaryIO
 import numpy as np
 from h5py import h5a, h5d, h5f, h5fd, h5g, h5i, h5o, h5p, h5r, h5t
 
-from crail.hdf5.api.arrays.workspace import ArraySpec, stored_bytes
+from crail.hdf5.api.arrays.chunks import boxes_of
+from crail.hdf5.api.arrays.workspace import ArraySpec, stored_bytes, written_bits
 from crail.hdf5.api.file import File
 from crail.hdf5.api.values import cells, codecs, filters, layouts, libhdf5, typeids
 from crail.hdf5.api.values.cells import Cells
 from crail.hdf5.api.values.references import split_cell
 from crail.hdf5.iod import types
 from crail.hdf5.iod.records import ATTRIBUTES, LINKS, ROOT, USER_BLOCKS, LinkRecord, Properties
-from crail.hdf5.iod.regions import Region, tile_at, tile_key
+from crail.hdf5.iod.regions import Region, tile_at, tile_key, touched_cells
 from crail.hdf5.iod.selections import Hyperslab
 from crail.hdf5.transfer import memory
 from crail.hdf5.transfer.isolation import run_isolated
@@ -253,6 +254,11 @@ class _Exporter:
                 chunks = {tile_at(tile_key(start, block), block) for start in starts}
                 boxes = [chunk.common_box(whole) for chunk in sorted(chunks - done)]
                 done |= chunks
+            elif (side := array.layout.chunks) and side != block:
+                # The tile joins several chunks, and those that were never written must stay so.
+                present = touched_cells(written, written_bits(tile.fragments, written), side)
+                if not present.all():
+                    boxes = list(boxes_of(present, written, side))
             for box in boxes:
                 values = self._workspace.read(array, Hyperslab.of(box))
                 with self._elements(array.codec.kind, values) as elements:

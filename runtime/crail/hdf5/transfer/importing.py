@@ -13,6 +13,7 @@ import numpy as np
 from h5py import h5a, h5d, h5g, h5i, h5l, h5o, h5r, h5s, h5t
 
 from crail.client.blocking.client import Client
+from crail.hdf5.api.arrays.chunks import boxes_of
 from crail.hdf5.api.arrays.workspace import ArraySpec, Workspace
 from crail.hdf5.api.values import cells, codecs, filters, layouts, libhdf5
 from crail.hdf5.api.values.cells import Cells
@@ -22,7 +23,7 @@ from crail.hdf5.iod import operations as ops
 from crail.hdf5.iod import types
 from crail.hdf5.iod.pending import PendingVersion
 from crail.hdf5.iod.records import ID_BYTES, ROOT, Attribute, Kind, Layout, LinkRecord, Properties
-from crail.hdf5.iod.regions import Region, Shape
+from crail.hdf5.iod.regions import Mask, Region, Shape, tile_at, tile_key
 from crail.hdf5.iod.selections import Hyperslab
 from crail.hdf5.transfer import memory
 from crail.hdf5.transfer.isolation import run_isolated
@@ -187,7 +188,6 @@ class _Importer:
     def _copy_values(self, dataset: Any, array: ArraySpec) -> None:
         shape, tid, kind = dataset.shape, dataset.get_type(), array.codec.kind
         block = layouts.block_of(array.layout)
-        whole = Region((0,) * len(shape), shape)
         # A filter that is missing does no harm if the file's writer lacked it too, and skipped it.
         missing = [each for each in array.layout.filters if not filters.is_available(each.code)]
 
@@ -202,15 +202,16 @@ class _Importer:
             raise NotImplementedError(cause)
 
         stored, before = dataset.get_storage_size(), self._progress.file_bytes
-        count, starts = _stored_blocks(dataset, array.layout, block) if stored else (0, ())
-        for done, start in enumerate(starts, 1):
+        count, boxes = _stored_boxes(dataset, array.layout, block) if stored else (0, ())
+        for done, box in enumerate(boxes, 1):
             self._progress.file_bytes = min(before + stored * done // count, sys.maxsize)
-            box = Region(start, block).common_box(whole)
             if 0 in box.shape:
                 continue
             weight = 0
             if shape and types.is_variable(kind):
-                sample = read(Region(start, (*[1] * (len(shape) - 1), min(box.shape[-1], _SAMPLE))))
+                sample = read(
+                    Region(box.start, (*[1] * (len(shape) - 1), min(box.shape[-1], _SAMPLE)))
+                )
                 weight = cells.size_in_bytes(sample) * math.prod(box.shape) // sample.size
             for portion in portions(box, weight):
                 self._workspace.write(array, Hyperslab.of(portion), values := read(portion))
@@ -281,22 +282,32 @@ def _link_names(group: Any) -> Iterator[bytes]:
     return iter(names)
 
 
-def _stored_blocks(dataset: Any, layout: Layout, block: Shape) -> tuple[int, Iterable[Shape]]:
-    """Returns how many blocks hold values, and their starts. A huge dataset may have only a few."""
+def _stored_boxes(dataset: Any, layout: Layout, block: Shape) -> tuple[int, Iterable[Region]]:
+    """Returns how many boxes hold values, and those. A huge dataset may have only a few.
+
+    A box is a block, or one chunk of a block that lacks some. Those must stay unwritten.
+    """
     shape, chunks = dataset.shape, layout.chunks
-    if chunks and dataset.get_num_chunks() < math.prod(
-        -(-size // side) for size, side in zip(shape, chunks, strict=True)
-    ):
-        starts: set[Shape] = set()
-        dataset.chunk_iter(
-            lambda chunk: starts.add(
-                tuple(at - at % side for at, side in zip(chunk.chunk_offset, block, strict=True))
-            )
-        )
-        return len(starts), sorted(starts)
-    parts = Hyperslab.of(Region((0,) * len(shape), shape)).by_tile(block)
-    count = math.prod(-(-size // side) for size, side in zip(shape, block, strict=True))
-    return count, (part.bounds().start for _, part in parts)
+    whole = Region((0,) * len(shape), shape)
+    if not chunks or dataset.get_num_chunks() >= math.prod(_grid(shape, chunks)):
+        parts = Hyperslab.of(whole).by_tile(block)
+        return math.prod(_grid(shape, block)), (part.bounds() for _, part in parts)
+    present: dict[Region, Mask] = {}
+
+    def note(chunk: Any) -> None:
+        box = tile_at(tile_key(chunk.chunk_offset, block), block).common_box(whole)
+        axes = list(zip(chunk.chunk_offset, box.start, box.shape, chunks, strict=True))
+        if all(at - start < size for at, start, size, _ in axes):
+            marks = present.setdefault(box, np.zeros(_grid(box.shape, chunks), bool))
+            marks[tuple((at - start) // side for at, start, _, side in axes)] = True
+
+    dataset.chunk_iter(note)
+    count = sum(1 if marks.all() else int(marks.sum()) for marks in present.values())
+    return count, (each for box in sorted(present) for each in boxes_of(present[box], box, chunks))
+
+
+def _grid(shape: Shape, side: Shape) -> Shape:
+    return tuple(-(-size // n) for size, n in zip(shape, side, strict=True))
 
 
 def _area(space: Any) -> StoredSelection:

@@ -18,7 +18,7 @@ from crail.hdf5.api.arrays.workspace import ArraySpec, Workspace, written_bits
 from crail.hdf5.api.values.pipeline import FilterPipeline
 from crail.hdf5.iod import types
 from crail.hdf5.iod.records import TILES, Tile
-from crail.hdf5.iod.regions import Region, Shape, tile_at, tile_key, touched_cells
+from crail.hdf5.iod.regions import Mask, Region, Shape, tile_at, tile_key, touched_cells
 from crail.hdf5.iod.selections import Hyperslab
 
 # The latest listing, with the dataset and the count of operations for which it holds. Without it, a
@@ -144,6 +144,16 @@ def storage_size(workspace: Workspace, array: ArraySpec) -> int:
     if shape is None or not (is_early or next(workspace.tiles(array), None)):
         return 0
     return math.prod(shape) * size_in_file(array.codec.kind)
+
+
+def boxes_of(present: Mask, box: Region, chunk: Shape) -> Iterator[Region]:
+    """Yields the parts of a box that lie in the `present` chunks, as one if all are."""
+    if present.all():
+        yield box
+        return
+    for place in np.argwhere(present).tolist():
+        axes = zip(box.start, place, chunk, strict=True)
+        yield Region(tuple((start // n + at) * n for start, at, n in axes), chunk).common_box(box)
 
 
 def _starts(box: Region, side: Shape) -> Iterator[Shape]:

@@ -51,7 +51,10 @@ def for_fill(value: Any, dtype: np.dtype[Any]) -> Values:
     if given is not None and dtype.names and not given.dtype.names:
         raise ValueError(f"{value!r} cannot be the fill value of a compound")
     if given is not None and given.dtype.kind in "biufcV" and not dtype.hasobject:
-        return given
+        types = (h5py.h5t.py_create(each) for each in (given.dtype, element_of(dtype)[0]))
+        # numpy takes over where libhdf5 has no conversion, as from 0 to a complex number.
+        if given.dtype.names or h5py.h5t.find(*types) is not None:
+            return given
     return as_array(value, dtype)
 
 
