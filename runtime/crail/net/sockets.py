@@ -24,6 +24,9 @@ _NO_SIGNAL = socket.MSG_NOSIGNAL
 _TEN_MILLISECONDS = struct.pack("ll", 0, 10_000)
 # The first is longer than a NameNode holds a DataNode's heartbeat.
 _FIRST_SILENCE, _NEXT_SILENCE = 1.5, 0.25
+# Unlike TCP's, this buffer does not grow by itself. A small one makes the two sides of a large
+# write take turns. The kernel grants no more than net.core.wmem_max.
+_UNIX_BUFFER_BYTES = 1 << 20
 
 _connections: "set[weakref.ref[Connection]]" = set()
 
@@ -154,6 +157,7 @@ def _connect_tcp(family: int, place: Any, timeout: float) -> Connection:
 
 def connect_unix(name: str, timeout: float) -> Connection:
     connection = Connection(socket.AF_UNIX, timeout)
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _UNIX_BUFFER_BYTES)
     connection.dial(_unix_address(name))
     return connection
 

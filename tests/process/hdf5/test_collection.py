@@ -135,3 +135,15 @@ def test_what_stays_does_not_keep_what_was_written_with_it(fs, path, opened):
             f.flush()
     collect(fs, path)
     assert stored_bytes(fs, path) < 1.3 * (1 << 20)
+
+
+def test_only_a_long_run_of_values_gets_large_files(fs, path, opened):
+    def sizes():
+        return sorted(stat.size >> 20 for _, stat in fs.scandir(f"{path}/data"))
+
+    values = np.arange(11 << 20, dtype="i4")
+    with opened("w") as f:
+        f["long"] = values
+        f["next"] = values[: 2 << 20]
+    assert sizes() == [4] * 9 + [16]
+    assert np.array_equal(opened()["long"], values)

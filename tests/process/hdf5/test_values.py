@@ -169,7 +169,7 @@ def test_numbers_convert_as_in_h5py(opened, tmp_path):
             assert_same(ours.astype("i1")[1:], theirs.astype("i1")[1:])
 
 
-def test_a_small_selection_moves_about_the_bytes_that_it_needs(hdf5_cluster, path, monkeypatch):
+def test_a_small_selection_moves_only_the_pages_that_hold_it(hdf5_cluster, path, monkeypatch):
     monkeypatch.undo()
     fs, data = hdf5_cluster.connect(transport="tcp"), values("f4", (1024, 1024), 0)
     with h5.File(path, "w", client=fs) as f:
@@ -182,10 +182,12 @@ def test_a_small_selection_moves_about_the_bytes_that_it_needs(hdf5_cluster, pat
         assert np.array_equal(f["images"][5], data[5])
         assert fs.counters()["tcp"] - 3 * data.nbytes < 20_000
         for dataset in f["chunked"], f["contiguous"]:
-            for index in np.s_[500:516, 505:521], np.s_[:, 7], np.s_[[3, 900]], mask:
+            # Each comes with the number of pages that hold it, at most. A read moves those whole.
+            box, column, rows = np.s_[500:516, 505:521], np.s_[::8, 7], np.s_[[3, 900]]
+            for index, pages in (box, 18), (column, 128), (rows, 4), (mask, 22):
                 before = fs.counters()["tcp"]
                 assert np.array_equal(dataset[index], data[index])
-                assert fs.counters()["tcp"] - before <= 2 * data[index].nbytes
+                assert fs.counters()["tcp"] - before <= pages * 4096
         before = fs.counters()["tcp"]
         f["chunked"][5:9, 5:9] = 0
         f.flush()

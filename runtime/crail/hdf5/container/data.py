@@ -28,6 +28,9 @@ from crail.wire.framing import Bytes
 log = logging.getLogger("crail")
 
 _FILE_BYTES = LARGEST_TILE
+# Each file costs two calls to the NameNode and a thread, so a long run of values gets larger ones.
+_LARGEST_FILE_BYTES = 16 << 20
+_FILES_BEFORE_GROWING = 6
 _TINY_BYTES = 4 << 10
 _LARGE_BYTES = 64 << 10
 _MIN_BACKGROUND_BYTES = 1 << 20
@@ -64,6 +67,7 @@ class DataFiles:
         directory: ContainerDirectory,
         session: str,
         make_room: Callable[[], None] = lambda: None,
+        may_grow: bool = True,
     ) -> None:
         self._directory = directory
         self._session = session
@@ -74,6 +78,9 @@ class DataFiles:
         # The file for tiny fragments is under True, and the one for all others under False.
         self._filling: dict[bool, _BufferedFile] = {}
         self._spare: NDArray[np.uint8] | None = None
+        # How many files in a row the same dataset has filled since the last commit.
+        self._run = 0
+        self._may_grow = may_grow
         # Every file that is not known to be stored, oldest first. One that `is_full` is queued. It
         # never moves between lists, where an interrupt could drop it.
         self._unstored: list[_BufferedFile] = []
@@ -113,14 +120,18 @@ class DataFiles:
         if buffered and (buffered.owner != owner or buffered.size + size > len(buffered.buffer)):
             self._store_queued(leave=_MAX_UPLOADS - 1)
             buffered.is_full = True
+            if self._may_grow and not tiny:
+                self._run = self._run + 1 if buffered.owner == owner else 0
             if buffered.size >= _MIN_BACKGROUND_BYTES:
                 buffered.upload = Task(functools.partial(self._put, buffered))
                 buffered.upload.start()
             buffered = None
         if buffered is None:
             buffer, self._spare = self._spare, None
-            if buffer is None or len(buffer) < size:
-                buffer = np.empty(max(size, _FILE_BYTES), np.uint8)
+            is_long_run = not tiny and self._run >= _FILES_BEFORE_GROWING
+            capacity = max(size, _LARGEST_FILE_BYTES if is_long_run else _FILE_BYTES)
+            if buffer is None or len(buffer) != capacity:
+                buffer = np.empty(capacity, np.uint8)
             self.count += 1
             buffered = _BufferedFile(f"{self._session}-{self.count - 1}", buffer, owner)
             self._unstored.append(buffered)
@@ -167,6 +178,9 @@ class DataFiles:
         self.uncommitted.update(buffered.name for buffered in queued)
         self._filling.clear()
         self._unstored.clear()
+        if self._run >= _FILES_BEFORE_GROWING:
+            self._spare = None
+        self._run = 0
         self.remove_uncommitted()
 
     @property
@@ -186,7 +200,7 @@ class DataFiles:
                 self._put(buffered)
             self.uncommitted.add(buffered.name)
             self._unstored.remove(buffered)
-            self._spare = buffered.buffer if len(buffered.buffer) == _FILE_BYTES else None
+            self._spare = buffered.buffer if len(buffered.buffer) <= _LARGEST_FILE_BYTES else None
 
     def _store(self, buffered: _BufferedFile) -> None:
         self._wait_for([buffered])

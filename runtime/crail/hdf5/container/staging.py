@@ -32,7 +32,8 @@ class StagedVersion:
         self._directory = directory
         self._changes = 0
         self.tree = directory.tree(EMPTY)
-        self.files = DataFiles(directory, id)
+        # Larger files would nearly double the memory that an import takes.
+        self.files = DataFiles(directory, id, may_grow=False)
 
     def update(self, changes: Sequence[Change], operations: int) -> None:
         nodes, superseded = NewNodes(self._directory, 0), list[bytes]()

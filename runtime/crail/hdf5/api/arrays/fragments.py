@@ -19,11 +19,12 @@ from crail.hdf5.container.data import DataFiles
 from crail.hdf5.iod.records import DataExtent, Fragment, Layout
 from crail.hdf5.iod.regions import Region
 from crail.hdf5.iod.selections import Hyperslab, Indices, Selection
+from crail.wire.arena import PAGE
 
 # Up to this size, values are kept in the tile's record and not in a data file.
 _INLINE_BYTES = 512
-# Reading across a gap of this size is cheaper than one more request.
-_GAP_BYTES = 1024
+# A read moves whole pages, to check them. So one across a gap of this size moves no more than two.
+_GAP_BYTES = PAGE
 _MIN_INDEXED_BYTES = 128 << 10
 _OFFSET = np.dtype("<i8")
 _DECODED_BYTES = 32 << 20
