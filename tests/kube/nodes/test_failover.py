@@ -29,7 +29,8 @@ with fs.open("/open", "wb") as file:
     for number in itertools.count():
         is_asked = select.select([sys.stdin], [], [], 0.05)[0]
         began = time.monotonic()
-        fs.append("/log", b"%d " % number)
+        with fs.open("/log", "ab") as log:
+            log.write(b"%d " % number)
         longest = max(longest, time.monotonic() - began)
         if is_asked:
             assert fs.get("/log").split() == [b"%d" % each for each in range(number + 1)]

@@ -135,9 +135,9 @@ def test_one_member_founds_the_cluster_and_the_others_get_nodes_of_their_own():
     world.pods, world.claims, world.roles = {}, {}, {}
     assert list(world.placed()) == [0]
     world.pods, world.claims = {0: founder}, {0: claim}
-    assert world.placed() == {1: "n1"}
-    del claim["metadata"]["annotations"][names.CLUSTER_ID]
     assert world.placed() == {}
+    world.roles = {0: "leader"}
+    assert world.placed() == {1: "n1"}
 
 
 def test_a_lone_namenode_gets_its_lease_before_a_standby_starts():
@@ -149,7 +149,23 @@ def test_a_lone_namenode_gets_its_lease_before_a_standby_starts():
     assert (world.deleted(), world.placed()) == ([], {})
     world.pods.clear()
     assert all(map(failover.has_arbiter, new_pods(world.observed())))
-    assert list(world.placed()) == [0, 1]
+    assert list(world.placed()) == [0]
+
+
+def test_a_first_member_that_cannot_use_its_lease_can_go_back_to_running_alone():
+    world = World("away")
+    world.spec["replicas"] = 2
+    assert (world.deleted(), world.placed()) == ([], {})
+    world.spec["replicas"] = 1
+    assert world.deleted() == ["Pod 0"]
+    world.pods.clear()
+    assert [failover.has_arbiter(pod) for pod in new_pods(world.observed())] == [False]
+
+
+def test_a_template_that_withholds_the_token_leaves_the_namenode_running():
+    world = World("leader", has_arbiter=False)
+    world.spec |= {"replicas": 2, "podTemplate": {"spec": {"automountServiceAccountToken": False}}}
+    assert (world.deleted(), world.reason()) == ([], "InvalidSpec")
 
 
 def test_a_rollout_takes_the_leader_last_and_only_with_a_standby():

@@ -48,6 +48,9 @@ def _record_text(resource: Resource, observed: Observed) -> str:
 class ReplicatedNameNodeRole(NameNodeRole):
     def __init__(self, resource: Resource, observed: Observed) -> None:
         super().__init__(dataclasses.replace(resource, has_arbiter=True), observed)
+        if dig(self.template.pod, "spec", "automountServiceAccountToken") is False:
+            cause = "NameNodes with standbys need a token for their Lease"
+            raise ValueError(f"{cause}: take automountServiceAccountToken out of podTemplate")
         entries = self.cluster.status.namenodes if self.cluster.status else ()
         # What the leader says of each member, by name.
         self.roles = {entry.name: entry.role for entry in entries}
@@ -80,9 +83,12 @@ class ReplicatedNameNodeRole(NameNodeRole):
     def may_start(self, member: Member) -> bool:
         if any(map(self._runs_alone, self.members)):
             return False
-        # Without the cluster's id, a member with an empty journal would found a cluster of its own.
+        if member.claim:
+            return True
+        # The others wait for the first. An empty journal with no id would found a second cluster,
+        # and until the Lease is in use, `replicas` can be put back to go on without it.
         is_first = member is self.members[0] and not any(m.data_owner for m in self.members)
-        return bool(member.claim or self.cluster.id or is_first)
+        return is_first or bool(self.cluster.id and (self.cluster.status or self.recorded_in_sync))
 
     # What its status says.
 
