@@ -5,6 +5,7 @@ import contextlib
 import itertools
 import shutil
 import signal
+import subprocess
 import threading
 
 import pytest
@@ -194,3 +195,17 @@ def test_after_a_power_cut_of_both_the_cluster_comes_back_with_all_that_was_ackn
         assert len(fs.listdir("/")) == 20
         a.start()
         cluster.wait_for_roles(a="standby", b="leader")
+
+
+def test_a_leader_whose_disk_hangs_hands_over_and_comes_back_with_the_disk():
+    with ReplicatedCluster(namenodes=1, disk="32Mi") as cluster:
+        disk = cluster.namenode.disk.path
+        cluster.add_namenode()
+        with appending(cluster) as goes_on:
+            subprocess.run(["fsfreeze", "--freeze", disk], check=True)
+            try:
+                goes_on()
+                assert cluster.leader().name == "b"
+            finally:
+                subprocess.run(["fsfreeze", "--unfreeze", disk], check=True)
+            cluster.wait_for_roles(a="standby", b="leader")

@@ -48,9 +48,11 @@ class FileArbiter:
 
     def __init__(self, path: Path) -> None:
         self._path = path.absolute()
+        remedy = "--arbiter names a file that every NameNode can reach"
+        if self._path.is_dir():
+            raise OSError(errno.EISDIR, f"it is a directory; {remedy}", str(self._path))
         if not self._path.parent.is_dir():
-            cause = "no such directory; --arbiter names a file that every NameNode can reach"
-            raise FileNotFoundError(errno.ENOENT, cause, str(self._path.parent))
+            raise OSError(errno.ENOENT, f"no such directory; {remedy}", str(self._path.parent))
 
     def read(self) -> tuple[str | None, str]:
         try:

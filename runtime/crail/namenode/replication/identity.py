@@ -42,10 +42,10 @@ class MemberFile:
         memory, found = self.memory, journal.recovery
         if memory is None:
             return Memory(new_id())
-        # One that was alone has lost no more than its --sync allows, and no other has any more.
-        lost_tail = found.lost_power and not (self._synced_always or memory.was_alone)
-        if self._is_copy or lost_tail or found.was_refused:
+        if self._is_copy or found.was_refused:
             return memory._replace(id=new_id())
+        if found.lost_power and not self._synced_always:
+            return memory.after_losing_unsynced(new_id())
         return memory
 
     def check_may_run_alone(self) -> None:

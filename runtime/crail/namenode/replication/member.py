@@ -92,21 +92,10 @@ class Member:
     async def resign(self) -> None:
         """Stops serving, and waits until a standby has taken over, if there is one."""
         self._is_leaving = True
-        if (shipper := self.shipper) is None or self.failover.role is not Role.LEADER:
-            return
-        failover = self.failover
-        successor = failover.resign()
-        self._stop_serving(shipper)
-        if successor is None:
-            return
-        shipper.invite(successor)
-        standby, deadline = failover.standbys.by_id[successor], now() + _HAND_OVER_SECONDS
-        # It hangs up once the record names it, or if it is being stopped too.
-        while standby.is_connected and failover.is_leader and now() < deadline:
-            await asyncio.sleep(_TICK_SECONDS)
-        self._poller.read_soon()
-        # What sends clients to the leader may lag, so this member tells them meanwhile.
-        await asyncio.sleep(getattr(self._arbiter, "linger_seconds", 0))
+        shipper = self.shipper
+        if shipper and self.failover.role is Role.LEADER and await self._hand_over(shipper):
+            # What sends clients to the leader may lag, so this member tells them meanwhile.
+            await asyncio.sleep(getattr(self._arbiter, "linger_seconds", 0))
 
     @property
     def record(self) -> Record | None:
@@ -154,9 +143,7 @@ class Member:
         memory = self._file.recall(journal)
         await self._store(memory)
         replica = self._replica = await self._replay(journal)
-        if replica.log.is_empty:
-            memory = Memory(new_id() if memory.has_journal else memory.id)
-        memory = memory._replace(has_journal=not replica.log.is_empty)
+        memory = memory.with_journal(replica.log.is_empty, new_id())
         may_found = not (self._settings.cluster_id or journal.recovery.cluster)
         self.failover = Failover(NameNode(memory.id, name, address), memory, may_found, now())
         self.failover.loaded(replica.log, now())
@@ -210,12 +197,29 @@ class Member:
             log.info("the NameNode of cluster %s leads, in epoch %d", replica.log.cluster, epoch)
             while failover.is_leader or self._is_leaving:
                 shipper.tick()
+                if shipper.disk_hangs and failover.role is Role.LEADER and failover.successor:
+                    log.error("the journal's disk hangs, so this NameNode hands over")
+                    await self._hand_over(shipper)
+                    failover.stand_down()
                 self._report()
                 await self._changed.wait(_TICK_SECONDS)
-            log.warning("another NameNode has taken over")
+            log.warning("this NameNode no longer leads")
         finally:
             self.shipper = None
             self._stop_serving(None)
+
+    async def _hand_over(self, shipper: Shipper) -> bool:
+        """Stops serving for the rest of the epoch. Returns whether a standby was invited."""
+        failover = self.failover
+        successor = failover.resign()
+        self._stop_serving(shipper)
+        if successor is None:
+            return False
+        caller = shipper.invite(successor)
+        # It hangs up once the record names it, or if it is being stopped too.
+        await _within(_HAND_OVER_SECONDS, lambda: caller.tcp is None or not failover.is_leader)
+        self._poller.read_soon()
+        return True
 
     def _stop_serving(self, shipper: Shipper | None) -> None:
         """Clients send their unanswered calls again elsewhere. A `shipper` keeps its standbys."""

@@ -47,6 +47,16 @@ class Memory(NamedTuple):
         """Whether it led with no standby, so that nobody can have taken over since."""
         return self.record is not None and self.record.leader == self.id and not self.rivals
 
+    def after_losing_unsynced(self, new_id: str) -> "Memory":
+        """One that was alone has lost no more than its --sync allows, and nobody else has more."""
+        return self if self.was_alone else self._replace(id=new_id)
+
+    def with_journal(self, is_empty: bool, new_id: str) -> "Memory":
+        """An empty journal keeps the id only if it never had anything to lose."""
+        if is_empty:
+            return Memory(new_id if self.has_journal else self.id)
+        return self._replace(has_journal=True)
+
 
 class Log(NamedTuple):
     """What the protocol needs to know of a journal that is loaded."""
@@ -131,6 +141,14 @@ class Failover:
             return None
         return record.member(record.leader)
 
+    @property
+    def successor(self) -> str | None:
+        """For a leader: the id of the standby that is best placed to take over."""
+        in_sync = self.record.in_sync if self.record else ()
+        ready = [standby for standby in self.standbys.connected() if standby.member.id in in_sync]
+        best = max(ready, key=lambda standby: (standby.held, standby.heard_at), default=None)
+        return best.member.id if best else None
+
     def loaded(self, log: Log, now: float) -> None:
         """The journal has been replayed, replaced by a snapshot, or given its first entry."""
         self.log, self._has_journal, self._heard_at = log, not log.is_empty, now
@@ -179,11 +197,14 @@ class Failover:
 
     def resign(self) -> str | None:
         """Returns the id of the standby that should be invited to take over, if there is one."""
-        assert self.record is not None
         self.role = Role.RESIGNED
-        ready = [s for s in self.standbys.connected() if s.member.id in self.record.in_sync]
-        best = max(ready, key=lambda standby: (standby.held, standby.heard_at), default=None)
-        return best.member.id if best else None
+        return self.successor
+
+    def stand_down(self) -> None:
+        """Ends its time as the leader. If nobody else takes over, it may again, in a new epoch."""
+        if self.is_leader:
+            # Its state has more than the journal's changes, so it is loaded again.
+            self.role, self._rivals, self.log = Role.FOLLOWER, self.standbys.successors, None
 
     def forget(self, name: str) -> None:
         self._forgotten.add(name)
@@ -215,9 +236,7 @@ class Failover:
         return self.log.epoch if self.log else 0
 
     def _begin_epoch(self, is_mine: bool, now: float) -> None:
-        if self.is_leader:
-            # Its state has more than the journal's changes, so it is loaded again.
-            self._rivals, self.log = self.standbys.successors, None
+        self.stand_down()
         self.role = Role.ELECTED if is_mine else Role.FOLLOWER
         self._heard_at = now
         self._is_connected = self._is_refused = self._is_invited = self.accepts_loss = False

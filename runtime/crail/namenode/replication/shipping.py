@@ -53,10 +53,12 @@ class CommitPoint:
             await committed.wait()
 
     def advance(self, index: float) -> None:
-        if index > self.committed:
-            self.committed, waiters = int(index), self.waiters
-            while waiters and waiters[0][0] <= index:
-                waiters.popleft()[1]()
+        has_advanced, waiters = index > self.committed, self.waiters
+        if has_advanced:
+            self.committed = int(index)
+        while waiters and waiters[0][0] <= self.committed:
+            waiters.popleft()[1]()
+        if has_advanced:
             self.on_commit()
 
 
@@ -108,11 +110,16 @@ class Shipper:
         self.shown = self.durable if writer.sync_always else CommitPoint(replica)
         # The calls that came while a standby's promise had run out.
         self._stalled: set[asyncio.Future[None]] = set()
+        self._disk_index, self._disk_worked_at = writer.committed, now()
         writer.on_write, writer.on_commit = self._ship, self.advance
 
     @property
     def callers(self) -> list[Caller]:
         return list(self._feeds)
+
+    @property
+    def disk_hangs(self) -> bool:
+        return now() - self._disk_worked_at > timing.DISK_SILENCE
 
     def may_serve(self) -> bool:
         """Whether it is certain that no other member serves."""
@@ -167,7 +174,10 @@ class Shipper:
 
     def tick(self) -> None:
         """Drops the standbys that are gone, and sends the others a heartbeat if one is due."""
-        moment = now()
+        moment, writer = now(), self._writer
+        is_idle = writer.committed == writer.written and not writer.paused
+        if is_idle or writer.committed > self._disk_index:
+            self._disk_index, self._disk_worked_at = writer.committed, moment
         silent = self.standbys.silent(moment)
         for caller, feed in list(self._feeds.items()):
             if caller.tcp is None:
@@ -180,11 +190,11 @@ class Shipper:
                 self._send(feed)
         self.advance()
 
-    def invite(self, id: str) -> None:
-        for feed in self._feeds.values():
-            if feed.standby.member.id == id:
-                feed.is_invited = True
-                self._send(feed)
+    def invite(self, id: str) -> Caller:
+        caller, feed = next(pair for pair in self._feeds.items() if pair[1].standby.member.id == id)
+        feed.is_invited = True
+        self._send(feed)
+        return caller
 
     def _ship(self, index: int, payload: bytes) -> None:
         self._replica.tail.append(self._epoch, index, payload)

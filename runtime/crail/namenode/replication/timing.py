@@ -15,3 +15,5 @@ LOADING_SILENCE = 60.0
 LEADER_SILENCE = 4.0
 # A leader that was restarted lets its standby go first, since that one has the state in memory.
 HEAD_START = 1.0
+# A leader whose own disk has not finished a sync for this long hands over, if it has a standby.
+DISK_SILENCE = 8.0
