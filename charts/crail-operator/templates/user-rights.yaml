@@ -54,7 +54,7 @@ spec:
       - apiGroups: [crail.dev]
         apiVersions: ["*"]
         operations: [CREATE, UPDATE]
-        resources: {{ toJson $kinds }}
+        resources: {{ append $kinds "namenodes/scale" | toJson }}
   variables:
     - name: spec
       expression: dyn(object.spec)
@@ -84,6 +84,14 @@ spec:
         || authorizer.group('').resource('secrets').namespace(request.namespace)
           .name(variables.spec.tokenSecretRef.name).check('get').allowed()
       message: spec.tokenSecretRef needs the right to get that Secret
+      reason: Forbidden
+    # Standbys come with an account that may change their Service, and any pod could run as that.
+    - expression: >-
+        request.resource.resource != 'namenodes'
+        || variables.spec.?replicas.orValue(1) == 1 || variables.old.?replicas.orValue(1) > 1
+        || authorizer.group('').resource('services').namespace(request.namespace)
+          .name(object.metadata.name + '-namenode').check('patch').allowed()
+      message: spec.replicas above 1 needs the right to patch the NameNode's Service
       reason: Forbidden
     - expression: >-
         !('networkPolicy' in variables.changed)

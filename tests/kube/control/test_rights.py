@@ -17,6 +17,7 @@ GUARDED = {
     "tolerations needs": datanode("e", placement={"tolerations": [{"operator": "Exists"}]}),
     "right to get that Secret": namenode("f", tokenSecretRef={"name": "database"}),
     "right to create NetworkPolicies": namenode("g", networkPolicy={}),
+    "right to patch the NameNode's Service": namenode("i", replicas=2, storage={}),
     "right to delete claims": namenode("h", deletionPolicy="Delete"),
 }
 
@@ -47,14 +48,16 @@ def test_the_usual_roles_cover_the_resources_and_nothing_of_the_clusters(kube):
 
 
 def test_a_field_that_directs_the_operators_rights_needs_those_rights(kube):
-    kinds = "--resource=namenodes,datanodes,objectservers"
+    kinds = "--resource=namenodes,namenodes/scale,datanodes,objectservers"
     kube.kubectl("create", "role", "crail", "--verb=get,create,patch", kinds)
     kube.kubectl("create", "rolebinding", "crail", "--role=crail", "--user=kim")
     as_kim = "apply", "--as=kim"
-    kube.apply(namenode(), datanode(), objectserver(), verb=as_kim)
+    kube.apply(namenode(storage={}), datanode(), objectserver(), verb=as_kim)
     refused = refusal(kube.apply, *GUARDED.values(), verb=as_kim)
     assert [cause for cause in GUARDED if cause not in refused] == []
     assert len(kube.get("crail")["items"]) == 3
+    scale = "scale", "namenode/demo", "--replicas=2", "--as=kim"
+    assert "right to patch the NameNode's Service" in refusal(kube.kubectl, *scale)
 
     # What someone else has set does not stand in the way of other changes, but cannot be altered.
     kube.apply(*GUARDED.values())
