@@ -141,9 +141,9 @@ def test_only_a_long_run_of_values_gets_large_files(fs, path, opened):
     def sizes():
         return sorted(stat.size >> 20 for _, stat in fs.scandir(f"{path}/data"))
 
-    values = np.arange(11 << 20, dtype="i4")
+    values = np.arange(7 << 20, dtype="i4")
     with opened("w") as f:
         f["long"] = values
         f["next"] = values[: 2 << 20]
-    assert sizes() == [4] * 9 + [16]
+    assert sizes() == [4] * 5 + [8] * 2
     assert np.array_equal(opened()["long"], values)

@@ -29,8 +29,8 @@ log = logging.getLogger("crail")
 
 _FILE_BYTES = LARGEST_TILE
 # Each file costs two calls to the NameNode and a thread, so a long run of values gets larger ones.
-_LARGEST_FILE_BYTES = 16 << 20
-_FILES_BEFORE_GROWING = 6
+_LARGEST_FILE_BYTES = 8 << 20
+_FILES_BEFORE_GROWING = 3
 _TINY_BYTES = 4 << 10
 _LARGE_BYTES = 64 << 10
 _MIN_BACKGROUND_BYTES = 1 << 20

@@ -32,7 +32,7 @@ class StagedVersion:
         self._directory = directory
         self._changes = 0
         self.tree = directory.tree(EMPTY)
-        # Larger files would nearly double the memory that an import takes.
+        # Larger files would add a third to the memory that an import takes.
         self.files = DataFiles(directory, id, may_grow=False)
 
     def update(self, changes: Sequence[Change], operations: int) -> None:
