@@ -2,6 +2,7 @@
 
 import contextlib
 import shutil
+import signal
 import struct
 import subprocess
 
@@ -10,6 +11,7 @@ import pytest
 from crail import h5
 from crail.datanode.arena import Arena
 from crail.namenode.log.files import FORMAT, LogReader
+from tests.cluster import Member
 from tests.compat.sample import GRID, PARTICLE, SAMPLES, pattern
 from tests.waiting import until
 
@@ -56,6 +58,17 @@ def test_a_stored_cluster_opens(make_cluster, tmp_path, name):
             f["added"] = 1
         with h5.File(f"{top}/run.h5", version="first", client=fs) as f:
             assert (f["grid"][()] == GRID).all()
+
+
+def test_the_first_releases_journal_gains_a_standby_that_can_take_its_place(make_cluster, tmp_path):
+    unpack("format-1", tmp_path)
+    cluster = make_cluster(0, "2Mi", dir=tmp_path / "namenode", arbiter=tmp_path / "arbiter")
+    Member(cluster, "namenode", "standby", {"arbiter": tmp_path / "arbiter"}).start()
+    cluster.namenode.kill(signal.SIGTERM)
+    cluster.add_datanode(dir=tmp_path / "data0")
+    fs = cluster.connect()
+    for top in "/in-snapshot", "/in-journal":
+        assert fs.get_many([f"{top}/small", f"{top}/twice/é"]) == [b"value", pattern(70_000)]
 
 
 @pytest.mark.parametrize("medium", ["memory", "disk"])

@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import contextlib
+import http.client
 import itertools
 import shutil
 import signal
@@ -13,6 +14,7 @@ import pytest
 from crail.wire.leadership import Record
 from tests.cluster import Member
 from tests.process.namenodes import ReplicatedCluster, wipe
+from tests.process.test_connections import free_port
 from tests.waiting import until
 
 BLOCK = bytes(range(256)) * 1024
@@ -209,3 +211,31 @@ def test_a_leader_whose_disk_hangs_hands_over_and_comes_back_with_the_disk():
             finally:
                 subprocess.run(["fsfreeze", "--unfreeze", disk], check=True)
             cluster.wait_for_roles(a="standby", b="leader")
+
+
+def test_a_standby_compacts_its_journal_reports_its_role_and_returns_from_far_behind():
+    def page(namenode, path):
+        with contextlib.closing(http.client.HTTPConnection(namenode.options["http"])) as connection:
+            connection.request("GET", path)
+            return connection.getresponse().read().decode()
+
+    def churn():
+        for turn in range(3):
+            fs.put_many({f"/{number}": bytes([turn]) * 16_000 for number in range(1000)})
+
+    with ReplicatedCluster(namenodes=1, http=f"127.0.0.1:{free_port()}") as cluster:
+        a, b = cluster.namenode, cluster.add_namenode(http=f"127.0.0.1:{free_port()}")
+        fs, first = cluster.connect(), set(b.directory.glob("snapshot-*"))
+        until(lambda: churn() or not first & set(b.directory.glob("snapshot-*")))
+        assert page(a, "/readyz") == page(b, "/readyz") == "ready\n"
+        assert "crail_namenodes_in_sync 2.0" in page(a, "/metrics")
+        assert "crail_namenode_leader 0.0" in page(b, "/metrics")
+        assert "crail_files" not in page(b, "/metrics")
+        a.kill(signal.SIGTERM)
+        churn()
+        fs.put("/0", b"last")
+        a.start()
+        assert "a follows, and needs a snapshot" in b.log.read_text()
+        assert "crail_namenode_leader 1.0" in page(b, "/metrics")
+        b.kill(signal.SIGTERM)
+        assert fs.get_many(["/0", "/999"]) == [b"last", bytes([2]) * 16_000]

@@ -125,7 +125,7 @@ class World:
         ]
         # The merges that are planned or under way, and what the label of each stands for.
         self.planned, self.merging, self.meanings = [], [], {}
-        self.state = None
+        self.state = self.standby = None
         self.crash()
 
     def step(self):
@@ -147,12 +147,23 @@ class World:
     def write_journal(self):
         self.journal.append(pack_entry(0, 0, self.state.unwritten))
         self.state.unwritten.clear()
+        for change in unpack_entry(self.journal[-1]).changes:
+            self.standby.apply(change)
+        # A standby empties its trash at a pace of its own.
+        self.standby.names.sweep(len(self.journal) % 3)
+        self.standby.names.settle()
 
-    def crash(self):
-        old, self.state = self.state, State(SETTINGS)
+    def replayed(self):
+        state = State(SETTINGS)
         for entry in self.journal:
             for change in unpack_entry(entry).changes:
-                self.state.apply(change)
+                state.apply(change)
+        return state
+
+    def crash(self):
+        """The NameNode is either restarted, or succeeded by its standby."""
+        old, self.state = self.state, self.standby if len(self.journal) % 2 else self.replayed()
+        self.standby = self.replayed()
         self.state.take_lead(0)
         if old:
             old.names.sweep()
