@@ -97,3 +97,6 @@ def test_a_deleted_pod_moves_its_only_copies_and_a_loss_is_reported(kube, client
 
     client.run("fs.remove('/data', recursive=True)")
     kube.kubectl("wait", "--for=condition=Degraded=False", "namenode/demo")
+    # The NameNode's pod has been outdated since the first test, and stays though it is now empty.
+    all_ready(kube, "namenode/demo")
+    assert not [event for event in kube.events("Removed") if "namenode" in event]

@@ -92,7 +92,8 @@ class NameNodeRole(Role):
         return reason
 
     def has_nowhere_to_put_data(self, member: Member) -> bool:
-        return not self.may_go(member)
+        # Even with no files just now, it has directories, splits and open writes to lose.
+        return self.spec.storage.ephemeral
 
     def only_operator_changed(self, member: Member) -> bool:
         has_new_token = self._wanted_token != current_token(self.resource.ref, self.observed)
