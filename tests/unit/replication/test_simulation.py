@@ -117,6 +117,18 @@ def recovers(world):
     return False
 
 
+def may_wait(world, first_ids):
+    """Whether the cluster may need an admin: only if something that it relies on is gone."""
+    memories = [host.memory for host in world.hosts.values()]
+    ids = {memory.id for memory in memories}
+    if world.record is not None and world.record.leader:
+        return ids.isdisjoint(world.record.in_sync)
+    # The record is gone, and so is a journal, or the last takeover's winner never heard of it.
+    epoch = world.record and world.record.epoch
+    knows = any(m.record and (m.record.leader, m.record.epoch) == (m.id, epoch) for m in memories)
+    return ids != first_ids or not knows
+
+
 def simulate(seed):
     chance = random.Random(seed)
     world = World("abc"[: chance.choice([1, 2, 2, 2, 3, 3])], chance.random() < 0.7, chance)
@@ -138,10 +150,7 @@ def simulate(seed):
     faults.undo(math.inf)
     if recovers(world):
         return
-    # It may wait only if a journal that it needs is gone, and an admin can then end the wait.
-    ids = {host.memory.id for host in hosts}
-    has_leader = world.record is not None and world.record.leader
-    assert ids.isdisjoint(world.record.in_sync) if has_leader else ids != first_ids, seed
+    assert may_wait(world, first_ids), seed
     leaders = [process.host for process in world.processes if process.failover.is_leader]
     if survivors := leaders or [host for host in hosts if host.log]:
         world.give_up_all_but(survivors[0].log)

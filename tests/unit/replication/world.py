@@ -91,7 +91,8 @@ class Process:
             failover.loaded(self._log(), self.now)
             self.host.memory = failover.memory
         for link in list(self.feeds):
-            self._lead(link)
+            if link in self.feeds:
+                self._lead(link)
         self._follow()
 
     def hang_up(self):
