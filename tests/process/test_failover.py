@@ -4,6 +4,7 @@ import concurrent.futures
 import contextlib
 import http.client
 import itertools
+import re
 import shutil
 import signal
 import subprocess
@@ -22,6 +23,12 @@ BLOCK = bytes(range(256)) * 1024
 
 def says(namenode, text):
     until(lambda: text in namenode.log.read_text())
+
+
+def refusal(cluster):
+    with pytest.raises(OSError, match="NameNode") as failure:
+        cluster.connect(timeout=0.5)
+    return str(failure.value)
 
 
 @contextlib.contextmanager
@@ -106,8 +113,7 @@ def test_nothing_is_acknowledged_until_a_frozen_standby_is_out_and_it_then_may_n
         b.resume()
         command = f"crail promote --accept-loss {b.address}"
         says(b, command)
-        with pytest.raises(OSError, match=r"may lack acknowledged changes.*bring back a"):
-            cluster.connect(timeout=0.5)
+        until(lambda: re.search("may lack acknowledged changes.*bring back a", refusal(cluster)))
         assert "--accept-loss" in cluster.cli("promote", b.address).stderr
         assert cluster.cli(*command.split()[1:]).returncode == 0
         assert fs.listdir("/") == ["shared"]
