@@ -65,7 +65,7 @@ def compact(cluster: Cluster, fs: crail.Client) -> None:
 def as_member(ask: Ask) -> Iterator[None]:
     def beat() -> None:
         for sequence in itertools.count():
-            ask(calls.heartbeat, session, sequence, False)
+            ask(calls.heartbeat, session, sequence, False, True)
             if done.is_set():
                 return
 

@@ -17,8 +17,8 @@ from tests.waiting import until
 
 
 def flags(**options):
-    named = ((f"--{name.replace('_', '-')}", str(value)) for name, value in options.items())
-    return [part for pair in named for part in pair]
+    named = ((f"--{name.replace('_', '-')}", value) for name, value in options.items())
+    return [str(part) for pair in named for part in pair if part is not True]
 
 
 class Member:

@@ -18,7 +18,7 @@ settings.load_profile("seeded")
 def _isolate_from_the_users_cluster(tmp_path_factory):
     """Tests never reach a cluster that the environment or a running `crail local` names."""
     with pytest.MonkeyPatch.context() as patch:
-        for name in "URL", "TOKEN", "TRANSPORT", "LOCATION":
+        for name in "URL", "TOKEN", "TOKEN_FILE", "TRANSPORT", "LOCATION":
             patch.delenv(f"CRAIL_{name}", raising=False)
         patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
         yield

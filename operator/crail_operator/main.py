@@ -70,7 +70,7 @@ def main(
     # kopf reads POD_ID too, and without it fails for a user that has no passwd entry.
     identity = os.environ.setdefault("POD_ID", f"{socket.gethostname()}-{os.getpid()}")
     try:
-        logs.configure(token="")  # There is nothing to redact: the operator logs no token.
+        logs.configure()  # There is nothing to redact: the operator logs no token.
         logging.getLogger().setLevel(logging.WARNING)
         logging.getLogger("crail_operator").setLevel(log_level.upper())
         kube = Kube()

@@ -144,7 +144,7 @@ def test_the_manual_gives_exactly_the_keys_of_json_output(cluster, fs):
 
 
 def test_status_and_fsck(crail, cluster):
-    rows = [line.split() for line in crail("status").splitlines()[3:]]
+    rows = [line.split() for line in crail("status").splitlines()[4:]]
     assert [row[1:5] for row in rows] == [[f"data{n}", "live", f"host{n}", "0"] for n in (0, 1)]
     assert all("tcp" in row[5] and row[7] == "64Mi" and row[8].endswith("%") for row in rows)
     assert "░" in on_terminal(cluster, "status")

@@ -113,7 +113,7 @@ def test_bad_calls_get_errors_and_the_connection_lives_on(calm_cluster):
         (encode(("put", ("/a", b"", None, None))), "needs a call id"),
         (encode(("put", ("/a/../b", b"", None, None), 1, 2)), "normal form"),
         (encode(("publish", (5, "/a", (), None, None), 1, 3)), "lease lapsed"),
-        (msgpack.packb(("heartbeat", (5, 0, False))), "ended this session"),
+        (msgpack.packb(("heartbeat", (5, 0, False, True))), "ended this session"),
     ]
     for request, _ in cases:
         channel.send(request)

@@ -5,6 +5,7 @@ import logging
 import os
 import sys
 import threading
+from collections.abc import Callable, Iterable
 from datetime import UTC, datetime
 
 from crail.cli.output import printable
@@ -15,11 +16,10 @@ _MIN_REDACTED_LENGTH = 6
 
 
 class OneLineFormatter(logging.Formatter):
-    def __init__(self, token: str, as_json: bool) -> None:
+    def __init__(self, tokens: Callable[[], Iterable[str]], as_json: bool) -> None:
         super().__init__()
         self._as_json = as_json
-        spellings = token, repr(token)[1:-1], repr(token.encode(errors="replace"))[2:-1]
-        self._secrets = spellings if len(token) >= _MIN_REDACTED_LENGTH else ()
+        self._tokens = tokens
 
     def format(self, record: logging.LogRecord) -> str:
         event = {
@@ -36,18 +36,20 @@ class OneLineFormatter(logging.Formatter):
         return printable(" ".join(event.values()))
 
     def _redact(self, text: str) -> str:
-        for secret in self._secrets:
-            text = text.replace(secret, "[token]")
+        for token in self._tokens():
+            if len(token) >= _MIN_REDACTED_LENGTH:
+                for secret in token, repr(token)[1:-1], repr(token.encode(errors="replace"))[2:-1]:
+                    text = text.replace(secret, "[token]")
         return text
 
 
-def configure(token: str) -> None:
+def configure(tokens: Callable[[], Iterable[str]] = tuple) -> None:
     """Sends every event to standard error, warnings and uncaught exceptions included."""
     style = os.environ.get("CRAIL_LOG_FORMAT", "").strip().lower() or "text"
     if style not in ("text", "json"):
         raise ValueError(f"CRAIL_LOG_FORMAT is text or json, not {style!r}")
     handler = logging.StreamHandler()
-    handler.setFormatter(OneLineFormatter(token, style == "json"))
+    handler.setFormatter(OneLineFormatter(tokens, style == "json"))
     logging.basicConfig(level=logging.INFO, handlers=[handler], force=True)
     logging.captureWarnings(True)
     sys.excepthook = lambda _kind, error, _traceback: _log_uncaught(error)

@@ -1,19 +1,21 @@
 """The options and start-up that `crail namenode`, `datanode` and `objectserver` share."""
 
+import socket
 from collections.abc import Callable, Coroutine
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from crail.cli.options import F, Host, HostAndPort
-from crail.wire.addresses import Address, ClusterAddress, parse_url
+from crail.wire.addresses import Address, ClusterAddress, is_loopback, parse_url
 
 if TYPE_CHECKING:
     from crail.rpc.process import ServerProcess
+    from crail.rpc.security import ServerSecurity
 
 
 def server_options(port: int) -> Callable[[F], F]:
-    """Adds the options --listen, --rdma and --http to a command."""
+    """Adds the options --listen, --rdma, --http and --no-tls to a command."""
     options = [
         click.option(
             "--listen",
@@ -24,6 +26,7 @@ def server_options(port: int) -> Callable[[F], F]:
         ),
         click.option("--rdma", metavar="IP|auto", help="Serve over RDMA too, at this address."),
         click.option("--http", type=HostAndPort(), help="Where to answer /readyz and /metrics."),
+        click.option("--no-tls", is_flag=True, help="Do not encrypt, on a network that you trust."),
     ]
 
     def decorate(command: F) -> F:
@@ -39,12 +42,26 @@ advertise_option = click.option(
 )
 
 
-def token() -> str:
-    from crail.client.settings import variable
+def security(listen: Address, rdma: str | None, no_tls: bool) -> "ServerSecurity":
+    from crail.client.settings import token_from_environment
+    from crail.rpc.security import ServerSecurity
 
-    if not (found := variable("CRAIL_TOKEN")):
+    if not (token := token_from_environment()):
         raise click.ClickException("a server needs the cluster's token; set CRAIL_TOKEN")
-    return found
+    made = ServerSecurity(token, tls=not no_tls)
+    if rdma is not None or not _is_on_loopback(listen):
+        made.prepare_for_network()
+    return made
+
+
+def _is_on_loopback(listen: Address) -> bool:
+    if listen.is_wildcard:
+        return False
+    try:
+        places = socket.getaddrinfo(listen.host, None, type=socket.SOCK_STREAM)
+    except socket.gaierror:
+        return False
+    return all(is_loopback(str(place[0])) for *_, place in places)
 
 
 def namenode_address() -> ClusterAddress:
@@ -55,9 +72,13 @@ def namenode_address() -> ClusterAddress:
     return parse_url(url)
 
 
-def run(main: Callable[["ServerProcess"], Coroutine[Any, Any, None]], http: Address | None) -> None:
+def run(
+    main: Callable[["ServerProcess"], Coroutine[Any, Any, None]],
+    security: "ServerSecurity",
+    http: Address | None,
+) -> None:
     from crail.cli import logs
     from crail.rpc import process
 
-    logs.configure(token())
+    logs.configure(lambda: security.known_tokens)
     process.run(main, http)

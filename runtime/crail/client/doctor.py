@@ -28,7 +28,7 @@ from crail.wire.handshake import expect
 from crail.wire.quantities import format_size
 from crail.wire.records import NameNodeStatus, Peer
 
-# A "note" reports something that this host lacks, but that this cluster does not need.
+# A "note" reports something that this host or cluster lacks, but may not need.
 State = Literal["ok", "note", "failed"]
 
 _LONGEST_CHECK = 10.0
@@ -147,6 +147,7 @@ def _check_namenode(timeout: float) -> tuple[list[Finding], Access | None, tuple
     findings = [
         Finding("token", "ok", f"cluster {greeting.cluster} accepts it"),
         Finding("NameNode tcp", "ok", f"answers at {settings.address}"),
+        _encryption(status.without_tls),
     ]
     if greeting.rdma:
         findings.append(_run_check("NameNode rdma", "failed", over_rdma))
@@ -156,6 +157,13 @@ def _check_namenode(timeout: float) -> tuple[list[Finding], Access | None, tuple
     if not peers:
         findings.append(Finding("DataNodes", "failed", "none has joined; start one"))
     return findings, access, peers
+
+
+def _encryption(without_tls: tuple[str, ...]) -> Finding:
+    if without_tls:
+        remedy = "to encrypt, remove --no-tls or `tls: false`"
+        return Finding("encryption", "note", f"TLS is off on {', '.join(without_tls)}; {remedy}")
+    return Finding("encryption", "ok", "TLS 1.3 on TCP between hosts; RDMA is never encrypted")
 
 
 def _check_member(member: NameNodeStatus, access: Access) -> Finding:

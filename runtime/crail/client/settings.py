@@ -11,13 +11,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 from crail.endpoints.group import TRANSPORTS
+from crail.rpc.tokens import Token, TokenFile
 from crail.wire import limits
 from crail.wire.addresses import ClusterAddress, parse_url
 
 
 class Settings(NamedTuple):
     address: ClusterAddress
-    token: str
+    token: Token
     transport: str
     location: str | None
     timeout: float
@@ -62,6 +63,13 @@ def variable(name: str) -> str | None:
     return _tidy(os.environ.get(name, "")) or None
 
 
+def token_from_environment() -> Token | None:
+    """The file wins, since a pod that mounts its Secret often has that Secret's variables too."""
+    if path := variable("CRAIL_TOKEN_FILE"):
+        return TokenFile.at(path)
+    return variable("CRAIL_TOKEN")
+
+
 @contextlib.contextmanager
 def advertise_local_cluster(url: str, token: str) -> Iterator[bool]:
     """Makes this the cluster that clients find by default. False if another already is."""
@@ -88,8 +96,8 @@ def advertise_local_cluster(url: str, token: str) -> Iterator[bool]:
             notice.truncate(0)
 
 
-def _token(given: str | None, address: ClusterAddress) -> str:
-    token = variable("CRAIL_TOKEN") if given is None else _tidy(given)
+def _token(given: str | None, address: ClusterAddress) -> Token:
+    token = token_from_environment() if given is None else _tidy(given)
     local = _running_local_cluster() if token is None else None
     if local and set(address.addresses) <= set(parse_url(local["url"]).addresses):
         token = local["token"]

@@ -22,11 +22,12 @@ from crail.net.rdma.settings import RpcSettings
 from crail.net.rdma.verbs import LOCAL_WRITE, REMOTE_READ, REMOTE_WRITE, Device, Region
 from crail.rpc.dispatcher import Caller, Dispatcher
 from crail.rpc.rdma import ConnectRequest, RdmaLink, RdmaListener
+from crail.rpc.security import ServerSecurity
 from crail.rpc.session import Session
 from crail.wire import grants, limits
 from crail.wire.calls import calls_in
 from crail.wire.errors import describe
-from crail.wire.handshake import WRONG_TOKEN, Greeting, ServerHandshake
+from crail.wire.handshake import WRONG_TOKEN, Greeting, Route, ServerHandshake
 
 log = logging.getLogger(__name__)
 
@@ -62,8 +63,9 @@ class ArenaServer:
             self.close = parts.pop_all().close
         self.address = listener.address
 
-    def serve(self, fence: WriteFence, token: str, greeting: Greeting) -> None:
-        self._fence, self._token, self._greeting = fence, token, greeting
+    def serve(self, fence: WriteFence, security: ServerSecurity, greeting: Greeting) -> None:
+        self._fence, self._security, self._greeting = fence, security, greeting
+        security.watch(self._listener.connections.all)
         self._listener.serve(self._authenticate)
 
     def grant(self, *, caller: Caller) -> grants.Grant:
@@ -100,7 +102,7 @@ class ArenaServer:
             )
             return
         del self._challenges[claim.challenge]
-        if not claim.is_proved_by(credentials, self._token):
+        if not any(claim.is_proved_by(credentials, token) for token in self._security.tokens()):
             log.warning("refused a connection from %s: %s", request.caller, WRONG_TOKEN)
             self._listener.refuse(request.connection_id, WRONG_TOKEN)
         elif claim.lease:
@@ -131,7 +133,7 @@ class ArenaServer:
     def _open_session(self, link: RdmaLink) -> Session:
         if writer := self._writers.get(link.caller):
             writer.abort = link.abort
-        handshake = ServerHandshake(self._token, self._greeting)
+        handshake = ServerHandshake(self._security, self._greeting, Route.NOT_TCP)
         forget = functools.partial(self._forget, link.caller)
         return Session(link, handshake, self._dispatcher, self._listener.connections, forget)
 

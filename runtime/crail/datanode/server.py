@@ -24,6 +24,7 @@ from crail.rpc.leader import ROLE, LeaderFinder
 from crail.rpc.policy import TransportPolicy
 from crail.rpc.process import ServerProcess
 from crail.rpc.rdma import RdmaListener
+from crail.rpc.security import ServerSecurity
 from crail.wire import namenode as calls
 from crail.wire.addresses import Address, ClusterAddress
 from crail.wire.handshake import Greeting
@@ -40,7 +41,7 @@ class Options:
     directory: Path
     capacity: int
     namenode: ClusterAddress
-    token: str
+    security: ServerSecurity
     name: str
     location: str
     rack: str
@@ -69,8 +70,9 @@ async def serve(options: Options, process: ServerProcess) -> None:
             one_sided = ArenaServer(rdma_host, port, arena, settings)
             stack.callback(one_sided.close)
 
-        finder = LeaderFinder(options.namenode, options.token)
-        namenode = RpcClient(finder, options.token, ROLE, _TIMEOUT)
+        token = options.security.token
+        finder = LeaderFinder(options.namenode, token)
+        namenode = RpcClient(finder, token, ROLE, _TIMEOUT)
         await process.wait_for(lambda: keep_trying(namenode.connect, process.unready))
         arena.belong_to(namenode.cluster)
 
@@ -89,17 +91,17 @@ async def serve(options: Options, process: ServerProcess) -> None:
             contact=Contact(str(address), socket_name, str(one_sided.address) if one_sided else ""),
         )
         fence = WriteFence(lambda lease: namenode.call(calls.lease_is_live, lease))
-        access = Access(options.token, namenode.cluster, _TIMEOUT / 2)
+        access = Access(token, namenode.cluster, _TIMEOUT / 2)
         group = EndpointGroup(TransportPolicy("auto"), access)
         jobs = Jobs(arena, namenode, group, options.repair_rate)
-        session = NameNodeSession(registration, arena, fence, jobs, namenode)
+        session = NameNodeSession(registration, arena, fence, jobs, namenode, options.security)
 
         greeting = Greeting("DataNode", namenode.cluster, member)
-        streams = StreamServer(arena, fence, options.token, greeting)
+        streams = StreamServer(arena, fence, options.security, greeting)
         for listener in tcp, unix:
             stack.callback(process.task(streams.accept(listener)).cancel)
         if one_sided:
-            one_sided.serve(fence, options.token, greeting)
+            one_sided.serve(fence, options.security, greeting)
         log.info("DataNode %s serves at %s", member, address)
 
         def one_session() -> None:
@@ -108,7 +110,7 @@ async def serve(options: Options, process: ServerProcess) -> None:
         if isinstance(arena.storage, DiskStorage):
             process.thread("sync", arena.storage.keep_syncing)
         else:
-            brief = RpcClient(finder, options.token, ROLE, handover.TIMEOUT, namenode.cluster)
+            brief = RpcClient(finder, token, ROLE, handover.TIMEOUT, namenode.cluster)
             process.before_exit = lambda: handover.hand_over(brief, jobs)
         process.thread("jobs", jobs.work)
         process.thread("session", lambda: keep_trying(one_session, process.unready))

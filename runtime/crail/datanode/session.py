@@ -10,6 +10,7 @@ from crail.datanode.arena import Arena
 from crail.datanode.fence import WriteFence
 from crail.datanode.jobs import Jobs
 from crail.rpc.client import RpcClient
+from crail.rpc.security import ServerSecurity
 from crail.wire import namenode as calls
 from crail.wire.errors import describe
 from crail.wire.records import Registration
@@ -42,12 +43,14 @@ class NameNodeSession:
         fence: WriteFence,
         jobs: Jobs,
         namenode: RpcClient,
+        security: ServerSecurity,
     ) -> None:
         self._enrolment = registration
         self._arena = arena
         self._fence = fence
         self._jobs = jobs
         self._namenode = namenode
+        self._security = security
         self._has_rebooted = arena.needs_audit
 
     def serve(self, on_online: Callable[[], None]) -> None:
@@ -56,7 +59,8 @@ class NameNodeSession:
         for sequence in itertools.count():
             if self._jobs.session != session:
                 raise ConnectionAbortedError(errno.ECONNABORTED, "the session has ended")
-            commands = self._namenode.call(calls.heartbeat, session, sequence, arena.storage.fails)
+            news = arena.storage.fails, self._security.tls
+            commands = self._namenode.call(calls.heartbeat, session, sequence, *news)
             for lease, ticket in commands.fences:
                 self._fence.fence(lease, ticket)
             self._jobs.add(commands.jobs)

@@ -69,6 +69,10 @@ class MemoryStorage:
         if held:
             sockets.send_all(connection, parts, held)
 
+    def batches(self, spans: Sequence[Span]) -> Iterator[list[Bytes]]:
+        """The bytes of `spans`, for a connection that cannot take them straight from the file."""
+        yield [self._view[offset : offset + size] for offset, size in spans]
+
     def fill(self, offset: int, size: int, source: Source) -> memoryview:
         """Has `source` supply these bytes of the file, and returns them."""
         source(part := self._view[offset : offset + size])
@@ -157,6 +161,17 @@ class DiskStorage:
                     parts, held = [], 0
         if parts:
             connection.sendall(b"".join(parts))
+
+    def batches(self, spans: Sequence[Span]) -> Iterator[list[Bytes]]:
+        parts: list[Bytes] = []
+        held = 0
+        for offset, size in chunks_of(spans):
+            parts.append(self._read_or_zeros(offset, size))
+            if (held := held + size) >= _CHUNK:
+                yield parts
+                parts, held = [], 0
+        if parts:
+            yield parts
 
     def fill(self, offset: int, size: int, source: Source) -> memoryview:
         source(part := memoryview(bytearray(size)))

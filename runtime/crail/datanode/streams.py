@@ -1,6 +1,6 @@
 """Serves the arena over TCP and unix sockets, with a thread for each connection.
 
-The kernel moves the bytes straight between socket and arena, and no thread holds the GIL meanwhile.
+No thread holds the GIL while the kernel moves bytes, or while OpenSSL encrypts them.
 """
 
 import asyncio
@@ -16,10 +16,11 @@ from prometheus_client.core import CounterMetricFamily, Metric
 
 from crail.datanode.arena import Arena
 from crail.datanode.fence import WriteFence
+from crail.datanode.links import PlainLink, TlsLink
 from crail.net import sockets
-from crail.net.spin import FOR_A_REQUEST, SocketSpin
 from crail.rpc import metrics
 from crail.rpc.admission import ConnectionLimits, ConnectionTable
+from crail.rpc.security import ServerSecurity
 from crail.wire import limits
 from crail.wire.blocks import Span
 from crail.wire.errors import ProtocolError, describe
@@ -40,15 +41,18 @@ _MOST_UNSYNCED = 8 << 20
 
 
 class StreamServer:
-    def __init__(self, arena: Arena, fence: WriteFence, token: str, greeting: Greeting) -> None:
+    def __init__(
+        self, arena: Arena, fence: WriteFence, security: ServerSecurity, greeting: Greeting
+    ) -> None:
         self._arena = arena
         self._fence = fence
-        self._token = token
+        self._security = security
         self._greeting = greeting
         self._streams = ConnectionTable[_Stream](ConnectionLimits.for_sockets())
         # Bytes read and written. Mapped reads and RDMA bypass this process, and are not counted.
         self._moved = {"tcp": [0, 0], "shm": [0, 0]}
         metrics.watch(self._metrics)
+        security.watch(self._streams.all)
 
     async def accept(self, listener: socket.socket) -> None:
         loop = asyncio.get_running_loop()
@@ -62,7 +66,9 @@ class StreamServer:
                     self._streams.evict_idlest()
                 await asyncio.sleep(_ACCEPT_RETRY_SECONDS)
                 continue
-            handshake = ServerHandshake(self._token, self._greeting)
+            handshake = ServerHandshake(
+                self._security, self._greeting, sockets.route_of(connection)
+            )
             moved = self._moved["shm" if connection.family == socket.AF_UNIX else "tcp"]
             stream = _Stream(connection, self._arena, self._fence, handshake, moved)
             try:
@@ -88,7 +94,7 @@ class StreamServer:
     def _start(self, stream: "_Stream") -> None:
         def serve() -> None:
             try:
-                stream.serve(on_admission=self._streams.admit)
+                stream.serve(self._security, on_admission=self._streams.admit)
             finally:
                 self._streams.remove(stream)
 
@@ -112,9 +118,9 @@ class _Stream:
         self._socket = connection
         self._arena = arena
         self._fence = fence
-        self._handshake = handshake
-        self._await_request = SocketSpin(connection.fileno(), FOR_A_REQUEST)
-        self._await_bytes = SocketSpin(connection.fileno())
+        self.handshake = handshake
+        self._plain = PlainLink(connection)
+        self._link: PlainLink | TlsLink = self._plain
         # The lease and ticket under which it may write.
         self._writes_as: tuple[int, int] | None = None
         # The answers to the writes that await a sync, their bytes, and the count of failed syncs
@@ -126,12 +132,12 @@ class _Stream:
         # Keeps `cut` from shutting down a descriptor that has been closed and given to another.
         self._closing = threading.Lock()
 
-    def serve(self, on_admission: Callable[["_Stream"], None]) -> None:
+    def serve(self, security: ServerSecurity, on_admission: Callable[["_Stream"], None]) -> None:
         try:
             self._socket.setblocking(True)
             if self._socket.family != socket.AF_UNIX:
                 sockets.tune(self._socket)
-            if self._shake_hands():
+            if self._shake_hands(security):
                 on_admission(self)
                 self._answer_requests()
         except ProtocolError as error:
@@ -154,7 +160,7 @@ class _Stream:
             pass  # A write that was under way has now ended.
 
     def cut_unless_admitted(self) -> None:
-        if not self._handshake.admitted:
+        if not self.handshake.admitted:
             self.cut()
 
     def refuse(self, error: OSError) -> None:
@@ -162,21 +168,23 @@ class _Stream:
         with contextlib.suppress(OSError):
             self._send_message(encode_error(error))
 
-    def _shake_hands(self) -> bool:
+    def _shake_hands(self, security: ServerSecurity) -> bool:
         try:
-            while not self._handshake.admitted:
+            while not self.handshake.admitted:
                 (size,) = LENGTH.unpack(self._receive(LENGTH.size))
                 if size > limits.HANDSHAKE_BYTES:
                     raise too_long(size, limits.HANDSHAKE_BYTES)
-                self._send_message(self._handshake.answer(self._receive(size)))
+                self._send_message(self.handshake.answer(self._receive(size)))
+                if self.handshake.has_tls and self._link is self._plain:
+                    self._link = TlsLink(self._plain, security.context)
         except (ProtocolError, PermissionError) as error:
             self.refuse(error)
-        return self._handshake.admitted
+        return self.handshake.admitted
 
     def _answer_requests(self) -> None:
-        connection, arena = self._socket, self._arena
-        header = bytearray(HEADER.size)
-        while connection.recv_into(header, 0, socket.MSG_WAITALL) == HEADER.size:
+        connection, link, arena = self._socket, self._link, self._arena
+        header = memoryview(bytearray(HEADER.size))
+        while link.read_header(header):
             self.idle_since = monotonic()
             op, more, lease, number, offset, size = HEADER.unpack(header)
             spans = [(offset, size)]
@@ -190,7 +198,7 @@ class _Stream:
             if self._unconfirmed and op != Op.WRITE:
                 self._confirm()
             if op in _READS:
-                arena.storage.send(connection, arena.locate(spans, with_stamps=_READS[op]))
+                link.write_spans(arena.storage, arena.locate(spans, with_stamps=_READS[op]))
                 self._moved[_READ] += size
             elif op == Op.WRITE:
                 self._write(spans, size, generation=number)
@@ -203,7 +211,7 @@ class _Stream:
                 self.idle_since += _MAPPING_SECONDS
             else:
                 raise ProtocolError(f"unknown operation {op}")
-            self._await_request()
+            link.await_request()
 
     def _write(self, spans: list[Span], size: int, generation: int) -> None:
         """The client keeps a block until it is confirmed, so a failed sync loses nothing."""
@@ -215,34 +223,25 @@ class _Stream:
         with self._writing:
             if self._is_cut:
                 raise sockets.hung_up()
-            checksum = arena.write(spans, generation, self._receive_into)
+            checksum = arena.write(spans, generation, self._link.read)
         self._unconfirmed += ANSWER.pack(checksum)
         if storage.is_on_disk and arena.syncs_writes:
             self._unsynced += size
-        if not (0 < self._unsynced < _MOST_UNSYNCED and self._has_request()):
+        if not (0 < self._unsynced < _MOST_UNSYNCED and self._link.has_request()):
             self._confirm()
-
-    def _receive_into(self, part: memoryview) -> None:
-        sockets.receive_all(self._socket, (part,), len(part), self._await_bytes)
 
     def _confirm(self) -> None:
         if self._unsynced:
             self._arena.storage.sync(self._failed_syncs)
-        self._socket.sendall(self._unconfirmed)
+        self._link.write(bytes(self._unconfirmed))
         self._unconfirmed.clear()
         self._unsynced = 0
-
-    def _has_request(self) -> bool:
-        try:
-            return bool(self._socket.recv(1, socket.MSG_PEEK | socket.MSG_DONTWAIT))
-        except BlockingIOError:
-            return False
 
     def _bind(self, lease: int, ticket: int) -> None:
         self._leave()
         if lease < 1 << 63 and self._fence.admit(lease, ticket, self.cut):
             self._writes_as = lease, ticket
-        self._socket.sendall(ANSWER.pack(self._writes_as is not None))
+        self._link.write(ANSWER.pack(self._writes_as is not None))
 
     def _leave(self) -> None:
         if self._writes_as is not None:
@@ -252,8 +251,8 @@ class _Stream:
     def _receive(self, size: int) -> memoryview:
         data = memoryview(bytearray(size))
         if size:
-            sockets.receive_all(self._socket, [data], size)
+            self._link.read(data)
         return data
 
     def _send_message(self, message: bytes) -> None:
-        self._socket.sendall(LENGTH.pack(len(message)) + message)
+        self._link.write(LENGTH.pack(len(message)) + message)

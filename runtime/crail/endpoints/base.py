@@ -4,6 +4,7 @@ import errno
 import secrets
 from typing import NamedTuple, Protocol
 
+from crail.rpc.tokens import Token
 from crail.wire.blocks import Copy
 from crail.wire.stamps import BlockData
 
@@ -11,7 +12,7 @@ from crail.wire.stamps import BlockData
 class Access(NamedTuple):
     """What it takes to connect to a cluster's DataNodes. `timeout` bounds each wait."""
 
-    token: str
+    token: Token
     cluster: str
     timeout: float
 

@@ -31,7 +31,9 @@ _LARGE = 64 << 10
 
 def connect(peer: Peer, access: Access) -> Endpoint:
     def dial() -> sockets.Connection:
-        return tcp.greet(sockets.connect_unix(peer.contact.socket, access.timeout), peer, access)
+        connection = sockets.connect_unix(peer.contact.socket, access.timeout)
+        tcp.greet(connection, peer, access)
+        return connection
 
     try:
         connection = dial()

@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 from crail.endpoints.base import Access, LeaseRefused, new_ticket
 from crail.endpoints.pool import PooledEndpoint, PutBack
@@ -19,18 +19,16 @@ from crail.wire.records import Peer
 from crail.wire.stamps import BlockData, are_stamped, pages_around
 from crail.wire.transfers import ANSWER, Op, bind_request, transfer_request
 
-S = TypeVar("S", bound=Stream)
 
-
-def greet(connection: S, peer: Peer, access: Access) -> S:
-    """Proves the token, and checks that `peer` is who answers."""
-    greeting = shake_hands(SocketChannel(connection), access.token)
+def greet(connection: sockets.Connection, peer: Peer, access: Access) -> Stream:
+    """Proves the token, checks that `peer` is who answers, and returns the stream to use."""
+    greeting = shake_hands(channel := SocketChannel(connection), access.token)
     try:
         expect(greeting, "DataNode", access.cluster, peer.id)
     except OSError:
         connection.close()
         raise
-    return connection
+    return channel.stream
 
 
 def connect(peer: Peer, access: Access) -> "PooledEndpoint[SocketLane]":

@@ -37,7 +37,7 @@ class _ConnectionDefaults:
     def __get__(self, *_: object) -> tuple[object, ...]:
         with contextlib.suppress(OSError, ValueError):
             return tuple(resolve(None, None, None, None, 1))
-        names = "URL", "TOKEN", "TRANSPORT", "LOCATION"
+        names = "URL", "TOKEN", "TOKEN_FILE", "TRANSPORT", "LOCATION"
         return tuple(os.environ.get(f"CRAIL_{name}") for name in names)
 
 

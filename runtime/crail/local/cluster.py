@@ -62,7 +62,11 @@ class LocalCluster:
         scratch = None if directory else _scratch_directory(datanodes * arena_size(size))
         self._directory = scratch or Path(directory or "").absolute()
         self._directory.mkdir(mode=0o700, parents=True, exist_ok=True)
-        self._environment = {"CRAIL_TOKEN": self.token, "CRAIL_TRANSPORT": "auto"}
+        self._environment = {
+            "CRAIL_TOKEN": self.token,
+            "CRAIL_TOKEN_FILE": "",
+            "CRAIL_TRANSPORT": "auto",
+        }
         self._group = ProcessGroup(scratch)
         self._clients: weakref.WeakSet[Client] = weakref.WeakSet()
         # Stop at exit and not when this object is collected, since its clients may outlive it.

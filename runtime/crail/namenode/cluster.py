@@ -5,6 +5,7 @@ import contextlib
 import errno
 import logging
 import time
+from collections.abc import Iterator
 from typing import Protocol
 
 from crail.namenode import wallclock
@@ -18,6 +19,7 @@ from crail.namenode.state.member import Member
 from crail.namenode.state.membership import Membership
 from crail.namenode.state.repair import Repair
 from crail.namenode.state.scrub import Scrub
+from crail.rpc.security import ServerSecurity
 from crail.wire import limits
 from crail.wire.records import Commands, Locality, NameNodeStatus, Peer, Registration, Status
 
@@ -69,6 +71,7 @@ class ClusterService:
         compactor: Compactor,
         cluster: str,
         namenodes: NameNodes,
+        security: ServerSecurity,
     ) -> None:
         self._state = state
         self._writer = writer
@@ -77,13 +80,14 @@ class ClusterService:
         self._commits = commits
         self._sync_always = writer.sync_always
         self._namenodes = namenodes
+        self._security = security
         self._membership = Membership(state)
         self._expiry = Expiry(state)
         self._repair = Repair(state)
         self._scrub = Scrub(state, self._repair, time.time())
         self._waiting: dict[Member, asyncio.Event] = {}
-        # The uptime at which each address was last announced.
-        self._object_servers: dict[str, float] = {}
+        # The uptime at which each address was last announced, and whether it has TLS on.
+        self._object_servers: dict[str, tuple[float, bool]] = {}
         commits.on_commit = self._wake_members
 
     def join(
@@ -96,8 +100,9 @@ class ClusterService:
         log.info("DataNode %s joined from %r", registration.id, registration.contact.address)
         return member.session, self._sync_always
 
-    async def heartbeat(self, session: int, sequence: int, disk_fails: bool) -> Commands:
+    async def heartbeat(self, session: int, sequence: int, disk_fails: bool, tls: bool) -> Commands:
         member = self._membership.heartbeat(session, sequence)
+        member.tls = tls
         if member.disk_fails != disk_fails:
             news = "fails, so it gets no new blocks" if disk_fails else "works again"
             log.warning("the disk of DataNode %s %s", member.registration.id, news)
@@ -126,13 +131,13 @@ class ClusterService:
         self._repair.suspect(inode, offset, generation)
         self._wake_members()
 
-    def announce(self, address: str) -> None:
+    def announce(self, address: str, tls: bool) -> None:
         if address in self._object_servers or len(self._object_servers) < limits.BATCH:
-            self._object_servers[address] = self._state.clock.uptime
+            self._object_servers[address] = self._state.clock.uptime, tls
 
     def object_servers(self) -> tuple[str, ...]:
         oldest = self._state.clock.uptime - _ANNOUNCEMENT_SECONDS
-        self._object_servers = {a: at for a, at in self._object_servers.items() if at >= oldest}
+        self._object_servers = {a: it for a, it in self._object_servers.items() if it[0] >= oldest}
         return tuple(sorted(self._object_servers))
 
     def damaged_blocks(self, inode: int) -> list[int]:
@@ -151,6 +156,7 @@ class ClusterService:
             datanodes=tuple(member.status() for member in self._state.pool.members.values()),
             objectservers=self.object_servers(),
             namenodes=self._namenodes.statuses(),
+            without_tls=tuple(self._without_tls()),
         )
 
     async def forget_namenode(self, name: str) -> None:
@@ -193,6 +199,14 @@ class ClusterService:
             self._scrub.step_audits()
             self._writer.write()
             self._wake_members()
+
+    def _without_tls(self) -> Iterator[str]:
+        if not self._security.tls:
+            yield "the NameNode"
+        for member in self._state.pool.members.values():
+            if member.session and not member.tls:
+                yield f"DataNode {member.registration.name or member.registration.id}"
+        yield from (f"ObjectServer {a}" for a, (_, tls) in self._object_servers.items() if not tls)
 
     async def _wait_for_commands(self, member: Member, session: int) -> None:
         event = self._waiting[member] = asyncio.Event()

@@ -25,6 +25,7 @@ from crail.namenode.state.core import StoreSettings
 from crail.rpc import metrics
 from crail.rpc.dispatcher import Dispatcher
 from crail.rpc.process import ServerProcess
+from crail.rpc.security import ServerSecurity
 from crail.rpc.server import RpcServer
 from crail.wire import namenode as calls
 from crail.wire import replication
@@ -39,7 +40,7 @@ log = logging.getLogger(__name__)
 class Options:
     listen: Address
     directory: Path
-    token: str
+    security: ServerSecurity
     settings: StoreSettings
     sync_always: bool
     cluster_id: str | None
@@ -52,7 +53,8 @@ class Options:
 class _Services:
     """Opens the services of a NameNode that leads."""
 
-    def __init__(self, namenodes: NameNodes) -> None:
+    def __init__(self, namenodes: NameNodes, security: ServerSecurity) -> None:
+        self._security = security
         self._namenodes = namenodes
         self._serving: tuple[ClusterService, Replica] | None = None
         metrics.watch(self._metrics)
@@ -63,7 +65,7 @@ class _Services:
         state, writer, compactor = replica.state, replica.writer, replica.compactor
         commits = shipper.durable if shipper else writer
         id, namenodes = replica.journal.cluster, self._namenodes
-        cluster = ClusterService(state, writer, commits, compactor, id, namenodes)
+        cluster = ClusterService(state, writer, commits, compactor, id, namenodes, self._security)
         services = FileService(state), SplitService(state), LeaseService(state), cluster
         served = calls_in(calls) + (calls_in(replication) if shipper else [replication.promote])
         gate = CommitGate(state, writer, compactor, shipper)
@@ -103,10 +105,12 @@ async def _serve_alone(options: Options, journal: Journal, process: ServerProces
     async with contextlib.AsyncExitStack() as stack:
         stack.push_async_callback(replica.close)
         await replica.take_lead(journal.cluster)
-        dispatcher, upkeep = _Services(me := LoneNameNode(options.name)).open(replica)
+        dispatcher, upkeep = _Services(me := LoneNameNode(options.name), options.security).open(
+            replica
+        )
         stack.callback(process.task(upkeep).cancel)
         greeting = Greeting("NameNode", journal.cluster, block_size=options.settings.block_size)
-        server = RpcServer(dispatcher, options.token, greeting)
+        server = RpcServer(dispatcher, options.security, greeting)
         stack.callback(server.close)
         address = await server.listen(options.listen, options.rdma)
         me.address = str(Address(options.advertise or address.host, address.port))
@@ -119,7 +123,7 @@ async def _serve_as_member(
     options: Options, arbiter: Arbiter, journal: Journal, process: ServerProcess
 ) -> None:
     settings = MemberSettings(
-        options.settings, options.sync_always, options.token, options.cluster_id
+        options.settings, options.sync_always, options.security, options.cluster_id
     )
     member = Member(settings, arbiter, process)
     metrics.watch(lambda: failover_metrics(member))
@@ -127,7 +131,8 @@ async def _serve_as_member(
         host, port = await member.server.listen(options.listen, options.rdma)
         address = str(Address(options.advertise or host, port))
         log.info("the NameNode listens at %s", address)
-        work = member.run(journal, options.name or address, address, _Services(member).open)
+        services = _Services(member, options.security)
+        work = member.run(journal, options.name or address, address, services.open)
         running = process.task(work)
         try:
             await process.stopped()

@@ -14,9 +14,10 @@ from typing import Any
 
 from crail.net.spin import SocketSpin
 from crail.net.stream import OnSilence
-from crail.wire.addresses import Address
+from crail.wire.addresses import Address, is_loopback
 from crail.wire.errors import describe
 from crail.wire.framing import Bytes
+from crail.wire.handshake import Route
 from crail.wire.signals import ignoring
 
 _BACKLOG = 1024
@@ -160,6 +161,16 @@ def connect_unix(name: str, timeout: float) -> Connection:
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _UNIX_BUFFER_BYTES)
     connection.dial(_unix_address(name))
     return connection
+
+
+def route_of(connection: socket.socket) -> Route:
+    if connection.family == socket.AF_UNIX:
+        return Route.NOT_TCP
+    # The kernel no longer knows the peer of a connection that was reset at once.
+    with ignoring(OSError):
+        if is_loopback(connection.getpeername()[0]):
+            return Route.LOOPBACK
+    return Route.NETWORK
 
 
 def tune(connection: socket.socket) -> None:

@@ -2,11 +2,14 @@
 
 from typing import Protocol
 
+from crail.net import sockets
 from crail.net.stream import OnSilence, Stream
+from crail.net.tls import TlsConnection
+from crail.rpc.tokens import Token, tokens_of
 from crail.wire import limits
 from crail.wire.errors import ProtocolError
 from crail.wire.framing import JOIN_BELOW, LENGTH, Bytes, too_long
-from crail.wire.handshake import Greeting, introduce
+from crail.wire.handshake import Greeting, Route, introduce
 
 _BUFFER_BYTES = 64 << 10
 
@@ -30,8 +33,10 @@ class Channel(Protocol):
 class SocketChannel:
     """A channel on a stream, where each message follows its length."""
 
-    def __init__(self, stream: Stream) -> None:
-        self.stream = stream
+    def __init__(self, connection: sockets.Connection) -> None:
+        self.connection = connection
+        # The handshake may put TLS between the two.
+        self.stream: Stream = connection
         self._buffer = memoryview(bytearray(_BUFFER_BYTES))
         # The part of the buffer that has been received and not yet returned.
         self._start = self._end = 0
@@ -70,6 +75,14 @@ class SocketChannel:
     def close(self) -> None:
         self.stream.close()
 
+    def start_tls(self) -> bytes:
+        """Returns the server's certificate."""
+        if self._start != self._end:
+            # These bytes came in the clear, and would be taken for encrypted ones.
+            raise ProtocolError("it sent more than its challenge")
+        self.stream = encrypted = TlsConnection(self.connection)
+        return encrypted.session.peer_certificate
+
     def _refill(self) -> int:
         """Reads until the buffer begins with a whole length, and returns how much it holds."""
         buffer, held = self._buffer, self._end - self._start
@@ -80,18 +93,25 @@ class SocketChannel:
         return held
 
 
-def shake_hands(channel: Channel, token: str) -> Greeting:
-    """Proves the token on a new channel, which is closed if that fails."""
+def shake_hands(channel: Channel, token: Token) -> Greeting:
+    """Proves the token on a new channel, and encrypts it if need be. A failure closes it."""
 
     def exchange(message: bytes) -> Bytes:
         channel.send(message)
         return channel.receive()
 
     try:
-        return introduce(token, exchange)
+        if not isinstance(channel, SocketChannel):
+            return introduce(tokens_of(token), exchange, _refuse_tls, wants_tls=False)
+        is_remote = sockets.route_of(channel.connection) is Route.NETWORK
+        return introduce(tokens_of(token), exchange, channel.start_tls, wants_tls=is_remote)
     except ProtocolError as error:
         channel.close()
         raise ProtocolError(f"it does not answer as a Crail server ({error.strerror})") from None
     except BaseException:
         channel.close()
         raise
+
+
+def _refuse_tls() -> bytes:
+    raise ProtocolError("it asks for TLS over RDMA")

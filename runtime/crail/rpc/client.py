@@ -28,6 +28,7 @@ from crail.rpc.policy import TransportPolicy
 from crail.rpc.pool import ConnectionPool, Slot
 from crail.rpc.resolver import FixedAddress, Resolver
 from crail.rpc.retry import CallRetry, Unreachable, raise_if_final
+from crail.rpc.tokens import Token
 from crail.wire import limits
 from crail.wire.addresses import Address, parse_address
 from crail.wire.calls import Call, Kind, validator
@@ -87,7 +88,7 @@ class RpcClient:
     def __init__(
         self,
         server: Address | Resolver,
-        token: str,
+        token: Token,
         role: str,
         timeout: float,
         cluster: str = "",

@@ -21,6 +21,7 @@ from crail.net import sockets
 from crail.rpc.channel import Channel, SocketChannel, shake_hands
 from crail.rpc.resolver import Dial, T
 from crail.rpc.retry import is_final
+from crail.rpc.tokens import Token
 from crail.wire.addresses import Address, ClusterAddress, parse_address
 from crail.wire.handshake import Greeting, expect
 from crail.wire.signals import raise_if_from_handler
@@ -41,7 +42,7 @@ class NotLeading(ConnectionRefusedError):
 class LeaderFinder:
     """The `Resolver` of a cluster's NameNodes."""
 
-    def __init__(self, cluster: ClusterAddress, token: str) -> None:
+    def __init__(self, cluster: ClusterAddress, token: Token) -> None:
         self._named = cluster
         self._token = token
         # The addresses that were named and those of the last greeting, the most promising first.

@@ -87,6 +87,9 @@ class RdmaLink:
         if not self._resuming:
             self._attempt(self._messenger.flush)
 
+    def start_tls(self) -> None:
+        raise NotImplementedError("RDMA is not encrypted")
+
     def resume(self) -> None:
         self._resuming = True
         self._attempt(self._deliver)

@@ -10,18 +10,21 @@ from crail.net.spin import LoopSpin
 from crail.rpc.admission import ConnectionLimits, ConnectionTable
 from crail.rpc.dispatcher import Caller, Dispatcher
 from crail.rpc.rdma import RdmaListener
+from crail.rpc.security import ServerSecurity
 from crail.rpc.session import ServerLink, Session
 from crail.rpc.tcp import TcpLink
 from crail.wire import limits
 from crail.wire.addresses import Address
-from crail.wire.handshake import Greeting, ServerHandshake
+from crail.wire.handshake import Greeting, Route, ServerHandshake
 
 
 class RpcServer:
-    def __init__(self, dispatcher: Dispatcher, token: str, greeting: Greeting) -> None:
+    def __init__(
+        self, dispatcher: Dispatcher, security: ServerSecurity, greeting: Greeting
+    ) -> None:
         self.greeting = greeting
         self._dispatcher = dispatcher
-        self._token = token
+        self._security = security
         self._tcp = ConnectionTable[Session](
             ConnectionLimits.for_sockets(watched=limits.WATCHED_CONNECTIONS)
         )
@@ -45,14 +48,20 @@ class RpcServer:
                 raise
             self._listeners.append(verbs)
             self.greeting = self.greeting._replace(rdma=str(verbs.address))
-            over_rdma = functools.partial(self._open_session, verbs.connections)
+            over_rdma = functools.partial(
+                self._open_session, verbs.connections, route=Route.NOT_TCP
+            )
+            self._security.watch(verbs.connections.all)
             verbs.serve(lambda request: verbs.accept(request, verbs.device, over_rdma))
         loop = asyncio.get_running_loop()
         spin = LoopSpin(loop.call_soon)
         over_tcp = functools.partial(self._open_session, self._tcp)
+        self._security.watch(self._tcp.all)
         self._listeners.append(
             await loop.create_server(
-                lambda: TcpLink(over_tcp, spin), sock=listener, backlog=limits.CONNECTIONS
+                lambda: TcpLink(over_tcp, self._security, spin),
+                sock=listener,
+                backlog=limits.CONNECTIONS,
             )
         )
         return address
@@ -72,6 +81,8 @@ class RpcServer:
         for session in self._tcp.all():
             session.close()
 
-    def _open_session(self, connections: ConnectionTable[Session], link: ServerLink) -> Session:
-        handshake = ServerHandshake(self._token, self.greeting)
+    def _open_session(
+        self, connections: ConnectionTable[Session], link: ServerLink, route: Route
+    ) -> Session:
+        handshake = ServerHandshake(self._security, self.greeting, route)
         return Session(link, handshake, self._dispatcher, connections)

@@ -26,6 +26,9 @@ class ServerLink(Protocol):
 
     def send(self, message: bytes) -> None: ...
 
+    def start_tls(self) -> None:
+        """Encrypts all that follows. It is asked only of a link on TCP."""
+
     def resume(self) -> None:
         """The session is no longer `busy`."""
 
@@ -40,6 +43,9 @@ class _EndedLink:
     caller = Caller("none", "")
 
     def send(self, message: bytes) -> None:
+        pass
+
+    def start_tls(self) -> None:
         pass
 
     def resume(self) -> None:
@@ -68,7 +74,7 @@ class Session:
         self.caller = link.caller
         self.idle_since = monotonic()
         self._link = link
-        self._handshake = handshake
+        self.handshake = handshake
         self._dispatcher = dispatcher
         self._connections = connections
         self._on_end = on_end
@@ -83,7 +89,7 @@ class Session:
 
     def receive(self, message: Bytes) -> None:
         self.idle_since = monotonic()
-        if not self._handshake.admitted:
+        if not self.handshake.admitted:
             self._shake_hands(message)
             return
         reply = self._dispatcher.answer(message, self.caller)
@@ -128,10 +134,12 @@ class Session:
 
     def _shake_hands(self, message: Bytes) -> None:
         try:
-            self._link.send(self._handshake.answer(message))
+            self._link.send(self.handshake.answer(message))
+            if self.handshake.has_tls and not self.handshake.admitted:
+                self._link.start_tls()
         except OSError as error:
             self.refuse(error)
-        if self._handshake.admitted:
+        if self.handshake.admitted:
             self.limit = limits.MESSAGE_BYTES
             self._deadline.cancel()
             self._connections.admit(self)

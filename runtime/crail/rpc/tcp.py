@@ -1,23 +1,36 @@
 """Sessions over TCP."""
 
 import asyncio
+import logging
 import socket
 import typing
 from collections.abc import Callable
 
 from crail.net import sockets
 from crail.net.spin import LoopSpin
+from crail.net.tls import TlsSession
 from crail.rpc.dispatcher import Caller
+from crail.rpc.security import ServerSecurity
 from crail.rpc.session import ServerLink, Session
 from crail.wire.addresses import Address
-from crail.wire.errors import ProtocolError
+from crail.wire.errors import ProtocolError, describe
 from crail.wire.framing import JOIN_BELOW, LENGTH, Frames
+from crail.wire.handshake import Route
+
+log = logging.getLogger(__name__)
 
 
 class TcpLink(asyncio.Protocol):
     """Stops reading while its peer does not, so a client that stalls costs bounded memory."""
 
-    def __init__(self, open_session: Callable[[ServerLink], Session], spin: LoopSpin) -> None:
+    def __init__(
+        self,
+        open_session: Callable[[ServerLink, Route], Session],
+        security: ServerSecurity,
+        spin: LoopSpin,
+    ) -> None:
+        self._security = security
+        self._tls: TlsSession | None = None
         self._open_session = open_session
         self._spin = spin
         self._frames = Frames()
@@ -29,13 +42,15 @@ class TcpLink(asyncio.Protocol):
         # The kernel no longer knows the peer of a connection that was reset at once.
         host, port, *_ = transport.get_extra_info("peername") or ("unknown", 0)
         self.caller = Caller("tcp", str(Address(host, port)), connection, lend=self._lend)
-        self._session = self._open_session(self)
+        self._session = self._open_session(self, sockets.route_of(connection))
 
     def connection_lost(self, exc: Exception | None) -> None:
         self.caller.tcp = self.caller.lend = None
         self._session.ended()
 
     def data_received(self, data: bytes) -> None:
+        if self._tls is not None and not (data := self._decrypt(self._tls, data)):
+            return
         session, size = self._session, len(data) - LENGTH.size
         is_one_message = 0 < size <= session.limit and LENGTH.unpack_from(data)[0] == size
         if is_one_message and not (self._frames.pending or session.busy or self._peer_is_slow):
@@ -58,10 +73,22 @@ class TcpLink(asyncio.Protocol):
     def send(self, message: bytes) -> None:
         if self._transport.is_closing():
             return
-        if len(message) < JOIN_BELOW:
-            self._transport.write(LENGTH.pack(len(message)) + message)
+        length = LENGTH.pack(len(message))
+        if self._tls is not None:
+            if self._tls.is_established:
+                self._transport.write(self._tls.encrypt(length + message))
+        elif len(message) < JOIN_BELOW:
+            self._transport.write(length + message)
         else:
-            self._transport.writelines((LENGTH.pack(len(message)), message))
+            self._transport.writelines((length, message))
+
+    def start_tls(self) -> None:
+        if self._frames.pending:
+            # These bytes came in the clear, and would be taken for encrypted ones.
+            raise ProtocolError("it did not wait for TLS to begin")
+        self._tls = TlsSession(self._security.context)
+        # A thread that borrowed the socket would write past the encryption.
+        self.caller.lend = None
 
     def resume(self) -> None:
         session, frames = self._session, self._frames
@@ -87,6 +114,17 @@ class TcpLink(asyncio.Protocol):
     def abort(self) -> None:
         self.caller.tcp = None
         self._transport.abort()
+
+    def _decrypt(self, tls: TlsSession, received: bytes) -> bytes:
+        try:
+            tls.feed(received)
+            if not tls.is_established:
+                self._transport.write(tls.negotiate())
+            return tls.decrypt() if tls.is_established else b""
+        except OSError as error:
+            log.warning("dropped a connection from %s: %s", self.caller, describe(error))
+            self._session.abort()
+            return b""
 
     def _lend(self) -> socket.socket | None:
         """Only while nothing is buffered either way, so that the stream stays in order."""

@@ -74,6 +74,12 @@ def parse_url(url: str) -> ClusterAddress:
     return ClusterAddress(tuple(addresses))
 
 
+def is_loopback(ip: str) -> bool:
+    address = ipaddress.ip_address(ip)
+    # A socket that listens on both families shows an IPv4 peer as ::ffff:a.b.c.d.
+    return (getattr(address, "ipv4_mapped", None) or address).is_loopback
+
+
 def _canonical(text: str) -> Address:
     host, port = parse_address(text)
     if not host.encode("idna") or not port:

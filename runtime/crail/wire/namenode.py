@@ -324,7 +324,7 @@ def join(registration: Registration, rebooted: bool, needs_audit: bool) -> tuple
 
 
 @session_call
-def heartbeat(session: Count, sequence: Count, disk_fails: bool) -> Commands:
+def heartbeat(session: Count, sequence: Count, disk_fails: bool, tls: bool) -> Commands:
     """Confirms the last reply's commands, and waits a moment for more. `sequence` counts from 0."""
 
 
@@ -341,7 +341,7 @@ def lease_is_live(alias: Count) -> bool: ...
 
 
 @session_call
-def announce(address: Endpoint) -> None:
+def announce(address: Endpoint, tls: bool) -> None:
     """An ObjectServer is listed for as long as it repeats this every few seconds."""
 
 

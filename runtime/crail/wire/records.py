@@ -342,3 +342,5 @@ class Status(NamedTuple):
     datanodes: tuple[MemberStatus, ...]
     objectservers: tuple[str, ...]
     namenodes: tuple[NameNodeStatus, ...]
+    without_tls: tuple[str, ...] = ()
+    """The serving members that have TLS off, each by its kind and its name or address."""

@@ -23,7 +23,7 @@ from tests.unit.operator.views import template
 from tests.waiting import until
 
 POD_ADDRESS = os.environ.get("RDMA_VM_ADDR1")
-SECRET = {"CRAIL_URL": "crail://127.0.0.1:9060", "CRAIL_TOKEN": "from-the-secret"}
+SECRET = {"CRAIL_URL": "crail://127.0.0.1:9060", "CRAIL_TOKEN": "a-token-from-the-secret"}
 RDMA = {"resourceName": VF, "network": "sriov-rdma"}
 PCI = "0000:3b:00.2"
 FROM_THE_DEVICE_PLUGIN = {

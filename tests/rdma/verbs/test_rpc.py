@@ -21,6 +21,7 @@ from crail.rpc.client import RpcClient
 from crail.rpc.dispatcher import Dispatcher
 from crail.rpc.policy import TransportPolicy
 from crail.rpc.rdma_channel import QueueSizes, RdmaChannel
+from crail.rpc.security import ServerSecurity
 from crail.rpc.server import RpcServer
 from crail.rpc.tcp import TcpLink
 from crail.wire import limits
@@ -61,7 +62,9 @@ class Server:
         self.rpc = None
         try:
             self.rpc = RpcServer(
-                Dispatcher([echo, hold, cpus, who], self), TOKEN, Greeting("Test", "c")
+                Dispatcher([echo, hold, cpus, who], self),
+                ServerSecurity(TOKEN),
+                Greeting("Test", "c"),
             )
             listening = self.rpc.listen(Address("127.0.0.1", port), ADDRESS)
             self.address = asyncio.run_coroutine_threadsafe(listening, self.loop).result()

@@ -93,7 +93,7 @@ def test_a_traceback_is_one_line_without_the_token(as_json):
         raise ValueError(token.encode())
     except ValueError:
         record = logging.LogRecord("x", 40, "", 0, "got %s\n%r", (token, token), sys.exc_info())
-    line = OneLineFormatter(token, as_json).format(record)
+    line = OneLineFormatter(lambda: [token], as_json).format(record)
     assert line.isprintable()
     assert (line.count("[token]"), "cret" in line, "ValueError" in line) == (3, False, True)
     if as_json:

@@ -18,6 +18,7 @@ from crail.namenode.log.writer import JournalWriter
 from crail.namenode.service import FileService, LeaseService, SplitService
 from crail.namenode.state.core import StoreSettings
 from crail.rpc.dispatcher import Caller, Dispatcher, Held
+from crail.rpc.security import ServerSecurity
 from crail.wire import namenode as calls
 from crail.wire.calls import Kind, call, calls_in
 from crail.wire.framing import decode_reply, encode
@@ -36,7 +37,13 @@ class NameNode:
         self.compactor = compactor = Compactor(state, journal, self.writer)
         asyncio.run(compactor.make_room(2 << 20))
         cluster = ClusterService(
-            state, self.writer, self.writer, compactor, journal.cluster, LoneNameNode()
+            state,
+            self.writer,
+            self.writer,
+            compactor,
+            journal.cluster,
+            LoneNameNode(),
+            ServerSecurity("t"),
         )
         self._dispatcher = Dispatcher(
             calls_in(calls),

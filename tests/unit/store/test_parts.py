@@ -14,13 +14,14 @@ from crail.namenode.state import writers
 from crail.namenode.state.core import State, StoreSettings
 from crail.namenode.state.freelist import FreeList
 from crail.namenode.state.membership import Membership
+from crail.rpc.security import ServerSecurity
 from crail.wire import limits
 from crail.wire.addresses import Address, parse_url
 from crail.wire.arena import PAGE
 from crail.wire.blocks import Copy
 from crail.wire.errors import ProtocolError, from_wire, to_wire
 from crail.wire.framing import LENGTH, Frames, decode, decode_reply, encode, encode_result
-from crail.wire.handshake import PROTOCOL, Greeting, ServerHandshake, introduce
+from crail.wire.handshake import PROTOCOL, Greeting, Route, ServerHandshake, introduce
 from crail.wire.paths import names_of, normalize
 from crail.wire.quantities import parse_quantity, parse_size
 from crail.wire.records import AllocationRequest, Contact, Registration
@@ -108,20 +109,28 @@ def test_frames_come_out_whole_however_the_stream_is_cut(messages, step):
     assert (found, frames.pending) == (messages, b"")
 
 
+def server_handshake(token="token", tls=True, route=Route.LOOPBACK):
+    return ServerHandshake(ServerSecurity(token, tls), GREETING, route)
+
+
+def introduce_with(exchange, tokens=("token",), wants_tls=False):
+    return introduce(tokens, exchange, lambda: b"a certificate", wants_tls)
+
+
 @given(st.lists(MESSAGES, max_size=3))
 def test_nothing_gets_past_the_handshake_without_the_token(messages):
-    handshake = ServerHandshake("token", GREETING)
+    handshake, hello = server_handshake(), encode(("crail", PROTOCOL, bytes(16), False))
     with contextlib.suppress(ProtocolError, PermissionError):
-        for message in [encode(("crail", PROTOCOL, bytes(16))), *messages][len(messages) % 2 :]:
+        for message in [hello, *messages][len(messages) % 2 :]:
             handshake.answer(message)
     assert not handshake.admitted
 
 
-@given(MESSAGES, MESSAGES)
+@given(MESSAGES | st.just(encode_result((bytes(16), False))), MESSAGES)
 def test_a_client_believes_no_server_without_the_token(challenge, greeting):
     replies = iter([challenge, greeting])
     with pytest.raises(OSError, match="Errno"):
-        introduce("token", lambda _: next(replies))
+        introduce_with(lambda _: next(replies))
 
 
 def test_a_handshake_cannot_be_replayed_or_reflected():
@@ -129,19 +138,39 @@ def test_a_handshake_cannot_be_replayed_or_reflected():
         said.append(message)
         return handshake.answer(message)
 
-    said, handshake = [], ServerHandshake("token", GREETING)
-    assert introduce("token", recording) == GREETING
-    second = ServerHandshake("token", GREETING)
+    said, handshake = [], server_handshake()
+    assert introduce_with(recording) == GREETING
+    second = server_handshake()
     second.answer(said[0])
     with pytest.raises(PermissionError):
         second.answer(said[1])
 
     def reflecting(message):
-        proof = decode(message)
-        return encode_result((proof, GREETING) if isinstance(proof, bytes) else bytes(16))
+        first = decode(message)[0]
+        return encode_result((bytes(16), False) if first == "crail" else (first, b""))
 
     with pytest.raises(PermissionError, match="the server does not hold the token"):
-        introduce("token", reflecting)
+        introduce_with(reflecting)
+
+
+def test_a_server_that_does_not_encrypt_cannot_pass_for_another():
+    def as_another_member(message):
+        return handshake.answer(message).replace(b"NameNode", b"DataNode")
+
+    assert not introduce_with(server_handshake(tls=False).answer, wants_tls=True).tls
+    handshake = server_handshake(tls=False)
+    with pytest.raises(PermissionError, match="the server does not hold the token"):
+        introduce_with(as_another_member, wants_tls=True)
+    with pytest.raises(OSError, match="on TCP alone"):
+        introduce_with(server_handshake(route=Route.NOT_TCP).answer, wants_tls=True)
+
+
+def test_a_connection_is_outdated_by_the_end_of_its_token_or_the_start_of_tls():
+    handshake = server_handshake("old", tls=False, route=Route.NETWORK)
+    introduce_with(handshake.answer, tokens=("new", "old"))
+    assert not handshake.is_outdated(["new", "old"], tls=False)
+    assert handshake.is_outdated(["new"], tls=False)
+    assert handshake.is_outdated(["new", "old"], tls=True)
 
 
 @pytest.mark.parametrize(

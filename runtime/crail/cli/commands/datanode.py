@@ -56,6 +56,7 @@ def datanode(
     listen: Address,
     rdma: str | None,
     http: Address | None,
+    no_tls: bool,
     directory: Path,
     capacity: int,
     tier: int,
@@ -73,7 +74,7 @@ def datanode(
         listen=listen,
         directory=directory,
         capacity=capacity,
-        token=servers.token(),
+        security=servers.security(listen, rdma, no_tls),
         namenode=servers.namenode_address(),
         name=name,
         location=location or socket.gethostname(),
@@ -84,4 +85,4 @@ def datanode(
         repair_rate=repair_rate,
         rdma=rdma,
     )
-    servers.run(functools.partial(server.serve, options), http)
+    servers.run(functools.partial(server.serve, options), options.security, http)

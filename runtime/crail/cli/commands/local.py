@@ -54,7 +54,10 @@ def local(
         datanodes, capacity, directory=directory, namenodes=namenodes
     ) as cluster:
         if command:
-            sys.exit(_run(command, {"CRAIL_URL": cluster.url, "CRAIL_TOKEN": cluster.token}))
+            variables = {"CRAIL_URL": cluster.url, "CRAIL_TOKEN": cluster.token}
+            # A token's file is another cluster's, and would win.
+            os.environ.pop("CRAIL_TOKEN_FILE", None)
+            sys.exit(_run(command, variables))
         _serve(cluster, f"{datanodes} x {format_size(capacity)}")
 
 

@@ -72,6 +72,7 @@ def namenode(
     listen: Address,
     rdma: str | None,
     http: Address | None,
+    no_tls: bool,
     directory: Path,
     arbiter: str | None,
     arbiter_plugin: str | None,
@@ -96,7 +97,7 @@ def namenode(
     options = server.Options(
         listen=listen,
         directory=directory,
-        token=servers.token(),
+        security=servers.security(listen, rdma, no_tls),
         settings=StoreSettings(replication, block_size, memory, lease_time, dead_time, scrub_time),
         sync_always=sync == "always",
         cluster_id=cluster_id,
@@ -105,4 +106,4 @@ def namenode(
         name=name,
         advertise=advertise,
     )
-    servers.run(functools.partial(server.serve, options), http)
+    servers.run(functools.partial(server.serve, options), options.security, http)

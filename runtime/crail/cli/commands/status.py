@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 
 _HEADINGS = "ID", "NAME", "STATE", "LOCATION", "TIER", "TRANSPORTS", "USED", "CAPACITY", "FILL"
 _BAR = 10
+_MOST_NAMED = 4
 # These are listed so that a new field on the wire does not become a `--json` key by accident.
 _CLUSTER_KEYS = "cluster_id", "files", "under_replicated", "missing", "objectservers"
 _MEMBER_KEYS = "id", "name", "state", "location", "rack", "tier", "transports", "used", "capacity"
@@ -30,7 +31,9 @@ def status(as_json: bool) -> None:
             for member in found.datanodes
         ]
         namenodes = [{key: getattr(m, key) for key in _NAMENODE_KEYS} for m in found.namenodes]
-        cluster = {key: getattr(found, key) for key in _CLUSTER_KEYS}
+        cluster = {key: getattr(found, key) for key in _CLUSTER_KEYS} | {
+            "tls": not found.without_tls
+        }
         print_json(cluster | {"namenodes": namenodes, "datanodes": datanodes})
         return
     live = [member for member in found.datanodes if member.shown_state == "live"]
@@ -43,6 +46,12 @@ def status(as_json: bool) -> None:
         f"{counted(found.under_replicated, 'block')} short of copies, {found.missing} missing",
         fg="red" if found.missing else "yellow" if found.under_replicated else "green",
     )
+    if found.without_tls:
+        who = _first_few(found.without_tls)
+        click.secho(printable(f"traffic is not encrypted: TLS is off on {who}"), fg="yellow")
+    else:
+        over_rdma = any("rdma" in member.transports for member in found.datanodes)
+        click.echo(f"traffic between hosts is encrypted{', except over RDMA' * over_rdma}")
     states = [member.shown_state for member in found.datanodes]
     if joining := states.count("joining"):
         who = counted(joining, "DataNode")
@@ -57,6 +66,11 @@ def status(as_json: bool) -> None:
     if found.datanodes:
         members = sorted(found.datanodes, key=lambda m: (m.tier, len(m.name), m.name))
         print_table([_HEADINGS, *map(_row, members)])
+
+
+def _first_few(names: tuple[str, ...]) -> str:
+    more = len(names) - _MOST_NAMED
+    return ", ".join(names[:_MOST_NAMED]) + (f" and {more} more" if more > 0 else "")
 
 
 def _print_namenodes(members: "tuple[NameNodeStatus, ...]") -> None:

@@ -16,11 +16,13 @@ from crail.net.rdma.settings import GroupSettings
 from crail.net.rdma.verbs import Device
 from crail.rpc.channel import shake_hands
 from crail.rpc.rdma_channel import QueueSizes, RdmaChannel
+from crail.rpc.tokens import tokens_of
 from crail.wire import grants
 from crail.wire.addresses import parse_address
 from crail.wire.errors import ProtocolError
 from crail.wire.handshake import WRONG_TOKEN, expect
 from crail.wire.records import Peer
+from crail.wire.signals import ignoring
 
 _QUEUES = Queues(receives=2, sends=2, buffer=grants.BUFFER_BYTES)
 # Idle connections beyond one for each DataNode. Each holds locked memory and two descriptors.
@@ -57,17 +59,25 @@ class RdmaGroup:
         with self._lock:
             return list(self._endpoints)
 
+    def _open_channel(self, peer: Peer, lease: int, ticket: int) -> RdmaChannel:
+        def open_with(token: str) -> RdmaChannel:
+            seconds = min(self._settings.connect_timeout, self._access.timeout)
+            answer = functools.partial(answer_refusal, token, lease, ticket)
+            return RdmaChannel(parse_address(peer.contact.rdma), seconds, self._sizes, answer)
+
+        # A request to connect has room for one proof, so the tokens are tried in turn.
+        *others, last = tokens_of(self._access.token)
+        for token in others:
+            with ignoring(PermissionError):
+                return open_with(token)
+        return open_with(last)
+
     def _dial(self, peer: Peer, put_back: PutBack[RdmaLane], lease: int) -> RdmaLane:
         access, settings = self._access, self._settings
         if sum(max(0, each.idle - 1) for each in self._all_endpoints()) > _SPARE_LANES:
             self.shrink()
         ticket = new_ticket() if lease else 0
-        channel = RdmaChannel(
-            parse_address(peer.contact.rdma),
-            min(settings.connect_timeout, access.timeout),
-            self._sizes,
-            functools.partial(answer_refusal, access.token, lease, ticket),
-        )
+        channel = self._open_channel(peer, lease, ticket)
         try:
             channel.set_timeout(access.timeout)
             expect(shake_hands(channel, access.token), "DataNode", access.cluster, peer.id)

@@ -11,6 +11,7 @@ from crail.hdf5.container import calls
 from crail.hdf5.server.collector import Collector
 from crail.hdf5.server.handlers import Handlers
 from crail.rpc.process import ServerProcess
+from crail.rpc.security import ServerSecurity
 from crail.rpc.server import RpcServer
 from crail.rpc.threads import ThreadedDispatcher
 from crail.wire import namenode
@@ -29,14 +30,15 @@ _ANNOUNCE_SECONDS = 1.0
 class ObjectServerOptions:
     listen: Address
     namenode: ClusterAddress
-    token: str
+    security: ServerSecurity
     name: str
     advertise: str | None
     rdma: str | None
 
 
 async def serve(options: ObjectServerOptions, process: ServerProcess) -> None:
-    client = Client(options.namenode.url, options.token)
+    # It finds the same token, or the same file, in the environment.
+    client = Client(options.namenode.url)
     link = session_of(client).namenode
 
     def reach_namenode() -> None:
@@ -46,7 +48,9 @@ async def serve(options: ObjectServerOptions, process: ServerProcess) -> None:
     await process.wait_for(reach_namenode)
     collector = Collector(client)
     dispatcher = ThreadedDispatcher(calls_in(calls), Handlers(collector), _THREADS)
-    server = RpcServer(dispatcher, options.token, Greeting(calls.ROLE, link.cluster, options.name))
+    server = RpcServer(
+        dispatcher, options.security, Greeting(calls.ROLE, link.cluster, options.name)
+    )
     try:
         address = await server.listen(options.listen, options.rdma)
         address = address._replace(host=options.advertise or address.host)
@@ -54,9 +58,12 @@ async def serve(options: ObjectServerOptions, process: ServerProcess) -> None:
             address = address._replace(host=link.local_host)
         log.info("an ObjectServer of cluster %s serves at %s", link.cluster, address)
 
+        def announce() -> None:
+            link.call(namenode.announce, str(address), options.security.tls)
+
         def keep_announcing() -> None:
             while True:
-                if _succeeds(lambda: link.call(namenode.announce, str(address)), process):
+                if _succeeds(announce, process):
                     process.ready(address)
                 time.sleep(_ANNOUNCE_SECONDS)
 

@@ -20,6 +20,7 @@ from crail.namenode.replication.link import LeaderLink
 from crail.namenode.replication.protocol import Failover
 from crail.namenode.replication.replica import Replica
 from crail.rpc.client import result_of
+from crail.rpc.tokens import Token
 from crail.wire import replication as calls
 from crail.wire.addresses import parse_address
 from crail.wire.errors import describe
@@ -45,7 +46,7 @@ class Follower:
         self,
         failover: Failover,
         replica: Replica,
-        token: str,
+        token: Token,
         remember: Callable[[], Awaitable[None]],
         on_news: Callable[[], None],
     ) -> None:

@@ -10,7 +10,9 @@ from crail.namenode.replication import timing
 from crail.namenode.replication.clock import now
 from crail.namenode.replication.threads import in_daemon_thread
 from crail.net import sockets
+from crail.net.tls import TlsConnection, TlsSession
 from crail.rpc.channel import SocketChannel, shake_hands
+from crail.rpc.tokens import Token
 from crail.wire import limits
 from crail.wire.addresses import Address
 from crail.wire.calls import Call
@@ -22,7 +24,8 @@ _CONNECT_SECONDS = 2.0
 
 
 class LeaderLink(asyncio.Protocol):
-    def __init__(self) -> None:
+    def __init__(self, tls: TlsSession | None) -> None:
+        self._tls = tls
         self._loop = asyncio.get_running_loop()
         self._frames = Frames(limits.MESSAGE_BYTES)
         self._reply: asyncio.Future[Bytes] | None = None
@@ -30,9 +33,11 @@ class LeaderLink(asyncio.Protocol):
         self._error: OSError | None = None
 
     @classmethod
-    async def connect(cls, address: Address, token: str, cluster: str) -> Self:
-        connection = await in_daemon_thread(_dial, address, token, cluster)
-        _, link = await asyncio.get_running_loop().create_connection(cls, sock=connection)
+    async def connect(cls, address: Address, token: Token, cluster: str) -> Self:
+        connection, tls = await in_daemon_thread(_dial, address, token, cluster)
+        _, link = await asyncio.get_running_loop().create_connection(
+            lambda: cls(tls), sock=connection
+        )
         return link
 
     def ask(self, call: Call[..., Any], *arguments: object) -> asyncio.Future[Bytes]:
@@ -40,7 +45,8 @@ class LeaderLink(asyncio.Protocol):
         if self._error is not None:
             raise self._error
         request = encode((call.name, arguments))
-        self._transport.write(LENGTH.pack(len(request)) + request)
+        framed = LENGTH.pack(len(request)) + request
+        self._transport.write(framed if self._tls is None else self._tls.encrypt(framed))
         self._reply, self._asked_at = self._loop.create_future(), now()
         return self._reply
 
@@ -58,6 +64,13 @@ class LeaderLink(asyncio.Protocol):
         self._fail(sockets.hung_up())
 
     def data_received(self, data: bytes) -> None:
+        if self._tls is not None:
+            try:
+                self._tls.feed(data)
+                data = self._tls.decrypt()
+            except OSError as error:
+                self._fail(error)
+                return
         message: Bytes | None
         size = len(data) - LENGTH.size
         if size > 0 and not self._frames.pending and LENGTH.unpack_from(data)[0] == size:
@@ -87,8 +100,9 @@ class LeaderLink(asyncio.Protocol):
         self._transport.abort()
 
 
-def _dial(address: Address, token: str, cluster: str) -> socket.socket:
+def _dial(address: Address, token: Token, cluster: str) -> tuple[socket.socket, TlsSession | None]:
     with sockets.connect(address, _CONNECT_SECONDS) as connection:
-        greeting = shake_hands(SocketChannel(connection), token)
+        greeting = shake_hands(channel := SocketChannel(connection), token)
         expect(greeting, "NameNode", cluster)
-        return socket.socket(fileno=connection.detach())
+        tls = channel.stream.session if isinstance(channel.stream, TlsConnection) else None
+        return socket.socket(fileno=connection.detach()), tls

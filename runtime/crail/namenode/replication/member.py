@@ -23,6 +23,7 @@ from crail.namenode.replication.threads import in_daemon_thread
 from crail.namenode.state.core import StoreSettings
 from crail.rpc.dispatcher import Dispatcher
 from crail.rpc.process import ServerProcess
+from crail.rpc.security import ServerSecurity
 from crail.rpc.server import RpcServer
 from crail.wire import replication as calls
 from crail.wire.addresses import parse_address
@@ -48,7 +49,7 @@ OpenServices = Callable[[Replica, Shipper], tuple[Dispatcher, Coroutine[Any, Any
 class MemberSettings:
     store: StoreSettings
     sync_always: bool
-    token: str
+    security: ServerSecurity
     cluster_id: str | None
 
 
@@ -62,7 +63,7 @@ class Member:
         # Answers while it does not lead. The greeting tells clients to make no calls then.
         self._idle = Dispatcher(calls_in(calls), self, _NoShipper())
         greeting = Greeting("NameNode", "", "", settings.store.block_size, not_leading=_REPLAYING)
-        self.server = RpcServer(self._idle, settings.token, greeting)
+        self.server = RpcServer(self._idle, settings.security, greeting)
         self._settings = settings
         self._arbiter = arbiter
         self._process = process
@@ -166,7 +167,7 @@ class Member:
 
     async def _follow(self) -> None:
         """Follows the record's leader, until that changes."""
-        failover, replica, token = self.failover, self._replica, self._settings.token
+        failover, replica, token = self.failover, self._replica, self._settings.security.token
         follower = Follower(failover, replica, token, self._remember, self._poller.read_soon)
         self._follower, leader = follower, failover.leader_to_follow
         following = self._process.task(follower.run())

@@ -68,6 +68,7 @@ class Member:
     was_online: bool = False
     # It takes no new blocks and its copies are made anew elsewhere, but it may still serve reads.
     disk_fails: bool = False
+    tls: bool = True
     heard_at: float = 0.0
     # It has been silent for so long that its blocks are copied anew elsewhere.
     dead: bool = False

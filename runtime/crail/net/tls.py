@@ -1,0 +1,212 @@
+"""TLS 1.3 on a connection that is already open.
+
+No authority vouches for a server's certificate. The token does: the handshake's proofs cover the
+certificate that each side saw (crail.wire.handshake).
+
+OpenSSL works on buffers here, and never on the socket. So time-outs, polling and forks are handled
+as on a plain connection, and one system call moves many records.
+"""
+
+import errno
+import functools
+import ssl
+from collections.abc import Sequence
+from typing import Protocol
+
+from crail.net import forks, sockets
+from crail.net.stream import OnSilence
+from crail.wire.framing import Bytes
+
+RECORD_BYTES = 16 << 10
+# How much is encrypted, or received, at a time. It should stay in the CPU's cache.
+_BATCH_BYTES = 256 << 10
+
+
+def new_context(is_server: bool) -> ssl.SSLContext:
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER if is_server else ssl.PROTOCOL_TLS_CLIENT)
+    context.minimum_version = ssl.TLSVersion.TLSv1_3
+    if is_server:
+        # Nothing is resumed, and to a client a ticket would look like the end of an idle stream.
+        context.num_tickets = 0
+    else:
+        context.check_hostname = False
+        context.verify_mode = ssl.CERT_NONE
+    return context
+
+
+@functools.cache
+def _client_context() -> ssl.SSLContext:
+    return new_context(is_server=False)
+
+
+class TlsSession:
+    """One end's state, which does no I/O. With a context it is a server's, and else a client's."""
+
+    def __init__(self, server: ssl.SSLContext | None = None) -> None:
+        self.is_established = False
+        self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
+        # Until it is established, OpenSSL takes global locks that a forked child would inherit.
+        with forks.postponed():
+            context = server or _client_context()
+            self._tls = context.wrap_bio(self._incoming, self._outgoing, server is not None)
+
+    @property
+    def peer_certificate(self) -> bytes:
+        with forks.postponed():
+            certificate = self._tls.getpeercert(binary_form=True)
+        if not certificate:
+            raise ConnectionResetError(errno.ECONNRESET, "the server showed no certificate")
+        return certificate
+
+    @property
+    def has_input(self) -> bool:
+        """Whether something that was fed has yet to be returned."""
+        return bool(self._incoming.pending or self._tls.pending())
+
+    def feed(self, received: Bytes) -> None:
+        self._incoming.write(received)
+
+    def negotiate(self) -> bytes:
+        """Takes TLS's own handshake as far as it can, and returns what to send."""
+        try:
+            with forks.postponed():
+                self._tls.do_handshake()
+            self.is_established = True
+        except ssl.SSLWantReadError:
+            pass
+        except ssl.SSLError as error:
+            raise _broken(error) from None
+        return self._outgoing.read()
+
+    def encrypt(self, *parts: Bytes) -> bytes:
+        try:
+            for part in parts:
+                self._tls.write(part)
+        except ssl.SSLError as error:
+            raise _broken(error) from None
+        return self._outgoing.read()
+
+    def decrypt(self) -> bytes:
+        """The contents of all the whole records that were fed."""
+        records = []
+        try:
+            while self._incoming.pending:
+                if not (record := self._tls.read(RECORD_BYTES)):
+                    raise sockets.hung_up()
+                records.append(record)
+        except ssl.SSLWantReadError:
+            pass
+        except ssl.SSLError as error:
+            raise _broken(error) from None
+        return b"".join(records)
+
+    def decrypt_into(self, into: memoryview) -> int:
+        """Fills as much of `into` as the whole records that were fed allow, which may be none."""
+        tls, incoming, size, filled = self._tls, self._incoming, len(into), 0
+        try:
+            while filled < size and (incoming.pending or tls.pending()):
+                # Given a buffer, it returns a count. The type stubs do not know that.
+                count: int = tls.read(size - filled, into[filled:])  # type: ignore[assignment]
+                if not count:
+                    raise sockets.hung_up()
+                filled += count
+        except ssl.SSLWantReadError:
+            pass
+        except ssl.SSLError as error:
+            raise _broken(error) from None
+        return filled
+
+
+class Carrier(Protocol):
+    """What carries a `TlsStream`'s records."""
+
+    def write(self, data: bytes) -> None: ...
+
+    def read_some(self, into: memoryview) -> int: ...
+
+
+class TlsStream:
+    """Blocking reads and writes. Making one runs TLS's handshake."""
+
+    def __init__(self, carrier: Carrier, server: ssl.SSLContext | None = None) -> None:
+        self.session = session = TlsSession(server)
+        self._carrier = carrier
+        # It grows once it has been filled, so that a connection for small calls stays small.
+        self._received = memoryview(bytearray(2 * RECORD_BYTES))
+        while True:
+            if answer := session.negotiate():
+                carrier.write(answer)
+            if session.is_established:
+                return
+            self._receive()
+
+    def write(self, data: bytes) -> None:
+        self._carrier.write(self.session.encrypt(data))
+
+    def write_parts(self, parts: Sequence[Bytes], size: int) -> None:
+        if size <= RECORD_BYTES:
+            self.write(b"".join(parts))
+            return
+        batch: list[Bytes] = []
+        held = 0
+        for part in parts:
+            for start in range(0, len(part), _BATCH_BYTES):
+                if held >= _BATCH_BYTES:
+                    self._carrier.write(self.session.encrypt(*batch))
+                    batch, held = [], 0
+                batch.append(piece := memoryview(part)[start : start + _BATCH_BYTES])
+                held += len(piece)
+        self._carrier.write(self.session.encrypt(*batch))
+
+    def read_some(self, into: memoryview) -> int:
+        while not (count := self.session.decrypt_into(into)):
+            self._receive()
+        return count
+
+    def read_parts(self, parts: Sequence[memoryview], size: int) -> None:
+        for part in parts:
+            while part:
+                part = part[self.read_some(part) :]
+
+    def _receive(self) -> None:
+        count = self._carrier.read_some(self._received)
+        self.session.feed(self._received[:count])
+        if count == len(self._received) < _BATCH_BYTES:
+            self._received = memoryview(bytearray(_BATCH_BYTES))
+
+
+class TlsConnection(TlsStream):
+    """A client's encrypted `Stream`."""
+
+    def __init__(self, connection: sockets.Connection) -> None:
+        self.connection = connection
+        super().__init__(connection)
+
+    @property
+    def seconds(self) -> float:
+        return self.connection.seconds
+
+    @seconds.setter
+    def seconds(self, seconds: float) -> None:
+        self.connection.seconds = seconds
+
+    @property
+    def on_silence(self) -> OnSilence | None:
+        return self.connection.on_silence
+
+    @on_silence.setter
+    def on_silence(self, callback: OnSilence | None) -> None:
+        self.connection.on_silence = callback
+
+    def has_ended(self) -> bool:
+        return self.connection.has_ended()
+
+    def close(self) -> None:
+        # Every message has a length, so the peer needs no closing record to notice a cut.
+        self.connection.close()
+
+
+def _broken(error: ssl.SSLError) -> ConnectionResetError:
+    """OpenSSL's numbers are no errno values, and a new connection may well work."""
+    reason = (error.reason or "closed").lower().replace("_", " ")
+    return ConnectionResetError(errno.ECONNRESET, f"the encrypted connection broke ({reason})")

@@ -1,0 +1,144 @@
+"""The token, and whether TLS is on, change under running servers and jobs."""
+
+import contextlib
+import itertools
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import crail
+from crail import h5
+from crail.net import sockets
+from crail.net.tls import TlsConnection
+from crail.rpc.channel import SocketChannel, shake_hands
+from tests.data import MIB, noise
+from tests.process.namenodes import ReplicatedCluster
+from tests.waiting import until
+
+NEW = "the-token-that-comes-next"
+
+
+class ClusterWithFile(ReplicatedCluster):
+    def start_namenodes(self, options):
+        self.file = self.directory / "token"
+        self.write(self.token)
+        self.environment = {"CRAIL_TOKEN_FILE": str(self.file)}
+        super().start_namenodes(options)
+
+    def write(self, *lines):
+        self.file.write_text("\n".join(lines))
+
+    @property
+    def servers(self):
+        return *self.namenodes, *self.datanodes, *self.objectservers
+
+    def channels(self, token):
+        """One to every server, and one more to a DataNode's unix socket."""
+        connections = [sockets.connect(server.address, 20) for server in self.servers]
+        connections.append(sockets.connect_unix(f"@crail/{self.datanodes[0].id}", 20))
+        channels = list(map(SocketChannel, connections))
+        for channel in channels:
+            shake_hands(channel, token)
+        return channels
+
+
+@pytest.fixture(scope="module")
+def cluster(hosts):
+    with hosts[0].entered(), ClusterWithFile(2, host=hosts[0].ip) as cluster:
+        cluster.add_objectserver()
+        yield cluster
+
+
+@contextlib.contextmanager
+def working(fs):
+    """A job that runs all the while, with a file open. Yields a wait for its next whole round."""
+
+    def work():
+        with fs.open("/open", "wb") as file:
+            file.write(data := noise(2 * MIB))
+            for number in itertools.takewhile(lambda _: not stop.is_set(), itertools.count()):
+                fs.put("/f", data)
+                assert fs.get("/f") == data
+                with h5.File("/container", "a", client=fs) as container:
+                    container.attrs["round"] = number
+                rounds.append(number)
+        assert fs.get("/open") == data
+
+    def goes_on():
+        wanted = len(rounds) + 2
+        until(lambda: len(rounds) >= wanted or job.done())
+
+    rounds, stop = [], threading.Event()
+    with ThreadPoolExecutor(1) as thread:
+        job = thread.submit(work)
+        try:
+            goes_on()
+            yield goes_on
+        finally:
+            stop.set()
+        job.result()
+
+
+def test_a_change_of_token_restarts_nothing_and_fails_no_job(cluster, tmp_path, monkeypatch):
+    old, jobs_file = cluster.token, tmp_path / "token"
+    jobs_file.write_text(old)
+    monkeypatch.setenv("CRAIL_TOKEN_FILE", str(jobs_file))
+    monkeypatch.setenv("CRAIL_TOKEN", "the file wins")
+    fixed, resting_on_old = cluster.connect(timeout=5), cluster.channels(old)
+    with crail.connect(cluster.url, transport="tcp") as fs, working(fs) as goes_on:
+        # The job hears of the new token before the servers do.
+        jobs_file.write_text(NEW)
+        with crail.connect(cluster.url) as another:
+            assert another.exists("/f")
+
+        cluster.write(NEW)
+        resting_on_new = cluster.channels(NEW)
+        resting_on_old += cluster.channels(old)
+        goes_on()
+        fixed.put("/in-the-grace-period", noise(MIB))
+        assert not any(channel.stream.has_ended() for channel in resting_on_old)
+
+        cluster.write(NEW, "grace=0")
+        cluster.token = NEW
+        until(lambda: all(channel.stream.has_ended() for channel in resting_on_old))
+        goes_on()
+    with pytest.raises(PermissionError, match="wrong token"):
+        fixed.stat("/")
+    assert not any(channel.stream.has_ended() for channel in resting_on_new)
+    assert all(server.running for server in cluster.servers)
+    cluster.wait_for_roles(a="leader", b="standby")
+    assert not any(token in s.log.read_text() for s in cluster.servers for token in (old, NEW))
+
+
+def test_a_server_goes_on_with_its_token_if_the_file_turns_bad(cluster):
+    for lines, complaint in [
+        ([], "holds no token"),
+        (["short", "grace=0"], "at least 16 characters"),
+        (["a-token-that-is-long-enough", "grase=0"], "line 2 is not"),
+    ]:
+        cluster.write(*lines)
+        assert cluster.channels(cluster.token)
+        assert complaint in cluster.namenode.log.read_text()
+    cluster.write(cluster.token)
+
+
+def test_tls_goes_off_and_on_under_a_job(cluster):
+    def are_encrypted(channels):
+        return {isinstance(channel.stream, TlsConnection) for channel in channels}
+
+    def turn(setting):
+        cluster.write(cluster.token, f"tls={setting}")
+        wanted = 0 if setting == "on" else 4
+        until(lambda: len(cluster.status().without_tls) == wanted)
+
+    turn("off")
+    *in_the_clear, local = cluster.channels(cluster.token)
+    assert are_encrypted(in_the_clear) == {False}
+    assert "traffic is not encrypted" in cluster.cli("status").stdout
+    with working(cluster.connect(transport="tcp")) as goes_on:
+        turn("on")
+        until(lambda: all(channel.stream.has_ended() for channel in in_the_clear))
+        goes_on()
+    assert not local.stream.has_ended()
+    assert are_encrypted(cluster.channels(cluster.token)[:-1]) == {True}
