@@ -4,6 +4,7 @@ The release makes and fills three clusters, and one upgrade serves them all. Eac
 at a cluster of its own. Every block has one copy, so a replaced pod would show as a lost file.
 """
 
+import contextlib
 import re
 import shlex
 from concurrent.futures import ThreadPoolExecutor
@@ -14,7 +15,7 @@ import pytest
 from crail_operator.api.objects import controller_uid
 from tests.kube.nodes.client import Client, all_ready, install_operator, stop_operator
 from tests.lab import release
-from tests.lab.kube import IMAGE, POLL, ROOT, Kubernetes
+from tests.lab.kube import IMAGE, POLL, ROOT, CommandError, Kubernetes
 from tests.lab.objects import datanode, namenode, objectserver
 from tests.waiting import until
 
@@ -93,6 +94,8 @@ def upgraded(lab, hosts, release_tree):
     finally:
         # The upgrade, as docs/install.md gives it. Other tests need it even if the above failed.
         lab.kubectl("apply", "-f", ROOT / "crds")
+        with contextlib.suppress(CommandError):
+            spaces["pinned-namenode"].patch("namenode/demo", {"spec": {"paused": True}})
         install_operator(lab, hosts[0])
     yield clusters
     for kube in spaces.values():
@@ -169,8 +172,10 @@ def assert_the_changelog_adopts_the_new_defaults(kube, client):
 
 def test_a_pinned_namenode_names_the_remedy_and_its_cluster_goes_on_serving(upgraded, hosts):
     kube, old_client, _ = upgraded["pinned-namenode"]
-    message = kube.await_reason("namenode/demo", "VersionMismatch", "and the server 1")
-    assert f"remove it, or set it to {IMAGE}" in message
+    kube.await_reason("namenode/demo", "VersionMismatch", "unset spec.paused")
+    kube.patch("namenode/demo", {"spec": {"paused": False}})
+    message = kube.await_reason("namenode/demo", "VersionMismatch", f"or set it to {IMAGE}")
+    assert "and the server 1" in message
     kube.await_reason("datanode/demo", "Updating", "waiting for NameNode demo")
     assert images(kube) == {release.IMAGE}
     old_client.verify()
