@@ -2,6 +2,7 @@
 
 import pickle
 import socket
+from concurrent.futures import ThreadPoolExecutor
 
 import fsspec
 import pytest
@@ -10,6 +11,7 @@ from upath import UPath
 import crail
 from crail.wire.addresses import Address
 from tests.cluster import run_cli
+from tests.faults.proxy import Proxy
 
 
 @pytest.fixture
@@ -33,6 +35,22 @@ def test_a_client_passes_over_the_addresses_that_do_not_answer(calm_cluster, dea
     with crail.connect(url, calm_cluster.token) as fs:
         fs.put("/passed-over", bytes(100_000))
         assert fs.stat("/passed-over").size == 100_000
+
+
+def test_an_attempt_that_a_service_sent_to_a_pod_that_is_gone_is_soon_made_again(calm_cluster):
+    with (
+        socket.create_server(("127.0.0.1", 0)) as gone,
+        Proxy(calm_cluster.namenode.address) as service,
+    ):
+        fs = calm_cluster.connect(url=service.address.url, timeout=600)
+        service.target = gone.getsockname()
+        service.cut()
+        gone.settimeout(60)
+        with ThreadPoolExecutor() as threads:
+            call = threads.submit(fs.stat, "/")
+            with gone.accept()[0]:
+                service.target = calm_cluster.namenode.address
+                assert call.result(60).is_dir
 
 
 def test_a_wrong_token_is_reported_although_another_member_is_away(calm_cluster, deaf):

@@ -24,12 +24,13 @@ from crail.rpc.retry import is_final
 from crail.rpc.tokens import Token
 from crail.wire.addresses import Address, ClusterAddress, parse_address
 from crail.wire.handshake import Greeting, expect
-from crail.wire.signals import raise_if_from_handler
+from crail.wire.signals import ignoring, raise_if_from_handler
 
 ROLE = "NameNode"
 
 # How long a member may take to greet before the next is tried. It grows during a long outage, in
-# case the members are only slow.
+# case the members are only slow. A lone NameNode gets no longer: a Service keeps sending an attempt
+# to the pod that it first chose, although that may be gone.
 _GREETING_SECONDS = 1.0
 _SHARE_OF_OUTAGE = 0.25
 _PAUSE_BETWEEN_SEARCHES = 0.25
@@ -58,8 +59,6 @@ class LeaderFinder:
         return self._leader.epoch if self._leader else 0
 
     def connect(self, dial: Dial[T], seconds: float) -> T:
-        if self._leader and not self._leader.members and len(self._candidates) == 1:
-            return dial(self._candidates[0], seconds)
         began, errors = time.monotonic(), []
         for address, limit in self._in_turn(seconds):
             try:
@@ -121,7 +120,7 @@ class LeaderFinder:
             # An address that is no member's may be a Service's, and lead somewhere else by now.
             if address == silent_at and address in self._members:
                 continue
-            with contextlib.suppress(OSError):
+            with ignoring(OSError):
                 with contextlib.closing(SocketChannel(sockets.connect(address, limit))) as channel:
                     greeting = shake_hands(channel, self._token)
                 expect(greeting, ROLE, silent.cluster)
