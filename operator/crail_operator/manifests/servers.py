@@ -119,7 +119,7 @@ def _datanode(spec: DataNodeSpec) -> ServerProfile:
 
 
 def _objectserver(spec: ObjectServerSpec) -> ServerProfile:
-    # One commit of 100,000 datasets takes half of this memory.
+    # This is enough for the largest attribute. The server keeps within whatever limit it has.
     return ServerProfile(memory=1024 * MIB, args=["--name=$(POD_NAME)"])
 
 
