@@ -11,9 +11,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from crail.endpoints.group import TRANSPORTS
-from crail.rpc.tokens import Token, TokenFile
+from crail.rpc.tokens import TokenFile
 from crail.wire import limits
 from crail.wire.addresses import ClusterAddress, parse_url
+from crail.wire.tokens import Token
 
 
 class Settings(NamedTuple):

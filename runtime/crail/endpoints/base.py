@@ -4,9 +4,9 @@ import errno
 import secrets
 from typing import NamedTuple, Protocol
 
-from crail.rpc.tokens import Token
 from crail.wire.blocks import Copy
 from crail.wire.stamps import BlockData
+from crail.wire.tokens import Token
 
 
 class Access(NamedTuple):

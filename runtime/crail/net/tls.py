@@ -68,14 +68,14 @@ class TlsSession:
 
     def negotiate(self) -> bytes:
         """Takes TLS's own handshake as far as it can, and returns what to send."""
-        try:
-            with forks.postponed():
+        with forks.postponed():
+            try:
                 self._tls.do_handshake()
-            self.is_established = True
-        except ssl.SSLWantReadError:
-            pass
-        except ssl.SSLError as error:
-            raise _broken(error) from None
+                self.is_established = True
+            except ssl.SSLWantReadError:
+                pass
+            except ssl.SSLError as error:
+                raise _broken(error) from None
         return self._outgoing.read()
 
     def encrypt(self, *parts: Bytes) -> bytes:

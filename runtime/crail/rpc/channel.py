@@ -5,11 +5,11 @@ from typing import Protocol
 from crail.net import sockets
 from crail.net.stream import OnSilence, Stream
 from crail.net.tls import TlsConnection
-from crail.rpc.tokens import Token, tokens_of
 from crail.wire import limits
 from crail.wire.errors import ProtocolError
 from crail.wire.framing import JOIN_BELOW, LENGTH, Bytes, too_long
 from crail.wire.handshake import Greeting, Route, introduce
+from crail.wire.tokens import Token, tokens_of
 
 _BUFFER_BYTES = 64 << 10
 

@@ -28,7 +28,6 @@ from crail.rpc.policy import TransportPolicy
 from crail.rpc.pool import ConnectionPool, Slot
 from crail.rpc.resolver import FixedAddress, Resolver
 from crail.rpc.retry import CallRetry, Unreachable, raise_if_final
-from crail.rpc.tokens import Token
 from crail.wire import limits
 from crail.wire.addresses import Address, parse_address
 from crail.wire.calls import Call, Kind, validator
@@ -36,6 +35,7 @@ from crail.wire.errors import describe
 from crail.wire.framing import Bytes, decode_reply, encode
 from crail.wire.handshake import Greeting, expect
 from crail.wire.signals import raise_if_from_handler
+from crail.wire.tokens import Token
 
 P = ParamSpec("P")
 R = TypeVar("R")

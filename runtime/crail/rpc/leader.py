@@ -21,10 +21,10 @@ from crail.net import sockets
 from crail.rpc.channel import Channel, SocketChannel, shake_hands
 from crail.rpc.resolver import Dial, T
 from crail.rpc.retry import is_final
-from crail.rpc.tokens import Token
 from crail.wire.addresses import Address, ClusterAddress, parse_address
 from crail.wire.handshake import Greeting, expect
 from crail.wire.signals import ignoring, raise_if_from_handler
+from crail.wire.tokens import Token
 
 ROLE = "NameNode"
 

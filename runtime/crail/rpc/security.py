@@ -7,9 +7,9 @@ import ssl
 from collections.abc import Callable, Iterable
 from typing import Protocol
 
-from crail.rpc.tokens import Token, TokenFile, tokens_of
+from crail.rpc.tokens import TokenFile
 from crail.wire.handshake import ServerHandshake
-from crail.wire.tokens import GRACE_SECONDS, check_length
+from crail.wire.tokens import GRACE_SECONDS, Token, check_length, tokens_of
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +40,7 @@ class ServerSecurity:
 
     @property
     def tls(self) -> bool:
-        return self._tls and (isinstance(self.token, str) or self.token.settings.tls)
+        return self._tls and (not isinstance(self.token, TokenFile) or self.token.settings.tls)
 
     @property
     def context(self) -> ssl.SSLContext:

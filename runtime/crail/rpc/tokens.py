@@ -15,6 +15,7 @@ from typing import NamedTuple
 from crail.wire import tokens
 from crail.wire.errors import describe
 from crail.wire.signals import raise_if_from_handler
+from crail.wire.tokens import Token as Token
 from crail.wire.tokens import TokenSettings
 
 log = logging.getLogger(__name__)
@@ -59,7 +60,6 @@ class TokenFile:
         return self._state.settings
 
     def tokens(self) -> tuple[str, ...]:
-        """All that are good now, with the one to prefer first."""
         settings, replaced = self._refresh(now := time.monotonic())
         grace = self.default_grace if settings.grace is None else settings.grace
         lasting = tuple(each for each in replaced if now - each[1] < grace)
@@ -99,11 +99,3 @@ class TokenFile:
     def _explain(self, error: Exception) -> str:
         cause = error.strerror if isinstance(error, OSError) else describe(error)
         return f"cannot use CRAIL_TOKEN_FILE, {self.path}: {cause}"
-
-
-# A process's token, which is fixed or else lies in a file.
-Token = str | TokenFile
-
-
-def tokens_of(token: Token) -> tuple[str, ...]:
-    return (token,) if isinstance(token, str) else token.tokens()

@@ -9,7 +9,8 @@ Only the first line is needed.
 """
 
 import re
-from typing import NamedTuple
+from collections.abc import Hashable
+from typing import NamedTuple, Protocol
 
 LEAST_LENGTH = 16
 GRACE_SECONDS = 86400
@@ -18,6 +19,15 @@ MOST_TOKENS = 8
 MOST_FILE_BYTES = 64 << 10
 
 _SETTING = re.compile(r"([A-Za-z_-]+)\s*=\s*(=*[^=].*)")
+
+
+class ChangingToken(Hashable, Protocol):
+    def tokens(self) -> tuple[str, ...]:
+        """All that are good now, with the one to prefer first."""
+
+
+# What a process proves: a fixed token, or whichever are good at the time.
+Token = str | ChangingToken
 
 
 class TokenSettings(NamedTuple):
@@ -36,6 +46,10 @@ class TokenSettings(NamedTuple):
 
     def __repr__(self) -> str:
         return f"TokenSettings(grace={self.grace}, tls={self.tls})"
+
+
+def tokens_of(token: Token) -> tuple[str, ...]:
+    return (token,) if isinstance(token, str) else token.tokens()
 
 
 def one_line(token: str) -> str:

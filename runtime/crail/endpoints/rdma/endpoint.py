@@ -16,13 +16,13 @@ from crail.net.rdma.settings import GroupSettings
 from crail.net.rdma.verbs import Device
 from crail.rpc.channel import shake_hands
 from crail.rpc.rdma_channel import QueueSizes, RdmaChannel
-from crail.rpc.tokens import tokens_of
 from crail.wire import grants
 from crail.wire.addresses import parse_address
 from crail.wire.errors import ProtocolError
 from crail.wire.handshake import WRONG_TOKEN, expect
 from crail.wire.records import Peer
 from crail.wire.signals import ignoring
+from crail.wire.tokens import tokens_of
 
 _QUEUES = Queues(receives=2, sends=2, buffer=grants.BUFFER_BYTES)
 # Idle connections beyond one for each DataNode. Each holds locked memory and two descriptors.

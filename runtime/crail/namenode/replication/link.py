@@ -12,13 +12,13 @@ from crail.namenode.replication.threads import in_daemon_thread
 from crail.net import sockets
 from crail.net.tls import TlsConnection, TlsSession
 from crail.rpc.channel import SocketChannel, shake_hands
-from crail.rpc.tokens import Token
 from crail.wire import limits
 from crail.wire.addresses import Address
 from crail.wire.calls import Call
 from crail.wire.errors import ProtocolError
 from crail.wire.framing import LENGTH, Bytes, Frames, encode
 from crail.wire.handshake import expect
+from crail.wire.tokens import Token
 
 _CONNECT_SECONDS = 2.0
 
