@@ -13,7 +13,7 @@ import pytest
 
 from crail.wire.leadership import Record
 from crail_operator.api import names
-from crail_operator.api.objects import annotation, condition, dig
+from crail_operator.api.objects import annotation, dig
 from crail_operator.manifests.supporting import secret_text
 from tests.kube.nodes.client import Client, all_ready, on, stop_operator
 from tests.lab.kube import POLL, SYSTEM, CommandError
@@ -112,13 +112,7 @@ def leader(kube):
 
 
 def in_sync(kube, count):
-    def has_settled():
-        found = kube.get("namenode/demo")
-        ready = condition(found, "Ready")
-        is_current = ready["observedGeneration"] == found["metadata"]["generation"]
-        return is_current and ready["status"] == "True" and found["status"]["inSync"] == count
-
-    until(has_settled, 150, f"{count} NameNodes in sync", POLL)
+    kube.await_reason("namenode/demo", "Ready", f"{count} of {count} members", timeout=150)
 
 
 def test_a_running_cluster_gains_a_standby(kube, job):
