@@ -113,7 +113,9 @@ class _ReopeningFile:
         elif client is not None:
             require_cluster(os.fspath(path), client.url)
         self._opened: File | None = File(name, client=client, version=version)
-        self._pinned = PinnedVersion.of(self._opened.id.session)
+        pinned = PinnedVersion.of(self._opened.id.session)
+        # Unless a variable leads out of the container, all who open this version share a session.
+        self._pinned = pinned._replace(sharing=f"{pinned.path} {pinned.container} {pinned.version}")
         self._reopened: File | None = None
 
     @property
@@ -147,7 +149,8 @@ class _ReopeningFile:
         session = dataset.id.session
         # The version of this container does not fix what lies in others.
         if dataset.is_virtual or session is not self.file.id.session:
-            return secrets.token_hex(16)
+            self._pinned = self._pinned._replace(sharing=secrets.token_hex(16))
+            return self._pinned.sharing
         return session.container, tuple(session.version), dataset.id.oid
 
     def close(self) -> None:
@@ -193,6 +196,11 @@ class _LazyArray(BackendArray):
             found = reader[index or ...]
             is_one = index and all(isinstance(item, int | np.integer) for item in index)
             return _one_element(found, dataset.dtype) if is_one else found
+        # A virtual dataset, or one in another container, may also have grown since it was opened.
+        index = tuple(
+            slice(*item.indices(size)) if isinstance(item, slice) else item
+            for item, size in zip(index, self.shape, strict=True)
+        )
         wanted = [np.arange(size)[item] for item, size in zip(index, self.shape, strict=True)]
         fill = dataset.fillvalue.decode() if self._is_text else dataset.fillvalue
         values = np.empty([len(axis) for axis in wanted if axis.ndim], dataset.dtype)

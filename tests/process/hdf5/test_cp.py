@@ -1,6 +1,7 @@
 """`crail cp` and `sync` copy a container as one whole version."""
 
 import os
+import pickle
 import subprocess
 import sys
 import threading
@@ -62,6 +63,39 @@ def test_a_container_that_is_being_written_is_copied_whole(crail, fs, path, open
         finally:
             stop.set()
         writing.result()
+
+
+def test_a_copy_is_never_taken_for_its_original(crail, fs, path, opened):
+    with opened("w") as f:
+        f["x"] = [1]
+    crail("cp", "-r", f"crail://{path}", f"crail://{path}.copy")
+    with opened("a") as f, h5.File(f"{path}.copy", "a", client=fs) as copy:
+        copy["x"][0] = 2
+        copy.flush()
+        assert f["x"] != copy["x"]
+        with pytest.raises(OSError, match="another container"):
+            f["restored"] = copy["x"]
+        f["runs/a"], f["runs/b"] = f["x"], h5.ExternalLink(copy.filename, "x")
+        f.copy("runs", "gathered", expand_external=True)
+        assert [each[0] for each in f["gathered"].values()] == [1, 2]
+
+
+def test_a_pickle_does_not_take_a_restored_copys_version_for_its_own(crail, path, opened, tmp_path):
+    def store(value):
+        with opened("a") as f:
+            f.require_dataset("x", (), "i8")[()] = value
+            f.flush()
+            return f.version
+
+    store(1)
+    crail("cp", "-r", f"crail://{path}", tmp_path / "backup")
+    number = store(2)
+    with opened() as f:
+        pickled = pickle.dumps(f["x"])
+    crail("sync", tmp_path / "backup", f"crail://{path}")
+    assert store(3) == number
+    with pytest.raises(OSError, match="taken its place"):
+        pickle.loads(pickled)
 
 
 def test_a_copy_that_lacks_a_part_gets_no_head(crail, path, opened, tmp_path):

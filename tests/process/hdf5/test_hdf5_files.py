@@ -105,6 +105,21 @@ def test_an_export_names_the_filters_that_it_lacks(crail_h5, opened, path, tmp_p
     assert compare(tmp_path / "in.h5", tmp_path / "out.h5") == []
 
 
+def test_an_export_that_lacks_a_mandatory_filter_is_refused(crail_h5, path, tmp_path):
+    source, target = tmp_path / "in.h5", tmp_path / "out.h5"
+    with h5py.File(source, "w") as f:
+        plist = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
+        plist.set_filter(hdf5plugin.LZ4_ID, h5py.h5z.FLAG_MANDATORY)
+        f.create_dataset("x", data=FRAMES, chunks=(1, 64, 64), dcpl=plist)
+    crail_h5("import", source, path)
+    target.write_bytes(b"earlier")
+    said = crail_h5("export", path, target, prelude=WITHOUT_HDF5PLUGIN, status=1)
+    assert "object '/x': it needs filter 32004" in said
+    assert target.read_bytes() == b"earlier"
+    crail_h5("export", path, target)
+    assert compare(source, target) == []
+
+
 def test_an_import_takes_what_cp_takes(crail_h5, fs, path, tmp_path):
     folder = os.path.dirname(path)
     fs.put(f"{folder}/raw/stored.h5", image(x=[1]))

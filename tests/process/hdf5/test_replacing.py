@@ -92,6 +92,31 @@ def test_a_ttl_on_a_container_removes_all_of_it_at_once(fs, path, opened):
     until(lambda: not fs.exists(path))
 
 
+def test_a_ttl_waits_for_a_writer_that_is_open_and_idle(fs, path, opened):
+    with opened("w") as f:
+        f["early"] = 1
+        f.flush()
+        fs.configure(path, ttl=6)
+        first = fs.stat(path).expires
+        until(lambda: fs.stat(path).expires > first + 1)
+        f["late"] = 2
+    with opened() as f:
+        assert list(f) == ["early", "late"]
+
+
+def test_a_snapshots_dataset_comes_back_by_a_copy_and_not_by_a_link(opened):
+    with opened("w") as f:
+        f["x"] = [1]
+        f.snapshot("before")
+        f["x"][0] = 2
+        f.flush()
+        with opened(version="before") as before:
+            with pytest.raises(OSError, match="use `copy`"):
+                f["restored"] = before["x"]
+            f.copy(before["x"], "restored")
+        assert f["restored"][0] == 1
+
+
 def test_a_full_store_can_be_read_and_its_readers_keep_their_version(make_hdf5_cluster):
     fs, names = make_hdf5_cluster(capacity="4Mi", memory="1Mi").connect(), itertools.count()
 

@@ -1,11 +1,13 @@
 """Virtual datasets, and the search for linked containers. Most tests run on h5py too."""
 
+import contextlib
 import os
 import pickle
 import posixpath
 import random
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import h5py
@@ -230,20 +232,73 @@ def test_an_import_opens_no_file_that_a_mapping_names(fs, path, local, opened, t
         assert f["v"].shape == (0, 3)
 
 
-def test_a_reader_sees_sources_move_on_when_it_refreshes(here):
-    layout = h5.VirtualLayout((1,), "i8", maxshape=(None,))
-    layout[:UNLIMITED] = whole("data.h5", (1,))[:UNLIMITED]
-    with here("master.h5", "w") as master, here("data.h5", "w") as writer:
-        data = writer.create_dataset("data", data=[1], maxshape=(None,))
-        writer.flush()
-        v = master.create_virtual_dataset("v", layout)
-        assert v[:].tolist() == [1]
-        data.resize((2,))
-        data[1] = 2
-        writer.flush()
-        assert v[:].tolist() == [1]
-        v.refresh()
-        assert v[:].tolist() == [1, 2]
+def write_master(opened):
+    with opened("master.h5", "w") as f:
+        f["link"] = h5.ExternalLink("data.h5", "data")
+        for name, source in ("v", whole("data.h5", (2,))), ("linked", whole(".", (2,), "link")):
+            with f.build_virtual_dataset(name, (2,), "i8", fillvalue=-1) as layout:
+                layout[:] = source
+
+
+def test_another_processs_writes_show_after_a_refresh_in_pickles_too(hdf5_cluster, folder, here):
+    def store(value):
+        code = f"from crail import h5; h5.File('{folder}/data.h5', 'w')['data'] = [{value}] * 2"
+        environment = os.environ | hdf5_cluster.environment
+        subprocess.run([sys.executable, "-c", code], env=environment, check=True)
+
+    def sent(f):
+        root, v = pickle.loads(pickle.dumps((f["/"], f["v"])))
+        held.extend([root, v])  # As a worker does that has an earlier task's graph.
+        return root["v"][0], v[0]
+
+    write_master(here)
+    store(1)
+    with here("master.h5") as master:
+        held = []
+        assert (master["v"][0], sent(master)) == (1, (1, 1))
+        store(2)
+        assert master["v"][0] == 1
+        with here("master.h5") as other:
+            assert sent(other) == (2, 2)
+        master["v"].refresh()
+        assert (master["v"][0], sent(master)) == (2, (2, 2))
+
+
+@pytest.mark.parametrize("name", ["v", "linked"])
+def test_what_this_process_writes_to_a_source_shows_at_once(agree, name):
+    def script(opened, _):
+        write_master(opened)
+        with opened("data.h5", "w") as source, opened("master.h5", "a") as master:
+            source["data"] = [1, 2]
+            seen = [master[name][:]]
+            source.flush()
+            master[name][0] = 7
+            source["data"][1] = 8
+            seen += master[name][:], source["data"][:]
+        for mode in "r", "a":
+            with opened("master.h5", mode) as master:
+                for value in 3, 4:
+                    with opened("data.h5", "w") as source:
+                        source["data"] = [value] * 2
+                    seen.append(master[name][:])
+        return seen
+
+    assert [each[0] for each in agree(script)] == [1, 7, 7, 3, 4, 3, 4]
+
+
+def test_a_transaction_keeps_its_writes_to_a_source_to_itself(here):
+    write_master(here)
+    with here("data.h5", "w") as source, here("master.h5", "a") as master:
+        source["data"] = [1, 2]
+        with source.transaction(), ThreadPoolExecutor() as pool:
+            source["data"][1] = 3
+            assert master["v"][1] == 3
+            assert pool.submit(lambda: master["v"][1]).result() == 2
+        with contextlib.suppress(EOFError), master.transaction():
+            master["v"][0] = 9
+            assert master["v"][:].tolist() == [9, 3]
+            raise EOFError
+        assert master["v"][:].tolist() == source["data"][:].tolist() == [1, 3]
 
 
 def test_a_refresh_notices_a_source_that_was_replaced_or_removed(fs, folder, here):

@@ -166,14 +166,27 @@ def test_dask_keeps_apart_what_changed_in_another_container(fs, path, opened):
         with f.build_virtual_dataset("virtual", (2,), "i8") as layout:
             layout[:] = h5py.VirtualSource("source.h5", "x", (2,))
     for dropped, name in ("linked", "virtual"), ("virtual", "linked"):
-        sums = []
+        sums, held = [], []
         for value in 1, 5:
             with h5.File(path.replace("test.h5", "source.h5"), "w", client=fs) as f:
                 f["x"] = [value] * 2
             options = {"client": fs, "chunks": {}, "drop_variables": dropped}
             with xarray.open_dataset(path, engine="crail", **options) as data:
                 sums.append(data[name].sum().persist())
+                # A worker gets it as a pickle, and may still hold the earlier one.
+                held.append(pickle.loads(pickle.dumps(data[name])))
+                assert held[-1].values.tolist() == [value] * 2
         assert int(sums[1] - sums[0]) == 8
+
+
+def test_a_virtual_dataset_that_grows_keeps_the_shape_that_it_was_opened_with(fs, path, opened):
+    with h5.File(f"{path}.source", "w", client=fs) as source:
+        x = source.create_dataset("x", data=[1, 2], maxshape=(None,))
+        with opened("w") as f, f.build_virtual_dataset("v", (2,), "i8", (None,)) as layout:
+            layout[: h5.UNLIMITED] = h5.VirtualSource(x)[: h5.UNLIMITED]
+        with xarray.open_dataset(path, engine="crail", client=fs) as data:
+            x.resize((3,))
+            assert data["v"].values.tolist() == [1, 2]
 
 
 def test_dask_arrays_of_datasets_and_views_keep_different_data_apart(opened):

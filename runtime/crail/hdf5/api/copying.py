@@ -35,7 +35,7 @@ class Copier:
         self._parent = parent.oid
         self._name = name
         self._options = options
-        self._copies: dict[tuple[str, bytes], ObjectID] = {}
+        self._copies: dict[tuple[object, bytes], ObjectID] = {}
         self._unfilled: deque[tuple[ObjectLocation, bytes]] = deque()
 
     def copy(self, source: ObjectLocation) -> None:
@@ -56,7 +56,7 @@ class Copier:
 
     def _copy_of(self, source: ObjectLocation) -> bytes:
         """Returns the id of an object's copy. A new copy is empty until `_fill` reaches it."""
-        if copy := self._copies.get((source.session.container, source.oid)):
+        if copy := self._copies.get((source.session.identity, source.oid)):
             return copy.oid
         view = source.session.workspace.pending
         properties = view.header(source.oid).properties
@@ -68,9 +68,9 @@ class Copier:
                 fill = self._with_references(source, properties.type, [layout.fill])[0]
                 properties = properties._replace(layout=layout._replace(fill=fill))
         # Peers that copy one object to one name must arrive at the same id.
-        known_as = b"/".join([self._name, source.session.container.encode(), source.oid])
+        known_as = b"/".join([self._name, *map(str.encode, source.session.identity), source.oid])
         oid = self._target.create(self._parent, None, properties, shape, known_as=known_as)
-        self._copies[source.session.container, source.oid] = ObjectID.open(self._target, oid)
+        self._copies[source.session.identity, source.oid] = ObjectID.open(self._target, oid)
         self._unfilled.append((source, oid))
         return oid
 
@@ -132,4 +132,4 @@ class Copier:
         oid, area = references.split_cell(cell)
         if self._options.expand_refs and source.session.workspace.pending.find(oid):
             return references.make_cell(self._copy_of(source._replace(oid=oid)), area)
-        return cell if source.session.container == self._target.container else b""
+        return cell if source.session.identity == self._target.identity else b""

@@ -35,7 +35,7 @@ class Dimension:
 
     def attach_scale(self, scale: Object) -> None:
         dataset = self._dataset
-        if scale.id.session.container != dataset.id.session.container:
+        if scale.id.session.identity != dataset.id.session.identity:
             raise ValueError("a scale must be in its dataset's container")
         if scale == dataset or is_scale(dataset) or _SCALES in scale.attrs:
             raise RuntimeError("a dimension scale cannot have scales of its own")

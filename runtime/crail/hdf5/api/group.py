@@ -295,8 +295,11 @@ class Group(Object, MutableMapping[Any, Any]):
 
     def _add_link(self, name: Name, link: LinkRecord, within: Object | None = None) -> None:
         parent, last = make_parents(self._location, to_bytes(name))
-        if within is not None and within._session.container != parent.session.container:
+        origin = parent.session if within is None else within._session
+        if origin.identity != parent.session.identity:
             raise OSError("a hard link cannot lead into another container; use h5py.ExternalLink")
+        if not origin.writable and origin.version != parent.session.version:
+            raise OSError("a hard link cannot lead into another version; use `copy`")
         with parent.session.lock:
             link = link._replace(utf8=is_utf8(last))
             parent.session.writable_workspace().apply(ops.AddLink(parent.oid, last, link))

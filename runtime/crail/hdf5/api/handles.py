@@ -111,7 +111,7 @@ class ObjectID:
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, ObjectID) and (
-            (self.session.container, self.oid) == (other.session.container, other.oid)
+            (self.session.identity, self.oid) == (other.session.identity, other.oid)
         )
 
     def __hash__(self) -> int:
@@ -172,7 +172,7 @@ def type_for(dtype: Any, session: ContainerSession) -> tuple[codecs.Codec, bytes
     """
     handle = getattr(dtype, "id", None)
     if isinstance(handle, ObjectID) and handle.properties.kind == "datatype":
-        shared = handle.session.container == session.container
+        shared = handle.session.identity == session.identity
         return codecs.for_description(handle.properties.type), handle.oid if shared else None
     if hasattr(dtype, "get_class"):  # One of h5py's low-level types.
         return codecs.for_tid(dtype), None

@@ -25,7 +25,7 @@ class ClosedInTheEnd:
     closed = True
     writable: bool
     directory: ContainerDirectory
-    externals: dict[tuple[str, bool], Any]
+    externals: dict[tuple[str, bool | None], Any]
     _guard: ChangeGuard
 
     def close(self) -> None:

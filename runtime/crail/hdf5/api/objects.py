@@ -85,12 +85,11 @@ class Object:
         return session.id, session.version.number, self._oid
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _reopen, (
-            PinnedVersion.of(self._session),
-            self._oid,
-            self._path,
-            self.id.virtual_prefix,
-        )
+        pinned = PinnedVersion.of(self._session)
+        if self.id.virtual:
+            # This process may have written to its sources since the last pickle.
+            pinned = pinned._replace(sharing=secrets.token_hex(16))
+        return _reopen, (pinned, self._oid, self._path, self.id.virtual_prefix)
 
 
 class Datatype(Object):

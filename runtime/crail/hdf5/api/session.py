@@ -26,6 +26,7 @@ from crail.hdf5.api.arrays.guard import ChangeGuard
 from crail.hdf5.api.arrays.workspace import Workspace
 from crail.hdf5.api.lifetime import ClosedInTheEnd
 from crail.hdf5.api.opening import open_session
+from crail.hdf5.api.writers import LocalWriters
 from crail.hdf5.container import calls
 from crail.hdf5.container.calls import CommitOutcome, CommitRequest, JoinRequest, OpenMode
 from crail.hdf5.container.data import DataFiles, opened_before_fork
@@ -44,6 +45,8 @@ from crail.wire.paths import PathLike
 _FILES_BEFORE_PRUNING = 4
 # Seconds between polls for a shared transaction's outcome. More peers poll less often each.
 _FIRST_POLL, _LAST_POLL, _POLL_PER_PEER = 0.0005, 0.02, 0.0005
+
+_local_writers = weakref.WeakValueDictionary[str, "LocalWriters[ContainerSession]"]()
 
 
 class TransactionAborted(RuntimeError):
@@ -84,8 +87,12 @@ class ContainerSession(ClosedInTheEnd):
         # The open objects, by id. One that has lost its last link stays usable until the next
         # commit.
         self.handles: weakref.WeakValueDictionary[bytes, Any] = weakref.WeakValueDictionary()
-        self.externals: dict[tuple[str, bool], ContainerSession] = {}
+        # By path, and whether they are for writing. None is for reading a virtual dataset's source.
+        self.externals: dict[tuple[str, bool | None], ContainerSession] = {}
         self.id = secrets.token_hex(12)
+        self.refreshes = 0
+        self._writers = _local_writers.setdefault(self.path, LocalWriters())
+        self._moves_seen = self._writers.moves
         self._pid = os.getpid()
         self._servers = servers.servers_of(client)
         self._files = DataFiles(self.directory, self.id, _weak_callback(self._make_room))
@@ -96,8 +103,12 @@ class ContainerSession(ClosedInTheEnd):
         try:
             context, self._pin = open_session(self._servers, self.directory, self.id, mode, version)
             self.container, found = context
+            # A copy has the id of its original, so the path must tell them apart.
+            self.identity = self.path, self.container
             self._start_from(found)
             self._mark_open()
+            if self.writable:
+                self._writers.add(self.id, self)
         except BaseException:
             self._servers.release(self.id)
             raise
@@ -109,6 +120,30 @@ class ContainerSession(ClosedInTheEnd):
         workspace = self._workspace
         workspace.mend()
         return workspace
+
+    @property
+    def has_changes(self) -> bool:
+        with self.lock:
+            return not self.closed and self._workspace.has_changes
+
+    @property
+    def is_in_transaction(self) -> bool:
+        return self._in_transaction is not None
+
+    @property
+    def is_behind_this_process(self) -> bool:
+        """Whether this process may have committed to the path since this session was opened."""
+        return self._moves_seen != self._writers.moves
+
+    def local_writers(self) -> list["ContainerSession"]:
+        """This process's writers of the container, except those in another thread's transaction."""
+        return [
+            each
+            for each in self._writers.sessions()
+            if not each.closed
+            and (each.container, each._pid) == (self.container, os.getpid())
+            and each._in_transaction in (None, threading.current_thread())
+        ]
 
     def writable_workspace(self) -> Workspace:
         """Returns the workspace for a change, or raises if this session may not make one."""
@@ -165,13 +200,14 @@ class ContainerSession(ClosedInTheEnd):
                 return
             if self.writable:
                 self.writable_workspace().finish(lambda: self._commit(replace))
-            for external in self.externals.values():
+            for external in list(self.externals.values()):
                 if not external.closed:
                     external.flush()
 
     def refresh(self) -> None:
         with self._commit_lock:
             self._check_between_transactions("refresh")
+            self.refreshes += 1
             self.flush()
             if self._in_doubt:
                 self._guard.run(self._resolve_doubt)
@@ -248,7 +284,7 @@ class ContainerSession(ClosedInTheEnd):
             return
         self._tell(calls.close_container)
         with contextlib.ExitStack() as externals:
-            for external in self.externals.values():
+            for external in list(self.externals.values()):
                 externals.callback(external.close)
 
     def _tell(self, call: Call[..., Any], *arguments: object) -> None:
@@ -282,6 +318,7 @@ class ContainerSession(ClosedInTheEnd):
 
     def _start_from(self, version: Version) -> None:
         self.version = version
+        self._writers.moves += self.writable
         pending = PendingVersion(self.directory.tree(version.root), version.number + 1)
         earlier = vars(self).get("_workspace")
         self._workspace = Workspace(pending, self._files, self._guard)
@@ -364,7 +401,7 @@ class ContainerSession(ClosedInTheEnd):
         if self.closed or self._pid != os.getpid():
             return
         self._start_from(self.version)
-        for external in self.externals.values():
+        for external in list(self.externals.values()):
             external._roll_back(error)
         cause = f"raised {type(error).__name__}"
         if interrupts.is_interrupt(error):

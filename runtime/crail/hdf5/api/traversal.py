@@ -2,9 +2,10 @@
 
 import contextlib
 import errno
-import itertools
+import functools
 import os
 import posixpath
+from collections.abc import Callable
 from typing import NamedTuple
 
 from crail.hdf5.api.names import is_utf8
@@ -18,6 +19,9 @@ from crail.wire.paths import names_of, normalize
 # libhdf5's variables. Each lists directories, here of the store, in which to look for a file.
 LINK_PREFIX, VIRTUAL_PREFIX = "HDF5_EXT_PREFIX", "HDF5_VDS_PREFIX"
 _ORIGIN = "${ORIGIN}"
+
+# It takes the container that names a file, that name, and the variable that says where to look.
+Finder = Callable[[ContainerSession, bytes, str], ContainerSession | None]
 
 
 class ObjectLocation(NamedTuple):
@@ -36,18 +40,18 @@ def locate(
 ) -> ObjectLocation:
     """Returns the object at a path, or raises KeyError if there is none."""
     writable = start.session.writable if write_external is None else write_external
-    return follow(start, path, writable)
+    return follow(start, path, functools.partial(_find_container, writable=writable))
 
 
-def follow(start: ObjectLocation, path: bytes, writable: bool | None) -> ObjectLocation:
-    """As `locate`, with `writable` as `find_container` takes it."""
+def follow(start: ObjectLocation, path: bytes, find: Finder) -> ObjectLocation:
+    """As `locate`, with `find` to open the container of each external link on the way."""
     session, oid, hops = start.session, start.oid, LINK_HOPS
     while True:
         with session.lock:
             found = session.workspace.pending.resolve(oid, path, hops)
         if not isinstance(found, ExternalPath):
             break
-        session, oid = _open_external(session, found.file, writable), ROOT
+        session, oid = _open_external(session, found.file, find), ROOT
         path, hops = b"/" + found.path, found.hops
     names = b"/".join(names_in(path))
     if path.startswith(b"/"):
@@ -88,19 +92,41 @@ def make_parents(
     return location, last
 
 
-def find_container(
-    origin: ContainerSession, file: bytes, writable: bool | None, variable: str, prefix: str = ""
+def find_source(
+    origin: ContainerSession, file: bytes, variable: str, prefix: str = "", *, writing: bool
+) -> ContainerSession | None:
+    """Returns the session through which a virtual dataset reaches a container.
+
+    As in libhdf5, it shows what this process has written there, flushed or not. Reading does not
+    make this process a writer of that container.
+    """
+    reader = _find_container(origin, file, variable, prefix, writable=None)
+    if reader is None or reader is origin:
+        return reader
+    # A write that must be dropped with its transaction cannot be left with another file.
+    if not (writing and origin.is_in_transaction):
+        own = origin.externals.get((reader.path, True))
+        writers = [each for each in reader.local_writers() if writing or each.has_changes]
+        if writers:
+            return max(writers, key=lambda each: (each.has_changes, each is own))
+    return _find_container(origin, file, variable, prefix, writable=True) if writing else reader
+
+
+def _find_container(
+    origin: ContainerSession, file: bytes, variable: str, prefix: str = "", *, writable: bool | None
 ) -> ContainerSession | None:
     """Opens the container that a link or a mapping names. It is closed together with `origin`.
 
     Returns None if nothing has that name, and raises if what has it is no container. With
-    `writable=None` it is opened for reading, unless `origin` has it open for writing already.
+    `writable=None` it is opened for reading, and anew whenever this process has committed to it.
     """
     paths = _places_to_look(origin.path, os.fsdecode(file), variable, prefix)
-    modes = (True, False) if writable is None else (writable,)
-    for key in itertools.product(paths, modes):
-        if (known := origin.externals.get(key)) and not known.closed:
-            return known
+    for path in paths:
+        if (known := origin.externals.get((path, writable))) and not known.closed:
+            if writable is not None or not known.is_behind_this_process:
+                return known
+            # Another thread may be reading it. It closes once nothing refers to it.
+            origin.externals.pop((path, writable), None)
     if paths[:1] == [origin.path]:
         return origin
     client, refusal = origin.directory.client, None
@@ -112,7 +138,7 @@ def find_container(
                 mode: OpenMode = "write" if writable else "read"
                 session = ContainerSession(client, path, mode, origin.classes)
                 session.swmr = origin.swmr
-                origin.externals[path, session.writable] = session
+                origin.externals[path, writable] = session
                 return session
         except OSError as error:
             if error.errno not in (errno.ENOENT, errno.EINVAL):
@@ -141,11 +167,9 @@ def _places_to_look(origin: str, name: str, variable: str, last_prefix: str = ""
     return list(dict.fromkeys(paths))
 
 
-def _open_external(
-    origin: ContainerSession, file: bytes, writable: bool | None
-) -> ContainerSession:
+def _open_external(origin: ContainerSession, file: bytes, find: Finder) -> ContainerSession:
     try:
-        session = find_container(origin, file, writable, LINK_PREFIX)
+        session = find(origin, file, LINK_PREFIX)
     except OSError as error:
         if error.errno != errno.EINVAL:
             raise

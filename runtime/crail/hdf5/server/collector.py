@@ -97,9 +97,17 @@ class CollectedContainer(HeadUpdater):
                 )
             )
             self.sweep_at = now
+        if any(session.writer and id not in dead for id, session in head.sessions.items()):
+            self._put_off_expiry()
         if self._pins and self._pins != pinned(self.directory):
             self.sweep_at = now
         return bool(head.sessions or self._pins)
+
+    def _put_off_expiry(self) -> None:
+        """Stores the head again when half of a ttl has passed, so a live writer keeps its work."""
+        stat = self.directory.client.stat(self.directory.head_path)
+        if stat.expires is not None and time.time() > (stat.mtime + stat.expires) / 2:
+            self.update(lambda head, _: head._replace())
 
     def _mark(self, head: Head) -> tuple[set[bytes], set[str]]:
         """Returns the nodes and the data files that are needed."""

@@ -99,6 +99,10 @@ class Workspace:
         self._buffers: dict[tuple[bytes, bytes], _TileBuffer] = {}
         self._buffered_bytes = 0
 
+    @property
+    def has_changes(self) -> bool:
+        return bool(self.operations or self._buffers)
+
     def apply(self, operation: ops.Operation) -> None:
         self._change(self._apply, operation)
 

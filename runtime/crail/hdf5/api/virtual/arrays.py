@@ -15,7 +15,7 @@ import numpy as np
 
 from crail.hdf5.api.arrays.workspace import ArraySpec
 from crail.hdf5.api.session import ContainerSession
-from crail.hdf5.api.traversal import VIRTUAL_PREFIX, ObjectLocation, find_container, follow
+from crail.hdf5.api.traversal import VIRTUAL_PREFIX, ObjectLocation, find_source, follow
 from crail.hdf5.api.values import codecs, mappings
 from crail.hdf5.api.values.cells import Cells
 from crail.hdf5.api.values.codecs import Codec
@@ -215,17 +215,12 @@ class VirtualArray:
 
     def _open(self, mapping: Mapping, number: int = 0, writing: bool = False) -> "_Source | None":
         file, path = _expand(mapping.file, number), _expand(mapping.dataset, number)
-        # Reading must not make this process a writer of the source's container.
-        own, writable = self.session, writing or None
-        session = (
-            own
-            if file == b"."
-            else find_container(own, file, writable, VIRTUAL_PREFIX, self.prefix)
-        )
+        own, find = self.session, functools.partial(find_source, writing=writing)
+        session = own if file == b"." else find(own, file, VIRTUAL_PREFIX, self.prefix)
         if session is None:
             return None
         try:
-            session, oid, _ = follow(ObjectLocation(session, ROOT, b"/"), path, writable)
+            session, oid, _ = follow(ObjectLocation(session, ROOT, b"/"), path, find)
         except KeyError as error:
             if isinstance(error.__cause__, OSError):
                 raise error.__cause__ from None
