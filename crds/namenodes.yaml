@@ -295,7 +295,7 @@ spec:
                       rule: self == oldSelf
                 default: {}
               tokenSecretRef:
-                description: Your own token. By default the operator makes one.
+                description: Your own token, of 16 characters or more. By default the operator makes one.
                 required:
                 - name
                 type: object
@@ -308,6 +308,16 @@ spec:
                     default: CRAIL_TOKEN
                     description: The key that holds the token.
                     type: string
+              tokenGraceSeconds:
+                default: 86400
+                description: How long the old token lasts after a change. Lower it to cut that short.
+                maximum: 31622400
+                minimum: 0
+                type: integer
+              tls:
+                default: true
+                description: Encrypt traffic between hosts. It can be changed while the cluster runs.
+                type: boolean
               networkPolicy:
                 description: Let only members, the operator and these clients reach the servers. `{}`
                   turns it on.
@@ -439,6 +449,11 @@ spec:
               clusterId:
                 description: The id of the cluster's journal. The NameNode starts on no other, unless
                   it is ephemeral.
+                type: string
+              oldTokenUntil:
+                description: After a change of token, when the servers will stop accepting the one before
+                  it.
+                format: date-time
                 type: string
               installed:
                 description: The chart's values that this cluster has been given. They trail while an

@@ -37,6 +37,7 @@ CAPACITY = f"{GROUP}/capacity"  # The capacity of the arena on a claim.
 CLUSTER_ID = f"{GROUP}/cluster-id"  # The cluster whose data a pod or claim holds.
 MEMBER_ID = f"{GROUP}/member-id"  # The id under which the NameNode lists a DataNode.
 SILENT_SINCE = f"{GROUP}/silent-since"  # When a member on a dead node lost touch with the NameNode.
+TOKENS = f"{GROUP}/tokens"  # The revision of the servers' Secret that a pod was last told of.
 JOINED = f"{GROUP}/joined"  # On a NameNode's claim that has been in sync.
 RECORD = f"{GROUP}/record"  # On a Lease: who leads, and who is in sync. The NameNodes write it.
 LEAVING = f"{GROUP}/leaving"  # Why the operator drains a member. An admin's drain has none.

@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 from pydantic import ConfigDict, Field
 
 from crail.wire import limits
+from crail.wire.tokens import GRACE_SECONDS
 from crail_operator.api.fields import (
     DNS_LABEL,
     DNS_NAME,
@@ -152,7 +153,11 @@ class NameNodeSpec(MemberSpec):
     storage: JournalStorage = Field(default_factory=JournalStorage)
     """Where the journal is kept."""
     token_secret_ref: SecretKey | None = None
-    """Your own token. By default the operator makes one."""
+    """Your own token, of 16 characters or more. By default the operator makes one."""
+    token_grace_seconds: Annotated[int, Field(ge=0, le=366 * GRACE_SECONDS)] = GRACE_SECONDS
+    """How long the old token lasts after a change. Lower it to cut that short."""
+    tls: bool = True
+    """Encrypt traffic between hosts. It can be changed while the cluster runs."""
     network_policy: NetworkPolicy | None = None
     """Let only members, the operator and these clients reach the servers. `{}` turns it on."""
     deletion_policy: Literal["Retain", "Delete"] = "Retain"

@@ -96,6 +96,8 @@ class NameNodeStatus(DataNodeStatus):
     """Where clients connect."""
     cluster_id: str | None = None
     """The id of the cluster's journal. The NameNode starts on no other, unless it is ephemeral."""
+    old_token_until: Time | None = None
+    """After a change of token, when the servers will stop accepting the one before it."""
     installed: Installed | None = None
     """The chart's values that this cluster has been given. They trail while an upgrade waits."""
     upgrade: Upgrade | None = None

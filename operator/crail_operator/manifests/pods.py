@@ -16,7 +16,7 @@ from crail_operator.api.names import Kind, Manifest
 from crail_operator.api.objects import dig
 from crail_operator.api.resource import InstallSettings, Resource
 from crail_operator.api.specs import MemberSpec, Rdma
-from crail_operator.manifests import failover
+from crail_operator.manifests import failover, tokens
 from crail_operator.manifests.merge import merge
 from crail_operator.manifests.servers import (
     DATA_DIR,
@@ -45,12 +45,9 @@ _LOCKED_DOWN = {
 
 
 class PodTemplate:
-    """What the pods of a resource have in common. A spec that cannot run raises ValueError.
+    """What the pods of a resource have in common. A spec that cannot run raises ValueError."""
 
-    `salt` goes into the digest only, so changing it replaces the pods without showing in them.
-    """
-
-    def __init__(self, resource: Resource, settings: InstallSettings, salt: str = "") -> None:
+    def __init__(self, resource: Resource, settings: InstallSettings) -> None:
         self.resource = resource
         self.server = profile_of(resource)
         self._priority_class = settings.priority_class
@@ -58,8 +55,12 @@ class PodTemplate:
         container = main_container(self.pod)
         check_memory(self.server, dig(container, "resources", "limits", "memory"))
         self.image: str = container["image"]
-        self.digest = _digest(self.pod, salt)
+        self.digest = self.digest_with()
         self.key = f"{resource.uid} {self.digest} {self.image}"  # Equal where the pods would be.
+
+    def digest_with(self, token: str = "") -> str:
+        """0.1.0 hashed the token into the digest of a NameNode's pod."""
+        return _digest(self.pod, token)
 
     @property
     def spec_text(self) -> str:
@@ -69,7 +70,9 @@ class PodTemplate:
         self, ordinal: int, node: str, slot: int, rack: str = "", cluster_id: str | None = None
     ) -> Manifest:
         """The pod of one member, pinned to its node."""
-        resource, pod = self.resource, copy.deepcopy(self.pod)
+        resource = self.resource
+        namenode = resource.sibling(Kind.NameNode, resource.cluster)
+        pod = merge(copy.deepcopy(self.pod), tokens.pod_patch(namenode, CONTAINER))
         name, spec, container = resource.member_name(ordinal), pod["spec"], main_container(pod)
         annotations = {
             names.NODE: node,

@@ -27,6 +27,10 @@ def token_secret_refs(namenode: Ref) -> list[Ref]:
     return [Ref(Kind.Secret, namenode.namespace, name) for name in both]
 
 
+def server_secret_ref(namenode: Ref) -> Ref:
+    return Ref(Kind.Secret, namenode.namespace, f"{namenode.name}-server-tokens")
+
+
 def cluster_url(namenode: Resource, settings: InstallSettings) -> str:
     host = f"{namenode.prefix}.{namenode.ref.namespace}.svc.{settings.cluster_domain}"
     return f"crail://{host}:{PORTS[Kind.NameNode]}"

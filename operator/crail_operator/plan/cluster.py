@@ -3,11 +3,13 @@
 from dataclasses import dataclass, replace
 
 from crail.wire.records import Status
+from crail.wire.tokens import is_short
 from crail_operator.api import names
 from crail_operator.api.names import Kind, Manifest
 from crail_operator.api.objects import Ref, annotation, condition, dig, is_deleting, parse_time
 from crail_operator.api.resource import InstallSettings, Resource, is_owned, selector_of
-from crail_operator.manifests.supporting import secret_text, token_secret_refs
+from crail_operator.manifests.supporting import secret_text, server_secret_ref, token_secret_refs
+from crail_operator.manifests.tokens import ServerTokens
 from crail_operator.plan.installed import settings_of
 from crail_operator.plan.messages import one_line, protocol_mismatch
 from crail_operator.plan.observed import Observed
@@ -28,6 +30,8 @@ class Cluster:
     images: frozenset[str] = frozenset()  # The `current_image` of each NameNode pod.
     pinned_image: str | None = None  # The image in the NameNode's spec.
     up_since: float = 0
+    tokens: ServerTokens | None = None
+    has_short_token: bool = False  # Only a cluster that 0.1.0 made can have one.
     replication: int | None = None  # With None, the number of copies follows the hosts.
 
     @classmethod
@@ -45,6 +49,12 @@ class Cluster:
         images = frozenset(current_image(pod, observed.now) for pod in _own_pods(ref, observed))
         pinned = dig(manifest, "spec", "image")
         known = cls(ref, True, settings, held, recorded_id, images=images, pinned_image=pinned)
+        token = current_token(ref, observed)
+        known = replace(
+            known,
+            tokens=server_tokens(ref, observed),
+            has_short_token=bool(token) and is_short(token),
+        )
         if answer is None:
             return replace(known, problem=f"{ref} is not ready")
         if isinstance(answer, str):
@@ -77,6 +87,22 @@ def current_token(namenode: Ref, observed: Observed) -> str:
         if _owns(namenode, secret, observed) and (token := secret_text(secret, "CRAIL_TOKEN")):
             return token
     return observed.last_tokens.get(observed.resources[namenode]["metadata"]["uid"], "")
+
+
+def server_tokens(namenode: Ref, observed: Observed) -> ServerTokens | None:
+    """What the servers' Secret holds now."""
+    secret = observed.supporting.get(server_secret_ref(namenode))
+    is_ours = secret and namenode in observed.resources and _owns(namenode, secret, observed)
+    return ServerTokens.of(secret) if is_ours else None
+
+
+def cluster_pods(namenode: Ref, observed: Observed) -> list[Manifest]:
+    return [
+        pod
+        for resource in observed.resources_of(namenode)
+        for _, pod in sorted(observed.pods_of(Ref.to(resource)).items())
+        if pod["metadata"]["labels"][names.CLUSTER] == namenode.name
+    ]
 
 
 def _recorded_id(namenode: Ref, observed: Observed) -> str | None:

@@ -39,6 +39,8 @@ class Observed:
     failures: Mapping[str, str] = field(default_factory=dict)
     # The token that each NameNode had in the last round, by its uid.
     last_tokens: Mapping[str, str] = field(default_factory=dict)
+    # The uids of the pods whose servers have accepted their cluster's pending token.
+    accept_pending: frozenset[str] = frozenset()
     # The outcomes of recent dry runs, by the key of their pod's template.
     admissions: Mapping[str, Admission] = field(default_factory=dict)
 

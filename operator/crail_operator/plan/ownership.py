@@ -11,7 +11,7 @@ from crail_operator.api import names
 from crail_operator.api.names import Kind, Manifest
 from crail_operator.api.objects import annotation, controller_uid, dig, is_deleting
 from crail_operator.api.resource import Resource
-from crail_operator.manifests.supporting import token_secret_refs
+from crail_operator.manifests.supporting import server_secret_ref, token_secret_refs
 from crail_operator.plan.actions import Action, Adopt, Patch, annotate
 from crail_operator.plan.members import Member
 from crail_operator.plan.observed import Observed
@@ -28,7 +28,8 @@ def disown_retained(manifest: Manifest, observed: Observed) -> list[Action]:
         return []
     kept = list(observed.claims_of(resource.ref).values())
     if resource.ref.kind is Kind.NameNode:
-        refs = *token_secret_refs(resource.ref), resource.sibling(Kind.Lease, resource.prefix)
+        lease = resource.sibling(Kind.Lease, resource.prefix)
+        refs = *token_secret_refs(resource.ref), server_secret_ref(resource.ref), lease
         kept += filter(None, map(observed.supporting.get, refs))
     unowned = {"metadata": {"ownerReferences": [{"$patch": "delete", "uid": resource.uid}]}}
     return [Patch(each, unowned) for each in kept if controller_uid(each) == resource.uid]

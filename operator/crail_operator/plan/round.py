@@ -33,7 +33,7 @@ from crail_operator.plan.resource_plan import ResourcePlan
 from crail_operator.plan.roles import ROLES, role_of
 from crail_operator.plan.standbys import keep_standbys
 from crail_operator.plan.status import report_status, set_ready
-from crail_operator.plan.supporting import ensure_supporting_objects
+from crail_operator.plan.supporting import ensure_supporting_objects, refresh_token_files
 from crail_operator.plan.upgrades import report_upgrades
 from crail_operator.ras.placer import Placer
 
@@ -49,6 +49,7 @@ MEMBER_PASSES: tuple[Callable[[ResourcePlan], None], ...] = (
     place_members,  # After recovery, so that it avoids a node that has just refused a pod.
     keep_standbys,  # After placement, which tells it whose volume is out of reach.
     keep_placeholders,
+    refresh_token_files,
     grow_claims,  # Last, since a class may forbid it, and a failed action stops those after it.
 )
 

@@ -1,13 +1,15 @@
-"""Keeps a resource's Secret, Service, budget and network policy as its role wants them."""
+"""Keeps a resource's Secrets, Service, budget and network policy as its role wants them."""
 
 from typing import Any
 
+from crail_operator.api import names
 from crail_operator.api.names import Manifest
-from crail_operator.api.objects import Ref
-from crail_operator.plan.actions import Create, Delete, Patch
+from crail_operator.api.objects import Ref, annotation
+from crail_operator.plan.actions import Create, Delete, Patch, annotate
 from crail_operator.plan.messages import describe_name_conflict
 from crail_operator.plan.ownership import adopt
 from crail_operator.plan.resource_plan import ResourcePlan
+from crail_operator.plan.tokens import SHORT_TOKEN
 
 
 def ensure_supporting_objects(plan: ResourcePlan) -> bool:
@@ -15,11 +17,23 @@ def ensure_supporting_objects(plan: ResourcePlan) -> bool:
     objects = plan.role.supporting_objects()
     if objects.blocker:
         plan.block(*objects.blocker)
+    if plan.role.joins_namenode and plan.cluster.has_short_token:
+        plan.block(*SHORT_TOKEN)
+        objects = objects._replace(pods_must_wait=True)
     for ref in objects.unwanted:
         found = plan.observed.supporting.get(ref)
         if found and plan.resource.owns(found):
             plan.actions.append(Delete(found))
     return all(_ensure(plan, wanted) for wanted in objects.wanted) and not objects.pods_must_wait
+
+
+def refresh_token_files(plan: ResourcePlan) -> None:
+    """A kubelet updates a mounted Secret within a minute or two, or at once if the pod changes."""
+    if (tokens := plan.cluster.tokens) and tokens.revision:
+        for member in plan.members:
+            is_told = annotation(member.pod, names.TOKENS) == str(tokens.revision)
+            if member.pod and member.active and member.running and not is_told:
+                plan.actions.append(annotate(member.pod, {names.TOKENS: str(tokens.revision)}))
 
 
 def _ensure(plan: ResourcePlan, wanted: Manifest) -> bool:

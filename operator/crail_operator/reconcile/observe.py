@@ -15,12 +15,13 @@ from crail_operator.api.resource import SPECS, InstallSettings, Resource
 from crail_operator.kube.cache import LOOKUP_INTERVAL, InformerCache
 from crail_operator.kube.client import KubeError
 from crail_operator.manifests.failover import rights_refs
-from crail_operator.plan.cluster import current_token, serving_namenodes
+from crail_operator.manifests.tokens import has_token_file
+from crail_operator.plan.cluster import current_token, server_tokens, serving_namenodes
 from crail_operator.plan.observed import Observed
 from crail_operator.plan.pods import is_ready, is_running
 from crail_operator.plan.roles import ROLES
 from crail_operator.ras.info import NodeInfo, PodInfo
-from crail_operator.reconcile.servers import ServerPoller, store_status, unready_reason
+from crail_operator.reconcile.servers import ServerPoller, accepts, store_status, unready_reason
 
 _UNREADY_ASKED_PER_RESOURCE = 3
 
@@ -44,6 +45,8 @@ class Observer:
         self._settings = settings
         self._stores: ServerPoller[Ref, Status] = ServerPoller()
         self._unready_reasons: ServerPoller[str, str] = ServerPoller()
+        self._acceptances: ServerPoller[tuple[str, str], bool] = ServerPoller()
+        self._accepted: set[tuple[str, str]] = set()
         self._last_tokens: dict[str, str] = {}
 
     def observe(self, failure_of: Callable[[Manifest], str | None]) -> Observed:
@@ -92,8 +95,12 @@ class Observer:
         }
         # The stores are asked last, since an out-of-date `drained` could cost data.
         unready_reasons = self._ask_unready(observed)
+        accept_pending = self._try_pending_tokens(observed)
         return dataclasses.replace(
-            observed, unready_reasons=unready_reasons, stores=self._ask_stores(observed)
+            observed,
+            unready_reasons=unready_reasons,
+            accept_pending=accept_pending,
+            stores=self._ask_stores(observed),
         )
 
     def _by_name(self, kind: Kind) -> dict[str, Any]:
@@ -103,6 +110,22 @@ class Observer:
         namenodes = (ref for ref in observed.resources if ref.kind is Kind.NameNode)
         up = [r for r in namenodes if serving_namenodes(r, observed) and current_token(r, observed)]
         return self._stores.ask({ref: partial(store_status, ref, observed) for ref in up})
+
+    def _try_pending_tokens(self, observed: Observed) -> frozenset[str]:
+        questions = {}
+        for namenode in (ref for ref in observed.resources if ref.kind is Kind.NameNode):
+            if (tokens := server_tokens(namenode, observed)) and tokens.pending:
+                for ref in map(Ref.to, observed.resources_of(namenode)):
+                    for pod in observed.pods_of(ref).values():
+                        if is_running(pod) and is_ready(pod) and has_token_file(pod):
+                            question = partial(accepts, tokens.pending, ref.kind, pod)
+                            questions[pod["metadata"]["uid"], tokens.pending] = question
+        # An answer is kept, since those of a large cluster may not all come in one round.
+        self._accepted &= questions.keys()
+        unanswered = {key: questions[key] for key in questions.keys() - self._accepted}
+        answers = self._acceptances.ask(unanswered)
+        self._accepted |= {key for key, answer in answers.items() if answer is True}
+        return frozenset(uid for uid, _ in self._accepted)
 
     def _ask_unready(self, observed: Observed) -> dict[str, str]:
         questions = {}

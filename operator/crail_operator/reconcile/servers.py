@@ -1,11 +1,14 @@
 """The operator's calls to the Crail servers."""
 
+import contextlib
 import http.client
 from collections.abc import Callable, Hashable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Generic, TypeVar
 
 from crail.client.admin import Admin
+from crail.net import sockets
+from crail.rpc.channel import SocketChannel, shake_hands
 from crail.wire.addresses import Address, ClusterAddress
 from crail.wire.records import Status
 from crail_operator.api.names import Kind, Manifest
@@ -70,6 +73,14 @@ def admin_for(namenode: Ref, observed: Observed) -> Admin:
 def store_status(namenode: Ref, observed: Observed) -> Status:
     with admin_for(namenode, observed) as admin:
         return admin.status()
+
+
+def accepts(token: str, kind: Kind, pod: Manifest) -> bool:
+    """Returns True, or raises."""
+    connection = sockets.connect(Address(pod["status"]["podIP"], PORTS[kind]), TIMEOUT)
+    with contextlib.closing(SocketChannel(connection)) as channel:
+        shake_hands(channel, token)
+    return True
 
 
 def unready_reason(kind: Kind, pod: Manifest) -> str:

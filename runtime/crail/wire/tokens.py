@@ -57,9 +57,13 @@ def one_line(token: str) -> str:
     return "".join(line.strip() for line in token.splitlines())
 
 
-def check_length(token: str) -> None:
+def is_short(token: str) -> bool:
     """Whoever has seen one handshake can try guesses at the token, as fast as they can compute."""
-    if len(one_line(token)) < LEAST_LENGTH:
+    return len(one_line(token)) < LEAST_LENGTH
+
+
+def check_length(token: str) -> None:
+    if is_short(token):
         raise ValueError(
             f"a server that listens beyond loopback needs a token of at least {LEAST_LENGTH}"
             " characters; make one with `openssl rand -hex 32`"

@@ -48,7 +48,7 @@ def data(kube, operator):
     kube.apply(node("n1"), *CLUSTER)
     until(lambda: len(kube.items("pods")) == 2, timeout=60, what="both pods", interval=POLL)
     found = identities(kube, DATA)
-    assert len(found) == 4
+    assert len(found) == 5
     return found
 
 
@@ -99,7 +99,7 @@ def test_a_deleted_secret_comes_back_as_it_was(kube, operator, data):
     operator.start()
     until(lambda: secrets() == before, timeout=60, what="the client Secret", interval=POLL)
     kube.kubectl("delete", "secrets", "--all", "--wait=false")
-    until(lambda: secrets() == before, timeout=60, what="both Secrets", interval=POLL)
+    until(lambda: secrets() == before, timeout=60, what="the Secrets", interval=POLL)
     assert identities(kube, "pods") == pods
 
 

@@ -16,7 +16,7 @@ files = {f"/data/{n}": random.Random(n).randbytes(size) for n, size in enumerate
 
 
 class Client:
-    def __init__(self, kube, host, local_access=False, image=IMAGE):
+    def __init__(self, kube, host, local_access=False, image=IMAGE, token_file=False):
         self._kube = kube
         self._name = f"client-{host}"
         container = {
@@ -29,6 +29,10 @@ class Client:
         if local_access:
             container["volumeMounts"] = [{"name": "crail", "mountPath": "/run/crail"}]
             spec["volumes"] = [{"name": "crail", "hostPath": {"path": "/run/crail"}}]
+        if token_file:
+            container["env"] = [{"name": "CRAIL_TOKEN_FILE", "value": "/etc/crail/CRAIL_TOKEN"}]
+            container["volumeMounts"] = [{"name": "token", "mountPath": "/etc/crail"}]
+            spec["volumes"] = [{"name": "token", "secret": {"secretName": "demo-client"}}]
         kube.apply(pod(self._name, host, **spec))
         kube.kubectl("wait", "--for=condition=Ready", f"pod/{self._name}", "--timeout=90s")
 

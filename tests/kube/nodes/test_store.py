@@ -5,6 +5,7 @@ import re
 import pytest
 
 from crail_operator.api.objects import dig
+from crail_operator.plan.pods import container_status
 from tests.kube.nodes.client import Client, all_ready, install_operator, on
 from tests.lab.kube import CHART, POLL, SYSTEM, CommandError
 from tests.lab.objects import datanode, namenode, objectserver
@@ -17,6 +18,14 @@ def secret(token):
         "kind": "Secret",
         "metadata": {"name": "mine"},
         "stringData": {"token": token},
+    }
+
+
+def servers(kube):
+    pods = (kube.get(f"pod/demo-{kind}-0") for kind in ("namenode", "datanode"))
+    return {
+        pod["metadata"]["name"]: (pod["metadata"]["uid"], container_status(pod)["restartCount"])
+        for pod in pods
     }
 
 
@@ -40,19 +49,25 @@ def test_local_access_a_full_arena_and_a_new_token(kube, hosts):
 
     with pytest.raises(CommandError, match=r"Errno 28"):
         far.run("for n in range(300): fs.put(f'/filler/{n}', bytes(1 << 20))")
-    before = kube.get("pod/demo-datanode-0")
-    assert before["status"]["containerStatuses"][0]["restartCount"] == 0
+    before, follower = servers(kube), Client(kube, hosts[2], token_file=True)
+    assert {restarts for _, restarts in before.values()} == {0}
 
-    kube.apply(secret("another token"))
-    until(
-        lambda: kube.get("pod/demo-datanode-0")["status"]["containerStatuses"][0]["restartCount"],
-        timeout=120,
-        what="the DataNode to restart with the new token",
-        interval=POLL,
-    )
-    Client(kube, hosts[2]).verify()
+    kube.apply(secret("too short"))
+    kube.await_reason("namenode/demo", "ShortToken", "fewer than 16")
+    kube.apply(secret("another token of mine"))
+    until(lambda: dig(kube.get("namenode/demo"), "status", "oldTokenUntil"), interval=POLL)
+    # The kubelet would get round to this pod's Secret only after a minute or so.
+    kube.kubectl("annotate", f"pod/client-{hosts[2]}", "refresh=now")
+    far.verify()
+    assert far.status()["tls"]
+
+    kube.patch("namenode/demo", {"spec": {"tokenGraceSeconds": 0, "tls": False}})
+    all_ready(kube)
     with pytest.raises(CommandError, match="PermissionError"):
         far.verify()
+    follower.verify()
+    assert not follower.status()["tls"]
+    assert servers(kube) == before
 
 
 def test_disk_members_survive_drains_and_an_ephemeral_cluster_starts_anew(kube, hosts):

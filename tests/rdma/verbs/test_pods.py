@@ -104,6 +104,8 @@ class Pod:
                 assert "k8s.v1.cni.cncf.io/network-status" in item["fieldRef"]["fieldPath"]
                 self.files.append(source / item["path"])
                 self.files[-1].touch()
+            if "secret" in volumes[mount["name"]]:
+                (source / "tokens").write_text(SECRET["CRAIL_TOKEN"])
             Path(mount["mountPath"]).mkdir(parents=True, exist_ok=True)
             script.append(f"mount --bind {source} {mount['mountPath']}")
         return "; ".join([*script, 'exec "$@"'])

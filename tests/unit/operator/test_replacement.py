@@ -130,7 +130,7 @@ def test_only_a_users_change_makes_an_ephemeral_namenode_unready(is_recorded):
             "status": {"conditions": [ready | {"lastTransitionTime": ""}]}
         }
         resource["metadata"]["generation"] = generation
-        steps, reason = outcome(resource, [older], last_tokens={"NameNode-demo": "token"})
+        steps, reason = outcome(resource, [older], last_tokens={"NameNode-demo": "t" * 16})
         assert steps == ["guard"]
         return reason
 

@@ -4,7 +4,6 @@ import dataclasses
 
 import pytest
 
-from crail.wire.handshake import WRONG_TOKEN
 from crail.wire.leadership import NameNode, Record
 from crail.wire.records import NameNodeStatus, Status
 from crail_operator.api import names
@@ -37,7 +36,7 @@ class World:
         self.roles = dict(enumerate(roles))
         self.recorded = [n for n, role in self.roles.items() if role in IN_SYNC] * has_arbiter
         self.answer = None
-        built = PodTemplate(self.resource, SETTINGS, "token")
+        built = PodTemplate(self.resource, SETTINGS)
         self.pods = {n: self._pod(built, n, role in IN_SYNC) for n, role in self.roles.items()}
         self.claims = {n: self._claim(built, n) for n in self.roles}
 
@@ -57,7 +56,7 @@ class World:
         return claim | {"status": {"phase": "Bound"}}
 
     def observed(self):
-        objects = supporting.token_secrets(self.resource, SETTINGS, "token")
+        objects = supporting.token_secrets(self.resource, SETTINGS, "a-token-that-is-long-enough")
         if ids := tuple(map(str, self.recorded)):
             members = tuple(NameNode(each, name(each), "") for each in ids)
             objects.append(lease := failover.lease(self.resource))
@@ -184,8 +183,6 @@ def test_members_that_could_not_join_each_other_restart_together():
     world.spec["image"] = "next"
     world.answer = "the client speaks protocol 3 and the server 2"
     assert world.restarted() == [0, 1]
-    world.spec["sync"], world.answer = "interval", WRONG_TOKEN
-    assert world.deleted() == ["Pod 0", "Pod 1"]
 
 
 def test_scaling_down_keeps_a_journal_until_another_member_leads_without_it():

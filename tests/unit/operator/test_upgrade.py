@@ -9,6 +9,7 @@ from crail_operator.api.objects import Ref, condition, format_time
 from crail_operator.api.resource import Resource
 from crail_operator.plan.actions import Delete, Patch, SetStatus
 from crail_operator.plan.installed import installed_by
+from crail_operator.plan.members import Member
 from crail_operator.plan.roles import ROLES
 from crail_operator.plan.round import plan
 from tests.lab.objects import VF, datanode, namenode, node, objectserver, stored
@@ -50,7 +51,8 @@ RELEASED_DIGESTS = [
 
 @pytest.mark.parametrize(("manifest", "digest"), RELEASED_DIGESTS)
 def test_no_pod_of_the_release_becomes_stale(manifest, digest):
-    assert role_of(manifest).template.digest == digest
+    role = role_of(manifest)
+    assert role.digest_for(Member(0, "", role.template.pod, None)) == digest
 
 
 def role_of(manifest):

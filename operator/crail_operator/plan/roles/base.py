@@ -11,6 +11,7 @@ from crail_operator.api.names import Manifest
 from crail_operator.api.objects import Ref, annotation, condition, dig
 from crail_operator.api.resource import Resource
 from crail_operator.manifests.pods import PodTemplate
+from crail_operator.manifests.tokens import has_token_file
 from crail_operator.plan.actions import Blocker
 from crail_operator.plan.cluster import Cluster
 from crail_operator.plan.members import Member, members_of
@@ -44,7 +45,7 @@ class Role(ABC):
         self.resource = resource
         self.observed = observed
         self.cluster = Cluster.of(resource, observed)
-        self.template = PodTemplate(resource, self.cluster.settings, self.digest_salt())
+        self.template = PodTemplate(resource, self.cluster.settings)
         self.members = members_of(
             resource,
             observed.pods_of(resource.ref),
@@ -63,9 +64,9 @@ class Role(ABC):
     def supporting_objects(self) -> SupportingObjects:
         return SupportingObjects()
 
-    def digest_salt(self) -> str:
-        """A value that is not in the pods, but whose change must replace them."""
-        return ""
+    def digest_for(self, member: Member) -> str:
+        """The digest that its pod has if it is up to date."""
+        return self.template.digest
 
     def template_for(self, member: Member) -> PodTemplate:
         return self.template
@@ -122,7 +123,11 @@ class Role(ABC):
         return None
 
     def reason_to_replace(self, member: Member) -> str | None:
-        if not member.active or annotation(member.pod, names.DIGEST) == self.template.digest:
+        if not member.active:
+            return None
+        if (tokens := self.cluster.tokens) and tokens.needs_file and not has_token_file(member.pod):
+            return "a pod of 0.1.0 cannot take a change of token or of tls"
+        if annotation(member.pod, names.DIGEST) == self.digest_for(member):
             return None
         may_wait = self.cluster.held or self.has_nowhere_to_put_data(member)
         return None if may_wait and self.only_operator_changed(member) else "its pod has changed"
@@ -142,7 +147,7 @@ class Role(ABC):
         try:
             spec = self.resource.spec.model_validate_json(text)
             earlier = dataclasses.replace(self.resource, spec=spec)
-            template = PodTemplate(earlier, self.cluster.settings, self.digest_salt())
+            template = PodTemplate(earlier, self.cluster.settings)
         except ValueError:
             return False
         return template.digest == self.template.digest

@@ -4,18 +4,20 @@ import hashlib
 from functools import cached_property
 from typing import cast
 
-from crail_operator.api import names
+from crail.wire.tokens import is_short
 from crail_operator.api.names import Kind, Manifest
-from crail_operator.api.objects import Ref, annotation
+from crail_operator.api.objects import Ref, format_time
 from crail_operator.api.resource import Resource, component_of
 from crail_operator.api.specs import NameNodeSpec
 from crail_operator.api.statuses import NameNodeStatus
 from crail_operator.manifests import supporting
+from crail_operator.manifests.tokens import has_token_file
 from crail_operator.plan.actions import Blocker
 from crail_operator.plan.cluster import current_token
 from crail_operator.plan.health import store_faults, store_figures
 from crail_operator.plan.members import Member
 from crail_operator.plan.roles.base import Role, SupportingObjects
+from crail_operator.plan.tokens import SHORT_TOKEN, TokenPlan, plan_tokens
 from crail_operator.ras.fit import matches
 
 
@@ -32,6 +34,7 @@ class NameNodeRole(Role):
     @staticmethod
     def supporting_refs(resource: Resource) -> list[Ref]:
         secrets = supporting.token_secret_refs(resource.ref)
+        secrets.append(supporting.server_secret_ref(resource.ref))
         if key := cast(NameNodeSpec, resource.spec).token_secret_ref:
             secrets.append(resource.sibling(Kind.Secret, key.name))
         kinds = Kind.PodDisruptionBudget, Kind.Service, Kind.NetworkPolicy, Kind.Lease
@@ -45,10 +48,15 @@ class NameNodeRole(Role):
         if (key := self.spec.token_secret_ref) and not self._users_token:
             missing = f"tokenSecretRef: no Secret {key.name} with a key {key.key} is here"
             blocker = Blocker("NoToken", missing)
-        if not self._wanted_token:
+        elif is_short(self._users_token or self._wanted_token):
+            blocker = SHORT_TOKEN
+        if self._token_plan is None:
             return SupportingObjects(blocker=blocker, pods_must_wait=True)
+        tokens = self._token_plan.tokens
+        blocker = blocker or self._token_plan.blocker or self._tls_blocker()
         wanted = [
-            *supporting.token_secrets(resource, settings, self._token_for_clients()),
+            tokens.secret(resource),  # First, since a pod starts as soon as the next is there.
+            *supporting.token_secrets(resource, settings, tokens.current),
             supporting.service(resource),
             supporting.budget(resource, self.pods_to_keep()),
         ]
@@ -61,8 +69,10 @@ class NameNodeRole(Role):
         """How many ready pods must be left after an eviction."""
         return sum(map(self._must_not_be_evicted, self.members))
 
-    def digest_salt(self) -> str:
-        return self._wanted_token
+    def digest_for(self, member: Member) -> str:
+        if has_token_file(member.pod):
+            return self.template.digest
+        return self.template.digest_with(self._current_token)
 
     def cluster_id_for_new_pod(self) -> str | None:
         # With the id, the server refuses to start on any other journal, an empty one included.
@@ -70,8 +80,14 @@ class NameNodeRole(Role):
 
     def extra_status(self) -> Manifest:
         url = supporting.cluster_url(self.resource, self.observed.settings)
+        retired = self._token_plan.tokens.retired if self._token_plan else {}
+        ends = [since + self.spec.token_grace_seconds for since in retired.values()]
         status = NameNodeStatus(
-            url=url, cluster_id=self.cluster.id, leader=self.leader(), in_sync=self.in_sync()
+            url=url,
+            cluster_id=self.cluster.id,
+            leader=self.leader(),
+            in_sync=self.in_sync(),
+            old_token_until=format_time(max(ends)) if ends else None,
         )
         return status.manifest() | self._figures
 
@@ -96,8 +112,8 @@ class NameNodeRole(Role):
         return self.spec.storage.ephemeral
 
     def only_operator_changed(self, member: Member) -> bool:
-        has_new_token = self._wanted_token != current_token(self.resource.ref, self.observed)
-        return not has_new_token and super().only_operator_changed(member)
+        # A short token is given up at once, so a pod that knows no other must go too.
+        return not self.cluster.has_short_token and super().only_operator_changed(member)
 
     def belongs_to_former_cluster(self, member: Member) -> bool:
         return False
@@ -150,16 +166,29 @@ class NameNodeRole(Role):
 
     @cached_property
     def _wanted_token(self) -> str:
-        """The token for a new pod, or "" if the user's Secret has never been there."""
+        """The token to move to, or "" if the user's Secret has never held one that will do."""
         current = current_token(self.resource.ref, self.observed)
         if self.spec.token_secret_ref:
-            return self._users_token or current
+            return current if is_short(self._users_token) else self._users_token
+        if self.cluster.tokens and is_short(current):
+            return self.cluster.tokens.current  # The client Secret was changed by hand, or lost.
         seed = f"{self.observed.entropy}{self.resource.uid}"
         return current or hashlib.sha256(seed.encode()).hexdigest()
 
-    def _token_for_clients(self) -> str:
-        digests = {annotation(member.pod, names.DIGEST) for member in self.members}
-        if self.spec.storage.ephemeral and digests - {"", self.template.digest}:
-            # The outdated pod may have to stay, and it knows only the token that it started with.
-            return current_token(self.resource.ref, self.observed) or self._wanted_token
-        return self._wanted_token
+    @cached_property
+    def _token_plan(self) -> TokenPlan | None:
+        if is_short(self._wanted_token):
+            return None
+        return plan_tokens(self.resource.ref, self.spec, self._wanted_token, self.observed)
+
+    @property
+    def _current_token(self) -> str:
+        """As of the end of this round."""
+        return self._token_plan.tokens.current if self._token_plan else self._wanted_token
+
+    def _tls_blocker(self) -> Blocker | None:
+        status = self.cluster.status
+        if status is None or self.spec.tls != bool(status.without_tls):
+            return None
+        who = status.without_tls[0] if self.spec.tls else "the NameNode"
+        return Blocker("Updating", f"{who} has yet to turn TLS {'on' if self.spec.tls else 'off'}")

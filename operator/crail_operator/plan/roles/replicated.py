@@ -9,7 +9,6 @@ import contextlib
 import dataclasses
 from functools import cached_property
 
-from crail.wire.handshake import WRONG_TOKEN
 from crail.wire.leadership import Record
 from crail_operator.api import names
 from crail_operator.api.names import Kind
@@ -114,9 +113,8 @@ class ReplicatedNameNodeRole(NameNodeRole):
         return super().serves(member) and is_in_sync
 
     def may_be_healthy(self, member: Member) -> bool:
-        # No standby can join these, so there is none to wait for.
-        is_cut_off = self._runs_alone(member) or WRONG_TOKEN in self.cluster.problem
-        return member.ready and not is_cut_off
+        # No standby can join one that runs alone, so there is none to wait for.
+        return member.ready and not self._runs_alone(member)
 
     # Whether a member must go, and whether it may.
 
