@@ -1,10 +1,11 @@
 """The order in which clusters get a new operator's image. The test reports for the kubelet."""
 
+import json
 import signal
 
 from crail_operator.api.objects import condition
 from tests.kube.control.waits import rounds_pass, scheduled
-from tests.lab.kube import IMAGE, POLL, Operator
+from tests.lab.kube import IMAGE, POLL, ROOT, Operator
 from tests.lab.objects import datanode, namenode, node
 from tests.waiting import until
 
@@ -60,3 +61,15 @@ def test_one_cluster_at_a_time_until_one_fails_and_never_a_paused_one(kube, oper
         reach(("Waiting", IMAGE), ("Upgraded", MENDED), ("Upgrading", MENDED))
         report("c", MENDED)
         reach(("Upgrading", MENDED), ("Upgraded", MENDED), ("Upgraded", MENDED))
+
+
+def test_a_crd_that_was_not_upgraded_is_named(kube, operator):
+    field = "/spec/versions/0/schema/openAPIV3Schema/properties/status/properties/installed"
+    removal = json.dumps([{"op": "remove", "path": field}])
+    kube.kubectl("patch", "crd/namenodes.crail.dev", "--type=json", "-p", removal)
+    try:
+        kube.apply(namenode())
+        kube.await_reason("namenode/demo", "RequestFailed", "kubectl apply -f crds/")
+    finally:
+        kube.kubectl("apply", "-f", ROOT / "crds/namenodes.yaml")
+    kube.await_reason("namenode/demo", "Unplaced")
