@@ -286,6 +286,19 @@ def test_what_this_process_writes_to_a_source_shows_at_once(agree, name):
     assert [each[0] for each in agree(script)] == [1, 7, 7, 3, 4, 3, 4]
 
 
+@pytest.mark.parametrize("last", [("u1", 9), (h5py.string_dtype(), b"text")], ids=["plain", "vlen"])
+def test_a_write_of_records_touches_no_other_field_of_the_source(opened, last):
+    stored = [("id", "i4"), ("at", [("x", "f8"), ("y", "f8")]), ("last", last[0])]
+    with opened("w") as f:
+        f["data"] = np.array([(1, (2.5, 3.5), last[1])] * 4, stored)
+        with f.build_virtual_dataset("v", (4,), [("at", [("x", "i2")]), ("id", "i8")]) as layout:
+            layout[:] = h5.VirtualSource(f["data"])
+        f["v"][0] = (7,), 8
+        f["v"]["id", 1:3] = 6
+        changed = [(8, (7, 3.5)), (6, (2.5, 3.5)), (6, (2.5, 3.5)), (1, (2.5, 3.5))]
+        assert f["data"][:].tolist() == [(*each, last[1]) for each in changed]
+
+
 def test_a_transaction_keeps_its_writes_to_a_source_to_itself(here):
     write_master(here)
     with here("data.h5", "w") as source, here("master.h5", "a") as master:

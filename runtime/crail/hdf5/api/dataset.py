@@ -296,7 +296,7 @@ class Dataset(Object):
             self._session.writable_workspace().write(self._array, selection, stored)
 
     def _write(self, index: tuple[Any, ...], values: NDArray[Any]) -> None:
-        codec = self._virtual.codec_for(values.dtype) if self._virtual else self._codec
+        codec = self._virtual.codec_for_writing(values.dtype) if self._virtual else self._codec
         with self._session.lock:
             selection = self._select(index)
             if lacks_fields(values.dtype, codec.dtype):
@@ -304,7 +304,7 @@ class Dataset(Object):
                 shape = codec.shape_of(values)
                 rows = values.reshape(math.prod(shape), *values.shape[len(shape) :])
                 picks = broadcast(np.arange(len(rows)).reshape(shape), selection)
-                stored = codec.encode(rows[picks, ...], self._read_cells(selection))
+                stored = codec.encode(rows[picks, ...], self._read_cells(selection, codec=codec))
             else:
                 stored = broadcast(codec.encode(values), selection)
             self._write_cells(selection, stored, codec)

@@ -19,6 +19,7 @@ from crail.hdf5.api.traversal import VIRTUAL_PREFIX, ObjectLocation, find_source
 from crail.hdf5.api.values import codecs, mappings
 from crail.hdf5.api.values.cells import Cells
 from crail.hdf5.api.values.codecs import Codec
+from crail.hdf5.api.values.conversion import lacks_fields, shared_fields
 from crail.hdf5.api.values.mappings import Mapping
 from crail.hdf5.api.virtual import geometry
 from crail.hdf5.api.virtual.geometry import Overlap
@@ -52,8 +53,12 @@ class _StoredArray(NamedTuple):
         return into
 
     def write(self, selection: Selection, codec: Codec, values: Cells) -> None:
-        stored = _converted(values, codec, self.array.codec)
+        own = self.array.codec
         with self.session.lock:
+            if lacks_fields(codec.dtype, own.dtype):
+                stored = own.encode(codec.decode(values), self.read(selection, own))
+            else:
+                stored = _converted(values, codec, own)
             self.session.writable_workspace().write(self.array, selection, stored)
 
 
@@ -147,6 +152,13 @@ class VirtualArray:
         if dtype is not None and dtype.kind in "iuf" and own.dtype.kind in "iuf":
             return own if dtype.metadata or own.dtype.metadata else codecs.for_dtype(dtype)
         return own
+
+    def codec_for_writing(self, dtype: np.dtype[Any]) -> Codec:
+        """Leaves out the fields that are not written, which a round trip might change."""
+        own = self.array.codec.dtype
+        if lacks_fields(dtype, own) and (written := shared_fields(dtype, own)).names:
+            return codecs.for_dtype(written)
+        return self.codec_for(dtype)
 
     def _stored_shape(self) -> Shape | None:
         return _StoredArray(self.session, self.array).shape()
