@@ -98,6 +98,18 @@ def test_a_pickle_does_not_take_a_restored_copys_version_for_its_own(crail, path
         pickle.loads(pickled)
 
 
+def test_a_second_copy_does_not_hide_inside_the_first(crail, fs, path, opened, tmp_path):
+    with opened("w") as f:
+        f["x"] = [1]
+    stored, backup = f"crail://{path}", tmp_path / "backup"
+    crail("cp", "-r", stored, backup)
+    for source, target in (stored, backup), (backup, stored):
+        assert "`crail sync` replaces it" in crail("cp", "-r", source, target, code=1)
+    assert {*fs.listdir(path), *os.listdir(backup)} <= {"head", "nodes", "data"}
+    crail("cp", "-r", stored, tmp_path)
+    assert (tmp_path / "test.h5" / "head").exists()
+
+
 def test_a_copy_that_lacks_a_part_gets_no_head(crail, path, opened, tmp_path):
     with opened("w") as f:
         f["x"] = np.arange(20_000)

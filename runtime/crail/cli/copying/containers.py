@@ -52,6 +52,14 @@ def find_container(backend: Backend, path: str, listing: Listing, target: str) -
         return Container(target, head, {path: list(backend.scandir(path))})
 
 
+def check_not_container(backend: Backend, path: str) -> None:
+    """A container that went inside another would be hidden, and the other's old data be read."""
+    head = backend.stat(join(path, HEAD))
+    if head and head.kind is Kind.FILE and backend.is_directory(join(path, NODES)):
+        cause = "an HDF5 container is here already; `crail sync` replaces it"
+        raise path_error(errno.EEXIST, path, cause)
+
+
 def _kept_version(backend: StoreBackend, path: str, target: str) -> Container:
     from crail.hdf5.container.copying import keep_for_copying
 

@@ -15,6 +15,7 @@ import click
 
 from crail.cli.copying.backend import Entry, Kind, Operand, join, not_copied, short_hash
 from crail.cli.copying.compare import differing, list_target
+from crail.cli.copying.containers import check_not_container
 from crail.cli.copying.operands import check_outside
 from crail.cli.copying.transfer import Transfer
 from crail.cli.copying.walk import Copy, Tree, Walker, find_source
@@ -131,6 +132,8 @@ class CopyPlan:
         if inside and not self._trees:
             self._backend.mkdir(self._target.path)
         tree = self._walker.walk(source, entry, path)
+        if path != self._target.path and any(copy.container == path for copy in tree.files):
+            check_not_container(self._backend, self._target.path)
         listed, tree.files = tree.files, []
         for copy in listed:
             with self._errors.catch():
