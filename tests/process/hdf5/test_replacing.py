@@ -96,7 +96,7 @@ def test_a_ttl_waits_for_a_writer_that_is_open_and_idle(fs, path, opened):
     with opened("w") as f:
         f["early"] = 1
         f.flush()
-        fs.configure(path, ttl=6)
+        fs.configure(path, ttl=10)
         first = fs.stat(path).expires
         until(lambda: fs.stat(path).expires > first + 1)
         f["late"] = 2
