@@ -240,6 +240,18 @@ def write_master(opened):
                 layout[:] = source
 
 
+@pytest.mark.parametrize("mode", ["r", "a"])
+def test_a_link_leads_to_what_this_process_last_committed(here, local, mode):
+    for opened in local, here:
+        with opened("master.h5", "w") as master, opened("data.h5", "w") as target:
+            master["link"], target["data"] = h5py.ExternalLink("data.h5", "/data"), [0]
+        with opened("master.h5", mode) as master:
+            for value in 1, 2, 3:
+                with opened("data.h5", "a") as target:
+                    target["data"][0] = value
+                assert master["link"][0] == value
+
+
 def test_another_processs_writes_show_after_a_refresh_in_pickles_too(hdf5_cluster, folder, here):
     def store(value):
         code = f"from crail import h5; h5.File('{folder}/data.h5', 'w')['data'] = [{value}] * 2"

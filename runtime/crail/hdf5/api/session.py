@@ -132,7 +132,7 @@ class ContainerSession(ClosedInTheEnd):
 
     @property
     def is_behind_this_process(self) -> bool:
-        """Whether this process may have committed to the path since this session was opened."""
+        """Whether another writer of this process may have committed since the last refresh."""
         return self._moves_seen != self._writers.moves
 
     def local_writers(self) -> list["ContainerSession"]:
@@ -211,6 +211,7 @@ class ContainerSession(ClosedInTheEnd):
             self.flush()
             if self._in_doubt:
                 self._guard.run(self._resolve_doubt)
+            self._moves_seen = self._writers.moves
             _, head = self.directory.read_head()
             if (head.id, head.newest) != (self.container, self.version):
                 self._guard.run(self._move_to_newest)
@@ -319,6 +320,7 @@ class ContainerSession(ClosedInTheEnd):
     def _start_from(self, version: Version) -> None:
         self.version = version
         self._writers.moves += self.writable
+        self._moves_seen += self.writable
         pending = PendingVersion(self.directory.tree(version.root), version.number + 1)
         earlier = vars(self).get("_workspace")
         self._workspace = Workspace(pending, self._files, self._guard)

@@ -117,13 +117,18 @@ def _find_container(
 ) -> ContainerSession | None:
     """Opens the container that a link or a mapping names. It is closed together with `origin`.
 
-    Returns None if nothing has that name, and raises if what has it is no container. With
-    `writable=None` it is opened for reading, and anew whenever this process has committed to it.
+    Returns None if nothing has that name, and raises if what has it is no container. As in
+    libhdf5, it shows what this process has committed there. `writable=None` is for reading too.
     """
     paths = _places_to_look(origin.path, os.fsdecode(file), variable, prefix)
     for path in paths:
         if (known := origin.externals.get((path, writable))) and not known.closed:
-            if writable is not None or not known.is_behind_this_process:
+            if not known.is_behind_this_process:
+                return known
+            if writable:
+                # A refresh would commit its changes before their time.
+                if not (known.has_changes or origin.is_in_transaction):
+                    known.refresh()
                 return known
             # Another thread may be reading it. It closes once nothing refers to it.
             origin.externals.pop((path, writable), None)
