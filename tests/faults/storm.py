@@ -65,13 +65,16 @@ class Storm:
             # Each round has every kind of fault, in another order.
             rounds = (self.dice.sample(self.faults, len(self.faults)) for _ in itertools.count())
             for fault in itertools.islice(itertools.chain.from_iterable(rounds), faults):
-                fault()
+                self.strike(fault)
                 done[fault.__name__] += 1
                 self.wait_for_progress()
             for process in self.workers:
                 process.stdin.close()
             assert {process.wait(120 * self.pace) for process in self.workers} == {0}
             return self.check(done)
+
+    def strike(self, fault):
+        fault()
 
     def set_up(self, stack):
         times = {"lease_time": 1 * self.pace, "dead_time": 1.5 * self.pace}
@@ -88,13 +91,16 @@ class Storm:
             proxy = Proxy(datanode.wait().address, (PROXIED, datanode.address.port))
             self.proxies.append(stack.enter_context(proxy))
         stack.callback(self.end_workers)
-        self.workers += [self.start_worker() for _ in range(self.worker_count)]
+        self.workers += [self.start_worker(place) for place in range(self.worker_count)]
         self.wait_for_progress()
 
-    def start_worker(self):
-        name = f"w{next(self.names)}"
+    def start_worker(self, place):
+        return self.launch_worker("writer")
+
+    def launch_worker(self, kind, pause=0.004):
+        name = f"{kind}-{next(self.names)}"
         log = self.cluster.directory / f"{name}.history"
-        arguments = [name, self.seed, next(self.transports), 8 * self.pace, log]
+        arguments = [name, self.seed, next(self.transports), 8 * self.pace, pause, log]
         command = [sys.executable, "-m", worker.__name__, *map(str, arguments)]
         environment = os.environ | self.cluster.environment | self.proxied
         return subprocess.Popen(command, cwd=ROOT, env=environment, stdin=subprocess.PIPE)
@@ -110,7 +116,7 @@ class Storm:
 
     def wait_for_progress(self):
         def logged():
-            return sum(log.stat().st_size for log in self.logs())
+            return sum(log.stat().st_size for log in self.cluster.directory.glob("writer*.history"))
 
         goal = logged() + 12_000 / self.pace
         until(lambda: logged() > goal, 120 * self.pace, "the workers to get on", interval=0.01)
@@ -172,11 +178,11 @@ class Storm:
         self.dice.choice(self.cluster.datanodes).restart()
 
     def kill_worker(self):
-        process = self.workers.pop(self.dice.randrange(len(self.workers)))
+        process = self.workers[place := self.dice.randrange(len(self.workers))]
         process.kill()
         process.wait()
         process.stdin.close()
-        self.workers.append(self.start_worker())
+        self.workers[place] = self.start_worker(place)
 
     def stop_server(self):
         self.stop(self.dice.choice([self.cluster.namenode, *self.cluster.datanodes]).pid)
@@ -217,12 +223,16 @@ class Storm:
         calls = history.load(self.logs())
         (appended,) = fs.get_many(["/log"])
         found = list(history.violations(calls, contents.labels_in(appended or b"")))
+        logs = cluster.directory.glob("*.log")
+        found += [f"a traceback in {log.name}" for log in logs if "Traceback" in log.read_text()]
         if not found:
             until(lambda: cluster.status().under_replicated == 0, backoff, "every copy")
             found += [str(f) for f in fsck.check(fs, verify=True) if f.state == "damaged"]
             for name in fs.listdir("/"):
                 fs.remove(name, recursive=True)
             self.refill(fs, backoff)
+        else:
+            cluster.print_logs()
         return Report(faults, Counter(call.outcome for call in calls), found)
 
     def refill(self, fs, seconds):

@@ -1,6 +1,8 @@
 """A client that works at random until its input closes, and logs each call before and after.
 
-python -m tests.faults.worker NAME SEED TRANSPORT TIMEOUT LOG
+python -m tests.faults.worker NAME SEED TRANSPORT TIMEOUT PAUSE LOG
+
+One whose name begins with "reader" changes nothing.
 """
 
 import errno
@@ -26,7 +28,10 @@ class Worker:
 
     def step(self):
         steps = [self.put, self.stream, self.get, self.read_late, self.append, self.move] * 3
-        self.dice.choice([*steps, self.remove])()
+        self.dice.choice([*steps, self.remove, self.measure])()
+
+    def read_step(self):
+        self.dice.choice([self.get, self.get, self.measure])()
 
     def call(self, kind, path, action, **facts):
         """Runs `action`, which returns the facts that it learnt. False if it raised."""
@@ -64,6 +69,9 @@ class Worker:
     def get(self):
         path = self.dice.choice(KEYS)
         self.call("read", path, lambda: {"label": contents.label_of(self.fs.get(path))})
+
+    def measure(self):
+        self.call("measure", "/log", lambda: {"size": self.fs.stat("/log").size})
 
     def read_late(self):
         """Reads a part of a file that was opened many calls ago."""
@@ -104,12 +112,13 @@ class Worker:
             self.call("once", new, lambda: self.fs.remove(new))
 
 
-def main(name, seed, transport, timeout, log_path):
+def main(name, seed, transport, timeout, pause, log_path):
     with open(log_path, "ab", buffering=0) as log:
         fs = crail.Client(transport=transport, timeout=float(timeout))
         worker = Worker(name, f"{seed}/{name}", fs, log)
-        while not select.select([sys.stdin], [], [], 0.004)[0]:
-            worker.step()
+        step = worker.read_step if name.startswith("reader") else worker.step
+        while not select.select([sys.stdin], [], [], float(pause))[0]:
+            step()
 
 
 if __name__ == "__main__":
