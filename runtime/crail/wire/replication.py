@@ -22,8 +22,11 @@ class Batch(NamedTuple):
 @session_call
 def follow(
     member: tuple[Label, Endpoint, Endpoint], epoch: Count, position: tuple[Count, Count]
-) -> bool:
-    """Makes this connection a standby's. Returns whether a snapshot must replace its journal."""
+) -> int | None:
+    """Makes this connection a standby's.
+
+    If a snapshot must replace its journal, this returns about how many bytes that will take.
+    """
 
 
 @session_call

@@ -114,6 +114,14 @@ STORIES = {
         stop a
         wait 0.4s           -> b leads in epoch 2, alone
     """,
+    "the heartbeats during a slow swap do not bind an invited standby again": """
+        start a b
+        cut b from arbiter
+        stop a
+        wait 1s             -> nobody serves
+        heal
+        wait 0.5s           -> b leads in epoch 2, alone
+    """,
     "a frozen leader shows nothing when it wakes": """
         start a b
         put /x              -> acknowledged

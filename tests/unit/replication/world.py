@@ -161,7 +161,7 @@ class Process:
         if is_due or (link.is_held and (link.queue or link.is_invited)):
             standbys.sent(link.peer, len(log), self.now)
             link.down.append((link.snapshot, link.queue, link.is_invited, failover.record.serial))
-            link.snapshot, link.queue, link.is_held = None, [], False
+            link.snapshot, link.queue, link.is_held, link.is_invited = None, [], False, False
 
     def _leads_in(self, epoch):
         return self.failover.role is Role.LEADER and self.failover.record.epoch == epoch

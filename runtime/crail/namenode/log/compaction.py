@@ -74,6 +74,16 @@ class Compactor:
                     return False
         return True
 
+    def snapshot_bytes(self) -> int:
+        return self._state.footprint.snapshot + self._state.retries.snapshot_bytes
+
+    def standby_reserve(self) -> int:
+        """The room without which a standby is not fit to take over.
+
+        It is less than a leader holds, so that a standby keeps up with removals on a full disk.
+        """
+        return self._reserve() - _BASE_RESERVE // 2
+
     async def until_unpaused(self) -> None:
         async with self._lock:
             pass
@@ -120,7 +130,7 @@ class Compactor:
             async with self._lock:
                 writer.write()
                 entries = snapshot_entries(state)
-                room, live = self._reserve(), self._live()
+                room, live = self._reserve(), self.snapshot_bytes()
                 writer.paused = True
                 try:
                     await writer.until_committed()
@@ -139,13 +149,13 @@ class Compactor:
         finally:
             self.is_under_way, self._in_snapshot = False, 0
         # Hold the next spare at once, before another program takes what the old files have freed.
-        await asyncio.to_thread(journal.allocate, 0, self._live() + _BASE_RESERVE)
+        await asyncio.to_thread(journal.allocate, 0, self.snapshot_bytes() + _BASE_RESERVE)
 
     def _needed(self, size: int, use_reserve: bool) -> tuple[int, int]:
         """The room in the segment, and the spare, without which such an entry is refused."""
         if use_reserve:
             return size, 0
-        # Every update comes through here, so `_reserve` and `_live` are written out.
+        # Every update comes through here, so the two sums below are written out.
         footprint, size = self._state.footprint, size + _BASE_RESERVE
         spare = size + footprint.snapshot + self._state.retries.snapshot_bytes - self._in_snapshot
         return size + _LARGEST_PLAIN_ENTRY + _REMOVAL_BYTES * footprint.nodes, spare
@@ -153,12 +163,9 @@ class Compactor:
     def _reserve(self) -> int:
         return _BASE_RESERVE + _REMOVAL_BYTES * self._state.footprint.nodes
 
-    def _live(self) -> int:
-        return self._state.footprint.snapshot + self._state.retries.snapshot_bytes
-
     def _has_garbage(self) -> bool:
         """Whether compacting would give back enough of the disk to be worth the work."""
-        return self._journal.size > self._live() * 1.1 + _WORTH_RECLAIMING
+        return self._journal.size > self.snapshot_bytes() * 1.1 + _WORTH_RECLAIMING
 
 
 def snapshot_entries(state: State) -> Iterator[bytes]:

@@ -124,6 +124,9 @@ class Journal:
         """Whether it is time for a snapshot of about `live` bytes."""
         return self._has_older_format or self.size > _COMPACT_FROM + 2 * live
 
+    def has_room_for_snapshot(self, size: int) -> bool:
+        return self.spare + self.room + self._free_disk() >= size
+
     def begin_compaction(self, room: int, live: int) -> LogWriter:
         """Goes on in a new segment, and returns a file for the state as it is now.
 

@@ -26,6 +26,7 @@ from crail.wire.addresses import parse_address
 from crail.wire.errors import describe
 from crail.wire.framing import LENGTH, Bytes
 from crail.wire.leadership import Record
+from crail.wire.quantities import format_size
 from crail.wire.replication import Batch
 
 log = logging.getLogger(__name__)
@@ -37,6 +38,7 @@ _INSTALL_POLL_SECONDS = 0.005
 # More than a batch holds, so that the spool shrinks however busy the leader is.
 _UNSPOOLED_BYTES = 4 << 20
 _ENTRY_OVERHEAD = 32
+_DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EIO, errno.EROFS)
 
 
 class Follower:
@@ -54,6 +56,8 @@ class Follower:
         assert failover.record is not None
         self.record: Record = failover.record
         self.error = ""
+        # Set while the leader answers, and the error lies with this member.
+        self.is_at_fault = False
         self._failover = failover
         self._replica = replica
         self._token = token
@@ -75,6 +79,7 @@ class Follower:
                 self.error = describe(error)
                 if isinstance(error, UnknownRecord):
                     self.error = f"it sent {error}; upgrade this NameNode"
+                self.is_at_fault = not isinstance(error, OSError) or error.errno in _DISK_ERRORS
                 is_refused = isinstance(error, ConnectionError)
                 self._failover.lost_leader(record.epoch, is_refused)
                 is_passing = is_refused or isinstance(error, TimeoutError)
@@ -83,12 +88,17 @@ class Follower:
     async def _follow(self, link: LeaderLink) -> None:
         replica = self._replica
         reply = link.ask(calls.follow, self._failover.me, self.record.epoch, replica.position)
-        needs_snapshot = result_of(calls.follow, await reply)
+        snapshot_bytes = result_of(calls.follow, await reply)
         self._hear()
-        self.error = ""
         replica.open(self.record.cluster)
-        if needs_snapshot:
+        if snapshot_bytes is None:
+            await self._make_room(0)
+        elif not await asyncio.to_thread(replica.journal.has_room_for_snapshot, snapshot_bytes):
+            raise self._disk_full(f"the leader's snapshot of {format_size(snapshot_bytes)}")
+        self.error, self.is_at_fault = "", False
+        if snapshot_bytes is not None:
             await self._load_snapshot(link)
+            await self._make_room(0)
         writer, compactor = replica.writer, replica.compactor
         await writer.until_committed()
         reply = link.ask(calls.fetch, writer.written, writer.committed)
@@ -96,7 +106,8 @@ class Follower:
             batch = self._take(await reply)
             entries: list[Entry] = []
             if batch.entries:
-                if not compactor.has_room(size := _size(batch.entries), use_reserve=True):
+                size = _size(batch.entries)
+                if not compactor.has_room(size + compactor.standby_reserve(), use_reserve=True):
                     await self._make_room(size)
                 entries = replica.write(batch.entries)
             if batch.must_sync or writer.sync_always or batch.is_invited:
@@ -153,9 +164,14 @@ class Follower:
 
     async def _make_room(self, size: int) -> None:
         compactor = self._replica.compactor
-        if not await compactor.make_room(size, use_reserve=True):
-            compactor.disk_full("/")
-            raise OSError(errno.ENOSPC, "the disk of this NameNode's journal is full")
+        if not await compactor.make_room(size + compactor.standby_reserve(), use_reserve=True):
+            raise self._disk_full("more changes")
+
+    def _disk_full(self, what: str) -> OSError:
+        """This also has its own journal compacted, if that would make room."""
+        self._replica.compactor.disk_full("/")
+        cause = f"its journal's disk has no room for {what}"
+        return OSError(errno.ENOSPC, f"{cause}; give it more room, or an empty directory")
 
 
 class _Spool:

@@ -129,15 +129,18 @@ class Member:
             raise OSError(
                 errno.ENOENT, "its journal is empty; promote another, or restore a backup"
             )
-        failover.accepts_loss = True
+        failover.accepts_loss = not self._hears_leader()
         try:
-            await _within(_ADMIN_SECONDS, lambda: self.is_serving() or failover.is_following)
+            await _within(_ADMIN_SECONDS, lambda: self.is_serving() or self._hears_leader())
         finally:
             failover.accepts_loss = False
-        if leader := failover.is_following and failover.leader_to_follow:
+        if leader := self._hears_leader() and failover.leader_to_follow:
             raise OSError(errno.EBUSY, f"{leader.name} leads, so there is no loss to accept")
         if not self.is_serving():
             raise OSError(errno.EBUSY, f"it has not taken over: {self._reason}")
+
+    def _hears_leader(self) -> bool:
+        return self.failover.is_following or bool(self._follower and self._follower.is_at_fault)
 
     async def _start(self, journal: Journal, name: str, address: str) -> None:
         self._file = MemberFile(journal.directory)
@@ -266,7 +269,9 @@ class Member:
         """Tells the probe and new clients how it stands."""
         failover, record = self.failover, self.failover.record
         is_leading = self.shipper is not None and failover.role is Role.LEADER
-        if not is_leading:
+        if self._follower and self._follower.is_at_fault:
+            reason: str | None = f"it cannot follow the leader: {self._follower.error}"
+        elif not is_leading:
             leader_error = self._follower.error if self._follower else ""
             reason = unready_reason(failover, self._poller.error, leader_error)
         elif now() - failover.standbys.promised_until > timing.STANDBY_SILENCE:

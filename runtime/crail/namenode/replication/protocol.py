@@ -173,7 +173,10 @@ class Failover:
         """A message has come from the leader of `epoch`. Returns whether it may be taken."""
         if not self._follows(epoch):
             return False
-        self._heard_at, self._promised_until = now, now + timing.PROMISE
+        self._heard_at = now
+        # A leader that has resigned needs no promise, and one would only delay the takeover.
+        if not self._is_invited:
+            self._promised_until = now + timing.PROMISE
         self._is_connected, self._is_refused, self.accepts_loss = True, False, False
         return True
 

@@ -135,7 +135,7 @@ class Shipper:
 
     def follow(
         self, member: tuple[str, str, str], epoch: int, position: tuple[int, int], *, caller: Caller
-    ) -> bool:
+    ) -> int | None:
         joining = NameNode(*member)
         if epoch != self._epoch or self._failover.role is not Role.LEADER:
             raise ConnectionRefusedError(errno.ECONNREFUSED, "it does not lead in that epoch")
@@ -149,7 +149,7 @@ class Shipper:
         self._feeds[caller] = _Feed(standby, queue, sum(map(len, queue)), snapshot)
         how = "a snapshot" if missed is None else f"{len(missed)} entries"
         log.info("the NameNode %s follows, and needs %s", joining.name, how)
-        return missed is None
+        return self._replica.compactor.snapshot_bytes() if missed is None else None
 
     def fetch(self, held: int, synced: int, *, caller: Caller) -> tuple[object, ...] | Held:
         if (feed := self._feeds.get(caller)) is None:
