@@ -14,6 +14,7 @@ from crail.namenode.state import (
     blocklist,
     edits,
     files,
+    handover,
     lookups,
     merges,
     policies,
@@ -24,7 +25,7 @@ from crail.namenode.state import (
 from crail.namenode.state.core import State, StoreSettings
 from crail.namenode.state.expiry import Expiry
 from crail.namenode.state.membership import Membership
-from crail.namenode.state.repair import Repair
+from crail.namenode.state.repair import Repair, all_blocks
 from crail.namenode.state.scrub import Scrub
 from crail.wire.arena import PAGE
 from crail.wire.blocks import PlacedBlock, unpack_block
@@ -53,6 +54,7 @@ class Arena:
 
     registration: Registration
     up: bool = True
+    stopping: bool = False
     disk_fails: bool = False
     session: int = 0
     turn: int = 0
@@ -135,7 +137,7 @@ class World:
             (self.append, self.begin_merge, self.end_merge): 12,
             (self.rewrite,): 6,
             (self.put, self.mkdir, self.rename, self.remove, self.split, self.configure): 5,
-            (self.abandon, self.flip_member, self.drain): 2,
+            (self.abandon, self.flip_member, self.drain, self.stop): 2,
             (self.crash, self.compact): 1,
         }
         self.dice.choice([step for steps, n in weights.items() for step in steps * n])()
@@ -429,6 +431,29 @@ class World:
         if ids := [member.registration.id for member in self.state.pool.members.values()]:
             self.membership.set_draining(self.dice.choice(ids), self.dice.random() < 0.3)
 
+    def stop(self):
+        """A DataNode gets SIGTERM. Often it holds a file that is being closed just then."""
+        arena = self.dice.choice(self.arenas)
+        arena.stopping = True
+        self.publish()
+        self.heartbeat(arena)
+
+    def exit_if_handed_over(self, arena, member):
+        if handover.hand_over(self.state, self.repair, member):
+            return
+        if self.state.pool.placement.members and not member.lacking:
+            assert not self.only_copies(member), "it was let go with copies that could have moved"
+        # It starts again at once, as when only its container was stopped.
+        arena.stopping, arena.session = False, 0
+
+    def only_copies(self, member):
+        members, found = self.state.pool.members, []
+        for _, block in filter(None, all_blocks(self.state)):
+            holders = [members[copy.member] for copy in block.copies]
+            if member in holders and not any(m.online and not m.is_stopping for m in holders):
+                found.append(block)
+        return found
+
     def heartbeat(self, arena=None):
         arena = arena or self.dice.choice(self.arenas)
         if not arena.up:
@@ -461,6 +486,8 @@ class World:
             if good := block.checksum in found and self.dice.random() < 0.9:
                 arena.write(job.target, job.generation, block.checksum)
             self.repair.report(member, job.generation, good)
+        if arena.stopping:
+            self.exit_if_handed_over(arena, member)
 
     def arena_of(self, copy):
         return self.arenas[int(self.state.pool.members[copy.member].registration.id[1:])]
@@ -520,6 +547,7 @@ def test_random_histories(seed, monkeypatch):
             world.check()
     world.heal()
     world.check()
+    assert not any(arena.stopping for arena in world.arenas), "a handover never ended"
     assert len(world.seen) > 10, "the history stored too little to show anything"
 
     for name in lookups.names(world.state, "/", ""):
