@@ -30,6 +30,10 @@
 - apiGroups: [""]
   resources: [resourcequotas]
   verbs: [list]
+# Before a pod is replaced, the operator checks that what its podTemplate names exists.
+- apiGroups: [""]
+  resources: [configmaps]
+  verbs: [get]
 - apiGroups: [networking.k8s.io]
   resources: [networkpolicies]
   verbs: [get, create, patch, delete]

@@ -54,6 +54,7 @@ class Kind(Enum):
     Pod = ("v1", "pods")
     Service = ("v1", "services")
     Secret = ("v1", "secrets")
+    ConfigMap = ("v1", "configmaps")
     PersistentVolume = ("v1", "persistentvolumes")
     PersistentVolumeClaim = ("v1", "persistentvolumeclaims")
     ResourceQuota = ("v1", "resourcequotas")

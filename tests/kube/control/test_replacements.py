@@ -38,6 +38,14 @@ def test_a_pod_stays_until_its_replacement_is_admitted_and_fits(kube, operator):
 
     change("600Mi", podTemplate={"spec": {"hostNetwrok": True}})
     kube.await_reason("namenode/demo", "NotAdmitted", "hostNetwrok")
+    kube.kubectl("create", "configmap", "tuning", "--from-literal=level=debug")
+    for source, cause in [
+        ({"secretKeyRef": {"name": "tuning", "key": "level"}}, "Secret tuning, which does not"),
+        ({"configMapKeyRef": {"name": "tuning", "key": "levle"}}, "the key levle of ConfigMap"),
+    ]:
+        containers = [{"name": "crail", "env": [{"name": "LEVEL", "valueFrom": source}]}]
+        change("600Mi", podTemplate={"spec": {"hostNetwrok": None, "containers": containers}})
+        kube.await_reason("namenode/demo", "NotAdmitted", cause)
     change("4Gi", podTemplate=None)
     kube.await_reason("namenode/demo", "NotAdmitted", "needs 4Gi of limits.memory, and 3Gi is left")
     change("2Gi")

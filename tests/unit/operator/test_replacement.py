@@ -6,6 +6,7 @@ from crail.wire.records import Status
 from crail_operator.api import names
 from crail_operator.api.names import Kind
 from crail_operator.api.objects import Ref, condition
+from crail_operator.manifests.references import Reference, references_of
 from crail_operator.plan.actions import (
     Create,
     Delete,
@@ -86,6 +87,31 @@ def test_nothing_is_drained_or_deleted_before_the_dry_run_has_passed():
     wanted = template(changed)
     refused = {wanted.key: Admission(NOW, wanted.pod, "unknown field")}
     assert outcome(changed, pods, drained, admissions=refused) == (["undrain id1"], "NotAdmitted")
+
+
+def test_whatever_a_pod_cannot_start_without_is_looked_for():
+    volumes = [
+        {"name": "a", "secret": {"secretName": "certs", "items": [{"key": "ca", "path": "p"}]}},
+        {"name": "b", "projected": {"sources": [{"configMap": {"name": "roots"}}]}},
+        {"name": "c", "persistentVolumeClaim": {"claimName": "logs"}},
+        {"name": "d", "configMap": {"name": "spare", "optional": True}},
+    ]
+    helper = {"name": "helper", "envFrom": [{"secretRef": {"name": "proxy"}}]}
+    overrides = {"spec": {"volumes": volumes, "initContainers": [helper]}}
+    made = template(namenode(storage={}, podTemplate=overrides)).member(0, "n0", 0)
+    assert [(str(ref), keys) for ref, keys in references_of(made)] == [
+        ("Secret certs", ["ca"]),
+        ("ConfigMap roots", []),
+        ("PersistentVolumeClaim logs", []),
+        ("Secret demo-client", ["CRAIL_URL"]),
+        ("Secret demo-client", ["CRAIL_TOKEN"]),
+        ("Secret proxy", []),
+    ]
+
+
+def test_a_name_that_no_object_can_have_is_not_asked_for():
+    misspelt = Reference(Ref(Kind.Secret, "default", "team/certs"), [])
+    assert misspelt.fault(pytest.fail) == "it needs Secret team/certs, which does not exist"
 
 
 @pytest.mark.parametrize(
