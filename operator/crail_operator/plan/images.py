@@ -31,6 +31,8 @@ def update_images(plan: ResourcePlan) -> None:
         progress += f", waiting for {plan.cluster.ref} to run it first"
     elif len(allowed) < len(outdated):
         progress += ", waiting until all are in sync"
+    elif _is_paused_midway(plan):
+        progress += f", waiting until spec.paused of {plan.cluster.ref} is unset"
     plan.block("Updating", progress)
 
     # Restarting a server that is down costs nothing, so those do not wait for their turn.

@@ -79,7 +79,7 @@ def members_of(
     resource: Resource,
     pods: dict[int, Manifest],
     claims: dict[int, Manifest],
-    takes_any_unowned_claim: bool,
+    takes_unowned_first_claim: bool,
     entries: Iterable[MemberStatus],
 ) -> list[Member]:
     """The members that are wanted or that exist, by ordinal."""
@@ -93,7 +93,9 @@ def members_of(
         member = Member(ordinal, name, pods.get(ordinal), claims.get(ordinal))
         if member.pod and not resource.owns(member.pod):
             member.name_conflict, member.pod = describe_name_conflict(member.pod), None
-        is_free = member.claim and takes_any_unowned_claim and not controller_uid(member.claim)
+        # A stranger's claim with a higher number may be a backup, and would go as surplus.
+        may_take = takes_unowned_first_claim and ordinal == 0
+        is_free = member.claim and may_take and not controller_uid(member.claim)
         if member.claim and not is_free and not resource.owns(member.claim):
             member.name_conflict, member.claim = describe_name_conflict(member.claim), None
         member.same_name_entries = by_name.get(name, [])

@@ -151,9 +151,10 @@ def test_a_lone_namenode_gets_its_lease_before_a_standby_starts():
     assert list(world.placed()) == [0]
 
 
-def test_a_first_member_that_cannot_use_its_lease_can_go_back_to_running_alone():
+@pytest.mark.parametrize("paused", [False, True])
+def test_a_first_member_that_cannot_use_its_lease_can_go_back_to_running_alone(paused):
     world = World("away")
-    world.spec["replicas"] = 2
+    world.spec |= {"replicas": 2, "paused": paused}
     assert (world.deleted(), world.placed()) == ([], {})
     world.spec["replicas"] = 1
     assert world.deleted() == ["Pod 0"]
@@ -276,3 +277,20 @@ def test_a_lease_that_outlived_all_its_claims_is_not_used_for_a_new_cluster():
     world.pods, world.claims, world.roles = {}, {}, {}
     assert [each.target["kind"] for each in world.actions(Delete)] == ["Lease"]
     assert world.placed() == {}
+
+
+@pytest.mark.parametrize("has_arbiter", [False, True])
+def test_a_users_backup_of_the_journal_is_not_taken_for_a_member(has_arbiter):
+    world = World("leader", has_arbiter=has_arbiter)
+    backup = Kind.PersistentVolumeClaim.manifest({"name": name(20240131)}, spec={})
+    world.claims["backup"] = stored(backup)
+    assert (world.deleted(), world.placed(), world.reason()) == ([], {}, "Ready")
+
+
+def test_a_lone_journal_whose_claim_is_being_deleted_keeps_its_pod():
+    world = World("leader", has_arbiter=False)
+    world.claims[0]["metadata"]["deletionTimestamp"] = LONG_AGO
+    del world.claims[0]["spec"]["volumeName"]  # Any node can reach it.
+    assert world.budget() == 1
+    world.spec["sync"] = "interval"
+    assert (world.deleted(), world.reason()) == ([], "Ephemeral")

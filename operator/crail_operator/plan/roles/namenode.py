@@ -6,11 +6,11 @@ from typing import cast
 
 from crail.wire.tokens import is_short
 from crail_operator.api.names import Kind, Manifest
-from crail_operator.api.objects import Ref, format_time
+from crail_operator.api.objects import Ref, format_time, is_deleting
 from crail_operator.api.resource import Resource, component_of
 from crail_operator.api.specs import NameNodeSpec
 from crail_operator.api.statuses import NameNodeStatus
-from crail_operator.manifests import supporting
+from crail_operator.manifests import failover, supporting
 from crail_operator.manifests.tokens import has_token_file
 from crail_operator.plan.actions import Blocker
 from crail_operator.plan.cluster import current_token
@@ -109,9 +109,11 @@ class NameNodeRole(Role):
 
     def has_nowhere_to_put_data(self, member: Member) -> bool:
         # Even with no files just now, it has directories, splits and open writes to lose.
-        return self.spec.storage.ephemeral
+        return self._journal_goes_with_pod(member)
 
     def only_operator_changed(self, member: Member) -> bool:
+        if failover.has_arbiter(member.pod) != self.resource.has_arbiter:
+            return False  # That comes of a change to `replicas`.
         # A short token is given up at once, so a pod that knows no other must go too.
         return not self.cluster.has_short_token and super().only_operator_changed(member)
 
@@ -120,15 +122,16 @@ class NameNodeRole(Role):
 
     def may_go(self, member: Member) -> bool:
         empty = not self.cluster.status.files if self.cluster.status else not member.has_run
-        return empty or not self.spec.storage.ephemeral
+        return empty or not self._journal_goes_with_pod(member)
 
     def reason_to_stay(self, member: Member) -> Blocker | None:
+        cause = "journal is ephemeral" if self.spec.storage.ephemeral else "claim is being deleted"
         remedy = "undo the change, or copy them to a new cluster with `crail sync`"
-        return Blocker("Ephemeral", f"all files would go with it: {remedy}")
+        return Blocker("Ephemeral", f"its {cause}, so all files would go with it: {remedy}")
 
     def reason_to_hold_drain(self, member: Member) -> str | None:
-        if not self.may_go(member):
-            return "its journal is ephemeral, so all files would go with it"
+        if not self.may_go(member) and (stay := self.reason_to_stay(member)):
+            return stay.message
         if member.pod and (terms := self.volume_terms(member)):
             others = (node for node in self.observed.nodes.values() if node.name != member.node)
             usable = (node for node in others if not node.cordoned and node.dead_since is None)
@@ -146,6 +149,10 @@ class NameNodeRole(Role):
 
     def image_must_wait(self, member: Member) -> bool:
         return False
+
+    def _journal_goes_with_pod(self, member: Member) -> bool:
+        # Kubernetes keeps a deleted claim only for as long as a pod uses it.
+        return self.spec.storage.ephemeral or is_deleting(member.claim)
 
     def _must_not_be_evicted(self, member: Member) -> bool:
         # DataNodes on its node need the NameNode for their own drains, so it leaves after them.

@@ -30,11 +30,11 @@ def is_replicated(resource: Resource, observed: Observed) -> bool:
     """Whether it is a NameNode that has standbys, is to have them, or has had them."""
     if not isinstance(resource.spec, NameNodeSpec) or resource.spec.storage.ephemeral:
         return False
-    pods = observed.pods_of(resource.ref).values()
+    pods, claims = observed.pods_of(resource.ref).values(), observed.claims_of(resource.ref)
     return (
         resource.replicas > 1
         or bool(_record_text(resource, observed))
-        or any(ordinal > 0 for ordinal in observed.claims_of(resource.ref))
+        or any(ordinal > 0 and resource.owns(claim) for ordinal, claim in claims.items())
         or any(failover.has_arbiter(pod) and is_ready(pod) for pod in pods)
     )
 
