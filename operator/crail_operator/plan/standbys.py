@@ -100,4 +100,4 @@ def _report_no_leader(plan: ResourcePlan, in_sync: list[str]) -> None:
     if changes and plan.observed.now - max(map(parse_time, changes)) > JOIN_TIMEOUT:
         who = " or ".join(in_sync)
         cause = f"only {who} may lead, with the journal that holds every acknowledged change"
-        plan.block("NoLeader", f"{cause}: bring it back, or see docs/operations.md")
+        plan.block("NoLeader", f"{cause}: bring it back, or see docs/standbys.md")

@@ -57,9 +57,9 @@ class World:
 
     def observed(self):
         objects = supporting.token_secrets(self.resource, SETTINGS, "a-token-that-is-long-enough")
+        objects.append(lease := failover.lease(self.resource))
         if ids := tuple(map(str, self.recorded)):
             members = tuple(NameNode(each, name(each), "") for each in ids)
-            objects.append(lease := failover.lease(self.resource))
             record = Record("c", 1, 1, ids[0], ids, members)
             lease["metadata"]["annotations"] = {names.RECORD: record.to_json()}
         entries = tuple(NameNodeStatus(name(n), "", role) for n, role in self.roles.items())
@@ -294,3 +294,13 @@ def test_a_lone_journal_whose_claim_is_being_deleted_keeps_its_pod():
     assert world.budget() == 1
     world.spec["sync"] = "interval"
     assert (world.deleted(), world.reason()) == ([], "Ephemeral")
+
+
+def test_a_deleted_lease_is_made_again_before_anything_else_is_done():
+    world = World("leader", "standby")
+    world.spec["sync"] = "interval"
+    del (seen := world.observed()).supporting[Ref.to(failover.lease(world.resource))]
+    actions = plan(seen)[0].actions
+    created = {each.manifest["kind"] for each in actions if isinstance(each, Create)}
+    assert created & {"Lease", "Role"} == {"Lease"}
+    assert not any(isinstance(each, Delete) for each in actions)

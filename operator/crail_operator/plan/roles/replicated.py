@@ -12,7 +12,7 @@ from functools import cached_property
 from crail.wire.leadership import Record
 from crail_operator.api import names
 from crail_operator.api.names import Kind
-from crail_operator.api.objects import annotation, dig, is_deleting
+from crail_operator.api.objects import Ref, annotation, dig, is_deleting
 from crail_operator.api.resource import Resource
 from crail_operator.api.specs import NameNodeSpec
 from crail_operator.manifests import failover
@@ -66,14 +66,19 @@ class ReplicatedNameNodeRole(NameNodeRole):
 
     def supporting_objects(self) -> SupportingObjects:
         objects, resource = super().supporting_objects(), self.resource
+        lease = failover.lease(resource)
         is_new = self.cluster.id is None and not any(m.data_owner for m in self.members)
         if is_new and _record_text(resource, self.observed):
             # It was kept with an earlier cluster's claims, and those have since been deleted.
-            lease = resource.sibling(Kind.Lease, resource.prefix)
-            return objects._replace(unwanted=[*objects.unwanted, lease], pods_must_wait=True)
+            return objects._replace(
+                unwanted=[*objects.unwanted, Ref.to(lease)], pods_must_wait=True
+            )
+        if Ref.to(lease) not in self.observed.supporting:
+            # The rights are looked up only along with the Lease, so they wait for the next round.
+            return objects._replace(wanted=[*objects.wanted, lease], pods_must_wait=True)
         pods = [self.template.pod, *(m.pod for m in self.members if failover.has_arbiter(m.pod))]
         accounts = {dig(pod, "spec", "serviceAccountName") or "default" for pod in pods}
-        wanted = [*objects.wanted, failover.lease(resource), *failover.rights(resource, accounts)]
+        wanted = [*objects.wanted, lease, *failover.rights(resource, accounts)]
         return objects._replace(wanted=wanted)
 
     def pods_to_keep(self) -> int:
