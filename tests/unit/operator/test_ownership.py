@@ -16,9 +16,11 @@ from crail_operator.plan.actions import Delete, SetStatus
 from crail_operator.plan.round import plan
 from tests.lab.kube import ROOT
 from tests.lab.objects import datanode, namenode, node, stored
+from tests.unit.operator.test_removal import listed
 from tests.unit.operator.views import new_pods, observed, template
 
 JOINED = {names.CLUSTER_ID: "old", names.MEMBER_ID: "id0"}
+KARPENTER = {"key": "karpenter.sh/disrupted", "effect": "NoSchedule"}
 NEW_CLUSTER = Status(**dict.fromkeys(Status._fields, 0) | {"cluster_id": "new", "datanodes": ()})
 
 
@@ -38,10 +40,11 @@ def pod_of(manifest):
 JOURNAL = claim_of(namenode(storage={}), {names.CLUSTER_ID: "old"})
 
 
-def outcome(resources, pods, claims, answer=None):
+def outcome(resources, pods, claims, answer=None, nodes=None, **more):
     """The kinds that the DataNode's plan deletes, and its message."""
     stores = {Ref(Kind.NameNode, "default", "demo"): answer} if answer else {}
-    batches = plan(observed(resources, [node("n0")], pods, claims=claims, stores=stores))
+    nodes = nodes or [node("n0")]
+    batches = plan(observed(resources, nodes, pods, claims=claims, stores=stores, **more))
     (actions,) = (batch.actions for batch in batches if batch.subject["kind"] == "DataNode")
     (status,) = (action.status for action in actions if isinstance(action, SetStatus))
     deleted = [action.target["kind"] for action in actions if isinstance(action, Delete)]
@@ -74,6 +77,28 @@ def test_a_scale_down_loses_nothing_while_the_namenode_resource_is_away():
     assert outcome([disk], [pod_of(disk)], [claim_of(disk)])[0] == ["Pod"]
     # The operator may have been down for all the time in which this one was filled.
     assert outcome([namenode(), disk], [], [claim_of(disk, {})])[0] == []
+
+
+@pytest.mark.parametrize(
+    ("home", "entries", "goes"),
+    [
+        (node("n0", unschedulable=True), [listed(0, "drained", used=0)], False),
+        (node("n0", taints=[KARPENTER]), [listed(0, "drained", used=0)], True),
+        (node("other"), [], True),
+        (node("other"), [listed(0, "dead")], False),
+        (node("other"), None, False),
+    ],
+    ids=["cordoned", "being removed", "gone", "gone with only copies", "gone, NameNode silent"],
+)
+def test_a_drained_claim_does_not_wait_for_a_node_that_will_not_return(home, entries, goes):
+    disk = datanode(medium="Disk")
+    claim = claim_of(disk, JOINED | {names.LEAVING: "n0 is cordoned"})
+    claim["spec"]["volumeName"] = "v"
+    rule = {"key": "kubernetes.io/hostname", "operator": "In", "values": ["n0"]}
+    answer = entries is not None and NEW_CLUSTER._replace(cluster_id="old", datanodes=entries)
+    nodes, volumes = [home, node("n1")], {"v": [{"matchExpressions": [rule]}]}
+    deleted, _ = outcome([namenode(), disk], [], [claim], answer, nodes, volumes=volumes)
+    assert deleted == ["PersistentVolumeClaim"] * goes
 
 
 def test_a_namenode_that_is_applied_again_starts_on_no_journal_but_its_own():

@@ -16,6 +16,7 @@ from crail_operator.plan.health import space_figures
 from crail_operator.plan.members import Member
 from crail_operator.plan.roles.base import JOIN_TIMEOUT, Role, SupportingObjects
 from crail_operator.plan.room import shortfall
+from crail_operator.ras.fit import matches
 
 
 class DataNodeRole(Role):
@@ -81,6 +82,7 @@ class DataNodeRole(Role):
             member.ordinal >= self.resource.replicas
             or is_deleting(member.claim)
             or self._old_capacity(member) is not None
+            or (member.leaving and self._volume_is_stranded(member))
         )
 
     def may_go(self, member: Member) -> bool:
@@ -115,6 +117,12 @@ class DataNodeRole(Role):
         """Whether applying the NameNode again could bring its cluster back."""
         namenode = self.cluster.ref
         return bool(self.observed.claims_of(namenode) or self.observed.pods_of(namenode))
+
+    def _volume_is_stranded(self, member: Member) -> bool:
+        """Whether every node that could reach its volume is gone, or is being removed."""
+        terms = self.volume_terms(member)
+        lasting = (node for node in self.observed.nodes.values() if not node.being_removed)
+        return bool(terms) and not any(matches(terms, node) for node in lasting)
 
     def _old_capacity(self, member: Member) -> int | None:
         """The capacity of the arena on the member's claim, if the spec now asks for another."""
