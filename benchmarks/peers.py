@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from types import SimpleNamespace
 
+from tests.hosts import Host
 from tests.waiting import until
 
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "crail-bench"
@@ -68,6 +69,23 @@ def valkey(synced_to: str | None = None) -> Iterator[SimpleNamespace]:
     with _running(command):
         until(lambda: _listens(port))
         yield connect()
+
+
+@contextlib.contextmanager
+def valkey_over_tls(host: Host, directory: str) -> Iterator[SimpleNamespace]:
+    import redis
+
+    key, certificate, port = f"{directory}/key", f"{directory}/certificate", 6392
+    request = ["openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-subj", "/CN=valkey"]
+    subprocess.run([*request, "-keyout", key, "-out", certificate], check=True, capture_output=True)
+    command = [VALKEY, "--bind", host.ip, "--port", 0, "--tls-port", port, "--save", ""]
+    command += ["--tls-key-file", key, "--tls-cert-file", certificate, "--tls-auth-clients", "no"]
+    with contextlib.ExitStack() as stack:
+        with host.entered():
+            stack.enter_context(_running([*command, "--protected-mode", "no"]))
+        until(lambda: _listens(port, host.ip))
+        client = redis.Redis(host.ip, port, ssl=True, ssl_cert_reqs="none")
+        yield SimpleNamespace(put=client.set, get=client.get)
 
 
 @contextlib.contextmanager
@@ -141,6 +159,6 @@ def _running(command: list[object]) -> Iterator[None]:
             process.kill()
 
 
-def _listens(port: int) -> bool:
+def _listens(port: int, ip: str = "127.0.0.1") -> bool:
     with socket.socket() as probe:
-        return probe.connect_ex(("127.0.0.1", port)) == 0
+        return probe.connect_ex((ip, port)) == 0
