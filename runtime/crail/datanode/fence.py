@@ -7,8 +7,14 @@ before the NameNode gives a page to someone else, it has the old writer's connec
 import threading
 from collections.abc import Callable
 
+from crail.wire.transfers import TICKET_FAMILY
+
 # Ends a connection, and returns only when no more of its bytes can land.
 Cut = Callable[[], None]
+
+
+def _family(ticket: int) -> int:
+    return ticket - ticket % TICKET_FAMILY
 
 
 class WriteFence:
@@ -44,7 +50,7 @@ class WriteFence:
             cuts = [
                 cut
                 for (its_lease, its_ticket), cut in self._writers.items()
-                if lease in (0, its_lease) and ticket in (0, its_ticket)
+                if lease in (0, its_lease) and ticket in (0, its_ticket, _family(its_ticket))
             ]
         for cut in cuts:
             cut()

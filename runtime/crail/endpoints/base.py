@@ -7,6 +7,7 @@ from typing import NamedTuple, Protocol
 from crail.wire.blocks import Copy
 from crail.wire.stamps import BlockData
 from crail.wire.tokens import Token
+from crail.wire.transfers import TICKET_FAMILY
 
 
 class Access(NamedTuple):
@@ -31,8 +32,11 @@ class LeaseRefused(Exception):
     """The DataNode takes no more writes under this lease."""
 
 
-def new_ticket() -> int:
-    return secrets.randbits(62) + 1
+def new_ticket(family: int = 0) -> int:
+    """A ticket that begins a family, or else another in the family of the one that is given."""
+    if family:
+        return family + 1 + secrets.randbelow(TICKET_FAMILY - 1)
+    return (secrets.randbits(40) + 1) * TICKET_FAMILY
 
 
 class Lane(Protocol):

@@ -101,6 +101,10 @@ class PooledEndpoint(Generic[L]):
         self._pool.close()
 
     @property
+    def in_use(self) -> int:
+        return self._pool.size - self._pool.idle
+
+    @property
     def idle(self) -> int:
         return self._pool.idle
 

@@ -1,13 +1,16 @@
 """Block bytes over a socket, straight between the caller's buffer and the arena."""
 
+import functools
 from collections import deque
 from collections.abc import Callable
 from typing import Any
 
-from crail.endpoints.base import Access, LeaseRefused, new_ticket
+from crail.endpoints import striped
+from crail.endpoints.base import Access, Endpoint, Lane, LeaseRefused, new_ticket
 from crail.endpoints.pool import PooledEndpoint, PutBack
 from crail.net import sockets
 from crail.net.stream import Stream
+from crail.net.tls import TlsConnection
 from crail.rpc.channel import SocketChannel, shake_hands
 from crail.wire.addresses import parse_address
 from crail.wire.arena import PAGE, STAMP_BYTES
@@ -18,6 +21,9 @@ from crail.wire.handshake import expect
 from crail.wire.records import Peer
 from crail.wire.stamps import BlockData, are_stamped, pages_around
 from crail.wire.transfers import ANSWER, Op, bind_request, transfer_request
+
+# With this many connections to a DataNode in use, other threads keep the cores busy already.
+_MOST_FOR_STRIPES = 8
 
 
 def greet(connection: sockets.Connection, peer: Peer, access: Access) -> Stream:
@@ -31,15 +37,49 @@ def greet(connection: sockets.Connection, peer: Peer, access: Access) -> Stream:
     return channel.stream
 
 
-def connect(peer: Peer, access: Access) -> "PooledEndpoint[SocketLane]":
+def connect(peer: Peer, access: Access) -> Endpoint:
     address = parse_address(peer.contact.address)
     endpoint = pooled("tcp", lambda: greet(sockets.connect(address, access.timeout), peer, access))
     endpoint.lane().release()
-    return endpoint
+    return StripingEndpoint(endpoint) if striped.senders() > 1 else endpoint
 
 
 def pooled(transport: str, dial: Callable[[], Stream]) -> "PooledEndpoint[SocketLane]":
     return PooledEndpoint(transport, lambda put_back, lease: SocketLane(dial(), put_back))
+
+
+class StripingEndpoint:
+    """An `Endpoint` whose long writes use several connections, if those are encrypted."""
+
+    def __init__(self, lanes: "PooledEndpoint[SocketLane]") -> None:
+        self.transport = lanes.transport
+        self._lanes = lanes
+
+    def read(self, copy: Copy, offset: int, into: memoryview, checksum: int | None = None) -> bool:
+        return self._lanes.read(copy, offset, into, checksum)
+
+    def lane(self, lease: int = 0) -> Lane:
+        lane = self._lanes.lane(lease)
+        if lease and lane.is_encrypted:
+            return striped.StripedLane(lane, functools.partial(self._borrow, lease, lane.ticket))
+        return lane
+
+    def is_gone(self) -> bool:
+        return self._lanes.is_gone()
+
+    def close(self) -> None:
+        self._lanes.close()
+
+    def _borrow(self, lease: int, family: int) -> Lane | None:
+        if self._lanes.in_use >= _MOST_FOR_STRIPES:
+            return None
+        lane = self._lanes.lane()
+        try:
+            lane.bind(lease, family)
+        except BaseException:
+            lane.release()
+            raise
+        return lane
 
 
 class SocketLane:
@@ -50,6 +90,7 @@ class SocketLane:
 
     def __init__(self, stream: Stream, put_back: PutBack["SocketLane"]) -> None:
         self._stream = stream
+        self.is_encrypted = isinstance(stream, TlsConnection)
         self.lease = self.ticket = 0
         self._put_back = put_back
         self._answer = memoryview(bytearray(ANSWER.size))
@@ -58,13 +99,14 @@ class SocketLane:
         # else the stamps of a generation on the pages around the caller's bytes.
         self._expected: deque[Any] = deque()
 
-    def bind(self, lease: int) -> None:
-        self.lease, ticket = 0, new_ticket()
+    def bind(self, lease: int, family: int = 0) -> None:
+        self.lease, ticket = 0, new_ticket(family)
         self._expected.append(lease)
         self._stream.write(bind_request(lease, ticket))
         if not self._read_answer():
             raise LeaseRefused
-        self.lease, self.ticket = lease, ticket
+        # One that joins another's family must be bound anew for its next use.
+        self.lease, self.ticket = 0 if family else lease, ticket
 
     def begin_read(
         self, copy: Copy, offset: int, size: int, into: memoryview | None, checksum: int | None

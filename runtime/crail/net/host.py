@@ -33,9 +33,13 @@ def memory_limit(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
     return host
 
 
+def usable_cpus() -> float:
+    return min(cpu_quota(), len(os.sched_getaffinity(0)))
+
+
 def has_spare_cpu() -> bool:
     """Whether a second thread could run beside this one."""
-    return min(cpu_quota(), len(os.sched_getaffinity(0))) >= 2
+    return usable_cpus() >= 2
 
 
 def sync_directory(directory: Path) -> None:

@@ -15,7 +15,6 @@ from typing import NamedTuple
 from crail.wire import tokens
 from crail.wire.errors import describe
 from crail.wire.signals import raise_if_from_handler
-from crail.wire.tokens import Token as Token
 from crail.wire.tokens import TokenSettings
 
 log = logging.getLogger(__name__)

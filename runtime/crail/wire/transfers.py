@@ -14,6 +14,9 @@ HEADER = struct.Struct("<BxHQQQI")
 SPAN = struct.Struct("<QI")
 ANSWER = struct.Struct("<Q")
 
+# A ticket that is a multiple of this also names the connections whose tickets lie before the next.
+TICKET_FAMILY = 1 << 22
+
 
 class Op(enum.IntEnum):
     # Answered with the bytes alone, which the client checks by their block's checksum.

@@ -20,7 +20,6 @@ from crail.namenode.replication.link import LeaderLink
 from crail.namenode.replication.protocol import Failover
 from crail.namenode.replication.replica import Replica
 from crail.rpc.client import result_of
-from crail.rpc.tokens import Token
 from crail.wire import replication as calls
 from crail.wire.addresses import parse_address
 from crail.wire.errors import describe
@@ -28,6 +27,7 @@ from crail.wire.framing import LENGTH, Bytes
 from crail.wire.leadership import Record
 from crail.wire.quantities import format_size
 from crail.wire.replication import Batch
+from crail.wire.tokens import Token
 
 log = logging.getLogger(__name__)
 
