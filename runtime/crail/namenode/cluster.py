@@ -217,7 +217,8 @@ class ClusterService:
         except asyncio.CancelledError:
             # Its connection has closed, which is the quickest news of a DataNode's death.
             if member.session == session:
-                log.warning("DataNode %s has left", member.registration.id)
+                if self._namenodes.is_serving():  # Otherwise it is this NameNode that hung up.
+                    log.warning("DataNode %s has left", member.registration.id)
                 self._membership.end_session(member)
             raise
         finally:

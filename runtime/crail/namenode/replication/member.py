@@ -103,7 +103,8 @@ class Member:
         return self.failover.record if self._has_started else None
 
     def is_serving(self) -> bool:
-        return self.shipper is not None and self.shipper.may_serve()
+        shipper = self.shipper
+        return shipper is not None and self.failover.role is Role.LEADER and shipper.may_serve()
 
     def statuses(self) -> tuple[NameNodeStatus, ...]:
         record = self.failover.record
