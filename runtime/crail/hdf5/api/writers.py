@@ -1,4 +1,4 @@
-"""Knows this process's writers of each path, so that links and mappings can show what they wrote."""
+"""Knows this process's writers of each path, so that links and mappings can show their work."""
 
 import weakref
 from typing import Generic, TypeVar
