@@ -40,7 +40,7 @@ lint: .venv/dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports --cache-dir .imports_cache
 
-soak: .venv/dev  ## At least 1,000 faults against real processes
+soak: .venv/dev  ## 1,500 faults against lone NameNodes, pairs and triples
 	$(BIN)/python -m tests.faults.soak
 
 bench: .venv/dev  ## Every benchmark, or those named in ONLY

@@ -214,7 +214,7 @@ REMOVALS = {
         (Standbys, "_is_awaited", lambda self, standby: standby.member.id in self.successors),
     ),
     "a swap that timed out may land": (646, then(Failover, "observe", trust_a_reread)),
-    "follow no earlier epoch": (383, (Failover, "_follows", lambda self, epoch: True)),
+    "follow no earlier epoch": (627, (Failover, "_follows", lambda self, epoch: True)),
     "a lost journal makes a new member": (2, (Memory, "with_journal", lambda self, *_: self)),
     "so does a lost tail": (0, (Memory, "after_losing_unsynced", lambda self, _: self)),
     "serve only under promises": (
