@@ -3,9 +3,11 @@
 import contextlib
 import errno
 import json
+import re
 import socket
 import ssl
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
@@ -191,6 +193,23 @@ def test_a_connection_that_looks_local_at_one_end_is_encrypted(cluster, hosts, s
         with contextlib.closing(SocketChannel(sockets.connect(forward.address, 20))) as channel:
             assert shake_hands(channel, cluster.token).tls
         assert isinstance(channel.stream, TlsConnection) == (local_at != "both")
+
+
+def test_an_idle_connection_keeps_little_of_what_it_has_carried(cluster, server):
+    def kept_after(connections):
+        for _ in range(connections):
+            client = stack.enter_context(cluster.connect())
+            client.put_many(values)
+            assert client.get_many(values) == list(values.values())
+        status = Path(f"/proc/{server.pid}/status").read_text()
+        return int(re.search(r"RssAnon:\s*(\d+)", status)[1]) * KIB
+
+    is_namenode = server is cluster.namenode
+    size, count = (16 * KIB, 128) if is_namenode else (256 * KIB, 2)
+    values = {f"/idle/{number}": noise(size) for number in range(count)}
+    with contextlib.ExitStack() as stack:
+        before = kept_after(4)
+        assert (kept_after(24) - before) / 24 < 512 * KIB
 
 
 def test_a_client_is_safe_under_interrupts_and_forks(cluster, fs):

@@ -111,6 +111,37 @@ def test_a_change_of_token_restarts_nothing_and_fails_no_job(cluster, tmp_path, 
     assert not any(token in s.log.read_text() for s in cluster.servers for token in (old, NEW))
 
 
+def test_a_server_waits_for_a_token_that_the_namenode_got_first(hosts, tmp_path):
+    late = tmp_path / "token"
+    with hosts[0].entered(), ClusterWithFile(0, 1) as cluster:
+        late.write_text(cluster.token)
+        environment = {"CRAIL_TOKEN_FILE": str(late)}
+        datanode = cluster.add_datanode(wait=False, environment=environment)
+        members = cluster.add_objectserver(environment=environment), datanode.wait()
+        cluster.write(NEW, "grace=0")
+        cluster.token = NEW
+        until(lambda: all("wrong token" in member.log.read_text() for member in members))
+        late.write_text(NEW)
+        fs = cluster.connect()
+        with h5.File("/container", "w", client=fs) as container:
+            container["data"] = range(100_000)
+            assert container["data"][-1] == 99_999
+        assert all(member.running for member in members)
+
+
+def test_a_server_that_starts_knows_an_old_token_only_if_it_is_listed(hosts):
+    with hosts[0].entered(), ClusterWithFile(1, 1) as cluster:
+        cluster.connect().put("/f", data := noise(MIB))
+        cluster.write(NEW)
+        cluster.datanodes[0].restart()
+        with pytest.raises(OSError, match="wrong token") as refusal:
+            cluster.connect(timeout=1).get("/f")
+        assert "out of this machine's reach" not in str(refusal.value)
+        cluster.write(NEW, f"accept={cluster.token}")
+        cluster.namenode.restart()
+        assert cluster.connect().get("/f") == data
+
+
 def test_a_server_goes_on_with_its_token_if_the_file_turns_bad(cluster):
     for lines, complaint in [
         ([], "holds no token"),

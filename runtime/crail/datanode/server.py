@@ -107,13 +107,16 @@ async def serve(options: Options, process: ServerProcess) -> None:
         def one_session() -> None:
             session.serve(on_online=lambda: process.ready(address))
 
+        def sessions() -> None:
+            keep_trying(one_session, process.unready, options.security.may_yet_pass)
+
         if isinstance(arena.storage, DiskStorage):
             process.thread("sync", arena.storage.keep_syncing)
         else:
             brief = RpcClient(finder, token, ROLE, handover.TIMEOUT, namenode.cluster)
             process.before_exit = lambda: handover.hand_over(brief, jobs)
         process.thread("jobs", jobs.work)
-        process.thread("session", lambda: keep_trying(one_session, process.unready))
+        process.thread("session", sessions)
         await process.stopped()
 
 

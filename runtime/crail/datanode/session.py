@@ -21,13 +21,17 @@ _RETRY_SECONDS = 0.2
 _REFUSALS = (errno.EACCES, errno.EPROTO, errno.ESTALE)
 
 
-def keep_trying(attempt: Callable[[], object], on_failure: Callable[[str], None]) -> None:
+def keep_trying(
+    attempt: Callable[[], object],
+    on_failure: Callable[[str], None],
+    may_yet_pass: Callable[[OSError], bool] = lambda refusal: False,
+) -> None:
     """Repeats `attempt` until it returns. Only a wrong token, protocol or cluster ends that."""
     while True:
         try:
             attempt()
         except OSError as error:
-            if error.errno in _REFUSALS:
+            if error.errno in _REFUSALS and not may_yet_pass(error):
                 raise
             on_failure(describe(error))
             time.sleep(_RETRY_SECONDS)

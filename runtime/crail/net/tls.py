@@ -10,7 +10,7 @@ as on a plain connection, and one system call moves many records.
 import errno
 import functools
 import ssl
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Protocol
 
 from crail.net import forks, sockets
@@ -18,8 +18,11 @@ from crail.net.stream import OnSilence
 from crail.wire.framing import Bytes
 
 RECORD_BYTES = 16 << 10
-# How much is encrypted, or received, at a time. It should stay in the CPU's cache.
-_BATCH_BYTES = 256 << 10
+# How much is encrypted or decrypted at a time. OpenSSL's buffers never shrink, so a connection
+# keeps about this much for each direction, also while it is idle.
+_BATCH_BYTES = 64 << 10
+# A client has few connections, and can afford to receive more at a time, which is a little faster.
+_CLIENT_RECEIVE_BYTES = 256 << 10
 
 
 def new_context(is_server: bool) -> ssl.SSLContext:
@@ -86,8 +89,26 @@ class TlsSession:
             raise _broken(error) from None
         return self._outgoing.read()
 
-    def decrypt(self) -> bytes:
-        """The contents of all the whole records that were fed."""
+    def encrypt_in_batches(self, parts: Sequence[Bytes]) -> Iterator[bytes]:
+        batch: list[Bytes] = []
+        held = 0
+        for part in parts:
+            for start in range(0, len(part), _BATCH_BYTES):
+                piece = memoryview(part)[start : start + _BATCH_BYTES]
+                # A short header goes along with the batch that follows it.
+                if held + len(piece) > _BATCH_BYTES + RECORD_BYTES:
+                    yield self.encrypt(*batch)
+                    batch, held = [], 0
+                batch.append(piece)
+                held += len(piece)
+        yield self.encrypt(*batch)
+
+    def decrypt(self, received: bytes) -> bytes:
+        """Feeds it `received`, and returns the contents of all the records that are then whole."""
+        if len(received) > _BATCH_BYTES:
+            starts = range(0, len(received), _BATCH_BYTES)
+            return b"".join(self.decrypt(received[at : at + _BATCH_BYTES]) for at in starts)
+        self._incoming.write(received)
         records = []
         try:
             while self._incoming.pending:
@@ -133,6 +154,7 @@ class TlsStream:
         self._carrier = carrier
         # It grows once it has been filled, so that a connection for small calls stays small.
         self._received = memoryview(bytearray(2 * RECORD_BYTES))
+        self._most_received = _BATCH_BYTES if server else _CLIENT_RECEIVE_BYTES
         while True:
             if answer := session.negotiate():
                 carrier.write(answer)
@@ -147,16 +169,8 @@ class TlsStream:
         if size <= RECORD_BYTES:
             self.write(b"".join(parts))
             return
-        batch: list[Bytes] = []
-        held = 0
-        for part in parts:
-            for start in range(0, len(part), _BATCH_BYTES):
-                if held >= _BATCH_BYTES:
-                    self._carrier.write(self.session.encrypt(*batch))
-                    batch, held = [], 0
-                batch.append(piece := memoryview(part)[start : start + _BATCH_BYTES])
-                held += len(piece)
-        self._carrier.write(self.session.encrypt(*batch))
+        for batch in self.session.encrypt_in_batches(parts):
+            self._carrier.write(batch)
 
     def read_some(self, into: memoryview) -> int:
         while not (count := self.session.decrypt_into(into)):
@@ -171,8 +185,8 @@ class TlsStream:
     def _receive(self) -> None:
         count = self._carrier.read_some(self._received)
         self.session.feed(self._received[:count])
-        if count == len(self._received) < _BATCH_BYTES:
-            self._received = memoryview(bytearray(_BATCH_BYTES))
+        if count == len(self._received) < self._most_received:
+            self._received = memoryview(bytearray(self._most_received))
 
 
 class TlsConnection(TlsStream):

@@ -1,9 +1,10 @@
 """Whom a server admits and what it encrypts, both of which can change while it runs."""
 
 import asyncio
-import functools
+import errno
 import logging
 import ssl
+import threading
 from collections.abc import Callable, Iterable
 from typing import Protocol
 
@@ -30,6 +31,8 @@ class ServerSecurity:
         # As of the last handshake or look. Unlike `tokens`, this reads no file and logs nothing.
         self.known_tokens = tokens_of(token)
         self._tls = tls
+        self._identity: tuple[ssl.SSLContext, bytes] | None = None
+        self._making_identity = threading.Lock()
         self._watched: list[Callable[[], Iterable[Connection]]] = []
         if isinstance(token, TokenFile):
             token.default_grace = GRACE_SECONDS
@@ -44,11 +47,15 @@ class ServerSecurity:
 
     @property
     def context(self) -> ssl.SSLContext:
-        return self._identity[0]
+        return self._own_identity()[0]
 
     @property
     def certificate(self) -> bytes:
-        return self._identity[1]
+        return self._own_identity()[1]
+
+    def may_yet_pass(self, refusal: OSError) -> bool:
+        """Whether the NameNode may only have been given a new token before this server."""
+        return refusal.errno == errno.EACCES and isinstance(self.token, TokenFile)
 
     def prepare_for_network(self) -> None:
         """For a server that listens beyond loopback. It raises if a token is too short."""
@@ -57,7 +64,7 @@ class ServerSecurity:
         if isinstance(self.token, TokenFile):
             self.token.check = check_length
         if self.tls:
-            _ = self._identity
+            self._own_identity()
 
     def watch(self, connections: Callable[[], Iterable[Connection]]) -> None:
         """Has those of `connections` closed that would no longer be admitted as they are."""
@@ -66,12 +73,15 @@ class ServerSecurity:
             if len(self._watched) == 1:
                 self._look(self.tokens(), self.tls, look_again=False)
 
-    @functools.cached_property
-    def _identity(self) -> tuple[ssl.SSLContext, bytes]:
-        # A server on loopback may never need this, and so starts sooner.
-        from crail.net.certificate import self_signed
+    def _own_identity(self) -> tuple[ssl.SSLContext, bytes]:
+        """Threads that each made one would prove a certificate other than the one they show."""
+        with self._making_identity:
+            if self._identity is None:
+                # A server on loopback may never need this, and so starts sooner.
+                from crail.net.certificate import self_signed
 
-        return self_signed()
+                self._identity = self_signed()
+            return self._identity
 
     def _look(self, tokens_before: tuple[str, ...], tls_before: bool, look_again: bool) -> None:
         tokens, tls = self.tokens(), self.tls

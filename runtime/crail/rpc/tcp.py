@@ -73,14 +73,14 @@ class TcpLink(asyncio.Protocol):
     def send(self, message: bytes) -> None:
         if self._transport.is_closing():
             return
-        length = LENGTH.pack(len(message))
-        if self._tls is not None:
-            if self._tls.is_established:
-                self._transport.write(self._tls.encrypt(length + message))
-        elif len(message) < JOIN_BELOW:
-            self._transport.write(length + message)
+        length, tls = LENGTH.pack(len(message)), self._tls
+        if tls is not None and not tls.is_established:
+            return
+        if len(message) < JOIN_BELOW:
+            self._transport.write(tls.encrypt(length + message) if tls else length + message)
         else:
-            self._transport.writelines((length, message))
+            parts = length, message
+            self._transport.writelines(list(tls.encrypt_in_batches(parts)) if tls else parts)
 
     def start_tls(self) -> None:
         if self._frames.pending:
@@ -117,10 +117,11 @@ class TcpLink(asyncio.Protocol):
 
     def _decrypt(self, tls: TlsSession, received: bytes) -> bytes:
         try:
+            if tls.is_established:
+                return tls.decrypt(received)
             tls.feed(received)
-            if not tls.is_established:
-                self._transport.write(tls.negotiate())
-            return tls.decrypt() if tls.is_established else b""
+            self._transport.write(tls.negotiate())
+            return tls.decrypt(b"") if tls.is_established else b""
         except OSError as error:
             log.warning("dropped a connection from %s: %s", self.caller, describe(error))
             self._session.abort()

@@ -23,7 +23,7 @@ from crail.wire.tokens import MOST_TOKENS, one_line
 
 MAGIC = "crail"
 PROTOCOL = 2
-WRONG_TOKEN = "wrong token; check CRAIL_TOKEN"
+WRONG_TOKEN = "wrong token; check CRAIL_TOKEN, or CRAIL_TOKEN_FILE if that is set"
 _NONCE_BYTES = 16
 
 

@@ -19,6 +19,9 @@ MOST_TOKENS = 8
 MOST_FILE_BYTES = 64 << 10
 
 _SETTING = re.compile(r"([A-Za-z_-]+)\s*=\s*(=*[^=].*)")
+# A token may go on in further lines as `base64` wraps it. A comment or a mistyped setting must not
+# pass for that, or a server would take up a token that nobody has.
+_WRAPPED = re.compile(r"(?!(?:accept|grace|tls)\b)[A-Za-z0-9+/_-]*=*", re.IGNORECASE)
 
 
 class ChangingToken(Hashable, Protocol):
@@ -79,7 +82,7 @@ def parse_token_file(text: str) -> TokenSettings:
             continue
         setting = _SETTING.fullmatch(line) if found.token else None
         name, value = (setting[1].lower(), setting[2]) if setting else ("", "")
-        is_past_token |= setting is not None
+        is_past_token |= bool(found.token) and not _WRAPPED.fullmatch(line)
         if not is_past_token:
             found = found._replace(token=found.token + line)
         elif name == "accept":

@@ -1,11 +1,14 @@
 """The token's file: its format, and which tokens are good as it changes."""
 
 import os
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
 
 from crail.rpc import tokens
+from crail.rpc.security import ServerSecurity
 from crail.rpc.tokens import TokenFile
 from crail.wire.handshake import proof
 from crail.wire.tokens import MOST_TOKENS, TokenSettings, parse_token_file
@@ -23,7 +26,13 @@ def test_a_file_is_read_as_people_write_it(text, settings):
     assert parse_token_file(text) == parse_token_file(settings.text()) == settings
 
 
-@pytest.mark.parametrize("rest", ["grace=secret", "tls=secret", "acept=secret", "grace=1\nsecret"])
+@pytest.mark.parametrize(
+    "rest",
+    [
+        *("grace=secret", "tls=secret", "acept=secret", "grace=1\nsecret"),
+        *("grace: 0", "grace=", "tls off", "# secret"),
+    ],
+)
 def test_a_bad_line_is_named_but_not_quoted(rest):
     with pytest.raises(ValueError, match=r"^line [23] is not") as error:
         parse_token_file(f"token\n{rest}")
@@ -62,3 +71,13 @@ def test_a_pipe_is_read_once_and_a_missing_file_is_named(tmp_path):
     assert file.tokens() == ("piped",)
     with pytest.raises(PermissionError, match=r"CRAIL_TOKEN_FILE, .*/none: No such file"):
         TokenFile.at(str(tmp_path / "none"))
+
+
+def test_threads_that_first_need_a_certificate_together_get_the_same():
+    def certificate(_):
+        together.wait(60)
+        return security.certificate
+
+    security, together = ServerSecurity("token"), threading.Barrier(8)
+    with ThreadPoolExecutor(8) as threads:
+        assert len(set(threads.map(certificate, range(8)))) == 1

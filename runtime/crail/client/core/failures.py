@@ -14,8 +14,8 @@ _OUT_OF_REACH = (
 def describe_failure(peer: Peer, error: Exception | None) -> str:
     """Why a DataNode did not serve. Without an `error`, it answered with the wrong bytes."""
     cause = "its copy is damaged" if error is None else describe(error)
-    # RDMA's errors bring a remedy of their own.
-    unreached = peer.online and isinstance(error, OSError) and "RDMA" not in cause
+    has_own_remedy = isinstance(error, PermissionError) or "RDMA" in cause
+    unreached = peer.online and isinstance(error, OSError) and not has_own_remedy
     hint = f" ({_OUT_OF_REACH})" if unreached else ""
     return f"DataNode {peer.id} at {peer.contact.address}: {cause}{hint}"
 

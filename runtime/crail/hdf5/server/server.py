@@ -63,8 +63,13 @@ async def serve(options: ObjectServerOptions, process: ServerProcess) -> None:
 
         def keep_announcing() -> None:
             while True:
-                if _succeeds(announce, process):
-                    process.ready(address)
+                try:
+                    if _succeeds(announce, process):
+                        process.ready(address)
+                except PermissionError as refusal:
+                    if not options.security.may_yet_pass(refusal):
+                        raise
+                    process.unready(describe(refusal))
                 time.sleep(_ANNOUNCE_SECONDS)
 
         process.thread("collector", collector.run)

@@ -66,8 +66,7 @@ class LeaderLink(asyncio.Protocol):
     def data_received(self, data: bytes) -> None:
         if self._tls is not None:
             try:
-                self._tls.feed(data)
-                data = self._tls.decrypt()
+                data = self._tls.decrypt(data)
             except OSError as error:
                 self._fail(error)
                 return
