@@ -9,7 +9,7 @@ TIERS := $(sort $(foreach file,$(wildcard tests/*/test_*.py tests/*/*/test_*.py)
 OTHER_TIERS := $(filter-out process rdma kube,$(TIERS))
 
 .PHONY: demo check test test-loopback test-process test-hdf5 lint soak bench crds
-.PHONY: kube-demo rdma-demo rdma-hardware rdma-kube
+.PHONY: test-process-1 test-process-2 kube-demo rdma-demo rdma-hardware rdma-kube
 
 demo: .venv/plain  ## Store and read back real files in an embedded cluster
 	$(BIN)/python examples/demo.py
@@ -25,8 +25,14 @@ test: lint  ## Everything: unit, real processes, RDMA in a guest, real Kubernete
 test-loopback: .venv/dev  ## Every tier that needs only Linux
 	$(SIDE_BY_SIDE) test-process test-hdf5 $(addprefix test-,$(OTHER_TIERS))
 
-test-process: .venv/dev
-	$(BIN)/pytest tests/process --ignore=tests/process/hdf5
+# It is by far the longest of these tiers, so it runs in two halves.
+test-process: test-process-1 test-process-2
+
+test-process-1: .venv/dev
+	$(BIN)/pytest tests/process/test_[a-f]*.py
+
+test-process-2: .venv/dev
+	$(BIN)/pytest tests/process --ignore=tests/process/hdf5 --ignore-glob='tests/process/test_[a-f]*.py'
 
 test-hdf5: .venv/dev
 	$(BIN)/pytest tests/process/hdf5
