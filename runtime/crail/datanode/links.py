@@ -52,7 +52,7 @@ class TlsLink:
         self._stream = TlsStream(plain, context)
 
     def await_request(self) -> bool:
-        return self._stream.session.has_input or self._plain.await_request()
+        return self._stream.has_input or self._plain.await_request()
 
     def read_header(self, into: memoryview) -> bool:
         self.read(into)
@@ -69,4 +69,4 @@ class TlsLink:
             self._stream.write_parts(parts, sum(map(len, parts)))
 
     def has_request(self) -> bool:
-        return self._stream.session.has_input or self._plain.has_request()
+        return self._stream.has_input or self._plain.has_request()

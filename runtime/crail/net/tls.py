@@ -18,11 +18,12 @@ from crail.net.stream import OnSilence
 from crail.wire.framing import Bytes
 
 RECORD_BYTES = 16 << 10
+_NOTHING = memoryview(b"")
 # How much is encrypted or decrypted at a time. OpenSSL's buffers never shrink, so a connection
 # keeps about this much for each direction, also while it is idle.
 _BATCH_BYTES = 64 << 10
-# A client has few connections, and can afford to receive more at a time, which is a little faster.
-_CLIENT_RECEIVE_BYTES = 256 << 10
+# How much is taken from the socket at a time: while calls are small, and during a long transfer.
+_SMALL_RECEIVE_BYTES, _LARGE_RECEIVE_BYTES = 2 * RECORD_BYTES, 256 << 10
 
 
 def new_context(is_server: bool) -> ssl.SSLContext:
@@ -152,15 +153,20 @@ class TlsStream:
     def __init__(self, carrier: Carrier, server: ssl.SSLContext | None = None) -> None:
         self.session = session = TlsSession(server)
         self._carrier = carrier
-        # It grows once it has been filled, so that a connection for small calls stays small.
-        self._received = memoryview(bytearray(2 * RECORD_BYTES))
-        self._most_received = _BATCH_BYTES if server else _CLIENT_RECEIVE_BYTES
+        self._buffer = memoryview(bytearray(_SMALL_RECEIVE_BYTES))
+        # What has been received, and not yet been fed to the session.
+        self._unfed = _NOTHING
         while True:
             if answer := session.negotiate():
                 carrier.write(answer)
             if session.is_established:
                 return
             self._receive()
+
+    @property
+    def has_input(self) -> bool:
+        """Whether something that was received has yet to be read."""
+        return bool(self._unfed) or self.session.has_input
 
     def write(self, data: bytes) -> None:
         self._carrier.write(self.session.encrypt(data))
@@ -178,15 +184,21 @@ class TlsStream:
         return count
 
     def read_parts(self, parts: Sequence[memoryview], size: int) -> None:
+        # A small read may be the start of a long wait, for which the large buffer is not kept.
+        if size <= RECORD_BYTES and len(self._buffer) > _SMALL_RECEIVE_BYTES and not self.has_input:
+            self._buffer = memoryview(bytearray(_SMALL_RECEIVE_BYTES))
         for part in parts:
             while part:
                 part = part[self.read_some(part) :]
 
     def _receive(self) -> None:
-        count = self._carrier.read_some(self._received)
-        self.session.feed(self._received[:count])
-        if count == len(self._received) < self._most_received:
-            self._received = memoryview(bytearray(self._most_received))
+        if not (received := self._unfed):
+            received = self._buffer[: self._carrier.read_some(self._buffer)]
+            if len(received) == len(self._buffer) < _LARGE_RECEIVE_BYTES:
+                self._buffer = memoryview(bytearray(_LARGE_RECEIVE_BYTES))
+        # Even an empty slice would keep its buffer alive.
+        self._unfed = received[_BATCH_BYTES:] or _NOTHING
+        self.session.feed(received[:_BATCH_BYTES])
 
 
 class TlsConnection(TlsStream):
