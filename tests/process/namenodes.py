@@ -2,6 +2,8 @@
 
 import shutil
 
+from crail.net import sockets
+from crail.rpc.channel import SocketChannel, shake_hands
 from tests.cluster import Cluster, Member
 from tests.waiting import until
 
@@ -51,3 +53,29 @@ def wipe(namenode):
         namenode.kill()
     shutil.rmtree(namenode.directory)
     return namenode
+
+
+class ClusterWithFile(ReplicatedCluster):
+    """Its servers take their token from one file."""
+
+    def start_namenodes(self, options):
+        self.file = self.directory / "token"
+        self.write(self.token)
+        self.environment = {"CRAIL_TOKEN_FILE": str(self.file)}
+        super().start_namenodes(options)
+
+    def write(self, *lines):
+        self.file.write_text("\n".join(lines))
+
+    @property
+    def servers(self):
+        return *self.namenodes, *self.datanodes, *self.objectservers
+
+    def channels(self, token):
+        """One to every server, and one more to a DataNode's unix socket."""
+        connections = [sockets.connect(server.address, 20) for server in self.servers]
+        connections.append(sockets.connect_unix(f"@crail/{self.datanodes[0].id}", 20))
+        channels = list(map(SocketChannel, connections))
+        for channel in channels:
+            shake_hands(channel, token)
+        return channels

@@ -9,38 +9,12 @@ import pytest
 
 import crail
 from crail import h5
-from crail.net import sockets
 from crail.net.tls import TlsConnection
-from crail.rpc.channel import SocketChannel, shake_hands
 from tests.data import MIB, noise
-from tests.process.namenodes import ReplicatedCluster
+from tests.process.namenodes import ClusterWithFile
 from tests.waiting import until
 
 NEW = "the-token-that-comes-next"
-
-
-class ClusterWithFile(ReplicatedCluster):
-    def start_namenodes(self, options):
-        self.file = self.directory / "token"
-        self.write(self.token)
-        self.environment = {"CRAIL_TOKEN_FILE": str(self.file)}
-        super().start_namenodes(options)
-
-    def write(self, *lines):
-        self.file.write_text("\n".join(lines))
-
-    @property
-    def servers(self):
-        return *self.namenodes, *self.datanodes, *self.objectservers
-
-    def channels(self, token):
-        """One to every server, and one more to a DataNode's unix socket."""
-        connections = [sockets.connect(server.address, 20) for server in self.servers]
-        connections.append(sockets.connect_unix(f"@crail/{self.datanodes[0].id}", 20))
-        channels = list(map(SocketChannel, connections))
-        for channel in channels:
-            shake_hands(channel, token)
-        return channels
 
 
 @pytest.fixture(scope="module")
