@@ -106,8 +106,10 @@ def test_nothing_is_acknowledged_until_a_frozen_standby_is_out_and_it_then_may_n
         (a, b), fs = cluster.namenodes, cluster.connect()
         fs.put("/shared", b"1")
         b.pause()
-        fs.put("/only-on-a", b"2")
+        # This one may yet reach b, from its socket's buffer.
+        fs.put("/shared", b"2")
         assert cluster.roles() == {"a": "leader", "b": "away"}
+        fs.put("/only-on-a", b"3")
         assert "leads" in cluster.cli("promote", "--accept-loss", a.address).stdout
         a.kill()
         b.resume()
