@@ -15,6 +15,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 
 from crail.net import sockets
+from crail.net.host import write_at
 from crail.net.mapping import Mapping
 from crail.wire import limits
 from crail.wire.arena import PAGE
@@ -101,14 +102,12 @@ class DiskStorage:
         return data
 
     def write(self, offset: int, data: Bytes) -> None:
-        rest = memoryview(data)
-        while rest:
-            try:
-                written = os.pwrite(self._descriptor, rest, offset)
-            except OSError:
-                self._failed_at = time.monotonic()
-                raise
-            rest, offset = rest[written:], offset + written
+        try:
+            write_at(self._descriptor, memoryview(data), offset)
+        except OSError:
+            self._failed_at = time.monotonic()
+            raise
+        if data:
             self._is_dirty = True
 
     def sync(self, failed_before: int | None = None) -> None:
@@ -148,19 +147,13 @@ class DiskStorage:
                         self._failed_at = None
 
     def send(self, connection: socket.socket, spans: Sequence[Span]) -> None:
-        parts: list[Bytes] = []
-        held = 0
-        for offset, size in spans:
-            if size >= _SENDFILE_FROM and not parts:
-                sent = _send_file(connection, self._descriptor, offset, size)
-                offset, size = offset + sent, size - sent
-            for at, length in chunks_of([(offset, size)]):
-                parts.append(self._read_or_zeros(at, length))
-                if (held := held + length) >= _CHUNK:
+        for index, (offset, size) in enumerate(spans):
+            is_large = size >= _SENDFILE_FROM
+            sent = _send_file(connection, self._descriptor, offset, size) if is_large else 0
+            if sent < size:
+                for parts in self.batches([(offset + sent, size - sent), *spans[index + 1 :]]):
                     connection.sendall(b"".join(parts))
-                    parts, held = [], 0
-        if parts:
-            connection.sendall(b"".join(parts))
+                return
 
     def batches(self, spans: Sequence[Span]) -> Iterator[list[Bytes]]:
         parts: list[Bytes] = []

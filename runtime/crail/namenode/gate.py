@@ -12,13 +12,12 @@ that its stub declares, and is done here alone:
    And no call is served while one of their promises has run out.
 """
 
-import asyncio
 from collections.abc import Callable
 from types import CoroutineType
 from typing import Any
 
 from crail.namenode.log.compaction import Compactor
-from crail.namenode.log.writer import Commits, JournalWriter
+from crail.namenode.log.writer import Commits, JournalWriter, until_called_back
 from crail.namenode.replication.clock import now
 from crail.namenode.replication.shipping import Shipper
 from crail.namenode.state.changes import CallOutcome
@@ -213,9 +212,7 @@ def _while_promised(handler: Handler, shipper: Shipper) -> Handler:
         await shipper.until_may_serve()
         result = handler(*request)
         if isinstance(result, Held):
-            released = asyncio.Event()
-            result.wait(released.set)
-            await released.wait()
+            await until_called_back(result.wait)
             return result.result
         return await result if isinstance(result, CoroutineType) else result
 

@@ -65,3 +65,10 @@ def lock_directory(directory: Path) -> int:
         cause = "another server is using this directory; give each a --dir of its own"
         raise OSError(errno.EBUSY, cause, str(directory)) from None
     return descriptor
+
+
+def write_at(descriptor: int, data: bytes | bytearray | memoryview, offset: int) -> None:
+    """Writes all of `data`, where one `pwrite` may take only a part."""
+    while data:
+        written = os.pwrite(descriptor, data, offset)
+        data, offset = data[written:], offset + written

@@ -15,7 +15,7 @@ from typing import NamedTuple, Self
 
 import xxhash
 
-from crail.net.host import sync_directory
+from crail.net.host import sync_directory, write_at
 
 # The files are laid out alike in every format. What differs is their entries' payloads.
 FORMAT = 2
@@ -200,11 +200,6 @@ class LogReader:
             cluster.rstrip(b"\0").decode(errors="replace"),
             boot.rstrip(b"\0").decode(errors="replace"),
         )
-
-
-def write_at(descriptor: int, data: bytes, offset: int) -> None:
-    while (written := os.pwrite(descriptor, data, offset)) < len(data):
-        data, offset = data[written:], offset + written
 
 
 def file_path(directory: Path, kind: str, number: int) -> Path:

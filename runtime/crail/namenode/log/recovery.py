@@ -21,7 +21,7 @@ from typing import NamedTuple
 from crail.namenode.log import files, watermark
 from crail.namenode.log.files import END, FIRST_ENTRY, FORMAT, BadPreamble, Damaged, LogReader
 from crail.namenode.log.watermark import Watermark, WatermarkFile, read_watermark
-from crail.net.host import sync_directory
+from crail.net.host import sync_directory, write_at
 from crail.wire.errors import describe
 
 log = logging.getLogger(__name__)
@@ -183,7 +183,7 @@ class Recovery:
         # written again. The leftovers become zeros, since cutting them off would free the reserve.
         start = synced if mark else end
         with reader.path.open("r+b", buffering=0) as file:
-            files.write_at(file.fileno(), reader.read(start, end) + bytes(len(leftovers)), start)
+            write_at(file.fileno(), reader.read(start, end) + bytes(len(leftovers)), start)
             if reader.preamble.format < FORMAT:
                 file.truncate(end)
             os.fdatasync(file.fileno())

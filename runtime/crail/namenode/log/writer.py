@@ -106,9 +106,7 @@ class JournalWriter:
 
     async def until_committed(self) -> None:
         if self.committed < self.written:
-            committed = asyncio.Event()
-            self.when_committed(committed.set)
-            await committed.wait()
+            await until_called_back(self.when_committed)
 
     def sync_soon(self) -> None:
         if self._is_requested or self._wake is None:
@@ -187,6 +185,12 @@ class JournalWriter:
         while waiters and waiters[0][0] <= index:
             waiters.popleft()[1]()
         self.on_commit()
+
+
+async def until_called_back(register: Callable[[Callable[[], None]], None]) -> None:
+    called = asyncio.Event()
+    register(called.set)
+    await called.wait()
 
 
 def _stop(error: OSError) -> NoReturn:

@@ -13,10 +13,9 @@ from pathlib import Path
 
 import xxhash
 
-from crail.namenode.log.files import write_at
 from crail.namenode.log.journal import Journal
 from crail.namenode.replication.protocol import Memory
-from crail.net.host import sync_directory
+from crail.net.host import sync_directory, write_at
 from crail.wire.leadership import Record
 
 NAME = "member"

@@ -15,6 +15,7 @@ from dataclasses import dataclass
 
 from crail.namenode.log.compaction import snapshot_entries
 from crail.namenode.log.files import END
+from crail.namenode.log.writer import until_called_back
 from crail.namenode.replication import timing
 from crail.namenode.replication.clock import now
 from crail.namenode.replication.protocol import Failover, Role
@@ -48,9 +49,7 @@ class CommitPoint:
 
     async def until_committed(self) -> None:
         if self.committed < self._writer.written:
-            committed = asyncio.Event()
-            self.when_committed(committed.set)
-            await committed.wait()
+            await until_called_back(self.when_committed)
 
     def advance(self, index: float) -> None:
         has_advanced, waiters = index > self.committed, self.waiters
