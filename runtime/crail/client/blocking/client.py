@@ -13,9 +13,9 @@ from crail.client.blocking.text import TextFile
 from crail.client.blocking.writer import Writer
 from crail.client.core import arguments, batches, listings, policies, writing
 from crail.client.core.arguments import Attrs, normalize_all, write_policy
-from crail.client.core.buffers import Buffer, readable_bytes
+from crail.client.core.buffers import Buffer, readable_bytes, writable_bytes
 from crail.client.core.locations import BlockLocation, block_locations
-from crail.client.core.reading import read_whole
+from crail.client.core.reading import get_into, read_whole
 from crail.client.core.splits import sets
 from crail.client.core.splits.consumer import SplitConsumer
 from crail.client.core.version import open_file
@@ -92,6 +92,18 @@ class Client:
         """
         keep_errors = batches.returns_errors(on_error)
         return run(batches.get_many(self._session, normalize_all(paths), keep_errors))
+
+    def get_into(self, path: PathLike, buffer: Buffer) -> int:
+        """Reads a file into the start of a buffer, array or CPU tensor, and returns its size."""
+        return run(get_into(self._session, normalize(path), writable_bytes(buffer)))
+
+    def get_many_into(
+        self, buffers: Mapping[Any, Buffer], *, on_error: Literal["raise", "return"] = "raise"
+    ) -> list[Any]:
+        """Reads each file into its buffer. It returns sizes in order, as `get_many` does bytes."""
+        paths, views = arguments.buffers_to_fill(buffers)
+        keep_errors = batches.returns_errors(on_error)
+        return run(batches.get_many_into(self._session, paths, views, keep_errors))
 
     def put(
         self,

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import xxhash
 
-from crail.client.core.buffers import Buffer, readable_bytes
+from crail.client.core.buffers import Buffer, readable_bytes, writable_bytes
 from crail.wire import limits
 from crail.wire.attrs import check_attrs_size
 from crail.wire.errors import path_error
@@ -62,6 +62,13 @@ def files_to_put(files: Mapping[Any, Buffer]) -> dict[str, memoryview]:
     if not isinstance(files, Mapping):
         raise TypeError(f"put_many takes a mapping of paths to data, not {type(files).__name__}")
     return {normalize(path): readable_bytes(data) for path, data in files.items()}
+
+
+def buffers_to_fill(buffers: Mapping[Any, Buffer]) -> tuple[list[str], list[memoryview]]:
+    if not isinstance(buffers, Mapping):
+        kind = type(buffers).__name__
+        raise TypeError(f"get_many_into takes a mapping of paths to buffers, not {kind}")
+    return normalize_all(buffers), list(map(writable_bytes, buffers.values()))
 
 
 def open_mode(

@@ -6,9 +6,10 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar
 
+from crail.client.core.buffers import filled_size, room_for
 from crail.client.core.driver import Driver
 from crail.client.core.outages import Outages
-from crail.client.core.reading import read_bytes, read_together, read_whole
+from crail.client.core.reading import read_together, read_version, read_whole
 from crail.client.core.requests import ask
 from crail.client.core.version import FileVersion, open_file
 from crail.client.core.writing import put
@@ -31,10 +32,16 @@ def returns_errors(on_error: str) -> bool:
 
 
 async def get_many(
-    driver: Driver, paths: list[str], keep_errors: bool = False
-) -> list[bytes | OSError | None]:
-    """With `keep_errors`, a file that cannot be read has its error in its place."""
-    results: list[bytes | OSError | None] = []
+    driver: Driver,
+    paths: list[str],
+    keep_errors: bool = False,
+    buffers: list[memoryview] | None = None,
+) -> list[Any]:
+    """Each file's bytes, or None. With `keep_errors`, one that cannot be read has its error.
+
+    With `buffers`, a file that lies on DataNodes is read into its own, and has a view of that.
+    """
+    results: list[Any] = []
     outages, most = Outages() if keep_errors else None, limits.BATCH
     while len(results) < len(paths):
         # A reply covers only as many of the first paths as fit one message.
@@ -50,10 +57,21 @@ async def get_many(
                 results.append(error)
             continue
         if Opened in map(type, values):
-            results += await _read_blocks(driver, batch[: len(values)], values, outages)
+            theirs = buffers and buffers[len(results) : len(results) + len(values)]
+            results += await _read_blocks(driver, batch[: len(values)], values, outages, theirs)
         else:
-            results += values  # type: ignore[arg-type]
+            results += values
     return results
+
+
+async def get_many_into(
+    driver: Driver, paths: list[str], buffers: list[memoryview], keep_errors: bool = False
+) -> list[int | OSError | None]:
+    values = await get_many(driver, paths, keep_errors, buffers)
+    return [
+        filled_size(path, value, buffer) if isinstance(value, bytes | memoryview) else value
+        for path, value, buffer in zip(paths, values, buffers, strict=True)
+    ]
 
 
 async def get_ranges(
@@ -135,7 +153,8 @@ async def _read_blocks(
     paths: tuple[str, ...],
     values: tuple[bytes | Opened | None, ...],
     outages: Outages | None,
-) -> list[bytes | OSError | None]:
+    buffers: list[memoryview] | None,
+) -> list[Any]:
     """Turns a reply to `get_many` into bytes, by reading the files that lie on DataNodes."""
     results: list[Any] = list(values)
     files = {
@@ -144,11 +163,9 @@ async def _read_blocks(
         if isinstance(value, Opened)
     }
     if outages is None or not outages.has_any:
-        rooms = {index: driver.new_bytes(file.size) for index, file in files.items()}
         try:
-            await read_together(driver, ((files[n], 0, rooms[n].getbuffer()) for n in files))
-            for index, room in rooms.items():
-                results[index] = room.getvalue()
+            for index, value in (await _read_all(driver, files, buffers)).items():
+                results[index] = value
             return results
         except OSError as error:
             raise_if_from_handler(error)
@@ -156,26 +173,37 @@ async def _read_blocks(
                 failed = [file for file in files.values() if file.unreachable]
                 outages.note(failed[0] if failed else files[min(files)], error)
             elif error.errno != errno.ESTALE:
-                error.add_note('With on_error="return", get_many returns the other files too.')
+                error.add_note('With on_error="return", the other files are read too.')
                 raise
-        del rooms
     # A file has failed, or has been replaced or removed meanwhile. Read each alone.
     for index, file in files.items():
-        read = functools.partial(_read_latest, file)
+        read = functools.partial(_read_latest, file, buffers[index] if buffers else None)
         results[index] = await (outages.read(file, [range(file.size)], read) if outages else read())
     return results
 
 
-async def _read_latest(file: FileVersion) -> bytes | None:
+async def _read_all(
+    driver: Driver, files: dict[int, FileVersion], buffers: list[memoryview] | None
+) -> dict[int, bytes] | dict[int, memoryview]:
+    if buffers:
+        views = {n: room_for(file.path, file.size, buffers[n]) for n, file in files.items()}
+        await read_together(driver, ((files[n], 0, views[n]) for n in files))
+        return views
+    rooms = {n: driver.new_bytes(file.size) for n, file in files.items()}
+    await read_together(driver, ((files[n], 0, rooms[n].getbuffer()) for n in files))
+    return {n: room.getvalue() for n, room in rooms.items()}
+
+
+async def _read_latest(file: FileVersion, buffer: memoryview | None) -> bytes | memoryview | None:
     """Its bytes or, if it has been replaced or removed, what is at its path now."""
     driver, path = file.driver, file.path
     try:
-        return await read_bytes(file, 0, file.size)
+        return await read_version(file, buffer)
     except OSError as error:
         if error.errno != errno.ESTALE:
             raise
     try:
-        return await read_whole(driver, path, await ask(driver, path, calls.get, path))
+        return await read_whole(driver, path, await ask(driver, path, calls.get, path), buffer)
     except FileNotFoundError:
         return None
 

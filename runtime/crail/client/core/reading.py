@@ -4,8 +4,9 @@ import errno
 import operator
 from collections import deque
 from collections.abc import Iterable
+from typing import overload
 
-from crail.client.core.buffers import zero
+from crail.client.core.buffers import filled_size, room_for, zero
 from crail.client.core.driver import Driver
 from crail.client.core.pipeline import BlockRead, ReadPipeline
 from crail.client.core.requests import ask
@@ -18,18 +19,51 @@ from crail.wire.records import Opened
 COPY_BELOW = 32 << 10
 
 
-async def read_whole(driver: Driver, path: str, value: bytes | Opened) -> bytes:
-    """A file's bytes, given the reply to `get`. If it is replaced meanwhile, reads the new file."""
+async def get_into(driver: Driver, path: str, buffer: memoryview) -> int:
+    value = await ask(driver, path, calls.get, path)
+    return filled_size(path, await read_whole(driver, path, value, buffer), buffer)
+
+
+@overload
+async def read_whole(driver: Driver, path: str, value: bytes | Opened) -> bytes: ...
+
+
+@overload
+async def read_whole(
+    driver: Driver, path: str, value: bytes | Opened, buffer: memoryview | None
+) -> bytes | memoryview: ...
+
+
+async def read_whole(
+    driver: Driver, path: str, value: bytes | Opened, buffer: memoryview | None = None
+) -> bytes | memoryview:
+    """A file's bytes, given the reply to `get`. If it is replaced meanwhile, reads the new file.
+
+    With a `buffer`, a file that lies on DataNodes is read into that, as by `read_version`.
+    """
     backoff = None
     while isinstance(value, Opened):
         try:
-            return await read_bytes(FileVersion(driver, path, value), 0, value.size)
+            return await read_version(FileVersion(driver, path, value), buffer)
         except OSError as error:
             backoff = backoff or driver.backoff(driver.timeout)
             if error.errno != errno.ESTALE or backoff.left <= 0:
                 raise
         value = await ask(driver, path, calls.get, path)
     return value
+
+
+async def read_version(file: FileVersion, buffer: memoryview | None) -> bytes | memoryview:
+    """All of the file: as new bytes, or as the part of `buffer` that it has been read into."""
+    if buffer is None:
+        return await read_bytes(file, 0, file.size)
+    room = room_for(file.path, file.size, buffer)
+    try:
+        await read_range(file, 0, room)
+    except BaseException:
+        zero(room)
+        raise
+    return room
 
 
 async def read_bytes(file: FileVersion, offset: int, size: int) -> bytes:

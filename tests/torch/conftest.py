@@ -1,0 +1,25 @@
+import secrets
+
+import pytest
+
+from tests.cluster import Cluster
+
+
+@pytest.fixture(scope="session")
+def cluster():
+    with Cluster(datanodes=1, capacity="128Mi", block_size="64Ki") as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def fs(cluster):
+    with cluster.connect() as fs:
+        yield fs
+
+
+@pytest.fixture
+def home(fs):
+    """A directory that is this test's own."""
+    fs.mkdir(path := f"/test-{secrets.token_hex(4)}")
+    yield path
+    fs.remove(path, recursive=True)
