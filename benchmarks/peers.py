@@ -17,7 +17,12 @@ from tests.waiting import until
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "crail-bench"
 LIBRARIES = CACHE / f"peers-{sys.implementation.cache_tag}"
 VALKEY = CACHE / "valkey" / "bin" / "valkey-server"
-PACKAGES = "mooncake-transfer-engine-non-cuda==0.3.13.post1", "vineyard==0.24.2", "matplotlib"
+PACKAGES = (
+    "mooncake-transfer-engine-non-cuda==0.3.13.post1",
+    "vineyard==0.24.2",
+    "setuptools<81",  # Vineyard imports its pkg_resources.
+    "matplotlib",
+)
 
 _ISOLATED = "BENCHMARK_IS_ISOLATED"
 _MOONCAKE_MASTER = "127.0.0.1:50051"
@@ -52,8 +57,11 @@ def install_and_isolate() -> None:
 
 
 @contextlib.contextmanager
-def valkey(synced_to: str | None = None) -> Iterator[SimpleNamespace]:
-    """With a directory, it syncs each change there before the reply. `connect` adds a client."""
+def valkey(journal: str | None = None, sync: str = "always") -> Iterator[SimpleNamespace]:
+    """With a directory it keeps a journal there, as `crail namenode --sync` would.
+
+    `connect` adds a client.
+    """
     import redis
 
     def connect() -> SimpleNamespace:
@@ -62,10 +70,11 @@ def valkey(synced_to: str | None = None) -> Iterator[SimpleNamespace]:
         return SimpleNamespace(**calls, clear=client.delete, connect=connect)
 
     assert redis.utils.HIREDIS_AVAILABLE
-    port = 6391 if synced_to else 6390
+    port = 6391 if journal else 6390
     command = [VALKEY, "--bind", "127.0.0.1", "--port", port, "--save", ""]
-    if synced_to:
-        command += ["--dir", synced_to, "--appendonly", "yes", "--appendfsync", "always"]
+    if journal:
+        when = {"always": "always", "interval": "everysec"}[sync]
+        command += ["--dir", journal, "--appendonly", "yes", "--appendfsync", when]
     with _running(command):
         until(lambda: _listens(port))
         yield connect()
