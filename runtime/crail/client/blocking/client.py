@@ -1,9 +1,9 @@
 """The store's Python API."""
 
+import functools
 import io
-from collections.abc import Iterable, Iterator, Mapping
-from types import EllipsisType
-from typing import Any, Literal, Self, overload
+from collections.abc import Callable, Coroutine, Iterable, Iterator
+from typing import Any, Concatenate, Literal, ParamSpec, Self, TypeVar, overload
 
 from crail.client.blocking.bag import Bag
 from crail.client.blocking.reader import Reader
@@ -11,13 +11,11 @@ from crail.client.blocking.session import ClientSession
 from crail.client.blocking.splits import Split, iterate_splits
 from crail.client.blocking.text import TextFile
 from crail.client.blocking.writer import Writer
-from crail.client.core import arguments, batches, listings, policies, writing
+from crail.client.core import arguments, batches, listings, writing
 from crail.client.core.arguments import Attrs, normalize_all, write_policy
-from crail.client.core.buffers import Buffer, readable_bytes, writable_bytes
-from crail.client.core.locations import BlockLocation, block_locations
-from crail.client.core.reading import get_into, read_whole
-from crail.client.core.splits import sets
-from crail.client.core.splits.consumer import SplitConsumer
+from crail.client.core.buffers import Buffer, readable_bytes
+from crail.client.core.operations import Operations
+from crail.client.core.reading import read_whole
 from crail.client.core.version import open_file
 from crail.client.core.writable import open_writable
 from crail.client.settings import resolve
@@ -26,7 +24,10 @@ from crail.endpoints.group import TRANSPORTS
 from crail.wire import limits
 from crail.wire import namenode as calls
 from crail.wire.paths import PathLike, normalize
-from crail.wire.records import Condition, Policy, PolicyField, SplitMode, SplitsStatus, Stat, Usage
+from crail.wire.records import Condition, Stat
+
+P = ParamSpec("P")
+R = TypeVar("R")
 
 _BAG_BUFFER = 256 << 10
 
@@ -49,6 +50,16 @@ def connect(
     return client
 
 
+def _blocking(
+    method: Callable[Concatenate[Operations, P], Coroutine[Any, Any, R]],
+) -> Callable[Concatenate["Client", P], R]:
+    @functools.wraps(method)
+    def wait_for_it(self: "Client", /, *args: P.args, **kwargs: P.kwargs) -> R:
+        return run(method(self._operations, *args, **kwargs))
+
+    return wait_for_it
+
+
 class Client:
     """A connection to a cluster, from `connect`. It is safe across threads and forks, and pickles.
 
@@ -65,10 +76,30 @@ class Client:
         timeout: float = 30,
     ) -> None:
         self._session = ClientSession(resolve(url, token, transport, location, timeout))
-        self._known_sets = sets.KnownSets()
+        self._operations = Operations(self._session)
         self.url = self._session.settings.address.url
         # What came from the environment is read anew where it is unpickled.
         self._arguments = self.url, token, transport, location, timeout
+
+    get_into = _blocking(Operations.get_into)
+    get_many_into = _blocking(Operations.get_many_into)
+    put_many = _blocking(Operations.put_many)
+    exists = _blocking(Operations.exists)
+    stat_many = _blocking(Operations.stat_many)
+    mkdir = _blocking(Operations.mkdir)
+    configure = _blocking(Operations.configure)
+    attrs = _blocking(Operations.attrs)
+    set_attrs = _blocking(Operations.set_attrs)
+    listdir = _blocking(Operations.listdir)
+    usage = _blocking(Operations.usage)
+    rename = _blocking(Operations.rename)
+    remove = _blocking(Operations.remove)
+    locations = _blocking(Operations.locations)
+    create_splits = _blocking(Operations.create_splits)
+    splits_status = _blocking(Operations.splits_status)
+    remove_splits = _blocking(Operations.remove_splits)
+
+    # These four are written out, because entering a coroutine would slow the smallest calls.
 
     def get(self, path: PathLike) -> bytes:
         path = normalize(path)
@@ -92,18 +123,6 @@ class Client:
         """
         keep_errors = batches.returns_errors(on_error)
         return run(batches.get_many(self._session, normalize_all(paths), keep_errors))
-
-    def get_into(self, path: PathLike, buffer: Buffer) -> int:
-        """Reads a file into the start of a buffer, array or CPU tensor, and returns its size."""
-        return run(get_into(self._session, normalize(path), writable_bytes(buffer)))
-
-    def get_many_into(
-        self, buffers: Mapping[Any, Buffer], *, on_error: Literal["raise", "return"] = "raise"
-    ) -> list[Any]:
-        """Reads each file into its buffer. It returns sizes in order, as `get_many` does bytes."""
-        paths, views = arguments.buffers_to_fill(buffers)
-        keep_errors = batches.returns_errors(on_error)
-        return run(batches.get_many_into(self._session, paths, views, keep_errors))
 
     def put(
         self,
@@ -135,34 +154,9 @@ class Client:
                 return id
         return run(writing.put_blocks(self._session, path, memoryview(value), policy, condition))
 
-    def put_many(
-        self,
-        files: Mapping[Any, Buffer],
-        *,
-        tier: int | None = None,
-        replication: int | None = None,
-        ttl: float | None = None,
-        on_error: Literal["raise", "return"] = "raise",
-    ) -> dict[str, OSError]:
-        """Writes many files, each whole or not at all. One that fails does not stop the others.
-
-        It then raises the first error or, with `on_error="return"`, returns them all by path.
-        """
-        views, keep_errors = arguments.files_to_put(files), batches.returns_errors(on_error)
-        errors = run(batches.put_many(self._session, views, write_policy(tier, replication, ttl)))
-        if errors and not keep_errors:
-            raise batches.first_of(errors)
-        return errors
-
     def stat(self, path: PathLike) -> Stat:
         path = normalize(path)
         return self._session.ask(path, calls.stat, path)
-
-    def exists(self, path: PathLike) -> bool:
-        return self.stat_many([path])[0] is not None
-
-    def stat_many(self, paths: Iterable[PathLike]) -> list[Stat | None]:
-        return run(batches.stat_many(self._session, normalize_all(paths)))
 
     @overload
     def open(self, path: PathLike, mode: Literal["rb"] = "rb") -> Reader: ...
@@ -228,52 +222,6 @@ class Client:
         path = normalize(directory)
         return io.BufferedReader(Bag(path, self._bag_files(path)), _BAG_BUFFER)
 
-    def mkdir(
-        self,
-        path: PathLike,
-        *,
-        tier: int | None = None,
-        replication: int | None = None,
-        ttl: float | None = None,
-    ) -> None:
-        """Makes a directory, which may exist. `configure` explains the values."""
-        path = normalize(path)
-        self._session.ask(path, calls.mkdir, path, write_policy(tier, replication, ttl))
-
-    def configure(
-        self,
-        path: PathLike,
-        *,
-        tier: int | EllipsisType | None = ...,
-        replication: int | EllipsisType | None = ...,
-        ttl: float | EllipsisType | None = ...,
-        recursive: bool = False,
-    ) -> None:
-        """Changes what is named, in place. None clears it. Copies follow in the background.
-
-        A directory's `tier` and `replication` are those of its new children or, with `recursive`,
-        of all beneath it. A `ttl` is in seconds, from now and then from each change. A directory's
-        applies to each of its entries as a whole.
-        """
-        named: dict[PolicyField, Any] = {"tier": tier, "replication": replication, "ttl": ttl}
-        given = write_policy(*(None if value is ... else value for value in named.values()))
-        cleared = tuple(field for field, value in named.items() if value is None)
-        path = normalize(path)
-        run(policies.configure(self._session, path, given or Policy(), cleared, recursive))
-
-    def attrs(self, path: PathLike) -> dict[str, bytes]:
-        path = normalize(path)
-        return self._session.ask(path, calls.attrs, path)
-
-    def set_attrs(self, path: PathLike, attrs: Attrs) -> None:
-        """Sets these attributes at once, and keeps the others. A value of None removes one."""
-        path = normalize(path)
-        self._session.ask(path, calls.set_attrs, path, arguments.attr_changes(path, attrs))
-
-    def listdir(self, path: PathLike = "/") -> list[str]:
-        """A directory's names, sorted."""
-        return run(listings.list_names(self._session, normalize(path)))
-
     def scandir(self, path: PathLike = "/") -> Iterator[tuple[str, Stat]]:
         """A directory's entries in name order, a page at a time."""
         listing = listings.Listing(self._session, normalize(path))
@@ -284,51 +232,6 @@ class Client:
         """Everything below a directory, each directory before its entries."""
         yield from self._walk(normalize(path))
 
-    def usage(self, path: PathLike = "/") -> Usage:
-        """Adds up a file, or all the files beneath a directory."""
-        path = normalize(path)
-        return self._session.ask(path, calls.usage, path)
-
-    def rename(self, old: PathLike, new: PathLike, replace: bool = False) -> None:
-        """Moves a file in place of any file, or a directory in place of any empty one, at once.
-
-        With `replace` it takes the place of whatever is at `new`, even a whole tree.
-        """
-        old = normalize(old)
-        self._session.ask(old, calls.rename, old, normalize(new), bool(replace))
-
-    def remove(self, path: PathLike, recursive: bool = False) -> None:
-        path = normalize(path)
-        self._session.ask(path, calls.remove, path, bool(recursive))
-
-    def locations(self, path: PathLike) -> list[BlockLocation]:
-        return run(block_locations(self._session, normalize(path)))
-
-    def create_splits(
-        self,
-        name: str,
-        paths: PathLike | Iterable[PathLike],
-        size: int | str | None = None,
-        mode: SplitMode = "local",
-        delimiter: bytes | None = None,
-        lease: float = 30,
-        attempts: int = 4,
-        seed: int | None = None,
-    ) -> None:
-        """Cuts files, and those below directories, into splits of `size`, or one for each file.
-
-        With a `delimiter`, every record is in exactly one split. In the mode "broadcast" every
-        worker gets every split; in "queue" each split goes to one worker; "local" is a queue that
-        prefers the worker's location. A `seed` shuffles the order. Below a directory, names that
-        begin with _ or . are passed over.
-
-        Creating again does nothing, and raises FileExistsError if arguments or input differ.
-        """
-        name = arguments.checked_label("the name of splits", name)
-        given = arguments.normalize_one_or_all(paths)
-        plan = arguments.split_plan(given, size, mode, delimiter, lease, attempts, seed)
-        run(sets.create(self._session, self._known_sets, name, given, plan))
-
     def splits(self, name: str, worker: str | None = None, wait: bool = True) -> Iterator[Split]:
         """This worker's splits. One that is not done when its worker dies or raises goes out again.
 
@@ -336,16 +239,7 @@ class Client:
         when none is free. It ends with an OSError if any split has failed in all its `attempts`.
         `worker` defaults to one for each process.
         """
-        return iterate_splits(SplitConsumer(self._session, self._known_sets, name, worker), wait)
-
-    def splits_status(self, name: str) -> SplitsStatus:
-        name = arguments.checked_label("the name of splits", name)
-        return self._session.ask(name, calls.splits_status, name)
-
-    def remove_splits(self, name: str) -> None:
-        """Does nothing if the set is gone already, so every worker may do it."""
-        name = arguments.checked_label("the name of splits", name)
-        run(sets.remove(self._session, self._known_sets, name))
+        return iterate_splits(self._operations._consumer(name, worker), wait)
 
     def counters(self) -> dict[str, int]:
         """The block bytes that this client has moved in this process, by transport."""
