@@ -1,0 +1,1 @@
+"""The backing server, which moves data between the store and a bucket."""
