@@ -1,9 +1,11 @@
 """Polling for a moment before sleeping, since a wake-up costs more than a whole small call."""
 
 import math
+import os
 import select
 import threading
 from collections.abc import Callable
+from configparser import ConfigParser
 from time import perf_counter
 
 from crail.net.host import cpu_quota
@@ -18,6 +20,16 @@ _MOST_SKIPPED = 256
 _last_waiter = 0
 
 
+def may_poll() -> bool:
+    if not (text := os.environ.get("CRAIL_POLLING", "").strip()):
+        # Polling would use up a small CPU quota, and the kernel would then throttle the process.
+        return cpu_quota() >= 2
+    try:
+        return ConfigParser.BOOLEAN_STATES[text.lower()]
+    except KeyError:
+        raise ValueError(f"CRAIL_POLLING={text!r}: write true or false") from None
+
+
 class SpinPolicy:
     """Learns whether polling pays.
 
@@ -29,8 +41,7 @@ class SpinPolicy:
 
     def __init__(self) -> None:
         self._penalty = 0
-        # Polling would use up a small CPU quota, and the kernel would then throttle the process.
-        self._waits_to_skip = math.inf if cpu_quota() < 2 else 0
+        self._waits_to_skip = 0 if may_poll() else math.inf
 
     def favour_polling(self) -> bool:
         if self._waits_to_skip:

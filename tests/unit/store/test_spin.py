@@ -61,6 +61,20 @@ def test_a_container_with_a_small_cpu_limit_does_not_poll(cgroup, files, polls):
     assert polls_among(10, policy, policy.hit) == polls
 
 
+@pytest.mark.parametrize(("text", "polls"), [("false", 0), (" OFF\n", 0), ("0", 0), ("True", 10)])
+def test_the_variable_decides_whatever_the_cpu_limit(cgroup, monkeypatch, text, polls):
+    (cgroup / "cpu.max").write_text("50000 100000" if polls else "max 100000")
+    monkeypatch.setenv("CRAIL_POLLING", text)
+    policy = SpinPolicy()
+    assert polls_among(10, policy, policy.hit) == polls
+
+
+def test_a_mistyped_variable_is_named(monkeypatch):
+    monkeypatch.setenv("CRAIL_POLLING", "flase")
+    with pytest.raises(ValueError, match="CRAIL_POLLING='flase': write true or false"):
+        SpinPolicy()
+
+
 def test_polling_gives_up_on_a_silent_peer_and_notices_one_that_speaks():
     ours, theirs = socket.socketpair()
     with ours, theirs:
