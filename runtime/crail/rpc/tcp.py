@@ -19,6 +19,8 @@ from crail.wire.handshake import Route
 
 log = logging.getLogger(__name__)
 
+_GATHERED_BYTES = 128 << 10
+
 
 class TcpLink(asyncio.Protocol):
     """Stops reading while its peer does not, so a client that stalls costs bounded memory."""
@@ -35,6 +37,9 @@ class TcpLink(asyncio.Protocol):
         self._spin = spin
         self._frames = Frames()
         self._peer_is_slow = False
+        # While further requests wait, short replies gather here, and then go in one write.
+        self._is_gathering = False
+        self._gathered = bytearray()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = typing.cast(asyncio.Transport, transport)
@@ -76,11 +81,16 @@ class TcpLink(asyncio.Protocol):
         length, tls = LENGTH.pack(len(message)), self._tls
         if tls is not None and not tls.is_established:
             return
-        if len(message) < JOIN_BELOW:
-            self._transport.write(tls.encrypt(length + message) if tls else length + message)
-        else:
+        if len(message) >= JOIN_BELOW:
+            self._flush()
             parts = length, message
             self._transport.writelines(list(tls.encrypt_in_batches(parts)) if tls else parts)
+        elif self._is_gathering:
+            self._gathered += length + message
+            if len(self._gathered) >= _GATHERED_BYTES:
+                self._flush()
+        else:
+            self._transport.write(tls.encrypt(length + message) if tls else length + message)
 
     def start_tls(self) -> None:
         if self._frames.pending:
@@ -91,6 +101,28 @@ class TcpLink(asyncio.Protocol):
         self.caller.lend = None
 
     def resume(self) -> None:
+        # The handshake's replies go at once, since TLS may begin after any of them.
+        self._is_gathering = self._session.handshake.admitted
+        wants_more = self._answer_waiting()
+        self._is_gathering = False
+        self._flush()
+        if wants_more:
+            self._transport.resume_reading()
+            self._spin()
+        elif self._frames.pending:
+            # While no further request waits, keep reading: that is how a closed connection shows.
+            self._transport.pause_reading()
+
+    def close(self) -> None:
+        self._flush()
+        self._transport.close()
+
+    def abort(self) -> None:
+        self.caller.tcp = None
+        self._transport.abort()
+
+    def _answer_waiting(self) -> bool:
+        """True if it has answered every whole request, and is ready for more."""
         session, frames = self._session, self._frames
         while not (session.busy or self._peer_is_slow):
             frames.limit = session.limit
@@ -98,22 +130,16 @@ class TcpLink(asyncio.Protocol):
                 message = frames.next()
             except ProtocolError as error:
                 session.refuse(error)
-                return
+                break
             if message is None:
-                self._transport.resume_reading()
-                self._spin()
-                return
+                return True
             session.receive(message)
-        # While no further request waits, keep reading: that is how a closed connection shows.
-        if frames.pending:
-            self._transport.pause_reading()
+        return False
 
-    def close(self) -> None:
-        self._transport.close()
-
-    def abort(self) -> None:
-        self.caller.tcp = None
-        self._transport.abort()
+    def _flush(self) -> None:
+        if self._gathered and not self._transport.is_closing():
+            gathered, self._gathered = self._gathered, bytearray()
+            self._transport.write(self._tls.encrypt(gathered) if self._tls else gathered)
 
     def _decrypt(self, tls: TlsSession, received: bytes) -> bytes:
         try:
@@ -132,6 +158,7 @@ class TcpLink(asyncio.Protocol):
         if (
             self.caller.tcp is None
             or self._frames.pending
+            or self._gathered
             or self._transport.get_write_buffer_size()
         ):
             return None
