@@ -16,7 +16,7 @@ from crail.wire import limits
 from crail.wire.attrs import check_attrs_size
 from crail.wire.errors import path_error
 from crail.wire.framing import encode
-from crail.wire.paths import PathLike, names_of, normalize
+from crail.wire.paths import PathLike, are_normal, names_of, normalize
 from crail.wire.quantities import format_size, parse_size
 from crail.wire.records import AttrChanges, Condition, Policy, SplitMode, SplitPlan
 
@@ -51,7 +51,8 @@ _MODES = {
 def normalize_all(paths: Iterable[PathLike]) -> list[str]:
     if isinstance(paths, str | bytes):
         raise TypeError("pass a list of paths, not one path")
-    return list(map(normalize, paths))
+    listed: list[Any] = list(paths)
+    return listed if are_normal(listed) else list(map(normalize, listed))
 
 
 def normalize_one_or_all(paths: PathLike | Iterable[PathLike]) -> list[str]:

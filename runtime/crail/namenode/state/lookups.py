@@ -1,7 +1,7 @@
 """Questions about names and files. Nothing here changes the state."""
 
 import errno
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 
 from crail.namenode.state import expiry
 from crail.namenode.state.core import State
@@ -38,19 +38,18 @@ def value(state: State, path: str) -> bytes | Opened:
     return opened(state, file) if file.blocks else file.head
 
 
-def values(state: State, paths: Iterable[str]) -> list[bytes | Opened | None]:
+def values(state: State, paths: Sequence[str]) -> list[bytes | Opened | None]:
     found: list[bytes | Opened | None] = []
-    size, find = 0, state.names.find
-    for path in paths:
-        node = find(path)
-        if node is None:
+    size = 0
+    for node in state.names.find_each(paths):
+        if type(node) is not File:
+            if node is not None:
+                raise path_error(errno.EISDIR, paths[len(found)])
             found.append(None)
             continue
-        if isinstance(node, Directory):
-            raise path_error(errno.EISDIR, path)
-        size += len(node.head)
+        size += len(head := node.head)
         if not node.blocks:
-            found.append(node.head)
+            found.append(head)
         else:
             found.append(file := opened(state, node))
             size += sum(map(len, file.page.blocks)) + _PEER_BYTES * len(file.page.peers)

@@ -10,6 +10,7 @@ for many changes, and so must be called before a summary is read.
 
 import weakref
 from bisect import bisect_right
+from collections.abc import Iterable
 
 from sortedcontainers import SortedList
 
@@ -23,6 +24,7 @@ from crail.wire.records import Policy
 ROOT = 1
 # The parent of a removed directory, until everything in it has been swept away.
 TRASH = 0
+_NO_ENTRIES = Entries[Node]()
 
 
 class EarlierTimes(dict[int, float]):
@@ -59,6 +61,20 @@ class Tree:
                 return self.nodes[ROOT] if path == "/" else None
             entries = node.entries if type(node) is Directory else None
         return node
+
+    def find_each(self, paths: Iterable[str]) -> list[Node | None]:
+        """As `find`, but neighbours in the list that share a directory share the way to it."""
+        found: list[Node | None] = []
+        last_above, entries = "", self._root_entries
+        for path in paths:
+            above, _, name = path.rpartition("/")
+            if above != last_above:
+                node = self.find(above) if above else self.nodes[ROOT]
+                entries = node.entries if type(node) is Directory else _NO_ENTRIES
+                last_above = above
+            node = entries.parts[bisect_right(entries.bounds, name)].get(name)
+            found.append(node if name else self.find(path))
+        return found
 
     def descend(self, names: list[str]) -> list[Node]:
         """The root, and the nodes on the way down `names` for as far as they exist."""
