@@ -14,21 +14,26 @@ from crail.client.core import batches
 from crail.client.core.buffers import Buffer
 from crail.client.core.driver import Driver
 from crail.client.core.failures import timed_out
+from crail.client.core.holds import HeldVersion
 from crail.client.core.outages import Outages
 from crail.client.core.splits.sets import all_statuses
 from crail.client.core.version import FileVersion, open_file
+from crail.client.core.writable import WritableFile, edit
 from crail.endpoints.blocking import run
-from crail.wire.records import SplitsStatus, Stat
+from crail.wire.records import AttrChanges, SplitsStatus, Stat
 
 __all__ = [
     "Buffer",
     "ClientSession",
     "Driver",
+    "HeldVersion",
     "PublishedOnClose",
     "Reader",
     "Writer",
     "all_splits",
+    "edit_version",
     "get_ranges",
+    "hold_version",
     "open_version",
     "read_ranges",
     "session_of",
@@ -50,6 +55,18 @@ def all_splits(client: Client) -> dict[str, SplitsStatus]:
 def open_version(client: Client, path: str) -> FileVersion:
     """The file that is now at a normalized path. A subclass of `Reader` is made from this."""
     return run(open_file(client._session, path))
+
+
+def hold_version(client: Client, path: str) -> HeldVersion:
+    """As `open_version`, but it stays readable until its `release`, whatever becomes of `path`."""
+    return run(client._session.holds.open(client._session, path))
+
+
+def edit_version(
+    client: Client, version: FileVersion, path: str | None = None, attrs: AttrChanges = ()
+) -> WritableFile:
+    """As the mode "r+b" gives. `path` is where the file is now, if it has moved."""
+    return run(edit(client._session, path or version.path, version, attrs))
 
 
 def read_ranges(reader: Reader, ranges: Iterable[tuple[int, memoryview]]) -> None:

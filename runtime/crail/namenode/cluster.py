@@ -11,7 +11,7 @@ from typing import Protocol
 from crail.namenode import wallclock
 from crail.namenode.log.compaction import Compactor
 from crail.namenode.log.writer import Commits, JournalWriter
-from crail.namenode.state import handover, splits, writers
+from crail.namenode.state import handover, holds, splits, writers
 from crail.namenode.state.core import State
 from crail.namenode.state.expiry import Expiry
 from crail.namenode.state.locality import locality
@@ -186,7 +186,9 @@ class ClusterService:
                 is_expiring = False
                 continue
             is_expiring = self._expiry.step(wallclock.now(state))
+            is_expiring |= holds.release_unheld(state)
             if ticks % _SLOW_TICKS == 0:
+                holds.lapse(state)
                 writers.lapse_leases(state)
                 splits.lapse_leases(state)
                 state.presence.forget_departed()

@@ -20,6 +20,7 @@ from crail.namenode.log.compaction import Compactor
 from crail.namenode.log.writer import Commits, JournalWriter, until_called_back
 from crail.namenode.replication.clock import now
 from crail.namenode.replication.shipping import Shipper
+from crail.namenode.state import holds
 from crail.namenode.state.changes import CallOutcome
 from crail.namenode.state.core import State
 from crail.rpc.dispatcher import Caller, Handler, Held
@@ -41,7 +42,7 @@ _PER_JOB_OUTCOME = 1024
 # Updates that can make or change a file at one path alone, which is the argument at this place.
 _WRITES_ONE_PATH = {"put": 0, "remove": 0, "allocate": 1, "publish": 1, "append": 0}
 # Reads whose result shows nothing but the file at their first argument.
-_READS_ONE_FILE = {"get", "open_file"}
+_READS_ONE_FILE = {"get", "open_file", "hold_file"}
 _MOST_PATHS = 4096
 # These show nothing of the store, and are what renews a promise.
 _FOR_ANY_MEMBER = calls_in(replication)
@@ -115,6 +116,7 @@ class CommitGate:
 
     def _journalled(self, call: Call[..., Any], handler: Handler) -> Handler:
         state, writer, compactor = self._state, self._writer, self._compactor
+        unchecked, kept_trees = state.names.kept.unchecked, state.names.kept_trees
         list_bytes = self._list_bytes.get(call.name)
         path_at = _WRITES_ONE_PATH.get(call.name) if self._holds_replies else None
 
@@ -141,6 +143,9 @@ class CommitGate:
                 if is_full:
                     raise compactor.disk_full(_first_text(arguments) or "/")
                 result = handler(caller, call_id, arguments)
+                # What it has replaced or removed is free at once, unless somebody has it open.
+                if (unchecked or kept_trees) and state.unwritten:
+                    holds.release_unheld(state)
             except Exception as failure:
                 error = to_wire(failure)
                 if isinstance(failure, BlockingIOError):

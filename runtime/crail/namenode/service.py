@@ -12,6 +12,7 @@ from crail.namenode.state import (
     attributes,
     edits,
     files,
+    holds,
     lookups,
     merges,
     policies,
@@ -76,7 +77,7 @@ class FileService:
         return lookups.reopened(self._state, path, inode, offset, lookups.FIRST_BLOCKS)
 
     def blocks(self, path: str, inode: int, offset: int) -> BlockPage:
-        return lookups.reopened(self._state, path, inode, offset, limits.PAGE_OF_BLOCKS).page
+        return lookups.blocks_from(self._state, path, inode, offset)
 
     def stat(self, path: str) -> Stat:
         return lookups.stat(self._state, lookups.existing(self._state, path))
@@ -283,6 +284,26 @@ class LeaseService:
         caller.watch()
         state.presence.report(client, caller, holdings.sessions, is_last)
         return Renewed(state.settings.lease_seconds, tuple(removed))
+
+    def hold_file(self, path: str, client: int, number: int) -> Opened:
+        file = lookups.existing_file(self._state, path)
+        if file.blocks:
+            holds.hold(self._state, path, file, client, number)
+        return lookups.opened(self._state, file)
+
+    def renew_holds(self, client: int, released: tuple[int, ...]) -> int | None:
+        return holds.renew(self._state, client, released)
+
+    def begin_listing_holds(self, client: int) -> int:
+        return holds.begin_listing(self._state, client)
+
+    def list_holds(
+        self, client: int, ticket: int, listed: tuple[tuple[int, int], ...], is_last: bool
+    ) -> bool:
+        return holds.add_listed(self._state, client, ticket, listed, is_last)
+
+    def end_holds(self, client: int) -> None:
+        holds.leave_if_idle(self._state, client)
 
     def lapsed_sessions(self, sessions: tuple[str, ...], lease_times: float) -> list[str]:
         presence, seconds = self._state.presence, lease_times * self._state.settings.lease_seconds

@@ -189,6 +189,36 @@ def session_group(group: Label) -> tuple[str, ...]:
     """The sessions that may be live, and whose names are `group`, a colon and anything."""
 
 
+# Holds. A client numbers its own.
+
+
+@update(once=False, uses_reserve=True)
+def hold_file(path: Path, client: Count, number: Count) -> Opened:
+    """As `open_file`. If the file has blocks, they stay until the hold is released."""
+
+
+@session_call
+def renew_holds(client: Count, released: Batch[Count]) -> int | None:
+    """How many holds the client has left. None asks it to list them."""
+
+
+@update(once=False, uses_reserve=True)
+def begin_listing_holds(client: Count) -> int:
+    """A ticket for `list_holds`. The holds from before this call end with that listing."""
+
+
+@session_call
+def list_holds(
+    client: Count, ticket: Count, holds: Batch[tuple[Count, Count]], is_last: bool
+) -> bool:
+    """Each hold is its number and an inode. False if the listing must begin again."""
+
+
+@update(once=False, uses_reserve=True)
+def end_holds(client: Count) -> None:
+    """The client is no holder any more, unless it has a hold."""
+
+
 # Writing blocks
 
 

@@ -18,9 +18,11 @@ def check_invariants(state):
     state.names.settle()
     check_pages(state)
     check_tree(state)
+    kept = state.names.kept
+    assert kept.predecessors == {v.successor: n for n, v in kept.versions.items() if v.successor}
     layouts = Counter(
         layout_of(unpack_block(packed), node.copy_rule)
-        for node in state.names.nodes.values()
+        for node in [*state.names.nodes.values(), *(v.file for v in kept.versions.values())]
         if isinstance(node, File)
         for packed in node.blocks
         if unpack_block(packed).inline is None
@@ -63,7 +65,7 @@ def check_tree(state):
             assert node.parent == directory.inode
             linked.append(node.inode)
         assert directory.summary.greatest() == greatest_beneath(directory)
-    assert sorted([ROOT, *linked, *names.trash]) == sorted(names.nodes)
+    assert sorted([ROOT, *linked, *names.trash, *names.kept_trees]) == sorted(names.nodes)
     assert names.files == len(names.nodes) - len(directories)
     assert names.ttl_directories == sum(bool(node.policy.ttl) for node in directories)
     mortal = (node for node in names.nodes.values() if node.policy.ttl and isinstance(node, File))
@@ -94,6 +96,11 @@ def durable(state):
             inode: node if isinstance(node, File) else (*node[:6], node.summary.changed)
             for inode, node in names.nodes.items()
         },
+        "kept": {
+            inode: (file.policy, file.size, file.head, tuple(file.blocks), *rest)
+            for inode, (file, *rest) in names.kept.versions.items()
+        },
+        "holders": (set(names.holders), set(names.kept_trees)),
         "attrs": dict(names.attrs),
         "drafts": {id: _while_it_matters(names, draft) for id, draft in names.drafts.items()},
         "uploads": names.uploads,

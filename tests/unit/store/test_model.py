@@ -15,6 +15,7 @@ from crail.namenode.state import (
     edits,
     files,
     handover,
+    holds,
     lookups,
     merges,
     policies,
@@ -27,6 +28,7 @@ from crail.namenode.state.expiry import Expiry
 from crail.namenode.state.membership import Membership
 from crail.namenode.state.repair import Repair, all_blocks
 from crail.namenode.state.scrub import Scrub
+from crail.wire import limits
 from crail.wire.arena import PAGE
 from crail.wire.blocks import PlacedBlock, unpack_block
 from crail.wire.limits import PAUSE_SECONDS
@@ -127,6 +129,8 @@ class World:
         ]
         # The merges that are planned or under way, and what the label of each stands for.
         self.planned, self.merging, self.meanings = [], [], {}
+        # For each of two clients: the versions that it has open, with their contents.
+        self.held = {1: {}, 2: {}}
         self.state = self.standby = None
         self.crash()
 
@@ -135,12 +139,14 @@ class World:
             (self.allocate, self.heartbeat): 40,
             (self.publish, self.tick, self.sync): 12,
             (self.append, self.begin_merge, self.end_merge): 12,
-            (self.rewrite,): 6,
+            (self.rewrite, self.hold, self.patch): 6,
+            (self.close, self.list_holds): 3,
             (self.put, self.mkdir, self.rename, self.remove, self.split, self.configure): 5,
             (self.abandon, self.flip_member, self.drain, self.stop): 2,
             (self.crash, self.compact): 1,
         }
         self.dice.choice([step for steps, n in weights.items() for step in steps * n])()
+        holds.release_unheld(self.state)
         self.write_journal()
         # A writer may write at any time until it is cut off.
         for upload in self.uploads + self.abandoned + [each[0] for each in self.merging]:
@@ -353,6 +359,53 @@ class World:
             self.reference.set(upload.path, [*before, *labels, "hole"], expiry)
             assert self.state.names.file(old.inode) is None
 
+    def patch(self):
+        """Puts a hole in place of one block, so that versions share the blocks on both sides."""
+        if found := self.some_file_with_blocks():
+            path, old = found
+            block = unpack_block(self.dice.choice(old.blocks))
+            hole, unchanged = PlacedBlock(block.start, block.size, 0, 0), Condition(replaces=old.id)
+            edits.rewrite(self.state, 0, path, [hole], old.size, unchanged, self.now)
+            blocks = (b.hole(*b[:2]) if b == block else b for b in map(unpack_block, old.blocks))
+            expiry = old.policy.ttl and self.now + old.policy.ttl
+            self.reference.set(path, self.read(old.head, blocks), expiry)
+
+    def some_file_with_blocks(self):
+        found = [(path, self.state.names.find(path)) for path in self.reference.entries]
+        found = [(path, node) for path, node in found if getattr(node, "blocks", None)]
+        return self.dice.choice(found) if found else None
+
+    def hold(self):
+        client, number = self.dice.choice([1, 2]), next(self.labels)
+        if len(self.held[client]) < 3 and (found := self.some_file_with_blocks()):
+            holds.hold(self.state, *found, client, number)
+            self.held[client][number] = found[1], self.reference.entries[found[0]]
+
+    def close(self):
+        client = self.dice.choice([1, 2])
+        if held := self.held[client]:
+            del held[number := self.dice.choice(list(held))]
+            holds.renew(self.state, client, [number])
+        else:
+            holds.leave_if_idle(self.state, client)
+
+    def list_holds(self):
+        for client, held in self.held.items():
+            if holds.renew(self.state, client, ()) != len(held):
+                listed = [(number, file.inode) for number, (file, _) in held.items()]
+                ticket = holds.begin_listing(self.state, client)
+                assert holds.add_listed(self.state, client, ticket, listed, True)
+
+    def check_held(self, file, content):
+        blocks, end = [], len(file.head)
+        while end < file.size:
+            for block in map(unpack_block, lookups.blocks_from(self.state, "", file.inode, end)[0]):
+                assert block.start == end or block.start >= file.size
+                blocks.append(block)
+                end += block.size
+        if end == file.size:  # Otherwise it has been appended to, which keeps its inode.
+            assert self.read(file.head, blocks) == content
+
     def may_stage(self, upload):
         return upload.blocks and not self.is_stranded(upload) and self.dice.random() < 0.5
 
@@ -417,6 +470,10 @@ class World:
             if expiry and expiry <= self.now and path not in in_use:
                 self.reference.take(path)
         writers.lapse_leases(self.state)
+        for client in self.held:
+            holds.renew(self.state, client, ())
+        holds.lapse(self.state)
+        holds.release_unheld(self.state)
         splits.lapse_leases(self.state)
         self.membership.notice_silence()
         self.repair.step()
@@ -518,6 +575,9 @@ class World:
 
     def check(self):
         assert dict(self.contents()) == self.reference.entries
+        for held in self.held.values():
+            for file, content in held.values():
+                self.check_held(file, content)
         self.seen = list({(id(a), copy): (a, copy, label) for a, copy, label in self.seen}.values())
         for arena, copy, label in self.seen:  # However late a reader is.
             assert arena.read(copy) in (label, None)
@@ -539,6 +599,7 @@ class World:
 @pytest.mark.parametrize("seed", range(15))
 def test_random_histories(seed, monkeypatch):
     monkeypatch.setattr(blocklist, "_CHUNK", 2)
+    monkeypatch.setattr(limits, "PAGE_OF_BLOCKS", 2 if seed % 2 else 256)
     monkeypatch.setattr(backlog, "DONE_AT_ONCE", 1)
     world = World(seed)
     for _ in range(1000):
@@ -554,6 +615,7 @@ def test_random_histories(seed, monkeypatch):
         files.remove(world.state, f"/{name}", True, world.now)
     for name in list(world.state.splits.by_name):
         splits.remove(world.state, name)
+    world.held.clear()
     world.state.clock.uptime += PAUSE_SECONDS  # Leases from before a restart last this long.
     world.heal()
     state = world.state

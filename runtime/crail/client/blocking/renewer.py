@@ -174,6 +174,9 @@ class LeaseRenewer:
 
     def _step(self) -> bool:
         """Reports if that is due. Returns whether the thread should go on."""
+        # A holder's interval shrinks when it has something to hand back.
+        for holder in self._holders.copy():
+            self._due_at = min(self._due_at, time.monotonic() + holder.interval)
         if time.monotonic() >= self._due_at or not self._is_connected:
             try:
                 self._renew()

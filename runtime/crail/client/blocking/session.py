@@ -9,6 +9,7 @@ from typing import Any, ParamSpec, TypeVar
 
 from crail.client.blocking.renewer import LeaseRenewer
 from crail.client.core import driver
+from crail.client.core.holds import FileHolds
 from crail.client.core.leases import WriteLeases
 from crail.client.core.permits import FilePermits
 from crail.client.core.requests import UNANSWERED, ask_again
@@ -114,6 +115,7 @@ class ClientSession:
             self._finder, self.settings.token, ROLE, self.timeout, cluster, self.transport_policy
         )
         self.leases = WriteLeases(time.monotonic)
+        self.holds = FileHolds(time.monotonic)
         self.permits = FilePermits()
         self.moved = {}
         self._renewer = LeaseRenewer(self, self.settings, self.namenode, self._finder)

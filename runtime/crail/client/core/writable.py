@@ -10,7 +10,7 @@ from crail.client.core.driver import Driver
 from crail.client.core.editing import EditedFile
 from crail.client.core.requests import ask
 from crail.client.core.upload import Upload
-from crail.client.core.version import open_file
+from crail.client.core.version import FileVersion, open_file
 from crail.client.core.writing import PendingFile
 from crail.wire import limits
 from crail.wire import namenode as calls
@@ -26,17 +26,20 @@ async def open_writable(
     driver: Driver, path: str, mode: OpenMode, policy: Policy | None, attrs: AttrChanges
 ) -> "WritableFile":
     if mode.action == "r":
-        old = await open_file(driver, path)
-        # As an append's do, the new blocks follow the file's own policy.
-        unchanged = Condition(append=True, replaces=old.id, attrs=attrs)
-        upload = Upload(driver, await driver.block_size(), path, None, unchanged)
-        return WritableFile(driver, path, EditedFile(driver, upload, old))
+        return await edit(driver, path, await open_file(driver, path), attrs)
     condition = Condition(mode.action == "a", 0 if mode.action == "x" else None, attrs)
     content = PendingFile(driver, path, policy, None if condition == Condition() else condition)
     if not condition.append:
         return WritableFile(driver, path, content)
     (stat,) = await ask(driver, path, calls.stat_many, (path,))
     return WritableFile(driver, path, content, appends_at=stat.size if stat else 0)
+
+
+async def edit(driver: Driver, path: str, old: FileVersion, attrs: AttrChanges) -> "WritableFile":
+    # As an append's do, the new blocks follow the file's own policy.
+    unchanged = Condition(append=True, replaces=old.id, attrs=attrs)
+    upload = Upload(driver, await driver.block_size(), path, None, unchanged)
+    return WritableFile(driver, path, EditedFile(driver, upload, old))
 
 
 class WritableFile:

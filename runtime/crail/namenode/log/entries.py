@@ -50,6 +50,12 @@ KINDS: dict[int, Callable[..., Change]] = {
     32: c.Staged,
     33: c.DraftUsed,
     34: c.DraftDropped,
+    50: c.HolderJoined,
+    51: c.HolderLeft,
+    52: c.VersionKept,
+    53: c.VersionReleased,
+    54: c.TreesKept,
+    55: c.TreesReleased,
 }
 TAGS = {kind: tag for tag, kind in KINDS.items()}
 

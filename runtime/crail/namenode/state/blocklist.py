@@ -156,6 +156,12 @@ def with_replaced(blocks: Blocks, index: int, block: bytes) -> Blocks:
     return built.build()
 
 
+def without_last(blocks: Blocks, count: int) -> Blocks:
+    built = _Builder()
+    built.add(blocks, 0, len(blocks) - count)
+    return built.build()
+
+
 def index_from(blocks: Blocks, offset: int) -> int:
     """The first block that starts at `offset` or later."""
     count = len(blocks)
@@ -171,6 +177,11 @@ def index_from(blocks: Blocks, offset: int) -> int:
 def start_of(packed: bytes) -> int:
     start: int = decode(packed)[0]
     return start
+
+
+def end_of(packed: bytes) -> int:
+    end: int = sum(decode(packed)[:2])
+    return end
 
 
 def one_by_one(blocks: Blocks) -> Iterator[bytes]:

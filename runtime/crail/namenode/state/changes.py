@@ -169,6 +169,44 @@ class CopiesChanged(NamedTuple):
     block: bytes
 
 
+class HolderJoined(NamedTuple):
+    """A client holds files open. While any does, what is replaced or removed is kept."""
+
+    client: int
+
+
+class HolderLeft(NamedTuple):
+    client: int
+
+
+class VersionKept(NamedTuple):
+    """In a snapshot: a kept version, or its next blocks."""
+
+    inode: int
+    policy: Policy
+    size: int
+    head: bytes
+    successor: int
+    is_whole: bool
+    blocks: tuple[bytes, ...]
+
+
+class VersionReleased(NamedTuple):
+    """Nobody holds a kept version. If another shares its blocks, this is for the last 256 only."""
+
+    inode: int
+
+
+class TreesKept(NamedTuple):
+    """In a snapshot, before the nodes: the removed directories that may have held files in them."""
+
+    inodes: tuple[int, ...]
+
+
+class TreesReleased(NamedTuple):
+    inodes: tuple[int, ...]
+
+
 class LeaseOpened(NamedTuple):
     lease: int
 

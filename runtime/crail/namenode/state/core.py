@@ -48,6 +48,8 @@ class State:
         # The changes that have been recorded and not yet journalled. The last has `clock.index`.
         self.unwritten: list[Change] = []
         self._last_id = self._id_ceiling = ROOT + 1
+        # Every id from an earlier epoch is below this.
+        self.first_id = 0
         self._appliers: dict[type, Callable[..., None]] = {
             c.IdsReserved: self._ids_reserved,
             c.ClockStepped: self._clock_stepped,
@@ -76,6 +78,7 @@ class State:
         self.pool.take_lead(now)
         # Going by the time keeps ids unique even if an admin has cut a damaged journal short.
         self._last_id = max(self._id_ceiling, int(now * 1e6))
+        self.first_id = self._last_id + 1
         self.record(c.IdsReserved(self._last_id + _ID_RANGE))
 
     def new_id(self) -> int:
@@ -102,6 +105,7 @@ class State:
         members = self.pool.members.values()
         self.footprint.working = (
             self.retries.memory
+            + sizes.HOLD * self.names.holders.total
             + sizes.LAYOUT * len(self.pool.layouts)
             + sizes.RECLAIM * sum(len(member.reclaims) for member in members)
             + sizes.FREE_RUN * sum(member.free.runs for member in members if member.free)

@@ -5,7 +5,7 @@ import functools
 import re
 from typing import NamedTuple
 
-from crail.namenode.state import attributes
+from crail.namenode.state import attributes, holds
 from crail.namenode.state import changes as c
 from crail.namenode.state.changes import shared_policy
 from crail.namenode.state.core import State
@@ -239,6 +239,8 @@ def require_memory(state: State, path: str, size: int = 0) -> None:
     if state.footprint.in_use + size >= state.settings.memory:
         if state.names.is_sweeping:
             raise path_error(errno.EAGAIN, path, "removed files are still being freed")
+        if reason := holds.reason_to_wait(state):
+            raise path_error(errno.EAGAIN, path, reason)
         cause = f"the NameNode's {format_size(state.settings.memory)} of memory for names is full"
         raise path_error(errno.ENOSPC, path, f"{cause}; remove files or raise its --memory")
 

@@ -3,10 +3,11 @@
 import errno
 from collections.abc import Iterator, Sequence
 
-from crail.namenode.state import expiry
+from crail.namenode.state import expiry, holds
 from crail.namenode.state.core import State
 from crail.namenode.state.nodes import Directory, File, Node
 from crail.namenode.state.table import ShardedTable
+from crail.wire import limits
 from crail.wire.arena import PAGE, pages_for
 from crail.wire.errors import path_error
 from crail.wire.framing import decode
@@ -68,6 +69,12 @@ def reopened(state: State, path: str, inode: int, offset: int, blocks: int) -> O
     if file is None:
         raise path_error(errno.ESTALE, path, "the file has been replaced or removed meanwhile")
     return opened(state, file, file.block_index(offset), blocks)
+
+
+def blocks_from(state: State, path: str, inode: int, offset: int) -> BlockPage:
+    if kept := holds.blocks_from(state, inode, offset, limits.PAGE_OF_BLOCKS):
+        return page_of(state, kept)
+    return reopened(state, path, inode, offset, limits.PAGE_OF_BLOCKS).page
 
 
 def page_of(state: State, packed: tuple[bytes, ...]) -> BlockPage:

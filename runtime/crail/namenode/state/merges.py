@@ -32,6 +32,9 @@ def plan(state: State, path: str, added: int) -> Merge | None:
     file = state.names.find(path)
     if not isinstance(file, File) or not file.blocks or not added:
         return None
+    # A kept version may share some of the blocks, and would see the others through the merged one.
+    if file.inode in state.names.kept.predecessors:
+        return None
     newest = len(file.blocks) - 1
     # An inline block that the append has filled, or has left behind, will grow no more.
     for index in file.block_index(file.size - added), file.block_index(file.size - added - 1):
@@ -54,6 +57,7 @@ def merge(state: State, lease: int, path: str, planned: Merge, written: tuple[in
         not isinstance(file, File)
         or file.inode != planned.inode
         or state.names.drafts.of_file(file.inode)
+        or file.inode in state.names.kept.predecessors
         or planned.start < len(file.head)
         or not all(map(file.has_edge_at, edges))
     ):

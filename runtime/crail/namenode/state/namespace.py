@@ -14,6 +14,8 @@ from crail.namenode.state.blockpool import BlockPool
 from crail.namenode.state.changes import Change, shared_policy
 from crail.namenode.state.clock import Clock, Footprint
 from crail.namenode.state.drafts import Drafts
+from crail.namenode.state.holders import Holders
+from crail.namenode.state.kept import KeptVersions
 from crail.namenode.state.nodes import Directory, File, Node, fill_inline
 from crail.namenode.state.published import PublishedBlocks
 from crail.namenode.state.table import ShardedTable
@@ -30,6 +32,8 @@ class Namespace(Tree):
         super().__init__(footprint)
         self.published = PublishedBlocks(pool, footprint)
         self.drafts = Drafts(self.published)
+        self.holders = Holders(footprint)
+        self.kept = KeptVersions(self.published, footprint)
         # Packed, and only for the nodes that have any.
         self.attrs = ShardedTable[bytes]()
         # For the writes that a ttl could overtake, by lease and path: the key of one block.
@@ -52,6 +56,10 @@ class Namespace(Tree):
             c.AttrsSet: self._attrs_set,
             c.CopiesChanged: self._copies_changed,
             c.UploadNoted: self._upload_noted,
+            c.TreesKept: self._trees_kept,
+            c.TreesReleased: self._trees_released,
+            **self.holders.appliers,
+            **self.kept.appliers,
         }
 
     @property
@@ -67,7 +75,7 @@ class Namespace(Tree):
             if directory.entries:
                 node = directory.entries.any()
                 directory.entries.discard(node.name)
-                self._drop(node, directory)
+                self._drop(node, directory, may_be_held=False)
                 most -= min(len(node.blocks), DONE_AT_ONCE) if isinstance(node, File) else 0
             else:
                 self._forget_emptied(directory)
@@ -77,6 +85,8 @@ class Namespace(Tree):
     def blocks(self) -> Iterator[bytes]:
         for draft in self.drafts.values():
             yield from draft.blocks
+        for version in self.kept.versions.values():
+            yield from version.file.blocks
         for shard in self.nodes.shards.values():
             for node in shard.values():
                 if isinstance(node, File):
@@ -98,6 +108,9 @@ class Namespace(Tree):
         self.forget_ended_uploads()
         return itertools.chain(
             [c.UploadNoted(*upload, key) for upload, key in self.uploads.items()],
+            self.holders.snapshot(),
+            [c.TreesKept((inode,)) for inode in self.kept_trees],
+            self.kept.snapshot(),
             _as_changes(self.nodes.snapshot(), self._keep_earlier_times()),
             (c.AttrsSet(inode, attrs) for inode, attrs in self.attrs.snapshot()),
             self.drafts.snapshot(),
@@ -220,7 +233,10 @@ class Namespace(Tree):
             old, File(id, old.parent, old.name, mtime, old.policy, id, size, head, listed, since)
         )
         self._set_attrs(id, self._set_attrs(inode, b""))
-        self.published.release(dropped, old.copy_rule)
+        if self._must_keep(old):
+            self.kept.add(old._replace(blocks=dropped), successor=id)
+        else:
+            self.published.release(dropped, old.copy_rule)
         self.published.adopt(blocks, old.copy_rule, lease)
 
     def _merged(self, inode: int, block: bytes, lease: int) -> None:
@@ -275,6 +291,7 @@ class Namespace(Tree):
     def _copies_changed(self, inode: int, packed: bytes) -> None:
         file = self.file(inode)
         if file is None or not file.blocks:
+            self.kept.change_copies(inode, packed)
             return
         index = file.block_index(start_of(packed))
         self.drafts.follow_copies(inode, file.blocks[index], packed)
@@ -284,6 +301,15 @@ class Namespace(Tree):
 
     def _upload_noted(self, lease: int, path: str, key: int) -> None:
         self.uploads[lease, path] = key
+
+    def _trees_kept(self, inodes: tuple[int, ...]) -> None:
+        self.kept_trees.update(dict.fromkeys(inodes))
+
+    def _trees_released(self, inodes: tuple[int, ...]) -> None:
+        # As in `_removed`, a standby may have swept one that expired within a removed tree.
+        for inode in self.kept_trees.keys() & inodes:
+            del self.kept_trees[inode]
+            self.trash.append(inode)
 
     def _changed(self, node: Node, at: float | None) -> Node:
         """Restarts the ttl of the directories above a node. A file's own ttl runs on."""
@@ -307,16 +333,23 @@ class Namespace(Tree):
         self._drop(old, directory)
         return old.name
 
-    def _drop(self, node: Node, parent: Directory) -> None:
+    def _drop(self, node: Node, parent: Directory, may_be_held: bool = True) -> None:
         self._leave(node, parent)
         if isinstance(node, Directory):
+            if may_be_held and node.entries and (self.holders or self.kept.predecessors):
+                self.kept_trees[node.inode] = None
             self._put_in_trash(node)
             return
         del self.nodes[node.inode]
-        self._release(node)
+        self._release(node, may_be_held)
 
-    def _release(self, file: File) -> None:
-        if file.blocks:
+    def _must_keep(self, file: File) -> bool:
+        return bool(self.holders and file.blocks) or file.inode in self.kept.predecessors
+
+    def _release(self, file: File, may_be_held: bool = True) -> None:
+        if may_be_held and (self.holders or self.kept.predecessors) and self._must_keep(file):
+            self.kept.add(file)
+        elif file.blocks:
             self.published.release(file.blocks, file.copy_rule)
         if self.attrs.shards:
             self._set_attrs(file.inode, b"")

@@ -13,8 +13,10 @@ from collections import Counter
 from collections.abc import Iterator
 
 from crail.namenode.state import changes as c
+from crail.namenode.state import holds
 from crail.namenode.state.blockpool import layout_of
 from crail.namenode.state.core import State
+from crail.namenode.state.kept import own_index
 from crail.namenode.state.member import Member, Task
 from crail.namenode.state.nodes import File
 from crail.namenode.state.planner import Need, Planner
@@ -58,6 +60,8 @@ class Repair:
 
     def suspect(self, inode: int, offset: int, generation: int) -> None:
         """A reader's word is not enough to drop a copy: its DataNode checks it first."""
+        if shared := holds.owner(self._state, inode, offset):
+            inode = shared[0].inode
         if found := self.block_at(inode, offset):
             for copy in found[1].copies:
                 if copy.generation == generation:
@@ -224,10 +228,11 @@ class Repair:
         self._state.record(c.CopiesChanged(file.inode, block._replace(copies=tuple(copies)).pack()))
 
     def block_at(self, inode: int, offset: int) -> tuple[File, Block] | None:
-        file = self._state.names.file(inode)
-        if file is None or not file.blocks:
+        names = self._state.names
+        file = names.file(inode) or names.kept.file(inode)
+        if file is None or (index := own_index(file, offset)) is None:
             return None
-        block = unpack_block(file.blocks[file.block_index(offset)])
+        block = unpack_block(file.blocks[index])
         return (file, block) if block.inline is None else None
 
     def is_under_way(self) -> bool:
@@ -241,10 +246,11 @@ def all_blocks(state: State, skipped: float = 0.0) -> Iterator[tuple[File, Block
     It leaves out the first nodes, as the fraction `skipped` says.
     """
     names = state.names
-    for inode in names.nodes.keys_from(int(skipped * len(names.nodes))):
+    named = names.nodes.keys_from(int(skipped * len(names.nodes)))
+    for inode in itertools.chain(named, names.kept.versions):
         yield None
         file, index, end = None, 0, 0
-        while (now := names.file(inode)) is not None:
+        while (now := names.file(inode) or names.kept.file(inode)) is not None:
             if now is not file:
                 # A merge may have moved the later blocks up the list.
                 file, index = now, now.index_from(end)

@@ -3,6 +3,7 @@
 import errno
 
 from crail.namenode.state import changes as c
+from crail.namenode.state import holds
 from crail.namenode.state.core import State
 from crail.namenode.state.member import Member
 from crail.namenode.state.placement import CopyRule
@@ -38,6 +39,8 @@ def no_room(state: State, path: str, pages: int, rule: CopyRule, placed: list[Me
     if not live and not placed:
         cause = f"a live DataNode{where} is needed, found 0"
         return path_error(errno.ENOSPC, path, f"{cause}; `crail status` shows their states")
+    if reason := holds.reason_to_wait(state):
+        return path_error(errno.EAGAIN, path, reason)
     if _free_leases_in_doubt(state):
         return path_error(
             errno.EAGAIN, path, "writes from before the NameNode's restart hold the room"
@@ -74,4 +77,6 @@ def _full(
     # Those return when this write fails, which explains why the store then shows free space.
     if held := sum(sum(lease.pages.values()) for lease in state.pool.leases.values()):
         cause += f" (unfinished writes hold {format_size(held * PAGE)})"
+    if kept := len(state.names.kept.versions):
+        cause += f" ({kept} removed or replaced files are still open on a mount)"
     return f"the store is full: {cause}; {remedy}"

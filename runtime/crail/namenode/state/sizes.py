@@ -16,6 +16,7 @@ FILE_TTL = 190
 DIRECTORY_TTL = 60
 NUMBER = 32
 LEASE, OUTCOME = 1050, 380
+KEPT_VERSION, HOLD = 480, 200
 FREE_RUN, RECLAIM, LAYOUT = 280, 200, 220
 
 # What msgpack takes for a number, by its first byte.

@@ -35,6 +35,8 @@ class Tree:
     def __init__(self, footprint: Footprint) -> None:
         self.nodes = ShardedTable[Node]()
         self.trash: list[int] = []
+        # Removed directories that are not swept yet, since files in them may be open.
+        self.kept_trees: dict[int, None] = {}
         self.files = self.ttl_directories = 0
         # For each file with a ttl of its own: when that runs out, and its inode.
         self.deadlines: SortedList[tuple[float, int]] = SortedList()
@@ -189,7 +191,8 @@ class Tree:
 
     def _put_in_trash(self, directory: Directory) -> None:
         self.nodes[directory.inode] = directory._replace(parent=TRASH)
-        self.trash.append(directory.inode)
+        if directory.inode not in self.kept_trees:
+            self.trash.append(directory.inode)
         self._count_directory(directory, 1)
 
     def _forget_emptied(self, directory: Directory) -> None:
