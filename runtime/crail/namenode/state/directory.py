@@ -1,7 +1,7 @@
 """The parts of a directory that change in place: its entries, and a summary of all beneath it."""
 
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Generic, TypeVar
 
 from sortedcontainers import SortedList
@@ -37,6 +37,12 @@ class Entries(Generic[T]):
 
     def get(self, name: str) -> T | None:
         return self.parts[bisect_right(self.bounds, name)].get(name)
+
+    def get_each(self, names: Iterable[str]) -> list[T | None]:
+        parts, bounds = self.parts, self.bounds
+        if not bounds:
+            return list(map(parts[0].get, names))
+        return [parts[bisect_right(bounds, name)].get(name) for name in names]
 
     def put(self, name: str, node: T) -> None:
         index = bisect_right(self.bounds, name)
