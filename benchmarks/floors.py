@@ -7,6 +7,7 @@ import tempfile
 from collections.abc import Iterator
 
 from crail.net.mapping import Mapping, prefer_huge_pages
+from crail.wire.blocks import checksum
 
 CHUNK = 1 << 20
 
@@ -24,6 +25,12 @@ def mapping_of(data: bytes) -> memoryview:
 def copy_out(mapping: memoryview, buffer: memoryview) -> None:
     for start in range(0, len(mapping), CHUNK):
         buffer[:] = mapping[start : start + CHUNK]
+
+
+def copy_out_checked(mapping: memoryview, buffer: memoryview) -> None:
+    for start in range(0, len(mapping), CHUNK):
+        buffer[:] = mapping[start : start + CHUNK]
+        checksum(buffer)
 
 
 class BareSocket:

@@ -14,6 +14,7 @@ import time
 from collections.abc import Callable, Iterator
 from types import SimpleNamespace
 from typing import NamedTuple
+from unittest import mock
 
 import crail
 from benchmarks import floors, peers
@@ -31,7 +32,7 @@ class Row(NamedTuple):
     ours: Trial
     peer_name: str
     peer: Trial
-    target: float
+    target: float | None
     # With a size, the figure is a rate.
     size: int = 0
 
@@ -177,6 +178,8 @@ def bulk_rows(
     yield Row("bulk write, tcp", bulk_write(tcp, shm, data), "a bare socket", floor, 0.7, BULK)
     floor = once(lambda: floors.copy_out(mapping, buffer), has_last_chunk)
     yield Row("bulk read, shm", read(shm), "a copy from a mapping", floor, 0.75, BULK)
+    floor = once(lambda: floors.copy_out_checked(mapping, buffer), has_last_chunk)
+    yield Row("bulk read, shm", read(shm), "that copy and its checksum", floor, None, BULK)
 
 
 def all_rows(stack: contextlib.ExitStack) -> Iterator[Row]:
@@ -196,9 +199,18 @@ def all_rows(stack: contextlib.ExitStack) -> Iterator[Row]:
     small, new = values("small", 1000, 4 * KIB), values("new", CALLS, 4 * KIB)
     get = gets(valkey, small, CALLS)
     yield Row("4 KiB get", gets(ours(tcp), small, CALLS), "Valkey GET", get, 1.65)
-    yield Row("4 KiB put", puts(ours(tcp), new), "Valkey SET", puts(valkey, new), 1.3)
+    with peers.valkey(on_disk(stack), "interval") as journalled:
+        put = puts(journalled, new)
+        yield Row("4 KiB put", puts(ours(tcp), new), "Valkey SET, journalled", put, 1.5)
+        with mock.patch.dict(os.environ, CRAIL_POLLING="false"):
+            options["dir"] = on_disk(stack)
+            calm = ours(stack.enter_context(Cluster(0, **options)).connect())
+        task, peer = "4 KiB get, no polling", Trial(get.run)
+        yield Row(task, gets(calm, small, CALLS), "Valkey GET", peer, None)
+        task, peer = "4 KiB put, no polling", Trial(put.run)
+        yield Row(task, puts(calm, new), "Valkey SET, journalled", peer, None)
     mget = batches(valkey, small)
-    yield Row("get_many, 128 x 4 KiB", batches(ours(tcp), small), "Valkey MGET", mget, 1)
+    yield Row("get_many, 128 x 4 KiB", batches(ours(tcp), small), "Valkey MGET", mget, 1.5)
     yield Row("4 KiB pread, tcp", preads(tcp, data), "Valkey GET", Trial(get.run), 2)
     yield Row("4 KiB pread, shm", preads(shm, data), "Valkey GET", Trial(get.run), 10)
 
@@ -248,12 +260,12 @@ def main() -> None:
     table = [("task", "ours: median (p99)", "peer", "its median (p99)", "ratio", "target")]
     for row in rows:
         ratio = row.ours.speed_against(row.peer)
-        verdict = f"{row.target:g}" + ("" if ratio >= row.target else ", missed")
+        verdict = f"{row.target:g}" + ", missed" * (ratio < row.target) if row.target else ""
         ours, theirs = row.figure(row.ours), row.figure(row.peer)
         table.append((row.task, ours, row.peer_name, theirs, f"{ratio:.2f}", verdict))
     print_table(table)
     if options.chart:
-        draw(rows, options.chart)
+        draw([row for row in rows if row.target], options.chart)
 
 
 if __name__ == "__main__":
