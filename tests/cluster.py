@@ -102,10 +102,12 @@ def is_stopped(pid):
 class Cluster:
     """Keyword options become the NameNode's flags, and those in `each` every DataNode's."""
 
+    group_class = ProcessGroup
+
     def __init__(self, datanodes=2, capacity="64Mi", each=None, host="127.0.0.1", **options):
         self.host = host
         self.directory = Path(tempfile.mkdtemp(prefix="crail-test-", dir="/dev/shm"))
-        self.group = ProcessGroup(self.directory)
+        self.group = self.group_class(self.directory)
         self.token = secrets.token_hex(8)
         self.environment = {"CRAIL_TOKEN": self.token}
         self.datanodes, self.objectservers, self._clients, self._disks = [], [], [], []
