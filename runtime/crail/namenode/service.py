@@ -11,6 +11,7 @@ from crail.namenode import wallclock
 from crail.namenode.state import (
     attributes,
     edits,
+    entries,
     files,
     holds,
     lookups,
@@ -30,6 +31,7 @@ from crail.wire.records import (
     AttrChanges,
     BlockPage,
     Condition,
+    Entry,
     FileCuts,
     FoundSplits,
     Holdings,
@@ -105,6 +107,12 @@ class FileService:
     def list_entries(self, path: str, after: str) -> list[tuple[str, Stat]]:
         return lookups.entries(self._state, path, after)
 
+    def look_up(self, path: str) -> Entry | None:
+        return entries.look_up(self._state, path)
+
+    def list_with_attrs(self, path: str, after: str) -> list[tuple[str, Entry]]:
+        return entries.listed(self._state, path, after)
+
     async def usage(self, path: str) -> Usage:
         steps = lookups.usage(self._state, path)
         while (answer := next(steps)) is None:
@@ -151,6 +159,9 @@ class FileService:
     def mkdir(self, path: str, policy: Policy | None) -> None:
         files.mkdir(self._state, path, policy, self._now())
 
+    def make_directory(self, path: str, attrs: AttrChanges) -> Entry:
+        return entries.make_directory(self._state, path, attrs, self._now())
+
     def configure(
         self, paths: tuple[str, ...], given: Policy, cleared: tuple[PolicyField, ...]
     ) -> int:
@@ -163,6 +174,9 @@ class FileService:
 
     def rename(self, old: str, new: str, replace: bool) -> None:
         files.rename(self._state, old, new, replace, self._now())
+
+    def rename_new(self, old: str, new: str) -> None:
+        entries.rename_new(self._state, old, new, self._now())
 
     def remove(self, path: str, recursive: bool) -> None:
         files.remove(self._state, path, recursive, self._now())

@@ -1,10 +1,14 @@
-"""The limit on a file's attributes. A client checks it before it writes, and the NameNode after."""
+"""The rules for attributes. A client checks their size before it writes, and the NameNode after."""
 
 import errno
 from collections.abc import Iterable
 
 from crail.wire import limits
 from crail.wire.errors import path_error
+
+# A mount keeps times in this attribute. They would go stale, so the NameNode removes it when a
+# file's content or a directory's names change, unless that same change sets it.
+TIMES = "posix.times"
 
 
 def check_attrs_size(path: str, attrs: Iterable[tuple[str, bytes | None]]) -> None:

@@ -17,6 +17,7 @@ from crail.wire.records import (
     Condition,
     Count,
     Endpoint,
+    Entry,
     FileCuts,
     FoundSplits,
     Holdings,
@@ -101,6 +102,14 @@ def list_entries(path: Path, after: Path) -> tuple[tuple[str, Stat], ...]: ...
 
 
 @call
+def look_up(path: Path) -> Entry | None: ...
+
+
+@call
+def list_with_attrs(path: Path, after: Path) -> tuple[tuple[str, Entry], ...]: ...
+
+
+@call
 def usage(path: Path) -> Usage:
     """Other calls are served while it adds up, so what changes meanwhile may be left out."""
 
@@ -145,6 +154,11 @@ def mkdir(path: Path, policy: Policy | None) -> None: ...
 
 
 @update(once=True)
+def make_directory(path: Path, attrs: AttrChanges) -> Entry:
+    """As POSIX's `mkdir`: the name must be free, and its parent must exist."""
+
+
+@update(once=True)
 def configure(paths: ShortBatch[Path], given: Policy, cleared: Batch[PolicyField]) -> int:
     """Sets and clears fields of their policies, and says how many of the paths exist."""
 
@@ -155,6 +169,11 @@ def set_attrs(path: Path, changes: AttrChanges) -> None: ...
 
 @update(once=True)
 def rename(old: Path, new: Path, replace: bool) -> None: ...
+
+
+@update(once=True)
+def rename_new(old: Path, new: Path) -> None:
+    """As `rename`, but it raises EEXIST rather than replace anything."""
 
 
 @update(once=True, uses_reserve=True)

@@ -60,6 +60,17 @@ class Stat(NamedTuple):
     """When a ttl will remove it, alone or with a directory that it is in, if nothing changes."""
 
 
+class Entry(NamedTuple):
+    """A file or directory, for a mount. A directory's `mtime` is of the last change beneath it."""
+
+    inode: int
+    id: int
+    size: int
+    is_dir: bool
+    mtime: float
+    attrs: dict[str, bytes]
+
+
 class Usage(NamedTuple):
     """What lies at or beneath a path, and the room that is left. All but `files` are bytes."""
 

@@ -124,7 +124,7 @@ def rewrite_value(state: State, path: str, value: bytes, condition: Condition, n
 
 
 def _record(state: State, path: str, old: File, condition: Condition, change: c.Rewritten) -> int:
-    attrs = files.checked_attrs(state, path, old, condition.attrs) if condition.attrs else None
+    attrs = files.attrs_after_write(state, path, old, condition.attrs)
     state.record(change._replace(id=(id := state.new_id())))
     if attrs is not None:
         state.record(c.AttrsSet(id, attrs))

@@ -15,6 +15,7 @@ from crail.namenode.state.nodes import Directory, File, Node
 from crail.namenode.state.sizes import utf8_length
 from crail.namenode.state.tree import ROOT
 from crail.wire import limits
+from crail.wire.attrs import TIMES
 from crail.wire.blocks import Block, unpack_block
 from crail.wire.errors import path_error
 from crail.wire.paths import names_of
@@ -153,9 +154,7 @@ def write(
     """Makes a file, or adds to one, of `head`, a lease's `blocks` or a draft. Its new id."""
     old, append = target.file, condition is not None and condition.append
     kept = old if append else None
-    attrs = None
-    if condition is not None and condition.attrs:
-        attrs = checked_attrs(state, path, kept, condition.attrs)
+    attrs = None if condition is None else attrs_after_write(state, path, kept, condition.attrs)
     if old is None:
         require_memory(state, path)
     if blocks or draft:
@@ -250,6 +249,15 @@ def checked_attrs(state: State, path: str, node: Node | None, changes: AttrChang
     if len(attrs) > len((node and state.names.attrs.get(node.inode)) or b""):
         require_memory(state, path, len(attrs))
     return attrs
+
+
+def attrs_after_write(
+    state: State, path: str, kept: File | None, changes: AttrChanges
+) -> bytes | None:
+    """The packed attributes of a file whose content changes, or None if they stay as they are."""
+    if kept is not None and state.names.has_times(kept.inode):
+        changes = ((TIMES, None), *changes)
+    return checked_attrs(state, path, kept, changes) if changes else None
 
 
 def _require_paths_to_fit(state: State, directory: Directory, old: str, new: str) -> None:

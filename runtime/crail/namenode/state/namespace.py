@@ -21,10 +21,13 @@ from crail.namenode.state.published import PublishedBlocks
 from crail.namenode.state.table import ShardedTable
 from crail.namenode.state.tree import ROOT, TRASH, EarlierTimes, Tree
 from crail.wire import limits
+from crail.wire.attrs import TIMES
+from crail.wire.framing import decode, encode
 from crail.wire.records import Policy
 
 # The ttl of what release 0.1.0 kept for good in a directory with a ttl. It lasts until a move.
 FOR_GOOD = math.inf
+_PACKED_TIMES = encode(TIMES)
 
 
 class Namespace(Tree):
@@ -99,6 +102,10 @@ class Namespace(Tree):
         # A draft takes the block from the lease just before the file is published.
         return held.blocks.get(key) is not None or bool(self.drafts.of_lease(lease))
 
+    def has_times(self, inode: int) -> bool:
+        packed = self.attrs.get(inode) or b""
+        return _PACKED_TIMES in packed and TIMES in decode(packed)
+
     def forget_ended_uploads(self) -> None:
         self.uploads = {at: key for at, key in self.uploads.items() if self.is_uploading(*at)}
 
@@ -143,6 +150,7 @@ class Namespace(Tree):
             self._release(old)
         else:
             self._link(file, above)
+            self._names_changed(above.inode)
         if blocks:
             self.published.adopt(blocks, policy[:2], lease)
 
@@ -166,6 +174,7 @@ class Namespace(Tree):
             self._put_in_trash(new)
         else:
             self._link(new, self.directory(parent))
+            self._names_changed(parent)
             # Noting it after its parent has it settled first.
             self._unsettled[inode] = self._unsettled.pop(inode)
 
@@ -257,6 +266,8 @@ class Namespace(Tree):
         if old.policy.ttl == FOR_GOOD and above.inode != left.inode:
             new = new._replace(policy=shared_policy((*old.policy[:2], None)))
         self._link(self._changed(new, at), above)
+        self._names_changed(left.inode)
+        self._names_changed(above.inode)
         if at is not None:
             self._touch(left, self._clock.note_change(at))
 
@@ -268,6 +279,7 @@ class Namespace(Tree):
             above = self.directory(node.parent)
             above.entries.discard(node.name)
             self._drop(node, above)
+            self._names_changed(above.inode)
             self._touch(above, None if at is None else self._clock.note_change(at))
 
     def _policy_set(self, inode: int, policy: Policy, at: float | None) -> None:
@@ -353,6 +365,13 @@ class Namespace(Tree):
             self.published.release(file.blocks, file.copy_rule)
         if self.attrs.shards:
             self._set_attrs(file.inode, b"")
+
+    def _names_changed(self, directory: int) -> None:
+        """A snapshot lists attributes after all nodes, so loading one removes none here."""
+        if self.attrs.shards and self.has_times(directory):
+            attrs = decode(self.attrs[directory])
+            del attrs[TIMES]
+            self._set_attrs(directory, encode(attrs) if attrs else b"")
 
     def _set_attrs(self, inode: int, attrs: bytes) -> bytes:
         """Returns those that the node had."""
