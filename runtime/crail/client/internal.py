@@ -16,6 +16,8 @@ from crail.client.core.driver import Driver
 from crail.client.core.failures import timed_out
 from crail.client.core.holds import HeldVersion
 from crail.client.core.outages import Outages
+from crail.client.core.reading import read_range
+from crail.client.core.revisions import Revision
 from crail.client.core.splits.sets import all_statuses
 from crail.client.core.version import FileVersion, open_file
 from crail.client.core.writable import WritableFile, edit
@@ -29,13 +31,19 @@ __all__ = [
     "HeldVersion",
     "PublishedOnClose",
     "Reader",
+    "Revision",
     "Writer",
     "all_splits",
     "edit_version",
+    "forget_blocks",
     "get_ranges",
     "hold_version",
+    "known_blocks",
     "open_version",
+    "read_range",
     "read_ranges",
+    "revise",
+    "run",
     "session_of",
     "timed_out",
     "walk_to_depth",
@@ -67,6 +75,21 @@ def edit_version(
 ) -> WritableFile:
     """As the mode "r+b" gives. `path` is where the file is now, if it has moved."""
     return run(edit(client._session, path or version.path, version, attrs))
+
+
+def revise(client: Client, path: str, old: FileVersion | None) -> Revision:
+    """Begins changes to a version, or a new file. It makes no call."""
+    session = client._session
+    return Revision(session, run(session.block_size()), path, old)
+
+
+def known_blocks(version: FileVersion) -> int:
+    """For how many of its blocks it remembers where they are."""
+    return len(version._cache[0])
+
+
+def forget_blocks(version: FileVersion) -> None:
+    version._cache = [], {}
 
 
 def read_ranges(reader: Reader, ranges: Iterable[tuple[int, memoryview]]) -> None:

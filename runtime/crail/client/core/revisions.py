@@ -1,0 +1,111 @@
+"""The changes to a file between two publications, for a caller that keeps the file open.
+
+A mount publishes at each `close` and `fsync`, and then goes on. By then the file may have another
+name, and thousands of other files may be waiting with changes of their own. So a revision learns
+its path and condition only at the end, and can be told to empty its memory at any time.
+"""
+
+from collections.abc import Awaitable
+
+from crail.client.core.appending import merge_if_due
+from crail.client.core.driver import Driver
+from crail.client.core.editing import EditedFile
+from crail.client.core.requests import ask
+from crail.client.core.upload import Upload
+from crail.client.core.version import FileVersion
+from crail.wire import limits
+from crail.wire import namenode as calls
+from crail.wire.blocks import pack_placed
+from crail.wire.records import Condition
+
+# Bytes that come in order are sent this many at a time, while they are still in the CPU's cache.
+_STREAMED_AT_ONCE = 4 << 20
+# A last block of this size is not fetched back from its DataNode only to be made longer.
+_LONG_ENOUGH = 64 << 10
+
+
+class Revision(EditedFile):
+    """Changes to `old`, or all of a new file. For one caller at a time, and one `commit`."""
+
+    def __init__(self, driver: Driver, block_size: int, path: str, old: FileVersion | None) -> None:
+        # As an append's do, the new blocks of an old file follow its own policy.
+        upload = Upload(driver, block_size, path, None, Condition(append=old is not None))
+        super().__init__(driver, upload, old)
+        self._run_start = self._run_end = self.size
+
+    @property
+    def memory(self) -> int:
+        return sum([extent.size for extent in self._dirty.values()])
+
+    @property
+    def only_adds(self) -> bool:
+        """Whether there is an old file, and all its bytes stay as they are."""
+        if self._old is None or self.size < self._old.size:
+            return False
+        return not self._extents or self._extents.peekitem(0)[0] >= self._old.size
+
+    def move(self, path: str) -> None:
+        """Names the path by whose policy the next blocks are placed."""
+        self._upload.path = path
+
+    async def write(self, offset: int, data: memoryview) -> None:
+        if not self.buffer(offset, data):
+            await super().write(offset, data)
+        if offset != self._run_end:
+            self._run_start = offset
+        self._run_end = offset + len(data)
+        if self._run_end - self._run_start > _STREAMED_AT_ONCE and len(self._dirty) > 1:
+            self._run_start = self._run_end
+            await self._send(len(self._dirty) - 1)
+
+    async def spill(self) -> None:
+        """Sends all that is in memory to DataNodes. It stays unpublished."""
+        await self._send(len(self._dirty))
+
+    async def commit(self, path: str, condition: Condition) -> int:
+        """Publishes the changes, and returns the file's new id.
+
+        With `condition.append`, what was added goes after the file that is at `path` by now.
+        """
+        self._upload.path, self._upload.condition = path, condition
+        start = self._old.size if self._old and condition.append else 0
+        rewrites = self._old.id if self._old and not condition.append else 0
+        if self.size - start <= limits.SMALL_VALUE and (id := await self._keep(start, rewrites)):
+            await self.discard()
+        else:
+            await self.spill()
+            id = await self._upload.commit(memoryview(b""), lambda _: self._place(start, rewrites))
+        if start and self.size > limits.SMALL_VALUE:
+            await merge_if_due(self._driver, path, self.size - start)
+        return id
+
+    async def _keep(self, start: int, rewrites: int) -> int:
+        """Has the NameNode keep the bytes from `start`. 0 if it has no room for them."""
+        await self.read_into(start, value := memoryview(bytearray(self.size - start)))
+        driver, path, condition = self._driver, self._upload.path, self._upload.condition
+        assert condition is not None
+        if rewrites:
+            return await ask(driver, path, calls.rewrite_value, path, value.tobytes(), condition)
+        return await ask(driver, path, calls.put, path, value.tobytes(), None, condition)
+
+    def _place(self, start: int, rewrites: int) -> Awaitable[int]:
+        driver, upload, path = self._driver, self._upload, self._upload.path
+        extents = self._extents.values()
+        blocks = (each.as_placed()._replace(start=each.start - start) for each in extents)
+        if len(extents) > limits.PAGE_OF_BLOCKS:
+            return upload.publish_in_pages(blocks, self.size - start, rewrites)
+        lease, placed, condition = upload.lease, pack_placed(blocks), upload.condition
+        assert condition is not None
+        if rewrites:
+            return ask(driver, path, calls.rewrite, lease, path, placed, self.size, condition)
+        return ask(driver, path, calls.publish_placed, lease, path, placed, None, condition)
+
+    async def _fill_last_block(self, offset: int, end: int) -> None:
+        """Leaves the old file's last block alone, so that an append costs only what it adds."""
+        if not self._extents:
+            if offset < self.size:
+                await super()._fill_last_block(offset, end)
+            return
+        last = self._extents.peekitem(-1)[1]
+        if not (isinstance(last.content, tuple) and last.size >= _LONG_ENOUGH):
+            await super()._fill_last_block(offset, end)

@@ -1,0 +1,6 @@
+"""`crail mount`: the store as a file system, through FUSE."""
+
+import importlib.util
+
+if importlib.util.find_spec("mfusepy") is None:
+    raise ImportError("the mount needs mfusepy: pip install 'crail-operator[mount]'")

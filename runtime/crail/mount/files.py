@@ -1,0 +1,251 @@
+"""An open file: the version that it keeps, and the changes that it has yet to publish."""
+
+import errno
+import logging
+import threading
+import time
+from collections.abc import Coroutine
+from typing import Any, TypeVar
+
+from crail.client import internal
+from crail.client.blocking.client import Client
+from crail.client.internal import HeldVersion, Revision, run
+from crail.mount.metadata import Metadata
+from crail.mount.nodes import Node, NodeTable
+from crail.wire import limits
+from crail.wire.errors import describe, path_error
+from crail.wire.paths import join
+from crail.wire.records import Condition
+
+T = TypeVar("T")
+log = logging.getLogger(__name__)
+
+_MOST_WRITERS = 16
+_BYTES_PER_KNOWN_BLOCK = 700
+
+
+class OpenFile:
+    """One for a node, however often it is open. Its methods need `lock`, unless they say not.
+
+    A `path` of None stands for a file that this mount has removed.
+    """
+
+    __slots__ = (
+        "_client",
+        "_nodes",
+        "_stored",
+        "error",
+        "is_appending",
+        "is_exclusive",
+        "is_new",
+        "is_read",
+        "lock",
+        "node",
+        "revision",
+        "shadows",
+        "users",
+        "version",
+        "writers",
+    )
+
+    def __init__(self, client: Client, nodes: NodeTable, node: Node) -> None:
+        self._client, self._nodes, self.node = client, nodes, node
+        self.lock = threading.Lock()
+        self.users = 0
+        # It is None for a file that is only written, from each publication until the next change.
+        self.version: HeldVersion | None = None
+        self.is_read = False
+        self.revision: Revision | None = None
+        # What the store has, while there is a revision. None if that will replace the file whole.
+        self._stored: Metadata | None = None
+        # The threads that have made the revision. 0 stands for any that are unknown.
+        self.writers: tuple[int, ...] = ()
+        # Whether all of the revision was written with O_APPEND, and so can follow others' appends.
+        self.is_appending = False
+        # Whether its name must still be free when it is published, and whether O_EXCL says so.
+        self.is_new = self.is_exclusive = False
+        # Whether it is unpublished, and has been renamed over a file that the store still has.
+        self.shadows = False
+        # Why its changes were lost. Every later call on it fails with this.
+        self.error: OSError | None = None
+
+    @property
+    def is_ahead(self) -> bool:
+        return self.revision is not None
+
+    @property
+    def has_failed(self) -> bool:
+        return self.error is not None
+
+    @property
+    def memory(self) -> int:
+        """What `shrink` would free."""
+        version, revision = self.version, self.revision
+        known = _BYTES_PER_KNOWN_BLOCK * internal.known_blocks(version) if version else 0
+        return known + (revision.memory if revision else 0)
+
+    def adopt(self, version: HeldVersion) -> None:
+        node, self.version = self.node, version
+        if version.id != node.id:
+            node.id, node.size = version.id, version.size
+
+    def load(self, path: str | None, may_differ: bool = False) -> HeldVersion:
+        """Its version. With `may_differ` it takes a later one, if the store has lost its own."""
+        self.raise_if_failed()
+        if self.version is None:
+            try:
+                version = internal.hold_version(self._client, path) if path else None
+            except (FileNotFoundError, IsADirectoryError):
+                version = None
+            if version is None or not (may_differ or version.id == self.node.id):
+                cause = "another client has replaced or removed the file; open it again"
+                raise path_error(errno.ESTALE, path or self.node.name, cause)
+            self.adopt(version)
+        assert self.version is not None
+        return self.version
+
+    def begin_anew(self, path: str | None, writer: int) -> None:
+        """Empties it. The store keeps the old bytes until the new ones are published."""
+        self.raise_if_failed()
+        self.discard()
+        self.revision = internal.revise(self._client, self._placed_by(path), None)
+        self.version, self._stored, self.is_appending, self.node.size = None, None, False, 0
+        self._note_change(writer)
+
+    def begin_change(self, path: str | None, is_appending: bool) -> None:
+        if self.revision is not None:
+            return
+        try:
+            version = self.load(path, may_differ=is_appending)
+        except OSError as error:
+            if not is_appending or error.errno != errno.ESTALE or self.error:
+                raise
+            # A log that another client has moved away begins again.
+            self.begin_anew(path, 0)
+        else:
+            self.revision = internal.revise(self._client, self._placed_by(path), version)
+            self._stored = self.node.metadata
+        self.is_appending = is_appending
+
+    def write(self, offset: int | None, data: memoryview, writer: int) -> None:
+        """An `offset` of None appends. A change must have been begun."""
+        node, revision = self.node, self.revision
+        assert revision is not None
+        if offset is None:
+            offset = node.size
+        else:
+            self.is_appending = False
+        _check_size(node, offset + len(data))
+        self._change(revision.write(offset, data))
+        node.size = revision.size
+        self._note_change(writer)
+
+    def truncate(self, path: str | None, size: int, writer: int) -> None:
+        _check_size(self.node, size)
+        if not size:
+            self.begin_anew(path, writer)
+            return
+        self.begin_change(path, is_appending=False)
+        assert self.revision is not None
+        self._change(self.revision.truncate(size))
+        self.node.size, self.is_appending = size, False
+        self._note_change(writer)
+
+    def read_changed(self, offset: int, into: memoryview) -> int:
+        assert self.revision is not None
+        size = max(0, min(len(into), self.revision.size - offset))
+        run(self.revision.read_into(offset, into[:size]))
+        return size
+
+    def publish(self, path: str | None) -> None:
+        self.raise_if_failed()
+        node, revision, size = self.node, self.revision, self.node.size
+        if revision is None or path is None:
+            return
+        is_shared_append = self.is_appending and not (self.is_exclusive or self.shadows)
+        is_cached = node.cached_id == node.id
+        node.id = self._change(self._commit(revision, path, is_shared_append))
+        # Other clients' appends may lie before these, and the kernel's pages would lack them.
+        node.cached_id = node.id if is_cached and not is_shared_append else -1
+        node.note_change()
+        if node.parent is not None:
+            self._nodes.set_unstored(node, False)
+            node.parent.note_change()
+        self.version, self.revision, self.writers = None, None, ()
+        self.is_new = self.is_exclusive = self.shadows = False
+        if is_shared_append or not node.id:
+            node.checked_at = 0.0
+        if self.is_read:
+            self.pin(path, may_differ=is_shared_append or not size)
+
+    def pin(self, path: str, may_differ: bool = False) -> None:
+        """Holds its version while it can. If that fails, the next read or write says why."""
+        if self.revision is None:
+            try:
+                self.load(path, may_differ)
+            except OSError as error:
+                log.debug("%s", describe(error))
+
+    def shrink(self) -> None:
+        """If its changes cannot be sent away, its next write or `close` says why."""
+        if self.version is not None:
+            internal.forget_blocks(self.version)
+        if self.revision is not None:
+            try:
+                self._change(self.revision.spill())
+            except OSError as error:
+                log.warning("%s", describe(error))
+
+    def discard(self, cause: BaseException | None = None) -> None:
+        revision, self.revision = self.revision, None
+        if revision is not None:
+            run(revision.discard(cause))
+
+    def raise_if_failed(self) -> None:
+        if (error := self.error) is not None:
+            raise OSError(error.errno, error.strerror, error.filename)
+
+    async def _commit(self, revision: Revision, path: str, is_shared_append: bool) -> int:
+        node = self.node
+        attrs = node.metadata.changes_from(self._stored)
+        if is_shared_append:
+            return await revision.commit(path, Condition(True, None, attrs))
+        if self._stored is not None:
+            return await revision.commit(path, Condition(revision.only_adds, node.id, attrs))
+        is_new = self.is_new and not self.shadows
+        try:
+            return await revision.commit(path, Condition(False, 0 if is_new else None, attrs))
+        except FileExistsError:
+            if self.is_exclusive or node.size:
+                raise
+            return 0  # It was only touched, and another client has just made it.
+
+    def _change(self, step: Coroutine[Any, Any, T]) -> T:
+        """After a failure the revision is of no use, so the file stays as the store has it."""
+        assert self.revision is not None
+        self.revision.move(self._placed_by(self._nodes.path(self.node)))
+        try:
+            return run(step)
+        except Exception as error:
+            known = isinstance(error, OSError) and error.errno
+            cause = f"its changes since the last close or fsync are lost ({describe(error)})"
+            self.error = path_error(known or errno.EIO, self.node.name, cause)
+            self.version = None
+            self._nodes.make_stale(self.node)
+            self.discard(error)
+            raise
+
+    def _note_change(self, writer: int) -> None:
+        now, old = time.time_ns(), self.node.metadata
+        self.node.metadata = Metadata(old.mode, old.atime, now, now, *old[4:])
+        if writer not in self.writers:
+            self.writers = (*self.writers, writer) if len(self.writers) < _MOST_WRITERS else (0,)
+
+    def _placed_by(self, path: str | None) -> str:
+        """Blocks are granted for a path, so a removed file borrows one that nothing has."""
+        return path or join(self._nodes.top, f".removed-{id(self):x}")
+
+
+def _check_size(node: Node, size: int) -> None:
+    if size > limits.FILE_BYTES:
+        raise path_error(errno.EFBIG, node.name)

@@ -1,0 +1,246 @@
+"""The files and directories that the kernel knows, each by a number of the mount's own.
+
+A directory's node stands for a path. A file's node stands for what its readers see: when another
+client replaces a file that is open here, the name gets a new node, and so the kernel gives it a
+new inode with a page cache of its own. The old node is then stale, and keeps its version.
+"""
+
+import errno
+import itertools
+import stat
+import threading
+import time
+from collections import OrderedDict
+from typing import Protocol
+
+from crail.mount.metadata import Metadata
+from crail.wire.errors import path_error
+from crail.wire.records import Entry
+
+ROOT = 1
+# For this long a name or a `stat` may be answered without asking the NameNode. `open` always asks.
+FRESH_SECONDS = 1.0
+# The kernel forgets a file only when its memory is short. Beyond this many, the mount forgets the
+# oldest by itself. A request for one of those gets ESTALE, on which the kernel looks it up again.
+MOST_FILES = 40_000
+# Inode numbers of the store lie far below this.
+_UNSTORED_INODES = 1 << 62
+
+
+class OpenState(Protocol):
+    @property
+    def is_ahead(self) -> bool:
+        """Whether the file has changes that the store lacks, and that may still reach it."""
+
+    @property
+    def has_failed(self) -> bool: ...
+
+
+class Node:
+    __slots__ = (
+        "cached_id",
+        "changed_at",
+        "checked_at",
+        "children",
+        "id",
+        "inode",
+        "lookups",
+        "metadata",
+        "name",
+        "number",
+        "opened",
+        "parent",
+        "size",
+        "unstored",
+    )
+
+    def __init__(self, number: int, parent: "Node | None", name: str, metadata: Metadata) -> None:
+        self.number = number
+        # None once this mount has removed it.
+        self.parent = parent
+        self.name = name
+        self.metadata = metadata
+        self.inode = _UNSTORED_INODES + number
+        # The id of its version in the store, or 0 for a file that has yet to be published.
+        self.id = self.size = 0
+        # The id of the version whose pages the kernel may have.
+        self.cached_id = 0
+        # How often the kernel has been told of it, less how often it has forgotten it.
+        self.lookups = 0
+        # When the store last confirmed it, and when this mount last changed it there.
+        self.checked_at = self.changed_at = 0.0
+        self.opened: OpenState | None = None
+        is_dir = stat.S_ISDIR(metadata.mode)
+        # A directory's known entries, and those of them that have yet to be published.
+        self.children: dict[str, Node] | None = {} if is_dir else None
+        self.unstored: set[Node] | None = None
+
+    @property
+    def is_dir(self) -> bool:
+        return self.children is not None
+
+    @property
+    def is_removed(self) -> bool:
+        return self.parent is None and self.number != ROOT
+
+    @property
+    def is_linked(self) -> bool:
+        """False if it is removed or stale."""
+        return self.parent.child(self.name) is self if self.parent else self.number == ROOT
+
+    @property
+    def fresh_for(self) -> float:
+        return max(0.0, self.checked_at + FRESH_SECONDS - time.monotonic())
+
+    def child(self, name: str) -> "Node | None":
+        return self.children.get(name) if self.children else None
+
+    def note_change(self) -> None:
+        """An answer that the NameNode gave before now is out of date."""
+        self.changed_at = time.monotonic()
+        if self.is_dir:
+            self.checked_at = 0.0
+
+
+class NodeTable:
+    """Its methods take `lock` themselves. Nothing waits for the store while it is held."""
+
+    def __init__(self, top: str, entry: Entry) -> None:
+        self.lock = threading.RLock()
+        self.top = top
+        self._numbers = itertools.count(ROOT + 1)
+        self.root = Node(ROOT, None, "", Metadata.of(entry))
+        self.root.inode = self.root.id = entry.inode
+        self._nodes = {ROOT: self.root}
+        # Those that may be forgotten early, with the one that was looked up last at the end.
+        self._files: OrderedDict[int, Node] = OrderedDict()
+
+    def __getitem__(self, number: int) -> Node:
+        try:
+            return self._nodes[number]
+        except KeyError:
+            raise OSError(errno.ESTALE, "the file must be looked up again") from None
+
+    def path(self, node: Node, name: str | None = None) -> str | None:
+        """Where a node is in the store, or its entry `name`. None if it has been removed."""
+        path = "" if name is None else f"/{name}"
+        with self.lock:
+            while node.parent is not None:
+                path, node = f"/{node.name}{path}", node.parent
+        return (self.top.rstrip("/") + path or "/") if node is self.root else None
+
+    def add(self, parent: Node, name: str, metadata: Metadata) -> Node:
+        """A new node, of which the kernel is about to be told. It has no version yet."""
+        with self.lock:
+            node = Node(next(self._numbers), parent, name, metadata)
+            node.lookups, node.checked_at = 1, time.monotonic()
+            self._nodes[node.number] = node
+            self._link(node, parent, name)
+            if stat.S_ISREG(metadata.mode) or stat.S_ISLNK(metadata.mode):
+                self._files[node.number] = node
+                if len(self._files) > MOST_FILES:
+                    self._forget_oldest()
+        return node
+
+    def found(self, parent: Node, name: str, entry: Entry | None, asked_at: float) -> Node:
+        """The node for a name of which the NameNode has said this. The kernel is told of it."""
+        with self.lock:
+            node = parent.child(name)
+            if node is not None and self.update(node, entry, asked_at):
+                return self.tell(node)
+            if entry is None:
+                raise path_error(errno.ENOENT, name)
+            node = self.add(parent, name, Metadata.of(entry))
+            node.inode, node.id, node.size = entry.inode, entry.id, entry.size
+            node.checked_at = asked_at
+            return node
+
+    def tell(self, node: Node) -> Node:
+        with self.lock:
+            node.lookups += 1
+            if node.number in self._files:
+                self._files.move_to_end(node.number)
+        return node
+
+    def update(self, node: Node, entry: Entry | None, asked_at: float) -> bool:
+        """Takes in what the NameNode has said of a node's path. False if that makes it stale."""
+        with self.lock:
+            opened = node.opened
+            if node.changed_at >= asked_at or (opened and opened.is_ahead):
+                return True
+            if entry is not None and not (opened and (opened.has_failed or entry.id != node.id)):
+                metadata = Metadata.of(entry)
+                if stat.S_IFMT(metadata.mode) == stat.S_IFMT(node.metadata.mode):
+                    if entry.id != node.id:
+                        node.inode, node.id, node.size = entry.inode, entry.id, entry.size
+                    node.metadata, node.checked_at = metadata, asked_at
+                    return True
+            self.make_stale(node)
+            return False
+
+    def make_stale(self, node: Node) -> None:
+        """It no longer has its name, but still knows where it was."""
+        with self.lock:
+            if (parent := node.parent) and parent.children and node.is_linked:
+                del parent.children[node.name]
+                self.set_unstored(node, False)
+
+    def remove(self, node: Node) -> None:
+        with self.lock:
+            self.make_stale(node)
+            node.parent = None
+
+    def move(self, node: Node, parent: Node, name: str) -> None:
+        with self.lock:
+            is_unstored = not node.id
+            self.make_stale(node)
+            if replaced := parent.child(name):
+                self.remove(replaced)
+            self._link(node, parent, name)
+            self.set_unstored(node, is_unstored)
+
+    def set_unstored(self, node: Node, is_unstored: bool) -> None:
+        with self.lock:
+            if (parent := node.parent) is None:
+                return
+            if is_unstored:
+                parent.unstored = parent.unstored or set()
+                parent.unstored.add(node)
+            elif parent.unstored:
+                parent.unstored.discard(node)
+
+    def forget(self, number: int, count: int) -> None:
+        with self.lock:
+            if (node := self._nodes.get(number)) and node is not self.root:
+                node.lookups -= count
+                if node.lookups <= 0 and node.opened is None:
+                    self._drop(node)
+
+    def _link(self, node: Node, parent: Node, name: str) -> None:
+        assert parent.children is not None
+        if before := parent.child(name):
+            self.make_stale(before)
+        parent.children[name], node.parent, node.name = node, parent, name
+
+    def _forget_oldest(self) -> None:
+        number, node = next(iter(self._files.items()))
+        if node.opened is None:
+            self._drop(node)
+        else:
+            # It is listed again when it is closed.
+            del self._files[number]
+
+    def closed(self, node: Node) -> None:
+        with self.lock:
+            node.opened = None
+            if node.lookups <= 0:
+                self._drop(node)
+            elif node.number in self._nodes and stat.S_ISREG(node.metadata.mode):
+                self._files[node.number] = node
+                if len(self._files) > MOST_FILES:
+                    self._forget_oldest()
+
+    def _drop(self, node: Node) -> None:
+        self.make_stale(node)
+        self._nodes.pop(node.number, None)
+        self._files.pop(node.number, None)

@@ -1,0 +1,80 @@
+"""Real mounts, in a mount namespace of the tests' own, so that none is ever left on the machine."""
+
+import ctypes
+import functools
+import itertools
+import os
+import re
+import select
+import shutil
+import signal
+import subprocess
+from pathlib import Path
+
+from tests.lab.rigs import unavailable
+
+_NEW_MOUNT_NAMESPACE = 0x20000
+_numbers = itertools.count()
+
+
+def require_package(program, package):
+    if shutil.which(program):
+        return
+    if os.geteuid() or not shutil.which("apt-get"):
+        unavailable(f"these tests need {program}: install the package {package}")
+    for command in ["update"], ["install", "--no-install-recommends", package]:
+        # Another tier may be installing something too.
+        waits = "-o", "DPkg::Lock::Timeout=120"
+        subprocess.run(["apt-get", "-qqy", *waits, *command], check=True)
+
+
+@functools.cache
+def require_fuse():
+    if os.geteuid() or not os.path.exists("/dev/fuse"):
+        unavailable("the mount's tests need root and /dev/fuse")
+    require_package("fusermount3", "fuse3")
+    if ctypes.CDLL(None).unshare(_NEW_MOUNT_NAMESPACE):
+        unavailable("the mount's tests need the right to make a mount namespace")
+    subprocess.run(["mount", "--make-rslave", "/"], check=True)
+
+
+class Mounted:
+    """A `crail mount`, which dies with its cluster. Its `path` is where it is mounted."""
+
+    def __init__(self, cluster, *arguments, path=None, launcher=(), timeout=30, environment=None):
+        require_fuse()
+        self.cluster, name = cluster, f"mount{next(_numbers)}"
+        # A cluster's directory is removed whole, which must not reach into a mount.
+        self.path = Path(path or f"{cluster.directory}-{name}")
+        self.path.mkdir(exist_ok=True)
+        self.log = cluster.directory / f"{name}.log"
+        command = ["--timeout", str(timeout), "mount", *arguments, str(self.path)]
+        environment = cluster.environment | (environment or {})
+        self.process = cluster.group.start(command, environment, self.log, launcher).process
+        is_ready = select.select([self.process.stdout], [], [], 120)[0]
+        assert is_ready, "it was not mounted in time"
+        assert self.process.stdout.readline().startswith(b"Mounted"), self.log.read_text()
+
+    def __truediv__(self, name):
+        return self.path / name
+
+    def peak_memory(self):
+        status = Path(f"/proc/{self.process.pid}/status").read_text()
+        return int(re.search(r"VmHWM:\s+(\d+)", status)[1]) << 10
+
+    def kill(self, number=signal.SIGKILL):
+        self.process.send_signal(number)
+        return self.process.wait(60)
+
+    def close(self):
+        self.kill()
+        subprocess.run(["umount", "--lazy", "--no-canonicalize", self.path], capture_output=True)
+        if self.path.exists():
+            self.path.rmdir()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.close()
+        assert "Traceback" not in self.log.read_text()
