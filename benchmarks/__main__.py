@@ -3,7 +3,18 @@
 import subprocess
 import sys
 
-NAMES = ("store", "tls", "growth", "failover", "splits", "hdf5", "rdma", "placement", "workloads")
+NAMES = (
+    "store",
+    "tls",
+    "growth",
+    "failover",
+    "splits",
+    "hdf5",
+    "rdma",
+    "placement",
+    "workloads",
+    "mount",
+)
 
 chosen = sys.argv[1:] or NAMES
 if unknown := set(chosen) - set(NAMES):

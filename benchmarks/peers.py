@@ -37,13 +37,6 @@ sys.stdin.read()
 
 
 def install_and_isolate() -> None:
-    """Starts this program again where there is only loopback: two peers listen on every address."""
-    if _ISOLATED in os.environ:
-        if [name for _, name in socket.if_nameindex() if name.startswith(("e", "w"))]:
-            sys.exit("the benchmark's network namespace is not its own")
-        subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
-        sys.path.append(str(LIBRARIES))
-        return
     if not VALKEY.exists():
         if not shutil.which("micromamba"):
             sys.exit("Valkey comes from conda-forge: install micromamba, and run this again")
@@ -52,8 +45,18 @@ def install_and_isolate() -> None:
     if not LIBRARIES.exists():
         pip = [sys.executable, "-m", "pip", "install", "--quiet", "--target", LIBRARIES]
         subprocess.run([*pip, *PACKAGES], check=True)
-    unshare = ["unshare", "--net", *(["--map-root-user"] if os.geteuid() else [])]
-    os.execvpe("unshare", [*unshare, *sys.orig_argv], os.environ | {_ISOLATED: "1"})
+    isolate()
+    sys.path.append(str(LIBRARIES))
+
+
+def isolate() -> None:
+    """Starts this program again where there is only loopback: two peers listen on every address."""
+    if _ISOLATED not in os.environ:
+        unshare = ["unshare", "--net", *(["--map-root-user"] if os.geteuid() else [])]
+        os.execvpe("unshare", [*unshare, *sys.orig_argv], os.environ | {_ISOLATED: "1"})
+    if [name for _, name in socket.if_nameindex() if name.startswith(("e", "w"))]:
+        sys.exit("the benchmark's network namespace is not its own")
+    subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
 
 
 @contextlib.contextmanager
@@ -75,8 +78,8 @@ def valkey(journal: str | None = None, sync: str = "always") -> Iterator[SimpleN
     if journal:
         when = {"always": "always", "interval": "everysec"}[sync]
         command += ["--dir", journal, "--appendonly", "yes", "--appendfsync", when]
-    with _running(command):
-        until(lambda: _listens(port))
+    with running(command):
+        until(lambda: listens(port))
         yield connect()
 
 
@@ -91,8 +94,8 @@ def valkey_over_tls(host: Host, directory: str) -> Iterator[SimpleNamespace]:
     command += ["--tls-key-file", key, "--tls-cert-file", certificate, "--tls-auth-clients", "no"]
     with contextlib.ExitStack() as stack:
         with host.entered():
-            stack.enter_context(_running([*command, "--protected-mode", "no"]))
-        until(lambda: _listens(port, host.ip))
+            stack.enter_context(running([*command, "--protected-mode", "no"]))
+        until(lambda: listens(port, host.ip))
         client = redis.Redis(host.ip, port, ssl=True, ssl_cert_reqs="none")
         yield SimpleNamespace(put=client.set, get=client.get)
 
@@ -111,11 +114,11 @@ def mooncake() -> Iterator[SimpleNamespace]:
     master.chmod(0o755)
     with (
         tempfile.TemporaryDirectory() as scratch,
-        _running([master, "-rpc_address=127.0.0.1", "-enable_metric_reporting=false"]),
+        running([master, "-rpc_address=127.0.0.1", "-enable_metric_reporting=false"]),
     ):
-        until(lambda: _listens(50051))
+        until(lambda: listens(50051))
         ready = Path(scratch, "ready")
-        with _running([sys.executable, "-c", _MOONCAKE_HOLDER, ready]):
+        with running([sys.executable, "-c", _MOONCAKE_HOLDER, ready]):
             until(ready.exists)
             store = MooncakeDistributedStore()
             assert not store.setup(
@@ -141,7 +144,7 @@ def vineyard() -> Iterator[SimpleNamespace]:
     with tempfile.TemporaryDirectory() as scratch:
         path = Path(scratch, "socket")
         options = ["--socket", path, "--size=512M", "--meta=local", "--rpc=false"]
-        with _running(
+        with running(
             [LIBRARIES / "vineyard" / "bdist" / "vineyardd", *options, "--reserve_memory"]
         ):
             until(path.exists)
@@ -154,7 +157,7 @@ def vineyard() -> Iterator[SimpleNamespace]:
 
 
 @contextlib.contextmanager
-def _running(command: list[object]) -> Iterator[None]:
+def running(command: list[object]) -> Iterator[None]:
     with subprocess.Popen(
         [str(part) for part in command],
         env=os.environ | {"PYTHONPATH": str(LIBRARIES)},
@@ -168,6 +171,6 @@ def _running(command: list[object]) -> Iterator[None]:
             process.kill()
 
 
-def _listens(port: int, ip: str = "127.0.0.1") -> bool:
+def listens(port: int, ip: str = "127.0.0.1") -> bool:
     with socket.socket() as probe:
         return probe.connect_ex((ip, port)) == 0
