@@ -1,5 +1,6 @@
 """Clients and the other servers follow the lead, whatever address they were given."""
 
+import contextlib
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -7,7 +8,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from crail import h5
-from crail.rpc.leader import LeaderFinder
+from crail.net import sockets
+from crail.rpc.channel import SocketChannel, shake_hands
+from crail.rpc.leader import LeaderFinder, NotLeading
+from crail.wire.addresses import parse_url
 from tests.data import MIB, noise
 from tests.faults.proxy import Proxy
 from tests.process.namenodes import ReplicatedCluster
@@ -74,6 +78,27 @@ def test_a_slow_leader_is_waited_for_and_gets_no_repeated_call(pair, members, mo
         slow.hold()
         assert fs.stat("/").is_dir
         monkeypatch.undo()
+
+
+def test_a_standby_is_not_greeted_anew_by_each_call_that_looks_for_a_leader(pair, members):
+    standby, greetings = members[1].address, []
+    finder = LeaderFinder(parse_url(standby.url), pair.token)
+
+    def dial(address, seconds):
+        if address != standby:
+            raise ConnectionRefusedError
+        with contextlib.closing(SocketChannel(sockets.connect(address, seconds))) as channel:
+            greetings.append(shake_hands(channel, pair.token))
+            finder.greeted(address, channel, greetings[-1])
+
+    def is_greeted_again():
+        before = len(greetings)
+        with pytest.raises(NotLeading, match="does not lead"):
+            finder.connect(dial, 10)
+        return len(greetings) > before
+
+    assert sum(is_greeted_again() for _ in range(200)) < 100
+    until(is_greeted_again)
 
 
 def test_commands_take_the_members_for_one_cluster_and_doctor_checks_each(pair, members):

@@ -34,6 +34,9 @@ ROLE = "NameNode"
 _GREETING_SECONDS = 1.0
 _SHARE_OF_OUTAGE = 0.25
 _PAUSE_BETWEEN_SEARCHES = 0.25
+# For up to this long, a member's word that it does not lead holds for all of a client's threads.
+# Each greeting is a TLS handshake, and too many would slow the very member that is taking over.
+_REFUSAL_SECONDS = 0.125
 
 
 class NotLeading(ConnectionRefusedError):
@@ -52,6 +55,8 @@ class LeaderFinder:
         self._leader: Greeting | None = None
         self._lost_at: float | None = None
         self._next_search = 0.0
+        # For each member that has refused lately: until when that holds, and what it said.
+        self._refusals: dict[Address, tuple[float, str]] = {}
 
     @property
     def epoch(self) -> int:
@@ -61,6 +66,10 @@ class LeaderFinder:
     def connect(self, dial: Dial[T], seconds: float) -> T:
         began, errors = time.monotonic(), []
         for address, limit in self._in_turn(seconds):
+            until, cause = self._refusals.get(address, (0, ""))
+            if began < until:
+                errors.append(NotLeading(errno.ECONNREFUSED, cause))
+                continue
             try:
                 return dial(address, limit)
             except OSError as error:
@@ -86,8 +95,9 @@ class LeaderFinder:
         self._learn_members(greeting)
         if greeting.not_leading:
             cause = f"{address} does not lead: {greeting.not_leading}"
+            self._note_refusal(address, cause)
             raise NotLeading(errno.ECONNREFUSED, cause)
-        self._leader, self._lost_at = greeting, None
+        self._leader, self._lost_at, self._refusals = greeting, None, {}
         self._try_first(address)
         if greeting.members:
             channel.on_silence(functools.partial(self._leave_if_replaced, address, greeting))
@@ -130,6 +140,13 @@ class LeaderFinder:
                     self._try_first(address)
                     return
             self._try_last(address)
+
+    def _note_refusal(self, address: Address, cause: str) -> None:
+        """It holds only briefly at first, since a handover takes no more than a moment."""
+        now = time.monotonic()
+        seconds = min(_REFUSAL_SECONDS, now - (self._lost_at or now))
+        lasting = {each: said for each, said in self._refusals.items() if said[0] > now}
+        self._refusals = lasting | {address: (now + seconds, cause)}
 
     def _learn_members(self, greeting: Greeting) -> None:
         if greeting.not_leading and not greeting.members:
