@@ -2,11 +2,17 @@
 
 Half of the faults strike a cluster that is whole, which must serve without any one NameNode. The
 others come on the heels of the last one, in the middle of a takeover or of catching up.
+
+A cluster mostly waits for a time-out, and calls that are made meanwhile would only use up the CPU
+that other clusters need. So the workers idle along, and go flat out as a fault strikes and heals.
 """
 
 import contextlib
+import fcntl
 import itertools
 import signal
+import sys
+import termios
 import time
 
 from crail.wire.leadership import Record
@@ -48,6 +54,7 @@ class FailoverStorm(Storm):
             cluster.add_datanode(wait=False, capacity=self.capacity, **medium)
         for datanode in cluster.datanodes:
             datanode.wait()
+        self.admin = stack.enter_context(cluster.admin())
         self.first_record = cluster.arbiter.read_text()
         stack.callback(self.end_workers)
         self.workers += [self.start_worker(place) for place in range(len(WRITERS) + 1)]
@@ -57,19 +64,28 @@ class FailoverStorm(Storm):
         """A writer soon gives a deposed leader up. Only a reader stays to be misled."""
         host = (*WRITERS, READER)[place]
         with self.network.on(host):
-            return self.launch_worker(host, pause=0.03)
+            return self.launch_worker(host, pause=0.05 if host == READER else 0.25)
+
+    def spawn(self, command):
+        log = self.cluster.directory / "workers.log"
+        return self.cluster.group.fork(command, self.cluster.environment, log).process
+
+    def hurry_writers(self):
+        hurry(self.workers[: len(WRITERS)], 3)
 
     def strike(self, fault):
         self.is_whole = self.dice.random() < 0.5
         if self.is_whole:
             self.wait_until_whole()
+        hurry(self.workers, 8)
+        time.sleep(self.dice.uniform(0, 0.01))
         fault()
 
     def wait_until_whole(self):
         def is_whole():
             assert all(each.running for each in self.cluster.namenodes), "a NameNode has exited"
             with contextlib.suppress(TimeoutError):
-                roles = sorted(self.cluster.roles().values())
+                roles = sorted(each.role for each in self.admin.status().namenodes)
                 return roles == ["leader", *["standby"] * (self.namenode_count - 1)]
 
         until(is_whole, 120, "every NameNode to be in sync", interval=0.1)
@@ -227,6 +243,14 @@ class FailoverStorm(Storm):
     def check(self, faults):
         self.wait_until_whole()
         return super().check(faults)
+
+
+def hurry(workers, steps):
+    """Each takes this many steps without a pause. Those that it still owes are counted in."""
+    for process in workers:
+        assert process.poll() is None, "a worker has exited"
+        owed = int.from_bytes(fcntl.ioctl(process.stdin, termios.FIONREAD, bytes(4)), sys.byteorder)
+        process.stdin.write(bytes(max(0, steps - owed)))
 
 
 def both_ways(some, others):

@@ -1,11 +1,9 @@
 """A cluster with standbys, in which each server has a host of its own in a `Network`."""
 
-import os
-
 from crail.wire.addresses import DEFAULT_PORT
 from tests.cluster import Member
 from tests.faults import arbiter
-from tests.faults.storm import ROOT
+from tests.faults.forking import ForkingGroup
 from tests.process.namenodes import ReplicatedCluster
 
 
@@ -22,6 +20,8 @@ class HostedMember(Member):
 
 class HostedCluster(ReplicatedCluster):
     """Its NameNodes and its arbiter have disks that can lose power."""
+
+    group_class = ForkingGroup
 
     def __init__(self, network, namenodes, **options):
         self.network = network
@@ -41,10 +41,7 @@ class HostedCluster(ReplicatedCluster):
     def add_namenode(self, wait=True):
         name = "abc"[len(self.namenodes)]
         options = {"arbiter": self.arbiter, "arbiter_plugin": arbiter.PLUGIN, "disk": "256Mi"}
-        environment = {
-            "CRAIL_TEST_LINK": str(self.link_to_arbiter(name)),
-            "PYTHONPATH": os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(ROOT)])),
-        }
+        environment = {"CRAIL_TEST_LINK": str(self.link_to_arbiter(name))}
         member = HostedMember(self, "namenode", name, options | self._options, environment)
         self.namenodes.append(member)
         return member.start(wait)

@@ -4,18 +4,15 @@ The namespaces have no names and no way out, and vanish with their last process.
 """
 
 import contextlib
-import ctypes
 import os
 import shutil
 import subprocess
 from pathlib import Path
 
+from tests.faults import namespaces
 from tests.lab.rigs import unavailable
 
 AVAILABLE = not os.geteuid() and shutil.which("ip")
-
-_CLONE_NEWNET = 0x40000000
-_libc = ctypes.CDLL(None, use_errno=True)
 
 
 class Network:
@@ -30,14 +27,18 @@ class Network:
     def address(self, name):
         return f"{self._subnets[name]}.2"
 
+    def gateway(self, name):
+        """The router's address, as this host sees it."""
+        return f"{self._subnets[name]}.1"
+
     @contextlib.contextmanager
     def on(self, name):
         """The processes that this thread starts meanwhile run on this host."""
-        _check(_libc.setns, self._namespaces[name], _CLONE_NEWNET)
+        namespaces.enter_network(self._namespaces[name])
         try:
             yield
         finally:
-            _check(_libc.setns, self._router, _CLONE_NEWNET)
+            namespaces.enter_network(self._router)
 
     @contextlib.contextmanager
     def dropping(self, links):
@@ -49,11 +50,11 @@ class Network:
 
     def __enter__(self):
         with contextlib.ExitStack() as stack:
-            stack.callback(_check, _libc.setns, _hold_namespace(stack), _CLONE_NEWNET)
+            stack.callback(namespaces.enter_network, _hold_namespace(stack))
             for name in self._subnets:
-                _check(_libc.unshare, _CLONE_NEWNET)
+                namespaces.new_network()
                 self._namespaces[name] = _hold_namespace(stack)
-            _check(_libc.unshare, _CLONE_NEWNET)
+            namespaces.new_network()
             self._router = _hold_namespace(stack)
             Path("/proc/sys/net/ipv4/ip_forward").write_text("1")
             _ip("link set lo up")
@@ -81,11 +82,6 @@ def _hold_namespace(stack):
     descriptor = os.open("/proc/thread-self/ns/net", os.O_RDONLY)
     stack.callback(os.close, descriptor)
     return descriptor
-
-
-def _check(function, *arguments):
-    if function(*arguments):
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
 
 
 def _ip(*commands):

@@ -101,8 +101,11 @@ class Storm:
         name = f"{kind}-{next(self.names)}"
         log = self.cluster.directory / f"{name}.history"
         arguments = [name, self.seed, next(self.transports), 8 * self.pace, pause, log]
-        command = [sys.executable, "-m", worker.__name__, *map(str, arguments)]
+        return self.spawn([worker.__name__, *map(str, arguments)])
+
+    def spawn(self, command):
         environment = os.environ | self.cluster.environment | self.proxied
+        command = [sys.executable, "-m", *command]
         return subprocess.Popen(command, cwd=ROOT, env=environment, stdin=subprocess.PIPE)
 
     def end_workers(self):
@@ -118,8 +121,15 @@ class Storm:
         def logged():
             return sum(log.stat().st_size for log in self.cluster.directory.glob("writer*.history"))
 
+        def has_got_on():
+            self.hurry_writers()
+            return logged() > goal
+
         goal = logged() + 12_000 / self.pace
-        until(lambda: logged() > goal, 120 * self.pace, "the workers to get on", interval=0.01)
+        until(has_got_on, 120 * self.pace, "the workers to get on", interval=0.03)
+
+    def hurry_writers(self):
+        """These hardly pause anyway."""
 
     def linger(self):
         """How long a fault lasts. The longest outlast leases, sessions and a try's time-out."""

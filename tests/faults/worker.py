@@ -2,12 +2,14 @@
 
 python -m tests.faults.worker NAME SEED TRANSPORT TIMEOUT PAUSE LOG
 
-One whose name begins with "reader" changes nothing.
+One whose name begins with "reader" changes nothing. Each byte of input is good for one step
+without the pause.
 """
 
 import errno
 import itertools
 import json
+import os
 import random
 import select
 import sys
@@ -117,8 +119,12 @@ def main(name, seed, transport, timeout, pause, log_path):
         fs = crail.Client(transport=transport, timeout=float(timeout))
         worker = Worker(name, f"{seed}/{name}", fs, log)
         step = worker.read_step if name.startswith("reader") else worker.step
-        while not select.select([sys.stdin], [], [], float(pause))[0]:
-            step()
+        work(step, float(pause))
+
+
+def work(step, pause):
+    while not select.select([0], [], [], pause)[0] or os.read(0, 1):
+        step()
 
 
 if __name__ == "__main__":
