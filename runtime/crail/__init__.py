@@ -31,9 +31,13 @@ _MODULES = {
     "Usage": "crail.wire.records",
     "connect": "crail.client.blocking.client",
 }
+_SUBMODULES = ("aio",)
 
 
 def __getattr__(name: str) -> Any:
+    if name in _SUBMODULES:
+        with _forks.postponed():
+            return importlib.import_module(f"crail.{name}")
     if name not in _MODULES:
         raise AttributeError(f"module 'crail' has no attribute {name!r}")
     with _forks.postponed():

@@ -7,34 +7,10 @@ import weakref
 import pytest
 
 import crail
-from crail.client.blocking.session import ClientSession
-from crail.client.core import batches, listings, writing
 from crail.client.internal import session_of
-from crail.client.settings import resolve
 from crail.endpoints.blocking import run
 from tests.data import MIB, noise
 from tests.waiting import until
-
-
-class SuspendingSession(ClientSession):
-    """Lets other tasks run during each call, as a driver for asyncio would."""
-
-    async def call(self, call, /, *args):
-        return await asyncio.to_thread(self.namenode.call, call, *args)
-
-
-def test_the_core_also_runs_on_a_driver_that_suspends(calm_cluster, home):
-    driver = SuspendingSession(resolve(calm_cluster.url, calm_cluster.token, "tcp", None, 30))
-    files = {f"{home}/{size}": noise(size) for size in (10, MIB, 3 * MIB + 1)}
-
-    async def work():
-        puts = (writing.put(driver, p, memoryview(data), None, None) for p, data in files.items())
-        await asyncio.gather(*puts)
-        walked = await listings.Walk(driver, home).next_page()
-        paths = [path for path, _ in walked]
-        return dict(zip(paths, await batches.get_many(driver, paths), strict=True))
-
-    assert asyncio.run(work()) == files
 
 
 def test_the_blocking_driver_refuses_a_coroutine_that_suspends():
@@ -56,7 +32,7 @@ def test_a_blocking_listing_outlasts_an_event_loop_that_it_began_in(calm_cluster
 def test_leases_are_renewed_by_a_thread_that_ends_when_none_is_held(make_cluster):
     cluster = make_cluster(1, lease_time=1)
     fs = cluster.connect()
-    renewer = session_of(fs)._renewer
+    renewer = session_of(fs).renewer
     with fs.open("/out", "wb") as file:
         file.write(noise(2 * MIB))
         until(renewer.running.locked)

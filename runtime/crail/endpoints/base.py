@@ -16,6 +16,8 @@ class Access(NamedTuple):
     token: Token
     cluster: str
     timeout: float
+    is_awaited: bool = False
+    """Whether an event loop waits for the transfers, so that no thread may."""
 
 
 class Unavailable(OSError):

@@ -57,6 +57,13 @@ class EndpointGroup:
             return known[1]
         return self._await_other_thread(peer) or self._add(peer)
 
+    def known_endpoint(self, peer: Peer) -> Endpoint | None:
+        """What `endpoint` would return, unless it would have to connect."""
+        if self._retry_rdma_at and time.monotonic() > self._retry_rdma_at.get(peer.id, math.inf):
+            return None
+        known = self._endpoints.get(peer.id)
+        return known[1] if known is not None and known[0] >= peer.incarnation else None
+
     def failed(self, peer: Peer, endpoint: Endpoint | None) -> None:
         """The next use of this member connects anew, and other copies are preferred for a while."""
         self._failed_at[peer.id] = time.monotonic()

@@ -54,7 +54,7 @@ class HeldLane:
 
     async def begin_write(self, copy: Copy, data: BlockData) -> None:
         with self._lock:
-            if self._lane is None and self._error is None and not self.is_released:
+            if self._was_set_aside:
                 self._try(self._open)
             lane = self._in_use()
             self._unconfirmed += 1
@@ -62,11 +62,10 @@ class HeldLane:
 
     async def finish_write(self, size: int) -> None:
         with self._lock:
-            if self._confirmed:
-                self._confirmed -= 1
-            else:
+            if not self._confirmed:
                 self._try(self._in_use().finish_write)
-                self._unconfirmed -= 1
+                self._note_confirmation()
+            self._confirmed -= 1
             self._count(size)
 
     async def flush(self) -> None:
@@ -87,9 +86,13 @@ class HeldLane:
     def fail(self) -> None:
         endpoint = self._endpoint
         self.release()
-        # A crowded DataNode closes idle connections, and the sweeper gives idle reads up.
-        if self._error and not (self._may_be_stale and isinstance(self._error, ConnectionError)):
+        if self._error and not self.was_stale:
             self._group.failed(self._peer, endpoint)
+
+    @property
+    def was_stale(self) -> bool:
+        """Whether its failure may only mean that a crowded DataNode closed an idle connection."""
+        return self._may_be_stale and isinstance(self._error, ConnectionError)
 
     def sweep(self) -> bool:
         self._idle_sweeps += 1  # There is one a second.
@@ -105,9 +108,20 @@ class HeldLane:
         except OSError:
             self._group.failed(self._peer, endpoint)
             raise
+        self._adopt(endpoint, lane)
+
+    def _adopt(self, endpoint: Endpoint, lane: Lane) -> None:
         self._transport, self._may_be_stale = endpoint.transport, lane.was_idle
         self._endpoint, self._lane, self.ticket = endpoint, lane, lane.ticket
         sweeper.watch(self)
+
+    @property
+    def _was_set_aside(self) -> bool:
+        return self._lane is None and self._error is None and not self.is_released
+
+    def _note_confirmation(self) -> None:
+        self._unconfirmed -= 1
+        self._confirmed += 1
 
     def _in_use(self) -> Lane:
         self._idle_sweeps = 0
@@ -137,8 +151,7 @@ class HeldLane:
             with contextlib.suppress(OSError):
                 while self._lane and self._unconfirmed and not self._error:
                     self._try(self._lane.finish_write)
-                    self._unconfirmed -= 1
-                    self._confirmed += 1
+                    self._note_confirmation()
             if not self._unconfirmed:
                 self.ticket = 0
         finally:

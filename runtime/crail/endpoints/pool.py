@@ -76,9 +76,21 @@ class PooledEndpoint(Generic[L]):
             finally:
                 lane.release()
 
-    def lane(self, lease: int = 0) -> L:
+    def idle_lane(self, lease: int) -> L | None:
+        """A lane that is ready as it is. It never waits, so the caller must bound their number."""
+        slot = self._pool.take(0, is_urgent=True)
+        if (lane := slot.lane) is None or lane.hung_up():
+            self._pool.discard(slot)
+        elif lease and lane.lease != lease:
+            self._pool.put_back(slot)
+        else:
+            slot.lane, lane.was_idle = None, True
+            return lane
+        return None
+
+    def lane(self, lease: int = 0, is_urgent: bool = False) -> L:
         while True:
-            slot = self._pool.take(_TURN_SECONDS)
+            slot = self._pool.take(_TURN_SECONDS, is_urgent)
             # Nothing is lost with a lane that cannot write: the one that replaces it can read too.
             if slot.lane and ((lease and not slot.lane.may_write) or slot.lane.hung_up()):
                 slot.close()

@@ -75,7 +75,7 @@ class MappedEndpoint:
         self._mapping = Mapping(descriptor, writable=False)
         # This stays open and unused, so that its end shows when the DataNode has gone.
         self._watch = connection
-        self._writes = tcp.pooled("shm", dial)
+        self.writes = tcp.pooled("shm", dial)
         self._arena = self._mapping.view
         self._data_offset = data_offset(capacity)
         # For each _LARGE bytes of the arena, a hash of the generation that was last read there.
@@ -105,7 +105,7 @@ class MappedEndpoint:
         return None
 
     def lane(self, lease: int = 0) -> Lane:
-        return self._writes.lane(lease)
+        return self.writes.lane(lease)
 
     def is_gone(self) -> bool:
         return self._watch.has_ended()
@@ -114,7 +114,7 @@ class MappedEndpoint:
         # A traceback, or a thread that a fork left behind, may keep this object for ever.
         self._is_closed = True
         self._mapping.detach()
-        self._writes.close()
+        self.writes.close()
         self._watch.close()
 
     def _read(self, copy: Copy, offset: int, into: memoryview, checksum: int | None) -> bool:

@@ -41,7 +41,8 @@ def connect(peer: Peer, access: Access) -> Endpoint:
     address = parse_address(peer.contact.address)
     endpoint = pooled("tcp", lambda: greet(sockets.connect(address, access.timeout), peer, access))
     endpoint.lane().release()
-    return StripingEndpoint(endpoint) if striped.senders() > 1 else endpoint
+    may_stripe = striped.senders() > 1 and not access.is_awaited
+    return StripingEndpoint(endpoint) if may_stripe else endpoint
 
 
 def pooled(transport: str, dial: Callable[[], Stream]) -> "PooledEndpoint[SocketLane]":
@@ -89,11 +90,11 @@ class SocketLane:
     was_idle = False
 
     def __init__(self, stream: Stream, put_back: PutBack["SocketLane"]) -> None:
-        self._stream = stream
+        self.stream = stream
         self.is_encrypted = isinstance(stream, TlsConnection)
         self.lease = self.ticket = 0
         self._put_back = put_back
-        self._answer = memoryview(bytearray(ANSWER.size))
+        self.answer = memoryview(bytearray(ANSWER.size))
         # What each unfinished transfer expects. If any is left at `release`, a reply is still on
         # its way or was cut short, so the stream cannot be reused. A read expects a checksum, or
         # else the stamps of a generation on the pages around the caller's bytes.
@@ -102,8 +103,10 @@ class SocketLane:
     def bind(self, lease: int, family: int = 0) -> None:
         self.lease, ticket = 0, new_ticket(family)
         self._expected.append(lease)
-        self._stream.write(bind_request(lease, ticket))
-        if not self._read_answer():
+        self.stream.write(bind_request(lease, ticket))
+        self.stream.read_parts((self.answer,), ANSWER.size)
+        self._expected.popleft()
+        if not ANSWER.unpack(self.answer)[0]:
             raise LeaseRefused
         # One that joins another's family must be bound anew for its next use.
         self.lease, self.ticket = 0 if family else lease, ticket
@@ -114,34 +117,49 @@ class SocketLane:
         if checksum is None:
             start, size = pages_around(offset, size)
             self._expected.append((copy.generation, offset - start, size))
-            self._stream.write(transfer_request(Op.READ_PAGES, copy, start, size))
+            self.stream.write(transfer_request(Op.READ_PAGES, copy, start, size))
         else:
             self._expected.append(checksum)
-            self._stream.write(transfer_request(Op.READ, copy, offset, size))
+            self.stream.write(transfer_request(Op.READ, copy, offset, size))
 
     def finish_read(self, into: memoryview) -> bool:
+        parts = self.room_for_reply(into)
+        self.stream.read_parts(parts, sum(map(len, parts)))
+        return self.check_reply(into, parts)
+
+    def begin_write(self, copy: Copy, data: BlockData) -> None:
+        request = self.write_request(copy, data)
+        self.stream.write_parts((request, data.view), len(request) + len(data.view))
+
+    def finish_write(self) -> None:
+        self._expected[0].checksum()  # It is taken while the DataNode is at work.
+        self.stream.read_parts((self.answer,), ANSWER.size)
+        self.check_confirmation()
+
+    # The steps of those three, for a caller that has its own way to wait for the stream.
+
+    def room_for_reply(self, into: memoryview) -> tuple[memoryview, ...]:
         if isinstance(expected := self._expected[0], int):
-            self._stream.read_parts((into,), len(into))
-            self._expected.popleft()
-            return checksum_of(into) == expected
-        generation, skipped, size = expected
+            return (into,)
+        size = expected[2]
         pages = into if size == len(into) else memoryview(bytearray(size))
-        stamps = self._answer if size == PAGE else memoryview(bytearray(size // PAGE * STAMP_BYTES))
-        self._stream.read_parts((pages, stamps), size + len(stamps))
-        self._expected.popleft()
+        stamps = self.answer if size == PAGE else memoryview(bytearray(size // PAGE * STAMP_BYTES))
+        return pages, stamps
+
+    def check_reply(self, into: memoryview, parts: tuple[memoryview, ...]) -> bool:
+        if isinstance(expected := self._expected.popleft(), int):
+            return checksum_of(into) == expected
+        (generation, skipped, _), (pages, stamps) = expected, parts
         if pages is not into:
             into[:] = pages[skipped : skipped + len(into)]
         return are_stamped(pages, stamps, generation)
 
-    def begin_write(self, copy: Copy, data: BlockData) -> None:
-        size = len(data.view)
-        request = transfer_request(Op.WRITE, copy, 0, size)
+    def write_request(self, copy: Copy, data: BlockData) -> bytes:
         self._expected.append(data)
-        self._stream.write_parts((request, data.view), len(request) + size)
+        return transfer_request(Op.WRITE, copy, 0, len(data.view))
 
-    def finish_write(self) -> None:
-        checksum = self._expected[0].checksum()
-        if self._read_answer() != checksum:
+    def check_confirmation(self) -> None:
+        if ANSWER.unpack(self.answer)[0] != self._expected.popleft().checksum():
             raise ProtocolError("a block changed on its way, or in the buffer that it came from")
 
     def flush(self) -> None:
@@ -149,17 +167,11 @@ class SocketLane:
 
     def release(self) -> None:
         if self._expected:
-            self._stream.close()
+            self.stream.close()
         self._put_back(None if self._expected else self)
 
     def close(self) -> None:
-        self._stream.close()
+        self.stream.close()
 
     def hung_up(self) -> bool:
-        return self._stream.has_ended()
-
-    def _read_answer(self) -> int:
-        self._stream.read_parts((self._answer,), ANSWER.size)
-        self._expected.popleft()
-        answer: int = ANSWER.unpack(self._answer)[0]
-        return answer
+        return self.stream.has_ended()

@@ -24,10 +24,11 @@ from crail.namenode.state import holds
 from crail.namenode.state.changes import CallOutcome
 from crail.namenode.state.core import State
 from crail.rpc.dispatcher import Caller, Handler, Held
-from crail.wire import replication
+from crail.wire import limits, replication
 from crail.wire.blocks import unpack_placed
 from crail.wire.calls import Call, CallId, Kind, calls_in
 from crail.wire.errors import from_wire, to_wire
+from crail.wire.records import Condition
 
 # The room that every update asks for. An entry that uses the reserve is no larger, apart from its
 # lists. Other entries can be, but `Compactor.has_room` always adds a margin that covers them.
@@ -90,6 +91,7 @@ class CommitGate:
         # What the lists in a call's arguments add to its entry.
         self._list_bytes: dict[str, Callable[..., int]] = {
             "put_many": lambda files, _: _files_bytes(files),
+            "put_each": _each_bytes,
             "put_after": lambda path, value, _, files: _files_bytes((*files, (path, value))),
             "publish": self._published_bytes,
             "publish_placed": self._placed_bytes,
@@ -231,6 +233,13 @@ def _while_promised(handler: Handler, shipper: Shipper) -> Handler:
 
 def _files_bytes(files: tuple[tuple[str, bytes], ...]) -> int:
     return sum(len(value) + _PER_NAME_IN_PATH * path.count("/") for path, value in files)
+
+
+def _each_bytes(
+    paths: tuple[str, ...], values: tuple[bytes, ...], _: object, condition: Condition | None
+) -> int:
+    attrs = len(paths) * limits.ATTRS_BYTES if condition and condition.attrs else 0
+    return sum(map(len, values)) + _PER_NAME_IN_PATH * "".join(paths).count("/") + attrs
 
 
 def _first_text(value: object) -> str | None:

@@ -138,6 +138,25 @@ class FileService:
                 return kept
         return len(values)
 
+    def put_each(
+        self,
+        paths: tuple[str, ...],
+        values: tuple[bytes, ...],
+        policy: Policy | None,
+        condition: Condition | None,
+    ) -> list[int | None]:
+        state, now, ids = self._state, self._now(), list[int | None]()
+        if len(paths) != len(values):
+            raise ValueError("put_each takes a value for each path")
+        # Deep paths must not make this call long.
+        if "".join(paths).count("/") <= _CHANGES_AT_ONCE:
+            for path, value in zip(paths, values, strict=True):
+                try:
+                    ids.append(files.put(state, path, value, policy, condition, now))
+                except Exception:  # Any error of the whole call would have them all made again.
+                    ids.append(None)
+        return ids or [None] * len(paths)
+
     def put_after(
         self, path: str, value: bytes, replaces: int, values: tuple[tuple[str, bytes], ...]
     ) -> int:

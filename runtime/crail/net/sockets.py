@@ -24,7 +24,7 @@ _BACKLOG = 1024
 _NO_SIGNAL = socket.MSG_NOSIGNAL
 _TEN_MILLISECONDS = struct.pack("ll", 0, 10_000)
 # The first is longer than a NameNode holds a DataNode's heartbeat.
-_FIRST_SILENCE, _NEXT_SILENCE = 1.5, 0.25
+FIRST_SILENCE, NEXT_SILENCE = 1.5, 0.25
 # Unlike TCP's, this buffer does not grow by itself. A small one makes the two sides of a large
 # write take turns. The kernel grants no more than net.core.wmem_max.
 _UNIX_BUFFER_BYTES = 1 << 20
@@ -193,12 +193,12 @@ def poll_for(
     poll: "select.poll", seconds: float, on_silence: OnSilence | None
 ) -> list[tuple[int, int]]:
     """The descriptors that are ready, or TimeoutError if none is within `seconds`."""
-    deadline, step = time.monotonic() + seconds, _FIRST_SILENCE if on_silence else seconds
+    deadline, step = time.monotonic() + seconds, FIRST_SILENCE if on_silence else seconds
     while not (ready := poll.poll(1000 * max(0, min(step, seconds)))):
         if on_silence is None or (seconds := deadline - time.monotonic()) <= 0:
             raise timed_out() from None
         on_silence(seconds)
-        seconds, step = deadline - time.monotonic(), _NEXT_SILENCE
+        seconds, step = deadline - time.monotonic(), NEXT_SILENCE
     return ready
 
 
@@ -220,7 +220,7 @@ def send_all(connection: socket.socket, parts: Sequence[Bytes], size: int) -> No
             continue
         if sent == size:
             return
-        parts, size = _skip_bytes(parts, sent), size - sent
+        parts, size = skip_bytes(parts, sent), size - sent
 
 
 def receive_all(
@@ -245,10 +245,10 @@ def receive_all(
             return
         if not received:
             raise hung_up()
-        parts, size = _skip_bytes(parts, received), size - received
+        parts, size = skip_bytes(parts, received), size - received
 
 
-def _skip_bytes(parts: Sequence[Bytes], done: int) -> list[memoryview]:
+def skip_bytes(parts: Sequence[Bytes], done: int) -> list[memoryview]:
     rest = []
     for part in parts:
         if done < len(part):

@@ -15,7 +15,7 @@ import math
 import secrets
 import time
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, ParamSpec, TypeVar
 
 import pydantic
@@ -27,7 +27,7 @@ from crail.rpc.leader import NotLeading
 from crail.rpc.policy import TransportPolicy
 from crail.rpc.pool import ConnectionPool, Slot
 from crail.rpc.resolver import FixedAddress, Resolver
-from crail.rpc.retry import CallRetry, Unreachable, raise_if_final
+from crail.rpc.retry import CallRetry, Unreachable, no_answer, raise_if_final
 from crail.wire import limits
 from crail.wire.addresses import Address, parse_address
 from crail.wire.calls import Call, Kind, validator
@@ -39,6 +39,7 @@ from crail.wire.tokens import Token
 
 P = ParamSpec("P")
 R = TypeVar("R")
+C = TypeVar("C", bound=Channel)
 
 _FIRST_CONTACT_SECONDS = 4.0
 _FAILOVER_SECONDS = 10.0
@@ -116,24 +117,24 @@ class RpcClient:
     def greeting(self) -> Greeting:
         return self._greeting or self.connect(self.timeout)
 
+    @property
+    def was_greeted(self) -> bool:
+        return self._greeting is not None
+
     def connect(self, seconds: float = _FIRST_CONTACT_SECONDS) -> Greeting:
         """Makes contact now, and gives up early on an address at which nobody listens."""
-        self._policy.check()
-        began, channel = time.monotonic(), None
-        backoff = Backoff(min(max(seconds, _FAILOVER_SECONDS), self.timeout))
-        while channel is None:
-            try:
-                channel = self._dial(min(self._attempt_seconds, max(backoff.left, 0.05)))
-            except OSError as error:
-                raise_if_final(self._name, error)
-                is_early = time.monotonic() - began < seconds
-                if not (is_early or _may_be_failover(error)) or not backoff.pause():
-                    raise self._connect_error(error) from None
+        channel = self._make_contact(self._dial, seconds)
         caller = self._pool.take(0, is_urgent=True)
         caller.close()
         caller.channel = channel
         self._pool.put_back(caller)
         return self.greeting
+
+    def new_tcp_channel(self) -> SocketChannel:
+        """A connection for the caller to keep: by one attempt or, at first, as `connect` does."""
+        if self.cluster:
+            return self._dial_tcp(self._attempt_seconds)
+        return self._make_contact(self._dial_tcp, _FIRST_CONTACT_SECONDS)
 
     def call(self, call: Call[P, R], /, *args: P.args, **_: P.kwargs) -> R:
         """Makes a call, whose arguments go by position, and repeats it until it is answered."""
@@ -215,7 +216,20 @@ class RpcClient:
                 # A crowded server closes idle connections, which is no reason to pause.
                 if not (failed and failed is was_idle and isinstance(error, ConnectionError)):
                     retry = retry or CallRetry(self.timeout, since=began)
-                    time.sleep(retry.pause_after(self._name, error, give_up=self._closed))
+                    time.sleep(retry.pause_after(self.name, error, give_up=self._closed))
+
+    def _make_contact(self, dial: Callable[[float], C], seconds: float) -> C:
+        self._policy.check()
+        began = time.monotonic()
+        backoff = Backoff(min(max(seconds, _FAILOVER_SECONDS), self.timeout))
+        while True:
+            try:
+                return dial(min(self._attempt_seconds, max(backoff.left, 0.05)))
+            except OSError as error:
+                raise_if_final(self.name, error)
+                is_early = time.monotonic() - began < seconds
+                if not (is_early or _may_be_failover(error)) or not backoff.pause():
+                    raise self._connect_error(error) from None
 
     def _dial(self, timeout: float) -> Channel:
         timeout = min(timeout, self._connect_seconds)
@@ -231,15 +245,13 @@ class RpcClient:
                 self._rdma_addresses.pop(address, None)
                 if isinstance(error, TimeoutError):
                     raise
-        connection = sockets.connect(address, tcp_seconds)
-        self.local_host = connection.getsockname()[0]
-        tcp: Channel = SocketChannel(connection)
+        tcp: Channel = self._open_socket(address, tcp_seconds)
         greeting = self._greet(address, tcp)
         if not greeting.rdma or time.monotonic() < self._retry_rdma_at:
             return tcp
         try:
             channel, retry_rdma_at = self._policy.connect(
-                self._name,
+                self.name,
                 lambda: self._dial_rdma(address, greeting.rdma, rdma_seconds),
                 lambda: tcp,
             )
@@ -254,6 +266,18 @@ class RpcClient:
         if not greeting.members:
             self._rdma_addresses[address] = greeting.rdma
         return channel
+
+    def _dial_tcp(self, timeout: float) -> SocketChannel:
+        def dial(address: Address, seconds: float) -> SocketChannel:
+            self._greet(address, channel := self._open_socket(address, seconds))
+            return channel
+
+        return self._resolver.connect(dial, timeout)
+
+    def _open_socket(self, address: Address, seconds: float) -> SocketChannel:
+        connection = sockets.connect(address, seconds)
+        self.local_host = connection.getsockname()[0]
+        return SocketChannel(connection)
 
     def _dial_rdma(self, address: Address, rdma_address: str, timeout: float) -> Channel:
         with forks.postponed():
@@ -290,18 +314,17 @@ class RpcClient:
             raise ValueError("the client is closed") from None
         except TimeoutError as error:
             raise_if_from_handler(error)
-            cause = f"no answer for {self.timeout:g} s ({describe(error)})"
-            raise Unreachable(errno.ETIMEDOUT, f"{self._name}: {cause}") from None
+            raise no_answer(self.name, self.timeout, error) from None
 
     @property
-    def _name(self) -> str:
+    def name(self) -> str:
         return f"the {self._role} at {self._resolver}"
 
     def _connect_error(self, error: OSError) -> OSError:
         # If it has greeted us, its address is right.
         has_answered = self._greeting or isinstance(error, NotLeading)
         hint = "" if has_answered else "; check its address and that it runs"
-        cause = f"cannot reach {self._name}: {describe(error)}{hint}"
+        cause = f"cannot reach {self.name}: {describe(error)}{hint}"
         if isinstance(error, TimeoutError):
             return Unreachable(errno.ETIMEDOUT, cause)
         return ConnectionRefusedError(errno.ECONNREFUSED, cause)

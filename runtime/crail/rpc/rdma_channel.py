@@ -102,7 +102,27 @@ class RdmaChannel:
 
     def advance(self) -> None:
         """Waits for at least one completion, and takes in all that there are."""
-        for completion in self.wait() if self.wait else self._poll():
+        self._take_in(self.wait() if self.wait else self._poll())
+
+    def advance_now(self) -> bool:
+        """As `advance`, in passive mode. If it returns False, wait for one of `descriptors`."""
+        queue = self.completions
+        if not (completions := queue.poll(_POLL_SIZE)):
+            ending = self.ending()
+            queue.take_event()
+            if not queue.armed:
+                queue.arm()
+            if not (completions := queue.poll(_POLL_SIZE)) and ending:
+                raise ending
+        self._take_in(completions)
+        return bool(completions)
+
+    @property
+    def descriptors(self) -> tuple[int, int]:
+        return self.completions.descriptor, self.events.descriptor
+
+    def _take_in(self, completions: list[Any]) -> None:
+        for completion in completions:
             if not completion.wr_id & ONE_SIDED:
                 self._messenger.complete(completion)
             elif completion.status:

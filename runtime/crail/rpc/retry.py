@@ -14,6 +14,11 @@ class Unreachable(TimeoutError):
     """The server did not answer in time, so the call's outcome is unknown."""
 
 
+def no_answer(server: str, seconds: float, last_error: OSError) -> Unreachable:
+    cause = f"no answer for {seconds:g} s ({describe(last_error)})"
+    return Unreachable(errno.ETIMEDOUT, f"{server}: {cause}")
+
+
 def is_final(error: OSError) -> bool:
     return error.errno in _FINAL
 
@@ -45,6 +50,5 @@ class CallRetry:
         """How long to wait before the next attempt. It raises if there is to be none."""
         raise_if_final(server, error)
         if give_up or (pause := self._backoff.next_pause()) is None:
-            cause = f"no answer for {self._timeout:g} s ({describe(error)})"
-            raise Unreachable(errno.ETIMEDOUT, f"{server}: {cause}") from None
+            raise no_answer(server, self._timeout, error) from None
         return pause

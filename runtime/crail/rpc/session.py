@@ -8,9 +8,10 @@ from typing import Protocol
 
 from crail.rpc.admission import ConnectionTable
 from crail.rpc.dispatcher import Caller, Dispatcher, Held
+from crail.rpc.tagged import LateReplies
 from crail.wire import limits
 from crail.wire.errors import describe
-from crail.wire.framing import Bytes, encode_error
+from crail.wire.framing import TAG_BYTES, TAGGED, Bytes, encode_error
 from crail.wire.handshake import ServerHandshake
 
 log = logging.getLogger(__name__)
@@ -80,6 +81,9 @@ class Session:
         self._on_end = on_end
         self._answering: asyncio.Future[bytes] | None = None
         self._held: Held | None = None
+        self._late: LateReplies | None = None
+        # Whether it is busy only because too many tagged calls wait.
+        self._is_full = False
         self._deadline = asyncio.get_running_loop().call_later(limits.HANDSHAKE_SECONDS, self.abort)
         connections.add(self)
 
@@ -91,6 +95,9 @@ class Session:
         self.idle_since = monotonic()
         if not self.handshake.admitted:
             self._shake_hands(message)
+            return
+        if message and message[0] == TAGGED:
+            self._receive_tagged(memoryview(message))
             return
         reply = self._dispatcher.answer(message, self.caller)
         if isinstance(reply, bytes):
@@ -112,11 +119,11 @@ class Session:
         self.close()
 
     def close(self) -> None:
-        self.busy = True
+        self.busy, self._is_full = True, False
         self._link.close()
 
     def abort(self) -> None:
-        self.busy = True
+        self.busy, self._is_full = True, False
         self._link.abort()
 
     def ended(self) -> None:
@@ -127,6 +134,9 @@ class Session:
         if self._answering is not None:
             self._answering.cancel()
             self._answering = None
+        if self._late is not None:
+            self._late.drop()
+            self._late = None
         self._connections.remove(self)
         self._on_end()
         # Break the cycle with the link, because a NameNode turns full garbage collections off.
@@ -143,6 +153,24 @@ class Session:
             self.limit = limits.MESSAGE_BYTES
             self._deadline.cancel()
             self._connections.admit(self)
+
+    def _receive_tagged(self, message: memoryview) -> None:
+        self.caller.lend = None  # A thread that borrowed the socket would send no tag.
+        tag = message[:TAG_BYTES].tobytes()
+        reply = self._dispatcher.answer(message[TAG_BYTES:], self.caller)
+        if isinstance(reply, bytes):
+            self._link.send(tag + reply)
+            return
+        self._late = self._late or LateReplies(self._send_tagged, self.close)
+        self._late.add(tag, reply)
+        self.idle_since += _WAITING_SECONDS
+        self.busy = self._is_full = self._late.is_full
+
+    def _send_tagged(self, reply: bytes) -> None:
+        self._link.send(reply)
+        if self._is_full and self._late and not self._late.is_full:
+            self.busy = self._is_full = False
+            self._link.resume()
 
     def _answered(self, answering: asyncio.Future[bytes]) -> None:
         if self._answering is None:

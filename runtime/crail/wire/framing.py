@@ -12,6 +12,11 @@ Bytes = bytes | bytearray | memoryview
 
 LENGTH = struct.Struct(">I")
 
+# A tag is a byte that msgpack never uses, and a number. It may precede a request, and its reply.
+TAGGED, TAG_BYTES = 0xC1, 5
+# A message's length, and then its tag.
+TAGGED_START = struct.Struct(">IBI")
+
 # From this size, a copy to join a message to its length costs more than sending the two apart.
 JOIN_BELOW = 32 << 10
 

@@ -128,6 +128,16 @@ def put_many(files: Batch[tuple[Path, SmallValue]], policy: Policy | None) -> in
 
 
 @update(once=True)
+def put_each(
+    paths: ShortBatch[Path],
+    values: ShortBatch[SmallValue],
+    policy: Policy | None,
+    condition: Condition | None,
+) -> tuple[int | None, ...]:
+    """What `put` returns for each, or None where it has done nothing and `put` must be asked."""
+
+
+@update(once=True)
 def put_after(
     path: Path, value: SmallValue, replaces: Count, files: ShortBatch[tuple[Path, SmallValue]]
 ) -> int:

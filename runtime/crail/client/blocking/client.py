@@ -16,11 +16,9 @@ from crail.client.core.arguments import Attrs, normalize_all, write_policy
 from crail.client.core.buffers import Buffer, readable_bytes
 from crail.client.core.operations import Operations
 from crail.client.core.reading import read_whole
-from crail.client.core.version import open_file
-from crail.client.core.writable import open_writable
+from crail.client.core.version import FileVersion
 from crail.client.settings import resolve
 from crail.endpoints.blocking import run
-from crail.endpoints.group import TRANSPORTS
 from crail.wire import limits
 from crail.wire import namenode as calls
 from crail.wire.paths import PathLike, normalize
@@ -205,16 +203,13 @@ class Client:
 
         What is written appears whole at `close`, which also decides the modes "x", "a" and "r+".
         """
-        path, policy = normalize(path), write_policy(tier, replication, ttl)
-        parsed = arguments.open_mode(path, mode, policy, attrs, (encoding, errors, newline))
-        session = self._session
+        text, policy = (encoding, errors, newline), (tier, replication, ttl)
+        opened, parsed = run(self._operations._open(path, mode, text, policy, attrs))
         file: Reader | Writer
-        if parsed.writes:
-            changes = () if attrs is None else arguments.attr_changes(path, attrs)
-            opened = run(open_writable(session, path, parsed, policy, changes))
-            file = Writer(session, opened, parsed)
+        if isinstance(opened, FileVersion):
+            file = Reader(self._session, opened)
         else:
-            file = Reader(session, run(open_file(session, path)))
+            file = Writer(self._session, opened, parsed)
         return TextFile(file, encoding, errors, newline) if parsed.is_text else file
 
     def open_bag(self, directory: PathLike) -> io.BufferedReader:
@@ -243,7 +238,7 @@ class Client:
 
     def counters(self) -> dict[str, int]:
         """The block bytes that this client has moved in this process, by transport."""
-        return dict.fromkeys(TRANSPORTS, 0) | self._session.moved
+        return self._session.counters()
 
     def close(self) -> None:
         self._session.close()

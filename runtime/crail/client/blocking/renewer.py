@@ -113,15 +113,19 @@ class LeaseRenewer:
         self._is_reporting = False
         self._connection: _PresenceConnection | None = None
 
-    def add(self, holder: LeaseHolder, unknown: Holdings | None = None) -> None:
-        """Returns once the NameNode watches this client. See `Driver.keep_renewing`."""
+    def hold(self, holder: LeaseHolder) -> None:
+        """The part of `add` that never waits. It is enough for as long as this `is_connected`."""
         self._holders.add(holder)
         self._was_used = True
         self._due_at = min(self._due_at, time.monotonic() + holder.interval)
         if not self.running.locked():
             start_thread(self._run)
+
+    def add(self, holder: LeaseHolder, unknown: Holdings | None = None) -> None:
+        """Returns once the NameNode watches this client. See `Driver.keep_renewing`."""
+        self.hold(holder)
         began, retry = time.monotonic(), None
-        while unknown or not self._is_connected:
+        while unknown or not self.is_connected:
             try:
                 if unknown or threading.get_ident() == threading.main_thread().ident:
                     self._make_known(unknown)
@@ -145,12 +149,12 @@ class LeaseRenewer:
             connection.close()
 
     @property
-    def _is_connected(self) -> bool:
+    def is_connected(self) -> bool:
         return (connection := self._connection) is not None and connection.is_open
 
     def _make_known(self, unknown: Holdings | None) -> None:
         with self._lock:
-            if not self._is_connected:
+            if not self.is_connected:
                 self._report()
             elif unknown:
                 self._report(only=unknown)
@@ -177,7 +181,7 @@ class LeaseRenewer:
         # A holder's interval shrinks when it has something to hand back.
         for holder in self._holders.copy():
             self._due_at = min(self._due_at, time.monotonic() + holder.interval)
-        if time.monotonic() >= self._due_at or not self._is_connected:
+        if time.monotonic() >= self._due_at or not self.is_connected:
             try:
                 self._renew()
             except OSError as error:
@@ -192,7 +196,7 @@ class LeaseRenewer:
         with self._lock:
             if self._hang_up_if_idle():
                 return
-            if self._is_connected and time.monotonic() < self._due_at:
+            if self.is_connected and time.monotonic() < self._due_at:
                 return  # Another thread has just reported.
             holders, replies = self._report()
         if (driver := self._driver()) is not None:

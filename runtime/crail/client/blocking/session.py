@@ -16,7 +16,7 @@ from crail.client.core.requests import UNANSWERED, ask_again
 from crail.client.settings import Settings
 from crail.endpoints.base import Access
 from crail.endpoints.blocking import BlockingDataNodes, run
-from crail.endpoints.group import EndpointGroup
+from crail.endpoints.group import TRANSPORTS, EndpointGroup
 from crail.net.backoff import Backoff, attempt_timeout
 from crail.net.mapping import unfilled
 from crail.rpc.client import RpcClient
@@ -45,7 +45,8 @@ class ClientSession:
     now = staticmethod(time.monotonic)
     new_bytes = staticmethod(unfilled)
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, is_awaited: bool = False) -> None:
+        self._is_awaited = is_awaited
         self.settings = settings
         self.timeout = settings.timeout
         self.location = settings.location
@@ -89,12 +90,15 @@ class ClientSession:
 
     @property
     def client_id(self) -> int:
-        return self._renewer.client_id
+        return self.renewer.client_id
 
     async def keep_renewing(
         self, holder: driver.LeaseHolder, unknown: Holdings | None = None
     ) -> None:
-        self._renewer.add(holder, unknown)
+        self.renewer.add(holder, unknown)
+
+    def counters(self) -> dict[str, int]:
+        return dict.fromkeys(TRANSPORTS, 0) | self.moved
 
     def close(self) -> None:
         self.closed = True
@@ -118,7 +122,7 @@ class ClientSession:
         self.holds = FileHolds(time.monotonic)
         self.permits = FilePermits()
         self.moved = {}
-        self._renewer = LeaseRenewer(self, self.settings, self.namenode, self._finder)
+        self.renewer = LeaseRenewer(self, self.settings, self.namenode, self._finder)
         self._datanodes = None
         self._made = []
 
@@ -126,7 +130,8 @@ class ClientSession:
         if self.closed:
             raise ValueError("the client is closed")
         timeout = attempt_timeout(self.namenode.timeout)
-        access = Access(self.settings.token, self.namenode.greeting.cluster, timeout)
+        cluster = self.namenode.greeting.cluster
+        access = Access(self.settings.token, cluster, timeout, self._is_awaited)
         # Of those that race here, all use the first one's. A lock would stop a signal handler.
         self._made.append(BlockingDataNodes(EndpointGroup(self.transport_policy, access)))
         made = self._made[0]
@@ -135,7 +140,7 @@ class ClientSession:
         return made
 
     def _disconnect(self) -> None:
-        self._renewer.stop()
+        self.renewer.stop()
         self.namenode.close()
         datanodes, self._datanodes = self._datanodes, None
         if datanodes is not None:

@@ -69,10 +69,7 @@ class Writer(PublishedOnClose):
 
     def read(self, size: int | None = -1, /) -> bytes:
         with self._own_lock():
-            file = self._readable_file()
-            result = self._session.new_bytes(file.clamp(size))
-            run(file.read_into(result.getbuffer()))
-            return result.getvalue()
+            return run(self._readable_file().read(size))
 
     def read1(self, size: int | None = -1, /) -> bytes:
         return self.read(SMALLEST_FILL if size is None or size < 0 else size)

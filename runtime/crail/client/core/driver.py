@@ -1,7 +1,7 @@
 """All that the core needs of the outside world."""
 
 import io
-from collections.abc import Iterable
+from collections.abc import Awaitable, Iterable
 from typing import Any, ParamSpec, Protocol, TypeVar
 
 from crail.client.core.permits import FilePermits
@@ -38,7 +38,7 @@ class LeaseHolder(Protocol):
         """Once this is False the driver may forget it, until `keep_renewing` is called again."""
 
     async def after_renewal(self, driver: "Driver", replies: list[Renewed]) -> None:
-        """Hands back what the program has dropped."""
+        """Hands back what the program has dropped. In this thread, no other driver may be used."""
 
 
 class Leases(Protocol):
@@ -56,8 +56,12 @@ class Driver(Protocol):
 
     timeout: float
     location: str | None
-    leases: Leases
-    permits: FilePermits
+
+    @property
+    def leases(self) -> Leases: ...
+
+    @property
+    def permits(self) -> FilePermits: ...
 
     @property
     def client_id(self) -> int:
@@ -67,7 +71,7 @@ class Driver(Protocol):
     def datanodes(self) -> DataNodes:
         """Raises ValueError once the client is closed."""
 
-    async def call(self, call: Call[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
+    def call(self, call: Call[P, R], /, *args: P.args, **kwargs: P.kwargs) -> Awaitable[R]:
         """Calls the NameNode, through lost connections. TimeoutError leaves the outcome unknown."""
 
     async def call_each(self, call: Call[..., R], arguments: Iterable[tuple[Any, ...]]) -> list[R]:

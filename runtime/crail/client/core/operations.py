@@ -17,6 +17,8 @@ from crail.client.core.reading import get_into, read_whole
 from crail.client.core.requests import ask
 from crail.client.core.splits import sets
 from crail.client.core.splits.consumer import SplitConsumer
+from crail.client.core.version import FileVersion, open_file
+from crail.client.core.writable import WritableFile, open_writable
 from crail.wire import limits
 from crail.wire import namenode as calls
 from crail.wire.paths import PathLike, normalize
@@ -220,6 +222,21 @@ class Operations:
         """Does nothing if the set is gone already, so every worker may do it."""
         name = arguments.checked_label("the name of splits", name)
         await sets.remove(self._driver, self._known_sets, name)
+
+    async def _open(
+        self,
+        path: PathLike,
+        mode: str,
+        text_options: tuple[str | None, ...],
+        policy_fields: tuple[int | None, int | None, float | None],
+        attrs: Attrs | None,
+    ) -> tuple[FileVersion | WritableFile, arguments.OpenMode]:
+        path, policy = normalize(path), write_policy(*policy_fields)
+        parsed = arguments.open_mode(path, mode, policy, attrs, text_options)
+        if not parsed.writes:
+            return await open_file(self._driver, path), parsed
+        changes = () if attrs is None else arguments.attr_changes(path, attrs)
+        return await open_writable(self._driver, path, parsed, policy, changes), parsed
 
     def _consumer(self, name: str, worker: str | None) -> SplitConsumer:
         return SplitConsumer(self._driver, self._known_sets, name, worker)

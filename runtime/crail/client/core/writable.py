@@ -109,6 +109,11 @@ class WritableFile:
         left = max(0, self.size - self.position)
         return left if size is None or size < 0 else min(size, left)
 
+    async def read(self, size: int | None) -> bytes:
+        result = self._driver.new_bytes(self.clamp(size))
+        await self.read_into(result.getbuffer())
+        return result.getvalue()
+
     async def read_into(self, into: memoryview) -> None:
         """Its length must already be limited by `clamp`."""
         if len(into) < _READ_BUFFER and len(buffered := await self.peek(len(into))) == len(into):

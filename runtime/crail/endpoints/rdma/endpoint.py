@@ -34,7 +34,8 @@ class RdmaGroup:
         settings = GroupSettings.from_environment()
         self._access, self._settings = access, settings
         self._sizes = QueueSizes(_QUEUES, settings.max_wr, settings.max_sge, settings.cq_size)
-        self._completion_thread = CompletionThread() if settings.mode == "active" else None
+        is_active = settings.mode == "active" and not access.is_awaited
+        self._completion_thread = CompletionThread() if is_active else None
         self._checksummer = Checksummer()
         self._endpoints: weakref.WeakSet[PooledEndpoint[RdmaLane]] = weakref.WeakSet()
         self._lock = threading.RLock()

@@ -83,6 +83,10 @@ class RdmaLane:
             watch = completion_thread.watch(channel)
             self._hang_up = lambda: completion_thread.close(watch)
 
+    @property
+    def channel(self) -> RdmaChannel:
+        return self._channel
+
     def bind(self, lease: int) -> None:
         self.lease, ticket = 0, new_ticket()
         if not self._or_close(self._call, grants.change_lease, lease, ticket):
@@ -128,6 +132,15 @@ class RdmaLane:
     def flush(self) -> None:
         if self._batch:
             self._or_close(self._post_batch)
+
+    def can_finish(self, into: memoryview | None) -> bool:
+        """Whether the next finish would not wait. If it would, wait for `channel.descriptors`."""
+        return self._or_close(self._advance, into, may_wait=False)
+
+    def close_if_busy(self) -> None:
+        """After this, `release` does not wait."""
+        if self._begun:
+            self.close()
 
     def release(self) -> None:
         if self._begun and self._usable:
@@ -179,6 +192,15 @@ class RdmaLane:
         self._fill_batch()
 
     def _finish(self, into: memoryview | None) -> Transfer:
+        self._advance(into, may_wait=True)
+        transfer = self._begun[0]
+        if transfer.checksum is not None and transfer.is_intact is None:
+            self._check(transfer)
+        self._keep_registered(self._begun.popleft(), None)
+        return transfer
+
+    def _advance(self, into: memoryview | None, may_wait: bool) -> bool:
+        """Works towards the end of the oldest transfer, and says whether it is complete."""
         transfer = self._begun[0]
         if transfer.view is None and into is not None:
             transfer.view = into
@@ -191,11 +213,13 @@ class RdmaLane:
             if not transfer.is_complete or 2 * len(self._batch) >= self._settings.max_wr:
                 self._post_batch()
             if transfer.is_complete:
-                if transfer.checksum is not None and transfer.is_intact is None:
-                    self._check(transfer)
-                self._keep_registered(self._begun.popleft(), None)
-                return transfer
-            self._await_completion()
+                return True
+            if may_wait:
+                self._await_completion()
+            elif self._channel.advance_now():
+                self._settle_completed()
+            else:
+                return False
 
     def _check(self, first: Transfer) -> None:
         """Checks a read's checksum and, if many more have arrived, theirs at the same time."""
@@ -300,9 +324,11 @@ class RdmaLane:
         return Piece(start, min(size, _OWN_BYTES), [self._own])
 
     def _await_completion(self) -> None:
-        """Waits for a completion, and settles every request up to it."""
+        self._channel.advance()
+        self._settle_completed()
+
+    def _settle_completed(self) -> None:
         channel, in_flight = self._channel, self._in_flight
-        channel.advance()
         for count in range(self._count - len(in_flight) + 1, channel.completed + 1):
             transfer, piece = in_flight.popleft()
             transfer.is_complete = count == transfer.last

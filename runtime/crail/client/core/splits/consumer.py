@@ -74,11 +74,13 @@ class SplitConsumer:
             _in_doubt.add((self._worker.holder, self._name))
             raise
 
-    async def settle(self, number: int, done: bool, failure: str | None = None) -> None:
+    async def settle(
+        self, number: int, done: bool, failure: str | None = None, driver: Driver | None = None
+    ) -> None:
         """Marks a split done, or hands it back. With a `failure` that uses up an attempt."""
         arguments = self._set_id, self._worker, number, done, failure
         try:
-            await ask(self.driver, self._name, calls.settle_split, *arguments)
+            await ask(driver or self.driver, self._name, calls.settle_split, *arguments)
         except BaseException:
             _in_doubt.add((self._worker.holder, self._name))
             raise
@@ -93,12 +95,12 @@ class SplitConsumer:
         """The program has dropped a split without settling it. A finalizer may call this."""
         self._dropped[number] = failure
 
-    async def hand_back_dropped(self) -> bool:
+    async def hand_back_dropped(self, driver: Driver) -> bool:
         """Says whether there was any."""
         dropped = self._dropped.copy() if self.was_left_early else {}
         for number in (numbers := dropped.keys() & self._held.copy()):
             with ignoring(OSError, ValueError):
-                await self.settle(number, False, dropped[number])
+                await self.settle(number, False, dropped[number], driver)
         return bool(numbers)
 
     @property
@@ -112,7 +114,7 @@ class SplitConsumer:
     async def after_renewal(self, driver: Driver, replies: list[Renewed]) -> None:
         if any(self._set_id in reply.removed_sets for reply in replies):
             self._held.clear()
-        await self.hand_back_dropped()
+        await self.hand_back_dropped(driver)
 
     async def _take_or_wait(self, wait: bool) -> SplitAssignment | NoSplit:
         """While others hold splits, it waits until each is done or is free again."""
@@ -133,7 +135,7 @@ class SplitConsumer:
         _in_doubt.discard((holder, self._name))
         for number in lost:
             await self.settle(number, done=False)
-        return any([lost, *[await loop.hand_back_dropped() for loop in loops]])
+        return any([lost, *[await loop.hand_back_dropped(self.driver) for loop in loops]])
 
     async def _take(self) -> SplitAssignment | NoSplit:
         driver, name = self.driver, self._name

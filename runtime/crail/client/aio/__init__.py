@@ -1,0 +1,1 @@
+"""The driver for asyncio, and the client and files that it offers."""
