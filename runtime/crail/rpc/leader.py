@@ -64,7 +64,7 @@ class LeaderFinder:
         return self._leader.epoch if self._leader else 0
 
     def connect(self, dial: Dial[T], seconds: float) -> T:
-        began, errors = time.monotonic(), []
+        began, errors = time.monotonic(), list[OSError]()
         for address, limit in self._in_turn(seconds):
             until, cause = self._refusals.get(address, (0, ""))
             if began < until:
