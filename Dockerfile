@@ -1,14 +1,16 @@
-# One image for the operator, the servers and jobs that want the client.
+# One image for the operator, the servers, the CSI driver and jobs that want the client.
 FROM debian:bookworm-slim AS base
 # pyverbs comes from Debian, which builds it against the same rdma-core as the drivers.
+# The CSI driver confines each mount's process with bubblewrap.
 RUN apt-get update \
  && apt-get install -y --no-install-recommends python3 python3-pyverbs ibverbs-providers libcap2-bin \
+      bubblewrap ca-certificates libfuse3-3 \
  && apt-get clean && rm -rf /var/lib/apt/lists/* \
  && useradd --uid 10001 --user-group --home-dir /tmp crail
 
 FROM base AS build
 RUN apt-get update \
- && apt-get install -y --no-install-recommends python3-pip ca-certificates \
+ && apt-get install -y --no-install-recommends python3-pip \
  && apt-get clean \
  && python3 -m venv --system-site-packages --without-pip /opt/crail
 WORKDIR /src
@@ -18,7 +20,7 @@ COPY pyproject.toml .
 RUN python3 -c 'import tomllib; project = tomllib.load(open("pyproject.toml", "rb"))["project"]; \
 extras = project["optional-dependencies"]; \
 print(*project["dependencies"], *extras["operator"], *extras["hdf5"], *extras["s3"], \
-sep="\n")' >requirements.txt \
+*extras["mount"], *extras["csi"], sep="\n")' >requirements.txt \
  && /opt/crail/bin/python3 -m pip install --no-cache-dir --ignore-installed -r requirements.txt \
  && rm -rf /opt/crail/lib/python3*/site-packages/kubernetes/aio
 COPY README.md .

@@ -29,6 +29,12 @@ nodeSelector: {}
 tolerations: []
 priorityClassName: ""
 
+# The driver csi.crail.dev, by which pods mount the store. It is a privileged pod on each node.
+csi:
+  enabled: false
+  kubeletDir: /var/lib/kubelet
+  nodeSelector: {}
+
 # The first two need the CRDs of the Prometheus operator.
 monitoring:
   podMonitor: false

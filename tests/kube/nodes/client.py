@@ -61,7 +61,7 @@ def on(host):
     return {"nodeSelector": {"kubernetes.io/hostname": host}}
 
 
-def install_operator(kube, host, image=IMAGE, chart=CHART):
+def install_operator(kube, host, image=IMAGE, chart=CHART, settings=()):
     """Installs or upgrades the chart, and waits: for one pod on `host`, or else for the default."""
     pinned = ["replicas=1", rf"nodeSelector.kubernetes\.io/hostname={host}"] if host else []
     repository, _, tag = image.rpartition(":")
@@ -70,6 +70,7 @@ def install_operator(kube, host, image=IMAGE, chart=CHART):
         f"image.tag={tag}",
         "deadNodeGraceSeconds=2",
         *pinned,
+        *settings,
         chart=chart,
     )
     kube.within(SYSTEM).kubectl("rollout", "status", "deploy/crail-operator", "--timeout=3m")

@@ -1,0 +1,53 @@
+"""The program that serves one mount, without privilege. Its standard input leads to the plugin.
+
+It checks the store first, and only then is given a mount's descriptor. So a wrong path or token
+costs no mount, however often it is tried.
+"""
+
+import os
+import socket
+import sys
+
+import crail
+from crail import cli
+from crail.wire.errors import describe
+
+READY = b"\0"
+# The creation of the pod's container waits for this check.
+_CHECK_SECONDS = 10
+
+
+def problem_with(path: str) -> str | None:
+    url = os.environ["CRAIL_URL"]
+    try:
+        with crail.connect(timeout=_CHECK_SECONDS) as fs:
+            is_directory = fs.stat(path).is_dir
+    except FileNotFoundError:
+        remedy = "make it with `crail mkdir`, or correct volumeAttributes.path"
+        return f"{path!r} does not exist in {url}: {remedy}"
+    except NotADirectoryError:
+        is_directory = False
+    except PermissionError as error:
+        if "token" not in describe(error):
+            return f"this pod may not connect to {url}: {describe(error)}"
+        return f"{url} refuses the token: correct CRAIL_TOKEN in the volume's Secret"
+    except OSError as error:
+        return f"this pod cannot use {url}, the Secret's CRAIL_URL: {describe(error)}"
+    if not is_directory:
+        return f"{path!r} is not a directory in {url}: correct volumeAttributes.path"
+    return None
+
+
+def main(path: str, *options: str) -> None:
+    plugin = socket.socket(fileno=os.dup(sys.stdin.fileno()))
+    if problem := problem_with(path):
+        plugin.sendall(problem.encode(errors="replace"))
+        return
+    plugin.sendall(READY)
+    _, descriptors, _, _ = socket.recv_fds(plugin, 1, 1)
+    if descriptors:
+        cli.main(["mount", f"--path={path}", *options, f"/dev/fd/{descriptors[0]}"], "crail")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,223 @@
+"""The CSI plugin with real mounts. tests/kube/nodes/test_volume.py has it with a real kubelet."""
+
+import os
+import signal
+from pathlib import Path
+
+import grpc
+import pytest
+
+from crail_csi import DRIVER
+from tests.cluster import Cluster
+from tests.mount.driver import NODE, Driver, Pod
+from tests.mount.mounts import require_fuse, require_package
+from tests.waiting import until
+
+
+@pytest.fixture(scope="module")
+def driver():
+    require_fuse()
+    require_package("bwrap", "bubblewrap")
+    driver = Driver()
+    yield driver
+    driver.close()
+
+
+@pytest.fixture(scope="module")
+def cluster(driver, tmp_path_factory):
+    """The first DataNode is the node's. The second has its socket among the node's other files."""
+    with Cluster(datanodes=0, replication=1) as cluster:
+        elsewhere = tmp_path_factory.mktemp("sockets")
+        for each in [
+            cluster.add_datanode(False, socket_dir=d) for d in (driver.sockets, elsewhere)
+        ]:
+            each.wait()
+        yield cluster
+
+
+@pytest.fixture
+def make_pod(driver, cluster):
+    pods = []
+
+    def make(secret=cluster.environment, **options):
+        pods.append(Pod(driver, secret, **options))
+        return pods[-1]
+
+    yield make
+    print(driver.log.read_text())
+    for pod in pods:
+        pod.close()
+    assert not list(driver.state.iterdir())
+    assert cluster.token not in driver.log.read_text()
+
+
+def proc(pid, name):
+    return Path(f"/proc/{pid}/{name}").read_text()
+
+
+def has_unread_request(server):
+    sockets = (line.split() for line in proc(server.pid, "net/tcp").splitlines()[1:])
+    port = f":{server.address.port:04X}"
+    return any(s[1].endswith(port) and int(s[4].partition(":")[2], 16) for s in sockets)
+
+
+def test_it_tells_the_kubelet_who_it_is(driver):
+    info = driver.call("GetInfo")
+    assert (info.type, list(info.supported_versions)) == ("CSIPlugin", ["1.0.0"])
+    assert driver.call("GetPluginInfo").name == DRIVER
+    assert driver.call("NodeGetInfo").node_id == NODE
+    assert (driver.root / f"{DRIVER}.sock").stat().st_mode & 0o077 == 0
+
+
+def test_a_mount_is_served_near_its_data_without_privilege(driver, cluster, make_pod, tmp_path):
+    path = "/--read-only $(id); `id` ü,allow_root"
+    fs = cluster.connect(location="host1")
+    fs.put(f"{path}/far", b"far" * 100_000)
+    extra = {"CRAIL_TOKEN_FILE": "/etc/hostname", "CRAIL_LOCATION": "host1", "PYTHONPATH": "/x"}
+    pod = make_pod(cluster.environment | extra, attributes={"path": f" {path}/\n"}).start()
+
+    assert pod.main.run("for n in 1 2 3; do seq 100000 >/store/$n; done; ls /store").split() == [
+        *("1", "2", "3", "far")
+    ]
+    places = {host for n in "123" for b in fs.locations(f"{path}/{n}") for host in b.locations}
+    assert places == {NODE}
+    assert pod.main.run("cat /store/* | wc -c") == str(3 * fs.stat(f"{path}/1").size + 300_000)
+    daemon = pod.daemon()
+    arenas = {line.split()[-1] for line in proc(daemon, "maps").splitlines() if "/arena" in line}
+    assert arenas == {str(cluster.datanodes[0].directory / "arena")}
+    device = pod.target.stat().st_dev
+    read_ahead = Path(f"/sys/class/bdi/{os.major(device)}:{os.minor(device)}/read_ahead_kb")
+    until(lambda: read_ahead.read_text() == "1024\n")
+
+    status = dict(line.partition(":\t")[::2] for line in proc(daemon, "status").splitlines())
+    assert {*status["Uid"].split(), *status["Gid"].split()} == {"65534"}
+    assert {int(value, 16) for name, value in status.items() if name.startswith("Cap")} == {0}
+    assert (status["NoNewPrivs"], status["Groups"].strip()) == ("1", "")
+    environment = proc(daemon, "environ")
+    assert cluster.token not in proc(daemon, "cmdline") + environment
+    assert not [key for key, value in extra.items() if f"{key}={value}" in environment]
+    root = Path(f"/proc/{daemon}/root")
+    assert [each.name for each in root.glob("proc/[0-9]*")] == ["1"]
+    for hidden in tmp_path, driver.state, pod.target.parent, "/etc/passwd", "/dev/fuse":
+        assert not Path(f"{root}{hidden}").exists()
+
+
+def test_a_mount_reaches_only_what_its_pod_reaches(cluster, make_pod):
+    pod = make_pod(isolated=True).start_sandbox()
+    assert pod.await_problem().startswith(f"UNAVAILABLE: this pod cannot use {cluster.url}")
+
+
+def test_a_read_only_volume_takes_no_writes(cluster, make_pod):
+    cluster.connect().put("/read-only/file", b"text")
+    reader_only = {"access_mode": {"mode": 3}, "mount": {"mount_flags": ["noexec"]}}
+    pod = make_pod(attributes={"path": "/read-only"}, volume_capability=reader_only).start()
+    assert pod.main.run("cat /store/file") == "text"
+    assert "Read-only file system" in pod.main.run("rm -f /store/file")
+    flags = os.ST_RDONLY | os.ST_NOEXEC | os.ST_NOSUID | os.ST_NODEV
+    assert os.statvfs(pod.target).f_flag & flags == flags
+
+
+def test_a_wrong_token_and_then_a_wrong_path_are_named_and_can_be_mended(cluster, make_pod):
+    pod = make_pod(cluster.environment | {"CRAIL_TOKEN": "wrong"}, attributes={"path": "/later"})
+    assert "refuses the token" in pod.start_sandbox().await_problem()
+    # So no container starts, and none writes to the node's disk in place of the store.
+    with pytest.raises(OSError, match=r"not connected|connection abort"):
+        pod.target.stat()
+    pod.secret = cluster.environment
+    until(lambda: "'/later' does not exist" in pod.await_problem())
+    cluster.connect().put("/later/file", b"text")
+    until(lambda: pod.layers() == 2)
+    assert pod.start_container().main.run("cat /store/file") == "text"
+    assert pod.publish() is None
+
+
+def test_a_bad_request_is_refused_and_leaves_nothing(driver, make_pod, tmp_path):
+    misspelt = make_pod(attributes={"Path": "/"})
+    assert misspelt.publish() == "INVALID_ARGUMENT: volumeAttributes takes only path, not 'Path'"
+    assert "not a block device" in make_pod(volume_capability={"block": {}}).publish()
+    assert not misspelt.target.exists()
+    with pytest.raises(grpc.RpcError, match="not where a kubelet keeps"):
+        driver.call("NodeUnpublishVolume", target_path=str(tmp_path))
+    assert tmp_path.exists()
+
+
+def test_a_mount_outlasts_the_driver_and_is_made_again_when_it_dies(driver, cluster, make_pod):
+    fs = cluster.connect()
+    pod = make_pod().start_sandbox()
+    reader = pod.start_container(read_only=True).main
+    daemon = pod.start_container().daemon()
+    assert pod.main.run("exec 3>/store/open; echo before >&3") == ""
+    driver.stop()
+    assert pod.main.run("echo meanwhile >&3") == ""
+    driver.start()
+    assert pod.publish() is None
+    assert pod.main.run("echo after >&3; exec 3>&-") == ""
+    assert fs.get("/open") == b"before\nmeanwhile\nafter\n"
+    assert (pod.daemon(), pod.layers()) == (daemon, 1)
+
+    os.kill(daemon, signal.SIGKILL)
+    assert "The mount is made again" in pod.await_problem()
+    until(lambda: pod.main.run("head -n 1 /store/open") == "before")
+
+    assert driver.stop(signal.SIGTERM) == 0
+    os.kill(pod.daemon(), signal.SIGKILL)
+    until(lambda: "not connected" in pod.main.run("ls /store"))
+    driver.start()
+    until(lambda: pod.main.run("tail -n 1 /store/open") == "after")
+    assert "Read-only file system" in reader.run("rm -f /store/open")
+    assert pod.main.run("rm /store/open") == ""
+
+    pod.unpublish()
+    assert (pod.layers(), pod.daemons(), pod.target.exists()) == (0, [], False)
+
+
+def test_a_mount_ends_with_its_sandbox_and_comes_back_with_the_next(make_pod):
+    pod = make_pod().start()
+    assert pod.main.run("echo text >/store/kept") == ""
+    pod.main.kill()
+    pod.sandbox.kill()
+    until(lambda: not pod.daemons())
+    pod.start_sandbox()
+    until(lambda: pod.layers() == 2)
+    assert pod.start_container(user=0).main.run("cat /store/kept") == "text"
+
+
+def test_a_mount_counts_toward_its_pods_memory(driver, make_pod):
+    if not driver.is_v1:
+        pytest.skip("with cgroup v2, a cgroup that has processes cannot limit those beneath it")
+    pod = make_pod()
+    (pod.cgroup / "memory.limit_in_bytes").write_text("12M")
+    (pod.cgroup / "memory.swappiness").write_text("0")
+    assert "ran out of memory" in pod.start_sandbox().await_problem()
+
+
+def test_a_mount_follows_its_secret_and_its_pod_ends_with_the_store_down(
+    make_cluster, make_pod, tmp_path
+):
+    old, new, tokens = "the-first-token-of-this", "the-second-token-of-this", tmp_path / "tokens"
+    tokens.write_text(f"{old}\naccept={new}\n")
+    cluster = make_cluster(0)
+    cluster.environment["CRAIL_TOKEN_FILE"] = str(tokens)
+    cluster.namenode.restart()
+    pod = make_pod({"CRAIL_URL": cluster.url, "CRAIL_TOKEN": old}).start()
+    daemon = pod.daemon()
+
+    pod.secret["CRAIL_TOKEN"] = f"{new}\n"
+    assert pod.publish() is None
+    pod.secret["CRAIL_TOKEN"] = ""
+    assert pod.publish().startswith("UNAVAILABLE: the volume's Secret has no CRAIL_TOKEN")
+    tokens.write_text(new)
+    cluster.namenode.restart()
+    assert pod.main.run("echo text >/store/file") == ""
+    assert (cluster.connect(token=new).get("/file"), pod.daemon()) == (b"text\n", daemon)
+
+    # The shell itself waits for the mount, so that not even SIGKILL ends it.
+    cluster.namenode.pause()
+    pod.main.send("echo more >/store/other")
+    until(lambda: "request_wait_answer" in proc(pod.main.pid, "wchan"))
+    until(lambda: has_unread_request(cluster.namenode))
+    pod.main.kill()
+    until(pod.main.has_ended)
+    assert "cutting the mount" in pod.driver.log.read_text()
+    pod.unpublish()
+    assert (pod.layers(), pod.daemons()) == (0, [])
