@@ -70,7 +70,9 @@ def valkey(journal: str | None = None, sync: str = "always") -> Iterator[SimpleN
     def connect() -> SimpleNamespace:
         client = redis.Redis("127.0.0.1", port)
         calls = {"put": client.set, "get": client.get, "get_many": client.mget}
-        return SimpleNamespace(**calls, clear=client.delete, connect=connect)
+        return SimpleNamespace(
+            **calls, clear=client.delete, connect=connect, address=("127.0.0.1", port)
+        )
 
     assert redis.utils.HIREDIS_AVAILABLE
     port = 6391 if journal else 6390
@@ -84,7 +86,7 @@ def valkey(journal: str | None = None, sync: str = "always") -> Iterator[SimpleN
 
 
 @contextlib.contextmanager
-def valkey_over_tls(host: Host, directory: str) -> Iterator[SimpleNamespace]:
+def valkey_over_tls(host: Host, directory: str, journal: bool = False) -> Iterator[SimpleNamespace]:
     import redis
 
     key, certificate, port = f"{directory}/key", f"{directory}/certificate", 6392
@@ -92,12 +94,14 @@ def valkey_over_tls(host: Host, directory: str) -> Iterator[SimpleNamespace]:
     subprocess.run([*request, "-keyout", key, "-out", certificate], check=True, capture_output=True)
     command = [VALKEY, "--bind", host.ip, "--port", 0, "--tls-port", port, "--save", ""]
     command += ["--tls-key-file", key, "--tls-cert-file", certificate, "--tls-auth-clients", "no"]
+    if journal:
+        command += ["--dir", directory, "--appendonly", "yes", "--appendfsync", "always"]
     with contextlib.ExitStack() as stack:
         with host.entered():
             stack.enter_context(running([*command, "--protected-mode", "no"]))
         until(lambda: listens(port, host.ip))
         client = redis.Redis(host.ip, port, ssl=True, ssl_cert_reqs="none")
-        yield SimpleNamespace(put=client.set, get=client.get)
+        yield SimpleNamespace(put=client.set, get=client.get, address=(host.ip, port))
 
 
 @contextlib.contextmanager
