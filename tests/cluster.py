@@ -99,6 +99,30 @@ def is_stopped(pid):
         return False
 
 
+class BackingServer(Member):
+    """It listens on no port, and is ready once its directory has been listed."""
+
+    def start(self, wait=True):
+        command = [self.role, *flags(name=self.name, **self.options)]
+        environment = self.cluster.environment | self.environment
+        self.server = self.cluster.group.start(command, environment, self.log)
+        return self.wait() if wait else self
+
+    def wait(self):
+        def is_ready():
+            assert self.running, self.log.read_text()
+            return (it := self.status) and self.name in it.servers and it.state == "ready"
+
+        until(is_ready)
+        return self
+
+    @property
+    def status(self):
+        """That of its directory, or None."""
+        found = self.cluster.status().backings
+        return next((each for each in found if each.path == self.options["path"]), None)
+
+
 class Cluster:
     """Keyword options become the NameNode's flags, and those in `each` every DataNode's."""
 
@@ -111,6 +135,7 @@ class Cluster:
         self.token = secrets.token_hex(8)
         self.environment = {"CRAIL_TOKEN": self.token}
         self.datanodes, self.objectservers, self._clients, self._disks = [], [], [], []
+        self.backings = []
         self._each = {"capacity": capacity, **(each or {})}
         try:
             self.start_namenodes(options)
@@ -136,6 +161,11 @@ class Cluster:
         name = f"object{len(self.objectservers)}"
         self.objectservers.append(Member(self, "objectserver", name, options, environment))
         return self.objectservers[-1].start(wait)
+
+    def add_backing(self, path, url, environment=None, wait=True, **options):
+        name, options = f"backing{len(self.backings)}", {"path": path, "url": url, **options}
+        self.backings.append(BackingServer(self, "backing", name, options, environment))
+        return self.backings[-1].start(wait)
 
     def add_disk(self, size):
         self._disks.append(Disk(size))

@@ -3,6 +3,7 @@
 import pytest
 
 from crail.namenode.log.entries import KINDS
+from crail.namenode.state.backed import Origin
 from crail.namenode.state.splitinputs import Input, shuffled
 from crail.wire.blocks import Block, Copy
 from crail.wire.records import Contact, Policy, Registration, SplitPlan
@@ -43,6 +44,11 @@ STORED = {
     32: "draft owner base version blocks lease",
     33: "inode draft start",
     34: "draft",
+    40: "id inode path url write_back refresh preload owner is_listed is_preloaded is_detaching",
+    41: "id",
+    42: "inode origin",
+    43: "inode blocks lease",
+    Origin: "backing key version id size absent",
     50: "client",
     51: "client",
     52: "inode policy size head successor is_whole blocks",

@@ -93,18 +93,18 @@ def test_usage_counts_whole_pages_of_every_copy_and_none_for_small_values(make_c
     cluster = make_cluster(2, block_size="64Ki")
     fs, large = cluster.connect(), 128 * KIB + 1
     stored = 128 * KIB + PAGE
-    size, used, files, free = fs.usage()
+    size, used, files, free = fs.usage()[:4]
     assert (size, used, files) == (0, 0, 0)
     assert free == sum(member.capacity for member in cluster.status().datanodes)
     fs.put("/d/small", noise(SMALL_VALUE))
     fs.put("/d/e/twice", noise(large), replication=2)
     fs.put("/once", noise(large), replication=1)
     left = free - 3 * stored
-    assert fs.usage("/d/small") == (SMALL_VALUE, 0, 1, left)
-    assert fs.usage("/once") == (large, stored, 1, left)
-    assert fs.usage("/d") == (SMALL_VALUE + large, 2 * stored, 2, left)
-    assert fs.usage() == (SMALL_VALUE + 2 * large, cluster.used(), 3, left)
+    assert fs.usage("/d/small")[:4] == (SMALL_VALUE, 0, 1, left)
+    assert fs.usage("/once")[:4] == (large, stored, 1, left)
+    assert fs.usage("/d")[:4] == (SMALL_VALUE + large, 2 * stored, 2, left)
+    assert fs.usage()[:4] == (SMALL_VALUE + 2 * large, cluster.used(), 3, left)
     fs.remove("/d", recursive=True)
-    until(lambda: fs.usage() == (large, stored, 1, free - stored))
+    until(lambda: fs.usage()[:4] == (large, stored, 1, free - stored))
     with raises_errno(errno.ENOENT):
         fs.usage("/d")

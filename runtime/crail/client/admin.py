@@ -4,7 +4,9 @@ from typing import Self
 
 from crail.client.blocking.session import ClientSession
 from crail.client.settings import resolve
+from crail.wire import backing
 from crail.wire import namenode as calls
+from crail.wire.paths import normalize
 from crail.wire.records import Locality, Status
 
 
@@ -35,6 +37,19 @@ class Admin:
     def forget_namenode(self, name: str) -> None:
         """Stops listing a NameNode that is away. It raises EBUSY for one that runs."""
         self._session.namenode.call(calls.forget_namenode, name)
+
+    def detach(self, path: str, keep_dirty: bool = False) -> int:
+        """Makes a backed directory an ordinary one, and returns how many files are left in it.
+
+        Clean files go, and the bucket is left as it is. It raises EBUSY while a backing server is
+        connected or, without `keep_dirty`, while the bucket lacks any change.
+        """
+        path = normalize(path)
+        self._session.ask(path, backing.detach, path, keep_dirty)
+        try:
+            return self._session.ask(path, calls.usage, path).files
+        except FileNotFoundError:
+            return 0
 
     def close(self) -> None:
         self._session.close()

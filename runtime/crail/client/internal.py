@@ -3,17 +3,18 @@
 These are functions and not methods, so that they do not become part of the public API.
 """
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from crail.client.blocking.client import Client
 from crail.client.blocking.closing import PublishedOnClose
 from crail.client.blocking.reader import Reader
 from crail.client.blocking.session import ClientSession
 from crail.client.blocking.writer import Writer
-from crail.client.core import batches
+from crail.client.core import batches, filling
 from crail.client.core.buffers import Buffer
 from crail.client.core.driver import Driver
 from crail.client.core.failures import timed_out
+from crail.client.core.filling import Fetched
 from crail.client.core.holds import HeldVersion
 from crail.client.core.outages import Outages
 from crail.client.core.reading import read_range
@@ -28,6 +29,7 @@ __all__ = [
     "Buffer",
     "ClientSession",
     "Driver",
+    "Fetched",
     "HeldVersion",
     "PublishedOnClose",
     "Reader",
@@ -35,6 +37,7 @@ __all__ = [
     "Writer",
     "all_splits",
     "edit_version",
+    "fill",
     "forget_blocks",
     "get_ranges",
     "hold_version",
@@ -109,3 +112,8 @@ def get_ranges(
 def walk_to_depth(client: Client, path: str, depth: int | None) -> Iterator[tuple[str, Stat]]:
     """`Client.walk` of a normalized path. A `depth` of 1 gives only the directory's own entries."""
     return client._walk(path, depth)
+
+
+def fill(client: Client, path: str, session: int, fetched: Sequence[Fetched]) -> None:
+    """Stores what a backing server has fetched for the directory at `path`."""
+    run(filling.fill(client._session, path, session, fetched))

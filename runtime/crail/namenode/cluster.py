@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from typing import Protocol
 
 from crail.namenode import wallclock
+from crail.namenode.backing import BackingService
 from crail.namenode.log.compaction import Compactor
 from crail.namenode.log.writer import Commits, JournalWriter
 from crail.namenode.state import handover, holds, splits, writers
@@ -81,6 +82,7 @@ class ClusterService:
         self._sync_always = writer.sync_always
         self._namenodes = namenodes
         self._security = security
+        self.backing = BackingService(state)
         self._membership = Membership(state)
         self._expiry = Expiry(state)
         self._repair = Repair(state)
@@ -157,6 +159,7 @@ class ClusterService:
             objectservers=self.object_servers(),
             namenodes=self._namenodes.statuses(),
             without_tls=tuple(self._without_tls()),
+            backings=self.backing.statuses(),
         )
 
     async def forget_namenode(self, name: str) -> None:
@@ -198,6 +201,7 @@ class ClusterService:
                 self._scrub.step()
             if self._compactor.has_room(0):
                 self._repair.step()
+            self.backing.step()
             self._scrub.step_audits()
             self._writer.write()
             self._wake_members()

@@ -25,6 +25,7 @@ from crail.namenode.state.changes import CallOutcome
 from crail.namenode.state.core import State
 from crail.rpc.dispatcher import Caller, Handler, Held
 from crail.wire import limits, replication
+from crail.wire.backing import ListedObject
 from crail.wire.blocks import unpack_placed
 from crail.wire.calls import Call, CallId, Kind, calls_in
 from crail.wire.errors import from_wire, to_wire
@@ -103,6 +104,10 @@ class CommitGate:
                 for path, cuts in inputs
             ),
             "report": lambda _, outcomes: _PER_JOB_OUTCOME * len(outcomes),
+            "fill": lambda _, lease, jobs, written: (
+                _PER_NAME_IN_PATH * len(jobs) + self._published_bytes(lease, "", written)
+            ),
+            "merge_listing": lambda *arguments: _listed_bytes(arguments[3]),
         }
 
     def __call__(self, call: Call[..., Any], handler: Handler) -> Handler:
@@ -240,6 +245,12 @@ def _each_bytes(
 ) -> int:
     attrs = len(paths) * limits.ATTRS_BYTES if condition and condition.attrs else 0
     return sum(map(len, values)) + _PER_NAME_IN_PATH * "".join(paths).count("/") + attrs
+
+
+def _listed_bytes(page: tuple[ListedObject, ...]) -> int:
+    """A key is stored in its names, and again in its origin."""
+    keys = "/".join([listed[0] for listed in page])
+    return 2 * len(keys.encode()) + _PER_NAME_IN_PATH * (keys.count("/") + 1)
 
 
 def _first_text(value: object) -> str | None:

@@ -27,8 +27,8 @@ from crail.rpc.dispatcher import Dispatcher
 from crail.rpc.process import ServerProcess
 from crail.rpc.security import ServerSecurity
 from crail.rpc.server import RpcServer
+from crail.wire import backing, replication
 from crail.wire import namenode as calls
-from crail.wire import replication
 from crail.wire.addresses import Address
 from crail.wire.calls import calls_in
 from crail.wire.handshake import Greeting
@@ -68,8 +68,11 @@ class _Services:
         cluster = ClusterService(state, writer, commits, compactor, id, namenodes, self._security)
         services = FileService(state), SplitService(state), LeaseService(state), cluster
         served = calls_in(calls) + (calls_in(replication) if shipper else [replication.promote])
+        served += calls_in(backing)
         gate = CommitGate(state, writer, compactor, shipper)
-        dispatcher = Dispatcher(served, *services, shipper, namenodes, middleware=gate)
+        dispatcher = Dispatcher(
+            served, *services, cluster.backing, shipper, namenodes, middleware=gate
+        )
         return dispatcher, self._keep_up(cluster, replica)
 
     async def _keep_up(self, cluster: ClusterService, replica: Replica) -> None:

@@ -73,7 +73,7 @@ class FileService:
         return lookups.values(self._state, _first_few(paths))
 
     def open_file(self, path: str) -> Opened:
-        return lookups.opened(self._state, lookups.existing_file(self._state, path))
+        return lookups.to_read(self._state, lookups.existing_file(self._state, path))
 
     def reopen(self, path: str, inode: int, offset: int) -> Opened:
         return lookups.reopened(self._state, path, inode, offset, lookups.FIRST_BLOCKS)
@@ -95,7 +95,11 @@ class FileService:
         return stats
 
     def _stats(self, paths: tuple[str, ...]) -> list[Stat | None]:
-        nodes = map(self._state.names.find, paths)
+        nodes = list(map(self._state.names.find, paths))
+        if (backings := self._state.backings).prefixes:
+            for path, node in zip(paths, nodes, strict=True):
+                if node is None:
+                    backings.require_listed(path)
         return [lookups.stat(self._state, node) if node else None for node in nodes]
 
     def attrs(self, path: str) -> dict[str, bytes]:
@@ -322,7 +326,7 @@ class LeaseService:
         file = lookups.existing_file(self._state, path)
         if file.blocks:
             holds.hold(self._state, path, file, client, number)
-        return lookups.opened(self._state, file)
+        return lookups.to_read(self._state, file)
 
     def renew_holds(self, client: int, released: tuple[int, ...]) -> int | None:
         return holds.renew(self._state, client, released)

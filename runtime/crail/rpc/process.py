@@ -35,7 +35,7 @@ class ServerProcess:
         # Blocking work to do between a first SIGTERM and the end, while the server goes on serving.
         self.before_exit: Callable[[], None] | None = None
 
-    def ready(self, address: Address) -> None:
+    def ready(self, address: Address | str) -> None:
         """The first time, this prints the address, which is how a parent process learns it."""
         self.unready_because = None
         if not self._announced:

@@ -14,6 +14,8 @@ from crail.wire.framing import Bytes, decode, encode
 Run = tuple[int, int]
 # Neighbouring bytes of an arena's data pages: the offset, and how many.
 Span = tuple[int, int]
+# In place of a checksum. Code that does not know it sees a lost block, and so never reads zeros.
+_ABSENT = -1
 
 
 class Copy(NamedTuple):
@@ -39,7 +41,8 @@ class Copy(NamedTuple):
 
 class Block(NamedTuple):
     """Part of a file. One that is `inline` has no copies and needs none: the NameNode keeps its
-    bytes or, where those are empty, it is a hole and reads as zeros."""
+    bytes or, where those are empty, it is a hole and reads as zeros. One that is absent has none
+    either: its bytes are in a bucket, from which they are fetched when they are read."""
 
     start: int
     size: int
@@ -50,6 +53,19 @@ class Block(NamedTuple):
     @classmethod
     def hole(cls, start: int, size: int) -> "Block":
         return cls(start, size, 0, (), b"")
+
+    @classmethod
+    def absent(cls, start: int, size: int) -> "Block":
+        return cls(start, size, _ABSENT, ())
+
+    @property
+    def is_absent(self) -> bool:
+        return self.checksum == _ABSENT
+
+    @property
+    def is_stored(self) -> bool:
+        """Whether it belongs on DataNodes."""
+        return self.inline is None and self.checksum != _ABSENT
 
     @property
     def is_hole(self) -> bool:

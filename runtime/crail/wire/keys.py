@@ -9,9 +9,12 @@ directory's marker, or a refusal that says why. The order in which keys arrive m
 from dataclasses import dataclass, field
 from typing import Generic, NamedTuple, TypeVar
 
+from crail.wire.paths import names_of
+
 T = TypeVar("T")
 
 CLASH = "other files lie beneath its name, which cannot be both a file and a directory"
+_DATA_IN_MARKER = "its name ends with a slash, but it holds data"
 
 
 class Refusal(NamedTuple, Generic[T]):
@@ -45,7 +48,7 @@ class KeyTree(Generic[T]):
         if is_empty and (not last or last in directory.directories):
             return
         if not last:
-            reason = "its name ends with a slash, but it holds data"
+            reason = _DATA_IN_MARKER
         else:
             reason = CLASH if last in directory.directories else _why_no_name(last)
         if reason:
@@ -73,6 +76,22 @@ class KeyTree(Generic[T]):
                 if name not in self._empty_files:
                     self.refused[name] = Refusal(value, CLASH)
         return self.directories[name]
+
+
+def why_no_path(directory: str, key: str, size: int) -> str | None:
+    """Why a key makes neither a file nor a marker in a directory of the store, clashes apart."""
+    *parents, last = key.split("/")
+    if reason := next(filter(None, map(_why_no_name, [*parents, last] if last else parents)), None):
+        return reason
+    if size and not last:
+        return _DATA_IN_MARKER
+    try:
+        names_of(f"{directory}/{key}".removesuffix("/"))
+    except OSError as error:
+        return error.strerror
+    except ValueError:
+        return "its name holds a NUL character"
+    return None
 
 
 def _why_no_name(name: str) -> str | None:

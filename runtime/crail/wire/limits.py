@@ -28,6 +28,9 @@ FILE_BYTES = 1 << 50
 # A copy's runs, and its stamp, must fit one sendmsg, which takes 1024 buffers.
 COPY_RUNS = 1000
 
+BACKED_DIRECTORIES = 256
+LOADS = 256
+
 SPLITS = 1 << 20
 DELIMITER_BYTES = 256
 

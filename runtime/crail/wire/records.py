@@ -80,6 +80,8 @@ class Usage(NamedTuple):
     files: int
     free: int
     """Room on the DataNodes that take new blocks, in the whole store. Each copy needs its own."""
+    resident: int
+    """The part of `size` that is in the store, and not only in a bucket."""
 
 
 class Locality(NamedTuple):
@@ -119,6 +121,8 @@ class Peer(NamedTuple):
 class BlockPage(NamedTuple):
     blocks: tuple[bytes, ...]
     peers: tuple[Peer, ...]
+    # Whether the file came from a bucket, so that its blocks may come and go.
+    is_backed: bool = False
 
 
 class Opened(NamedTuple):
@@ -345,6 +349,35 @@ class NameNodeStatus(NamedTuple):
     role: NameNodeRole
 
 
+class BackingStatus(NamedTuple):
+    """A backed directory. The counts of events begin when a NameNode takes the lead."""
+
+    path: str
+    url: str
+    write_back: bool
+    owner: str
+    state: Literal["listing", "ready", "detaching"]
+    servers: tuple[str, ...]
+    error: str | None
+    files: int
+    size: int
+    resident_files: int
+    resident: int
+    refused: int
+    """How many keys make no file. `refused_keys` has the first few, each with its reason."""
+    refused_keys: tuple[tuple[str, str], ...]
+    preloaded: float | None
+    """The share that a preload has brought in, or None if none was asked for."""
+    hits: int
+    misses: int
+    fetched: int
+    evictions: int
+    dirty_files: int = 0
+    dirty: int = 0
+    conflicts: int = 0
+    dirty_seconds: float = 0.0
+
+
 class Status(NamedTuple):
     cluster_id: str
     files: int
@@ -355,3 +388,4 @@ class Status(NamedTuple):
     namenodes: tuple[NameNodeStatus, ...]
     without_tls: tuple[str, ...] = ()
     """The serving members that have TLS off, each by its kind and its name or address."""
+    backings: tuple[BackingStatus, ...] = ()

@@ -25,7 +25,7 @@ def check_invariants(state):
         for node in [*state.names.nodes.values(), *(v.file for v in kept.versions.values())]
         if isinstance(node, File)
         for packed in node.blocks
-        if unpack_block(packed).inline is None
+        if unpack_block(packed).is_stored
     )
     assert dict(state.pool.layouts) == dict(layouts)
     assert all(len(set(members)) == len(members) for _, members in layouts)
@@ -72,7 +72,7 @@ def check_tree(state):
     assert list(names.deadlines) == sorted((n.since + n.policy.ttl, n.inode) for n in mortal)
     planned = [(d.summary.scan_at, d.inode) for d in directories if d.summary.scan_at is not None]
     assert list(names.scans) == sorted(planned)
-    assert set(names.attrs) <= set(names.nodes)
+    assert set(names.attrs) | set(state.backings.origins) <= set(names.nodes)
 
 
 def greatest_beneath(directory):
@@ -102,6 +102,11 @@ def durable(state):
         },
         "holders": (set(names.holders), set(names.kept_trees)),
         "attrs": dict(names.attrs),
+        "origins": dict(state.backings.origins),
+        "backings": [
+            (b.record, b.files, b.size, b.resident_files, b.absent)
+            for b in state.backings.by_id.values()
+        ],
         "drafts": {id: _while_it_matters(names, draft) for id, draft in names.drafts.items()},
         "uploads": names.uploads,
         "clock": (state.clock.wall_offset, state.clock.last_change),

@@ -8,7 +8,7 @@ from crail.cli.output import counted, on_terminal, print_json, print_table, prin
 from crail.wire.quantities import format_size
 
 if TYPE_CHECKING:
-    from crail.wire.records import MemberStatus, NameNodeStatus
+    from crail.wire.records import BackingStatus, MemberStatus, NameNodeStatus
 
 _HEADINGS = "ID", "NAME", "STATE", "LOCATION", "TIER", "TRANSPORTS", "USED", "CAPACITY", "FILL"
 _BAR = 10
@@ -17,6 +17,12 @@ _MOST_NAMED = 4
 _CLUSTER_KEYS = "cluster_id", "files", "under_replicated", "missing", "objectservers"
 _MEMBER_KEYS = "id", "name", "state", "location", "rack", "tier", "transports", "used", "capacity"
 _NAMENODE_KEYS = "name", "address", "role"
+_BACKING_KEYS = (
+    *("path", "url", "write_back", "state", "servers", "error", "preloaded"),
+    *("files", "size", "resident_files", "resident", "refused", "refused_keys"),
+    *("dirty_files", "dirty", "conflicts", "dirty_seconds"),
+    *("hits", "misses", "fetched", "evictions"),
+)
 
 
 @click.command()
@@ -34,7 +40,8 @@ def status(as_json: bool) -> None:
         cluster = {key: getattr(found, key) for key in _CLUSTER_KEYS} | {
             "tls": not found.without_tls
         }
-        print_json(cluster | {"namenodes": namenodes, "datanodes": datanodes})
+        backings = [{key: getattr(each, key) for key in _BACKING_KEYS} for each in found.backings]
+        print_json(cluster | {"namenodes": namenodes, "datanodes": datanodes, "backings": backings})
         return
     live = [member for member in found.datanodes if member.shown_state == "live"]
     used, capacity = sum(m.used for m in live), sum(m.capacity for m in live)
@@ -63,6 +70,8 @@ def status(as_json: bool) -> None:
         _print_namenodes(found.namenodes)
     if found.objectservers:
         click.echo(printable(f"ObjectServers: {', '.join(found.objectservers)}"))
+    for backing in found.backings:
+        _print_backing(backing)
     if found.datanodes:
         members = sorted(found.datanodes, key=lambda m: (m.tier, len(m.name), m.name))
         print_table([_HEADINGS, *map(_row, members)])
@@ -79,6 +88,26 @@ def _print_namenodes(members: "tuple[NameNodeStatus, ...]") -> None:
     for name, address, role in sorted(members):
         who = address if name == address else f"{name} at {address}"
         click.echo(printable(f"NameNode {who}: {role}"))
+
+
+def _print_backing(backing: "BackingStatus") -> None:
+    facts = [
+        counted(backing.files, "file") + " so far" * (backing.state == "listing"),
+        f"{format_size(backing.resident)} of {format_size(backing.size)} resident",
+        "write-back" if backing.write_back else "read-only",
+        "being detached"
+        if backing.state == "detaching"
+        else counted(len(backing.servers), "server"),
+    ]
+    if backing.preloaded is not None:
+        facts.append(f"{int(100 * backing.preloaded)}% preloaded")
+    click.echo(printable(f"{backing.path} is backed by {backing.url}: {', '.join(facts)}"))
+    if backing.error:
+        click.secho(printable(f"  {backing.error}"), fg="red")
+    if backing.refused:
+        click.secho(f"  no file stands for {counted(backing.refused, 'key')}:", fg="yellow")
+        for key, reason in backing.refused_keys:
+            click.echo(printable(f"    {key}: {reason}"))
 
 
 def _row(member: "MemberStatus") -> tuple[object, ...]:

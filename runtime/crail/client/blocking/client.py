@@ -90,6 +90,7 @@ class Client:
     set_attrs = _blocking(Operations.set_attrs)
     listdir = _blocking(Operations.listdir)
     usage = _blocking(Operations.usage)
+    load = _blocking(Operations.load)
     rename = _blocking(Operations.rename)
     remove = _blocking(Operations.remove)
     locations = _blocking(Operations.locations)

@@ -96,8 +96,14 @@ async def get_ranges(
 
 
 async def stat_many(driver: Driver, paths: list[str]) -> list[Stat | None]:
-    batches = ((batch,) for batch in _batched(paths, limits.BATCH))
-    return [stat for reply in await driver.call_each(calls.stat_many, batches) for stat in reply]
+    batches = [(batch,) for batch in _batched(paths, limits.BATCH)]
+    try:
+        replies = await driver.call_each(calls.stat_many, batches)
+    except BlockingIOError as error:
+        # A bucket is still being listed.
+        raise_if_from_handler(error)
+        replies = [await ask(driver, batch[0], calls.stat_many, batch) for (batch,) in batches]
+    return [stat for reply in replies for stat in reply]
 
 
 async def put_many(

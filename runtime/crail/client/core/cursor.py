@@ -149,6 +149,8 @@ class ReadCursor:
     async def _direct_size(self, position: int, wanted: int) -> int:
         """How much of a read goes straight to its caller. 0 if it should go through the buffer."""
         file, end = self._file, position + wanted
+        if file.may_lack(end - 1):
+            return wanted  # A look at its end would have that fetched before its start.
         last = (file.cached_block(end - 1) or await file.look_up(end - 1)).block
         if end == last.start + last.size:
             return wanted
@@ -182,9 +184,9 @@ class ReadCursor:
         end = position + len(into)
         if position != self._run_end:
             self._run_start = position
-        last = (self._file.cached_block(end - 1) or await self._file.look_up(end - 1)).block
+        last = None if self._file.may_lack(end - 1) else (await self._file.block_at(end - 1)).block
         run = position - self._run_start
-        if end == last.start + last.size and run >= last.size:
+        if last and end == last.start + last.size and run >= last.size:
             read_ahead, self._read_ahead = self._read_ahead, None
             if read_ahead is None or read_ahead.is_inherited:
                 read_ahead = ReadAhead(self._file)

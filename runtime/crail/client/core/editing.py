@@ -289,7 +289,7 @@ class _SentBlock(FileVersion):
         self._lease = upload.lease
         self._key, self._checksum = block
 
-    async def look_up(self, offset: int) -> LocatedBlock:
+    async def describe(self, offset: int) -> LocatedBlock:
         path = self.path
         page = await ask(self.driver, path, calls.leased_block, self._lease, path, self._key)
         block = unpack_block(page.blocks[0])._replace(checksum=self._checksum)

@@ -19,8 +19,10 @@ async def count_good_copies(file: FileVersion, wanted: int, verify: bool) -> lis
         await ask(file.driver, file.path, calls.damaged_blocks, file.inode) if has_blocks else ()
     )
     while offset < file.size:
-        located = await _once_members_are_known(file, await file.block_at(offset))
-        if located.block.inline is not None:
+        located = await _once_members_are_known(
+            file, file.cached_block(offset) or await file.describe(offset)
+        )
+        if not located.block.is_stored:
             pass  # It needs no copies.
         elif verify:
             counts.append(await _verified_copies(file, located, wanted))
@@ -40,7 +42,7 @@ async def _once_members_are_known(file: FileVersion, located: LocatedBlock) -> L
         if not await driver.pause(backoff):
             cause = f"DataNode {expected[0]} has not joined since the NameNode's restart"
             raise timed_out(file.path, driver.timeout, cause)
-        located = await file.look_up(located.block.start)
+        located = await file.describe(located.block.start)
     return located
 
 
@@ -54,7 +56,9 @@ async def _verified_copies(file: FileVersion, located: LocatedBlock, wanted: int
             return good
         # Meanwhile its DataNode may have gone, or repair or a drain may have moved the block.
         tried = set(located.block.copies)
-        located = await _once_members_are_known(file, await file.look_up(located.block.start))
+        located = await _once_members_are_known(file, await file.describe(located.block.start))
+        if not located.block.is_stored:
+            return wanted  # It has been evicted meanwhile.
         online = {copy for copy, peer in located.routes if peer.online}
         unread = next((miss for miss in misses if miss.error and miss.copy in online), None)
         if unread is None and online <= tried:

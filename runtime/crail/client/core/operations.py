@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping
 from types import EllipsisType
 from typing import Any, Literal, overload
 
-from crail.client.core import arguments, batches, listings, policies, writing
+from crail.client.core import arguments, batches, fetching, listings, policies, writing
 from crail.client.core.arguments import Attrs, normalize_all, write_policy
 from crail.client.core.buffers import Buffer, readable_bytes, writable_bytes
 from crail.client.core.driver import Driver
@@ -173,6 +173,10 @@ class Operations:
         """Adds up a file, or all the files beneath a directory."""
         path = normalize(path)
         return await ask(self._driver, path, calls.usage, path)
+
+    async def load(self, path: PathLike) -> None:
+        """Fetches all that is only in a bucket, at or beneath a path, and waits for it."""
+        await fetching.load(self._driver, normalize(path))
 
     async def rename(self, old: PathLike, new: PathLike, replace: bool = False) -> None:
         """Moves a file in place of any file, or a directory in place of any empty one, at once.

@@ -3,7 +3,7 @@
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
-from crail.client.core.version import FileVersion
+from crail.client.core.version import BUCKET, FileVersion
 from crail.wire.errors import path_error
 from crail.wire.signals import raise_if_from_handler
 
@@ -42,9 +42,10 @@ class Outages:
         for wanted in ranges if self._errors else ():
             offset = max(wanted.start, len(file.head))
             while offset < wanted.stop:
-                block, routes = await file.block_at(offset)
-                if routes and all(peer.id in self._errors for _, peer in routes):
-                    error = self._errors[routes[0][1].id]
+                block, routes = file.cached_block(offset) or await file.describe(offset)
+                ids = [BUCKET] if block.is_absent else [peer.id for _, peer in routes]
+                if ids and all(id in self._errors for id in ids):
+                    error = self._errors[ids[0]]
                     return path_error(error.errno or 0, file.path, error.strerror)
                 offset = block.start + block.size
         return None

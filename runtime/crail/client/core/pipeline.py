@@ -149,6 +149,8 @@ class ReadAhead:
         try:
             while done < len(into):
                 while self._requested_until < until and pipeline.has_room:
+                    if self._requested_until >= end and self._file.may_lack(self._requested_until):
+                        break  # The caller must not wait for a fetch that it may never need.
                     await self._request_next(into[self._requested_until - offset :])
                 if (oldest := pipeline.oldest) and oldest.size > len(into) - done:
                     # The blocks had other edges when this was asked for.
@@ -170,7 +172,7 @@ class ReadAhead:
     async def _request_next(self, rest: memoryview) -> None:
         """`rest` is what is left of the caller's buffer. It is empty for a block beyond that."""
         offset = self._requested_until
-        located = self._file.cached_block(offset) or await self._file.look_up(offset)
+        located = self._file.cached_block(offset) or await self._file.look_up(offset, len(rest))
         size = located.block.start + located.block.size - offset
         if rest:
             size = min(size, len(rest))  # The block may have grown since the caller saw its end.

@@ -10,7 +10,7 @@ from crail.client.core.buffers import filled_size, room_for, zero
 from crail.client.core.driver import Driver
 from crail.client.core.pipeline import BlockRead, ReadPipeline
 from crail.client.core.requests import ask
-from crail.client.core.version import FileVersion
+from crail.client.core.version import FileVersion, RangeToRead
 from crail.endpoints.copies import Miss
 from crail.wire import namenode as calls
 from crail.wire.records import Opened
@@ -92,7 +92,7 @@ async def read_range(file: FileVersion, offset: int, into: memoryview) -> None:
     """Fills `into` from a range that lies within the file."""
     end = offset + len(into)
     if len(file.head) <= offset < end:
-        located = file.cached_block(offset) or await file.look_up(offset)
+        located = file.cached_block(offset) or await file.look_up(offset, len(into))
         if end <= located.block.start + located.block.size:
             await file.read_block(located, offset, into)
             return
@@ -112,18 +112,25 @@ async def read_ranges(file: FileVersion, ranges: Iterable[tuple[int, memoryview]
         await read_together(file.driver, wanted)
 
 
-async def read_together(
-    driver: Driver, ranges: Iterable[tuple[FileVersion, int, memoryview]]
-) -> None:
+async def read_together(driver: Driver, ranges: Iterable[RangeToRead]) -> None:
     """Fills each view from its offset in its file, with many reads in flight."""
     pipeline, unfinished = ReadPipeline(driver), deque[memoryview]()
+    later = deque(ranges)
     try:
-        for file, offset, into in ranges:
+        while later:
+            file, offset, into = later.popleft()
             if head := file.head[offset : offset + len(into)]:
                 into[: len(head)] = head
                 offset, into = offset + len(head), into[len(head) :]
             while into:
-                located = await file.block_at(offset)
+                if (located := file.cached_block(offset)) is None:
+                    # What is here is read first, since a fetch may take long, and may evict it.
+                    while unfinished and file.is_backed:
+                        await pipeline.finish(unfinished[0])
+                        unfinished.popleft()
+                    located = await file.look_up(offset, len(into), later)
+                    if not unfinished:
+                        pipeline.progress_at = driver.now()
                 size = min(len(into), located.block.start + located.block.size - offset)
                 while not pipeline.has_room:
                     await pipeline.finish(unfinished[0])

@@ -1,6 +1,11 @@
-"""Calls to the NameNode that wait while it says "not yet"."""
+"""Calls to the NameNode that wait while it says "not yet".
+
+With EAGAIN it says that nothing moves, and with EINPROGRESS that the work goes on. Only the first
+counts towards a time-out.
+"""
 
 import errno
+import math
 from typing import Any, ParamSpec, TypeVar
 
 from crail.client.core.driver import Driver
@@ -30,13 +35,15 @@ async def ask_again(
     driver: Driver, path: str, call: Call[..., R], args: tuple[Any, ...], error: OSError
 ) -> R:
     """Goes on with a call whose first attempt raised `error`."""
-    backoff = driver.backoff(driver.timeout)
+    pauses, since = driver.backoff(math.inf), driver.now()
     cause = _reason_to_wait(path, error)
-    while await driver.pause(backoff):
+    while driver.now() - since < driver.timeout and await driver.pause(pauses):
         try:
             return await driver.call(call, *args)
         except UNANSWERED as again:
             cause = _reason_to_wait(path, again)
+            if again.errno == errno.EINPROGRESS:
+                since = driver.now()
     raise timed_out(path, driver.timeout, cause) from None
 
 

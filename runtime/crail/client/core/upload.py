@@ -20,7 +20,14 @@ from crail.wire import limits
 from crail.wire import namenode as calls
 from crail.wire.blocks import Block, PlacedBlock, WrittenBlock, pack_placed, unpack_block
 from crail.wire.errors import path_error
-from crail.wire.records import AllocationRequest, Condition, Peer, Policy, ReleasedBlocks
+from crail.wire.records import (
+    Allocation,
+    AllocationRequest,
+    Condition,
+    Peer,
+    Policy,
+    ReleasedBlocks,
+)
 from crail.wire.signals import ignoring, raise_if_from_handler, raised_by_handler
 from crail.wire.stamps import BlockData
 
@@ -324,6 +331,18 @@ class Upload:
         if not self.lease:
             self._has_asked_for_lease = True
             self.lease = await self._leases.acquire(driver, self._holder, path)
+        knew_all_blocks, self._knows_all_blocks = self._knows_all_blocks, False
+        try:
+            self._alias, page = await self._ask_for_blocks(size)
+        except OSError as error:
+            self._knows_all_blocks = knew_all_blocks and not isinstance(error, TimeoutError)
+            raise
+        self._spares += map(unpack_block, page.blocks)
+        self._peers.update({peer.number: peer for peer in page.peers})
+        self._knows_all_blocks = knew_all_blocks
+
+    async def _ask_for_blocks(self, size: int) -> Allocation:
+        driver, path = self._driver, self.path
         # Ask too for the blocks that are known to follow. If more data may come, guess from how
         # much has come so far.
         guess = min((len(self._written) + len(self._in_flight)) // 2, _MOST_GUESSED_SPARES)
@@ -336,16 +355,7 @@ class Upload:
             avoid=tuple(self._avoid)[: limits.BATCH],
             replaces=self.condition.replaces if self.condition else None,
         )
-        knew_all_blocks, self._knows_all_blocks = self._knows_all_blocks, False
-        try:
-            arguments = self.lease, path, self.policy, request
-            self._alias, page = await ask(driver, path, calls.allocate, *arguments)
-        except OSError as error:
-            self._knows_all_blocks = knew_all_blocks and not isinstance(error, TimeoutError)
-            raise
-        self._spares += map(unpack_block, page.blocks)
-        self._peers.update({peer.number: peer for peer in page.peers})
-        self._knows_all_blocks = knew_all_blocks
+        return await ask(driver, path, calls.allocate, self.lease, path, self.policy, request)
 
     async def _open_lane(self, member: int) -> OpenLane:
         asked_at = self._driver.now()

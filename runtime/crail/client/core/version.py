@@ -3,14 +3,20 @@
 `FileVersion.read_block` is the one route by which a file's block is read. Only a first attempt may
 be made elsewhere: ahead of time by a pipeline, or at once by a caller that wants to avoid entering
 a coroutine. Whatever goes wrong with such an attempt is left to `read_block`.
+
+A backed file may have absent blocks. Those are never cached, and `look_up` has them fetched, so no
+reader meets one.
 """
 
 import bisect
 import errno
+import itertools
+from collections.abc import Iterable
 
 from crail.client.core.buffers import zero
 from crail.client.core.driver import Driver
 from crail.client.core.failures import describe_failure, timed_out
+from crail.client.core.fetching import ReadPattern, fetch
 from crail.client.core.requests import ask
 from crail.endpoints.base import Unavailable
 from crail.endpoints.copies import (
@@ -21,17 +27,24 @@ from crail.endpoints.copies import (
     preferred_routes,
     read_any_copy,
 )
+from crail.wire import limits
 from crail.wire import namenode as calls
+from crail.wire.backing import Waiting
 from crail.wire.blocks import Copy, unpack_block
 from crail.wire.errors import ProtocolError, path_error
 from crail.wire.records import BlockPage, Opened, Peer
 from crail.wire.signals import ignoring, raise_if_from_handler
 
 _MOST_CACHED_BLOCKS = 16384
+# Stands among the ids of DataNodes for the backing servers.
+BUCKET = ""
 
 
 class FileVersion:
     """The file's first bytes, `head`, came from the NameNode. Safe across threads."""
+
+    is_backed = False
+    _pattern: ReadPattern | None = None
 
     def __init__(self, driver: Driver, path: str, opened: Opened) -> None:
         self.driver = driver
@@ -56,22 +69,48 @@ class FileVersion:
                 return located
         return None
 
+    def may_lack(self, offset: int) -> bool:
+        """Whether a look for this byte may have to wait for a fetch."""
+        return self.is_backed and offset >= len(self.head) and not self.cached_block(offset)
+
     async def block_at(self, offset: int) -> LocatedBlock:
         """Code that runs for every block of a stream inlines this, to avoid a coroutine."""
         return self.cached_block(offset) or await self.look_up(offset)
 
-    async def look_up(self, offset: int) -> LocatedBlock:
-        """Asks where the block at `offset` is now. The reply brings the blocks after it too."""
+    async def look_up(
+        self, offset: int, size: int = 1, later: Iterable["RangeToRead"] = ()
+    ) -> LocatedBlock:
+        """Asks where the block at `offset` is now. The reply brings the blocks after it too.
+
+        If it is absent, it is fetched with the rest of `size`, and with the ranges read `later`.
+        """
+        if not self.is_backed and not (located := await self.describe(offset)).block.is_absent:
+            return located
+        pattern = self._pattern = self._pattern or ReadPattern()
+        next_few = itertools.islice(later, limits.SHORT_BATCH - 1)
+        others = [(f, at, len(into)) for f, at, into in next_few if into and f.may_lack(at)]
+        wanted = (self.inode, offset, size), *((file.inode, at, n) for file, at, n in others)
+        pages = await fetch(self.driver, self.path, wanted, pattern.ahead_of(offset))
+        if isinstance(pages, Waiting):
+            self.unreachable = (BUCKET,)
+            raise timed_out(self.path, self.driver.timeout, pages.cause)
+        for (file, _, _), page in zip(others, pages[1:], strict=False):
+            file._remember(page)
+        found = self._remember(pages[0])
+        located = self._first_of(found, offset)
+        *_, last = itertools.takewhile(lambda each: not each.block.is_absent, found)
+        pattern.note_known(last.block.start + last.block.size)
+        return located
+
+    async def describe(self, offset: int) -> LocatedBlock:
+        """As `look_up`, for a caller that will not read the block, which may so be absent."""
         page = await ask(self.driver, self.path, calls.blocks, self.path, self.inode, offset)
-        found = self._remember(page)
-        if not found or not 0 <= offset - found[0].block.start < found[0].block.size:
-            raise ProtocolError(f"the NameNode knows no block of {self.path} at byte {offset}")
-        return found[0]
+        return self._first_of(self._remember(page), offset)
 
     async def all_blocks(self) -> list[LocatedBlock]:
         blocks, offset = list[LocatedBlock](), len(self.head)
         while offset < self.size:
-            block = (located := await self.block_at(offset)).block
+            block = (located := self.cached_block(offset) or await self.describe(offset)).block
             while blocks and blocks[-1].block.start >= block.start:
                 blocks.pop()  # It has just been merged into this one.
             blocks.append(located)
@@ -127,6 +166,12 @@ class FileVersion:
             located = await self._look_up_whole(offset, len(into))
         while True:
             within = offset - located.block.start
+            if (size := located.block.size - within) < len(into):
+                # It has been evicted, and fetched again with other edges.
+                await self.read_block(located, offset, into[:size])
+                offset, into, misses = offset + size, into[size:], []
+                located = await self.look_up(offset, len(into))
+                continue
             if (inline := located.block.inline) is not None:
                 if inline:
                     into[:] = memoryview(inline)[within : within + len(into)]
@@ -139,7 +184,11 @@ class FileVersion:
             if is_read:
                 return
             # No copy served. The block may have moved, or its DataNode may be restarting.
-            located = await self._look_up_whole(offset, len(into))
+            tried, located = located, await self._look_up_whole(offset, len(into))
+            if self.is_backed and located.block != tried.block:
+                # It has been fetched again, and the time that took was progress.
+                since, backoff, misses = driver.now(), None, []
+                continue
             self._raise_if_hopeless(located, misses)
             backoff = backoff or driver.backoff(driver.timeout, since)
             if not await driver.pause(backoff):
@@ -148,9 +197,9 @@ class FileVersion:
             misses = []
 
     async def _look_up_whole(self, offset: int, size: int) -> LocatedBlock:
-        """Blocks only grow or merge, so a range that lay in one block still does."""
-        located = await self.look_up(offset)
-        if offset + size > located.block.start + located.block.size:
+        """Unless they are evicted, blocks only grow or merge, so a range stays within one."""
+        located = await self.look_up(offset, size)
+        if offset + size > located.block.start + located.block.size and not self.is_backed:
             cause = "the NameNode has gone back to an earlier state of the file"
             raise path_error(errno.ESTALE, self.path, cause)
         return located
@@ -178,6 +227,11 @@ class FileVersion:
                 with ignoring(OSError):
                     await self.driver.call(calls.suspect, self.inode, offset, miss.copy.generation)
 
+    def _first_of(self, found: list[LocatedBlock], offset: int) -> LocatedBlock:
+        if not found or not 0 <= offset - found[0].block.start < found[0].block.size:
+            raise ProtocolError(f"the NameNode knows no block of {self.path} at byte {offset}")
+        return found[0]
+
     def _remember(self, page: BlockPage) -> list[LocatedBlock]:
         peers = {peer.number: peer for peer in page.peers}
         location = self.driver.location
@@ -190,9 +244,15 @@ class FileVersion:
             low = bisect.bisect_left(starts, first.start)
             for start in starts[low : bisect.bisect_left(starts, last.start + last.size)]:
                 blocks.pop(start, None)
-        blocks.update({located.block.start: located for located in found})
+        blocks.update({it.block.start: it for it in found if it.routes or not it.block.is_absent})
+        if page.is_backed:
+            self.is_backed = True
         self._cache = sorted(blocks), blocks
         return found
+
+
+# A file, an offset in it, and the view to fill from there.
+RangeToRead = tuple[FileVersion, int, memoryview]
 
 
 async def open_file(driver: Driver, path: str) -> FileVersion:

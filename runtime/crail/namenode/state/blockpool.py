@@ -70,7 +70,7 @@ class BlockPool:
 
     def adopt(self, block: Block, rule: CopyRule | None, lease: int) -> None:
         """A file takes a block on. It was granted under `lease`, unless that is 0."""
-        if lease and block.inline is None:
+        if lease and block.copies:
             self._take_from(self.leases[lease], block)
         else:
             self._count_pages(block, 1)
@@ -214,7 +214,7 @@ class BlockPool:
         self._footprint.snapshot += sign * size
 
     def _count_layout(self, block: Block, rule: CopyRule | None, sign: int) -> None:
-        if rule is not None and block.inline is None:
+        if rule is not None and block.is_stored:
             layout = layout_of(block, rule)
             if count := self.layouts.get(layout, 0) + sign:
                 self.layouts[layout] = count

@@ -207,6 +207,41 @@ class TreesReleased(NamedTuple):
     inodes: tuple[int, ...]
 
 
+class BackingSet(NamedTuple):
+    """A directory is backed by a bucket, or its options or its stage have changed."""
+
+    id: int
+    inode: int
+    path: str
+    url: str
+    write_back: bool
+    refresh: float
+    preload: bool
+    owner: str
+    is_listed: bool = False
+    is_preloaded: bool = False
+    is_detaching: bool = False
+
+
+class BackingRemoved(NamedTuple):
+    id: int
+
+
+class OriginSet(NamedTuple):
+    """The object behind a file, as a packed `Origin`. Empty bytes stand for none."""
+
+    inode: int
+    origin: bytes
+
+
+class ResidencyChanged(NamedTuple):
+    """Blocks, fetched or absent, take the place of all that they overlap. No byte changes."""
+
+    inode: int
+    blocks: tuple[bytes, ...]
+    lease: int
+
+
 class LeaseOpened(NamedTuple):
     lease: int
 

@@ -42,6 +42,7 @@ class State:
         self.footprint = Footprint()
         self.pool = BlockPool(self.clock, self.footprint)
         self.names = Namespace(self.pool, self.clock, self.footprint)
+        self.backings = self.names.backings
         self.splits = SplitSets(self.clock, self.footprint)
         self.retries = RetryCache(self.clock, settings.memory // 8)
         self.presence = Presence(self.clock)

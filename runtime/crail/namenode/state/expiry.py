@@ -124,7 +124,11 @@ class Expiry:
         is_scanning = self._is_due(soon) or self._scan_some()
         if not (self._held_back or self._is_due(soon) or self._is_due(names.deadlines)):
             return is_scanning
-        ways = (names.descend(names_of(path)) for _, path in names.uploads)
+        # Like a mount point, a backed directory keeps those above it.
+        paths = [path for _, path in names.uploads] + [
+            b.path for b in names.backings.by_id.values()
+        ]
+        ways = (names.descend(names_of(path)) for path in paths)
         in_use = {node.inode for way in ways for node in way}
         for inode in self._held_back - in_use:
             heapq.heappush(soon, (now, inode))

@@ -60,6 +60,7 @@ def locate(state: State, path: str) -> Target:
 
 def locate_file(state: State, path: str, condition: Condition | None = None) -> Target:
     """Where a file may be written, if `condition` allows it."""
+    state.backings.require_writable(path)
     target = locate(state, path)
     found = target.found
     if isinstance(found, Directory):
@@ -116,7 +117,7 @@ def _put_plainly(state: State, path: str, value: bytes, asked: Policy | None, no
 
     In any other case it does nothing, and returns 0.
     """
-    if not (match := _PLAIN_PATH.fullmatch(path)):
+    if path.startswith(state.backings.prefixes) or not (match := _PLAIN_PATH.fullmatch(path)):
         return 0
     above, name = match.groups()
     directory = state.names.find(above) if above else state.names.nodes[ROOT]
@@ -166,7 +167,7 @@ def write(
         packed.append(Block(size, *block[1:]).pack())
         size += block.size
     policy = policy_for(state, target, policy, append)
-    parent, name = (old.parent, old.name) if old else _make_parents(state, target, now)
+    parent, name = (old.parent, old.name) if old else make_parents(state, target, now)
     id = state.new_id()
     if kept:
         state.record(c.Appended(kept.inode, id, now, policy, size, head, tuple(packed), lease))
@@ -182,10 +183,13 @@ def write(
 
 def mkdir(state: State, path: str, policy: Policy | None, now: float) -> None:
     target = locate(state, path)
+    if target.found is None or policy is not None:
+        state.backings.require_writable(path)
+        state.backings.require_no_ttl(path, policy)
     if target.found is None:
         require_memory(state, path)
         own = shared_policy((policy or Policy()).over(_handed_down(target)))
-        _make_directory(state, *_make_parents(state, target, now), own, now)
+        _make_directory(state, *make_parents(state, target, now), own, now)
     elif target.file:
         raise path_error(errno.EEXIST, path)
     elif policy is not None:
@@ -197,6 +201,7 @@ def mkdir(state: State, path: str, policy: Policy | None, now: float) -> None:
 
 def set_attrs(state: State, path: str, changes: AttrChanges, now: float) -> None:
     node = existing(state, path)
+    state.backings.require_writable(path)
     state.record(c.AttrsSet(node.inode, checked_attrs(state, path, node, changes), now))
 
 
@@ -206,13 +211,15 @@ def rename(state: State, old: str, new: str, replace: bool, now: float) -> None:
         return
     if isinstance(node, Directory) and (node.inode == ROOT or new.startswith(old + "/")):
         raise path_error(errno.EINVAL, old, f"a directory cannot move into itself, to {new}")
+    state.backings.require_removable(old)
+    state.backings.require_removable(new)
     target = locate(state, new)
     if isinstance(node, Directory):
         _require_paths_to_fit(state, node, old, new)
     if (found := target.found) is None:
         if len(target.missing) > 1:
             require_memory(state, new)
-        parent, name = _make_parents(state, target, now)
+        parent, name = make_parents(state, target, now)
     elif found.inode == ROOT:
         raise path_error(errno.EINVAL, new, "the root cannot be replaced")
     elif not replace and type(found) is not type(node):
@@ -229,6 +236,7 @@ def remove(state: State, path: str, recursive: bool, now: float) -> None:
     node = existing(state, path)
     if node.inode == ROOT:
         raise path_error(errno.EINVAL, path, "the root cannot be removed")
+    state.backings.require_removable(path)
     if not recursive and isinstance(node, Directory) and node.entries:
         raise path_error(errno.ENOTEMPTY, path)
     state.record(c.Removed(node.inode, now))
@@ -293,7 +301,7 @@ def _awaits_merging(file: File) -> bool:
     return count >= limits.FILE_BLOCKS or (count >= _MOST_UNMERGED and all(b.inline for b in last))
 
 
-def _make_parents(state: State, target: Target, now: float) -> tuple[int, str]:
+def make_parents(state: State, target: Target, now: float) -> tuple[int, str]:
     """Makes all the missing names but the last, and returns that with its parent."""
     parent = target.above.inode
     for name in target.missing[:-1]:

@@ -9,8 +9,8 @@ from crail.namenode.state.nodes import Directory, File, Node
 from crail.namenode.state.table import ShardedTable
 from crail.wire import limits
 from crail.wire.arena import PAGE, pages_for
+from crail.wire.blocks import unpack_block
 from crail.wire.errors import path_error
-from crail.wire.framing import decode
 from crail.wire.records import BlockPage, Opened, Stat, Usage
 
 FIRST_BLOCKS = 16
@@ -22,6 +22,7 @@ _COUNTED_AT_ONCE = 2000
 def existing(state: State, path: str) -> Node:
     node = state.names.find(path)
     if node is None:
+        state.backings.require_listed(path)
         raise path_error(errno.ENOENT, path)
     return node
 
@@ -36,7 +37,7 @@ def existing_file(state: State, path: str) -> File:
 def value(state: State, path: str) -> bytes | Opened:
     """A small file's bytes, or where a larger one's are."""
     file = existing_file(state, path)
-    return opened(state, file) if file.blocks else file.head
+    return to_read(state, file) if file.blocks else file.head
 
 
 def values(state: State, paths: Sequence[str]) -> list[bytes | Opened | None]:
@@ -46,21 +47,32 @@ def values(state: State, paths: Sequence[str]) -> list[bytes | Opened | None]:
         if type(node) is not File:
             if node is not None:
                 raise path_error(errno.EISDIR, paths[len(found)])
+            if state.backings.prefixes:
+                state.backings.require_listed(paths[len(found)])
             found.append(None)
             continue
         size += len(head := node.head)
         if not node.blocks:
             found.append(head)
         else:
-            found.append(file := opened(state, node))
+            found.append(file := to_read(state, node))
             size += sum(map(len, file.page.blocks)) + _PEER_BYTES * len(file.page.peers)
         if size > _REPLY_BYTES:
             break
     return found
 
 
+def to_read(state: State, file: File) -> Opened:
+    """A file that a client gets or opens."""
+    if state.backings.prefixes:
+        state.backings.count_read(file.inode)
+    return opened(state, file)
+
+
 def opened(state: State, file: File, first: int = 0, count: int = FIRST_BLOCKS) -> Opened:
-    page = page_of(state, tuple(file.blocks[first : first + count]))
+    packed, backings = tuple(file.blocks[first : first + count]), state.backings
+    is_backed = bool(backings.prefixes and backings.origins.get(file.inode))
+    page = BlockPage(packed, state.pool.peers_of(packed), is_backed)
     return Opened(file.id, file.inode, file.size, file.head, page)
 
 
@@ -104,12 +116,15 @@ def _existing_directory(state: State, path: str) -> Directory:
     node = existing(state, path)
     if isinstance(node, File):
         raise path_error(errno.ENOTDIR, path)
+    state.backings.require_listed(path)
     return node
 
 
 def usage(state: State, path: str) -> Iterator[Usage | None]:
     """Yields None after each few milliseconds of work, and the answer at the end."""
-    size = pages = files = work = 0
+    size = pages = files = absent = work = 0
+    if not isinstance(state.names.find(path), File):
+        state.backings.require_listed(path)
     # For each directory from the top down, the rest of its entries.
     waiting: list[Iterator[Node]] = [iter([existing(state, path)])]
     seen = ShardedTable[bool]()
@@ -128,9 +143,10 @@ def usage(state: State, path: str) -> Iterator[Usage | None]:
             blocks = ()
         for packed in blocks or (b"",):
             if packed:
-                _, block_size, _, copies = decode(packed)[:4]
-                pages += pages_for(block_size) * len(copies)
+                block = unpack_block(packed)
+                pages += pages_for(block.size) * len(block.copies)
+                absent += block.size * block.is_absent
             if (work := work + 1) % _COUNTED_AT_ONCE == 0:
                 yield None
     free = sum(member.pages - member.used_pages for member in state.pool.placement.members)
-    yield Usage(size, pages * PAGE, files, free * PAGE)
+    yield Usage(size, pages * PAGE, files, free * PAGE, size - absent)

@@ -8,6 +8,7 @@ from typing import Any
 
 from crail.namenode.state import changes as c
 from crail.namenode.state import sizes
+from crail.namenode.state.backed import Backings, absent_bytes
 from crail.namenode.state.backlog import DONE_AT_ONCE
 from crail.namenode.state.blocklist import Splice, shifted, start_of, with_appended, with_replaced
 from crail.namenode.state.blockpool import BlockPool
@@ -35,6 +36,7 @@ class Namespace(Tree):
         super().__init__(footprint)
         self.published = PublishedBlocks(pool, footprint)
         self.drafts = Drafts(self.published)
+        self.backings = Backings(clock, footprint, self.nodes)
         self.holders = Holders(footprint)
         self.kept = KeptVersions(self.published, footprint)
         # Packed, and only for the nodes that have any.
@@ -59,6 +61,8 @@ class Namespace(Tree):
             c.AttrsSet: self._attrs_set,
             c.CopiesChanged: self._copies_changed,
             c.UploadNoted: self._upload_noted,
+            c.ResidencyChanged: self._residency_changed,
+            **self.backings.appliers,
             c.TreesKept: self._trees_kept,
             c.TreesReleased: self._trees_released,
             **self.holders.appliers,
@@ -120,6 +124,7 @@ class Namespace(Tree):
             self.kept.snapshot(),
             _as_changes(self.nodes.snapshot(), self._keep_earlier_times()),
             (c.AttrsSet(inode, attrs) for inode, attrs in self.attrs.snapshot()),
+            self.backings.snapshot(),
             self.drafts.snapshot(),
         )
 
@@ -242,6 +247,7 @@ class Namespace(Tree):
             old, File(id, old.parent, old.name, mtime, old.policy, id, size, head, listed, since)
         )
         self._set_attrs(id, self._set_attrs(inode, b""))
+        self.backings.set_origin(id, self.backings.set_origin(inode, None))
         if self._must_keep(old):
             self.kept.add(old._replace(blocks=dropped), successor=id)
         else:
@@ -255,6 +261,18 @@ class Namespace(Tree):
         self._swap(old, old._replace(blocks=listed))
         self.published.release(dropped, old.copy_rule)
         self.published.adopt((block,), old.copy_rule, lease)
+
+    def _residency_changed(self, inode: int, blocks: tuple[bytes, ...], lease: int) -> None:
+        if (old := self.file(inode)) is None:
+            # A standby may have swept it from the trash by now.
+            self.published.adopt(blocks, None, lease)
+            self.published.release(blocks, None)
+            return
+        listed, dropped, _ = Splice().with_blocks(old.blocks, blocks, old.size)
+        self._swap(old, old._replace(head=old.head[: start_of(listed[0])], blocks=listed))
+        self.published.release(dropped, old.copy_rule)
+        self.published.adopt(blocks, old.copy_rule, lease)
+        self.backings.add_absent(inode, absent_bytes(blocks) - absent_bytes(dropped))
 
     def _moved(self, inode: int, parent: int, name: str, at: float | None) -> None:
         self.settle()
@@ -365,6 +383,8 @@ class Namespace(Tree):
             self.published.release(file.blocks, file.copy_rule)
         if self.attrs.shards:
             self._set_attrs(file.inode, b"")
+        if self.backings.origins.shards:
+            self.backings.set_origin(file.inode, None)
 
     def _names_changed(self, directory: int) -> None:
         """A snapshot lists attributes after all nodes, so loading one removes none here."""

@@ -4,6 +4,7 @@ A node never changes in place: a change puts a new one in its stead. So a snapsh
 ones, and be written out slowly while the namespace moves on.
 """
 
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from crail.namenode.state.blocklist import Blocks, index_from, start_of
@@ -71,6 +72,19 @@ class File(NamedTuple):
 
 
 Node = File | Directory
+
+
+def nodes_beneath(tops: Iterable[Node]) -> Iterator[Node]:
+    """These nodes and all beneath them, each directory after its entries. The tree may change."""
+    stack: list[tuple[Node | None, Iterator[Node]]] = [(None, iter(tops))]
+    while stack:
+        if (node := next(stack[-1][1], None)) is None:
+            if (directory := stack.pop()[0]) is not None:
+                yield directory
+        elif isinstance(node, Directory):
+            stack.append((node, node.entries.nodes()))
+        else:
+            yield node
 
 
 def fill_inline(file: File, data: bytes) -> tuple[bytes, tuple[bytes, ...]]:

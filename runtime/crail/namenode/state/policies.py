@@ -28,6 +28,7 @@ def configure(
         if (node := state.names.find(path)) is None:
             continue
         found += 1
+        state.backings.require_no_ttl(path, given)
         policy = _changed(state, node, given, cleared)
         # A directory is checked too, or a recursive change would fail only after changing its top.
         needs_members = given.tier or given.replication or (isinstance(node, File) and node.blocks)

@@ -233,7 +233,7 @@ class Repair:
         if file is None or (index := own_index(file, offset)) is None:
             return None
         block = unpack_block(file.blocks[index])
-        return (file, block) if block.inline is None else None
+        return (file, block) if block.is_stored else None
 
     def is_under_way(self) -> bool:
         members = self._state.pool.members.values()
@@ -258,4 +258,4 @@ def all_blocks(state: State, skipped: float = 0.0) -> Iterator[tuple[File, Block
                 break
             block = unpack_block(now.blocks[index])
             index, end = index + 1, block.start + block.size
-            yield (now, block) if block.inline is None else None
+            yield (now, block) if block.is_stored else None

@@ -25,7 +25,7 @@ from crail.wire.errors import path_error
 from crail.wire.records import Allocation, AllocationRequest, Condition, Policy, ReleasedBlocks
 
 # In a fragmented arena a block has many runs, and a grant must still fit the journal's spare room.
-_GRANT_BYTES = 24 << 10
+GRANT_BYTES = 24 << 10
 _LAPSES_AT_ONCE = 300
 
 
@@ -68,12 +68,21 @@ def _blocks_drain(state: State, held: Lease) -> bool:
 def allocate(
     state: State, lease: int, path: str, asked: Policy | None, want: AllocationRequest
 ) -> Allocation:
-    _held(state, lease, path)
     condition = None if want.replaces is None else Condition(replaces=want.replaces)
     target = files.locate_file(state, path, condition)
     rule = files.policy_for(state, target, asked, want.append)[:2]
+    blocks = grant(state, lease, path, rule, want)
+    expiry.note_upload(state, lease, path, blocks[0])
+    return Allocation(state.pool.alias(lease), lookups.page_of(state, blocks))
+
+
+def grant(
+    state: State, lease: int, path: str, rule: CopyRule, want: AllocationRequest
+) -> tuple[bytes, ...]:
+    """Finds room for a block and its spares, and gives them to a lease."""
+    _held(state, lease, path)
     # A little over is allowed, since the file that these blocks replace will give memory back.
-    files.require_memory(state, path, -max(state.settings.memory // 16, _GRANT_BYTES))
+    files.require_memory(state, path, -max(state.settings.memory // 16, GRANT_BYTES))
     pages = pages_for(want.size)
     members = _choose(state, pages, rule, want)
     if len(members) < state.pool.placement.required(rule):
@@ -81,7 +90,7 @@ def allocate(
     if not all(member.has_free(pages) for member in members):
         raise path_error(errno.EAGAIN, path, "freed space is not usable yet")
     blocks: list[bytes] = []
-    room = _GRANT_BYTES
+    room = GRANT_BYTES
     while True:
         copies = tuple([member.take(pages, state.new_id()) for member in members])
         blocks.append(Block(0, want.size, 0, copies).pack())
@@ -93,8 +102,7 @@ def allocate(
         if len(members) < len(copies) or not all(_has_plenty(m, pages) for m in members):
             break
     state.record(c.Granted(lease, tuple(blocks)))
-    expiry.note_upload(state, lease, path, blocks[0])
-    return Allocation(state.pool.alias(lease), lookups.page_of(state, tuple(blocks)))
+    return tuple(blocks)
 
 
 def give_back(state: State, lease: int, returned: ReleasedBlocks) -> None:

@@ -1,0 +1,131 @@
+"""All that is under way for one backed directory: its servers, and the jobs for them."""
+
+import errno
+import itertools
+from collections.abc import Iterator
+
+from crail.namenode.state.backed import Backing
+from crail.namenode.state.backing import attaching
+from crail.namenode.state.backing.fetches import Fetches
+from crail.namenode.state.backing.listing import Listing
+from crail.namenode.state.backing.loads import Load
+from crail.namenode.state.backing.servers import Server, wake
+from crail.namenode.state.core import State
+from crail.wire.backing import Jobs
+from crail.wire.errors import path_error
+from crail.wire.records import BackingStatus
+
+_DETACHED_AT_ONCE = 500
+_PRELOAD_RETRY_SECONDS = 15.0
+
+
+class Work:
+    def __init__(self, state: State, backing: Backing) -> None:
+        self.backing = backing
+        self.url = backing.url
+        self.servers: list[Server] = []
+        self.listing = Listing(state, backing)
+        self.fetches = Fetches(state, backing)
+        self._state = state
+        self._preload: Load | None = None
+        self._detaching: Iterator[None] | None = None
+
+    def take(self, server: Server) -> Jobs:
+        fetches = self.fetches.take(server, share=1 / len(self.servers))
+        return Jobs(tuple(self.listing.take(server)), tuple(fetches))
+
+    def give_up(self, server: Server) -> None:
+        """A server has gone, so others get its jobs."""
+        self.servers.remove(server)
+        self.listing.give_up(server)
+        self.fetches.give_up(server)
+        self.note_delay()
+        self.wake_servers()
+
+    def wake_servers(self) -> None:
+        """Call it when there may be new jobs, or room for more."""
+        for server in sorted(self.servers, key=lambda server: server.fetch_bytes):
+            if server.waiters and (self.fetches.can_give(server) or self.listing.is_due()):
+                wake(server.waiters)
+
+    def step(self) -> None:
+        """Does a few milliseconds of upkeep."""
+        if self.backing.is_detaching:
+            self._detaching = self._detaching or attaching.detach(self._state, self.backing)
+            list(itertools.islice(self._detaching, _DETACHED_AT_ONCE))
+            return
+        self.fetches.measure_store()
+        self._step_preload()
+        self.note_delay()
+        self.wake_servers()
+
+    def begin_detaching(self, keep_dirty: bool) -> None:
+        path = self.backing.path
+        if self.servers:
+            names = ", ".join(server.name for server in self.servers)
+            raise path_error(errno.EBUSY, path, f"stop its backing servers first ({names})")
+        if not keep_dirty and (dirty := self.status().dirty_files):
+            raise path_error(errno.EBUSY, path, f"{dirty} of its files are not in the bucket yet")
+        for fetch in list(self.fetches.by_id.values()):
+            self.fetches.fail(fetch, errno.ESTALE, "its directory has been detached")
+        self._state.record(self.backing.record._replace(is_detaching=True))
+
+    def note_delay(self) -> None:
+        if self.servers:
+            self.backing.delay = self._error() or "the bucket has not answered yet"
+        else:
+            self.backing.delay = Backing.delay
+
+    def status(self) -> BackingStatus:
+        backing, refusals = self.backing, self.listing.refusals
+        return BackingStatus(
+            path=backing.path,
+            url=backing.url,
+            write_back=backing.write_back,
+            owner=backing.owner,
+            state="detaching"
+            if backing.is_detaching
+            else "ready"
+            if backing.is_listed
+            else "listing",
+            servers=tuple(sorted(server.name for server in self.servers)),
+            error=self._error(),
+            files=backing.files,
+            size=backing.size,
+            resident_files=backing.resident_files,
+            resident=backing.size - backing.absent,
+            refused=refusals.count,
+            refused_keys=tuple(refusals.first),
+            preloaded=self._preloaded(),
+            hits=backing.hits,
+            misses=backing.misses,
+            fetched=backing.fetched,
+            evictions=backing.evictions,
+        )
+
+    def _error(self) -> str | None:
+        errors = [server.trouble for server in self.servers]
+        errors += self.listing.error, self.fetches.error
+        return next(filter(None, errors), None)
+
+    def _preloaded(self) -> float | None:
+        backing, load = self.backing, self._preload
+        if not backing.preload:
+            return None
+        if backing.is_preloaded and not (load and load.is_cut_short):
+            return 1.0
+        return min(1.0, load.resident / load.size) if load and load.size else 0.0
+
+    def _step_preload(self) -> None:
+        """It is done once, or each restart would evict what has been read since."""
+        backing, load, uptime = self.backing, self._preload, self._state.clock.uptime
+        if not backing.preload or not backing.is_listed:
+            self._preload = None
+        elif backing.is_preloaded:
+            pass
+        elif load is None or (load.is_over and uptime - load.moved_at > _PRELOAD_RETRY_SECONDS):
+            self._preload = Load(self._state, [backing.path], lambda _: self.fetches, partial=True)
+        elif not load.is_over:
+            load.step()
+            if load.is_over and not load.error:
+                self._state.record(backing.record._replace(is_preloaded=True))

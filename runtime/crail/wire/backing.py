@@ -1,0 +1,150 @@
+"""The NameNode's calls for backed directories: those of readers, of backing servers and of admins.
+
+A backing server keeps one `take_jobs` open, and reports on each job in a call of its own.
+"""
+
+# mypy: disable-error-code=empty-body
+from typing import Annotated, NamedTuple
+
+from pydantic import Field
+
+from crail.wire import limits
+from crail.wire.calls import call, update
+from crail.wire.namenode import Batch, Path, ShortBatch, Written
+from crail.wire.records import Allocation, BlockPage, Count, Label
+
+Text = Annotated[str, Field(max_length=limits.PATH_BYTES)]
+BlockSize = Annotated[int, Field(gt=0, le=limits.MAX_BLOCK_SIZE)]
+# An object's key, size, version and time.
+ListedObject = tuple[Path, Count, Label, Annotated[float, Field(allow_inf_nan=False)]]
+# A file's inode, and an offset and a size in it.
+FileRange = tuple[Count, Count, Count]
+
+
+class BackingOptions(NamedTuple):
+    """What `crail backing` was told. The `url` has no credentials.
+
+    The operator gives its resource's name as the `owner`, and so knows which directories are its.
+    """
+
+    url: Text
+    write_back: bool = False
+    refresh: Annotated[float, Field(gt=0, le=limits.TTL_SECONDS)] = 60.0
+    preload: bool = False
+    owner: Label = ""
+
+
+class ListJob(NamedTuple):
+    """List every key that follows `after`."""
+
+    id: int
+    after: str
+
+
+class FetchJob(NamedTuple):
+    """Read a range of one version of an object, and fill it in as blocks."""
+
+    id: int
+    key: str
+    version: str
+    offset: int
+    size: int
+
+
+class Jobs(NamedTuple):
+    listings: tuple[ListJob, ...] = ()
+    fetches: tuple[FetchJob, ...] = ()
+
+
+class Waiting(NamedTuple):
+    """How long it is since the work that a client waits for moved on, and what holds it up."""
+
+    stalled_for: float
+    cause: str
+
+
+# Readers
+
+
+@call
+def fetch(
+    path: Path, wanted: ShortBatch[FileRange], ahead: Count, location: Label | None
+) -> tuple[BlockPage, ...] | Waiting:
+    """Has the first of these ranges fetched, and waits a moment for the start of the very first.
+
+    That one, which is of the file at `path`, is extended by `ahead` bytes that may be needed next.
+    The reply has the blocks of each range from its start, up to the first whose start is not here.
+    """
+
+
+@call
+def load(path: Path, id: Count) -> Waiting | None:
+    """Has all at or beneath a path fetched, for as long as the caller repeats this with one `id`.
+
+    It waits a moment, and returns None once all is here.
+    """
+
+
+# Backing servers
+
+
+@update(once=False, always_synced=True)
+def attach(path: Path, options: BackingOptions, name: Label, earlier: Count) -> int:
+    """Marks a directory as backed, unless it is already, and starts a session.
+
+    That takes the place of the server's `earlier` one, if it had any.
+    """
+
+
+@call
+def take_jobs(session: Count, sequence: Count, moving: Batch[Count], trouble: Text | None) -> Jobs:
+    """Waits a moment for jobs. `sequence` counts from 0.
+
+    `moving` are the jobs that have moved on since the last call. `trouble` is what is wrong with
+    the bucket, while its requests are being retried.
+    """
+
+
+@update(once=False)
+def merge_listing(
+    session: Count,
+    job: Count,
+    number: Count,
+    page: Batch[ListedObject],
+    unfit: Batch[tuple[Text, Label]],
+    is_last: bool,
+) -> bool:
+    """Brings the files in line with a page of keys. False asks for the same page again.
+
+    Pages are numbered from 0. `unfit` are keys that could not be sent as they are, with the reason.
+    """
+
+
+@update(once=True)
+def allocate_fetched(
+    session: Count, lease: Count, blocks: ShortBatch[tuple[Count, BlockSize]], avoid: Batch[Count]
+) -> Allocation:
+    """Grants the first few of these blocks, which are each a job and a size."""
+
+
+@update(once=True)
+def fill(session: Count, lease: Count, jobs: ShortBatch[Count], written: Written) -> None:
+    """Ends these jobs. `written` are all their blocks, in order."""
+
+
+@update(once=False)
+def object_changed(session: Count, job: Count, now: ListedObject | None) -> None:
+    """Ends a fetch whose object has another version now, or has gone."""
+
+
+@call
+def job_failed(session: Count, job: Count, code: Count, cause: Text) -> None:
+    """With the code EAGAIN, the job may be tried again."""
+
+
+# Admins
+
+
+@update(once=False, uses_reserve=True, always_synced=True)
+def detach(path: Path, keep_dirty: bool) -> None:
+    """Makes a backed directory an ordinary one. It raises EINPROGRESS until that is done."""
