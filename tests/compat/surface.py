@@ -32,6 +32,8 @@ def surface():
         cluster.add_objectserver()
         fs = cluster.connect()
         fs.put("/file", bytes(100_000), replication=2)
+        (bucket := cluster.directory / "bucket").mkdir()
+        cluster.add_backing("/backed", bucket)
         facts = [*store_api(fs), *h5_api(fs), *fsspec_api(cluster), *json_keys(cluster)]
     facts += commands("crail", ENTRY_POINTS["crail"].load())
     facts += (f"entry point {entry.group} {entry.name}" for entry in ENTRY_POINTS)
@@ -88,7 +90,7 @@ def store_api(fs):
             ("open(wb)", writer, "close discard write"),
             ("open_bag()", bag, "readline"),
             ("stat()", fs.stat("/file"), "expires id is_dir mtime replication size"),
-            ("usage()", fs.usage(), "files free size stored"),
+            ("usage()", fs.usage(), "files free resident size stored"),
             ("locations()[0]", fs.locations("/file")[0], "locations offset size"),
             ("splits()[0]", split, "done header index offset path read size"),
             ("splits_status()", fs.splits_status("splits"), "done failed leased total"),
@@ -183,6 +185,7 @@ def json_keys(cluster):
         "h5 log": ["/container"],
     }
     rows = dict(re.findall(r"^\| `([\w ]+) --json` \|(.*)\|$", manual("cli"), re.M))
+    rows["status"] += manual("backing").partition("\n## Status")[2].partition("\n## ")[0]
     for command in sorted(rows, key=lambda command: command == "fsck"):
         if command == "fsck":  # Its list of problems needs an entry.
             cluster.datanodes[0].kill()

@@ -20,6 +20,11 @@ def snippets(page):
 def test_a_pages_python_runs_from_top_to_bottom(make_cluster, tmp_path, page):
     cluster = make_cluster(2)
     cluster.add_objectserver()
+    if page.name == "backing.md":
+        (tmp_path / "images/cats").mkdir(parents=True)
+        for name in "1.jpg", "2.jpg":
+            (tmp_path / "images/cats" / name).write_bytes(bytes(100_000))
+        cluster.add_backing("/data/images", tmp_path / "images")
     (tmp_path / "page.py").write_text("\n".join(snippets(page)))
     environment = os.environ | cluster.environment
     subprocess.run([sys.executable, "page.py"], cwd=tmp_path, env=environment, check=True)

@@ -12,13 +12,17 @@ from crail.wire.records import AttrChanges, Entry
 
 def look_up(state: State, path: str) -> Entry | None:
     node = state.names.find(path)
-    return None if node is None else _entry(state, node)
+    if node is None:
+        state.backings.require_listed(path)
+        return None
+    return _entry(state, node)
 
 
 def listed(state: State, path: str, after: str) -> list[tuple[str, Entry]]:
     directory = lookups.existing(state, path)
     if not isinstance(directory, Directory):
         raise path_error(errno.ENOTDIR, path)
+    state.backings.require_listed(path)
     nodes = filter(None, map(directory.entries.get, directory.entries.page(after)))
     return [(node.name, _entry(state, node)) for node in nodes]
 
