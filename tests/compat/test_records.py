@@ -55,6 +55,8 @@ STORED = {
     53: "inode",
     54: "inodes",
     55: "inodes",
+    56: "inode evictable",
+    57: "backing key is_pinned",
     Block: "start size checksum copies inline",
     Contact: "address socket rdma",
     Copy: "member generation runs",

@@ -200,8 +200,8 @@ class _Stream:
             if op in _READS:
                 link.write_spans(arena.storage, arena.locate(spans, with_stamps=_READS[op]))
                 self._moved[_READ] += size
-            elif op == Op.WRITE:
-                self._write(spans, size, generation=number)
+            elif op in (Op.WRITE, Op.WRITE_UNSYNCED):
+                self._write(spans, size, number, needs_sync=op == Op.WRITE)
                 self._moved[_WRITTEN] += size
             elif op == Op.BIND:
                 self._bind(lease, ticket=number)
@@ -213,7 +213,7 @@ class _Stream:
                 raise ProtocolError(f"unknown operation {op}")
             link.await_request()
 
-    def _write(self, spans: list[Span], size: int, generation: int) -> None:
+    def _write(self, spans: list[Span], size: int, generation: int, needs_sync: bool) -> None:
         """The client keeps a block until it is confirmed, so a failed sync loses nothing."""
         arena, storage = self._arena, self._arena.storage
         if self._writes_as is None:
@@ -225,7 +225,7 @@ class _Stream:
                 raise sockets.hung_up()
             checksum = arena.write(spans, generation, self._link.read)
         self._unconfirmed += ANSWER.pack(checksum)
-        if storage.is_on_disk and arena.syncs_writes:
+        if needs_sync and storage.is_on_disk and arena.syncs_writes:
             self._unsynced += size
         if not (0 < self._unsynced < _MOST_UNSYNCED and self._link.has_request()):
             self._confirm()

@@ -156,7 +156,9 @@ class SocketLane:
 
     def write_request(self, copy: Copy, data: BlockData) -> bytes:
         self._expected.append(data)
-        return transfer_request(Op.WRITE, copy, 0, len(data.view))
+        return transfer_request(
+            Op.WRITE if data.needs_sync else Op.WRITE_UNSYNCED, copy, 0, len(data.view)
+        )
 
     def check_confirmation(self) -> None:
         if ANSWER.unpack(self.answer)[0] != self._expected.popleft().checksum():

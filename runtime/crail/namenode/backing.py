@@ -9,7 +9,7 @@ from collections.abc import Awaitable
 
 from crail.namenode import wallclock
 from crail.namenode.state import changes as c
-from crail.namenode.state import lookups, writers
+from crail.namenode.state import eviction, lookups, pins, writers
 from crail.namenode.state.backing import attaching, demands
 from crail.namenode.state.backing.fetches import Fetch
 from crail.namenode.state.backing.loads import Load
@@ -111,6 +111,15 @@ class BackingService:
             raise path_error(load.error[0], path, load.error[1])
         return None
 
+    def pin(self, path: str) -> bool:
+        return pins.pin(self._state, path)
+
+    def unpin(self, path: str) -> tuple[str, ...]:
+        return pins.unpin(self._state, path)
+
+    def free(self, paths: tuple[str, ...]) -> int:
+        return pins.free(self._state, paths)
+
     # Backing servers
 
     def attach(self, path: str, options: BackingOptions, name: str, earlier: int) -> int:
@@ -180,6 +189,7 @@ class BackingService:
     ) -> Allocation:
         state, (server, work) = self._state, self._heard(session)
         path, granted = work.backing.path, list[bytes]()
+        eviction.require_turn_to_fill(state, path)
         for job, size in blocks:
             fetch = work.fetches.held_by(server, job)
             file = state.names.file(fetch.inode) if fetch else None
@@ -194,7 +204,9 @@ class BackingService:
                 break
             if sum(map(len, granted)) >= writers.GRANT_BYTES:
                 break
-        return Allocation(state.pool.alias(lease), lookups.page_of(state, tuple(granted)))
+        state.caches.fill_granted_at = state.clock.uptime
+        page = lookups.page_of(state, tuple(granted))
+        return Allocation(state.pool.alias(lease), page, needs_sync=False)
 
     def fill(
         self, session: int, lease: int, jobs: tuple[int, ...], written: tuple[WrittenBlock, ...]

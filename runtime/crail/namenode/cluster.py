@@ -12,7 +12,7 @@ from crail.namenode import wallclock
 from crail.namenode.backing import BackingService
 from crail.namenode.log.compaction import Compactor
 from crail.namenode.log.writer import Commits, JournalWriter
-from crail.namenode.state import handover, holds, splits, writers
+from crail.namenode.state import caching, handover, holds, losses, splits, writers
 from crail.namenode.state.core import State
 from crail.namenode.state.expiry import Expiry
 from crail.namenode.state.locality import locality
@@ -160,6 +160,8 @@ class ClusterService:
             namenodes=self._namenodes.statuses(),
             without_tls=tuple(self._without_tls()),
             backings=self.backing.statuses(),
+            evictable=tuple(caching.evictable_paths(self._state)),
+            evictions=self._state.caches.evictions,
         )
 
     async def forget_namenode(self, name: str) -> None:
@@ -176,9 +178,9 @@ class ClusterService:
 
     async def keep_up(self) -> None:
         state, last, ticks = self._state, time.monotonic(), 0
-        is_expiring = False
+        has_more = False
         while True:
-            await asyncio.sleep(0.001 if is_expiring or state.names.is_sweeping else _TICK_SECONDS)
+            await asyncio.sleep(0.001 if has_more or state.names.is_sweeping else _TICK_SECONDS)
             now, ticks = time.monotonic(), ticks + 1
             if not self._namenodes.is_serving():
                 last = now  # Nobody is heard meanwhile, so this must not count as their silence.
@@ -186,10 +188,10 @@ class ClusterService:
             state.clock.uptime, last = state.clock.uptime + min(now - last, _LONGEST_TICK), now
             state.names.sweep(_SWEEP_AT_ONCE)
             if not self._compactor.has_room(_UPKEEP_BYTES, use_reserve=True):
-                is_expiring = False
+                has_more = False
                 continue
-            is_expiring = self._expiry.step(wallclock.now(state))
-            is_expiring |= holds.release_unheld(state)
+            has_more = self._expiry.step(wallclock.now(state))
+            has_more |= holds.release_unheld(state) | losses.step(state)
             if ticks % _SLOW_TICKS == 0:
                 holds.lapse(state)
                 writers.lapse_leases(state)
@@ -200,6 +202,7 @@ class ClusterService:
                 self._membership.notice_silence()
                 self._scrub.step()
             if self._compactor.has_room(0):
+                has_more |= caching.step(state)
                 self._repair.step()
             self.backing.step()
             self._scrub.step_audits()

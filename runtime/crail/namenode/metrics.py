@@ -4,7 +4,7 @@ import typing
 from collections import Counter
 from collections.abc import Iterator
 
-from prometheus_client.core import Metric
+from prometheus_client.core import CounterMetricFamily, Metric
 
 from crail.namenode.log.journal import Journal
 from crail.namenode.replication.member import Member
@@ -29,6 +29,11 @@ def cluster_metrics(status: Status, state: State, journal: Journal) -> Iterator[
         "crail_namenode_memory_bytes", "Names, maps and small values.", state.footprint.in_use
     )
     yield gauge("crail_namenode_memory_limit_bytes", "Its --memory.", state.settings.memory)
+    yield CounterMetricFamily(
+        "crail_evictions",
+        "Entries that evictable directories have lost to writes.",
+        status.evictions,
+    )
     yield gauge("crail_journal_bytes", "What a restart would read.", journal.size)
     in_sync = sum(namenode.role in ("leader", "standby") for namenode in status.namenodes)
     yield gauge("crail_namenodes", "NameNodes, with those that are away.", len(status.namenodes))

@@ -10,6 +10,7 @@ from collections.abc import Awaitable
 from crail.namenode import wallclock
 from crail.namenode.state import (
     attributes,
+    caching,
     edits,
     entries,
     files,
@@ -181,6 +182,12 @@ class FileService:
 
     def mkdir(self, path: str, policy: Policy | None) -> None:
         files.mkdir(self._state, path, policy, self._now())
+
+    def set_evictable(self, path: str, policy: Policy | None, evictable: bool) -> None:
+        if evictable:
+            caching.require_may_be_evictable(self._state, path)
+        self.mkdir(path, policy)
+        caching.set_evictable(self._state, lookups.existing(self._state, path), evictable)
 
     def make_directory(self, path: str, attrs: AttrChanges) -> Entry:
         return entries.make_directory(self._state, path, attrs, self._now())

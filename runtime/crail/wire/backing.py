@@ -85,6 +85,21 @@ def load(path: Path, id: Count) -> Waiting | None:
     """
 
 
+@update(once=True)
+def pin(path: Path) -> bool:
+    """Keeps the backed files at and beneath a path from eviction. False if any was pinned."""
+
+
+@update(once=False, uses_reserve=True)
+def unpin(path: Path) -> tuple[str, ...]:
+    """Ends the pins at and beneath a path, and returns the backed paths that it covers."""
+
+
+@update(once=False)
+def free(paths: ShortBatch[Path]) -> int:
+    """Evicts these files, if they are clean and not pinned. How many of the first are done with."""
+
+
 # Backing servers
 
 

@@ -164,6 +164,11 @@ def mkdir(path: Path, policy: Policy | None) -> None: ...
 
 
 @update(once=True)
+def set_evictable(path: Path, policy: Policy | None, evictable: bool) -> None:
+    """As `mkdir`, and it makes the directory evictable or ordinary."""
+
+
+@update(once=True)
 def make_directory(path: Path, attrs: AttrChanges) -> Entry:
     """As POSIX's `mkdir`: the name must be free, and its parent must exist."""
 

@@ -155,6 +155,8 @@ class Allocation(NamedTuple):
 
     alias: int
     page: BlockPage
+    # False for blocks that may be evicted, which a DataNode on a disk confirms without a sync.
+    needs_sync: bool = True
 
 
 class ReleasedBlocks(NamedTuple):
@@ -389,3 +391,6 @@ class Status(NamedTuple):
     without_tls: tuple[str, ...] = ()
     """The serving members that have TLS off, each by its kind and its name or address."""
     backings: tuple[BackingStatus, ...] = ()
+    evictable: tuple[str, ...] = ()
+    evictions: int = 0
+    """The entries of those directories that have been evicted since the NameNode took the lead."""

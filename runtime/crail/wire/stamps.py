@@ -29,10 +29,11 @@ _AT_ONCE = 256 * PAGE
 class BlockData:
     """A block's bytes on their way to its copies. They must not change until all are confirmed."""
 
-    __slots__ = ("_checksum", "_page_hashes", "view")
+    __slots__ = ("_checksum", "_page_hashes", "needs_sync", "view")
 
-    def __init__(self, view: memoryview) -> None:
+    def __init__(self, view: memoryview, needs_sync: bool = True) -> None:
         self.view = view
+        self.needs_sync = needs_sync
         self._checksum: int | None = None
         self._page_hashes = b""
 

@@ -30,6 +30,8 @@ class Op(enum.IntEnum):
     MAP = 4
     # Answered with whole pages, and then their stamps.
     READ_PAGES = 5
+    # As WRITE, but answered without a sync.
+    WRITE_UNSYNCED = 6
 
 
 def transfer_request(op: Op, copy: Copy, offset: int, size: int) -> bytes:

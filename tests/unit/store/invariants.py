@@ -5,6 +5,7 @@ from collections import Counter
 from crail.namenode.state.blockpool import layout_of
 from crail.namenode.state.core import State
 from crail.namenode.state.nodes import Directory, File
+from crail.namenode.state.placement import DISPOSABLE
 from crail.namenode.state.tree import ROOT
 from crail.wire.blocks import unpack_block
 
@@ -28,6 +29,15 @@ def check_invariants(state):
         if unpack_block(packed).is_stored
     )
     assert dict(state.pool.layouts) == dict(layouts)
+    for number, member in state.pool.members.items():
+        files = [*state.names.nodes.values(), *(v.file for v in kept.versions.values())]
+        cached = (f for f in files if isinstance(f, File) and f.policy.replication == DISPOSABLE)
+        copies = (c for f in cached for packed in f.blocks for c in unpack_block(packed).copies)
+        runs = (run for copy in copies if copy.member == number for run in copy.runs)
+        assert member.cached_pages == len(pages_of(runs))
+    ordered = [inode for order in state.caches.orders for inode in order]
+    assert len(set(ordered)) == len(ordered) == sum(map(len, state.caches.orders))
+    assert state.caches.evictable.union(ordered) <= set(state.names.nodes)
     assert all(len(set(members)) == len(members) for _, members in layouts)
     rebuilt = State(state.settings)
     for change in state.snapshot():
@@ -100,11 +110,12 @@ def durable(state):
             inode: (file.policy, file.size, file.head, tuple(file.blocks), *rest)
             for inode, (file, *rest) in names.kept.versions.items()
         },
+        "evictable": (state.caches.evictable, state.caches.had_evictable),
         "holders": (set(names.holders), set(names.kept_trees)),
         "attrs": dict(names.attrs),
         "origins": dict(state.backings.origins),
         "backings": [
-            (b.record, b.files, b.size, b.resident_files, b.absent)
+            (b.record, b.files, b.size, b.resident_files, b.absent, b.pins)
             for b in state.backings.by_id.values()
         ],
         "drafts": {id: _while_it_matters(names, draft) for id, draft in names.drafts.items()},

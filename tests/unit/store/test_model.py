@@ -290,7 +290,7 @@ class World:
     def grant(self, upload, want):
         try:
             policy = Policy(replication=upload.replication)
-            _, page = writers.allocate(self.state, upload.lease, upload.path, policy, want)
+            page = writers.allocate(self.state, upload.lease, upload.path, policy, want).page
         except OSError:
             return False
         for block in map(unpack_block, page.blocks):

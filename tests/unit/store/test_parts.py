@@ -254,6 +254,6 @@ def test_a_grant_in_a_fragmented_arena_fits_the_room_that_the_journal_keeps():
     for page in range(0, member.pages, 2):
         member.free.give(page, 1)
     want = AllocationRequest(1 << 20, limits.PAGE_OF_BLOCKS, False, None, ())
-    _, page = writers.allocate(state, writers.open_lease(state), "/f", None, want)
+    page = writers.allocate(state, writers.open_lease(state), "/f", None, want).page
     assert len(page.blocks) > 1
     assert len(encode(page.blocks)) < 32 << 10

@@ -14,7 +14,15 @@ _HEADINGS = "ID", "NAME", "STATE", "LOCATION", "TIER", "TRANSPORTS", "USED", "CA
 _BAR = 10
 _MOST_NAMED = 4
 # These are listed so that a new field on the wire does not become a `--json` key by accident.
-_CLUSTER_KEYS = "cluster_id", "files", "under_replicated", "missing", "objectservers"
+_CLUSTER_KEYS = (
+    "cluster_id",
+    "files",
+    "under_replicated",
+    "missing",
+    "objectservers",
+    "evictable",
+    "evictions",
+)
 _MEMBER_KEYS = "id", "name", "state", "location", "rack", "tier", "transports", "used", "capacity"
 _NAMENODE_KEYS = "name", "address", "role"
 _BACKING_KEYS = (
@@ -68,6 +76,9 @@ def status(as_json: bool) -> None:
         click.secho(f"writes fail on the disk of {who}: see `crail drain`", fg="red")
     if len(found.namenodes) > 1:
         _print_namenodes(found.namenodes)
+    if found.evictable:
+        gone = counted(found.evictions, "eviction")
+        click.echo(printable(f"evictable: {_first_few(found.evictable)} ({gone})"))
     if found.objectservers:
         click.echo(printable(f"ObjectServers: {', '.join(found.objectservers)}"))
     for backing in found.backings:

@@ -27,7 +27,8 @@ class ReadPattern:
         if not 0 <= offset - end < _SMALL_SKIP:
             self._run = offset, offset
             return 0
-        return min(_MOST_AHEAD, _AHEAD_PER_BYTE_READ * (end - start))
+        # Threads that share the file may have left the start after the end.
+        return min(_MOST_AHEAD, _AHEAD_PER_BYTE_READ * max(0, end - start))
 
     def note_known(self, end: int) -> None:
         self._run = self._run[0], end

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping
 from types import EllipsisType
 from typing import Any, Literal, overload
 
-from crail.client.core import arguments, batches, fetching, listings, policies, writing
+from crail.client.core import arguments, batches, fetching, listings, pins, policies, writing
 from crail.client.core.arguments import Attrs, normalize_all, write_policy
 from crail.client.core.buffers import Buffer, readable_bytes, writable_bytes
 from crail.client.core.driver import Driver
@@ -130,10 +130,20 @@ class Operations:
         tier: int | None = None,
         replication: int | None = None,
         ttl: float | None = None,
+        evictable: bool | None = None,
     ) -> None:
-        """Makes a directory, which may exist. `configure` explains the values."""
-        path = normalize(path)
-        await ask(self._driver, path, calls.mkdir, path, write_policy(tier, replication, ttl))
+        """Makes a directory, which may exist. `configure` explains the first three values.
+
+        An `evictable` one is a cache: its entries go, each as a whole and the least recently used
+        first, when any write needs their room. False makes it an ordinary directory again.
+        """
+        if evictable not in (None, True, False):
+            raise TypeError(f"evictable must be True or False, not {evictable!r}")
+        path, policy = normalize(path), write_policy(tier, replication, ttl)
+        if evictable is None:
+            await ask(self._driver, path, calls.mkdir, path, policy)
+        else:
+            await ask(self._driver, path, calls.set_evictable, path, policy, bool(evictable))
 
     async def configure(
         self,
@@ -174,9 +184,16 @@ class Operations:
         path = normalize(path)
         return await ask(self._driver, path, calls.usage, path)
 
-    async def load(self, path: PathLike) -> None:
-        """Fetches all that is only in a bucket, at or beneath a path, and waits for it."""
-        await fetching.load(self._driver, normalize(path))
+    async def load(self, path: PathLike, pin: bool = False) -> None:
+        """Fetches all that is only in a bucket, at or beneath a path, and waits for it.
+
+        With `pin`, nothing there is evicted until `free`.
+        """
+        await (pins.load_pinned if pin else fetching.load)(self._driver, normalize(path))
+
+    async def free(self, path: PathLike) -> None:
+        """Ends the pins at and beneath a path, and evicts all there that a bucket has too."""
+        await pins.free(self._driver, normalize(path))
 
     async def rename(self, old: PathLike, new: PathLike, replace: bool = False) -> None:
         """Moves a file in place of any file, or a directory in place of any empty one, at once.

@@ -86,6 +86,7 @@ class Upload:
         self._peers: dict[int, Peer] = {}
         # What DataNodes call the lease of the latest blocks. It changes when the NameNode restarts.
         self._alias = 0
+        self._needs_sync = True
         self._lanes: dict[int, OpenLane] = {}
         self._avoid: set[int] = set()
         # The connections, by member and ticket, that may still deliver a block in flight.
@@ -217,7 +218,7 @@ class Upload:
 
     async def _begin_block(self) -> None:
         block = await self._next_block(len(self._unsent[0]))
-        data = BlockData(self._unsent.popleft())
+        data = BlockData(self._unsent.popleft(), self._needs_sync)
         self._in_flight.append(_BlockWrite(data, block))
         # A stream is quickest if the checksum brings each block into the cache before it is sent.
         # A lone block is quickest if the checksum is taken while the DataNodes are at work.
@@ -333,7 +334,7 @@ class Upload:
             self.lease = await self._leases.acquire(driver, self._holder, path)
         knew_all_blocks, self._knows_all_blocks = self._knows_all_blocks, False
         try:
-            self._alias, page = await self._ask_for_blocks(size)
+            self._alias, page, self._needs_sync = await self._ask_for_blocks(size)
         except OSError as error:
             self._knows_all_blocks = knew_all_blocks and not isinstance(error, TimeoutError)
             raise

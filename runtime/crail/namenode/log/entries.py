@@ -60,6 +60,8 @@ KINDS: dict[int, Callable[..., Change]] = {
     53: c.VersionReleased,
     54: c.TreesKept,
     55: c.TreesReleased,
+    56: c.EvictableSet,
+    57: c.PinSet,
 }
 TAGS = {kind: tag for tag, kind in KINDS.items()}
 

@@ -9,7 +9,7 @@ import errno
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from crail.namenode.state import changes as c
@@ -58,6 +58,8 @@ class Backing:
     is_listed: bool
     is_preloaded: bool
     is_detaching: bool
+    # The keys at and beneath which nothing is evicted.
+    pins: set[str] = field(default_factory=set)
     # Sums over the origins.
     files: int = 0
     size: int = 0
@@ -82,7 +84,17 @@ class Backing:
 
     @property
     def record(self) -> c.BackingSet:
-        return c.BackingSet._make(getattr(self, field) for field in c.BackingSet._fields)
+        return c.BackingSet._make(getattr(self, name) for name in c.BackingSet._fields)
+
+    def pin_over(self, key: str) -> str | None:
+        """The pin that covers a key, if any does."""
+        while key and self.pins and key not in self.pins:
+            key = key.rpartition("/")[0]
+        return key if key in self.pins else None
+
+    def pins_within(self, key: str) -> list[str]:
+        prefix = key + "/" if key else ""
+        return [pin for pin in self.pins if pin == key or pin.startswith(prefix)]
 
 
 class Backings:
@@ -99,6 +111,7 @@ class Backings:
             c.BackingSet: self._backing_set,
             c.BackingRemoved: self._backing_removed,
             c.OriginSet: self._origin_set,
+            c.PinSet: self._pin_set,
         }
 
     def covering(self, path: str) -> Backing | None:
@@ -116,6 +129,10 @@ class Backings:
     def origin(self, inode: int) -> Origin | None:
         packed = self.origins.get(inode)
         return None if packed is None else Origin(*decode(packed))
+
+    def is_pinned(self, origin: Origin) -> bool:
+        backing = self.by_id.get(origin.backing)
+        return backing is not None and backing.pin_over(origin.key) is not None
 
     def set_origin(self, inode: int, new: Origin | None) -> Origin | None:
         """For appliers. Returns the origin that the file had."""
@@ -185,7 +202,8 @@ class Backings:
     def snapshot(self) -> Iterator[Change]:
         """These must follow the files."""
         origins = itertools.starmap(c.OriginSet, self.origins.snapshot())
-        return itertools.chain([backing.record for backing in self.by_id.values()], origins)
+        pins = [c.PinSet(id, key, True) for id, each in self.by_id.items() for key in each.pins]
+        return itertools.chain([backing.record for backing in self.by_id.values()], pins, origins)
 
     def _backing_set(self, id: int, *fields: object) -> None:
         record = c.BackingSet._make((id, *fields))
@@ -193,6 +211,7 @@ class Backings:
         self._index()
 
     def _backing_removed(self, id: int) -> None:
+        self._pin_set(id, "", False)
         del self.by_id[id]
         self._index()
 
@@ -200,6 +219,14 @@ class Backings:
         # A standby may have swept the file from the trash by now.
         if self._nodes.get(inode):
             self.set_origin(inode, Origin(*decode(packed)) if packed else None)
+
+    def _pin_set(self, id: int, key: str, is_pinned: bool) -> None:
+        backing = self.by_id[id]
+        for pin in [key] if is_pinned else backing.pins_within(key):
+            (backing.pins.add if is_pinned else backing.pins.remove)(pin)
+            size = (sizes.PIN + sizes.utf8_length(pin)) * (1 if is_pinned else -1)
+            self._footprint.memory += size
+            self._footprint.snapshot += size
 
     def _index(self) -> None:
         self.prefixes = tuple(backing.prefix for backing in self.by_id.values())

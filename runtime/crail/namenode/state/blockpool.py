@@ -19,7 +19,7 @@ from crail.namenode.state.changes import Change
 from crail.namenode.state.clock import Clock, Footprint
 from crail.namenode.state.freelist import FreeList, OwnedPages
 from crail.namenode.state.member import Member
-from crail.namenode.state.placement import CopyRule, Placement
+from crail.namenode.state.placement import DISPOSABLE, CopyRule, Placement
 from crail.namenode.state.table import ShardedTable
 from crail.wire import limits
 from crail.wire.arena import pages_for
@@ -220,6 +220,9 @@ class BlockPool:
                 self.layouts[layout] = count
             else:
                 self.layouts.pop(layout)
+            if rule[1] == DISPOSABLE:
+                for number in layout[1]:
+                    self.members[number].cached_pages += sign * pages_for(block.size)
 
     def _count_pages(self, block: Block, sign: int) -> None:
         pages = sign * pages_for(block.size)

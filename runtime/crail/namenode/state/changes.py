@@ -242,6 +242,19 @@ class ResidencyChanged(NamedTuple):
     lease: int
 
 
+class EvictableSet(NamedTuple):
+    inode: int
+    evictable: bool
+
+
+class PinSet(NamedTuple):
+    """A pin on a key and all beneath it, where "" stands for all. Its end is that of all there."""
+
+    backing: int
+    key: str
+    is_pinned: bool
+
+
 class LeaseOpened(NamedTuple):
     lease: int
 

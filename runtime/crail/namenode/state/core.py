@@ -42,7 +42,7 @@ class State:
         self.footprint = Footprint()
         self.pool = BlockPool(self.clock, self.footprint)
         self.names = Namespace(self.pool, self.clock, self.footprint)
-        self.backings = self.names.backings
+        self.backings, self.caches = self.names.backings, self.names.caches
         self.splits = SplitSets(self.clock, self.footprint)
         self.retries = RetryCache(self.clock, settings.memory // 8)
         self.presence = Presence(self.clock)
@@ -107,6 +107,7 @@ class State:
         self.footprint.working = (
             self.retries.memory
             + sizes.HOLD * self.names.holders.total
+            + sizes.RECENCY * sum(map(len, self.caches.orders))
             + sizes.LAYOUT * len(self.pool.layouts)
             + sizes.RECLAIM * sum(len(member.reclaims) for member in members)
             + sizes.FREE_RUN * sum(member.free.runs for member in members if member.free)

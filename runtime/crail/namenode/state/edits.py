@@ -3,8 +3,8 @@
 import errno
 import itertools
 
+from crail.namenode.state import caching, files, writers
 from crail.namenode.state import changes as c
-from crail.namenode.state import files, writers
 from crail.namenode.state.blocklist import stretches
 from crail.namenode.state.core import State
 from crail.namenode.state.drafts import Draft
@@ -117,7 +117,7 @@ def _rewrite_by(
 def rewrite_value(state: State, path: str, value: bytes, condition: Condition, now: float) -> int:
     """The same for a file that is now a small value. 0 if that belongs on a DataNode."""
     old = _file(state, path, condition)
-    if not files.has_room_for_value(state, len(value) - len(old.head)):
+    if not files.find_room_for_value(state, path, len(value) - len(old.head)):
         return 0
     change = c.Rewritten(old.inode, 0, now, len(value), (), 0, value)
     return _record(state, path, old, condition, change)
@@ -128,6 +128,8 @@ def _record(state: State, path: str, old: File, condition: Condition, change: c.
     state.record(change._replace(id=(id := state.new_id())))
     if attrs is not None:
         state.record(c.AttrsSet(id, attrs))
+    if state.caches.evictable or state.backings.prefixes:
+        caching.note_change(state, id)
     return id
 
 

@@ -96,11 +96,14 @@ def expires(state: State, node: Node, known: dict[int, float | None] | None = No
 
 
 def note_upload(state: State, lease: int, path: str, block: bytes) -> None:
-    """Keeps all on the way to `path` from expiring, for as long as the lease holds that block."""
-    names = state.names
-    if (names.ttl_directories or names.deadlines) and not names.is_uploading(lease, path):
+    """While the lease holds that block, nothing on the way to `path` expires or is evicted."""
+    names, evictable = state.names, state.caches.evictable
+    may_go = names.ttl_directories or names.deadlines or evictable
+    if may_go and not names.is_uploading(lease, path):
         way = names.descend(names_of(path))
-        if any(node.policy.ttl for node in way):
+        # A new entry of an evictable directory is not there yet, and so needs no note.
+        is_in_entry = not evictable.isdisjoint([node.inode for node in way[:-1]])
+        if is_in_entry or any(node.policy.ttl for node in way):
             state.record(c.UploadNoted(lease, path, unpack_block(block).key))
 
 

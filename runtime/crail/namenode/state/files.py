@@ -5,13 +5,14 @@ import functools
 import re
 from typing import NamedTuple
 
-from crail.namenode.state import attributes, holds
+from crail.namenode.state import attributes, caching, eviction, holds
 from crail.namenode.state import changes as c
 from crail.namenode.state.changes import shared_policy
 from crail.namenode.state.core import State
 from crail.namenode.state.drafts import Draft
 from crail.namenode.state.lookups import existing
 from crail.namenode.state.nodes import Directory, File, Node
+from crail.namenode.state.placement import DISPOSABLE
 from crail.namenode.state.sizes import utf8_length
 from crail.namenode.state.tree import ROOT
 from crail.wire import limits
@@ -79,6 +80,9 @@ def policy_for(state: State, target: Target, asked: Policy | None, append: bool)
     A ttl of the file's own belongs to its contents, so only an append keeps it.
     """
     inherited, keeps_ttl = (target.found or target.above).policy, append and bool(target.found)
+    if inherited.replication == DISPOSABLE:
+        # A clean file's successor is dirty, and needs the copies that its directory asks for.
+        inherited = inherited._replace(replication=target.above.policy.replication)
     return _resolve(asked, inherited, keeps_ttl, state.settings.replication)
 
 
@@ -107,7 +111,7 @@ def put(
             growth -= len(old.head)
         elif value and _awaits_merging(old):
             return 0
-    if growth > 0 and not has_room_for_value(state, growth):
+    if growth > 0 and not find_room_for_value(state, path, growth):
         return 0
     return write(state, path, target, value, [], 0, policy, condition, now)
 
@@ -129,6 +133,8 @@ def _put_plainly(state: State, path: str, value: bytes, asked: Policy | None, no
     id = state.new_id()
     fields = id, directory.inode, name, now, policy, id, len(value), value, (), 0, None
     state.record(tuple.__new__(c.FileCreated, fields))
+    if state.caches.evictable:
+        caching.note_use(state, state.names.nodes[id])
     return id
 
 
@@ -138,6 +144,17 @@ def has_room_for_value(state: State, growth: int) -> bool:
         footprint.small_values + growth <= memory // _SMALL_VALUES_SHARE
         and footprint.in_use + growth <= memory
     )
+
+
+def find_room_for_value(state: State, path: str, growth: int) -> bool:
+    """Evicts if need be, but nothing on the way to `path`."""
+    if state.caches.is_active and not has_room_for_value(state, growth):
+        budget = state.settings.memory // _SMALL_VALUES_SHARE
+        if state.footprint.small_values + growth > budget:
+            eviction.make_room_for_value(state, path, growth, budget)
+        if state.footprint.in_use + growth > state.settings.memory:
+            eviction.make_room_in_memory(state, path, growth)
+    return has_room_for_value(state, growth)
 
 
 def write(
@@ -178,6 +195,8 @@ def write(
         state.record(c.DraftUsed(kept.inode if kept else id, draft.id, size - draft.end))
     if attrs is not None:
         state.record(c.AttrsSet(kept.inode if kept else id, attrs))
+    if state.caches.evictable:
+        caching.note_use(state, state.names.nodes[kept.inode if kept else id])
     return id
 
 
@@ -189,7 +208,9 @@ def mkdir(state: State, path: str, policy: Policy | None, now: float) -> None:
     if target.found is None:
         require_memory(state, path)
         own = shared_policy((policy or Policy()).over(_handed_down(target)))
-        _make_directory(state, *make_parents(state, target, now), own, now)
+        made = _make_directory(state, *make_parents(state, target, now), own, now)
+        if state.caches.evictable:
+            caching.note_use(state, state.names.nodes[made])
     elif target.file:
         raise path_error(errno.EEXIST, path)
     elif policy is not None:
@@ -213,12 +234,13 @@ def rename(state: State, old: str, new: str, replace: bool, now: float) -> None:
         raise path_error(errno.EINVAL, old, f"a directory cannot move into itself, to {new}")
     state.backings.require_removable(old)
     state.backings.require_removable(new)
+    caching.require_none_beneath(state, node, new)
     target = locate(state, new)
     if isinstance(node, Directory):
         _require_paths_to_fit(state, node, old, new)
     if (found := target.found) is None:
         if len(target.missing) > 1:
-            require_memory(state, new)
+            require_memory(state, new, also_spared=old)
         parent, name = make_parents(state, target, now)
     elif found.inode == ROOT:
         raise path_error(errno.EINVAL, new, "the root cannot be replaced")
@@ -230,6 +252,7 @@ def rename(state: State, old: str, new: str, replace: bool, now: float) -> None:
     else:
         parent, name = found.parent, found.name
     state.record(c.Moved(node.inode, parent, name, now))
+    caching.note_move(state, node)
 
 
 def remove(state: State, path: str, recursive: bool, now: float) -> None:
@@ -242,8 +265,13 @@ def remove(state: State, path: str, recursive: bool, now: float) -> None:
     state.record(c.Removed(node.inode, now))
 
 
-def require_memory(state: State, path: str, size: int = 0) -> None:
+def require_memory(state: State, path: str, size: int = 0, also_spared: str = "/") -> None:
+    """It may evict, but nothing on the way to the paths that it is given."""
     if state.footprint.in_use + size >= state.settings.memory:
+        if state.caches.is_active:
+            eviction.make_room_in_memory(state, path, size, also_spared)
+            if state.footprint.in_use + size < state.settings.memory:
+                return
         if state.names.is_sweeping:
             raise path_error(errno.EAGAIN, path, "removed files are still being freed")
         if reason := holds.reason_to_wait(state):

@@ -6,6 +6,7 @@ an ordinary member. Time is short, so blocks that have a copy elsewhere are left
 
 from crail.namenode.state.core import State
 from crail.namenode.state.member import Member
+from crail.namenode.state.placement import DISPOSABLE
 from crail.namenode.state.planner import has_only_stopping_holders
 from crail.namenode.state.repair import Repair
 
@@ -32,8 +33,9 @@ def hand_over(state: State, repair: Repair, member: Member) -> int:
         return 0  # What is left has nowhere to go.
     left = sum(
         max(count, 0)
-        for (_, numbers), count in pool.layouts.items()
+        for (rule, numbers), count in pool.layouts.items()
         if member.number in numbers
+        and rule[1] != DISPOSABLE
         and has_only_stopping_holders([pool.members[number] for number in numbers])
     )
     # A copy that is on its way to it may take the place of another.

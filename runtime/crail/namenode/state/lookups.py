@@ -3,9 +3,10 @@
 import errno
 from collections.abc import Iterator, Sequence
 
-from crail.namenode.state import expiry, holds
+from crail.namenode.state import caching, expiry, holds, losses
 from crail.namenode.state.core import State
 from crail.namenode.state.nodes import Directory, File, Node
+from crail.namenode.state.placement import DISPOSABLE
 from crail.namenode.state.table import ShardedTable
 from crail.wire import limits
 from crail.wire.arena import PAGE, pages_for
@@ -37,12 +38,17 @@ def existing_file(state: State, path: str) -> File:
 def value(state: State, path: str) -> bytes | Opened:
     """A small file's bytes, or where a larger one's are."""
     file = existing_file(state, path)
-    return to_read(state, file) if file.blocks else file.head
+    if file.blocks:
+        return to_read(state, file)
+    if state.caches.is_active:
+        caching.note_use(state, file)
+    return file.head
 
 
 def values(state: State, paths: Sequence[str]) -> list[bytes | Opened | None]:
     found: list[bytes | Opened | None] = []
-    size = 0
+    size, is_cached = 0, state.caches.is_active
+    refusal: OSError | None = None
     for node in state.names.find_each(paths):
         if type(node) is not File:
             if node is not None:
@@ -54,11 +60,21 @@ def values(state: State, paths: Sequence[str]) -> list[bytes | Opened | None]:
         size += len(head := node.head)
         if not node.blocks:
             found.append(head)
+            if is_cached:
+                caching.note_use(state, node)
         else:
-            found.append(file := to_read(state, node))
+            try:
+                found.append(file := to_read(state, node))
+            except BlockingIOError as error:
+                # It goes on, so that the caller waits only once for all the lost blocks.
+                refusal = error
+                found.append(None)
+                continue
             size += sum(map(len, file.page.blocks)) + _PEER_BYTES * len(file.page.peers)
         if size > _REPLY_BYTES:
             break
+    if refusal:
+        raise refusal
     return found
 
 
@@ -66,11 +82,15 @@ def to_read(state: State, file: File) -> Opened:
     """A file that a client gets or opens."""
     if state.backings.prefixes:
         state.backings.count_read(file.inode)
+    if state.caches.is_active:
+        caching.note_use(state, file)
     return opened(state, file)
 
 
 def opened(state: State, file: File, first: int = 0, count: int = FIRST_BLOCKS) -> Opened:
     packed, backings = tuple(file.blocks[first : first + count]), state.backings
+    if file.policy.replication == DISPOSABLE:
+        losses.require_within_reach(state, file, packed)
     is_backed = bool(backings.prefixes and backings.origins.get(file.inode))
     page = BlockPage(packed, state.pool.peers_of(packed), is_backed)
     return Opened(file.id, file.inode, file.size, file.head, page)
@@ -86,6 +106,8 @@ def reopened(state: State, path: str, inode: int, offset: int, blocks: int) -> O
 def blocks_from(state: State, path: str, inode: int, offset: int) -> BlockPage:
     if kept := holds.blocks_from(state, inode, offset, limits.PAGE_OF_BLOCKS):
         return page_of(state, kept)
+    if state.caches.is_active and (file := state.names.file(inode)):
+        caching.note_use(state, file)
     return reopened(state, path, inode, offset, limits.PAGE_OF_BLOCKS).page
 
 

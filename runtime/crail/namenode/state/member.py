@@ -50,6 +50,8 @@ class Member:
     registration: Registration
     draining: bool = False
     used_pages: int = 0
+    # Those of them whose blocks are `DISPOSABLE`.
+    cached_pages: int = 0
     # None while the journal is replayed: what is free is worked out afterwards.
     free: FreeList | None = None
     retired_pages: int = 0

@@ -12,6 +12,7 @@ from crail.namenode.state.backed import Backings, absent_bytes
 from crail.namenode.state.backlog import DONE_AT_ONCE
 from crail.namenode.state.blocklist import Splice, shifted, start_of, with_appended, with_replaced
 from crail.namenode.state.blockpool import BlockPool
+from crail.namenode.state.caches import Caches
 from crail.namenode.state.changes import Change, shared_policy
 from crail.namenode.state.clock import Clock, Footprint
 from crail.namenode.state.drafts import Drafts
@@ -37,6 +38,7 @@ class Namespace(Tree):
         self.published = PublishedBlocks(pool, footprint)
         self.drafts = Drafts(self.published)
         self.backings = Backings(clock, footprint, self.nodes)
+        self.caches = Caches(self.nodes)
         self.holders = Holders(footprint)
         self.kept = KeptVersions(self.published, footprint)
         # Packed, and only for the nodes that have any.
@@ -65,6 +67,7 @@ class Namespace(Tree):
             **self.backings.appliers,
             c.TreesKept: self._trees_kept,
             c.TreesReleased: self._trees_released,
+            **self.caches.appliers,
             **self.holders.appliers,
             **self.kept.appliers,
         }
@@ -125,6 +128,7 @@ class Namespace(Tree):
             _as_changes(self.nodes.snapshot(), self._keep_earlier_times()),
             (c.AttrsSet(inode, attrs) for inode, attrs in self.attrs.snapshot()),
             self.backings.snapshot(),
+            self.caches.snapshot(),
             self.drafts.snapshot(),
         )
 
@@ -248,6 +252,7 @@ class Namespace(Tree):
         )
         self._set_attrs(id, self._set_attrs(inode, b""))
         self.backings.set_origin(id, self.backings.set_origin(inode, None))
+        self.caches.forget(inode)
         if self._must_keep(old):
             self.kept.add(old._replace(blocks=dropped), successor=id)
         else:
@@ -369,6 +374,8 @@ class Namespace(Tree):
             if may_be_held and node.entries and (self.holders or self.kept.predecessors):
                 self.kept_trees[node.inode] = None
             self._put_in_trash(node)
+            self.caches.evictable.discard(node.inode)
+            self.caches.forget(node.inode)
             return
         del self.nodes[node.inode]
         self._release(node, may_be_held)
@@ -383,6 +390,8 @@ class Namespace(Tree):
             self.published.release(file.blocks, file.copy_rule)
         if self.attrs.shards:
             self._set_attrs(file.inode, b"")
+        if self.caches.is_active:
+            self.caches.forget(file.inode)
         if self.backings.origins.shards:
             self.backings.set_origin(file.inode, None)
 

@@ -11,6 +11,8 @@ from crail.wire import limits
 CopyRule = tuple[int | None, int | None]
 
 DEFAULT_COPIES = 2
+# The replication of what may be evicted: one copy, which is not synced and not repaired.
+DISPOSABLE = -1
 
 
 class _Tier:
@@ -32,6 +34,8 @@ class Placement:
     """The members that take new blocks. It is made anew when any member's state changes."""
 
     def __init__(self, members: Iterable[Member]) -> None:
+        members = list(members)
+        self.offline = {m.number for m in members if not (m.online or m.is_rejoining)}
         staying = [member for member in members if not member.draining]
         self._wanted = _default_copies(staying)
         self._possible = _default_copies([member for member in staying if member.is_staying])
@@ -47,11 +51,11 @@ class Placement:
 
     def wanted(self, rule: CopyRule) -> int:
         """How many copies a block should have. A dead host counts, since it may come back."""
-        return rule[1] or self._wanted[rule[0] or 0]
+        return abs(rule[1] or 0) or self._wanted[rule[0] or 0]
 
     def required(self, rule: CopyRule) -> int:
         """How many copies a block must have now. By default, writes go on without a failed host."""
-        return rule[1] or self._possible[rule[0] or 0]
+        return abs(rule[1] or 0) or self._possible[rule[0] or 0]
 
     def choose(
         self,

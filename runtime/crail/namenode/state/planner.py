@@ -6,7 +6,7 @@ from collections import Counter
 from crail.namenode.state.blockpool import Layout
 from crail.namenode.state.core import State
 from crail.namenode.state.member import Member
-from crail.namenode.state.placement import CopyRule
+from crail.namenode.state.placement import DISPOSABLE, CopyRule
 from crail.wire.arena import pages_for
 from crail.wire.blocks import Block, Copy
 
@@ -14,6 +14,8 @@ from crail.wire.blocks import Block, Copy
 class Need(enum.Enum):
     ANOTHER_COPY = enum.auto()
     FEWER_COPIES = enum.auto()
+    # It is `DISPOSABLE`, and its members are leaving or gone.
+    GIVING_UP = enum.auto()
 
 
 class Planner:
@@ -28,6 +30,11 @@ class Planner:
         rule, numbers = layout
         placement = self._pool.placement
         holders = [self._pool.members[number] for number in numbers]
+        if rule[1] == DISPOSABLE:
+            if all(member.lost or member.draining or member.disk_fails for member in holders):
+                return Need.GIVING_UP
+            if any(member.is_stopping for member in holders):
+                return None
         if not any(member.online for member in holders):
             return None
         if any(member.is_stopping for member in holders):

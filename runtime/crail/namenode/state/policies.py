@@ -2,6 +2,7 @@
 
 import errno
 
+from crail.namenode.state import caching
 from crail.namenode.state import changes as c
 from crail.namenode.state.changes import shared_policy
 from crail.namenode.state.core import State
@@ -40,6 +41,8 @@ def configure(
             changes.append(c.PolicySet(node.inode, policy, now if restarts_clock else None))
     for change in changes:
         state.record(change)
+        if "replication" in cleared:
+            caching.note_default(state, change.inode)
     return found
 
 
@@ -55,7 +58,7 @@ def _changed(state: State, node: Node, given: Policy, cleared: tuple[PolicyField
 
 def _require_members(state: State, path: str, policy: Policy) -> None:
     """Copies that can never be made would keep files from being written, or drained."""
-    tier, needed = policy.tier or 0, policy.replication or 1
+    tier, needed = policy.tier or 0, abs(policy.replication or 1)
     members = state.pool.members.values()
     found = sum(not m.draining and m.registration.tier >= tier for m in members)
     if found < needed:

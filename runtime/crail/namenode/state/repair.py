@@ -13,12 +13,13 @@ from collections import Counter
 from collections.abc import Iterator
 
 from crail.namenode.state import changes as c
-from crail.namenode.state import holds
+from crail.namenode.state import eviction, holds, losses
 from crail.namenode.state.blockpool import layout_of
 from crail.namenode.state.core import State
 from crail.namenode.state.kept import own_index
 from crail.namenode.state.member import Member, Task
 from crail.namenode.state.nodes import File
+from crail.namenode.state.placement import DISPOSABLE
 from crail.namenode.state.planner import Need, Planner
 from crail.wire import limits
 from crail.wire.arena import PAGE, pages_for
@@ -26,7 +27,7 @@ from crail.wire.blocks import Block, Copy, unpack_block
 from crail.wire.records import Job
 
 _TASKS_PER_MEMBER = 32
-_STEP = 1500
+_STEP, _GIVING_UP_WORK = 1500, 10
 # Beyond this many damaged blocks, only `crail fsck --verify` counts them all.
 _MOST_DAMAGED = 2000
 _REST_SECONDS = 0.5
@@ -59,12 +60,18 @@ class Repair:
         self._pass, self._next_pass_at = None, 0.0
 
     def suspect(self, inode: int, offset: int, generation: int) -> None:
-        """A reader's word is not enough to drop a copy: its DataNode checks it first."""
+        """A reader's word is not enough to drop a copy: its DataNode checks it first.
+
+        For a cached block it is, since its reader should have a miss at once.
+        """
         if shared := holds.owner(self._state, inode, offset):
             inode = shared[0].inode
         if found := self.block_at(inode, offset):
             for copy in found[1].copies:
-                if copy.generation == generation:
+                if copy.generation != generation:
+                    continue
+                is_last = len(found[1].copies) == 1
+                if not (is_last and losses.give_up_soon(self._state, found[0], found[1].start)):
                     self.check(inode, found[1], copy)
 
     def check(self, inode: int, block: Block, copy: Copy, instead_of: int = 0) -> None:
@@ -113,7 +120,7 @@ class Repair:
         """How many blocks are short of reachable copies, and how many have no good one."""
         pool, short, missing = self._state.pool, 0, 0
         wanted = functools.cache(pool.placement.wanted)
-        offline = {m.number for m in pool.members.values() if not (m.online or m.is_rejoining)}
+        offline = pool.placement.offline
         counts = dict(pool.layouts) if self.damaged else pool.layouts
         for place in list(self.damaged):
             if found := self.block_at(*place):
@@ -127,7 +134,7 @@ class Repair:
             if offline and not offline.isdisjoint(numbers):
                 reachable -= len(offline.intersection(numbers))
             # A count can be negative for a moment, while the pool has a backlog.
-            if reachable < wanted(rule) and count > 0:
+            if reachable < wanted(rule) and count > 0 and rule[1] != DISPOSABLE:
                 missing += count * (reachable == 0)
                 short += count * (reachable > 0)
         return short, missing
@@ -144,6 +151,8 @@ class Repair:
 
     def _found_wrong(self, member: Member, file: File, block: Block, generation: int) -> None:
         others = [copy for copy in block.copies if copy.generation != generation]
+        if not others and losses.give_up(self._state, file, block.start):
+            return
         if others or member.draining:
             self._set_copies(file, block, others)
         else:
@@ -152,7 +161,8 @@ class Repair:
     def _found_unreadable(self, file: File, block: Block, generation: int, instead_of: int) -> None:
         others = [copy for copy in block.copies if copy.generation not in (generation, instead_of)]
         if not others:
-            self._note_damage(file, block)
+            if not losses.give_up(self._state, file, block.start):
+                self._note_damage(file, block)
         elif not instead_of:
             for copy in others:
                 self.check(file.inode, block, copy, instead_of=generation)
@@ -163,6 +173,32 @@ class Repair:
 
     def _need(self, file: File, block: Block) -> Need | None:
         return self._planner.need(layout_of(block, file.copy_rule))
+
+    def _give_up_or_need(self, file: File, block: Block) -> Need | None:
+        """A cached block that is pinned or open is moved like any other, if it can be."""
+        if (need := self._need(file, block)) is not Need.GIVING_UP:
+            return need
+        state = self._state
+        need = self._planner.need(layout_of(block, (file.policy.tier, 1)))
+        origin = state.backings.origin(file.inode)
+        if need and origin and state.backings.is_pinned(origin):
+            return need
+        self._planner.work += _GIVING_UP_WORK
+        return None if losses.give_up(state, file, block.start) else need
+
+    def _evicts_for(self, file: File, block: Block) -> bool:
+        """Whether caches make room for a copy that the block lacks."""
+        state, rule = self._state, file.copy_rule
+        holders = [state.pool.members[copy.member] for copy in block.copies]
+        staying = [member for member in holders if member.is_staying and not member.is_stopping]
+        if not state.caches.is_active or len(staying) >= state.pool.placement.required(rule):
+            return False
+        try:
+            return eviction.make_room_for_copy(
+                state, "/", "/", pages_for(block.size), rule, staying
+            )
+        except BlockingIOError:
+            return True
 
     def _pass_if_needed(self) -> Iterator[bool]:
         pool = self._state.pool
@@ -182,7 +218,7 @@ class Repair:
         lacking: Counter[int] = Counter()
         progress = False
         for found in all_blocks(state):
-            while found and (need := self._need(*found)):
+            while found and (need := self._give_up_or_need(*found)):
                 file, block = found
                 pages = pages_for(block.size)
                 if need is Need.FEWER_COPIES or (file.inode, block.start) in self.damaged:
@@ -196,13 +232,15 @@ class Repair:
                         progress = True
                         break
                 elif (target := self._planner.target(block, file.copy_rule)) is None:
-                    for copy in block.copies:
-                        lacking[copy.member] += pages * PAGE
-                    break
+                    if not self._evicts_for(file, block):
+                        for copy in block.copies:
+                            lacking[copy.member] += pages * PAGE
+                        break
                 elif target.has_free(pages) and len(target.tasks) < _TASKS_PER_MEMBER:
                     copy = target.take(pages, state.new_id())
                     task = Task(file.inode, block.start, block.size, copy)
                     self._assign(target, task, block, copy.generation)
+                    eviction.evict_ahead(state, "/", file.copy_rule, target)
                     progress = True
                     break
                 yield False

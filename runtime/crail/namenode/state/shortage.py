@@ -3,7 +3,7 @@
 import errno
 
 from crail.namenode.state import changes as c
-from crail.namenode.state import holds
+from crail.namenode.state import eviction, holds
 from crail.namenode.state.core import State
 from crail.namenode.state.member import Member
 from crail.namenode.state.placement import CopyRule
@@ -23,7 +23,7 @@ def no_room(state: State, path: str, pages: int, rule: CopyRule, placed: list[Me
         and not (m.draining or m in placed or m.registration.location in hosts)
     ]
     away = [m for m in others if (m.disk_fails or m.is_stopping if m.online else not m.lost)]
-    away = [m for m in away if m.will_have_free(pages)]
+    away = [m for m in away if m.will_have_free(pages) or m.cached_pages >= pages]
     if len(placed) + len(away) >= copies:
         names = ", ".join(member.registration.id for member in away[:3])
         which = "whose disk fails" if away[0].online and away[0].disk_fails else "that is down"
@@ -41,6 +41,8 @@ def no_room(state: State, path: str, pages: int, rule: CopyRule, placed: list[Me
         return path_error(errno.ENOSPC, path, f"{cause}; `crail status` shows their states")
     if reason := holds.reason_to_wait(state):
         return path_error(errno.EAGAIN, path, reason)
+    if error := eviction.reason_to_wait(state, path):
+        return error
     if _free_leases_in_doubt(state):
         return path_error(
             errno.EAGAIN, path, "writes from before the NameNode's restart hold the room"
@@ -79,4 +81,6 @@ def _full(
         cause += f" (unfinished writes hold {format_size(held * PAGE)})"
     if kept := len(state.names.kept.versions):
         cause += f" ({kept} removed or replaced files are still open on a mount)"
+    if any(backing.pins for backing in state.backings.by_id.values()):
+        remedy = f"end pins with `crail free`, {remedy}"
     return f"the store is full: {cause}; {remedy}"

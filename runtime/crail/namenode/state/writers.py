@@ -11,12 +11,12 @@ import errno
 import itertools
 
 from crail.namenode.state import changes as c
-from crail.namenode.state import expiry, files, lookups
+from crail.namenode.state import eviction, expiry, files, lookups
 from crail.namenode.state.blockpool import Lease
 from crail.namenode.state.core import State
 from crail.namenode.state.drafts import Draft
 from crail.namenode.state.member import Member
-from crail.namenode.state.placement import CopyRule
+from crail.namenode.state.placement import DISPOSABLE, CopyRule
 from crail.namenode.state.shortage import no_room
 from crail.wire import limits
 from crail.wire.arena import pages_for
@@ -73,7 +73,8 @@ def allocate(
     rule = files.policy_for(state, target, asked, want.append)[:2]
     blocks = grant(state, lease, path, rule, want)
     expiry.note_upload(state, lease, path, blocks[0])
-    return Allocation(state.pool.alias(lease), lookups.page_of(state, blocks))
+    page = lookups.page_of(state, blocks)
+    return Allocation(state.pool.alias(lease), page, needs_sync=rule[1] != DISPOSABLE)
 
 
 def grant(
@@ -84,7 +85,7 @@ def grant(
     # A little over is allowed, since the file that these blocks replace will give memory back.
     files.require_memory(state, path, -max(state.settings.memory // 16, GRANT_BYTES))
     pages = pages_for(want.size)
-    members = _choose(state, pages, rule, want)
+    members = _choose_or_evict(state, path, pages, rule, want)
     if len(members) < state.pool.placement.required(rule):
         raise no_room(state, path, pages, rule, members)
     if not all(member.has_free(pages) for member in members):
@@ -181,6 +182,26 @@ def _held(state: State, lease: int, path: str) -> Lease:
     return state.pool.leases[lease]
 
 
+def _choose_or_evict(
+    state: State, path: str, pages: int, rule: CopyRule, want: AllocationRequest
+) -> list[Member]:
+    members = _choose(state, pages, rule, want)
+    if not state.caches.is_active:
+        return members
+    required = state.pool.placement.required(rule)
+    for _ in range(required):
+        if len(members) == required:
+            break
+        # A file that is simply replaced may go first, but not one that the write builds on.
+        spared = path if want.append or want.replaces else path.rpartition("/")[0]
+        if not eviction.make_room_for_copy(state, path, spared, pages, rule, members):
+            return members
+        members = _choose(state, pages, rule, want)
+    if members:
+        eviction.evict_ahead(state, path, rule, members[0])
+    return members
+
+
 def _choose(state: State, pages: int, rule: CopyRule, want: AllocationRequest) -> list[Member]:
     members: list[Member] = []
     for _ in range(state.pool.placement.required(rule)):
@@ -194,4 +215,6 @@ def _choose(state: State, pages: int, rule: CopyRule, want: AllocationRequest) -
 
 def _has_plenty(member: Member, pages: int) -> bool:
     free = member.free.pages if member.free else 0
+    # What is cached gives way, so it counts as free while some pages really are.
+    free += member.cached_pages if free - pages >= eviction.headroom(member) // 2 else 0
     return member.has_free(pages) and free - pages >= member.pages // 4

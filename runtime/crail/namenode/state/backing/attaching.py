@@ -3,8 +3,8 @@
 import errno
 from collections.abc import Iterator
 
+from crail.namenode.state import caching, files, lookups, residency
 from crail.namenode.state import changes as c
-from crail.namenode.state import files, lookups, residency
 from crail.namenode.state.backed import Backing
 from crail.namenode.state.core import State
 from crail.namenode.state.nodes import Directory, File, nodes_beneath
@@ -46,6 +46,7 @@ def _require_free(state: State, path: str, options: BackingOptions) -> None:
     for other in filter(None, [backings.covering(path), *backings.within(path)]):
         cause = f"{other.path} is backed already, and one backed directory cannot lie in another"
         raise path_error(errno.EINVAL, path, cause)
+    caching.require_apart_from_evictable(state, path)
     if len(backings.by_id) >= limits.BACKED_DIRECTORIES:
         cause = f"a cluster may have {limits.BACKED_DIRECTORIES} backed directories"
         raise path_error(errno.ENOSPC, path, cause)

@@ -3,7 +3,7 @@
 import errno
 from collections.abc import Mapping
 
-from crail.namenode.state import lookups
+from crail.namenode.state import caching, lookups
 from crail.namenode.state.backing.fetches import Fetch, Priority
 from crail.namenode.state.backing.work import Work
 from crail.namenode.state.core import State
@@ -34,6 +34,7 @@ def request(
     work, awaited = _work_for(state, works, file) if file else None, None
     if file is None or work is None:
         return None
+    caching.note_use(state, file)
     fetches = work.fetches
     if ahead:
         # A window that moved on by a block at a time would make many small requests.

@@ -11,7 +11,7 @@ from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from crail.namenode.state import residency
+from crail.namenode.state import caching, residency
 from crail.namenode.state.backed import Backing
 from crail.namenode.state.backing.servers import Server, Waiters, wake
 from crail.namenode.state.core import State
@@ -26,6 +26,7 @@ _WINDOW_BYTES = 64 << 20
 # What one server has under way, and so holds in its memory.
 _SERVER_FETCHES, _SERVER_BYTES = 64, 128 << 20
 _MOST_FETCHES = 16384
+_CRAMPED_SECONDS = 30.0
 
 
 class Priority(enum.IntEnum):
@@ -75,11 +76,15 @@ class Fetches:
         # For each priority, those that no server has. A dict keeps the order.
         self._queues: list[dict[Fetch, None]] = [{} for _ in Priority]
         self._bytes_under_way = 0
+        # Until then one block is fetched at a time, since more have found no room together.
+        self._cramped_until = -math.inf
         self.measure_store()
 
     def measure_store(self) -> None:
         block = self._block = self._state.settings.block_size
-        self._share = capacity(self._state) // 4
+        members = self._state.pool.placement.members
+        room = sum(member.pages - member.used_pages + member.cached_pages for member in members)
+        self._share = 0 if self._state.clock.uptime < self._cramped_until else room * PAGE // 4
         self.window = max(block, min(_WINDOW_BYTES, self._share // 4))
         """The most that one reader has fetched ahead of it."""
         self.piece = max(1, min(_PIECE_BYTES, self.window // 2) // block) * block
@@ -150,6 +155,8 @@ class Fetches:
         for fetch, its_blocks in zip(fetches, placed, strict=True):
             file = state.names.file(fetch.inode)
             fetch.is_filled = file is not None and residency.fill(state, file, its_blocks, lease)
+            if file is not None and fetch.is_filled:
+                caching.note_fill(state, state.names.file(file.inode) or file, its_blocks)
             unused += () if fetch.is_filled else its_blocks
             self._backing.fetched += fetch.size
             self.moved_at, self.error = state.clock.uptime, None
@@ -158,6 +165,11 @@ class Fetches:
 
     def fail(self, fetch: Fetch, code: int, cause: str) -> None:
         """After EAGAIN, whoever still wants the range asks for it again."""
+        if code == errno.ENOSPC and (
+            fetch.size > self._block or fetch.size < self._bytes_under_way
+        ):
+            code = errno.EAGAIN
+            self._fetch_less()
         if code != errno.ESTALE:
             self.error = cause
         if code != errno.EAGAIN:
@@ -183,6 +195,14 @@ class Fetches:
                 self._count(server, fetch, -1)
                 fetch.server = None
                 self._queues[fetch.priority][fetch] = None
+
+    def _fetch_less(self) -> None:
+        """Pins may leave less room than the store seems to have."""
+        self._cramped_until = self._state.clock.uptime + _CRAMPED_SECONDS
+        self.measure_store()
+        for queue in self._queues:
+            for fetch in [fetch for fetch in queue if fetch.size > self._block]:
+                self.end(fetch)
 
     def _add(
         self, inode: int, start: int, end: int, priority: Priority, location: str | None

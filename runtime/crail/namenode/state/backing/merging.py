@@ -18,6 +18,7 @@ from crail.namenode.state.backed import Backing, Origin
 from crail.namenode.state.changes import shared_policy
 from crail.namenode.state.core import State
 from crail.namenode.state.nodes import Directory, File, Node
+from crail.namenode.state.placement import DISPOSABLE
 from crail.wire import limits
 from crail.wire.backing import ListedObject
 from crail.wire.blocks import Block
@@ -134,7 +135,9 @@ class Merge:
                 (old.parent, old.name) if old else files.make_parents(state, target, self.now)
             )
             # One copy is enough, since the bucket has another.
-            policy = old.policy if old else shared_policy((target.above.policy.tier, 1, None))
+            policy = (
+                old.policy if old else shared_policy((target.above.policy.tier, DISPOSABLE, None))
+            )
             blocks = (Block.absent(0, size).pack(),) if size else ()
             id, since = state.new_id(), self.now - state.clock.wall_offset
             state.record(

@@ -1,0 +1,76 @@
+"""Pins, which keep the files of backed directories from eviction, and `free`, which undoes them.
+
+A pin is on a path, so it also covers the objects and versions that appear there later.
+"""
+
+import errno
+
+from crail.namenode.state import caching, eviction, lookups, residency
+from crail.namenode.state import changes as c
+from crail.namenode.state.backed import Backing
+from crail.namenode.state.core import State
+from crail.namenode.state.nodes import File
+from crail.wire import limits
+from crail.wire.errors import path_error
+
+_BLOCKS_AT_ONCE = 2000
+_BLOCKS_PER_FILE = 16
+
+
+def pin(state: State, path: str) -> bool:
+    """Returns whether nothing at or beneath the path was pinned before."""
+    places = _places(state, path, "cannot be pinned; move it out of there to keep it")
+    new = [(backing, key) for backing, key in places if backing.pin_over(key) is None]
+    if any(len(backing.pins) >= limits.PINS for backing, _ in new):
+        cause = f"a backed directory may have {limits.PINS} pins; pin a directory in their stead"
+        raise path_error(errno.ENOSPC, path, cause)
+    is_first = new == places and not any(backing.pins_within(key) for backing, key in new)
+    for backing, key in new:
+        state.record(c.PinSet(backing.id, key, True))
+    return is_first
+
+
+def unpin(state: State, path: str) -> tuple[str, ...]:
+    """Ends the pins at and beneath a path. Returns the backed paths that it covers."""
+    places = _places(state, path, "has no bucket behind it; remove it instead")
+    for backing, key in places:
+        if key and (over := backing.pin_over(key.rpartition("/")[0])) is not None:
+            pinned = f"{backing.prefix}{over}".removesuffix("/")
+            raise path_error(errno.EBUSY, path, f"all of {pinned} is pinned; free that instead")
+    for backing, key in places:
+        if backing.pins_within(key):
+            state.record(c.PinSet(backing.id, key, False))
+            caching.note_change(state, lookups.existing(state, _path(backing, key)).inode)
+    return tuple(_path(*place) for place in places)
+
+
+def free(state: State, paths: tuple[str, ...]) -> int:
+    """Has the clean, unpinned files among these give up their blocks. How many are done with."""
+    work = 0
+    for done, path in enumerate(paths):
+        while isinstance(file := state.names.find(path), File) and _may_free(state, file):
+            if work >= _BLOCKS_AT_ONCE:
+                return done
+            work += min(len(file.blocks), limits.PAGE_OF_BLOCKS) + _BLOCKS_PER_FILE
+            if not eviction.drop_blocks(state, file, 0, limits.PAGE_OF_BLOCKS):
+                break
+    return len(paths)
+
+
+def _may_free(state: State, file: File) -> bool:
+    origin = state.backings.origin(file.inode)
+    return bool(origin and residency.is_clean(state, file) and not state.backings.is_pinned(origin))
+
+
+def _places(state: State, path: str, if_evictable: str) -> list[tuple[Backing, str]]:
+    """The backed directories that a path is in or above, each with the key of what it covers."""
+    lookups.existing(state, path)
+    if caching.is_in_evictable(state, path):
+        raise path_error(errno.EINVAL, path, f"what is in an evictable directory {if_evictable}")
+    if backing := state.backings.covering(path):
+        return [(backing, path[len(backing.prefix) :])]
+    return [(backing, "") for backing in state.backings.within(path)]
+
+
+def _path(backing: Backing, key: str) -> str:
+    return (backing.prefix + key).removesuffix("/")

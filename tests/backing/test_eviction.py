@@ -1,0 +1,126 @@
+"""Buckets that are larger than the store."""
+
+import errno
+import random
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.backing.buckets import S3Bucket
+from tests.data import KIB, MIB, noise, raises_errno
+from tests.waiting import until
+
+STORE = 8 * MIB
+SHARDS = {f"set/{number:03}": noise(250 * KIB + number, number) for number in range(130)}
+OBJECTS = {
+    **SHARDS,
+    **{f"labels/{number}": noise(MIB, f"label{number}") for number in range(7)},
+    "large": noise(3 * STORE + 5),
+}
+
+
+@pytest.fixture(scope="module")
+def full_bucket(minio):
+    bucket = S3Bucket(minio)
+    bucket.put_all(OBJECTS)
+    return bucket
+
+
+@pytest.fixture
+def cluster(make_cluster, full_bucket):
+    cluster = make_cluster(2, capacity=STORE // 2, block_size="64Ki")
+    cluster.add_backing("/data", full_bucket.url, full_bucket.environment)
+    return cluster
+
+
+def backing(cluster):
+    return cluster.status().backings[0]
+
+
+def test_four_times_the_store_is_read_for_epochs_by_many_and_gives_way_to_a_checkpoint(cluster):
+    fs = cluster.connect()
+
+    def read(key):
+        assert fs.get(f"/data/{key}") == SHARDS[key]
+
+    with ThreadPoolExecutor(16) as readers:
+        list(readers.map(read, SHARDS))
+        epoch = readers.map(read, random.Random(1).sample(sorted(SHARDS), len(SHARDS)))
+        fs.put("/checkpoint", checkpoint := noise(2 * MIB))
+        list(epoch)
+    assert fs.get("/checkpoint") == checkpoint
+    assert len(fs.listdir("/data/set")) == len(SHARDS)
+    status = backing(cluster)
+    assert status.evictions > 0
+    assert status.fetched < 2.3 * sum(map(len, SHARDS.values())), "little is evicted unread"
+
+
+def test_one_object_larger_than_the_store_is_read_in_order_and_at_random(cluster):
+    fs, data = cluster.connect(), OBJECTS["large"]
+
+    def read_at_random(seed):
+        for offset in random.Random(seed).sample(range(len(data)), 25):
+            assert file.pread(100_000, offset) == data[offset : offset + 100_000]
+
+    with fs.open("/data/large") as file, ThreadPoolExecutor(8) as readers:
+        assert file.read() == data
+        cluster.namenode.restart()
+        whole = readers.submit(fs.get, "/data/large")
+        list(readers.map(read_at_random, range(7)))
+        assert whole.result() == data
+
+
+def test_pins_hold_until_they_are_freed(cluster):
+    fs = cluster.connect()
+    with raises_errno(errno.ENOSPC):
+        fs.load("/data/set", pin=True)
+    assert cluster.cli("load", "--pin", "/data/labels").returncode == 0
+    cluster.namenode.restart()
+    # Only an eighth of the store is left to read through.
+    keys = sorted(SHARDS)[:8]
+    assert fs.get_many([f"/data/{key}" for key in keys]) == [SHARDS[key] for key in keys]
+    assert fs.usage("/data/labels").resident == 7 * MIB
+    with pytest.raises(OSError, match="crail free"):
+        fs.put("/checkpoint", bytes(MIB))
+    with raises_errno(errno.EBUSY):
+        fs.free("/data/labels/0")
+
+    fs.put("/plain", plain := noise(100 * KIB))
+    assert cluster.cli("free", "/").returncode == 0
+    assert (fs.usage("/data").resident, fs.get("/plain")) == (0, plain)
+    assert fs.get("/data/labels/0") == OBJECTS["labels/0"]
+    fs.put("/checkpoint", bytes(3 * MIB + 700 * KIB))
+
+
+def test_lost_blocks_are_fetched_again_and_hold_nothing_up(cluster):
+    fs = cluster.connect(transport="tcp", timeout=10)
+    data = OBJECTS["labels/0"]
+    with fs.open("/data/labels/0") as file:
+        assert file.read() == data
+        arena = cluster.datanodes[0].directory / "arena"
+        with arena.open("r+b") as damaged:
+            damaged.seek(64 * KIB)
+            damaged.write(bytes(2 * MIB))
+        assert fs.get("/data/labels/0") == data
+        cluster.datanodes[1].kill()
+        until(lambda: cluster.datanodes[1].status.state == "dead")
+        assert cluster.status()[2:4] == (0, 0), "none is short of copies or missing"
+        assert file.pread(len(data), 0) == data
+    assert cluster.cli("fsck").returncode == 0
+    # No other DataNode could take its blocks.
+    assert cluster.cli("drain", cluster.datanodes[0].id).returncode == 0
+    assert fs.usage("/data").resident == 0
+
+
+def test_backed_and_evictable_directories_lie_apart(cluster, full_bucket):
+    fs = cluster.connect()
+    for path in "/", "/data", "/data/set":
+        with raises_errno(errno.EINVAL):
+            fs.mkdir(path, evictable=True)
+    fs.mkdir("/kv", evictable=True)
+    for refused in fs.free, lambda path: fs.load(path, pin=True):
+        with pytest.raises(OSError, match="evictable directory"):
+            refused("/kv")
+    cluster.environment |= full_bucket.environment
+    refusal = cluster.cli("backing", "--path", "/kv/in", "--url", full_bucket.url)
+    assert "/kv is evictable" in refusal.stderr
