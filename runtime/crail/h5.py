@@ -35,12 +35,12 @@ from h5py import (
 )
 
 from crail.hdf5.api.attributes import AttributeManager
+from crail.hdf5.api.commits import TransactionAborted
 from crail.hdf5.api.dataset import Dataset
 from crail.hdf5.api.file import File
 from crail.hdf5.api.group import Group
 from crail.hdf5.api.handles import Unsupported as _Unsupported
 from crail.hdf5.api.objects import Datatype
-from crail.hdf5.api.session import TransactionAborted
 from crail.hdf5.api.values.references import Reference, RegionReference
 from crail.hdf5.api.virtual_layouts import VirtualSource
 

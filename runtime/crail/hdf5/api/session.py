@@ -1,20 +1,14 @@
-"""One opening of a container: the version that it reads, its pending changes, and their commits.
+"""One opening of a container: the version that it reads, and its pending changes.
 
-Changes stay in the client until a commit sends them to an ObjectServer in one batch. Each
-transaction has the next sequence number, and the container's head records how the latest one ended.
-So a request can be repeated at any replica. If no reply comes, the transaction is in doubt, and the
-session asks what became of it before it makes any other change.
+Changes stay in the client until a commit sends them to an ObjectServer in one batch.
 """
 
 import contextlib
 import errno
-import functools
 import io
 import os
 import secrets
-import sys
 import threading
-import time
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -24,33 +18,25 @@ from crail.client.blocking.client import Client
 from crail.hdf5.api import servers
 from crail.hdf5.api.arrays.guard import ChangeGuard
 from crail.hdf5.api.arrays.workspace import Workspace
+from crail.hdf5.api.commits import Commits
 from crail.hdf5.api.lifetime import ClosedInTheEnd
 from crail.hdf5.api.opening import open_session
 from crail.hdf5.api.writers import LocalWriters
 from crail.hdf5.container import calls
-from crail.hdf5.container.calls import CommitOutcome, CommitRequest, JoinRequest, OpenMode
+from crail.hdf5.container.calls import JoinRequest, OpenMode
 from crail.hdf5.container.data import DataFiles, opened_before_fork
 from crail.hdf5.container.directory import ContainerDirectory
 from crail.hdf5.container.head import Version
 from crail.hdf5.container.pins import Pin
 from crail.hdf5.iod import operations as ops
-from crail.hdf5.iod.conflicts import ConflictError
 from crail.hdf5.iod.pending import PendingVersion
 from crail.hdf5.iod.records import TILES, DataExtent, LinkRecord, Properties, derive_id
 from crail.hdf5.iod.regions import Shape
-from crail.net import interrupts
-from crail.wire.calls import Call
 from crail.wire.paths import PathLike
 
 _FILES_BEFORE_PRUNING = 4
-# Seconds between polls for a shared transaction's outcome. More peers poll less often each.
-_FIRST_POLL, _LAST_POLL, _POLL_PER_PEER = 0.0005, 0.02, 0.0005
 
 _local_writers = weakref.WeakValueDictionary[str, "LocalWriters[ContainerSession]"]()
-
-
-class TransactionAborted(RuntimeError):
-    """A peer raised, died, timed out or repeated a rank. Nothing of the transaction was kept."""
 
 
 class ObjectClasses(NamedTuple):
@@ -96,9 +82,7 @@ class ContainerSession(ClosedInTheEnd):
         self._pid = os.getpid()
         self._servers = servers.servers_of(client)
         self._files = DataFiles(self.directory, self.id, _weak_callback(self._make_room))
-        self._sequence = 0
-        # True while an ObjectServer may know of a transaction whose outcome this session does not.
-        self._in_doubt = False
+        self._commits = Commits(self._servers, self.directory, self.id, self._files)
         self._in_transaction: threading.Thread | None = None
         try:
             context, self._pin = open_session(self._servers, self.directory, self.id, mode, version)
@@ -150,8 +134,8 @@ class ContainerSession(ClosedInTheEnd):
         if not self.writable and not self.closed:
             raise io.UnsupportedOperation(f"{self.path} is open for reading only")
         self._check_process()
-        if self._in_doubt and not self._in_transaction:
-            self._guard.run(self._resolve_doubt)
+        if self._commits.in_doubt and not self._in_transaction:
+            self._guard.run(lambda: self._commits.resolve_doubt(self._start_from))
         if len(self._files.uncommitted) >= self._prune_at:
             self.workspace.mend()
             self._guard.run(self._prune)
@@ -209,8 +193,8 @@ class ContainerSession(ClosedInTheEnd):
             self._check_between_transactions("refresh")
             self.refreshes += 1
             self.flush()
-            if self._in_doubt:
-                self._guard.run(self._resolve_doubt)
+            if self._commits.in_doubt:
+                self._guard.run(lambda: self._commits.resolve_doubt(self._start_from))
             self._moves_seen = self._writers.moves
             _, head = self.directory.read_head()
             if (head.id, head.newest) != (self.container, self.version):
@@ -248,8 +232,8 @@ class ContainerSession(ClosedInTheEnd):
                 self.writable_workspace()
                 self.flush()
                 has_begun, self._in_transaction = True, threading.current_thread()
-            if shared:
-                self._join(shared)
+            if shared and (salt := self._commits.join(shared, self._start_from)) is not None:
+                self._salt, self._workspace.digests = salt, True
             yield
             with self._commit_lock:
                 self.workspace.finish(lambda: self._commit(shared=shared))
@@ -283,34 +267,27 @@ class ContainerSession(ClosedInTheEnd):
         del self._workspace
         if self._pid != os.getpid():
             return
-        self._tell(calls.close_container)
+        self._commits.tell(calls.close_container)
         with contextlib.ExitStack() as externals:
             for external in list(self.externals.values()):
                 externals.callback(external.close)
 
-    def _tell(self, call: Call[..., Any], *arguments: object) -> None:
-        """Sends a call that may be lost. After an interrupt it does not wait for a stuck server."""
-        path = self.path
-        tell = functools.partial(self._servers.tell, path, call, path, self.id, *arguments)
-        if interrupts.is_interrupt(sys.exception()):
-            interrupts.run_unless_stuck(tell)
-        else:
-            tell()
-
     def _commit(self, replace: bool = False, shared: JoinRequest | None = None) -> None:
         if self._workspace.operations or replace or shared:
-            self._submit(self._batch(in_file=bool(shared)), replace, shared)
+            self._check_process()
+            operations = ops.pack(self._workspace.operations)
+            self._commits.commit(operations, replace, shared, self._start_from)
 
     def _move_to_newest(self) -> None:
         self._check_process()
         if self._pin is None:
             try:
-                self._submit(None)
+                self._commits.move_to_newest(self._start_from)
                 return
             except OSError as error:
                 if error.errno != errno.ENOSPC or self.writable:
                     raise
-            self._pin, self._in_doubt = Pin(self.directory), False
+            self._pin, self._commits.in_doubt = Pin(self.directory), False
         head, version = self._pin.take()
         if head.id != self.container:
             raise self.directory.stale()
@@ -330,74 +307,6 @@ class ContainerSession(ClosedInTheEnd):
         self._collisions = Counter[bytes]()
         self._prune_at = _FILES_BEFORE_PRUNING
 
-    def _join(self, shared: JoinRequest) -> None:
-        self._sequence += 1
-        self._in_doubt = True
-        path = self.path
-        answer = self._servers.call(path, calls.join, path, self.id, self._sequence, shared)
-        if isinstance(answer, CommitOutcome):
-            self._adopt_outcome(answer)
-        else:
-            self._salt, self._workspace.digests = answer, True
-
-    def _batch(self, in_file: bool = False) -> bytes | DataExtent:
-        packed = ops.pack(self._workspace.operations)
-        batch = self._files.add(packed) if in_file or len(packed) > calls.INLINE_BATCH else packed
-        self._files.upload(last=batch.file if isinstance(batch, DataExtent) else "")
-        return batch
-
-    def _submit(
-        self,
-        batch: bytes | DataExtent | None,
-        replace: bool = False,
-        shared: JoinRequest | None = None,
-    ) -> None:
-        """Commits a batch and waits for the outcome. With None it moves to the newest version."""
-        self._check_process()
-        path = self.path
-        # A shared transaction took its number when it was joined.
-        self._sequence += not shared
-        self._in_doubt = True
-        request = CommitRequest(self._sequence, self._files.count, batch, replace)
-        try:
-            outcome = self._servers.call(path, calls.commit, path, self.id, request)
-        except OSError as error:
-            if error.errno in (errno.ENOENT, errno.EINVAL):
-                self._files.discard()
-                self.directory.remove_if_empty()
-                raise self.directory.stale() from None
-            if error.errno != errno.ENOSPC:
-                raise
-            self._servers.call(path, calls.collect, path)
-            outcome = self._servers.call(path, calls.commit, path, self.id, request)
-        pause = _FIRST_POLL
-        while outcome is None:
-            time.sleep(pause)
-            pause = min(1.5 * pause, _LAST_POLL + _POLL_PER_PEER * (shared.peers if shared else 0))
-            outcome = self._servers.call(path, calls.outcome, path, self.id, self._sequence)
-        self._adopt_outcome(outcome)
-
-    def _adopt_outcome(self, outcome: CommitOutcome) -> None:
-        """The doubt ends last, so that after an interrupt all of this is done again."""
-        self.directory.remember_packed(outcome.nodes)
-        self._start_from(outcome.version)
-        if outcome.failure is None:
-            self._files.mark_committed()
-            self._in_doubt = False
-            return
-        self._files.discard()
-        self._in_doubt = False
-        kind = ConflictError if outcome.failure.kind == "conflict" else TransactionAborted
-        raise kind(f"{self.path}: {outcome.failure.cause}")
-
-    def _resolve_doubt(self) -> None:
-        """Finds out if a commit without a reply took effect. If not, its changes stay pending."""
-        path, cause = self.path, "lost touch with the ObjectServer"
-        outcome = self._servers.call(path, calls.withdraw, path, self.id, self._sequence, cause)
-        if outcome.failure is None or outcome.failure.kind == "conflict":
-            self._adopt_outcome(outcome)
-        self._in_doubt = False
-
     def _roll_back(self, error: BaseException) -> None:
         """Drops the pending changes, and tells the peers if the transaction was shared."""
         if self.closed or self._pid != os.getpid():
@@ -405,20 +314,7 @@ class ContainerSession(ClosedInTheEnd):
         self._start_from(self.version)
         for external in list(self.externals.values()):
             external._roll_back(error)
-        cause = f"raised {type(error).__name__}"
-        if interrupts.is_interrupt(error):
-            # The next change settles the doubt, and the collector removes the data files.
-            if self._in_doubt:
-                self._tell(calls.withdraw, self._sequence, cause)
-            return
-        with contextlib.suppress(OSError, ConflictError, TransactionAborted):
-            path = self.path
-            if not self._in_doubt:
-                self._files.discard()
-            elif outcome := self._servers.tell(
-                path, calls.withdraw, path, self.id, self._sequence, cause
-            ):
-                self._adopt_outcome(outcome)
+        self._commits.abandon(error, self._start_from)
 
     def _prune(self) -> None:
         """Removes the data files of values that this same transaction has since replaced."""
