@@ -24,6 +24,7 @@ class Fault:
     drop         closes the connection, and the bucket hears nothing
     lose         closes the connection once the bucket has answered
     cut          sends half of the answer's body
+    trickle      sends the answer's body bit by bit, over two seconds
     hold         keeps the request from the bucket until `release` is set
     hold-answer  keeps the answer from the client until then
     """
@@ -118,7 +119,12 @@ class _Handler(BaseHTTPRequestHandler):
         headers = [each for each in reply.getheaders() if each[0] not in _OF_ONE_HOP]
         if reply.getheader("Content-Length") is None:
             headers.append(("Content-Length", len(data)))
-        if fault.action != "lose":
+        if fault.action == "trickle":
+            self.answer(reply.status, headers, b"")
+            for part in range(20):
+                fault.release.wait(0.1)
+                self.wfile.write(data[len(data) * part // 20 : len(data) * (part + 1) // 20])
+        elif fault.action != "lose":
             self.answer(
                 reply.status, headers, data[: len(data) // 2] if fault.action == "cut" else data
             )

@@ -62,7 +62,7 @@ class BackingService:
 
     # Readers
 
-    def fetch(
+    def fetch_ranges(
         self, path: str, wanted: tuple[FileRange, ...], ahead: int, location: str | None
     ) -> tuple[BlockPage, ...] | Awaitable[tuple[BlockPage, ...] | Waiting]:
         if not wanted:

@@ -67,7 +67,7 @@ class Waiting(NamedTuple):
 
 
 @call
-def fetch(
+def fetch_ranges(
     path: Path, wanted: ShortBatch[FileRange], ahead: Count, location: Label | None
 ) -> tuple[BlockPage, ...] | Waiting:
     """Has the first of these ranges fetched, and waits a moment for the start of the very first.

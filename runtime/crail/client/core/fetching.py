@@ -40,7 +40,7 @@ async def fetch(
     """The blocks of one or more of the first ranges or, once the time is up, what is in the way."""
     began = driver.now()
     while True:
-        reply = await ask(driver, path, calls.fetch, path, wanted, ahead, driver.location)
+        reply = await ask(driver, path, calls.fetch_ranges, path, wanted, ahead, driver.location)
         if not isinstance(reply, Waiting) or _is_time_up(driver, began, reply):
             return reply
 
