@@ -31,7 +31,7 @@ _MODULES = {
     "Usage": "crail.wire.records",
     "connect": "crail.client.blocking.client",
 }
-_SUBMODULES = ("aio",)
+_SUBMODULES = ("aio", "torch")
 
 
 def __getattr__(name: str) -> Any:

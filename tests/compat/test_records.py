@@ -57,6 +57,7 @@ STORED = {
     55: "inodes",
     56: "inode evictable",
     57: "backing key is_pinned",
+    70: "id new_id epoch seed",
     Block: "start size checksum copies inline",
     Contact: "address socket rdma",
     Copy: "member generation runs",

@@ -11,6 +11,12 @@ def cluster():
         yield cluster
 
 
+@pytest.fixture(autouse=True)
+def _default_cluster(cluster, monkeypatch):
+    for name, value in cluster.environment.items():
+        monkeypatch.setenv(name, value)
+
+
 @pytest.fixture
 def fs(cluster):
     with cluster.connect() as fs:
@@ -19,7 +25,8 @@ def fs(cluster):
 
 @pytest.fixture
 def home(fs):
-    """A directory that is this test's own."""
+    """A directory that is this test's own, and the name for its splits."""
     fs.mkdir(path := f"/test-{secrets.token_hex(4)}")
     yield path
+    fs.remove_splits(path)
     fs.remove(path, recursive=True)

@@ -3,39 +3,55 @@
 These are functions and not methods, so that they do not become part of the public API.
 """
 
+import functools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from crail.client.blocking.client import Client
 from crail.client.blocking.closing import PublishedOnClose
 from crail.client.blocking.reader import Reader
 from crail.client.blocking.session import ClientSession
+from crail.client.blocking.splits import LoaderSplit, Split
 from crail.client.blocking.writer import Writer
-from crail.client.core import batches, filling
-from crail.client.core.buffers import Buffer
+from crail.client.core import batches, filling, writing
+from crail.client.core.arguments import checked_label, whole_number
+from crail.client.core.buffers import Buffer, readable_bytes, writable_bytes
 from crail.client.core.driver import Driver
 from crail.client.core.failures import timed_out
 from crail.client.core.filling import Fetched
 from crail.client.core.holds import HeldVersion
 from crail.client.core.outages import Outages
-from crail.client.core.reading import read_range
+from crail.client.core.reading import read_range, read_together
 from crail.client.core.revisions import Revision
+from crail.client.core.splits.epochs import ALL, EpochConsumer, Mark, Progress, begin_epoch
 from crail.client.core.splits.sets import all_statuses
+from crail.client.core.splits.taken import describe_error
 from crail.client.core.version import FileVersion, open_file
 from crail.client.core.writable import WritableFile, edit
+from crail.client.settings import Settings, resolve
 from crail.endpoints.blocking import run
-from crail.wire.records import AttrChanges, SplitsStatus, Stat
+from crail.wire.records import AttrChanges, Condition, SplitsStatus, Stat
 
 __all__ = [
+    "ALL",
     "Buffer",
     "ClientSession",
     "Driver",
+    "EpochConsumer",
     "Fetched",
     "HeldVersion",
+    "LoaderSplit",
+    "Mark",
+    "Progress",
     "PublishedOnClose",
     "Reader",
     "Revision",
+    "Split",
     "Writer",
     "all_splits",
+    "begin_epoch",
+    "checked_label",
+    "default_client",
+    "describe_error",
     "edit_version",
     "fill",
     "forget_blocks",
@@ -43,19 +59,46 @@ __all__ = [
     "hold_version",
     "known_blocks",
     "open_version",
+    "put_parts",
     "read_range",
     "read_ranges",
+    "read_versions",
+    "readable_bytes",
     "revise",
     "run",
     "session_of",
     "timed_out",
     "walk_to_depth",
+    "whole_number",
+    "writable_bytes",
 ]
 
 
 def session_of(client: Client) -> ClientSession:
     """The client's settings and connections, for calls that it has no method for."""
     return client._session
+
+
+def default_client(url: str | None = None) -> Client:
+    """The client of that cluster, or of the one that the environment names now. It is shared."""
+    return _client_for(url, resolve(url, None, None, None, 30))
+
+
+@functools.lru_cache(maxsize=4)
+def _client_for(url: str | None, _: Settings) -> Client:
+    client = Client(url)
+    client._session.namenode.connect()
+    return client
+
+
+def put_parts(client: Client, path: str, parts: Iterable[memoryview], replaces: int) -> int:
+    """A `put` of parts, which must not change until it returns. It returns the file's size."""
+    return run(writing.put_parts(client._session, path, parts, Condition(replaces=replaces)))
+
+
+def read_versions(client: Client, ranges: Iterable[tuple[FileVersion, int, memoryview]]) -> None:
+    """Fills each view from its offset in its file, where it must lie whole."""
+    run(read_together(client._session, ranges))
 
 
 def all_splits(client: Client) -> dict[str, SplitsStatus]:

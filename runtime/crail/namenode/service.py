@@ -19,6 +19,7 @@ from crail.namenode.state import (
     merges,
     policies,
     splitdrafts,
+    splitepochs,
     splits,
     writers,
 )
@@ -45,6 +46,7 @@ from crail.wire.records import (
     Renewed,
     SplitAssignment,
     SplitPlan,
+    SplitsEpoch,
     SplitsStatus,
     Stat,
     Usage,
@@ -308,6 +310,22 @@ class SplitService:
         self, id: int, worker: Worker, number: int, done: bool, failure: str | None
     ) -> None:
         splits.settle(self._state, id, worker, number, done, failure)
+
+    def has_absent_holder(self, id: int) -> bool:
+        return splits.has_absent_holder(self._state, id)
+
+    def find_epoch(self, name: str) -> SplitsEpoch:
+        return splitepochs.find(self._state, name)
+
+    def restart_splits(self, id: int, epoch: int, seed: int | None) -> int:
+        return splitepochs.restart(self._state, id, epoch, seed)
+
+    def finish_splits(self, id: int, numbers: tuple[int, ...]) -> None:
+        splitepochs.finish(self._state, id, numbers)
+
+    def hand_back_splits(self, id: int, worker: Worker, numbers: tuple[int, ...]) -> None:
+        for number in numbers:
+            splits.settle(self._state, id, worker, number, done=False)
 
     def splits_status(self, name: str) -> SplitsStatus:
         return splits.status(self._state, name)

@@ -35,6 +35,7 @@ from crail.wire.records import (
     Renewed,
     SplitAssignment,
     SplitPlan,
+    SplitsEpoch,
     SplitsStatus,
     Stat,
     Status,
@@ -365,6 +366,29 @@ def settle_split(
     id: Count, worker: Worker, number: Count, done: bool, failure: Label | None
 ) -> None:
     """Marks a split done, or hands it back. With a `failure` that uses up an attempt."""
+
+
+@call
+def has_absent_holder(id: Count) -> bool:
+    """Whether a split of the set is held by a process that may have died."""
+
+
+@call
+def find_epoch(name: Label) -> SplitsEpoch: ...
+
+
+@update(once=True, uses_reserve=True)
+def restart_splits(id: Count, epoch: Count, seed: Count | None) -> int:
+    """Makes all splits free, in the order of `seed`. Returns the new id, or 0 if `id` is gone."""
+
+
+@update(once=False, uses_reserve=True)
+def finish_splits(id: Count, numbers: Batch[Count]) -> None:
+    """Marks splits done, whether or not they have been handed out."""
+
+
+@update(once=True, uses_reserve=True)
+def hand_back_splits(id: Count, worker: Worker, numbers: Batch[Count]) -> None: ...
 
 
 @call

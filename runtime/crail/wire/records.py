@@ -238,6 +238,20 @@ class SplitsStatus(NamedTuple):
     failed: int
 
 
+class SplitsEpoch(NamedTuple):
+    """A set of splits, as a trainer sees it. Its `id` changes each time that it is begun anew."""
+
+    id: int
+    first_id: int
+    epoch: int
+    seed: int | None
+    """That of this epoch's order."""
+    is_begun: bool
+    plan: SplitPlan
+    digest: str
+    """Stands for its files' paths, sizes and cuts."""
+
+
 class NoSplit(NamedTuple):
     """No split of the set `id` is free. `error` names those that have been set aside.
 

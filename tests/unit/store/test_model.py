@@ -20,6 +20,7 @@ from crail.namenode.state import (
     merges,
     policies,
     splitdrafts,
+    splitepochs,
     splits,
     writers,
 )
@@ -455,6 +456,10 @@ class World:
                 splits.remove(self.state, mode)
         elif self.dice.random() < 0.1:
             splits.remove(self.state, mode, taken.id)
+        elif mode != "broadcast" and self.dice.random() < 0.2:
+            id = splitepochs.restart(self.state, taken.id, 1, self.dice.choice([None, 2]))
+            count = splits.status(self.state, mode).total
+            splitepochs.finish(self.state, id, tuple(self.dice.choices(range(count), k=2)))
         elif self.dice.random() < 0.7:
             done, failure = self.dice.random() < 0.6, self.dice.choice([None, "it raised"])
             splits.settle(self.state, taken.id, worker, taken.number, done, failure)

@@ -1,15 +1,19 @@
 """The splits that a worker loops over."""
 
 import os
+import sys
+import warnings
 import weakref
 from collections.abc import Iterator
 from types import TracebackType
 from typing import Self
 
+from crail.client.core.driver import Driver
 from crail.client.core.splits.consumer import SplitConsumer
 from crail.client.core.splits.taken import TakenSplit
 from crail.endpoints.blocking import run
 from crail.net.interrupts import is_interrupt, run_unless_stuck
+from crail.wire.records import SplitAssignment
 from crail.wire.signals import ignoring
 
 _left_early: "weakref.WeakSet[SplitConsumer]" = weakref.WeakSet()
@@ -62,8 +66,25 @@ class Split(TakenSplit):
                 run(self._settle(False, error))
 
 
+class LoaderSplit(Split):
+    """A split that a `SplitLoader` settles, so that `with` and `done` do nothing."""
+
+    def __init__(self, assignment: SplitAssignment, driver: Driver) -> None:
+        self._open(assignment, driver)
+
+
+def _is_dataloader_worker() -> bool:
+    data = sys.modules.get("torch.utils.data")
+    return data is not None and data.get_worker_info() is not None
+
+
 def iterate_splits(consumer: SplitConsumer, wait: bool) -> Iterator[Split]:
     consumer.start(os.getpid())
+    if _is_dataloader_worker():
+        # A DataLoader asks its workers in turn, so one that waits for another would stop them all.
+        consumer.waits_for_the_living = False
+        cause = "a DataLoader's worker marks a split done before the trainer has had its samples"
+        warnings.warn(f"{cause}; crail.torch.SplitLoader misses none", stacklevel=2)
     # What this process's earlier loops have dropped must be free before this one looks for work.
     for earlier in list(_left_early):
         run(earlier.hand_back_dropped(earlier.driver))

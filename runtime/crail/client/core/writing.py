@@ -1,5 +1,7 @@
 """Writes files: small ones into the NameNode, and all others through an `Upload`."""
 
+from collections.abc import Iterable
+
 from crail.client.core.appending import append, merge_if_due
 from crail.client.core.driver import Driver
 from crail.client.core.requests import ask
@@ -26,6 +28,22 @@ async def put_blocks(
 ) -> int:
     """The rest of `put`, for a file that the NameNode will not keep itself."""
     return await Upload(driver, await driver.block_size(), path, policy, condition).publish(data)
+
+
+async def put_parts(
+    driver: Driver, path: str, parts: Iterable[memoryview], condition: Condition | None
+) -> int:
+    """Writes a file from parts that do not change until this returns, and returns its size."""
+    file = PendingFile(driver, path, None, condition)
+    try:
+        for part in parts:
+            if not file.buffer(part):
+                await file.write(part, is_stable=True)
+        await file.publish()
+    except BaseException as error:
+        await file.discard(error)
+        raise
+    return file.size
 
 
 class PendingFile:
@@ -80,8 +98,9 @@ class PendingFile:
         if upload is not None:
             await upload.abandon(cause)
 
-    async def write(self, data: memoryview) -> None:
-        is_immutable, upload = type(data.obj) is bytes, await self._started_upload()
+    async def write(self, data: memoryview, is_stable: bool = False) -> None:
+        """With `is_stable`, the caller leaves `data` as it is until the file is published."""
+        is_immutable, upload = is_stable or type(data.obj) is bytes, await self._started_upload()
         block_size = upload.block_size
         self.size += len(data)
         if self._buffer:

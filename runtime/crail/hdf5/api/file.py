@@ -9,13 +9,13 @@ from typing import Any, Self
 import pydantic
 
 from crail.client.blocking.client import Client
+from crail.client.internal import default_client
 from crail.hdf5.api import creation
 from crail.hdf5.api.dataset import Dataset
 from crail.hdf5.api.group import Group
 from crail.hdf5.api.handles import ObjectID
 from crail.hdf5.api.objects import Datatype
 from crail.hdf5.api.pinning import PinnedVersion
-from crail.hdf5.api.servers import default_client
 from crail.hdf5.api.session import ContainerSession, ObjectClasses
 from crail.hdf5.container.calls import JoinRequest, OpenMode
 from crail.hdf5.container.head import PEERS

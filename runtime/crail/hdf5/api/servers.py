@@ -6,7 +6,6 @@ the NameNode, where every replica can ask about it.
 """
 
 import contextlib
-import functools
 import os
 import time
 import weakref
@@ -17,7 +16,6 @@ import xxhash
 
 from crail.client.blocking.client import Client
 from crail.client.internal import ClientSession, session_of, timed_out
-from crail.client.settings import Settings, resolve
 from crail.hdf5.container.calls import ROLE
 from crail.hdf5.container.leases import SessionLeases
 from crail.net.backoff import Backoff
@@ -152,15 +150,3 @@ os.register_at_fork(after_in_child=_servers.clear)
 def servers_of(client: Client) -> Servers:
     session = session_of(client)
     return _servers.get(session) or _servers.setdefault(session, Servers(session))
-
-
-def default_client() -> Client:
-    """The client of the cluster that the environment names now, shared by this process's files."""
-    return _client_for(resolve(None, None, None, None, 30))
-
-
-@functools.lru_cache(maxsize=4)
-def _client_for(_: Settings) -> Client:
-    client = Client()
-    session_of(client).namenode.connect()
-    return client

@@ -62,6 +62,7 @@ KINDS: dict[int, Callable[..., Change]] = {
     55: c.TreesReleased,
     56: c.EvictableSet,
     57: c.PinSet,
+    70: c.SplitsRestarted,
 }
 TAGS = {kind: tag for tag, kind in KINDS.items()}
 

@@ -327,6 +327,15 @@ class SplitsRemoved(NamedTuple):
     lingers: bool = False
 
 
+class SplitsRestarted(NamedTuple):
+    """A set gets a new id, and all its splits are free again, in the order of `seed`."""
+
+    id: int
+    new_id: int
+    epoch: int
+    seed: int | None
+
+
 class SplitTaken(NamedTuple):
     id: int
     queue: str

@@ -91,6 +91,13 @@ class Presence:
             seconds = max(seconds, _SHORTEST_SILENCE)
         return now - min(known.heard_at, renewed_at + limits.PAUSE_SECONDS) > seconds
 
+    def is_present(self, client: int | None) -> bool:
+        """Whether its connection is open, and its kernel answers."""
+        if (known := None if client is None else self._clients.get(client)) is None:
+            return False
+        self._look(known, at_once=True)
+        return known.is_connected and self._clock.uptime - known.heard_at <= _SHORTEST_SILENCE
+
     def session_has_lapsed(self, session: str, seconds: float) -> bool:
         if (client := self._session_owners.get(session)) is not None:
             return self.has_lapsed(client, self._clients[client].sessions[session], seconds)
@@ -177,6 +184,10 @@ class LeaseTable(Generic[K]):
         self._clients: dict[K, int | None] = {}
         # For each client: when its leases were last renewed, the longest ago first.
         self._renewals: dict[int | None, OrderedDict[K, float]] = {}
+
+    @property
+    def clients(self) -> Iterable[int | None]:
+        return self._renewals.keys()
 
     def renew(self, key: K, client: int | None, now: float) -> None:
         self.discard(key)

@@ -53,14 +53,21 @@ class SplitInputs:
         # The index of each file's first split.
         self._firsts = array("q")
         self._unpacked: dict[int, Input] = {}
+        self._hash = xxhash.xxh3_64()
 
     def __getitem__(self, number: int) -> Input:
         return self._unpacked.get(number) or Input(*decode(self.packed[number]))
+
+    @property
+    def digest(self) -> str:
+        """Trainers' checkpoints keep this. It is the same for a copy of the files elsewhere."""
+        return self._hash.hexdigest()
 
     def add(self, packed: bytes) -> None:
         file = Input(*decode(packed))
         if len(packed) >= _UNPACKED_FROM:
             self._unpacked[len(self.packed)] = file
+        self._hash.update(encode((file.path, file.size, file.starts, self._split_size)))
         self.packed.append(packed)
         self._firsts.append(self.splits)
         self.splits += file.count_splits(self._split_size)

@@ -20,7 +20,6 @@ from crail.wire.records import NoSplit, SplitAssignment, SplitsStatus, Worker
 _LAPSES_AT_ONCE = 200
 _BLOCKS_SAMPLED = 8
 _LISTED_AT_ONCE = 64
-_MOST_LAST_ERRORS = 256
 _DIED = "its worker died or was cut off"
 _REMOVED_EARLY = (
     "the splits were removed before all were done; "
@@ -46,12 +45,11 @@ def take(
     state: State, name: str, id: int, worker: Worker, location: str | None
 ) -> SplitAssignment | NoSplit:
     """The worker's next split of the set `id` or, if that is 0, of the set that has the name."""
-    splits = state.splits.by_id.get(id) if id else _named(state, name)
+    splits = state.splits.by_id.get(id) if id else named(state, name)
     if splits is None:
         errors = state.splits.last_errors.get(id, {})
         return NoSplit(id, False, errors.get("") or errors.get(worker.name))
-    if not splits.is_complete:
-        raise path_error(errno.EAGAIN, name, "the splits are still being created")
+    require_complete(splits)
     splits.used_at = state.clock.uptime
     queue_name = splits.organizer.queue_name(worker.name)
     queue = splits.queues.get(queue_name)
@@ -116,6 +114,22 @@ def renew(state: State, id: int, worker: Worker, number: int) -> bool:
     return True
 
 
+def has_absent_holder(state: State, id: int) -> bool:
+    splits = state.splits.by_id.get(id)
+    return splits is not None and not all(map(state.presence.is_present, splits.leases.clients))
+
+
+def named(state: State, name: str) -> SplitSet:
+    if name not in state.splits.by_name:
+        raise path_error(errno.ENOENT, name, "no splits have this name; see create_splits")
+    return state.splits.by_name[name]
+
+
+def require_complete(splits: SplitSet) -> None:
+    if not splits.is_complete:
+        raise path_error(errno.EAGAIN, splits.name, "the splits are still being created")
+
+
 def lapse_leases(state: State) -> None:
     for change in list(itertools.islice(_lapses(state), _LAPSES_AT_ONCE)):
         state.record(change)
@@ -128,7 +142,7 @@ def lapse_leases(state: State) -> None:
 
 def status(state: State, name: str) -> SplitsStatus:
     """In the mode "broadcast", a split counts once for each worker that has begun."""
-    splits = _named(state, name)
+    splits = named(state, name)
     queues = splits.queues.values()
     return SplitsStatus(
         total=splits.inputs.splits * max(1, len(queues)),
@@ -170,29 +184,21 @@ def _discard(state: State, splits: SplitSet) -> None:
     failing = ((n, q) for n, q in queues.items() if q.set_aside and not q.has_free)
     errors |= {n: _set_aside(splits, q) for n, q in itertools.islice(failing, _LISTED_AT_ONCE)}
     if errors:
-        state.splits.last_errors[splits.id] = errors
-        if len(state.splits.last_errors) > _MOST_LAST_ERRORS:
-            state.splits.last_errors.popitem(last=False)
+        state.splits.note_errors(splits.id, errors)
     state.record(c.SplitsRemoved(splits.id))
 
 
 def _set_aside(splits: SplitSet, queue: SplitQueue) -> str:
     """The error with which the loops of a queue end."""
-    named = []
+    causes = []
     for number, cause in itertools.islice(queue.set_aside.items(), NAMED_FAILURES):
         file, offset, size = splits.extent(number)
         where = file.path if size == file.size else f"{file.path} from byte {offset}"
-        named.append(f"split {splits.index(number)}, {where}" + (f" ({cause})" if cause else ""))
-    more = len(queue.set_aside) - len(named)
-    which = "; ".join(named) + (f"; and {more} more" if more else "")
+        causes.append(f"split {splits.index(number)}, {where}" + (f" ({cause})" if cause else ""))
+    more = len(queue.set_aside) - len(causes)
+    which = "; ".join(causes) + (f"; and {more} more" if more else "")
     remedy = "mend or remove that input, call remove_splits, and run again"
     return f"gave up after attempts={splits.plan.attempts} on {which}; {remedy}"
-
-
-def _named(state: State, name: str) -> SplitSet:
-    if name not in state.splits.by_name:
-        raise path_error(errno.ENOENT, name, "no splits have this name; see create_splits")
-    return state.splits.by_name[name]
 
 
 def _queue(state: State, id: int, worker: Worker) -> tuple[SplitSet, str, SplitQueue] | None:

@@ -24,6 +24,7 @@ DRAFT = "", -1
 _SET_BYTES, _QUEUE_BYTES, _FAILURE_BYTES = 2000, 2000, 200
 # The mode "local" remembers where each split is stored.
 _LOCATED_SPLIT_BYTES = 30
+_MOST_LAST_ERRORS = 256
 
 
 class SplitSet:
@@ -31,6 +32,8 @@ class SplitSet:
 
     def __init__(self, id: int, name: str, plan: SplitPlan) -> None:
         self.id, self.name, self.plan = id, name, plan
+        # A trainer may begin the set anew, with another id, epoch and order.
+        self.first_id, self.epoch, self.seed = id, 0, plan.seed
         self.inputs = SplitInputs(plan.size)
         self.is_complete = False
         self.organizer = ORGANIZERS[plan.mode]()
@@ -49,8 +52,7 @@ class SplitSet:
         return bool(self.queues) and all(queue.is_finished for queue in self.queues.values())
 
     def index(self, number: int) -> int:
-        seed = self.plan.seed
-        return number if seed is None else shuffled(number, self.inputs.splits, seed)
+        return number if self.seed is None else shuffled(number, self.inputs.splits, self.seed)
 
     def extent(self, number: int) -> tuple[Input, int, int]:
         """A split's file, and its offset and size there."""
@@ -74,15 +76,23 @@ class SplitSets:
             c.SplitsCreated: self._created,
             c.SplitInputsAdded: self._inputs_added,
             c.SplitsRemoved: self._removed,
+            c.SplitsRestarted: self._restarted,
             c.SplitTaken: self._taken,
             c.SplitSettled: self._settled,
             c.SplitFailed: self._failed,
             c.SplitsProgressed: self._progressed,
         }
 
+    def note_errors(self, id: int, errors: dict[str, str]) -> None:
+        self.last_errors[id] = errors
+        if len(self.last_errors) > _MOST_LAST_ERRORS:
+            self.last_errors.popitem(last=False)
+
     def snapshot(self) -> Iterator[Change]:
         for id, splits in self.by_id.items():
-            yield c.SplitsCreated(id, splits.name, splits.plan, (), is_complete=False)
+            yield c.SplitsCreated(splits.first_id, splits.name, splits.plan, (), is_complete=False)
+            if id != splits.first_id:
+                yield c.SplitsRestarted(splits.first_id, id, splits.epoch, splits.seed)
             packed = splits.inputs.packed
             for start in range(0, len(packed), limits.BATCH):
                 yield c.SplitInputsAdded(id, tuple(packed[start : start + limits.BATCH]), False)
@@ -136,6 +146,14 @@ class SplitSets:
         else:
             del self.by_id[id]
             self._account(splits, -splits.memory, -splits.stored)
+
+    def _restarted(self, id: int, new_id: int, epoch: int, seed: int | None) -> None:
+        splits = self.by_id[new_id] = self.by_id.pop(id)
+        splits.id, splits.epoch, splits.seed = new_id, epoch, seed
+        for queue in splits.queues.values():
+            self._account(splits, -_QUEUE_BYTES - _FAILURE_BYTES * len(queue.failures))
+        splits.queues, splits.leases = {}, LeaseTable()
+        splits.organizer = ORGANIZERS[splits.plan.mode]()
 
     def _taken(self, id: int, queue: str, number: int, holder: int) -> None:
         self._queue(id, queue).hold(number, holder)

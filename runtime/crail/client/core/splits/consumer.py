@@ -37,6 +37,8 @@ class SplitConsumer:
         self.driver = driver
         self.interval = math.inf
         self.was_left_early = False
+        # If False, it waits only for the splits of workers that seem to have died.
+        self.waits_for_the_living = True
         self._known = known
         self._name = checked_label("the name of splits", name)
         self._worker_name = None if worker is None else checked_label("a worker", str(worker))
@@ -71,7 +73,7 @@ class SplitConsumer:
             await self.driver.keep_renewing(self)
             return reply
         except BaseException:
-            _in_doubt.add((self._worker.holder, self._name))
+            self.note_doubt()
             raise
 
     async def settle(
@@ -82,11 +84,14 @@ class SplitConsumer:
         try:
             await ask(driver or self.driver, self._name, calls.settle_split, *arguments)
         except BaseException:
-            _in_doubt.add((self._worker.holder, self._name))
+            self.note_doubt()
             raise
         finally:
             self._held.discard(number)
             self._dropped.pop(number, None)
+
+    def note_doubt(self) -> None:
+        _in_doubt.add((self._worker.holder, self._name))
 
     def note_received(self, number: int) -> None:
         self._dropped.pop(number, None)
@@ -121,9 +126,14 @@ class SplitConsumer:
         backoff = None
         while isinstance(reply := await self._take(), NoSplit) and wait and reply.others_hold:
             if not await self._hand_back_lost(reply.own):
+                if not self.waits_for_the_living and not await self._has_absent_holder():
+                    return await self._take()  # A lease may have lapsed since the last try.
                 backoff = backoff or self.driver.backoff(math.inf)
                 await self.driver.pause(backoff)
         return reply
+
+    async def _has_absent_holder(self) -> bool:
+        return await ask(self.driver, self._name, calls.has_absent_holder, self._set_id)
 
     async def _hand_back_lost(self, own: tuple[int, ...]) -> bool:
         """Frees what the worker holds and the program does not. Says whether there was any."""

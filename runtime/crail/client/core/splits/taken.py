@@ -2,6 +2,7 @@
 
 import traceback
 
+from crail.client.core.driver import Driver
 from crail.client.core.splits.consumer import SplitConsumer
 from crail.client.core.splits.input import SplitInput
 from crail.wire import limits
@@ -13,11 +14,9 @@ class TakenSplit:
     _is_settled = True
 
     def __init__(self, assignment: SplitAssignment, consumer: SplitConsumer) -> None:
-        self.index = assignment.input_index
-        self.path = assignment.path
+        self._open(assignment, consumer.driver)
         self._number = assignment.number
         self._consumer = consumer
-        self._input = SplitInput(consumer.driver, assignment)
         self._was_read = self._is_settled = False
         consumer.note_received(self._number)
 
@@ -28,6 +27,11 @@ class TakenSplit:
 
     def __repr__(self) -> str:
         return f"<crail.Split {self.index} of {self.path!r}>"
+
+    def _open(self, assignment: SplitAssignment, driver: Driver) -> None:
+        self.index = assignment.input_index
+        self.path = assignment.path
+        self._input = SplitInput(driver, assignment)
 
     async def _offset(self) -> int:
         return (await self._input.bounds())[0]
@@ -43,12 +47,12 @@ class TakenSplit:
     async def _settle(self, done: bool, error: BaseException | None = None) -> None:
         """An interrupt, an exit or a cancellation says nothing about the split."""
         if not self._is_settled:
-            failure = _describe(error) if isinstance(error, Exception) else None
+            failure = describe_error(error) if isinstance(error, Exception) else None
             await self._consumer.settle(self._number, done, failure)
             self._is_settled = True
 
 
-def _describe(error: Exception) -> str:
+def describe_error(error: Exception) -> str:
     """One short line that any other worker can safely print."""
     line = "".join(traceback.format_exception_only(type(error), error)).partition("\n")[0]
     return repr(line[: limits.LABEL_LENGTH])[1:-1][: limits.LABEL_LENGTH]

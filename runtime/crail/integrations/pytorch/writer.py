@@ -1,0 +1,90 @@
+"""Saves a distributed checkpoint, whole or not at all."""
+
+import dataclasses
+import errno
+import pickle
+import posixpath
+from collections.abc import Iterator
+from typing import Any
+
+from torch.distributed.checkpoint import filesystem
+from torch.distributed.checkpoint.metadata import MetadataIndex, StorageMeta
+from torch.distributed.checkpoint.storage import StorageWriter, WriteResult
+
+from crail.client.internal import put_parts
+from crail.integrations.pytorch import layout, staging
+from crail.wire.paths import join
+
+
+class CheckpointWriter(layout.Located, StorageWriter):  # type: ignore[misc]
+    """The `storage_writer` for `torch.distributed.checkpoint.save` and `async_save`.
+
+    The checkpoint at `path` is replaced at once, when all ranks have written. All that a save
+    needs travels in its plans and results, so one writer serves any number of saves.
+    """
+
+    def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
+        if not kwargs.get("use_collectives", True):
+            raise ValueError("the ranks must agree that a save is whole; leave use_collectives on")
+
+    def prepare_local_plan(self, plan: Any) -> Any:
+        return plan
+
+    def prepare_global_plan(self, plans: list[Any]) -> list[Any]:
+        name = staging.begin(self._client, self.checkpoint_id, len(plans))
+        return [dataclasses.replace(plan, storage_data=(name, n)) for n, plan in enumerate(plans)]
+
+    def write_data(self, plan: Any, planner: Any) -> Any:
+        """Its first result is a receipt: the path and size of this rank's file."""
+        fs, (name, rank) = self._client, plan.storage_data
+        directory = staging.find(fs, self.checkpoint_id, name)
+        path, results = join(directory, layout.shard_name(rank)), list[Any]()
+        try:
+            (empty,) = fs.stat_many([path])
+            if empty is None or empty.size:
+                raise staging.cancelled(self.checkpoint_id)
+            size = put_parts(fs, path, _parts(plan, planner, rank, results), replaces=empty.id)
+        except BaseException as error:
+            raise self._failure(directory, error) from error.__cause__
+        return layout.finished([WriteResult(MetadataIndex(""), 0, (path, size)), *results])
+
+    def finish(self, metadata: Any, results: list[list[Any]]) -> None:
+        fs, sizes = self._client, dict(receipt.storage_data for receipt, *_ in results)
+        directory = posixpath.dirname(next(iter(sizes)))
+        metadata.version = getattr(filesystem, "CURRENT_DCP_VERSION", None)
+        metadata.storage_data = {it.index: it.storage_data for _, *rest in results for it in rest}
+        metadata.storage_meta = StorageMeta(self.checkpoint_id, posixpath.basename(directory))
+        try:
+            fs.put(join(directory, layout.METADATA), pickle.dumps(metadata))
+            # This comes after the put, which would make the directory anew if it had been removed.
+            found = {join(directory, name): stat.size for name, stat in fs.scandir(directory)}
+            if not sizes.items() <= found.items():
+                raise staging.cancelled(self.checkpoint_id)
+            staging.commit(fs, self.checkpoint_id, directory)
+        except BaseException as error:
+            raise self._failure(directory, error) from error.__cause__
+
+    def _failure(self, directory: str, error: BaseException) -> BaseException:
+        """Removes what has been saved, and returns the error in terms of the checkpoint."""
+        staging.discard(self._client, directory, error)
+        if not isinstance(error, OSError) or not str(error.filename).startswith(directory):
+            return error
+        if error.errno in (errno.ESTALE, errno.ENOENT):
+            return staging.cancelled(self.checkpoint_id)
+        error.filename = self.checkpoint_id
+        if error.errno == errno.ENOSPC:
+            error.add_note("Any earlier checkpoint is untouched. A save needs room for both.")
+        return error
+
+
+def _parts(plan: Any, planner: Any, rank: int, results: list[Any]) -> Iterator[memoryview]:
+    """The bytes of a rank's file. It adds each value's place there to `results`."""
+    offset = 0
+    for item in plan.items:
+        parts = layout.stored_parts(planner.resolve_data(item))
+        place = filesystem._StorageInfo(layout.shard_name(rank), offset, sum(map(len, parts)))
+        if len(parts) > 1:
+            setattr(place, layout.BYTES_AT, offset + len(parts[0]))
+        results.append(WriteResult(item.index, place.length, place))
+        offset += place.length
+        yield from parts
