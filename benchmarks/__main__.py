@@ -6,6 +6,7 @@ import sys
 NAMES = (
     "store",
     "tls",
+    "training",
     "growth",
     "failover",
     "splits",

@@ -129,7 +129,7 @@ def mooncake() -> Iterator[SimpleNamespace]:
                 "127.0.0.1", "P2PHANDSHAKE", 0, 64 << 20, "tcp", "", _MOONCAKE_MASTER
             )
             yield SimpleNamespace(
-                put=store.put, get=store.get, clear=lambda key: store.remove(key, True)
+                put=store.put, get=store.get, clear=lambda key: store.remove(key, True), store=store
             )
             store.close()
 
