@@ -38,7 +38,7 @@ def _reference() -> Iterator[str]:
         own = {name: field for name, field in spec["properties"].items() if name not in SHARED}
         yield f"## {crd['spec']['names']['kind']}\n\n{schema['description']}\n"
         yield from _table(spec | {"properties": own})
-    yield "## Fields of NameNode, DataNode and ObjectServer alike\n"
+    yield "## Fields of all but CrailNode\n"
     yield from _table({"properties": shared})
 
 

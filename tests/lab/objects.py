@@ -23,6 +23,11 @@ def objectserver(name="demo", **spec):
     return Kind.ObjectServer.manifest({"name": name}, spec={"nameNode": "demo"} | spec)
 
 
+def backing(name="demo", **spec):
+    defaults = {"nameNode": "demo", "path": "/data", "url": "s3://bucket/data"}
+    return Kind.Backing.manifest({"name": name}, spec=defaults | spec)
+
+
 def node_status(ready=True, since=LONG_AGO):
     status = "True" if ready else "Unknown"
     return {"conditions": [{"type": "Ready", "status": status, "lastTransitionTime": since}]}

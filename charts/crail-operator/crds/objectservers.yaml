@@ -235,7 +235,7 @@ spec:
                 description: The generation of the spec that this describes.
                 type: integer
               conditions:
-                description: The `Ready` condition, and for a NameNode `Degraded` and `Upgraded`.
+                description: '`Ready`; for a NameNode or a Backing, `Degraded`; and for a NameNode, `Upgraded`.'
                 items:
                   required:
                   - type

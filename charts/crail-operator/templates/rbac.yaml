@@ -3,7 +3,7 @@
   resources: [nodes, pods, persistentvolumes, persistentvolumeclaims]
   verbs: [get, list, watch]
 - apiGroups: [crail.dev]
-  resources: [namenodes, datanodes, objectservers]
+  resources: [namenodes, datanodes, objectservers, backings]
   verbs: [get, list, watch]
 - apiGroups: [crail.dev]
   resources: [crailnodes]
@@ -15,7 +15,7 @@
 
 {{- define "crail.rules.manage" -}}
 - apiGroups: [crail.dev]
-  resources: [namenodes/status, datanodes/status, objectservers/status]
+  resources: [namenodes/status, datanodes/status, objectservers/status, backings/status]
   verbs: [patch]
 - apiGroups: [""]
   resources: [pods, persistentvolumeclaims]

@@ -1,5 +1,5 @@
 {{- $name := include "crail.globalName" . -}}
-{{- $kinds := list "namenodes" "datanodes" "objectservers" -}}
+{{- $kinds := list "namenodes" "datanodes" "objectservers" "backings" -}}
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
@@ -64,9 +64,16 @@ spec:
       expression: >-
         variables.spec.filter(field,
           !(field in variables.old) || variables.old[field] != variables.spec[field])
+    # A Backing's pod holds the token, and copies files between the store and wherever it is sent.
+    # Without its Secret it would use the node's identity, so to remove that field counts too.
+    - name: backingFields
+      expression: >-
+        ['url', 'path', 'writeBack', 'secretRef', 'serviceAccountName'].filter(field,
+          field in variables.changed || (field in variables.old && !(field in variables.spec)))
     - name: podFields
       expression: >-
         ['image', 'podTemplate', 'rdma'].filter(field, field in variables.changed)
+        + variables.backingFields
         + ('localAccess' in variables.changed && variables.spec.localAccess ? ['localAccess'] : [])
         + (variables.spec.?placement.?tolerations.orValue([]).all(toleration,
             toleration in variables.old.?placement.?tolerations.orValue([]))
@@ -84,6 +91,12 @@ spec:
         || authorizer.group('').resource('secrets').namespace(request.namespace)
           .name(variables.spec.tokenSecretRef.name).check('get').allowed()
       message: spec.tokenSecretRef needs the right to get that Secret
+      reason: Forbidden
+    - expression: >-
+        !('secretRef' in variables.changed)
+        || authorizer.group('').resource('secrets').namespace(request.namespace)
+          .name(variables.spec.secretRef.name).check('get').allowed()
+      message: spec.secretRef needs the right to get that Secret
       reason: Forbidden
     # Standbys come with an account that may change their Service, and any pod could run as that.
     - expression: >-

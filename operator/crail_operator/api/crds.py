@@ -7,6 +7,7 @@ from crail_operator.api.names import GROUP, VERSION, Kind, Manifest
 from crail_operator.api.resource import SPECS
 from crail_operator.api.specs import CrailNodeSpec
 from crail_operator.api.statuses import (
+    BackingStatus,
     CrailNodeStatus,
     DataNodeStatus,
     NameNodeStatus,
@@ -15,7 +16,11 @@ from crail_operator.api.statuses import (
 
 _READY = '.status.conditions[?(@.type=="Ready")]'
 _DEGRADED = '.status.conditions[?(@.type=="Degraded")]'
-_STATUSES = {Kind.NameNode: NameNodeStatus, Kind.DataNode: DataNodeStatus}
+_STATUSES: dict[Kind, type[ResourceStatus]] = {
+    Kind.NameNode: NameNodeStatus,
+    Kind.DataNode: DataNodeStatus,
+    Kind.Backing: BackingStatus,
+}
 _UPGRADED = '.status.conditions[?(@.type=="Upgraded")]'
 _SCALE = {
     "specReplicasPath": ".spec.replicas",
@@ -56,6 +61,21 @@ def definitions() -> list[Manifest]:
         ),
         _member_definition(
             Kind.ObjectServer, "A set of servers of the HDF5 files in a Crail cluster.", dependent
+        ),
+        _member_definition(
+            Kind.Backing,
+            "A set of servers that make a bucket appear as a directory of a Crail cluster.",
+            [
+                _column("Degraded", f"{_DEGRADED}.status"),
+                *(column | {"priority": 1} for column in dependent),
+                _column("Path", ".spec.path"),
+                _column("URL", ".spec.url"),
+                _column("Size", ".status.size"),
+                _column("Resident", ".status.resident"),
+                _column("Preloaded", ".status.preloaded"),
+                _column("Dirty", ".status.dirtyFiles", "integer"),
+                _column("Conflicts", ".status.conflictingFiles", "integer"),
+            ],
         ),
         _definition(
             Kind.CrailNode,

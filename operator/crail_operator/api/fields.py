@@ -3,9 +3,11 @@
 import math
 from typing import Annotated, Any
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, WithJsonSchema
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, WithJsonSchema
 from pydantic.alias_generators import to_camel
 
+from crail.wire import limits
+from crail.wire.paths import normalize
 from crail.wire.quantities import parse_quantity
 from crail_operator.api.names import Manifest
 
@@ -80,6 +82,33 @@ def byte_quantity(size: int) -> str:
     return f"{size}{unit}"
 
 
+def _tidy_url(text: str) -> str:
+    scheme, separator, rest = text.strip().partition("://")
+    return f"{scheme.lower()}{separator}{rest.rstrip('/') or rest}"
+
+
+_PATH_RULES = rules(
+    ("!self.contains('://')", "must be a directory in the store, such as /data, and not a URL"),
+    ("self == self.trim()", "must not begin or end with a space"),
+    ("!self.matches('(^|/)[.][.](/|$)')", "must not have .. in it"),
+    ("!self.matches('^[/.]*$')", "must be a directory below the root, such as /data"),
+)
+_URL_RULES = rules(
+    (
+        "self.trim().matches('^[A-Za-z][A-Za-z0-9+.-]*://.')",
+        "must be a URL, such as s3://BUCKET/PREFIX",
+    )
+)
+
+StorePath = Annotated[
+    str,
+    Field(max_length=limits.PATH_BYTES // 4, json_schema_extra=_PATH_RULES),
+    AfterValidator(normalize),
+]
+BucketUrl = Annotated[
+    str, Field(max_length=2048, json_schema_extra=_URL_RULES), AfterValidator(_tidy_url)
+]
+ObjectName = Annotated[str, Field(pattern=f"^{DNS_NAME}$", max_length=253)]
 Bytes = Annotated[int, BeforeValidator(lambda size: math.ceil(parse_quantity(size)))]
 Quantity = Annotated[
     int | str, WithJsonSchema(_INT_OR_STRING | {"pattern": _QUANTITY, "minimum": 0})

@@ -38,6 +38,7 @@ CLUSTER_ID = f"{GROUP}/cluster-id"  # The cluster whose data a pod or claim hold
 MEMBER_ID = f"{GROUP}/member-id"  # The id under which the NameNode lists a DataNode.
 SILENT_SINCE = f"{GROUP}/silent-since"  # When a member on a dead node lost touch with the NameNode.
 TOKENS = f"{GROUP}/tokens"  # The revision of the servers' Secret that a pod was last told of.
+SECRET_DIGEST = f"{GROUP}/secret-digest"  # A hash of the Secret that gave a pod its variables.
 JOINED = f"{GROUP}/joined"  # On a NameNode's claim that has been in sync.
 RECORD = f"{GROUP}/record"  # On a Lease: who leads, and who is in sync. The NameNodes write it.
 LEAVING = f"{GROUP}/leaving"  # Why the operator drains a member. An admin's drain has none.
@@ -49,6 +50,7 @@ class Kind(Enum):
     NameNode = (API_VERSION, "namenodes")
     DataNode = (API_VERSION, "datanodes")
     ObjectServer = (API_VERSION, "objectservers")
+    Backing = (API_VERSION, "backings")
     CrailNode = (API_VERSION, "crailnodes")
     Node = ("v1", "nodes")
     Pod = ("v1", "pods")

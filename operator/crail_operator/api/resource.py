@@ -1,4 +1,4 @@
-"""A NameNode, DataNode or ObjectServer resource, parsed."""
+"""A resource that has members, parsed."""
 
 from dataclasses import dataclass
 
@@ -6,6 +6,7 @@ from crail_operator.api import names
 from crail_operator.api.names import Kind, Manifest
 from crail_operator.api.objects import Ref, controller_uid
 from crail_operator.api.specs import (
+    BackingSpec,
     DataNodeSpec,
     DependentSpec,
     MemberSpec,
@@ -17,6 +18,7 @@ SPECS: dict[Kind, type[MemberSpec]] = {
     Kind.NameNode: NameNodeSpec,
     Kind.DataNode: DataNodeSpec,
     Kind.ObjectServer: ObjectServerSpec,
+    Kind.Backing: BackingSpec,
 }
 
 

@@ -10,10 +10,13 @@ from crail_operator.api.fields import (
     DNS_LABEL,
     DNS_NAME,
     MAX_CLUSTER_NAME,
+    BucketUrl,
     Bytes,
     Model,
+    ObjectName,
     Opaque,
     ResourceList,
+    StorePath,
     immutable,
     rules,
     size_schema,
@@ -218,6 +221,38 @@ class DataNodeSpec(DependentSpec):
 
 class ObjectServerSpec(DependentSpec):
     pass
+
+
+class SecretName(Model):
+    name: ObjectName
+    """A Secret in this namespace."""
+
+
+class BackingSpec(DependentSpec):
+    # This rule is on the spec, since the refusal of a field would repeat the field's value.
+    model_config = ConfigDict(
+        json_schema_extra=rules(
+            (
+                "!self.url.matches('://[^/@]*:[^@]*@|[?]')",
+                "url may hold no password or query, since many can read it: put keys in secretRef",
+            )
+        )
+    )
+
+    path: StorePath
+    """The directory in the store where the objects appear."""
+    url: BucketUrl
+    """The bucket and a prefix, such as `s3://bucket/images`, or another fsspec URL."""
+    secret_ref: SecretName | None = None
+    """Its keys, such as `AWS_ACCESS_KEY_ID`, become variables. A change replaces the pods."""
+    service_account_name: ObjectName | None = None
+    """The pods' service account, for a bucket that trusts a workload identity."""
+    write_back: bool = False
+    """Send changes to the bucket. Otherwise the directory is read-only."""
+    preload: bool = False
+    """Load every object now. `status.preloaded` shows how far that is."""
+    refresh_seconds: Annotated[int, Field(ge=1, le=7 * 86400)] | None = None
+    """How soon a change in the bucket shows. By default 60."""
 
 
 class CrailNodeSpec(Model):

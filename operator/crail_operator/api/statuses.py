@@ -47,7 +47,7 @@ class ResourceStatus(StatusModel):
     observed_generation: int | None = None
     """The generation of the spec that this describes."""
     conditions: list[Condition] | None = None
-    """The `Ready` condition, and for a NameNode `Degraded` and `Upgraded`."""
+    """`Ready`; for a NameNode or a Backing, `Degraded`; and for a NameNode, `Upgraded`."""
     replicas: int | None = None
     """How many members have a pod."""
     ready_replicas: int | None = None
@@ -63,6 +63,34 @@ class DataNodeStatus(ResourceStatus):
     """The space that blocks take, with their copies, rounded."""
     free: str | None = None
     """The space that is left for new blocks, rounded."""
+    last_update_time: Time | None = None
+    """When the figures last changed. They stay as they are while the NameNode does not answer."""
+
+
+class BackingFigures(StatusModel):
+    files: int | None = None
+    """How many files the directory has."""
+    size: str | None = None
+    """Their size, rounded."""
+    resident_files: int | None = None
+    """How many of them are wholly in the store."""
+    resident: str | None = None
+    """How much is in the store, rounded."""
+    dirty_files: int | None = None
+    """How many files have changes that the bucket lacks."""
+    dirty: str | None = None
+    """Their size, rounded."""
+    dirty_since: Time | None = None
+    """When the oldest of those changes was made."""
+    conflicting_files: int | None = None
+    """How many dirty files are held back, because their objects have changed too."""
+    refused_keys: int | None = None
+    """How many objects are left out, because their keys make no path."""
+    preloaded: str | None = None
+    """With `preload`, how far that is, up to `100%`."""
+
+
+class BackingStatus(BackingFigures, ResourceStatus):
     last_update_time: Time | None = None
     """When the figures last changed. They stay as they are while the NameNode does not answer."""
 

@@ -117,7 +117,11 @@ def main_container(pod: Manifest) -> Manifest:
 
 def _base(resource: Resource, server: ServerProfile, settings: InstallSettings) -> Manifest:
     spec, kind = resource.spec, resource.ref.kind
-    args = [resource.component, f"--listen=:{PORTS[kind]}", f"--http=:{HTTP_PORTS[kind]}"]
+    args = [resource.component, f"--http=:{HTTP_PORTS[kind]}"]
+    ports = [{"name": "http", "containerPort": HTTP_PORTS[kind]}]
+    if listens := kind in PORTS:
+        args.insert(1, f"--listen=:{PORTS[kind]}")
+        ports.insert(0, {"name": "crail", "containerPort": PORTS[kind]})
     container = {
         "name": CONTAINER,
         "image": spec.image or settings.image,
@@ -125,10 +129,7 @@ def _base(resource: Resource, server: ServerProfile, settings: InstallSettings) 
         "command": ["crail"],
         "args": args + server.args,
         "env": _environment(resource),
-        "ports": [
-            {"name": "crail", "containerPort": PORTS[kind]},
-            {"name": "http", "containerPort": HTTP_PORTS[kind]},
-        ],
+        "ports": ports,
         "readinessProbe": {
             "httpGet": {"path": "/readyz", "port": "http"},
             "periodSeconds": 2,
@@ -172,11 +173,15 @@ def _base(resource: Resource, server: ServerProfile, settings: InstallSettings) 
         pod = merge(pod, _mount("data", DATA_DIR, emptyDir=server.empty_dir))
     if server.claim_size:
         pod = merge(pod, _mount("data", DATA_DIR))
+    if server.secret:
+        pod = merge(pod, _in_container(envFrom=[{"secretRef": {"name": server.secret}}]))
+    if server.service_account:
+        pod["spec"]["serviceAccountName"] = server.service_account
     if resource.has_arbiter:
         pod = _with_arbiter(pod, resource)
     if server.mounts_socket_dir:
         pod = _with_local_access(pod, settings)
-    return _with_rdma(pod, spec.rdma) if spec.rdma else pod
+    return _with_rdma(pod, spec.rdma, listens) if spec.rdma else pod
 
 
 def _environment(resource: Resource) -> list[Manifest]:
@@ -248,7 +253,7 @@ def _with_local_access(pod: Manifest, settings: InstallSettings) -> Manifest:
     return merge(pod, patch)
 
 
-def _with_rdma(pod: Manifest, rdma: Rdma) -> Manifest:
+def _with_rdma(pod: Manifest, rdma: Rdma, listens: bool) -> Manifest:
     env = {"CRAIL_RDMA_RESOURCE": rdma.resource_name}
     if rdma.network:
         env["CRAIL_RDMA_NETWORK"] = rdma.network
@@ -259,7 +264,7 @@ def _with_rdma(pod: Manifest, rdma: Rdma) -> Manifest:
         pod = merge(pod, {"metadata": {"annotations": {f"{_MULTUS}/networks": rdma.network}}})
     patch = _in_container(
         command=[RDMA_PYTHON, "-m", "crail"],
-        args=[*main_container(pod)["args"], "--rdma=auto"],
+        args=[*main_container(pod)["args"], *["--rdma=auto"] * listens],
         env=[{"name": name, "value": value} for name, value in env.items()],
         securityContext={"capabilities": {"add": ["IPC_LOCK"]}},
     )

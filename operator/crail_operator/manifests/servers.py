@@ -1,20 +1,20 @@
 """What differs between the pods of each kind of server: arguments, memory and volumes."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
 
 from crail.wire.arena import arena_size
 from crail.wire.quantities import format_size, parse_quantity
 from crail_operator.api.fields import byte_quantity
 from crail_operator.api.names import Kind, Manifest
 from crail_operator.api.resource import Resource
-from crail_operator.api.specs import DataNodeSpec, MemberSpec, NameNodeSpec, ObjectServerSpec
+from crail_operator.api.specs import BackingSpec, DataNodeSpec, MemberSpec, NameNodeSpec
+from crail_operator.manifests import backing
 
 MIB = 1 << 20
+# A backing server is only a client of the store, so it takes no calls.
 PORTS = {Kind.NameNode: 9060, Kind.DataNode: 9061, Kind.ObjectServer: 9062}
-HTTP_PORTS = {kind: port + 10 for kind, port in PORTS.items()}
+HTTP_PORTS = {kind: port + 10 for kind, port in PORTS.items()} | {Kind.Backing: 9073}
 DATA_DIR = "/var/lib/crail"
 SOCKET_DIR = "/run/crail"
 
@@ -34,12 +34,22 @@ class ServerProfile:
     storage_class: str | None = None
     mounts_socket_dir: bool = False
     grace_seconds: int | None = None  # How long it may take to stop, if not Kubernetes' default.
+    secret: str | None = None  # The Secret whose keys become its variables.
+    service_account: str | None = None
     takes_rack: bool = False  # Whether it is given --rack.
     takes_cluster_id: bool = False  # Whether it is given --cluster-id.
 
 
 def profile_of(resource: Resource) -> ServerProfile:
-    return _PROFILES[resource.ref.kind](resource.spec)
+    match resource.spec:
+        case NameNodeSpec() as spec:
+            return _namenode(spec)
+        case DataNodeSpec() as spec:
+            return _datanode(spec)
+        case BackingSpec() as spec:
+            return _backing(resource.ref.name, spec)
+        case _:
+            return _objectserver()
 
 
 def process_memory(spec: MemberSpec, default: int) -> tuple[int, int]:
@@ -118,13 +128,16 @@ def _datanode(spec: DataNodeSpec) -> ServerProfile:
     return server
 
 
-def _objectserver(spec: ObjectServerSpec) -> ServerProfile:
+def _objectserver() -> ServerProfile:
     # This is enough for the largest attribute. The server keeps within whatever limit it has.
     return ServerProfile(memory=1024 * MIB, args=["--name=$(POD_NAME)"])
 
 
-_PROFILES: dict[Kind, Callable[[Any], ServerProfile]] = {
-    Kind.NameNode: _namenode,
-    Kind.DataNode: _datanode,
-    Kind.ObjectServer: _objectserver,
-}
+def _backing(name: str, spec: BackingSpec) -> ServerProfile:
+    return ServerProfile(
+        memory=512 * MIB + _PROCESS,
+        least_memory=512 * MIB,
+        args=backing.arguments(name, spec),
+        secret=spec.secret_ref.name if spec.secret_ref else None,
+        service_account=spec.service_account_name,
+    )

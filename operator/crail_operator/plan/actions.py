@@ -54,6 +54,13 @@ class ForgetNameNode(NamedTuple):
     name: str
 
 
+class Detach(NamedTuple):
+    """Tells the NameNode that a directory is no longer backed. The bucket is not touched."""
+
+    namenode: Ref
+    path: str
+
+
 class DryRun(NamedTuple):
     """Asks whether a pod would be admitted. The next round has the answer, under this key."""
 
@@ -72,7 +79,7 @@ class Notify(NamedTuple):
 Write = Create | Patch | Adopt | Delete | SetStatus
 """The actions that change an object which the next round will read."""
 
-Action = Write | SetDraining | ExpectRestart | ForgetNameNode | DryRun | Notify
+Action = Write | SetDraining | ExpectRestart | ForgetNameNode | Detach | DryRun | Notify
 
 
 class Blocker(NamedTuple):

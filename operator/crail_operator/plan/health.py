@@ -4,7 +4,7 @@ The figures stay as they were last seen while the NameNode does not answer, so t
 neither raises an alarm about data nor calls one off.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from crail.wire.quantities import format_size
 from crail.wire.records import MemberStatus, Status
@@ -22,18 +22,18 @@ _NAMES_SHOWN = 3
 
 def space_figures(entries: Iterable[MemberStatus] | None, before: Manifest, now: float) -> Manifest:
     """The status fields for the space of these DataNodes, which are None if they are unknown."""
-    return _refreshed({} if entries is None else _space(entries), before, now)
+    return refreshed(None if entries is None else _space(entries), before, now, _SPACE, ())
 
 
 def store_figures(store: Status | None, before: Manifest, now: float) -> Manifest:
     """The status fields for a whole cluster."""
     if store is None:
-        return _refreshed({}, before, now)
+        return refreshed(None, before, now, _SPACE + _COUNTS, _COUNTS)
     counts = dict(zip(_COUNTS, (store.missing, store.under_replicated), strict=True))
     if any(entry.rejoining and entry.used for entry in store.datanodes):
         # The NameNode has just started, and cannot yet tell whether those blocks are in reach.
         counts = {key: max(count, before.get(key, 0)) for key, count in counts.items()}
-    return _refreshed(_space(store.datanodes) | counts, before, now)
+    return refreshed(_space(store.datanodes) | counts, before, now, _SPACE + _COUNTS, _COUNTS)
 
 
 def store_faults(figures: Manifest, store: Status | None) -> list[Blocker]:
@@ -63,11 +63,18 @@ def _space(entries: Iterable[MemberStatus]) -> Manifest:
     }
 
 
-def _refreshed(figures: Manifest, before: Manifest, now: float) -> Manifest:
-    shown = {key: before[key] for key in (*_SPACE, *_COUNTS, "lastUpdateTime") if key in before}
-    if figures.items() <= shown.items():
+def refreshed(
+    figures: Manifest | None,
+    before: Manifest,
+    now: float,
+    keys: Sequence[str],
+    urgent: Sequence[str],
+) -> Manifest:
+    """The fields to show. A change waits its turn, unless an `urgent` count leaves or reaches 0."""
+    shown = {key: before[key] for key in (*keys, "lastUpdateTime") if key in before}
+    if figures is None or all(figures.get(key) == shown.get(key) for key in keys):
         return shown
-    is_news = any(bool(figures.get(key)) != bool(shown.get(key)) for key in _COUNTS)
+    is_news = any(bool(figures.get(key)) != bool(shown.get(key)) for key in urgent)
     # The time may be that of another replica, whose clock is ahead of ours.
     if is_news or abs(now - parse_time(shown.get("lastUpdateTime"))) >= _REFRESH_SECONDS:
         return figures | {"lastUpdateTime": format_time(now)}

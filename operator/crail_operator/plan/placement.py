@@ -76,7 +76,7 @@ def _create(
         claim = supporting.claim(plan.resource, template.server, member.ordinal, annotations)
         plan.actions.append(Create(claim))
     pod = template.member(member.ordinal, node.name, slot, node.rack, cluster_id)
-    pod["metadata"]["annotations"] |= marks
+    pod["metadata"]["annotations"] |= plan.role.pod_annotations() | marks
     plan.actions += [
         Create(pod),
         Notify("Placed", f"placed {member.name} on {node.name}, slot {slot}"),

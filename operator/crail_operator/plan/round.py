@@ -21,6 +21,7 @@ from crail_operator.api.objects import Ref, dig, is_deleting
 from crail_operator.api.resource import Resource
 from crail_operator.plan.actions import Batch
 from crail_operator.plan.crailnodes import account, plan_crailnodes
+from crail_operator.plan.detaching import detach_directories
 from crail_operator.plan.images import update_images
 from crail_operator.plan.messages import one_line
 from crail_operator.plan.observed import Observed
@@ -50,6 +51,7 @@ MEMBER_PASSES: tuple[Callable[[ResourcePlan], None], ...] = (
     keep_standbys,  # After placement, which tells it whose volume is out of reach.
     keep_placeholders,
     refresh_token_files,
+    detach_directories,
     grow_claims,  # Last, since a class may forbid it, and a failed action stops those after it.
 )
 

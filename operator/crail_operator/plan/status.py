@@ -57,12 +57,7 @@ def _set_degraded(plan: ResourcePlan, manifest: Manifest, status: Manifest) -> l
     faults = plan.role.faults()
     if faults is None:
         return []
-    if faults:
-        cause = _summary(faults)
-    elif "missingBlocks" in status:
-        cause = Blocker("Healthy", "blocks missing: 0, short of copies: 0")
-    else:
-        cause = Blocker("Starting", "the NameNode has not answered yet")
+    cause = _summary(faults) if faults else plan.role.health()
     status["conditions"] = [
         make_condition(manifest, "Degraded", bool(faults), cause, plan.observed.now)
     ]

@@ -10,8 +10,10 @@ The servers' Secret holds that state, so the operator may die at any step.
 from typing import NamedTuple
 
 from crail.wire.tokens import LEAST_LENGTH, MOST_TOKENS, is_short
-from crail_operator.api.names import Manifest
+from crail_operator.api import names
+from crail_operator.api.names import Kind, Manifest
 from crail_operator.api.objects import Ref, is_deleting
+from crail_operator.api.resource import component_of
 from crail_operator.api.specs import NameNodeSpec
 from crail_operator.manifests.tokens import ServerTokens, has_token_file
 from crail_operator.plan.actions import Blocker
@@ -77,4 +79,6 @@ def _must_wait_for(pod: Manifest, is_offered: bool, observed: Observed) -> bool:
         return False
     if not has_token_file(pod):
         return not observed.node_is_lost(pod["spec"].get("nodeName", ""))
+    if pod["metadata"]["labels"][names.COMPONENT] == component_of(Kind.Backing):
+        return False  # It takes no calls, so it has nothing to accept.
     return is_ready(pod) and not (is_offered and pod["metadata"]["uid"] in observed.accept_pending)

@@ -1,6 +1,7 @@
 """Carries out a plan's actions."""
 
 import contextlib
+import errno
 import logging
 import time
 
@@ -13,6 +14,7 @@ from crail_operator.plan.actions import (
     Adopt,
     Create,
     Delete,
+    Detach,
     DryRun,
     ExpectRestart,
     ForgetNameNode,
@@ -58,6 +60,8 @@ class Applier:
             # If the news is lost, the DataNode only moves blocks that it could have kept.
             with contextlib.suppress(OSError), admin_for(action.namenode, observed) as admin:
                 admin.expect_restart(action.member_id)
+        elif isinstance(action, Detach):
+            self._detach(action, subject, observed)
         elif isinstance(action, SetDraining):
             with admin_for(action.namenode, observed) as admin:
                 (admin.drain if action.draining else admin.undrain)(action.member_id)
@@ -75,6 +79,18 @@ class Applier:
                 verb = {Create: "create", Delete: "delete"}.get(type(action), "update")
                 raise KubeError(f"cannot {verb} {ref}: {error}") from None
             log.debug("done: %s %s", type(action).__name__, ref)
+
+    def _detach(self, action: Detach, subject: Manifest, observed: Observed) -> None:
+        try:
+            with admin_for(action.namenode, observed) as admin:
+                kept = admin.detach(action.path)
+        except OSError as error:
+            if error.errno == errno.EBUSY:  # A server has connected since we asked.
+                raise OutOfDateError from error
+            raise
+        if kept:
+            note = f"{action.path} keeps {kept} files that the bucket lacks, as ordinary files"
+            self._notify(subject, Notify("DirtyFilesKept", note, warning=True))
 
     def _require_alive(self, owner: Manifest) -> None:
         """We may hear of an orphan before we hear that its owner is being deleted.

@@ -15,6 +15,7 @@ from crail_operator.api.resource import SPECS, InstallSettings, Resource
 from crail_operator.kube.cache import LOOKUP_INTERVAL, InformerCache
 from crail_operator.kube.client import KubeError
 from crail_operator.manifests.failover import rights_refs
+from crail_operator.manifests.servers import PORTS
 from crail_operator.manifests.tokens import has_token_file
 from crail_operator.plan.cluster import current_token, server_tokens, serving_namenodes
 from crail_operator.plan.observed import Observed
@@ -115,7 +116,8 @@ class Observer:
         questions = {}
         for namenode in (ref for ref in observed.resources if ref.kind is Kind.NameNode):
             if (tokens := server_tokens(namenode, observed)) and tokens.pending:
-                for ref in map(Ref.to, observed.resources_of(namenode)):
+                refs = map(Ref.to, observed.resources_of(namenode))
+                for ref in (each for each in refs if each.kind in PORTS):
                     for pod in observed.pods_of(ref).values():
                         if is_running(pod) and is_ready(pod) and has_token_file(pod):
                             question = partial(accepts, tokens.pending, ref.kind, pod)

@@ -3,7 +3,7 @@
 from crail_operator.api.objects import condition, is_deleting
 from tests.kube.control.waits import scheduled
 from tests.lab.kube import MEMBER_CLASS, POLL, CommandError
-from tests.lab.objects import VF, datanode, namenode, node, objectserver, pod
+from tests.lab.objects import VF, backing, datanode, namenode, node, objectserver, pod
 from tests.waiting import until
 
 HOST_ROOT = {"spec": {"volumes": [{"name": "root", "hostPath": {"path": "/"}}]}}
@@ -19,6 +19,7 @@ GUARDED = {
     "right to create NetworkPolicies": namenode("g", networkPolicy={}),
     "right to patch the NameNode's Service": namenode("i", replicas=2, storage={}),
     "right to delete claims": namenode("h", deletionPolicy="Delete"),
+    "url needs the right to create pods": backing("j", secretRef={"name": "keys"}),
 }
 
 
@@ -48,7 +49,7 @@ def test_the_usual_roles_cover_the_resources_and_nothing_of_the_clusters(kube):
 
 
 def test_a_field_that_directs_the_operators_rights_needs_those_rights(kube):
-    kinds = "--resource=namenodes,namenodes/scale,datanodes,objectservers"
+    kinds = "--resource=namenodes,namenodes/scale,datanodes,objectservers,backings"
     kube.kubectl("create", "role", "crail", "--verb=get,create,patch", kinds)
     kube.kubectl("create", "rolebinding", "crail", "--role=crail", "--user=kim")
     as_kim = "apply", "--as=kim"
@@ -67,6 +68,22 @@ def test_a_field_that_directs_the_operators_rights_needs_those_rights(kube):
     )
     changed = {"spec": {"podTemplate": HOST_ROOT}}
     assert "right to create pods" in refusal(kube.patch, "datanode/a", changed, "--as=kim")
+    for change in {"writeBack": True}, {"secretRef": None}, {"serviceAccountName": "deployer"}:
+        refused = refusal(kube.patch, "backing/j", {"spec": change}, "--as=kim")
+        assert f"{next(iter(change))} needs the right to create pods" in refused
+    kube.kubectl("create", "role", "pods", "--verb=create", "--resource=pods")
+    kube.kubectl("create", "rolebinding", "pods", "--role=pods", "--user=kim")
+    other_keys = {"spec": {"secretRef": {"name": "database"}}}
+    until(lambda: "get that Secret" in refusal(kube.patch, "backing/j", other_keys, "--as=kim"))
+
+
+def test_whoever_deletes_a_backing_with_dirty_files_is_told_that_they_stay(kube):
+    # No operator may put its own figures in their place, so the spec is one that it cannot run.
+    kube.apply(backing(podTemplate={"containers": []}))
+    kube.patch("backing/demo", {"status": {"dirtyFiles": 3}}, "--subresource=status")
+    warning = refusal(kube.kubectl, "delete", "backing/demo", "--warnings-as-errors")
+    assert "3 dirty files have not reached the bucket. They stay in the store" in warning
+    assert kube.get("backing/demo") is None
 
 
 def fixed_ids_policy(namespace):

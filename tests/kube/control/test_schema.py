@@ -4,7 +4,7 @@ import pytest
 
 from crail_operator.api.names import Kind
 from tests.lab.kube import CHART, ROOT, SYSTEM, CommandError
-from tests.lab.objects import datanode, namenode, objectserver
+from tests.lab.objects import backing, datanode, namenode, objectserver
 
 DRY_RUN = ("apply", "--dry-run=server")
 
@@ -44,6 +44,13 @@ def crailnode(**spec):
         (namenode(blockSize="100k"), "multiple of 4Ki"),
         (namenode(blockSize="1Gi"), "from 64Ki to 64Mi"),
         (namenode(storage={"ephemeral": True, "storageClassName": "a"}), "has no claim"),
+        (backing(url="bucket/images"), "such as s3://BUCKET/PREFIX"),
+        (backing(url="s3://AKIA:se/cret@bucket"), "put keys in secretRef"),
+        (backing(url="https://host/data?sig=secret"), "no password or query"),
+        (backing(path="s3://bucket"), "and not a URL"),
+        (backing(path="/"), "below the root"),
+        (backing(path="/data "), "end with a space"),
+        (backing(path="/data/../other"), "must not have .."),
     ],
     ids=lambda value: value if isinstance(value, str) else value["kind"],
 )
@@ -54,6 +61,8 @@ def test_a_bad_spec_is_refused_with_its_cause(cluster, manifest, message):
 
 
 def test_good_specs_are_taken(cluster):
+    urls = " S3://bucket/images/ ", "abfs://container@account.dfs.core.windows.net/images"
+    cluster.apply(*(backing(url=url, path="data/a..b/") for url in urls), verb=DRY_RUN)
     sizes = ["4Gi", "1.5Gi", "4G", 1 << 33, "1e9", "3060164198400m"]
     cluster.apply(
         *(datanode(capacity=size) for size in sizes),

@@ -19,7 +19,11 @@ class Rounds:
     def after(self, seconds, *datanodes, silent=False, **counts):
         """Runs a round. Returns Degraded's status and reason, and the Events about it."""
         self.now += seconds
-        fields = dict.fromkeys(Status._fields, 0) | {"cluster_id": "c", "datanodes": datanodes}
+        fields = (
+            dict.fromkeys(Status._fields, 0)
+            | Status._field_defaults
+            | {"cluster_id": "c", "datanodes": datanodes}
+        )
         stores = (
             {} if silent else {Ref(Kind.NameNode, "default", "demo"): Status(**fields | counts)}
         )

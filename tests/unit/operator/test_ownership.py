@@ -21,7 +21,11 @@ from tests.unit.operator.views import new_pods, observed, template
 
 JOINED = {names.CLUSTER_ID: "old", names.MEMBER_ID: "id0"}
 KARPENTER = {"key": "karpenter.sh/disrupted", "effect": "NoSchedule"}
-NEW_CLUSTER = Status(**dict.fromkeys(Status._fields, 0) | {"cluster_id": "new", "datanodes": ()})
+NEW_CLUSTER = Status(
+    **dict.fromkeys(Status._fields, 0)
+    | Status._field_defaults
+    | {"cluster_id": "new", "datanodes": ()}
+)
 
 
 def claim_of(manifest, annotations=JOINED):

@@ -35,7 +35,11 @@ def listed(ordinal, state="live", used=4096, id=None):
 
 def steps(pods, store, nodes=(), replication=1, **spec):
     """What the plan does to pods and to the store."""
-    fields = dict.fromkeys(Status._fields, 0) | {"cluster_id": "c", "datanodes": store}
+    fields = (
+        dict.fromkeys(Status._fields, 0)
+        | Status._field_defaults
+        | {"cluster_id": "c", "datanodes": store}
+    )
     seen = observed(
         [namenode(replication=replication), datanode(**{"replicas": len(pods)} | spec)],
         [*(node(f"n{number}") for number in range(3)), *nodes],

@@ -28,7 +28,9 @@ NODES = [node("n0"), node("n1")]
 
 def outcome(resource, pods, entries=(), nodes=NODES, **more):
     """The steps that the plan takes for the resource, and the reason in its Ready condition."""
-    fields = dict.fromkeys(Status._fields, 0) | {"cluster_id": "c", "files": 1}
+    fields = (
+        dict.fromkeys(Status._fields, 0) | Status._field_defaults | {"cluster_id": "c", "files": 1}
+    )
     stores = {Ref(Kind.NameNode, "default", "demo"): Status(**fields | {"datanodes": entries})}
     seen = observed([namenode(), resource], nodes, pods, stores=stores, **more)
     steps, reason = [], None

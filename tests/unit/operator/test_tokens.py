@@ -15,7 +15,7 @@ from crail_operator.manifests import supporting, tokens
 from crail_operator.manifests.merge import merge
 from crail_operator.plan.actions import Create, Delete, Patch, SetStatus
 from crail_operator.plan.round import plan
-from tests.lab.objects import namenode, node, objectserver, stored
+from tests.lab.objects import backing, namenode, node, objectserver, stored
 from tests.unit.operator.views import NOW, SETTINGS, observed, template
 
 OLD, NEW, DAY = "the-token-until-now", "the-token-from-now-on", 86400
@@ -96,6 +96,19 @@ class World:
 
 BOTH = "demo-namenode-0", "demo-objectserver-0"
 TOLD = [f"tell {name}" for name in BOTH]
+
+
+def test_a_new_token_does_not_wait_for_a_backing_server_which_takes_no_calls():
+    world = World()
+    others = world.resources()
+    world.resources = lambda: [*others, backing()]
+    world.start(backing())
+    world.round()
+    world.set_token(NEW)
+    world.round()
+    world.round(BOTH)
+    assert world.tokens == (NEW, {OLD, NEW})
+    assert "tell demo-backing-0" in world.round()[0]
 
 
 @pytest.mark.parametrize("is_cut_short", [False, True])

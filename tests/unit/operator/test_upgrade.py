@@ -18,7 +18,11 @@ from tests.unit.operator.views import NOW, SETTINGS, observed
 OLD, NEW = "crail-operator:0.1.0", SETTINGS.image
 REFUSES_OPERATOR = "the client speaks protocol 2 and the server 1; upgrade the older of the two"
 REFUSES_MEMBER = "Error: the client speaks protocol 1 and the server 2; upgrade the older"
-ANSWERS = Status(**dict.fromkeys(Status._fields, 0) | {"cluster_id": "c", "datanodes": ()})
+ANSWERS = Status(
+    **dict.fromkeys(Status._fields, 0)
+    | Status._field_defaults
+    | {"cluster_id": "c", "datanodes": ()}
+)
 UNPINNED = namenode(), datanode(replicas=2), objectserver()
 ITS_TURN = {"installed": installed_by(SETTINGS).manifest()}
 

@@ -7,6 +7,7 @@ a role here. One whose servers keep no state can use `StatelessRole` as it is.
 from crail_operator.api.names import Kind
 from crail_operator.api.resource import Resource
 from crail_operator.plan.observed import Observed
+from crail_operator.plan.roles.backing import BackingRole
 from crail_operator.plan.roles.base import Role
 from crail_operator.plan.roles.datanode import DataNodeRole
 from crail_operator.plan.roles.namenode import NameNodeRole
@@ -17,6 +18,7 @@ ROLES: dict[Kind, type[Role]] = {
     Kind.NameNode: NameNodeRole,
     Kind.DataNode: DataNodeRole,
     Kind.ObjectServer: StatelessRole,
+    Kind.Backing: BackingRole,
 }
 
 

@@ -91,6 +91,9 @@ class Role(ABC):
     def claim_annotations(self) -> dict[str, str]:
         return {}
 
+    def pod_annotations(self) -> dict[str, str]:
+        return {}
+
     # What its status says.
 
     @property
@@ -103,6 +106,10 @@ class Role(ABC):
     def faults(self) -> list[Blocker] | None:
         """The reasons why it is Degraded, the worst first. None if its kind never is."""
         return None
+
+    def health(self) -> Blocker:
+        """What the Degraded condition says when there are no faults."""
+        return Blocker("Healthy", "")
 
     # Whether a member serves.
 

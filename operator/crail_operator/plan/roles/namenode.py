@@ -13,6 +13,7 @@ from crail_operator.api.statuses import NameNodeStatus
 from crail_operator.manifests import failover, supporting
 from crail_operator.manifests.tokens import has_token_file
 from crail_operator.plan.actions import Blocker
+from crail_operator.plan.backings import abandoned_faults
 from crail_operator.plan.cluster import current_token
 from crail_operator.plan.health import store_faults, store_figures
 from crail_operator.plan.members import Member
@@ -98,7 +99,13 @@ class NameNodeRole(Role):
         return sum(map(self.serves, self.members))
 
     def faults(self) -> list[Blocker]:
-        return store_faults(self._figures, self.cluster.status)
+        of_blocks = store_faults(self._figures, self.cluster.status)
+        return of_blocks + abandoned_faults(self.cluster, self.observed)
+
+    def health(self) -> Blocker:
+        if "missingBlocks" not in self._figures:
+            return Blocker("Starting", "the NameNode has not answered yet")
+        return Blocker("Healthy", "blocks missing: 0, short of copies: 0")
 
     def reason_to_replace(self, member: Member) -> str | None:
         reason = super().reason_to_replace(member)
