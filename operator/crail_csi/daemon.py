@@ -17,7 +17,7 @@ from pathlib import Path
 
 from crail_csi import sandbox
 from crail_csi.pods import MountCgroup, Pod
-from crail_csi.serve import READY
+from crail_csi.serve import PROBLEM, READY
 from crail_csi.spec import VolumeSpec
 
 log = logging.getLogger(__name__)
@@ -33,8 +33,15 @@ class StartError(Exception):
 
 
 class Daemon:
-    def __init__(self, label: str, node: sandbox.Node, pod: Pod, directory: Path) -> None:
-        self._label, self._node, self._pod = label, node, pod
+    def __init__(
+        self,
+        label: str,
+        node: sandbox.Node,
+        pod: Pod,
+        directory: Path,
+        report: Callable[[str], None],
+    ) -> None:
+        self._label, self._node, self._pod, self._report = label, node, pod, report
         self.cgroup = MountCgroup(pod, directory.name)
         self._pipe = directory / "output"
         with contextlib.suppress(FileExistsError):
@@ -60,7 +67,7 @@ class Daemon:
                     sandbox.command(spec, self._node, self._pod, files, network),
                     env=sandbox.environment(spec, self._node),
                     stdin=theirs.fileno(),
-                    stdout=output,
+                    stdout=subprocess.DEVNULL,
                     stderr=output,
                     pass_fds=[network],
                     start_new_session=True,
@@ -91,8 +98,11 @@ class Daemon:
         except BlockingIOError:
             return True
         for line in filter(None, written.decode(errors="replace").splitlines()):
-            self._last_line = line[:_MOST_MESSAGE_BYTES]
-            log.info("%s: %s", self._label, self._last_line)
+            if line.startswith(PROBLEM):
+                self._report(line.removeprefix(PROBLEM)[:_MOST_MESSAGE_BYTES])
+            else:
+                self._last_line = line[:_MOST_MESSAGE_BYTES]
+                log.info("%s: %s", self._label, self._last_line)
         return bool(written) and not has_ended
 
     def describe_end(self) -> str:

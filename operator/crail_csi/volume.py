@@ -45,7 +45,7 @@ class Volume:
         self._save(spec)
         # The descriptor of a mount that no process serves yet.
         self._waiting = None if fuse.layers(spec.target) else fuse.mount(spec)
-        self._daemon = Daemon(spec.label, node, self._pod, directory)
+        self._daemon = Daemon(spec.label, node, self._pod, directory, self._report)
         self._problem = ""
         self._pause = 0.0
         self._is_read_ahead_wide = False

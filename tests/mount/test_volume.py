@@ -202,6 +202,9 @@ def test_a_mount_follows_its_secret_and_its_pod_ends_with_the_store_down(
     pod = make_pod({"CRAIL_URL": cluster.url, "CRAIL_TOKEN": old}).start()
     daemon = pod.daemon()
 
+    pod.secret["CRAIL_TOKEN"] = "mistyped"
+    assert "refuses the token" in pod.await_problem()
+    assert pod.main.run("ls /store") == ""
     pod.secret["CRAIL_TOKEN"] = f"{new}\n"
     assert pod.publish() is None
     pod.secret["CRAIL_TOKEN"] = ""

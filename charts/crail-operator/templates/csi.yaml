@@ -1,5 +1,6 @@
-{{- if .Values.csi.enabled }}
-{{- $kubelet := clean .Values.csi.kubeletDir }}
+{{- /* With --reuse-values, a release of 0.1.0 has no defaults under csi. */ -}}
+{{- if (.Values.csi).enabled }}
+{{- $kubelet := .Values.csi.kubeletDir | default "/var/lib/kubelet" | clean }}
 apiVersion: storage.k8s.io/v1
 kind: CSIDriver
 metadata:
@@ -39,7 +40,7 @@ spec:
       # The driver finds each pod's sandbox, and the processes that it starts outlast it.
       hostPID: true
       imagePullSecrets: {{ toJson .Values.imagePullSecrets }}
-      nodeSelector: {{ toJson (merge (dict "kubernetes.io/os" "linux") .Values.csi.nodeSelector) }}
+      nodeSelector: {{ toJson (merge (dict "kubernetes.io/os" "linux") (.Values.csi.nodeSelector | default dict)) }}
       tolerations: [{operator: Exists}]
       priorityClassName: {{ include "crail.memberPriorityClass" . }}
       containers:
@@ -71,11 +72,14 @@ spec:
             - {name: registry, mountPath: /registry}
             - {name: state, mountPath: /run/crail-csi}
             - {name: cgroups, mountPath: /cgroups}
+            - {name: read-ahead, mountPath: /sys/devices/virtual/bdi}
             - {name: sockets, mountPath: /run/crail, readOnly: true}
       volumes:
         - {name: pods, hostPath: {path: {{ print $kubelet "/pods" | quote }}, type: Directory}}
         - {name: registry, hostPath: {path: {{ print $kubelet "/plugins_registry" | quote }}, type: Directory}}
         - {name: state, hostPath: {path: /run/crail-csi, type: DirectoryOrCreate}}
         - {name: cgroups, hostPath: {path: /sys/fs/cgroup, type: Directory}}
+        # The container's own /sys may be read-only, even though it is privileged.
+        - {name: read-ahead, hostPath: {path: /sys/devices/virtual/bdi, type: Directory}}
         - {name: sockets, hostPath: {path: /run/crail, type: DirectoryOrCreate}}
 {{- end }}

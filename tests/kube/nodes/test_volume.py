@@ -145,6 +145,8 @@ def test_pods_share_files_through_volumes(kube, users, hosts):
     assert {tuple(block["locations"]) for block in blocks} == {(host,)}
     reader = daemon("reader")
     assert "/var/lib/crail/arena" in on_node(f"cat /proc/{reader}/maps")
+    if kube.lab:  # In kind, a node's /sys is read-only.
+        assert sh("reader", "cat /sys/class/bdi/$(mountpoint -d /store)/read_ahead_kb") == "1024"
     assert "CapPrm:\t0000000000000000" in on_node(f"cat /proc/{reader}/status")
     assert on_node(f"readlink /proc/{reader}/ns/net").strip() == sh(
         "reader", "readlink /proc/self/ns/net"
