@@ -4,7 +4,7 @@ These are functions and not methods, so that they do not become part of the publ
 """
 
 import functools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 
 from crail.client.blocking.client import Client
 from crail.client.blocking.closing import PublishedOnClose
@@ -19,8 +19,10 @@ from crail.client.core.driver import Driver
 from crail.client.core.failures import timed_out
 from crail.client.core.filling import Fetched
 from crail.client.core.holds import HeldVersion
+from crail.client.core.listings import Walk
+from crail.client.core.operations import Operations
 from crail.client.core.outages import Outages
-from crail.client.core.reading import read_range, read_together
+from crail.client.core.reading import read_bytes, read_range, read_together
 from crail.client.core.revisions import Revision
 from crail.client.core.splits.epochs import ALL, EpochConsumer, Mark, Progress, begin_epoch
 from crail.client.core.splits.sets import all_statuses
@@ -41,6 +43,8 @@ __all__ = [
     "HeldVersion",
     "LoaderSplit",
     "Mark",
+    "Operations",
+    "Outages",
     "Progress",
     "PublishedOnClose",
     "Reader",
@@ -55,10 +59,12 @@ __all__ = [
     "edit_version",
     "fill",
     "forget_blocks",
+    "get_range",
     "get_ranges",
     "hold_version",
     "known_blocks",
     "open_version",
+    "operations_of",
     "put_parts",
     "read_range",
     "read_ranges",
@@ -143,18 +149,30 @@ def read_ranges(reader: Reader, ranges: Iterable[tuple[int, memoryview]]) -> Non
     reader._read_ranges(ranges)
 
 
-def get_ranges(
-    client: Client, wanted: Mapping[str, list[slice]]
-) -> Iterator[list[bytes] | OSError]:
-    """For each normalized path in turn: those slices of its file, or why they cannot be read."""
-    outages = Outages()
-    for path, slices in wanted.items():
-        yield run(batches.get_ranges(client._session, path, slices, outages))
+def operations_of(client: Client) -> Operations:
+    """Its methods as coroutines for `run`, so that code can serve it and `crail.aio` alike."""
+    return client._operations
 
 
-def walk_to_depth(client: Client, path: str, depth: int | None) -> Iterator[tuple[str, Stat]]:
+async def get_range(client: Operations, path: str, wanted: slice) -> bytes:
+    file = await open_file(client._driver, path)
+    span = range(file.size)[wanted]
+    return await read_bytes(file, span.start, len(span))
+
+
+async def get_ranges(
+    client: Operations, path: str, slices: list[slice], outages: Outages
+) -> list[bytes] | OSError:
+    """Slices of one file of a batch, or why they cannot be read."""
+    return await batches.get_ranges(client._driver, path, slices, outages)
+
+
+async def walk_to_depth(client: Operations, path: str, depth: int | None) -> list[tuple[str, Stat]]:
     """`Client.walk` of a normalized path. A `depth` of 1 gives only the directory's own entries."""
-    return client._walk(path, depth)
+    walk, found = Walk(client._driver, path, depth), []
+    while page := await walk.next_page():
+        found += page
+    return found
 
 
 def fill(client: Client, path: str, session: int, fetched: Sequence[Fetched]) -> None:

@@ -126,3 +126,10 @@ class _KeptOpen(io.RawIOBase):
 
     def write(self, data: Buffer, /) -> int:
         return len(data) if self._writer.closed else self._writer.write(data)
+
+
+def open_mode(mode: str) -> str:
+    """For the `mode` of fsspec's `pipe` and `put`."""
+    if mode not in ("overwrite", "create"):
+        raise ValueError(f"the mode is 'overwrite' or 'create', not {mode!r}")
+    return "xb" if mode == "create" else "wb"

@@ -2,25 +2,25 @@
 
 import contextlib
 import errno
+import functools
 import os
-import posixpath
 import shutil
-from collections.abc import Mapping
-from pathlib import PurePosixPath
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping
 from typing import Any
 
 from fsspec.callbacks import DEFAULT_CALLBACK
 from fsspec.compression import compr
 from fsspec.core import get_compression
-from fsspec.utils import stringify_path
 
-from crail import connect
-from crail.client.internal import Buffer
+from crail import Client, aio, connect
+from crail.client.internal import Buffer, operations_of, run
 from crail.client.settings import resolve
-from crail.integrations.files import InputFile, OutputFile
-from crail.integrations.reading import ReadingFileSystem, is_several
+from crail.integrations.asynchronous import AsyncMethods
+from crail.integrations.changing import Changing
+from crail.integrations.files import InputFile, OutputFile, open_mode
+from crail.integrations.names import UrlFileSystem
+from crail.integrations.reading import Bound, errors_of_walk, with_host, without_host
 from crail.wire.errors import path_error
-from crail.wire.paths import join
 
 __all__ = ["CrailFileSystem"]
 
@@ -41,11 +41,29 @@ class _ConnectionDefaults:
         return tuple(os.environ.get(f"CRAIL_{name}") for name in names)
 
 
-class CrailFileSystem(ReadingFileSystem):
+def _blocking(method: Callable[..., Coroutine[Any, Any, Any]]) -> Callable[..., Any]:
+    @functools.wraps(method)
+    def wait_for_it(self: "CrailFileSystem", /, *args: Any, **kwargs: Any) -> Any:
+        return run(method(self._operations, *args, **kwargs))
+
+    return wait_for_it
+
+
+async def _in_turn(steps: Iterable[Awaitable[Any]]) -> list[Any]:
+    return [await step for step in steps]
+
+
+class CrailFileSystem(UrlFileSystem):
     """Takes the options of `crail.connect`, and `tier`, `replication` and `ttl` for its writes."""
 
     _defaults = _ConnectionDefaults()
     _extra_tokenize_attributes = ("_defaults",)
+
+    def __new__(cls, *_: Any, asynchronous: bool = False, **__: Any) -> "CrailFileSystem":
+        # fsspec and its users treat every instance of an asynchronous class differently. For one
+        # thing, threads would share an instance, and with it their transactions.
+        is_ours = asynchronous and cls is CrailFileSystem
+        return object.__new__(AsyncCrailFileSystem if is_ours else cls)
 
     def __init__(
         self,
@@ -65,8 +83,53 @@ class CrailFileSystem(ReadingFileSystem):
                 "fsspec cuts a URL at '::', and crail:// can only be the last part of a chain; "
                 "for a name with '::', pass its path to fsspec.filesystem('crail').open"
             )
-        super().__init__(connect(url, token, transport, location, timeout), bool(url), **options)
+        client = self._connect(url, token, transport, location, timeout)
+        super().__init__(client, bool(url), **options)
+        self._operations = Changing(self, operations_of(client), self._glob_at_once, _in_turn)
         self._policy: dict[str, Any] = {"tier": tier, "replication": replication, "ttl": ttl}
+
+    def _connect(self, *arguments: Any) -> Client:
+        return connect(*arguments)
+
+    info = _blocking(Changing.info)
+    exists = _blocking(Changing.exists)
+    isdir = _blocking(Changing.isdir)
+    isfile = _blocking(Changing.isfile)
+    modified = _blocking(Changing.modified)
+    sizes = _blocking(Changing.sizes)
+    ls = _blocking(Changing.ls)
+    find = _blocking(Changing.find)
+    du = _blocking(Changing.du)
+    cat = _blocking(Changing.cat)
+    cat_ranges = _blocking(Changing.cat_ranges)
+    mkdir = _blocking(Changing.mkdir)
+    makedirs = _blocking(Changing.makedirs)
+    rmdir = _blocking(Changing.rmdir)
+    rm_file = _blocking(Changing.rm_file)
+    rm = _blocking(Changing.rm)
+    mv = _blocking(Changing.mv)
+
+    def cat_file(self, path: str, start: Bound = None, end: Bound = None, **_: Any) -> bytes:
+        if not start and end is None:
+            return self._client.get(self._path(path))
+        return run(self._operations.cat_file(path, start, end))
+
+    def walk(
+        self,
+        path: str,
+        maxdepth: int | None = None,
+        topdown: bool = True,
+        on_error: Any = "omit",
+        **options: Any,
+    ) -> Any:
+        return super().walk(path, maxdepth, topdown, errors_of_walk(on_error), **options)
+
+    def glob(self, path: str, maxdepth: int | None = None, **options: Any) -> Any:
+        parsed = self._parse(path)
+        return with_host(parsed, super().glob(without_host(parsed, path), maxdepth, **options))
+
+    async def _glob_at_once(self, pattern: str) -> Any:
+        return self.glob(pattern)
 
     # Writing
 
@@ -110,14 +173,11 @@ class CrailFileSystem(ReadingFileSystem):
         return file
 
     def pipe_file(self, path: str, value: Buffer, mode: str = "overwrite", **options: Any) -> None:
-        open_mode = _open_mode(mode)
         if self._intrans:
-            with self.open(path, open_mode, **options) as file:
+            with self.open(path, open_mode(mode), **options) as file:
                 file.write(value)
         else:
-            replaces = 0 if open_mode == "xb" else None
-            policy = self._policy_with(options)
-            self._client.put(self._path(path), value, replaces=replaces, **policy)
+            self._client.put(self._path(path), value, **self._put_options(mode, options))
 
     def pipe(self, path: Any, value: Buffer = None, **options: Any) -> None:
         if not isinstance(path, Mapping):
@@ -140,7 +200,7 @@ class CrailFileSystem(ReadingFileSystem):
         if os.path.isdir(lpath):
             self.makedirs(rpath, exist_ok=True)
             return
-        with open(lpath, "rb") as reader, self.open(rpath, _open_mode(mode), **options) as writer:
+        with open(lpath, "rb") as reader, self.open(rpath, open_mode(mode), **options) as writer:
             callback.set_size(os.fstat(reader.fileno()).st_size)
             while chunk := reader.read(self.blocksize):
                 callback.relative_update(writer.write(chunk))
@@ -152,96 +212,17 @@ class CrailFileSystem(ReadingFileSystem):
         with self.open(path1) as reader, self.open(path2, "wb", **options) as writer:
             shutil.copyfileobj(reader, writer, self.blocksize)
 
-    # Directories, removal and renaming
-
-    def mkdir(self, path: str, create_parents: bool = True, **options: Any) -> None:
-        path = self._path(path)
-        if self.exists(path):
-            raise path_error(errno.EEXIST, path)
-        if not create_parents:
-            self._client.stat(self._parent(path))
-        self._client.mkdir(path, **{name: options.get(name) for name in self._policy})
-
-    def makedirs(self, path: str, exist_ok: bool = False) -> None:
-        if exist_ok:
-            self._client.mkdir(self._path(path))
-        else:
-            self.mkdir(path)
-
-    def rmdir(self, path: str) -> None:
-        if self.isfile(path):
-            raise path_error(errno.ENOTDIR, path)
-        self.rm_file(path)
-
-    def rm_file(self, path: str) -> None:
-        self._client.remove(self._path(path))
-
-    def rm(self, path: Any, recursive: bool = False, maxdepth: int | None = None) -> None:
-        path = list(path) if is_several(path) else [path]
-        found = self._expand(path)
-        if maxdepth is not None and recursive:
-            # As in fsspec's version, a pattern's matches count as the first level.
-            given = set(self._strip_protocol(path))
-            depths = [(each, maxdepth if each in given else maxdepth - 1) for each in found]
-            found += [p for each, n in depths if n for p in self.find(each, n, withdirs=True)]
-        for each in sorted(set(map(self._path, found)), reverse=True):
-            self._client.remove(each, recursive and maxdepth is None)
-
-    def mv(
-        self,
-        path1: Any,
-        path2: Any,
-        recursive: bool = False,
-        maxdepth: int | None = None,
-        replace: bool = False,
-        **_: Any,
-    ) -> None:
-        """A file, a directory or each match of a pattern moves by one atomic rename.
-
-        With `replace`, `path1` takes the place of `path2`, and does not move into it.
-        """
-        # fsspec's version would copy down to that depth, and then remove what lies deeper too.
-        if maxdepth is not None:
-            raise ValueError("mv moves a directory whole, so it takes no maxdepth")
-        if is_several(path1) and is_several(path2):
-            moves = list(zip(map(self._path, path1), map(self._path, path2), strict=True))
-        elif replace:
-            if is_several(path1) or is_several(path2):
-                raise ValueError("with replace=True, give one new path for each old one")
-            moves = [(self._path(path1), self._path(path2))]
-        else:
-            moves = self._moves(path1, path2)
-        for old, new in moves:
-            self._client.rename(old, new, replace)
-
-    def _moves(self, source: Any, target: str) -> list[tuple[str, str]]:
-        olds, new = list(map(self._path, self._expand(source))), self._path(target)
-        if olds == [new]:
-            return []
-        is_one = not is_several(source) and olds == [self._path(source)]
-        if is_one and not stringify_path(target).endswith("/") and not self.isdir(new):
-            return [(olds[0], new)]
-        if len(olds) > 1 and not is_several(source):
-            return _moves_of_matches(olds, new)
-        news = [join(new, posixpath.basename(old)) for old in olds]
-        if len(set(news)) < len(news):
-            raise ValueError(f"two of the files to move into {new} have the same name")
-        return sorted(zip(olds, news, strict=True), reverse=True)
-
     def _policy_with(self, options: dict[str, Any]) -> dict[str, Any]:
         return {name: options.get(name, default) for name, default in self._policy.items()}
 
-
-def _open_mode(mode: str) -> str:
-    if mode not in ("overwrite", "create"):
-        raise ValueError(f"the mode is 'overwrite' or 'create', not {mode!r}")
-    return "xb" if mode == "create" else "wb"
+    def _put_options(self, mode: str, options: dict[str, Any]) -> dict[str, Any]:
+        return self._policy_with(options) | {"replaces": 0 if open_mode(mode) == "xb" else None}
 
 
-def _moves_of_matches(matches: list[str], target: str) -> list[tuple[str, str]]:
-    """As in fsspec's `copy`, matches keep their paths relative to their common directory."""
-    shared = posixpath.commonpath(matches)
-    below = {path: PurePosixPath(path).relative_to(shared) for path in matches if path != shared}
-    moving = set(below.values())
-    outermost = (path for path, name in below.items() if moving.isdisjoint(name.parents))
-    return [(path, join(target, str(below[path]))) for path in outermost]
+class AsyncCrailFileSystem(CrailFileSystem, AsyncMethods):
+    """What `asynchronous=True` gives. It has the blocking methods too."""
+
+    def _connect(self, *arguments: Any) -> Client:
+        """It is made on the loop, so each of its two clients connects when it is first used."""
+        self._aio = aio.Client(*arguments)
+        return Client(*arguments)

@@ -227,7 +227,9 @@ class Client:
 
     def walk(self, path: PathLike = "/") -> Iterator[tuple[str, Stat]]:
         """Everything below a directory, each directory before its entries."""
-        yield from self._walk(normalize(path))
+        walk = listings.Walk(self._session, normalize(path))
+        while page := run(walk.next_page()):
+            yield from page
 
     def splits(self, name: str, worker: str | None = None, wait: bool = True) -> Iterator[Split]:
         """This worker's splits. One that is not done when its worker dies or raises goes out again.
@@ -261,8 +263,3 @@ class Client:
         files = listings.BagFiles(self._session, path)
         while (file := run(files.next_file())) is not None:
             yield io.BytesIO(file) if isinstance(file, bytes) else Reader(self._session, file)
-
-    def _walk(self, path: str, depth: int | None = None) -> Iterator[tuple[str, Stat]]:
-        walk = listings.Walk(self._session, path, depth)
-        while page := run(walk.next_page()):
-            yield from page
