@@ -194,6 +194,9 @@ def _classify(state: State, node: Node, is_recent: bool) -> None:
         if replication in (None, DISPOSABLE):
             replication = default if isinstance(node, File) else None
     if replication != node.policy.replication:
+        *_, top = _way_up(state, node.inode)
+        if top.inode != ROOT:
+            return  # It lies in a removed tree, which a standby may have swept by now.
         policy = c.shared_policy(node.policy._replace(replication=replication))
         state.record(c.PolicySet(node.inode, policy))
         node = state.names.nodes[node.inode]
