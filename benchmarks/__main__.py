@@ -10,6 +10,7 @@ NAMES = (
     "growth",
     "failover",
     "splits",
+    "backing",
     "hdf5",
     "rdma",
     "placement",

@@ -1,8 +1,9 @@
 """The longest that the NameNode keeps a client waiting, while it deals with the worst legal inputs.
 
-python -m benchmarks.stalls [--count 1000000] [blocks] [expiry] [paths]
+python -m benchmarks.stalls [--count 1000000] [blocks] [expiry] [paths] [bucket]
 
-`growth` includes these figures. No bytes are written: this process joins as the members itself.
+`growth` includes these figures. No bytes are written: this process joins as the members, and attaches
+as the backing server, itself.
 """
 
 import argparse
@@ -17,7 +18,7 @@ from typing import Any
 import crail
 from benchmarks.measure import duration, print_table, timed
 from crail.client.internal import session_of
-from crail.wire import limits
+from crail.wire import backing, limits
 from crail.wire import namenode as calls
 from crail.wire.arena import PAGE
 from crail.wire.blocks import PlacedBlock, pack_placed, unpack_block
@@ -164,7 +165,29 @@ def deep_paths(_: int) -> Iterator[Figure]:
         yield from figures(cluster, tasks)
 
 
-PARTS = {"blocks": many_blocks, "expiry": mass_expiry, "paths": deep_paths}
+def many_objects(count: int) -> Iterator[Figure]:
+    def list_bucket(objects: int) -> None:
+        session = ask(backing.attach, "/b", backing.BackingOptions("s3://b", refresh=0.1), "s", 0)
+        polls = (ask(backing.take_jobs, session, n, (), None) for n in itertools.count())
+        (job,) = next(jobs.listings for jobs in polls if jobs.listings)
+        for number, start in enumerate([*range(0, objects, 1000), objects]):
+            keys = (f"train/{n:09}.jpg" for n in range(start, min(objects, start + 1000)))
+            page = tuple((key, 100_000, "e" * 32, 1.7e9) for key in keys)
+            while not ask(backing.merge_listing, session, job.id, number, page, (), not page):
+                pass
+
+    with Cluster(0, sync="interval") as cluster:
+        fs = cluster.connect()
+        ask: Ask = functools.partial(session_of(fs).ask, "/b")
+        tasks: dict[str, Callable[[], object]] = {
+            f"a bucket of {count:,} objects is listed": lambda: list_bucket(count),
+            "it is listed again": lambda: list_bucket(count),
+            "its objects all go": lambda: list_bucket(0),
+        }
+        yield from figures(cluster, tasks)
+
+
+PARTS = {"blocks": many_blocks, "expiry": mass_expiry, "paths": deep_paths, "bucket": many_objects}
 
 
 def main() -> None:

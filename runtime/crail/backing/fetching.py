@@ -21,6 +21,8 @@ _STORING_THREADS = 2
 _BATCH_BYTES = 8 << 20
 # The allocator would keep a large buffer for each thread. A mapping goes back to the system.
 _MAPPED_FROM = 256 << 10
+# A few mappings are used again, since a new one costs a page fault for each 4 KiB.
+_SPARE_BUFFERS = 8
 # A lease has lapsed, or a DataNode has gone with the blocks.
 _WORTH_RETRYING = errno.ESTALE, errno.EIO
 
@@ -33,6 +35,7 @@ class Fetcher:
         self._unstored: deque[Fetched] = deque()
         self._storing_threads = 0
         self._read: set[int] = set()
+        self._spares: deque[mmap.mmap] = deque(maxlen=_SPARE_BUFFERS)
 
     def being_stored(self) -> set[int]:
         """These jobs count as moving, since storing has a time-out of its own."""
@@ -41,7 +44,7 @@ class Fetcher:
 
     def fetch(self, job: FetchJob) -> None:
         session = self._session
-        data = memoryview(_new_buffer(job.size))
+        data = memoryview(self._buffer(job.size))
         try:
             session.bucket.read_into(
                 job.key, job.version, job.offset, data, lambda: session.note_progress(job.id)
@@ -58,6 +61,14 @@ class Fetcher:
         del data
         while self._store_next_batch():
             pass
+
+    def _buffer(self, size: int) -> bytearray | mmap.mmap:
+        if size < _MAPPED_FROM:
+            return bytearray(size)
+        with self._lock:
+            if spare := next((each for each in self._spares if len(each) == size), None):
+                self._spares.remove(spare)
+        return spare or mmap.mmap(-1, size, mmap.MAP_PRIVATE)
 
     def _report_change(self, job: FetchJob) -> None:
         session = self._session
@@ -80,6 +91,12 @@ class Fetcher:
             session.report_failure(jobs, error, may_pass)
         with self._lock:
             self._read.difference_update(jobs)
+            buffers = (data.obj for _, data in batch)
+            self._spares += (
+                each
+                for each in buffers
+                if isinstance(each, mmap.mmap) and len(each) <= _BATCH_BYTES
+            )
         return True
 
     def _take_batch(self) -> list[Fetched]:
@@ -94,7 +111,3 @@ class Fetcher:
                 batch.append(self._unstored.popleft())
             self._storing_threads -= not batch
         return batch
-
-
-def _new_buffer(size: int) -> bytearray | mmap.mmap:
-    return bytearray(size) if size < _MAPPED_FROM else mmap.mmap(-1, size, mmap.MAP_PRIVATE)

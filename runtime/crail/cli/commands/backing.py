@@ -7,6 +7,7 @@ import click
 from crail.cli import servers, store
 from crail.cli.options import HostAndPort, Label, Seconds
 from crail.cli.output import counted, printable
+from crail.integrations.urls import split_url
 from crail.wire.addresses import Address
 from crail.wire.paths import normalize
 
@@ -43,7 +44,10 @@ def backing(
     The directory stays backed when its servers stop. --detach then removes its clean files, keeps
     those that the bucket lacks, and leaves the bucket as it is.
     """
-    path = normalize(path.strip())
+    cluster, path = split_url(path.strip())
+    if cluster is not None:
+        raise click.UsageError("give --path as /dir, and the cluster as CRAIL_URL")
+    path = normalize(path)
     if detach:
         _detach(path)
         return

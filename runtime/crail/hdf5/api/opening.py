@@ -16,7 +16,7 @@ def open_session(
     mode: OpenMode,
     version: int | str | None,
 ) -> tuple[ReadContext, Pin | None]:
-    """A reader for whom the head has no room gets a pin, in place of a record there."""
+    """A reader gets a pin in place of a record in the head, if that has no room or is read-only."""
     path = directory.path
     servers.hold(id)
     try:
@@ -27,7 +27,7 @@ def open_session(
         if not closed:
             raise
     except OSError as error:
-        if error.errno != errno.ENOSPC or mode != "read":
+        if error.errno not in (errno.ENOSPC, errno.EROFS) or mode != "read":
             raise
         servers.release(id)
         head, found = (pin := Pin(directory)).take(version)

@@ -58,9 +58,10 @@ class Fetch:
         return self.end - self.start
 
 
-def capacity(state: State) -> int:
-    """The bytes of the DataNodes that take new blocks."""
-    return sum(member.pages for member in state.pool.placement.members) * PAGE
+def room_for_cache(state: State) -> int:
+    """The bytes that are free, or hold what may be evicted."""
+    members = state.pool.placement.members
+    return sum(member.pages - member.used_pages + member.cached_pages for member in members) * PAGE
 
 
 class Fetches:
@@ -70,6 +71,7 @@ class Fetches:
         self.moved_at = -math.inf
         # Why the latest fetch failed, unless one has succeeded since.
         self.error: str | None = None
+        self._may_error_pass = False
         self._state = state
         self._backing = backing
         self._by_inode: dict[int, list[Fetch]] = {}
@@ -82,9 +84,8 @@ class Fetches:
 
     def measure_store(self) -> None:
         block = self._block = self._state.settings.block_size
-        members = self._state.pool.placement.members
-        room = sum(member.pages - member.used_pages + member.cached_pages for member in members)
-        self._share = 0 if self._state.clock.uptime < self._cramped_until else room * PAGE // 4
+        is_cramped = self._state.clock.uptime < self._cramped_until
+        self._share = 0 if is_cramped else room_for_cache(self._state) // 4
         self.window = max(block, min(_WINDOW_BYTES, self._share // 4))
         """The most that one reader has fetched ahead of it."""
         self.piece = max(1, min(_PIECE_BYTES, self.window // 2) // block) * block
@@ -110,6 +111,16 @@ class Fetches:
                 found.append(self._add(file.inode, low, edge, priority, location))
                 low = edge
         return found
+
+    @property
+    def is_crowded(self) -> bool:
+        """Whether loads should wait, since the queue may soon take no more of their ranges."""
+        return len(self.by_id) > _MOST_FETCHES // 2
+
+    def forget_passing_error(self) -> None:
+        """The bucket has answered again."""
+        if self._may_error_pass:
+            self.error = None
 
     def stalled_for(self, fetch: Fetch | None) -> float:
         moved_at = fetch.moved_at if fetch and fetch.server else self.moved_at
@@ -171,7 +182,7 @@ class Fetches:
             code = errno.EAGAIN
             self._fetch_less()
         if code != errno.ESTALE:
-            self.error = cause
+            self.error, self._may_error_pass = cause, code == errno.EAGAIN
         if code != errno.EAGAIN:
             fetch.error = code, cause
         self.end(fetch)

@@ -3,17 +3,20 @@
 import errno
 from collections.abc import Callable, Iterator
 
+from crail.namenode.state import caching
 from crail.namenode.state.backed import Origin
-from crail.namenode.state.backing.fetches import Fetch, Fetches, capacity
+from crail.namenode.state.backing.fetches import Fetch, Fetches, room_for_cache
 from crail.namenode.state.backing.servers import Waiters, wake
 from crail.namenode.state.core import State
 from crail.namenode.state.nodes import Node, nodes_beneath
 from crail.wire.arena import PAGE, pages_for
 from crail.wire.quantities import format_size
 
-_FILES_AT_ONCE = 1000
+# A unit of work is the look at one file or block.
+_WORK_AT_ONCE = 1500
+_WAIT = 0
 _MOST_FETCHES = 512
-# A preload of more than the store holds stops at this share of it.
+# A preload of more than the store has room for stops at this share of that.
 _PRELOAD_SHARE = 0.8
 
 
@@ -38,79 +41,85 @@ class Load:
         self._under_way: list[tuple[Fetches, Fetch]] = []
         self._steps = self._run()
 
-    def step(self) -> None:
-        """Does a few milliseconds of work."""
+    def step(self) -> bool:
+        """Does a few milliseconds of work, and says whether more could be done at once."""
         self._collect()
-        for _ in range(_FILES_AT_ONCE):
-            if self.error or (is_busy := next(self._steps, None)) is None:
+        done = 0
+        while done < _WORK_AT_ONCE:
+            if self.error or (work := next(self._steps, None)) is None:
                 self.is_over = True
                 wake(self.waiters)
-                return
-            if not is_busy:
-                return
+                return False
+            if work == _WAIT:
+                return False
+            done, self.moved_at = done + work, self._state.clock.uptime
+        return True
 
-    def _run(self) -> Iterator[bool]:
-        """Yields True after a unit of work, and False to wait for the servers."""
-        absent_before = None
+    def _run(self) -> Iterator[int]:
+        """Yields the work that it has done, or `_WAIT` for the servers."""
+        state, absent_before = self._state, None
         while True:
-            size = absent = room_needed = 0
-            for _, origin in self._nodes():
+            size = absent = needed = 0
+            for node, origin in self._nodes():
                 if origin:
                     size, absent = size + origin.size, absent + origin.absent
-                    room_needed += pages_for(origin.size) * PAGE
-                self.moved_at = self._state.clock.uptime
-                yield True
+                    needed += pages_for(origin.size) * PAGE
+                    # What is here already must not be evicted to make room for the rest.
+                    caching.note_use(state, node)
+                yield 1
             self.size, self.resident = size, size - absent
             if not absent:
                 return
-            while not (room := capacity(self._state)):
-                yield False
-            self.is_cut_short = room_needed > room
+            while not (members := state.pool.placement.members):
+                yield _WAIT
+            capacity = sum(member.pages for member in members) * PAGE
+            room = min(capacity, room_for_cache(state) + self.resident)
+            self.is_cut_short = needed > room
             if not self._partial and (self.is_cut_short or absent >= (absent_before or size + 1)):
-                cause = f"its {format_size(room_needed)} do not fit the store's {format_size(room)}"
-                beside = "" if self.is_cut_short else " beside what cannot be evicted"
+                cause = f"its {format_size(needed)} do not fit the store's {format_size(capacity)}"
+                beside = "" if needed > capacity else " beside what cannot be evicted"
                 self.error = errno.ENOSPC, f"{cause}{beside}; load a part, or add DataNodes"
                 return
-            yield from self._fetch(int(room * _PRELOAD_SHARE) if self.is_cut_short else room_needed)
+            yield from self._fetch(int(room * _PRELOAD_SHARE) if self.is_cut_short else needed)
             if self._partial:
                 return
             absent_before = absent
 
-    def _fetch(self, room: int) -> Iterator[bool]:
+    def _fetch(self, room: int) -> Iterator[int]:
         for node, origin in self._nodes():
             if origin and origin.absent:
                 yield from self._request(node.inode, self._fetches_of(origin.backing), room)
             if origin and (room := room - pages_for(origin.size) * PAGE) <= 0:
                 break
-            yield True
+            yield 1
         while self._under_way:
-            yield False
+            yield _WAIT
 
-    def _request(self, inode: int, fetches: Fetches, most: int) -> Iterator[bool]:
+    def _request(self, inode: int, fetches: Fetches, most: int) -> Iterator[int]:
         offset = 0
         while (file := self._state.names.file(inode)) and offset < min(file.size, most):
-            if len(self._under_way) >= _MOST_FETCHES:
-                yield False
+            if len(self._under_way) >= _MOST_FETCHES or fetches.is_crowded:
+                self.moved_at = max(self.moved_at, fetches.moved_at)
+                yield _WAIT
                 continue
-            size = min(fetches.window, most - offset)
+            size = min(fetches.window, most - offset, file.size - offset)
             self._under_way += ((fetches, each) for each in fetches.request(file, offset, size))
             offset += size
-            yield True
+            yield 4 + size // self._state.settings.block_size
 
     def _collect(self) -> None:
         waiting, self._under_way = self._under_way, []
         for fetches, fetch in waiting:
-            self.moved_at = max(self.moved_at, fetch.moved_at)
+            self.moved_at = max(self.moved_at, fetch.moved_at if fetch.server else fetches.moved_at)
             if not fetch.is_over:
                 self._under_way.append((fetches, fetch))
+            elif fetch.is_filled:
+                self.resident, self.moved_at = self.resident + fetch.size, self._state.clock.uptime
             elif fetch.error is None and (file := self._state.names.file(fetch.inode)):
-                again = [] if fetch.is_filled else fetches.request(file, fetch.start, fetch.size)
+                again = fetches.request(file, fetch.start, fetch.size)
                 self._under_way += ((fetches, each) for each in again)
-                self.resident += fetch.is_filled * fetch.size
             elif fetch.error and fetch.error[0] != errno.ESTALE:
                 self.error = fetch.error
-        if waiting:
-            self.moved_at = max(self.moved_at, waiting[0][0].moved_at)
 
     def _nodes(self) -> Iterator[tuple[Node, Origin | None]]:
         backings = self._state.backings
