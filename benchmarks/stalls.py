@@ -2,8 +2,8 @@
 
 python -m benchmarks.stalls [--count 1000000] [blocks] [expiry] [paths] [bucket]
 
-`growth` includes these figures. No bytes are written: this process joins as the members, and attaches
-as the backing server, itself.
+`growth` includes these figures. No bytes are written: this process stands in for the members
+and the backing server itself.
 """
 
 import argparse
