@@ -6,6 +6,7 @@ python -m benchmarks.mount [--rounds 3]
 import argparse
 import contextlib
 import functools
+import http.client
 import os
 import random
 import shutil
@@ -95,8 +96,10 @@ def seaweedfs(weed: Path) -> Iterator[Path]:
     """Its defaults, but for small volumes that fit in memory."""
 
     def takes_writes() -> bool:
-        with contextlib.suppress(OSError):
-            return os.path.ismount(top) and (top / "probe").write_bytes(CHUNK) > 0
+        master = http.client.HTTPConnection("127.0.0.1", 9333, timeout=30)
+        with contextlib.suppress(OSError), contextlib.closing(master):
+            master.request("GET", "/dir/assign")
+            return b'"fid"' in master.getresponse().read()
         return False
 
     with tempfile.TemporaryDirectory(dir="/dev/shm") as scratch:
@@ -106,9 +109,9 @@ def seaweedfs(weed: Path) -> Iterator[Path]:
         mount = [weed, "mount", "-filer=127.0.0.1:8888", f"-dir={top}", f"-cacheDir={scratch}"]
         try:
             with peers.running(server):
-                until(lambda: peers.listens(18888), timeout=60)
+                until(lambda: takes_writes() and peers.listens(18888), interval=0.5)
                 with peers.running([*mount, f"-localSocket={scratch}/mount.sock"]):
-                    until(takes_writes, timeout=60)
+                    until(top.is_mount)
                     yield top
         finally:
             subprocess.run(["umount", "--lazy", "--no-canonicalize", top], check=False)

@@ -1,5 +1,6 @@
 """Real mounts, in a mount namespace of the tests' own, so that none is ever left on the machine."""
 
+import contextlib
 import ctypes
 import functools
 import itertools
@@ -11,10 +12,18 @@ import signal
 import subprocess
 from pathlib import Path
 
+import pytest
+
 from tests.lab.rigs import unavailable
 
 _NEW_MOUNT_NAMESPACE = 0x20000
 _numbers = itertools.count()
+
+
+@contextlib.contextmanager
+def fails_with(code):
+    with pytest.raises(OSError, match=rf"^\[Errno {code}\]"):
+        yield
 
 
 def require_package(program, package):
@@ -46,7 +55,8 @@ class Mounted:
         self.cluster, name = cluster, f"mount{next(_numbers)}"
         # A cluster's directory is removed whole, which must not reach into a mount.
         self.path = Path(path or f"{cluster.directory}-{name}")
-        self.path.mkdir(exist_ok=True)
+        if path is None:
+            self.path.mkdir()
         self.log = cluster.directory / f"{name}.log"
         command = ["--timeout", str(timeout), "mount", *arguments, str(self.path)]
         environment = cluster.environment | (environment or {})

@@ -56,6 +56,7 @@ __all__ = [
     "checked_label",
     "default_client",
     "describe_error",
+    "drop_mapped_pages",
     "edit_version",
     "fill",
     "forget_blocks",
@@ -142,6 +143,12 @@ def known_blocks(version: FileVersion) -> int:
 
 def forget_blocks(version: FileVersion) -> None:
     version._cache = [], {}
+
+
+def drop_mapped_pages(client: Client) -> None:
+    """For a reader that has a cache of its own, and so will not read the same pages again."""
+    for endpoint in client._session.group.mapped.copy().values():
+        endpoint.drop_pages()
 
 
 def read_ranges(reader: Reader, ranges: Iterable[tuple[int, memoryview]]) -> None:

@@ -104,6 +104,11 @@ class MappedEndpoint:
             return data[offset - first : offset - first + size]
         return None
 
+    def drop_pages(self) -> None:
+        """Takes all of the arena out of this process's resident set. Reads bring it back."""
+        with contextlib.suppress(OSError):
+            self._mapping.advise(mmap.MADV_DONTNEED, 0, len(self._arena))
+
     def lane(self, lease: int = 0) -> Lane:
         return self.writes.lane(lease)
 

@@ -28,7 +28,7 @@ class Contents:
     ) -> None:
         """`refresh` tells the kernel that what it knows of a node's size and times is wrong."""
         self._client, self._nodes, self._locks, self._refresh = client, nodes, locks, refresh
-        self._budget = MemoryBudget()
+        self._budget = MemoryBudget(client)
         # By thread and path: when an `open` was refused, so that the kernel would try it again.
         self._retries: dict[tuple[int, str], float] = {}
 
@@ -65,6 +65,7 @@ class Contents:
 
     def read(self, node: Node, offset: int, into: memoryview) -> int:
         file = opened(node)
+        self._budget.note_read(len(into))
         version = None if file.is_ahead else file.version
         if version is None:
             with self._locks.use(node) as path, file.lock:
@@ -140,6 +141,17 @@ class Contents:
                     file.discard()
         if not file.users:
             self._budget.charge(file, 0)
+            if file.has_failed:
+                self._refresh(node)
+
+    def follow(self, node: Node, id: int, path: str) -> None:
+        """Takes in what other clients have appended to an open file, if `id` says they have."""
+        if id <= node.id:
+            return
+        with self.locked(node) as file:
+            version = self._hold(path) if file and not file.is_ahead else None
+            if file and version and file.is_start_of(version.inode):
+                file.adopt(version)
 
     @contextlib.contextmanager
     def locked(self, node: Node | None) -> Iterator[OpenFile | None]:
@@ -196,8 +208,11 @@ class Contents:
         """
         node, version = file.node, self._hold(path)
         is_repeat = self._retries.pop((pid, path), 0.0) > time.monotonic() - 1
-        if version is not None and version.id == node.id and not file.has_failed:
+        if version and (version.id, version.size) == (node.id, node.size) and node.is_linked:
             file.version = file.version or version
+        elif version and node.is_linked and file.is_start_of(version.inode):
+            file.adopt(version)
+            self._refresh(node)
         elif not is_repeat or file.has_failed:
             if len(self._retries) >= _MOST_RETRIES:
                 self._retries.clear()

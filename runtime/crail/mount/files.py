@@ -84,10 +84,12 @@ class OpenFile:
         known = _BYTES_PER_KNOWN_BLOCK * internal.known_blocks(version) if version else 0
         return known + (revision.memory if revision else 0)
 
+    def is_start_of(self, inode: int) -> bool:
+        version = self.version
+        return version is not None and version.inode == inode
+
     def adopt(self, version: HeldVersion) -> None:
-        node, self.version = self.node, version
-        if version.id != node.id:
-            node.id, node.size = version.id, version.size
+        self.version, self.node.id, self.node.size = version, version.id, version.size
 
     def load(self, path: str | None, may_differ: bool = False) -> HeldVersion:
         """Its version. With `may_differ` it takes a later one, if the store has lost its own."""
@@ -230,7 +232,7 @@ class OpenFile:
             known = isinstance(error, OSError) and error.errno
             cause = f"its changes since the last close or fsync are lost ({describe(error)})"
             self.error = path_error(known or errno.EIO, self.node.name, cause)
-            self.version = None
+            self.version, self.node.cached_id, self.node.checked_at = None, -1, 0.0
             self._nodes.make_stale(self.node)
             self.discard(error)
             raise

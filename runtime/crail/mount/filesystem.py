@@ -18,6 +18,7 @@ from crail.wire import limits
 from crail.wire import namenode as calls
 from crail.wire.errors import path_error
 from crail.wire.paths import names_of
+from crail.wire.records import Entry
 
 
 class Space(NamedTuple):
@@ -53,16 +54,16 @@ class FileSystem:
                 return self.nodes.tell(node)
         with self._locks.use(parent, name) as found:
             path, asked_at = existing(found), time.monotonic()
-            return self.nodes.found(parent, name, self._ask(path, calls.look_up, path), asked_at)
+            return self.nodes.found(parent, name, self._entry(node, path), asked_at)
 
     def refresh(self, node: Node) -> None:
-        """Brings a node up to date, unless it is fresh. An open file stays as it is."""
+        """Brings a node up to date, unless it is fresh. An open file can only grow."""
         if node.fresh_for or node.is_removed or (node.opened and node.opened.is_ahead):
             return
         if node.is_linked:
             with self._locks.use(node) as path:
                 asked_at = time.monotonic()
-                entry = self._ask(path, calls.look_up, path) if path else None
+                entry = self._entry(node, path) if path else None
                 if self.nodes.update(node, entry, asked_at):
                     return
         if node.opened is None and node is not self.nodes.root:
@@ -114,7 +115,7 @@ class FileSystem:
             node = parent.child(name)
             _check_empty(node, path)
             with self.contents.pinned(node, path):
-                if node is None or node.id:
+                if node is None or not node.is_unstored:
                     self._remove_stored(node, path)
                 else:
                     self._remove_shadowed(node, path)
@@ -128,7 +129,7 @@ class FileSystem:
             _check_new(to, new)
             _check_empty(target, new)
             with self.contents.pinned(target, new):
-                if node is None or node.id:
+                if node is None or not node.is_unstored:
                     self._rename_stored(old, new, may_replace)
                 else:
                     self._rename_unstored(node, target, old)
@@ -163,6 +164,12 @@ class FileSystem:
             self._space_at = time.monotonic()
         return self._space
 
+    def _entry(self, node: Node | None, path: str) -> Entry | None:
+        entry = self._ask(path, calls.look_up, path)
+        if entry and node and node.opened and node.opened.is_start_of(entry.inode):
+            self.contents.follow(node, entry.id, path)
+        return entry
+
     def _remove_stored(self, node: Node | None, path: str) -> None:
         try:
             self._client.remove(path)
@@ -189,7 +196,9 @@ class FileSystem:
         self._remove_shadowed(node, old)
         if isinstance(file := node.opened, OpenFile) and target is not None:
             replaced = target.opened
-            file.shadows = bool(target.id) or (isinstance(replaced, OpenFile) and replaced.shadows)
+            file.shadows = not target.is_unstored or (
+                isinstance(replaced, OpenFile) and replaced.shadows
+            )
 
 
 def _new(mode: int) -> Metadata:

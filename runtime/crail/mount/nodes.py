@@ -2,7 +2,8 @@
 
 A directory's node stands for a path. A file's node stands for what its readers see: when another
 client replaces a file that is open here, the name gets a new node, and so the kernel gives it a
-new inode with a page cache of its own. The old node is then stale, and keeps its version.
+new inode with a page cache of its own. The old node is then stale, and keeps its version. An
+append changes no byte that was there, so an open file takes it in, as `tail -f` expects.
 """
 
 import errno
@@ -34,6 +35,9 @@ class OpenState(Protocol):
 
     @property
     def has_failed(self) -> bool: ...
+
+    def is_start_of(self, inode: int) -> bool:
+        """Whether its version has this inode of the store, whose file only ever grows."""
 
 
 class Node:
@@ -87,6 +91,10 @@ class Node:
     def is_linked(self) -> bool:
         """False if it is removed or stale."""
         return self.parent.child(self.name) is self if self.parent else self.number == ROOT
+
+    @property
+    def is_unstored(self) -> bool:
+        return bool(self.parent and self.parent.unstored and self in self.parent.unstored)
 
     @property
     def fresh_for(self) -> float:
@@ -168,12 +176,15 @@ class NodeTable:
             opened = node.opened
             if node.changed_at >= asked_at or (opened and opened.is_ahead):
                 return True
+            if entry is not None and opened and opened.is_start_of(entry.inode):
+                node.metadata, node.checked_at = Metadata.of(entry), asked_at
+                return True
             if entry is not None and not (opened and (opened.has_failed or entry.id != node.id)):
                 metadata = Metadata.of(entry)
                 if stat.S_IFMT(metadata.mode) == stat.S_IFMT(node.metadata.mode):
                     if entry.id != node.id:
-                        node.inode, node.id, node.size = entry.inode, entry.id, entry.size
-                    node.metadata, node.checked_at = metadata, asked_at
+                        node.inode, node.id = entry.inode, entry.id
+                    node.size, node.metadata, node.checked_at = entry.size, metadata, asked_at
                     return True
             self.make_stale(node)
             return False
@@ -192,7 +203,7 @@ class NodeTable:
 
     def move(self, node: Node, parent: Node, name: str) -> None:
         with self.lock:
-            is_unstored = not node.id
+            is_unstored = node.is_unstored
             self.make_stale(node)
             if replaced := parent.child(name):
                 self.remove(replaced)

@@ -10,8 +10,8 @@ import contextlib
 import functools
 import os
 
-# A shell redirects to these descriptors.
-_LOW_DESCRIPTORS = range(1, 10)
+# A shell redirects to descriptors below 10, and puts others aside just above that.
+_LOW_DESCRIPTORS = range(1, 16)
 
 
 def is_bystander(closer: int, writers: tuple[int, ...]) -> bool:

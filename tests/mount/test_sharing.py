@@ -1,0 +1,184 @@
+"""Close to open: what other clients see of a mount's files, and what it sees of theirs."""
+
+import errno
+import mmap
+import os
+import subprocess
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.mount.mounts import fails_with
+from tests.waiting import until
+
+OLD, NEW = os.urandom(300_000), os.urandom(200_000)
+
+
+def test_others_see_a_file_as_of_its_last_close_or_fsync(place):
+    here, there, fs, top = place
+    with open(here / "f", "xb", buffering=0) as file:
+        file.write(OLD)
+        assert (os.listdir(here), os.listdir(there)) == (["f"], [])
+        os.fsync(file.fileno())
+        file.seek(10)
+        file.write(NEW)
+        assert (there / "f").read_bytes() == OLD
+    assert (there / "f").read_bytes() == OLD[:10] + NEW + OLD[200_010:]
+    with open(here / "f", "wb") as file:
+        assert fs.stat(f"{top}/f").size == len(OLD)
+    assert (there / "f").read_bytes() == b""
+
+
+def test_an_open_sees_the_last_close_however_soon(place):
+    here, _, fs, top = place
+    for size in 5, 5, 70_000, 70_000, 3, 0, 200_000:
+        fs.put(f"{top}/f", data := os.urandom(size))
+        with open(here / "f", "rb") as file:
+            assert (os.fstat(file.fileno()).st_size, file.read()) == (size, data)
+    fs.remove(f"{top}/f")
+    with pytest.raises(FileNotFoundError):
+        (here / "f").read_bytes()
+
+
+def test_a_file_that_is_replaced_all_the_time_is_always_read_whole(place):
+    here, _, fs, top = place
+    versions, done = [bytes([n]) * (70_000 + n) for n in range(7)], threading.Event()
+
+    def replace():
+        while not done.is_set():
+            for version in versions:
+                fs.put(f"{top}/f", version)
+
+    fs.put(f"{top}/f", versions[0])
+    with ThreadPoolExecutor() as pool:
+        replacing = pool.submit(replace)
+        try:
+            assert all(pool.map(lambda _: (here / "f").read_bytes() in versions, range(300)))
+        finally:
+            done.set()
+        replacing.result()
+
+
+@pytest.mark.parametrize("size", [100, len(OLD)])
+def test_an_open_file_keeps_its_version(place, size):
+    here, _, fs, top = place
+    fs.put(f"{top}/f", OLD[:size])
+    with open(here / "f", "rb") as old, mmap.mmap(old.fileno(), 0, prot=mmap.PROT_READ) as mapped:
+        fs.put(f"{top}/f", NEW)
+        with open(here / "f", "rb") as new:
+            fs.remove(f"{top}/f")
+            assert new.read() == NEW
+        until(lambda: not (here / "f").exists())
+        assert (os.fstat(old.fileno()).st_size, old.read(), mapped[:]) == (size, *[OLD[:size]] * 2)
+
+
+def test_a_change_in_place_never_overwrites_one_that_it_has_not_seen(place):
+    here, _, fs, top = place
+    fs.put(f"{top}/f", OLD)
+    file = os.open(here / "f", os.O_RDWR)
+    os.write(file, b"mine")
+    fs.put(f"{top}/f", NEW)
+    with fails_with(errno.ESTALE):
+        os.close(file)
+    assert (here / "f").read_bytes() == NEW
+
+
+def test_of_two_exclusive_creators_the_second_to_close_fails(place):
+    first, second = (os.open(top / "f", os.O_WRONLY | os.O_CREAT | os.O_EXCL) for top in place[:2])
+    os.write(first, b"first")
+    os.close(first)
+    with pytest.raises(FileExistsError):
+        os.close(second)
+    assert (place.there / "f").read_bytes() == b"first"
+
+
+def test_a_touch_that_loses_a_race_does_no_harm(place):
+    file = os.open(place.here / "f", os.O_WRONLY | os.O_CREAT)
+    (place.there / "f").write_bytes(NEW)
+    os.close(file)
+    assert (place.here / "f").read_bytes() == NEW
+
+
+def test_appends_from_two_mounts_all_land(place):
+    lines = [f"{n} {'x' * n * 7}\n".encode() for n in range(120)]
+    with open(place.here / "log", "ab", 0) as first, open(place.there / "log", "a+b", 0) as second:
+        for number, line in enumerate(lines):
+            file = (first, second)[number % 2]
+            file.write(line)
+            os.fsync(file.fileno())
+    assert (place.here / "log").read_bytes() == (place.there / "log").read_bytes()
+    assert place.fs.get(f"{place.top}/log") == b"".join(lines)
+
+
+@pytest.mark.parametrize("size", [100, len(OLD)])
+def test_an_open_file_follows_what_others_append(place, size):
+    place.fs.put(f"{place.top}/log", OLD[:size])
+    with open(place.here / "log", "rb", buffering=0) as follower:
+        assert follower.read() == OLD[:size]
+        with open(place.there / "log", "ab") as file:
+            file.write(b"more")
+        assert until(follower.read) == b"more"
+
+
+def test_an_append_leaves_the_old_blocks_where_they_are(place):
+    here, _, fs, top = place
+    fs.put(f"{top}/f", OLD)
+    with fs.open(f"{top}/f") as reader:
+        with open(here / "f", "r+b") as file:
+            file.seek(0, os.SEEK_END)
+            file.write(b"more")
+        assert reader.read() == OLD
+    assert fs.get(f"{top}/f") == OLD + b"more"
+
+
+def test_a_file_that_is_renamed_before_its_close_replaces_the_target_then(place):
+    here, _, fs, top = place
+    fs.put(f"{top}/f", OLD)
+    with open(here / "f.tmp", "wb", buffering=0) as file:
+        file.write(NEW)
+        os.rename(here / "f.tmp", here / "f")
+        assert (fs.listdir(top), fs.get(f"{top}/f")) == (["f"], OLD)
+    assert (fs.listdir(top), fs.get(f"{top}/f")) == (["f"], NEW)
+
+
+def test_a_shells_redirection_does_not_publish_an_empty_file(place):
+    here, _, fs, top = place
+    fs.put(f"{top}/f", b"old")
+    script = '{ echo ready >&2; read word; printf %s "$word"; } > f'
+    pipes = {"stdin": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen(["sh", "-c", script], cwd=here, **pipes) as shell:
+        assert shell.stderr.readline() == b"ready\n"
+        assert fs.get(f"{top}/f") == b"old"
+        shell.communicate(b"new\n")
+    assert fs.get(f"{top}/f") == b"new"
+
+
+def test_a_child_that_inherits_a_descriptor_does_not_publish_half_a_file(place):
+    with open(place.here / "f", "wb", buffering=0) as file:
+        file.write(b"half")
+        subprocess.run(["true"], check=True)
+        assert place.fs.listdir(place.top) == []
+    assert place.fs.get(f"{place.top}/f") == b"half"
+
+
+def test_metadata_reaches_other_clients(place):
+    here, there, fs, top = place
+    (here / "f").write_bytes(b"x")
+    os.chmod(here / "f", 0o750)
+    os.chown(here / "f", 1234, 5678)
+    os.setxattr(here / "f", "user.k", b"v")
+    os.utime(here / "f", ns=(-1, 1_500_000_000_123_456_789))
+    os.symlink("../any where", here / "link")
+    os.utime(here, ns=(1, 2))
+    status = os.stat(there / "f")
+    assert (status.st_mode, status.st_uid, status.st_gid) == (0o100750, 1234, 5678)
+    assert (status.st_atime_ns, status.st_mtime_ns) == (-1, 1_500_000_000_123_456_789)
+    assert os.readlink(there / "link") == "../any where"
+    assert (os.stat(there).st_mtime_ns, fs.attrs(f"{top}/f")["k"]) == (2, b"v")
+    with fs.open(f"{top}/f", "ab") as file:
+        file.write(b"y")
+    fs.put(f"{top}/new", b"")
+    until(lambda: abs(os.stat(here / "f").st_mtime - fs.stat(f"{top}/f").mtime) < 1e-3)
+    until(lambda: os.stat(here).st_mtime_ns != 2)
+    assert os.stat(here / "f").st_mode == 0o100750
