@@ -92,7 +92,8 @@ def any_bucket(request, tmp_path):
 
 def uploads(minio, name):
     return [
-        e["UploadId"] for e in minio.client.list_multipart_uploads(Bucket=name).get("Uploads", ())
+        e["UploadId"]
+        for e in minio.client.list_multipart_uploads(Bucket=name, Prefix="top/k").get("Uploads", ())
     ]
 
 

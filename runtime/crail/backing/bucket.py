@@ -13,7 +13,7 @@ from crail.backing.retries import Retrier
 
 PAGE = 1000
 
-Source = Callable[[int], bytes]
+Source = Callable[[int], bytes | bytearray]
 """Returns exactly so many more bytes of what is being written."""
 Progress = Callable[[], None]
 

@@ -39,7 +39,8 @@ class Retrier:
         """Repeats `attempt` while it raises `Unavailable`, until `done` has long stood still."""
         patience = self._patience if patience is None else min(patience, self._patience)
         deadline, ceiling, reached = time.monotonic() + patience, _FIRST_PAUSE, done()
-        while not self._closed.is_set():
+        # Even a server that is stopping makes one attempt, so that it can abort its uploads.
+        while True:
             try:
                 result = attempt()
             except Unavailable as error:
@@ -51,13 +52,13 @@ class Retrier:
                     raise
                 pause = max(ceiling * random.uniform(0.5, 1), error.retry_after)
                 ceiling = min(2 * ceiling, _LONGEST_PAUSE)
-                self._closed.wait(min(pause, left))
+                if self._closed.wait(min(pause, left)):
+                    raise OSError(errno.ECANCELED, "the backing server is stopping") from None
             else:
                 if self._is_troubled:
                     self._is_troubled = False
                     self._on_trouble(None)
                 return result
-        raise OSError(errno.ECANCELED, "the backing server is stopping")
 
     def close(self) -> None:
         self._closed.set()

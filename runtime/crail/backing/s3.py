@@ -175,7 +175,9 @@ class S3Bucket(Bucket):
         return self._retrier.run(attempt)
 
     def _send_parts(self, key: str, upload: str, size: int, source: Source) -> list[dict[str, Any]]:
-        def send(number: int, data: list[bytes], held: contextlib.ExitStack) -> dict[str, Any]:
+        def send(
+            number: int, data: list[bytes | bytearray], held: contextlib.ExitStack
+        ) -> dict[str, Any]:
             with held:
                 part = {"UploadId": upload, "PartNumber": number, **_with_md5(data.pop())}
                 reply = self._retry("upload_part", key, Key=self._prefix + key, **part)
@@ -239,7 +241,7 @@ class _Budget:
                 self._changed.notify()
 
 
-def _with_md5(data: bytes) -> dict[str, Any]:
+def _with_md5(data: bytes | bytearray) -> dict[str, Any]:
     digest = hashlib.md5(data, usedforsecurity=False).digest()
     return {"Body": data, "ContentMD5": base64.b64encode(digest).decode()}
 

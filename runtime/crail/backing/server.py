@@ -11,6 +11,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
+from crail.backing import writing
 from crail.backing.fetching import Fetcher
 from crail.backing.listing import list_bucket
 from crail.backing.session import Session, as_text
@@ -27,7 +28,7 @@ from crail.wire.errors import describe
 log = logging.getLogger(__name__)
 
 # More than the NameNode gives out at once, so that no job waits here.
-_THREADS = 160
+_THREADS = 192
 _ATTACH_SECONDS = 0.2
 _CHECK_SECONDS = 2.0
 
@@ -136,6 +137,12 @@ class _Server:
             start(fetch.id, fetcher.fetch, fetch)
         for listing in jobs.listings:
             start(listing.id, list_bucket, session, listing)
+        for upload in jobs.uploads:
+            start(upload.id, writing.upload, session, upload)
+        for deletion in jobs.deletions:
+            start(deletion.id, writing.delete, session, deletion)
+        for check in jobs.checks:
+            start(check.id, writing.check, session, check)
 
     def _note_trouble(self, cause: str | None) -> None:
         if cause and not self._trouble:

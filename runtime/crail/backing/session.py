@@ -61,7 +61,7 @@ class Session:
             self.is_over = True
             return
         cause = as_text(describe(error))
-        if cause != self._last_failure:
+        if cause != self._last_failure and getattr(error, "errno", None) != errno.ECANCELED:
             is_bug = not isinstance(error, OSError | ValueError)
             log.warning("a job failed: %s", cause, exc_info=error if is_bug else None)
         self._last_failure = cause

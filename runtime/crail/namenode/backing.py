@@ -5,11 +5,12 @@ import errno
 import functools
 import logging
 import math
+import time
 from collections.abc import Awaitable
 
 from crail.namenode import wallclock
 from crail.namenode.state import changes as c
-from crail.namenode.state import eviction, lookups, pins, writers
+from crail.namenode.state import eviction, lookups, pins, tracking, writers
 from crail.namenode.state.backing import attaching, demands
 from crail.namenode.state.backing.fetches import Fetch
 from crail.namenode.state.backing.loads import Load
@@ -34,7 +35,7 @@ _LOADS_PER_STEP = 4
 class BackingService:
     def __init__(self, state: State) -> None:
         self._state = state
-        self._works = {id: Work(state, backing) for id, backing in state.backings.by_id.items()}
+        self.works = {id: Work(state, backing) for id, backing in state.backings.by_id.items()}
         self._sessions: dict[int, Server] = {}
         self._loads: dict[int, Load] = {}
 
@@ -51,14 +52,15 @@ class BackingService:
             if uptime - (load := self._loads.pop(id)).asked_at < _ABANDONED_SECONDS:
                 self._loads[id] = load
                 load.step()
-        for id, work in list(self._works.items()):
+        tracking.note_trees(state, tracking.WORK_IN_UPKEEP)
+        for id, work in list(self.works.items()):
             work.step()
             if id not in state.backings.by_id:
                 log.info("%r has been detached from %r", work.backing.path, work.backing.url)
-                del self._works[id]
+                del self.works[id]
 
     def statuses(self) -> tuple[BackingStatus, ...]:
-        return tuple(sorted(work.status() for work in self._works.values()))
+        return tuple(sorted(work.status(time.time()) for work in self.works.values()))
 
     # Readers
 
@@ -67,8 +69,8 @@ class BackingService:
     ) -> tuple[BlockPage, ...] | Awaitable[tuple[BlockPage, ...] | Waiting]:
         if not wanted:
             raise ValueError("fetch needs a range")
-        awaited = demands.request(self._state, self._works, wanted, ahead, location)
-        for work in self._works.values():
+        awaited = demands.request(self._state, self.works, wanted, ahead, location)
+        for work in self.works.values():
             work.wake_servers()
         if awaited is None:
             pages = demands.pages_of(self._state, wanted)
@@ -79,7 +81,7 @@ class BackingService:
         self, path: str, wanted: tuple[FileRange, ...], work: Work, fetch: Fetch | None
     ) -> tuple[BlockPage, ...] | Waiting:
         if fetch is None or not fetch.is_over:
-            await _until_woken(fetch.waiters if fetch else set(), _PARKED_SECONDS)
+            await until_woken(fetch.waiters if fetch else set(), _PARKED_SECONDS)
         if fetch and fetch.error:
             raise path_error(fetch.error[0], path, fetch.error[1])
         stalled_for = work.fetches.stalled_for(fetch)
@@ -95,14 +97,14 @@ class BackingService:
                 state.backings.require_listed(each)
             if len(self._loads) >= limits.LOADS:
                 raise path_error(errno.EINPROGRESS, path, f"{limits.LOADS} loads are under way")
-            load = Load(state, paths, lambda id: self._works[id].fetches, partial=False)
+            load = Load(state, paths, lambda id: self.works[id].fetches, partial=False)
             self._loads[id] = load
             load.step()
-            for work in self._works.values():
+            for work in self.works.values():
                 work.wake_servers()
         load.asked_at = state.clock.uptime
         if not load.is_over:
-            await _until_woken(load.waiters, _PARKED_SECONDS)
+            await until_woken(load.waiters, _PARKED_SECONDS)
         if not load.is_over:
             cause = next((backing.delay for backing in backings), "")
             return Waiting(state.clock.uptime - load.moved_at, cause)
@@ -129,16 +131,17 @@ class BackingService:
         if len(self._sessions) >= limits.BATCH:
             raise path_error(errno.EAGAIN, path, f"{limits.BATCH} backing servers are connected")
         backing = attaching.attach(state, path, options, wallclock.now(state))
-        work = self._works.get(backing.id)
+        work = self.works.get(backing.id)
         if work is not None and work.url != options.url:
             for other in list(work.servers):
                 self._end_session(other, "has been replaced by one with another URL")
             work, backing.listed_to, backing.listed_at = None, "", -math.inf
-        work = self._works[backing.id] = work or Work(state, backing)
+        work = self.works[backing.id] = work or Work(state, backing)
         server = Server(state.new_id(), backing.id, name, options, state.clock.uptime)
         self._sessions[server.session] = server
         work.servers.append(server)
         work.listing.retry_now()
+        work.writes.retry_now()
         work.note_delay()
         log.info("backing server %r serves %r from %r", name, path, options.url)
         return server.session
@@ -146,22 +149,23 @@ class BackingService:
     async def take_jobs(
         self, session: int, sequence: int, moving: tuple[int, ...], trouble: str | None
     ) -> Jobs:
-        server, work = self._heard(session)
+        server, work = self.heard(session)
         if sequence != server.sequence:
             self._end_session(server, "has missed a reply")
-            self._heard(session)
+            self.heard(session)
         server.sequence, server.trouble = sequence + 1, trouble
         work.fetches.note_progress(server, moving)
+        work.writes.note_progress(server, moving)
         if any(jobs := work.take(server)):
             return jobs
         try:
-            seconds = _PARKED_SECONDS if server.fetches else _IDLE_SERVER_SECONDS
-            await _until_woken(server.waiters, seconds)
+            seconds = _PARKED_SECONDS if server.fetches or server.writes else _IDLE_SERVER_SECONDS
+            await until_woken(server.waiters, seconds)
         except asyncio.CancelledError:
             # Its connection has closed, which is the quickest news of its death.
             self._end_session(server, "has left")
             raise
-        return work.take(self._heard(session)[0])
+        return work.take(self.heard(session)[0])
 
     def merge_listing(
         self,
@@ -172,9 +176,10 @@ class BackingService:
         unfit: tuple[tuple[str, str], ...],
         is_last: bool,
     ) -> bool:
-        server, work = self._heard(session)
+        server, work = self.heard(session)
         if not work.listing.is_held_by(server, job):
             return True  # The reply to the last page was lost.
+        tracking.require_noted(self._state, work.backing.path)
         before = work.listing.reported
         is_done = work.listing.merge_page(number, page, unfit, is_last, wallclock.now(self._state))
         if (refusals := work.listing.reported) != before and refusals.count:
@@ -187,7 +192,7 @@ class BackingService:
     def allocate_fetched(
         self, session: int, lease: int, blocks: tuple[tuple[int, int], ...], avoid: tuple[int, ...]
     ) -> Allocation:
-        state, (server, work) = self._state, self._heard(session)
+        state, (server, work) = self._state, self.heard(session)
         path, granted = work.backing.path, list[bytes]()
         eviction.require_turn_to_fill(state, path)
         for job, size in blocks:
@@ -211,30 +216,34 @@ class BackingService:
     def fill(
         self, session: int, lease: int, jobs: tuple[int, ...], written: tuple[WrittenBlock, ...]
     ) -> None:
-        state, (server, work) = self._state, self._heard(session)
+        state, (server, work) = self._state, self.heard(session)
         blocks = writers.written_blocks(state, lease, work.backing.path, written)
         if unused := work.fetches.fill_all(server, jobs, blocks, lease):
             state.record(c.BlocksReturned(lease, tuple(block.key for block in unused)))
         work.wake_servers()
 
     def object_changed(self, session: int, job: int, now: ListedObject | None) -> None:
-        server, work = self._heard(session)
+        server, work = self.heard(session)
         if (fetch := work.fetches.held_by(server, job)) is None or fetch.job is None:
             return
         origin, key = self._state.backings.origin(fetch.inode), fetch.job.key
-        if origin and (origin.key, origin.version) != (key, fetch.job.version):
-            work.fetches.end(fetch)  # Write-back has moved the bytes to another object meanwhile.
+        has_moved = origin and (origin.key, origin.version) != (key, fetch.job.version)
+        # Write-back has moved the bytes to another object meanwhile, or may be about to say so.
+        if has_moved or ((pending := work.writes.keys.get(key)) and pending.attempt):
+            work.fetches.end(fetch)
             return
         work.listing.correct(key, now, wallclock.now(self._state))
         work.fetches.fail(fetch, errno.ESTALE, "its object has changed or gone in the bucket")
         work.wake_servers()
 
     def job_failed(self, session: int, job: int, code: int, cause: str) -> None:
-        server, work = self._heard(session)
+        server, work = self.heard(session)
         if work.listing.is_held_by(server, job):
             work.listing.fail(code, cause)
         elif fetch := work.fetches.held_by(server, job):
             work.fetches.fail(fetch, code, cause)
+        elif write := work.writes.held_by(server, job):
+            work.writes.fail(write, code, cause)
         work.note_delay()
 
     # Admins
@@ -246,24 +255,24 @@ class BackingService:
         if backing.path != path:
             raise path_error(errno.EINVAL, path, f"the backed directory is {backing.path}")
         if not backing.is_detaching:
-            self._works[backing.id].begin_detaching(keep_dirty)
+            self.works[backing.id].begin_detaching(keep_dirty)
         raise path_error(errno.EINPROGRESS, path, "it is being detached")
 
-    def _heard(self, session: int) -> tuple[Server, Work]:
+    def heard(self, session: int) -> tuple[Server, Work]:
         server = self._sessions.get(session)
         if server is None:
             raise ConnectionAbortedError(errno.ECONNABORTED, "the NameNode ended this session")
         server.heard_at = self._state.clock.uptime
-        return server, self._works[server.backing]
+        return server, self.works[server.backing]
 
     def _end_session(self, server: Server, why: str) -> None:
         if self._sessions.pop(server.session, None):
             log.info("backing server %r %s", server.name, why)
-            self._works[server.backing].give_up(server)
+            self.works[server.backing].give_up(server)
             wake(server.waiters)
 
 
-async def _until_woken(waiters: Waiters, seconds: float) -> None:
+async def until_woken(waiters: Waiters, seconds: float) -> None:
     loop = asyncio.get_running_loop()
     woken = loop.create_future()
     waiters.add(end := functools.partial(_settle, woken))

@@ -205,6 +205,7 @@ class ClusterService:
                 has_more |= caching.step(state)
                 self._repair.step()
             self.backing.step()
+            has_more |= bool(state.pending.trees)
             self._scrub.step_audits()
             self._writer.write()
             self._wake_members()

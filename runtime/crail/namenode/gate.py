@@ -40,6 +40,8 @@ _PER_BLOCK = 24
 _PER_BLOCK_KEY = 9
 _PER_SPLIT_INPUT = 48
 _PER_JOB_OUTCOME = 1024
+# What write-back notes with one removal or upload.
+_NOTED_KEYS = 32 << 10
 
 # Updates that can make or change a file at one path alone, which is the argument at this place.
 _WRITES_ONE_PATH = {"put": 0, "remove": 0, "allocate": 1, "publish": 1, "append": 0}
@@ -107,6 +109,8 @@ class CommitGate:
             "fill": lambda _, lease, jobs, written: (
                 _PER_NAME_IN_PATH * len(jobs) + self._published_bytes(lease, "", written)
             ),
+            "remove": lambda *_: _NOTED_KEYS * bool(state.backings.prefixes),
+            "note_upload": lambda *_: _NOTED_KEYS,
             "merge_listing": lambda *arguments: _listed_bytes(arguments[3]),
         }
 

@@ -22,6 +22,7 @@ from crail.namenode.replication.replica import Replica
 from crail.namenode.replication.shipping import Shipper
 from crail.namenode.service import FileService, LeaseService, SplitService
 from crail.namenode.state.core import StoreSettings
+from crail.namenode.writeback import WriteBackService
 from crail.rpc import metrics
 from crail.rpc.dispatcher import Dispatcher
 from crail.rpc.process import ServerProcess
@@ -69,9 +70,10 @@ class _Services:
         services = FileService(state), SplitService(state), LeaseService(state), cluster
         served = calls_in(calls) + (calls_in(replication) if shipper else [replication.promote])
         served += calls_in(backing)
+        write_back = WriteBackService(state, cluster.backing)
         gate = CommitGate(state, writer, compactor, shipper)
         dispatcher = Dispatcher(
-            served, *services, cluster.backing, shipper, namenodes, middleware=gate
+            served, *services, cluster.backing, write_back, shipper, namenodes, middleware=gate
         )
         return dispatcher, self._keep_up(cluster, replica)
 

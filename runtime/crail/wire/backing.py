@@ -4,7 +4,7 @@ A backing server keeps one `take_jobs` open, and reports on each job in a call o
 """
 
 # mypy: disable-error-code=empty-body
-from typing import Annotated, NamedTuple
+from typing import Annotated, Literal, NamedTuple
 
 from pydantic import Field
 
@@ -19,6 +19,10 @@ BlockSize = Annotated[int, Field(gt=0, le=limits.MAX_BLOCK_SIZE)]
 ListedObject = tuple[Path, Count, Label, Annotated[float, Field(allow_inf_nan=False)]]
 # A file's inode, and an offset and a size in it.
 FileRange = tuple[Count, Count, Count]
+# Which side of a conflict wins.
+Keep = Literal["store", "bucket"]
+UploadName = Annotated[str, Field(max_length=1024)]
+OtherUploads = Annotated[tuple[UploadName, ...], Field(max_length=limits.OTHER_UPLOADS)]
 
 
 class BackingOptions(NamedTuple):
@@ -51,9 +55,48 @@ class FetchJob(NamedTuple):
     size: int
 
 
+class UploadJob(NamedTuple):
+    """Put the file with this inode in place of the object's version `expected`, or of none.
+
+    The file's absent ranges are in `source`, which is a key and a version. So are its first
+    `shared` bytes, should the store have lost them.
+    """
+
+    id: int
+    key: str
+    expected: str | None
+    inode: int
+    source: tuple[str, str] | None = None
+    shared: int = 0
+
+
+class DeleteJob(NamedTuple):
+    """Delete this version of an object. An empty version stands for any empty object."""
+
+    id: int
+    key: str
+    expected: str
+
+
+class CheckJob(NamedTuple):
+    """End an `upload` that an earlier job may have left, and look whether its change was made.
+
+    `content` is the size and digest of what it wrote. The digest is empty if it deleted the object.
+    """
+
+    id: int
+    key: str
+    expected: str | None
+    upload: tuple[str | None, tuple[str, ...]] | None
+    content: tuple[int, str] | None
+
+
 class Jobs(NamedTuple):
     listings: tuple[ListJob, ...] = ()
     fetches: tuple[FetchJob, ...] = ()
+    uploads: tuple[UploadJob, ...] = ()
+    deletions: tuple[DeleteJob, ...] = ()
+    checks: tuple[CheckJob, ...] = ()
 
 
 class Waiting(NamedTuple):
@@ -155,6 +198,47 @@ def object_changed(session: Count, job: Count, now: ListedObject | None) -> None
 @call
 def job_failed(session: Count, job: Count, code: Count, cause: Text) -> None:
     """With the code EAGAIN, the job may be tried again."""
+
+
+# Write-back
+
+
+@update(once=False)
+def begin_persist(path: Path, keep: Keep | None) -> Count | None:
+    """Decides the conflicts at and beneath a path, if told how. Returns a mark for `persisted`.
+
+    None means that it is not done, and should be repeated.
+    """
+
+
+@call
+def persisted(path: Path, mark: Count) -> None:
+    """Waits a moment for the bucket to have all that was changed before the mark."""
+
+
+@update(once=False, uses_reserve=True, always_synced=True)
+def note_upload(
+    session: Count, job: Count, upload: UploadName | None, others: OtherUploads
+) -> None:
+    """Records an upload's name or, before it has one, the names of those that are not ours."""
+
+
+@update(once=False, uses_reserve=True, always_synced=True)
+def permit_write(session: Count, job: Count, id: Count, size: Count, digest: Label) -> float | None:
+    """Records what the job will write, and returns for how many seconds it may begin to.
+
+    None means that the change is no longer wanted.
+    """
+
+
+@update(once=False, uses_reserve=True)
+def write_done(session: Count, job: Count, version: Label | None) -> None:
+    """Ends a job, with the version that the object has as far as write-back has changed it."""
+
+
+@update(once=False, uses_reserve=True)
+def write_conflicts(session: Count, job: Count, reason: Text, theirs: ListedObject | None) -> None:
+    """Ends a job that has found another object than it expected."""
 
 
 # Admins

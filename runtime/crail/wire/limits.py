@@ -29,6 +29,8 @@ FILE_BYTES = 1 << 50
 COPY_RUNS = 1000
 
 BACKED_DIRECTORIES = 256
+# Among so many uploads of others to one key, that of a killed backing server is still found.
+OTHER_UPLOADS = 16
 LOADS = 256
 PINS = 16384
 EVICTABLE_DIRECTORIES = 1024

@@ -82,6 +82,8 @@ class Usage(NamedTuple):
     """Room on the DataNodes that take new blocks, in the whole store. Each copy needs its own."""
     resident: int
     """The part of `size` that is in the store, and not only in a bucket."""
+    dirty: int
+    """The part of `size` that write-back has yet to bring to a bucket."""
 
 
 class Locality(NamedTuple):
@@ -392,6 +394,12 @@ class BackingStatus(NamedTuple):
     dirty: int = 0
     conflicts: int = 0
     dirty_seconds: float = 0.0
+    """The age of the oldest change that the bucket lacks."""
+    deletions: int = 0
+    conflict_keys: tuple[tuple[str, str], ...] = ()
+    """The first few keys that are in conflict, each with its reason."""
+    incomplete: int = 0
+    """At most so many changed or renamed files have bytes in their old objects alone."""
 
 
 class Status(NamedTuple):

@@ -75,7 +75,9 @@ def check_tree(state):
             assert node.parent == directory.inode
             linked.append(node.inode)
         assert directory.summary.greatest() == greatest_beneath(directory)
-    assert sorted([ROOT, *linked, *names.trash, *names.kept_trees]) == sorted(names.nodes)
+    assert sorted([ROOT, *linked, *names.trash, *names.unswept, *names.kept_trees]) == sorted(
+        names.nodes
+    )
     assert names.files == len(names.nodes) - len(directories)
     assert names.ttl_directories == sum(bool(node.policy.ttl) for node in directories)
     mortal = (node for node in names.nodes.values() if node.policy.ttl and isinstance(node, File))
@@ -114,6 +116,12 @@ def durable(state):
         "holders": (set(names.holders), set(names.kept_trees)),
         "attrs": dict(names.attrs),
         "origins": dict(state.backings.origins),
+        "pending": {
+            id: (dict(keys.by_id), keys.size, keys.deletions, keys.conflict_size)
+            for id, keys in state.pending.by_backing.items()
+            if keys.keys
+        },
+        "trees": list(state.pending.trees.values()),
         "backings": [
             (b.record, b.files, b.size, b.resident_files, b.absent, b.pins)
             for b in state.backings.by_id.values()

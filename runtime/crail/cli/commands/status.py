@@ -28,7 +28,7 @@ _NAMENODE_KEYS = "name", "address", "role"
 _BACKING_KEYS = (
     *("path", "url", "write_back", "state", "servers", "error", "preloaded"),
     *("files", "size", "resident_files", "resident", "refused", "refused_keys"),
-    *("dirty_files", "dirty", "conflicts", "dirty_seconds"),
+    *("dirty_files", "dirty", "deletions", "dirty_seconds", "conflicts", "conflict_keys"),
     *("hits", "misses", "fetched", "evictions"),
 )
 
@@ -110,11 +110,20 @@ def _print_backing(backing: "BackingStatus") -> None:
         if backing.state == "detaching"
         else counted(len(backing.servers), "server"),
     ]
+    if backing.dirty_files:
+        facts.append(f"{counted(backing.dirty_files, 'file')} dirty ({format_size(backing.dirty)})")
+    if backing.deletions:
+        facts.append(f"{counted(backing.deletions, 'object')} to delete")
     if backing.preloaded is not None:
         facts.append(f"{int(100 * backing.preloaded)}% preloaded")
     click.echo(printable(f"{backing.path} is backed by {backing.url}: {', '.join(facts)}"))
     if backing.error:
         click.secho(printable(f"  {backing.error}"), fg="red")
+    if backing.conflicts:
+        remedy = "see `crail persist --help`"
+        click.secho(f"  {counted(backing.conflicts, 'conflict')}; {remedy}:", fg="red")
+        for key, reason in backing.conflict_keys:
+            click.echo(printable(f"    {key}: {reason}"))
     if backing.refused:
         click.secho(f"  no file stands for {counted(backing.refused, 'key')}:", fg="yellow")
         for key, reason in backing.refused_keys:

@@ -91,6 +91,7 @@ class Client:
     listdir = _blocking(Operations.listdir)
     usage = _blocking(Operations.usage)
     load = _blocking(Operations.load)
+    persist = _blocking(Operations.persist)
     free = _blocking(Operations.free)
     rename = _blocking(Operations.rename)
     remove = _blocking(Operations.remove)

@@ -8,7 +8,16 @@ from collections.abc import Iterable, Mapping
 from types import EllipsisType
 from typing import Any, Literal, overload
 
-from crail.client.core import arguments, batches, fetching, listings, pins, policies, writing
+from crail.client.core import (
+    arguments,
+    batches,
+    fetching,
+    listings,
+    persisting,
+    pins,
+    policies,
+    writing,
+)
 from crail.client.core.arguments import Attrs, normalize_all, write_policy
 from crail.client.core.buffers import Buffer, readable_bytes, writable_bytes
 from crail.client.core.driver import Driver
@@ -194,6 +203,16 @@ class Operations:
     async def free(self, path: PathLike) -> None:
         """Ends the pins at and beneath a path, and evicts all there that a bucket has too."""
         await pins.free(self._driver, normalize(path))
+
+    async def persist(
+        self, path: PathLike, *, keep: Literal["store", "bucket"] | None = None
+    ) -> None:
+        """Returns once the bucket has every change that was made at or beneath a path.
+
+        It raises ESTALE if somebody else has changed one of those objects. `keep` ends such
+        conflicts: "store" overwrites the objects, and "bucket" drops the store's changes.
+        """
+        await persisting.persist(self._driver, normalize(path), keep)
 
     async def rename(self, old: PathLike, new: PathLike, replace: bool = False) -> None:
         """Moves a file in place of any file, or a directory in place of any empty one, at once.

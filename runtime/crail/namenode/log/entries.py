@@ -63,6 +63,10 @@ KINDS: dict[int, Callable[..., Change]] = {
     56: c.EvictableSet,
     57: c.PinSet,
     70: c.SplitsRestarted,
+    60: c.KeyPending,
+    61: c.KeySettled,
+    62: c.TreeChanged,
+    63: c.TreeNoted,
 }
 TAGS = {kind: tag for tag, kind in KINDS.items()}
 

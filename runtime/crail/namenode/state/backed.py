@@ -195,9 +195,9 @@ class Backings:
 
     def require_no_ttl(self, path: str, policy: Policy | None) -> None:
         """The next listing would bring back what had expired."""
-        if policy and policy.ttl and (backing := self.covering(path)) and not backing.write_back:
+        if policy and policy.ttl and (backing := self.covering(path)):
             cause = f"a ttl cannot remove what {backing.url} has, and its files are evicted anyway"
-            raise path_error(errno.EROFS, path, cause)
+            raise path_error(errno.EINVAL if backing.write_back else errno.EROFS, path, cause)
 
     def snapshot(self) -> Iterator[Change]:
         """These must follow the files."""

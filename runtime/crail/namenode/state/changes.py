@@ -255,6 +255,56 @@ class PinSet(NamedTuple):
     is_pinned: bool
 
 
+class KeyPending(NamedTuple):
+    """The bucket has yet to follow what clients did to a key. This replaces the key's last record.
+
+    Ids rise with time, so they say which keys were pending when somebody asked to wait for them.
+    """
+
+    id: int
+    backing: int
+    key: str
+    since: float
+    # The size of the file that is to be uploaded, or None if there is none.
+    size: int | None = None
+    # The object's version as last seen, or None if there was none. No other one may be changed.
+    version: str | None = None
+    # Whether a client has removed or renamed the file. Nothing else lets an object be deleted.
+    is_removed: bool = False
+    # The inode of the file that has this object as its origin, wherever that file is now.
+    heir: int = 0
+    # The key or prefix to which the file or its tree was renamed, and an id from that moment.
+    moved_to: tuple[str, int] | None = None
+    # The name of an upload that may be open in the bucket, and those of others that were there.
+    upload: tuple[str | None, tuple[str, ...]] | None = None
+    # A change that may have been made: a file's inode, id, size and digest, or 0s for a deletion.
+    attempt: tuple[int, int, int, str] | None = None
+    # Why the change cannot be made, and the object that is there instead, as it would be listed.
+    conflict: tuple[str, tuple[str, int, str, float] | None] | None = None
+
+
+class KeySettled(NamedTuple):
+    backing: int
+    key: str
+
+
+class TreeChanged(NamedTuple):
+    """A directory has moved, gone or come under write-back. Its keys have yet to be noted.
+
+    `old` is the path from which a client removed or renamed it, and `new` the one that it got.
+    """
+
+    id: int
+    inode: int
+    at: float
+    old: str = ""
+    new: str = ""
+
+
+class TreeNoted(NamedTuple):
+    id: int
+
+
 class LeaseOpened(NamedTuple):
     lease: int
 

@@ -16,6 +16,7 @@ from crail.namenode.state.blockpool import BlockPool
 from crail.namenode.state.changes import Change
 from crail.namenode.state.clock import Clock, Footprint
 from crail.namenode.state.namespace import Namespace
+from crail.namenode.state.pending import Pending
 from crail.namenode.state.presence import Presence
 from crail.namenode.state.retries import RetryCache
 from crail.namenode.state.splitsets import SplitSets
@@ -43,6 +44,7 @@ class State:
         self.pool = BlockPool(self.clock, self.footprint)
         self.names = Namespace(self.pool, self.clock, self.footprint)
         self.backings, self.caches = self.names.backings, self.names.caches
+        self.pending = Pending(self.names, self.footprint)
         self.splits = SplitSets(self.clock, self.footprint)
         self.retries = RetryCache(self.clock, settings.memory // 8)
         self.presence = Presence(self.clock)
@@ -58,6 +60,7 @@ class State:
             c.MemberForgotten: self._member_forgotten,
             **self.pool.appliers,
             **self.names.appliers,
+            **self.pending.appliers,
             **self.splits.appliers,
             **self.retries.appliers,
         }
@@ -96,6 +99,7 @@ class State:
             [c.IdsReserved(self._id_ceiling)],
             self.pool.snapshot(),
             list(self.splits.snapshot()),
+            self.pending.snapshot(),
         )
         # The offset comes last, so that it is not taken off the times of the nodes.
         last = [c.ClockStepped(self.clock.wall_offset, self.clock.last_change)]

@@ -3,7 +3,7 @@
 import errno
 import itertools
 
-from crail.namenode.state import caching, files, writers
+from crail.namenode.state import caching, files, residency, tracking, writers
 from crail.namenode.state import changes as c
 from crail.namenode.state.blocklist import stretches
 from crail.namenode.state.core import State
@@ -47,7 +47,7 @@ def rewrite(
     _require_fit(path, end, size)
     seams = [stretch.start for stretch in changed]
     seams += [stretch.end for stretch in changed if stretch.end < size]
-    _require_edges(path, old, seams if end == size else [*seams, size])
+    old = _with_edges(state, path, old, seams if end == size else [*seams, size])
     replaced = sum(old.index_from(each.end) - old.index_from(each.start) for each in changed)
     count = old.index_from(size) - replaced + len(blocks)
     files.require_room_for_blocks(state, path, count, len(old.blocks))
@@ -72,9 +72,10 @@ def stage(
     packed, base = tuple(block.pack() for block in blocks), 0
     if rewrites:
         old = _file(state, path, Condition(replaces=rewrites))
-        seams = [edge for stretch in stretches(packed) for edge in stretch[:2]][:-1]
+        *seams, last = (edge for stretch in stretches(packed) for edge in stretch[:2])
         # The end of the last stretch is a seam only if the next page does not go on from it.
-        _require_edges(path, old, seams[1:] if seams[0] == end else [end, *seams])
+        old = _with_edges(state, path, old, seams[1:] if seams[0] == end else [end, *seams], id)
+        residency.cut(state, old, [last], id)
         base = old.inode
     else:
         _require_no_gap(path, end, blocks)
@@ -107,7 +108,7 @@ def _rewrite_by(
 ) -> int:
     old = _file(state, path, Condition(replaces=draft.version))
     _require_fit(path, draft.end, size)
-    _require_edges(path, old, [] if draft.end == size else [draft.end, size])
+    old = _with_edges(state, path, old, [] if draft.end == size else [draft.end, size], draft.id)
     count = len(draft.splice.listed) + old.index_from(size) - draft.splice.passed
     files.require_room_for_blocks(state, path, count, len(old.blocks))
     change = c.Rewritten(old.inode, 0, now, size, (), 0, draft=draft.id)
@@ -128,6 +129,8 @@ def _record(state: State, path: str, old: File, condition: Condition, change: c.
     state.record(change._replace(id=(id := state.new_id())))
     if attrs is not None:
         state.record(c.AttrsSet(id, attrs))
+    if state.backings.prefixes:
+        tracking.changed(state, path, change.mtime)
     if state.caches.evictable or state.backings.prefixes:
         caching.note_change(state, id)
     return id
@@ -144,11 +147,13 @@ def _require_fit(path: str, end: int, size: int) -> None:
         raise ValueError(f"{path}: its blocks do not fit its size of {size} bytes")
 
 
-def _require_edges(path: str, old: File, seams: list[int]) -> None:
+def _with_edges(state: State, path: str, old: File, seams: list[int], draft: int = 0) -> File:
     """Old and new bytes may meet only at the edge of an old block."""
+    old = residency.cut(state, old, seams, draft)
     if not all(map(old.has_edge_at, seams)):
         cause = "an append was still being stored when the file was opened; nothing was published"
         raise path_error(errno.ESTALE, path, cause)
+    return old
 
 
 def _file(state: State, path: str, condition: Condition) -> File:

@@ -119,6 +119,9 @@ class Expiry:
 
     def step(self, now: float) -> bool:
         """Does some milliseconds of work, and says whether more is due."""
+        # A tree that has just moved under write-back is about to lose its ttls.
+        if self._state.pending.trees:
+            return False
         names = self._state.names
         names.settle()
         names.forget_ended_uploads()

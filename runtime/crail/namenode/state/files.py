@@ -5,7 +5,7 @@ import functools
 import re
 from typing import NamedTuple
 
-from crail.namenode.state import attributes, caching, eviction, holds
+from crail.namenode.state import attributes, caching, eviction, holds, tracking
 from crail.namenode.state import changes as c
 from crail.namenode.state.changes import shared_policy
 from crail.namenode.state.core import State
@@ -121,7 +121,9 @@ def _put_plainly(state: State, path: str, value: bytes, asked: Policy | None, no
 
     In any other case it does nothing, and returns 0.
     """
-    if path.startswith(state.backings.prefixes) or not (match := _PLAIN_PATH.fullmatch(path)):
+    if (backed := state.backings.prefixes) and (path.startswith(backed) or state.pending.trees):
+        return 0
+    if not (match := _PLAIN_PATH.fullmatch(path)):
         return 0
     above, name = match.groups()
     directory = state.names.find(above) if above else state.names.nodes[ROOT]
@@ -183,6 +185,10 @@ def write(
     for block in blocks:
         packed.append(Block(size, *block[1:]).pack())
         size += block.size
+    if is_tracked := state.backings.prefixes:
+        tracking.require_fit(state, path, policy)
+        if old and not kept:
+            tracking.dropping(state, path, old, now)
     policy = policy_for(state, target, policy, append)
     parent, name = (old.parent, old.name) if old else make_parents(state, target, now)
     id = state.new_id()
@@ -195,6 +201,8 @@ def write(
         state.record(c.DraftUsed(kept.inode if kept else id, draft.id, size - draft.end))
     if attrs is not None:
         state.record(c.AttrsSet(kept.inode if kept else id, attrs))
+    if is_tracked:
+        tracking.changed(state, path, now)
     if state.caches.evictable:
         caching.note_use(state, state.names.nodes[kept.inode if kept else id])
     return id
@@ -238,6 +246,9 @@ def rename(state: State, old: str, new: str, replace: bool, now: float) -> None:
     target = locate(state, new)
     if isinstance(node, Directory):
         _require_paths_to_fit(state, node, old, new)
+    if is_tracked := state.backings.prefixes:
+        tracking.require_fit(state, new, None)
+        tracking.require_turn(state, old, node, target.found)
     if (found := target.found) is None:
         if len(target.missing) > 1:
             require_memory(state, new, also_spared=old)
@@ -251,7 +262,11 @@ def rename(state: State, old: str, new: str, replace: bool, now: float) -> None:
         raise path_error(errno.ENOTEMPTY, new, cause)
     else:
         parent, name = found.parent, found.name
+    if is_tracked:
+        tracking.moving(state, old, new, node, found, now)
     state.record(c.Moved(node.inode, parent, name, now))
+    if is_tracked:
+        tracking.changed(state, new, now, old)
     caching.note_move(state, node)
 
 
@@ -262,7 +277,12 @@ def remove(state: State, path: str, recursive: bool, now: float) -> None:
     state.backings.require_removable(path)
     if not recursive and isinstance(node, Directory) and node.entries:
         raise path_error(errno.ENOTEMPTY, path)
+    if is_tracked := state.backings.prefixes:
+        tracking.require_turn(state, path, node)
+        tracking.dropping(state, path, node, now)
     state.record(c.Removed(node.inode, now))
+    if is_tracked:
+        tracking.changed(state, path, now)
 
 
 def require_memory(state: State, path: str, size: int = 0, also_spared: str = "/") -> None:

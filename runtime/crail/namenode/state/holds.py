@@ -107,7 +107,8 @@ def release_unheld(state: State) -> bool:
     if not holders.in_doubt:
         for _ in range(min(len(holders.doubted), _RECORDS_AT_ONCE)):
             unchecked[holders.doubted.pop()] = None
-        if holders.search is None and names.kept_trees:
+        # Write-back must first have seen every file of a removed tree.
+        if holders.search is None and names.kept_trees and not state.pending.trees:
             holders.search = _search_trees(state)
         if holders.search is not None and next(holders.search, True):
             holders.search = None

@@ -3,7 +3,7 @@
 import errno
 from collections.abc import Iterator, Sequence
 
-from crail.namenode.state import caching, expiry, holds, losses
+from crail.namenode.state import caching, expiry, holds, losses, tracking
 from crail.namenode.state.core import State
 from crail.namenode.state.nodes import Directory, File, Node
 from crail.namenode.state.placement import DISPOSABLE
@@ -144,7 +144,7 @@ def _existing_directory(state: State, path: str) -> Directory:
 
 def usage(state: State, path: str) -> Iterator[Usage | None]:
     """Yields None after each few milliseconds of work, and the answer at the end."""
-    size = pages = files = absent = work = 0
+    size = pages = files = absent = dirty = work = 0
     if not isinstance(state.names.find(path), File):
         state.backings.require_listed(path)
     # For each directory from the top down, the rest of its entries.
@@ -160,6 +160,8 @@ def usage(state: State, path: str) -> Iterator[Usage | None]:
         seen[node.inode] = True
         if isinstance(node, File):
             size, files, blocks = size + node.size, files + 1, node.blocks
+            if state.backings.prefixes and tracking.is_dirty(state, node):
+                dirty += node.size
         else:
             waiting.append(node.entries.nodes())
             blocks = ()
@@ -171,4 +173,4 @@ def usage(state: State, path: str) -> Iterator[Usage | None]:
             if (work := work + 1) % _COUNTED_AT_ONCE == 0:
                 yield None
     free = sum(member.pages - member.used_pages for member in state.pool.placement.members)
-    yield Usage(size, pages * PAGE, files, free * PAGE, size - absent)
+    yield Usage(size, pages * PAGE, files, free * PAGE, size - absent, dirty)

@@ -3,6 +3,7 @@
 import itertools
 import math
 import sys
+from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -45,6 +46,9 @@ class Namespace(Tree):
         self.attrs = ShardedTable[bytes]()
         # For the writes that a ttl could overtake, by lease and path: the key of one block.
         self.uploads: dict[tuple[int, str], int] = {}
+        # How often write-back has yet to go through each directory, and those that wait for that.
+        self._spared: Counter[int] = Counter()
+        self.unswept: list[int] = []
         self._pool = pool
         self._clock = clock
         self.appliers: dict[type, Callable[..., None]] = {
@@ -76,13 +80,24 @@ class Namespace(Tree):
     def is_sweeping(self) -> bool:
         return bool(self.trash or self._pool.backlog.blocks)
 
+    def spare(self, directory: int, sign: int) -> None:
+        """Keeps a directory from being swept, should it be removed, or stops doing so."""
+        self._spared[directory] += sign
+        if not self._spared[directory]:
+            del self._spared[directory]
+            if directory in self.unswept:
+                self.unswept.remove(directory)
+                self.trash.append(directory)
+
     def sweep(self, most: int = sys.maxsize) -> None:
         """Frees up to `most` removed nodes and blocks. Only their removal is journalled."""
         backlog = self._pool.backlog
         most -= backlog.work(most)
         while most > 0 and self.trash:
             directory = self.directory(self.trash[-1])
-            if directory.entries:
+            if directory.inode in self._spared:
+                self.unswept.append(self.trash.pop())
+            elif directory.entries:
                 node = directory.entries.any()
                 directory.entries.discard(node.name)
                 self._drop(node, directory, may_be_held=False)
@@ -251,7 +266,9 @@ class Namespace(Tree):
             old, File(id, old.parent, old.name, mtime, old.policy, id, size, head, listed, since)
         )
         self._set_attrs(id, self._set_attrs(inode, b""))
-        self.backings.set_origin(id, self.backings.set_origin(inode, None))
+        self.backings.set_origin(id, origin := self.backings.set_origin(inode, None))
+        if origin and origin.absent:
+            self.backings.add_absent(id, -absent_bytes(dropped))
         self.caches.forget(inode)
         if self._must_keep(old):
             self.kept.add(old._replace(blocks=dropped), successor=id)

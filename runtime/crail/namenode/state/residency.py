@@ -67,6 +67,25 @@ def drop(state: State, file: File, first: int, last: int) -> int:
     return freed
 
 
+def cut(state: State, file: File, offsets: list[int], draft: int) -> File:
+    """Divides absent blocks at these offsets, which eviction has joined while a writer was at work.
+
+    They lie beyond what that writer's `draft` has passed. Returns the file as it is then.
+    """
+    origin = state.backings.origin(file.inode)
+    if not (origin and origin.absent) or any(
+        other.id != draft for other in state.names.drafts.of_file(file.inode)
+    ):
+        return file
+    for offset in offsets:
+        block = unpack_block(file.blocks[file.block_index(offset)])
+        if block.is_absent and 0 < (size := offset - block.start) < block.size:
+            halves = Block.absent(block.start, size), Block.absent(offset, block.size - size)
+            state.record(c.ResidencyChanged(file.inode, tuple(half.pack() for half in halves), 0))
+            file = state.names.file(file.inode) or file
+    return file
+
+
 def _is_being_rewritten(state: State, file: File) -> bool:
     """A draft goes by the places of the old blocks in their list, so those must stay."""
     return bool(state.names.drafts.of_file(file.inode))

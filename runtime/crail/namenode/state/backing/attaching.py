@@ -3,9 +3,10 @@
 import errno
 from collections.abc import Iterator
 
-from crail.namenode.state import caching, files, lookups, residency
+from crail.namenode.state import caching, files, lookups, residency, tracking
 from crail.namenode.state import changes as c
 from crail.namenode.state.backed import Backing
+from crail.namenode.state.backing import ordering, outcomes
 from crail.namenode.state.core import State
 from crail.namenode.state.nodes import Directory, File, nodes_beneath
 from crail.wire import limits
@@ -22,6 +23,8 @@ def attach(state: State, path: str, options: BackingOptions, now: float) -> Back
         files.mkdir(state, path, None, now)
         id, inode = state.new_id(), lookups.existing(state, path).inode
         state.record(c.BackingSet(id, inode, path, *options))
+        if options.write_back:
+            tracking.attached(state, state.backings.by_id[id], now)
         return state.backings.by_id[id]
     if backing.is_detaching:
         raise path_error(errno.EINPROGRESS, path, "it is being detached")
@@ -34,8 +37,10 @@ def attach(state: State, path: str, options: BackingOptions, now: float) -> Back
         record = record._replace(is_listed=False)
     if not (options.preload and record.is_listed):
         record = record._replace(is_preloaded=False)
-    if record != backing.record:
+    if record != (before := backing.record):
         state.record(record)
+        if record.write_back and not before.write_back:
+            tracking.attached(state, backing, now)
     return backing
 
 
@@ -63,6 +68,11 @@ def _require_free(state: State, path: str, options: BackingOptions) -> None:
 def detach(state: State, backing: Backing) -> Iterator[None]:
     """Removes the clean files, and keeps all others as ordinary ones. Yields after each node."""
     names = state.names
+    for pending in state.pending.of(backing.id).under(""):
+        if heir := ordering.departed_heir(state, backing, pending):
+            outcomes.disown(state, heir)
+        state.record(c.KeySettled(backing.id, pending.key))
+        yield
     for node in nodes_beneath([names.directory(backing.inode)]):
         if isinstance(node, Directory):
             if not node.entries and node.inode != backing.inode:

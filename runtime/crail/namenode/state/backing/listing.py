@@ -43,7 +43,7 @@ class Listing:
 
     def may_change(self, key: str) -> bool:
         """Whether the listing may make, replace or remove the file or directory of this key."""
-        return key not in self._touched
+        return key not in self._touched and not self._state.pending.of(self._backing.id).get(key)
 
     def touch(self, key: str) -> None:
         """Says that an object has just been changed, or been seen to have changed."""

@@ -28,4 +28,6 @@ class Server:
     # The fetches that it has under way, and their bytes.
     fetches: int = 0
     fetch_bytes: int = 0
+    # Its jobs of write-back.
+    writes: int = 0
     waiters: Waiters = field(default_factory=set)

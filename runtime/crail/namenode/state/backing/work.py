@@ -4,14 +4,17 @@ import errno
 import itertools
 from collections.abc import Iterator
 
+from crail.namenode.state import tracking
 from crail.namenode.state.backed import Backing
 from crail.namenode.state.backing import attaching
+from crail.namenode.state.backing.completing import Completions
 from crail.namenode.state.backing.fetches import Fetches
 from crail.namenode.state.backing.listing import Listing
 from crail.namenode.state.backing.loads import Load
 from crail.namenode.state.backing.servers import Server, wake
+from crail.namenode.state.backing.writes import Writes
 from crail.namenode.state.core import State
-from crail.wire.backing import Jobs
+from crail.wire.backing import CheckJob, DeleteJob, Jobs, UploadJob
 from crail.wire.errors import path_error
 from crail.wire.records import BackingStatus
 
@@ -26,26 +29,40 @@ class Work:
         self.servers: list[Server] = []
         self.listing = Listing(state, backing)
         self.fetches = Fetches(state, backing)
+        self.completions = Completions(state, backing, self.fetches)
+        self.writes = Writes(state, backing, self.listing, self.completions)
         self._state = state
         self._preload: Load | None = None
         self._detaching: Iterator[None] | None = None
 
     def take(self, server: Server) -> Jobs:
         fetches = self.fetches.take(server, share=1 / len(self.servers))
-        return Jobs(tuple(self.listing.take(server)), tuple(fetches))
+        writes = self.writes.take(server, share=1 / len(self.servers))
+        return Jobs(
+            tuple(self.listing.take(server)),
+            tuple(fetches),
+            tuple(job for job in writes if isinstance(job, UploadJob)),
+            tuple(job for job in writes if isinstance(job, DeleteJob)),
+            tuple(job for job in writes if isinstance(job, CheckJob)),
+        )
 
     def give_up(self, server: Server) -> None:
         """A server has gone, so others get its jobs."""
         self.servers.remove(server)
         self.listing.give_up(server)
         self.fetches.give_up(server)
+        self.writes.give_up(server)
         self.note_delay()
         self.wake_servers()
 
     def wake_servers(self) -> None:
         """Call it when there may be new jobs, or room for more."""
         for server in sorted(self.servers, key=lambda server: server.fetch_bytes):
-            if server.waiters and (self.fetches.can_give(server) or self.listing.is_due()):
+            if server.waiters and (
+                self.fetches.can_give(server)
+                or self.writes.can_give(server)
+                or self.listing.is_due()
+            ):
                 wake(server.waiters)
 
     def step(self) -> None:
@@ -56,6 +73,7 @@ class Work:
             return
         self.fetches.measure_store()
         self._step_preload()
+        self.writes.step()
         self.note_delay()
         self.wake_servers()
 
@@ -64,8 +82,10 @@ class Work:
         if self.servers:
             names = ", ".join(server.name for server in self.servers)
             raise path_error(errno.EBUSY, path, f"stop its backing servers first ({names})")
-        if not keep_dirty and (dirty := self.status().dirty_files):
-            raise path_error(errno.EBUSY, path, f"{dirty} of its files are not in the bucket yet")
+        tracking.require_noted(self._state, path)
+        if not keep_dirty and (changes := len(self.writes.keys.keys)):
+            raise path_error(errno.EBUSY, path, f"{changes} changes are not in the bucket yet")
+        self.completions.require_none_needed()
         for fetch in list(self.fetches.by_id.values()):
             self.fetches.fail(fetch, errno.ESTALE, "its directory has been detached")
         self._state.record(self.backing.record._replace(is_detaching=True))
@@ -76,8 +96,9 @@ class Work:
         else:
             self.backing.delay = Backing.delay
 
-    def status(self) -> BackingStatus:
-        backing, refusals = self.backing, self.listing.refusals
+    def status(self, now: float) -> BackingStatus:
+        backing, refusals, keys = self.backing, self.listing.refusals, self.writes.keys
+        oldest = keys.oldest()
         return BackingStatus(
             path=backing.path,
             url=backing.url,
@@ -101,11 +122,18 @@ class Work:
             misses=backing.misses,
             fetched=backing.fetched,
             evictions=backing.evictions,
+            dirty_files=keys.files,
+            dirty=keys.size,
+            conflicts=len(keys.conflicts),
+            dirty_seconds=max(0.0, now - oldest.since) if oldest else 0.0,
+            deletions=keys.deletions,
+            conflict_keys=keys.first_conflicts(),
+            incomplete=len(keys.inherited),
         )
 
     def _error(self) -> str | None:
         errors = [server.trouble for server in self.servers]
-        errors += self.listing.error, self.fetches.error
+        errors += self.listing.error, self.fetches.error, self.writes.error
         return next(filter(None, errors), None)
 
     def _preloaded(self) -> float | None:
