@@ -2,12 +2,13 @@
 
 import os
 import signal
+import subprocess
 from pathlib import Path
 
 import grpc
 import pytest
 
-from crail_csi import DRIVER
+from crail_csi import DRIVER, fuse
 from tests.cluster import Cluster
 from tests.mount.driver import NODE, Driver, Pod
 from tests.mount.mounts import require_fuse, require_package
@@ -180,6 +181,17 @@ def test_a_mount_ends_with_its_sandbox_and_comes_back_with_the_next(make_pod):
     pod.start_sandbox()
     until(lambda: pod.layers() == 2)
     assert pod.start_container(user=0).main.run("cat /store/kept") == "text"
+
+
+def test_a_volume_is_not_mounted_without_end(make_pod):
+    pod = make_pod().start()
+    for _ in range(fuse.MOST_LAYERS - 1):
+        subprocess.run(["mount", "-c", "-t", "tmpfs", "layer", pod.target], check=True)
+    os.kill(pod.daemon(), signal.SIGKILL)
+    until(lambda: "mounted 100 times: replace the pod" in pod.await_problem())
+    assert pod.layers() == fuse.MOST_LAYERS
+    pod.unpublish()
+    assert pod.layers() == 0
 
 
 def test_a_mount_counts_toward_its_pods_memory(driver, make_pod):
