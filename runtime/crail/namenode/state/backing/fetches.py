@@ -58,6 +58,11 @@ class Fetch:
         return self.end - self.start
 
 
+def capacity(state: State) -> int:
+    """The bytes of the DataNodes that take new blocks."""
+    return sum(member.pages for member in state.pool.placement.members) * PAGE
+
+
 def room_for_cache(state: State) -> int:
     """The bytes that are free, or hold what may be evicted."""
     members = state.pool.placement.members

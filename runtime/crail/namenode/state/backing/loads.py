@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 
 from crail.namenode.state import caching
 from crail.namenode.state.backed import Origin
-from crail.namenode.state.backing.fetches import Fetch, Fetches, room_for_cache
+from crail.namenode.state.backing.fetches import Fetch, Fetches, capacity, room_for_cache
 from crail.namenode.state.backing.servers import Waiters, wake
 from crail.namenode.state.core import State
 from crail.namenode.state.nodes import Node, nodes_beneath
@@ -70,14 +70,13 @@ class Load:
             self.size, self.resident = size, size - absent
             if not absent:
                 return
-            while not (members := state.pool.placement.members):
+            while not (whole := capacity(state)):
                 yield _WAIT
-            capacity = sum(member.pages for member in members) * PAGE
-            room = min(capacity, room_for_cache(state) + self.resident)
+            room = min(whole, room_for_cache(state) + self.resident)
             self.is_cut_short = needed > room
             if not self._partial and (self.is_cut_short or absent >= (absent_before or size + 1)):
-                cause = f"its {format_size(needed)} do not fit the store's {format_size(capacity)}"
-                beside = "" if needed > capacity else " beside what cannot be evicted"
+                cause = f"its {format_size(needed)} do not fit the store's {format_size(whole)}"
+                beside = "" if needed > whole else " beside what cannot be evicted"
                 self.error = errno.ENOSPC, f"{cause}{beside}; load a part, or add DataNodes"
                 return
             yield from self._fetch(int(room * _PRELOAD_SHARE) if self.is_cut_short else needed)
