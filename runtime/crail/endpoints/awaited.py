@@ -37,17 +37,30 @@ _LOOK_SECONDS = 0.005
 
 
 class Turn:
-    """A task's right to one connection. It is given back when it is dropped, in any thread."""
+    """A task's right to one connection."""
 
     def __init__(self, loop: asyncio.AbstractEventLoop, give_back: Callable[[], None]) -> None:
-        self._loop, self._give_back = loop, give_back
+        self._loop, self._give_back = loop, [give_back]
 
-    def __del__(self) -> None:
-        if asyncio._get_running_loop() is self._loop:
-            self._give_back()
-            return
-        with contextlib.suppress(RuntimeError):  # The loop has been closed.
-            self._loop.call_soon_threadsafe(self._give_back)
+    def end(self) -> None:
+        """Any thread may call this, and a second call does nothing."""
+        with contextlib.suppress(IndexError, RuntimeError):  # The loop may have been closed.
+            if asyncio._get_running_loop() is self._loop:
+                self._give_back.pop()()
+            else:
+                self._loop.call_soon_threadsafe(self._give_back.pop())
+
+    __del__ = end
+
+    async def in_thread(self, work: Callable[..., R], *arguments: Any) -> R:
+        """If this is cancelled, the thread takes the turn over, so that threads cannot pile up."""
+        working = in_thread(work, *arguments)
+        try:
+            return await asyncio.shield(working)
+        except asyncio.CancelledError:
+            give_back = self._give_back.pop()
+            working.add_done_callback(lambda _: (working.exception(), give_back()))
+            raise
 
 
 class Turns:
@@ -164,12 +177,11 @@ class AwaitedLane(HeldLane):
         turn = await self._turns.take(peer.id)
         endpoint = group.known_endpoint(peer)
         try:
-            # A thread keeps the turn, so cancelled tasks cannot pile threads up.
-            endpoint = endpoint or await in_thread(lambda _: group.endpoint(peer), turn)
+            endpoint = endpoint or await turn.in_thread(group.endpoint, peer)
             if isinstance(endpoint, MappedEndpoint) and not lease:
                 return False
             pool = _pool_of(endpoint)
-            lane = pool.idle_lane(lease) or await in_thread(lambda _: pool.lane(lease, True), turn)
+            lane = pool.idle_lane(lease) or await turn.in_thread(pool.lane, lease, True)
             self._turn = turn
         except OSError as error:
             if endpoint is not None:
@@ -177,7 +189,8 @@ class AwaitedLane(HeldLane):
             self._note(error)
             raise
         finally:
-            del turn  # A traceback may keep this frame.
+            if self._turn is not turn:
+                turn.end()
         self._adopt(endpoint, lane)
         return True
 
@@ -217,7 +230,8 @@ class AwaitedLane(HeldLane):
         if self._lane is not None and not isinstance(self._lane, SocketLane):
             _over_rdma(self._lane).close_if_busy()
         super()._let_go()
-        self._turn = None
+        if self._turn is not None:
+            self._turn.end()
 
     async def _attempt(self, step: Callable[..., Awaitable[R]], *arguments: Any) -> R:
         lane = self._in_use()

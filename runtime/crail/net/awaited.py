@@ -120,6 +120,10 @@ class AwaitedStream:
         self.socket = typing.cast(sockets.Connection, stream)
 
     @property
+    def is_encrypted(self) -> bool:
+        return self._tls is not None
+
+    @property
     def has_input(self) -> bool:
         """Whether something has left the socket, and has yet to be read."""
         return self._tls is not None and self._tls.has_input

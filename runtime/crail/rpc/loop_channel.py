@@ -98,8 +98,8 @@ class LoopChannel:
         while self._end < len(buffer) and (count := stream.read_now(buffer[self._end :])):
             self._end += count
             self.heard_at = monotonic()
-            if not stream.has_input:
-                break
+            if not stream.is_encrypted:
+                break  # That was all that the socket had.
         self._was_filled = self._end == len(buffer)
 
     def _make_room(self, size: int) -> None:

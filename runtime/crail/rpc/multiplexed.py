@@ -35,37 +35,57 @@ _TAGS = 1 << 32
 
 
 class Request:
-    """A call, and the future of its outcome. Cancelling that before it is sent withdraws it."""
+    """A message that awaits its reply. A subclass knows who wants the outcome."""
 
-    __slots__ = ("arguments", "began", "call", "future", "id", "message")
+    __slots__ = ("arguments", "began", "call", "id", "message")
 
-    def __init__(
-        self, call: Call[..., Any], arguments: tuple[Any, ...], future: "asyncio.Future[Any]"
-    ) -> None:
-        self.call, self.arguments, self.future = call, arguments, future
+    def __init__(self, call: Call[..., Any], arguments: tuple[Any, ...]) -> None:
+        self.call, self.arguments = call, arguments
         self.began = monotonic()
         self.id: CallId | None = None
         self.message = b""
 
     @property
     def is_wanted(self) -> bool:
-        return not self.future.done()
+        raise NotImplementedError
 
     def to_send(self) -> "Request | None":
-        """It is about to be sent for the first time."""
+        """What to send in its place, now that its turn has come."""
         return self if self.is_wanted else None
 
     def succeed(self, result: Any) -> None:
-        if not self.future.done():
-            self.future.set_result(result)
+        raise NotImplementedError
 
     def refuse(self, error: Exception) -> None:
         """The call has failed, and has had no effect."""
         self.fail(error)
 
     def fail(self, error: Exception) -> None:
-        if not self.future.done():
-            self.future.set_exception(copy.copy(error))
+        raise NotImplementedError
+
+
+class Single(Request):
+    """A call, and the future of its outcome. Cancelling that before it is sent withdraws it."""
+
+    __slots__ = ("_future",)
+
+    def __init__(
+        self, call: Call[..., Any], arguments: tuple[Any, ...], future: asyncio.Future[Any]
+    ) -> None:
+        super().__init__(call, arguments)
+        self._future = future
+
+    @property
+    def is_wanted(self) -> bool:
+        return not self._future.done()
+
+    def succeed(self, result: Any) -> None:
+        if self.is_wanted:
+            self._future.set_result(result)
+
+    def fail(self, error: Exception) -> None:
+        if self.is_wanted:
+            self._future.set_exception(copy.copy(error))
 
 
 class MultiplexedClient:
@@ -257,21 +277,21 @@ class MultiplexedClient:
 
     # Time-outs. One timer serves all the calls, since one for each would cost more than a call.
 
-    def _watch_later(self) -> None:
+    def _watch_later(self, may_put_off: bool = True) -> None:
         self._is_watching = True
-        self._loop.call_later(sockets.NEXT_SILENCE, self._watch, monotonic())
+        self._loop.call_later(sockets.NEXT_SILENCE, self._watch, monotonic(), may_put_off)
 
-    def _watch(self, since: float) -> None:
-        # If the program has blocked the loop, the replies may be there and not have been read.
-        if monotonic() - since < 4 * sockets.NEXT_SILENCE:
+    def _watch(self, since: float, may_put_off: bool) -> None:
+        # If the program has blocked the loop, replies may be there that have yet to be read.
+        is_put_off = may_put_off and monotonic() - since > 2 * sockets.NEXT_SILENCE
+        self._receive()
+        if not is_put_off:
             if self._channel is not None and self._unanswered:
                 self._mind_silence(self._channel)
             if self._blocking.cluster:
                 self._expire()
-        elif self._channel is not None:
-            self._receive()
         if self._queue or self._unanswered:
-            self._watch_later()
+            self._watch_later(may_put_off=not is_put_off)
             return
         self._is_watching = False
         if self._channel is not None:

@@ -6,12 +6,16 @@ is then asked for alone, so each has exactly the outcome that its own call would
 
 import asyncio
 import errno
+import itertools
 from typing import Any
 
-from crail.rpc.multiplexed import MultiplexedClient, Request
+from crail.rpc.multiplexed import MultiplexedClient, Request, Single
 from crail.wire import namenode as calls
 from crail.wire.calls import Call
-from crail.wire.errors import path_error
+from crail.wire.errors import ProtocolError, path_error
+
+Arguments = tuple[Any, ...]
+Future = asyncio.Future[Any]
 
 # A full batch leaves at once, so the NameNode works on it while the program makes the next.
 _BATCH = 64
@@ -24,11 +28,11 @@ class Batch(Request):
 
     single: Call[..., Any]
 
-    def __init__(self, client: MultiplexedClient, future: "asyncio.Future[Any]") -> None:
-        super().__init__(self.single, (), future)
+    def __init__(self, client: MultiplexedClient) -> None:
+        super().__init__(self.single, ())
         self.client = client
-        self.members: list[tuple[Any, ...]] = []
-        self.futures: list[asyncio.Future[Any]] = []
+        self.members: list[Arguments] = []
+        self.futures: list[Future] = []
         self.has_room = True
         client.submit(self)
 
@@ -37,47 +41,42 @@ class Batch(Request):
         self.has_room = False  # It may be about to be dropped.
         return not all(future.done() for future in self.futures)
 
-    def add(self, arguments: tuple[Any, ...], future: "asyncio.Future[Any]") -> None:
-        self.members.append(arguments)
-        self.futures.append(future)
-        if len(self.members) == _BATCH:
-            self.has_room = False
-            self.client.flush()
-
     def to_send(self) -> Request | None:
         self.has_room = False
         if any(map(asyncio.Future.done, self.futures)):
-            wanted = [each for each in self._take_members() if not each[1].done()]
-            self.members, self.futures = [it for it, _ in wanted], [it for _, it in wanted]
+            wanted = [not future.done() for future in self.futures]
+            self.members = list(itertools.compress(self.members, wanted))
+            self.futures = list(itertools.compress(self.futures, wanted))
         if len(self.members) > 1:
             self.call, self.arguments = self._joined()
             return self
-        return next((self._alone(*member) for member in self._take_members()), None)
+        return next(map(self._alone, *self._take_members()), None)
 
     def refuse(self, error: Exception) -> None:
-        self._send_alone(self._take_members())
+        self._send_alone(*self._take_members())
 
     def fail(self, error: Exception) -> None:
-        for member in self._take_members():
-            self._alone(*member).fail(error)
+        for request in map(self._alone, *self._take_members()):
+            request.fail(error)
 
-    def _joined(self) -> tuple[Call[..., Any], tuple[Any, ...]]:
+    def _joined(self) -> tuple[Call[..., Any], Arguments]:
         raise NotImplementedError
 
-    def _take_members(self) -> list[tuple[tuple[Any, ...], "asyncio.Future[Any]"]]:
+    def _take_members(self) -> tuple[list[Arguments], list[Future]]:
         """The last batch stays in memory, and must not keep values there."""
-        members = list(zip(self.members, self.futures, strict=True))
-        self.members, self.futures, self.arguments, self.has_room = [], [], (), False
-        return members
+        taken = self.members, self.futures
+        self.members, self.futures, self.has_room = [], [], False
+        self.arguments, self.message = (), b""
+        return taken
 
-    def _alone(self, arguments: tuple[Any, ...], future: "asyncio.Future[Any]") -> Request:
-        request = Request(self.single, arguments, future)
+    def _alone(self, arguments: Arguments, future: Future) -> Request:
+        request = Single(self.single, arguments, future)
         request.began = self.began
         return request
 
-    def _send_alone(self, members: list[tuple[tuple[Any, ...], "asyncio.Future[Any]"]]) -> None:
-        for member in members:
-            self.client.submit(self._alone(*member))
+    def _send_alone(self, members: list[Arguments], futures: list[Future]) -> None:
+        for request in map(self._alone, members, futures):
+            self.client.submit(request)
 
 
 class Gets(Batch):
@@ -86,17 +85,17 @@ class Gets(Batch):
     single = calls.get
 
     def succeed(self, result: tuple[Any, ...]) -> None:
-        members = self._take_members()
-        for ((path,), future), value in zip(members, result, strict=False):
+        members, futures = self._take_members()
+        for (path,), future, value in zip(members, futures, result, strict=False):
             if future.done():
                 pass
             elif value is None:
                 future.set_exception(path_error(errno.ENOENT, path))
             else:
                 future.set_result(value)
-        self._send_alone(members[len(result) :])
+        self._send_alone(members[len(result) :], futures[len(result) :])
 
-    def _joined(self) -> tuple[Call[..., Any], tuple[Any, ...]]:
+    def _joined(self) -> tuple[Call[..., Any], Arguments]:
         return calls.get_many, ([path for (path,) in self.members],)
 
 
@@ -108,15 +107,16 @@ class Puts(Batch):
     single = calls.put
 
     def succeed(self, result: tuple[int | None, ...]) -> None:
-        members, undone = self._take_members(), []
-        for member, id in zip(members, result, strict=False):
+        if len(result) != len(self.members):
+            self.fail(ProtocolError("malformed reply to put_each"))
+            return
+        for member, future, id in zip(*self._take_members(), result, strict=True):
             if id is None:
-                undone.append(member)
-            elif not member[1].done():
-                member[1].set_result(id)
-        self._send_alone(undone + members[len(result) :])
+                self._send_alone([member], [future])
+            elif not future.done():
+                future.set_result(id)
 
-    def _joined(self) -> tuple[Call[..., Any], tuple[Any, ...]]:
+    def _joined(self) -> tuple[Call[..., Any], Arguments]:
         paths, values, policies, conditions = zip(*self.members, strict=True)
         return calls.put_each, (paths, values, policies[0], conditions[0])
 
@@ -126,21 +126,26 @@ class Batcher:
 
     def __init__(self, client: MultiplexedClient, loop: asyncio.AbstractEventLoop) -> None:
         self.client = client
-        self._new_future = loop.create_future
+        self._loop = loop
         self._gets: Gets | None = None
         self._puts: Puts | None = None
 
-    def call(self, call: Call[..., Any], arguments: tuple[Any, ...]) -> "asyncio.Future[Any]":
-        future = self._new_future()
+    def call(self, call: Call[..., Any], arguments: Arguments) -> Future:
+        future: Future = asyncio.Future(loop=self._loop)
+        batch: Batch | None
         if call is calls.get:
-            if (gets := self._gets) is None or not gets.has_room:
-                gets = self._gets = Gets(self.client, future)
-            gets.add(arguments, future)
+            if (batch := self._gets) is None or not batch.has_room:
+                batch = self._gets = Gets(self.client)
         elif call is calls.put:
-            puts = self._puts
-            if puts is None or not puts.has_room or puts.members[0][2:] != arguments[2:]:
-                puts = self._puts = Puts(self.client, future)
-            puts.add(arguments, future)
+            batch = self._puts
+            if batch is None or not batch.has_room or batch.members[0][2:] != arguments[2:]:
+                batch = self._puts = Puts(self.client)
         else:
-            self.client.submit(Request(call, arguments, future))
+            self.client.submit(Single(call, arguments, future))
+            return future
+        batch.members.append(arguments)
+        batch.futures.append(future)
+        if len(batch.members) == _BATCH:
+            batch.has_room = False
+            self.client.flush()
         return future

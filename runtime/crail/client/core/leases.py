@@ -50,10 +50,12 @@ class WriteLeases:
 
     async def acquire(self, driver: Driver, holder: object, path: str) -> int:
         """A lease for an upload to `path`. It is renewed until `holder` releases it."""
-        lease = self._current
-        if not lease or self._now() - self._used_at >= self._lease_seconds / 2:
-            lease, seconds = await ask(driver, path, calls.open_lease, driver.client_id)
-            self._current, self._lease_seconds, self._used_at = lease, seconds, self._now()
+        if not (lease := self._fresh_lease()):
+            opened, seconds = await ask(driver, path, calls.open_lease, driver.client_id)
+            # Uploads that began together all take the first one's. The others lapse unused.
+            if not (lease := self._fresh_lease()):
+                self._current, self._lease_seconds, self._used_at = opened, seconds, self._now()
+                lease = opened
         self._in_use[holder] = lease
         try:
             await driver.keep_renewing(self)
@@ -92,6 +94,9 @@ class WriteLeases:
                     await driver.call(calls.give_back, lease, page)
             except (OSError, ValueError):
                 self._abandon(lease)  # The blocks return when it lapses.
+
+    def _fresh_lease(self) -> int:
+        return self._current if self._now() - self._used_at < self._lease_seconds / 2 else 0
 
     def _abandon(self, lease: int) -> None:
         self._abandoned.add(lease)

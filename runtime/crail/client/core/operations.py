@@ -23,7 +23,7 @@ from crail.client.core.buffers import Buffer, readable_bytes, writable_bytes
 from crail.client.core.driver import Driver
 from crail.client.core.locations import BlockLocation, block_locations
 from crail.client.core.reading import get_into, read_whole
-from crail.client.core.requests import ask
+from crail.client.core.requests import UNANSWERED, ask, ask_again
 from crail.client.core.splits import sets
 from crail.client.core.splits.consumer import SplitConsumer
 from crail.client.core.version import FileVersion, open_file
@@ -41,7 +41,10 @@ class Operations:
 
     async def get(self, path: PathLike) -> bytes:
         path = normalize(path)
-        value = await ask(self._driver, path, calls.get, path)
+        try:  # This spells `ask` out, which makes a small get a tenth faster.
+            value = await self._driver.call(calls.get, path)
+        except UNANSWERED as error:
+            value = await ask_again(self._driver, path, calls.get, (path,), error)
         return value if type(value) is bytes else await read_whole(self._driver, path, value)
 
     @overload
