@@ -119,7 +119,7 @@ def test_a_dead_servers_jobs_go_to_another(cluster, bucket, proxy, threads):
 
 
 def test_wrong_keys_are_reported_and_never_shown(cluster, bucket):
-    bucket.put("file", b"x")
+    bucket.put_all(dict.fromkeys(["file", *"abcdefgh"], b"x"))
     wrong = bucket.environment | {"AWS_SECRET_ACCESS_KEY": "not-the-secret"}
     server = cluster.add_backing("/keys", bucket.url, wrong, wait=False)
     until(lambda: server.status and "secret key is wrong" in (server.status.error or ""))
@@ -127,8 +127,10 @@ def test_wrong_keys_are_reported_and_never_shown(cluster, bucket):
         cluster.connect().get("/keys/file")
     shown = cluster.cli("status").stdout + server.log.read_text()
     assert ("secret key is wrong" in shown, "not-the-secret" in shown) == (True, False)
+    cluster.add_backing("/keys", bucket.url, bucket.environment)
+    assert cluster.connect().get_many(f"/keys/{key}" for key in "abcdefgh") == [b"x"] * 8
     assert server.kill(signal.SIGTERM) == 0
-    assert cluster.add_backing("/keys", bucket.url, bucket.environment).status.error is None
+    until(lambda: server.status.error is None)
 
 
 def test_a_directory_preloads_reports_odd_names_and_detaches(cluster, tmp_path):
@@ -178,3 +180,20 @@ def test_it_outlasts_a_failover_and_a_restart(bucket, proxy, threads):
         assert list(fs.walk("/b")) == before
         assert fs.get_many(f"/b/{name}" for name in objects) == list(objects.values())
         assert (server.status.fetched, server.status.resident) == (300 * KIB, 900 * KIB)
+
+
+def test_an_open_reader_goes_on_when_blocks_come_back_with_other_edges(make_cluster, tmp_path):
+    (tmp_path / "file").write_bytes(data := noise(MIB))
+    cluster = make_cluster(1, capacity="2Mi", block_size="256Ki")
+    server, fs = cluster.add_backing("/b", tmp_path), cluster.connect()
+    with fs.open("/b/file") as file:
+        assert file.pread(MIB, 0) == data
+        fs.free("/b")
+        fs.put("/over-its-pages", bytes(2 * MIB))
+        fs.remove("/over-its-pages")
+        cluster.namenode.options["block_size"] = "64Ki"
+        cluster.namenode.restart()
+        server.wait()
+        assert file.pread(200 * KIB, 10) == data[10 : 10 + 200 * KIB]
+        assert file.read() == data
+    assert {block.size for block in fs.locations("/b/file")} == {64 * KIB}

@@ -3,9 +3,11 @@
 It listens on no port. It asks the NameNode for jobs, and is the only one that talks to the bucket.
 """
 
+import contextlib
 import functools
 import itertools
 import logging
+import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -31,6 +33,8 @@ log = logging.getLogger(__name__)
 _THREADS = 192
 _ATTACH_SECONDS = 0.2
 _CHECK_SECONDS = 2.0
+# This is longer than any pause between retries.
+_STALE_TROUBLE_SECONDS = 15.0
 
 
 @dataclass(frozen=True)
@@ -68,18 +72,24 @@ class _Server:
         # Why the bucket has never answered, until it has.
         self._unchecked: str | None = "the bucket has not answered yet"
         self._check_failed = self._is_closed = False
+        self._has_checked = threading.Event()
+        self._troubled_at = 0.0
 
     def check_bucket(self) -> None:
         """A server with wrong keys stays up, so that the status can say what is wrong."""
         while not self._is_closed:
-            try:
-                self._bucket.check()
-            except OSError as error:
-                self._unchecked, self._check_failed = as_text(describe(error)), True
-                time.sleep(_CHECK_SECONDS)
-            else:
-                self._unchecked, self._check_failed = None, False
-                return
+            if self._unchecked:
+                try:
+                    self._bucket.check()
+                    self._unchecked, self._check_failed = None, False
+                except OSError as error:
+                    self._unchecked, self._check_failed = as_text(describe(error)), True
+                self._has_checked.set()
+            elif self._trouble and time.monotonic() - self._troubled_at > _STALE_TROUBLE_SECONDS:
+                # A troubled server gets no jobs beside others, so nothing else would find the end.
+                with contextlib.suppress(OSError):
+                    self._bucket.check()
+            time.sleep(_CHECK_SECONDS)
 
     def keep_attached(self) -> None:
         """A refusal is raised, and ends the server."""
@@ -117,6 +127,8 @@ class _Server:
 
     def _work(self, session: Session) -> None:
         fetcher = Fetcher(session)
+        # With wrong keys it would fail jobs that another server could do.
+        self._has_checked.wait(_CHECK_SECONDS / 2)
         for sequence in itertools.count():
             if session.is_over:
                 return
@@ -149,4 +161,4 @@ class _Server:
             log.warning("retrying the bucket: %s", cause)
         elif self._trouble and not cause:
             log.debug("the bucket answers again")
-        self._trouble = cause and as_text(cause)
+        self._trouble, self._troubled_at = cause and as_text(cause), time.monotonic()

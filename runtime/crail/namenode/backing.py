@@ -3,6 +3,7 @@
 import asyncio
 import errno
 import functools
+import itertools
 import logging
 import math
 import time
@@ -42,22 +43,27 @@ class BackingService:
     def step(self) -> None:
         """Does a few milliseconds of upkeep."""
         state, uptime = self._state, self._state.clock.uptime
+        longest_silence = max(state.settings.dead_seconds, 4 * _IDLE_SERVER_SECONDS)
         for server in list(self._sessions.values()):
-            if uptime - server.heard_at > max(
-                state.settings.dead_seconds, 4 * _IDLE_SERVER_SECONDS
-            ):
+            if uptime - server.heard_at > longest_silence:
                 self._end_session(server, "has fallen silent")
-        for id in list(self._loads)[:_LOADS_PER_STEP]:
-            # Each one goes last, so that all get their turn.
-            if uptime - (load := self._loads.pop(id)).asked_at < _ABANDONED_SECONDS:
-                self._loads[id] = load
-                load.step()
+        self._step_loads(_LOADS_PER_STEP)
         tracking.note_trees(state, tracking.WORK_IN_UPKEEP)
         for id, work in list(self.works.items()):
             work.step()
             if id not in state.backings.by_id:
                 log.info("%r has been detached from %r", work.backing.path, work.backing.url)
                 del self.works[id]
+
+    def _step_loads(self, most: int) -> None:
+        for id in list(itertools.islice(self._loads, most)):
+            # Each one goes last, so that all get their turn.
+            if (
+                self._state.clock.uptime - (load := self._loads.pop(id)).asked_at
+                < _ABANDONED_SECONDS
+            ):
+                self._loads[id] = load
+                load.step()
 
     def statuses(self) -> tuple[BackingStatus, ...]:
         return tuple(sorted(work.status(time.time()) for work in self.works.values()))
@@ -182,6 +188,7 @@ class BackingService:
         tracking.require_noted(self._state, work.backing.path)
         before = work.listing.reported
         is_done = work.listing.merge_page(number, page, unfit, is_last, wallclock.now(self._state))
+        work.fetches.forget_passing_error()
         if (refusals := work.listing.reported) != before and refusals.count:
             path, (key, reason) = work.backing.path, refusals.first[0]
             log.warning(
@@ -220,6 +227,8 @@ class BackingService:
         blocks = writers.written_blocks(state, lease, work.backing.path, written)
         if unused := work.fetches.fill_all(server, jobs, blocks, lease):
             state.record(c.BlocksReturned(lease, tuple(block.key for block in unused)))
+        if not work.fetches.by_id:
+            self._step_loads(1)  # A short load should not have to wait for the next upkeep.
         work.wake_servers()
 
     def object_changed(self, session: int, job: int, now: ListedObject | None) -> None:

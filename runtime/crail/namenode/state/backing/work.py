@@ -36,8 +36,10 @@ class Work:
         self._detaching: Iterator[None] | None = None
 
     def take(self, server: Server) -> Jobs:
-        fetches = self.fetches.take(server, share=1 / len(self.servers))
-        writes = self.writes.take(server, share=1 / len(self.servers))
+        if server not in (fit := self._fit_servers()):
+            return Jobs()
+        fetches = self.fetches.take(server, share=1 / len(fit))
+        writes = self.writes.take(server, share=1 / len(fit))
         return Jobs(
             tuple(self.listing.take(server)),
             tuple(fetches),
@@ -57,7 +59,7 @@ class Work:
 
     def wake_servers(self) -> None:
         """Call it when there may be new jobs, or room for more."""
-        for server in sorted(self.servers, key=lambda server: server.fetch_bytes):
+        for server in sorted(self._fit_servers(), key=lambda server: server.fetch_bytes):
             if server.waiters and (
                 self.fetches.can_give(server)
                 or self.writes.can_give(server)
@@ -130,6 +132,10 @@ class Work:
             conflict_keys=keys.first_conflicts(),
             incomplete=len(keys.inherited),
         )
+
+    def _fit_servers(self) -> list[Server]:
+        """One that has wrong keys, or is cut off from the bucket, leaves the jobs to the others."""
+        return [server for server in self.servers if not server.trouble] or self.servers
 
     def _error(self) -> str | None:
         errors = [server.trouble for server in self.servers]
