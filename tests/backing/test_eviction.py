@@ -6,7 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from crail.client.internal import hold_version
 from tests.backing.buckets import S3Bucket
+from tests.backing.places import Place
 from tests.data import KIB, MIB, noise, raises_errno
 from tests.waiting import until
 
@@ -124,3 +126,44 @@ def test_backed_and_evictable_directories_lie_apart(cluster, full_bucket):
     cluster.environment |= full_bucket.environment
     refusal = cluster.cli("backing", "--path", "/kv/in", "--url", full_bucket.url)
     assert "/kv is evictable" in refusal.stderr
+
+
+def test_writers_wait_while_only_dirty_files_are_left(make_cluster, bucket, proxy):
+    cluster = make_cluster(2, capacity="2Mi", block_size="64Ki")
+    place = Place(cluster, bucket, proxy.environment)
+    fs, files = place.fs, {str(number): noise(600 * KIB + 7, number) for number in range(12)}
+    fault = proxy.inject("hold", "put", times=99)
+    fs.put_many({place / key: files[key] for key in "012"})
+    with pytest.raises(TimeoutError, match="written back"):
+        cluster.connect(timeout=0.5).put("/other", files["3"])
+    assert fs.usage(place.path)[:2] == (3 * len(files["0"]), 2 * 3 * 604 * KIB)
+    with ThreadPoolExecutor(1) as thread:
+        rest = thread.submit(lambda: [fs.put(place / key, files[key]) for key in list(files)[3:]])
+        fault.release.set()
+        rest.result()
+    assert place.persisted() == files
+    assert fs.stat(place / "11").replication == 1
+
+    # The blocks around an edit are evicted, and come back with other edges, before it ends.
+    fs.put(place / "log", b"head")
+    with fs.open(place / "log", "ab") as file:
+        file.write(files["0"])
+    fs.persist(place.path)
+    with fs.open(place / "log", "r+b") as file:
+        file.seek(100_004)
+        file.write(b"edit")
+        fs.free(place.path)
+        assert fs.get(place / "log") == b"head" + files["0"]
+    assert fs.stat(place / "log").replication == 2
+    edited = b"head" + files["0"][:100_000] + b"edit" + files["0"][100_004:]
+    assert fs.get(place / "log") == place.persisted()["log"] == edited
+
+
+def test_an_open_file_is_evicted_last(cluster):
+    fs = cluster.connect()
+    fs.load("/data/labels/0")
+    version = hold_version(fs, "/data/labels/0")
+    fs.get_many([f"/data/{key}" for key in SHARDS][:40])
+    assert fs.usage(version.path).resident == MIB
+    fs.put("/checkpoint", bytes(STORE // 2))
+    assert fs.usage(version.path).resident == 0

@@ -115,3 +115,32 @@ def test_what_leaves_a_cache_gets_its_copies_and_stays(make_cluster):
         fs.mkdir("/kv", evictable="no")
     with pytest.raises(FileExistsError):
         fs.mkdir("/file", evictable=True)
+
+
+def test_a_power_cut_may_cost_a_cache_its_entries_and_costs_other_files_nothing(make_cluster):
+    cluster, fs = cache_of(make_cluster, datanodes=1, each={"disk": "64Mi"})
+    data = os.urandom(3 * BLOCK)
+
+    def is_lost_by_a_power_cut():
+        fs.put("/plain", data)
+        fs.put("/kv/entry", data)
+        cluster.datanodes[0].cut_power().start()
+        plain, entry = fs.get_many(["/plain", "/kv/entry"])
+        assert plain == data
+        assert entry in (data, None)
+        return entry is None
+
+    # The DataNode's own sync, once a second, may come first.
+    until(is_lost_by_a_power_cut)
+
+
+def test_a_holder_that_died_before_a_restart_gives_way_to_a_full_cache(make_cluster):
+    cluster, fs = cache_of(make_cluster, datanodes=1, lease_time=1)
+    fs.put_many({f"/kv/{n}": bytes(BLOCK) for n in range(40)})
+    holder = cluster.connect()
+    version = hold_version(holder, "/kv/39")
+    cluster.namenode.kill()
+    holder.close()
+    cluster.namenode.start()
+    fs.put("/checkpoint", bytes(32 * BLOCK))
+    assert not fs.exists(version.path)

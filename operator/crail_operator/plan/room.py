@@ -24,10 +24,10 @@ def shortfall(
     room = extra + sum(entry.capacity for entry in others)
     # On a last host one copy will be enough, and what it holds are those very blocks.
     if cluster.replication or len(hosts_left) != 1 or leaving.location in hosts_left:
-        room -= sum(entry.used for entry in others)
-    if leaving.used > room:
-        return describe_lack(leaving.used - room)
-    if cluster.replication and leaving.used and len(others) + bool(extra) < cluster.replication:
+        room -= sum(entry.needed for entry in others)
+    if leaving.needed > room:
+        return describe_lack(leaving.needed - room)
+    if cluster.replication and leaving.needed and len(others) + bool(extra) < cluster.replication:
         left = f"only {len(others)} would be left"
         return f"replication is {cluster.replication} and {left}: add DataNodes"
     return None

@@ -159,7 +159,7 @@ class FileSystem:
             status, copies = self._ask(top, calls.status), self._client.stat(top).replication
             members = [member for member in status.datanodes if member.state == "live"]
             total = sum(member.capacity for member in members)
-            free = total - sum(member.used for member in members)
+            free = total - sum(member.needed for member in members)
             self._space = Space(total // copies, free // copies, status.files)
             self._space_at = time.monotonic()
         return self._space

@@ -128,6 +128,7 @@ class CommitGate:
     def _journalled(self, call: Call[..., Any], handler: Handler) -> Handler:
         state, writer, compactor = self._state, self._writer, self._compactor
         unchecked, kept_trees = state.names.kept.unchecked, state.names.kept_trees
+        caches = state.caches
         list_bytes = self._list_bytes.get(call.name)
         path_at = _WRITES_ONE_PATH.get(call.name) if self._holds_replies else None
 
@@ -172,6 +173,9 @@ class CommitGate:
                     state.retries.remember(*call_id, error, result)
                 before = writer.written
                 writer.write()
+                if caches.wants_commit:
+                    caches.wants_commit = False
+                    writer.sync_soon()
                 if path_at is not None:
                     self._uncommitted.add(arguments[path_at], before)
             return result

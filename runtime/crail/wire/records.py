@@ -352,6 +352,12 @@ class MemberStatus(NamedTuple):
     rejoining: bool = False
     """It is not connected, but the NameNode has only just started and still expects it."""
     disk_fails: bool = False
+    cached: int = 0
+    """The part of `used` that would give way to a write or a drain."""
+
+    @property
+    def needed(self) -> int:
+        return self.used - self.cached
 
     @property
     def shown_state(self) -> ShownState:

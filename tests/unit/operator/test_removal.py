@@ -113,6 +113,12 @@ def test_a_drain_that_cannot_finish_is_not_begun():
     assert steps(pods, [listed(0), listed(1, used=0)], cordoned, 2) == ["mark 1", "drain id1"]
 
 
+def test_caches_hold_up_no_drain():
+    pods, cordoned = [running(0), running(1)], [node("n1", unschedulable=True)]
+    full = [listed(n, used=1 << 26)._replace(cached=3 << 24) for n in range(2)]
+    assert steps(pods, full, cordoned) == ["mark 1", "drain id1"]
+
+
 def test_copies_that_follow_the_hosts_need_no_room_on_the_last_host():
     pods, cordoned = [running(0), running(1)], [node("n1", unschedulable=True)]
     full = [listed(n, used=1 << 26)._replace(location=f"n{n}") for n in range(3)]

@@ -172,7 +172,7 @@ class CachingWorld(World):
             assert self.state.backings.origin(file.inode).absent == file.size - BLOCK * len(here)
 
 
-@pytest.mark.parametrize("seed", (3, 5))
+@pytest.mark.parametrize("seed", [3, 5])
 def test_random_histories_with_caches(seed, monkeypatch):
     monkeypatch.setattr(blocklist, "_CHUNK", 2)
     monkeypatch.setattr(backlog, "DONE_AT_ONCE", 1)

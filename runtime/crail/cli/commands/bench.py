@@ -72,7 +72,7 @@ def bench(size: int | None, seconds: float, as_json: bool) -> None:
 
 def _size_that_fits(copies: int) -> int:
     with store.admin() as admin:
-        free = sum(m.capacity - m.used for m in admin.status().datanodes if m.state == "live")
+        free = sum(m.capacity - m.needed for m in admin.status().datanodes if m.state == "live")
     # An overwrite needs room for both versions of the file. Half is left for the cluster's users.
     return max(64 << 10, min(_DEFAULT_SIZE, free // (4 * copies) // _PAGE * _PAGE))
 

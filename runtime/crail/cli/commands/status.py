@@ -23,7 +23,8 @@ _CLUSTER_KEYS = (
     "evictable",
     "evictions",
 )
-_MEMBER_KEYS = "id", "name", "state", "location", "rack", "tier", "transports", "used", "capacity"
+_SPACE_KEYS = "used", "cached", "capacity"
+_MEMBER_KEYS = "id", "name", "state", "location", "rack", "tier", "transports", *_SPACE_KEYS
 _NAMENODE_KEYS = "name", "address", "role"
 _BACKING_KEYS = (
     *("path", "url", "write_back", "state", "servers", "error", "preloaded"),

@@ -24,6 +24,8 @@ class Caches:
         # Whether anything may be evictable. This is all that other clusters' calls pay for.
         self.is_active = False
         self.evictions = 0
+        # Whether pages have been freed that writers will soon need. They wait for a commit.
+        self.wants_commit = False
 
         # Each thing is in one order, so that a shortage passes over what would not relieve it.
         ticks = itertools.count(1)

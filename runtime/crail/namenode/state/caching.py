@@ -62,6 +62,9 @@ def note_use(state: State, node: Node) -> None:
 
 def note_fill(state: State, file: File, blocks: list[Block]) -> None:
     caches, now = state.caches, state.clock.uptime
+    origin = state.backings.origin(file.inode)
+    if origin is None or state.backings.is_pinned(origin):
+        return
     _order_for(state, file, file).use(file.inode)
     forget_old_fills(state)
     for block in blocks:
@@ -73,6 +76,16 @@ def forget_old_fills(state: State) -> None:
     fresh, oldest = state.caches.fresh, state.clock.uptime - FRESH_SECONDS
     while fresh and next(iter(fresh.values())) < oldest:
         fresh.popitem(last=False)
+
+
+def drop_blocks(state: State, file: File, first: int, last: int) -> int:
+    """As `residency.drop`, but it leaves alone the blocks that a kept version may share."""
+    if file.inode in state.names.kept.predecessors:
+        return 0
+    freed = residency.drop(state, file, first, last)
+    if (origin := state.backings.origin(file.inode)) and origin.absent >= file.size:
+        state.caches.forget(file.inode)
+    return freed
 
 
 def note_change(state: State, inode: int) -> None:
@@ -184,7 +197,9 @@ def _classify(state: State, node: Node, is_recent: bool) -> None:
     is_disposable = bool(entries) or node.inode in state.caches.evictable
     if isinstance(node, File) and residency.is_clean(state, node):
         is_disposable, origin = True, state.backings.origin(node.inode)
-        entries = [node] if origin and origin.absent < node.size else []
+        has_bytes = origin and origin.absent < node.size and not state.backings.is_pinned(origin)
+        if not (entries := [node] if has_bytes else []):
+            state.caches.forget(node.inode)
     replication, default = node.policy.replication, state.settings.replication
     if is_disposable and replication in (None, default):
         replication = DISPOSABLE

@@ -149,6 +149,11 @@ def _require_fit(path: str, end: int, size: int) -> None:
 
 def _with_edges(state: State, path: str, old: File, seams: list[int], draft: int = 0) -> File:
     """Old and new bytes may meet only at the edge of an old block."""
+    for seam in [seam for seam in seams if not old.has_edge_at(seam)]:
+        # Its block has been evicted meanwhile, and fetched again with other edges.
+        if residency.is_clean(state, old):
+            caching.drop_blocks(state, old, index := old.block_index(seam), index + 1)
+            old = state.names.file(old.inode) or old
     old = residency.cut(state, old, seams, draft)
     if not all(map(old.has_edge_at, seams)):
         cause = "an append was still being stored when the file was opened; nothing was published"

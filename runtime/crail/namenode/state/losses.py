@@ -7,7 +7,7 @@ of a DataNode that is down go only as readers miss them, so a quick restart cost
 import errno
 from collections.abc import Iterable
 
-from crail.namenode.state import caching, eviction
+from crail.namenode.state import caching
 from crail.namenode.state import changes as c
 from crail.namenode.state.core import State
 from crail.namenode.state.nodes import File
@@ -39,7 +39,7 @@ def give_up(state: State, file: File, offset: int) -> bool:
         state.record(c.Removed(entries[0].inode))
     else:
         index = file.block_index(offset)
-        eviction.drop_blocks(state, file, index, index + 1)
+        caching.drop_blocks(state, file, index, index + 1)
     return True
 
 

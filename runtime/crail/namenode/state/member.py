@@ -203,4 +203,6 @@ class Member:
             transports=("tcp", "shm", "rdma") if me.contact.rdma else ("tcp", "shm"),
             rejoining=self.is_rejoining,
             disk_fails=self.disk_fails and self.online,
+            # Either count can run ahead of the other, while the pool has a backlog.
+            cached=max(0, min(self.cached_pages, self.used_pages)) * PAGE,
         )

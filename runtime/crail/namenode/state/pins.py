@@ -5,7 +5,7 @@ A pin is on a path, so it also covers the objects and versions that appear there
 
 import errno
 
-from crail.namenode.state import caching, eviction, lookups, residency
+from crail.namenode.state import caching, lookups, residency
 from crail.namenode.state import changes as c
 from crail.namenode.state.backed import Backing
 from crail.namenode.state.core import State
@@ -27,6 +27,7 @@ def pin(state: State, path: str) -> bool:
     is_first = new == places and not any(backing.pins_within(key) for backing, key in new)
     for backing, key in new:
         state.record(c.PinSet(backing.id, key, True))
+        caching.note_change(state, lookups.existing(state, _path(backing, key)).inode)
     return is_first
 
 
@@ -52,7 +53,7 @@ def free(state: State, paths: tuple[str, ...]) -> int:
             if work >= _BLOCKS_AT_ONCE:
                 return done
             work += min(len(file.blocks), limits.PAGE_OF_BLOCKS) + _BLOCKS_PER_FILE
-            if not eviction.drop_blocks(state, file, 0, limits.PAGE_OF_BLOCKS):
+            if not caching.drop_blocks(state, file, 0, limits.PAGE_OF_BLOCKS):
                 break
     return len(paths)
 

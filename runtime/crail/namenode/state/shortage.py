@@ -41,7 +41,7 @@ def no_room(state: State, path: str, pages: int, rule: CopyRule, placed: list[Me
         return path_error(errno.ENOSPC, path, f"{cause}; `crail status` shows their states")
     if reason := holds.reason_to_wait(state):
         return path_error(errno.EAGAIN, path, reason)
-    if error := eviction.reason_to_wait(state, path):
+    if error := eviction.reason_to_wait(state, path, pages, live):
         return error
     if _free_leases_in_doubt(state):
         return path_error(
