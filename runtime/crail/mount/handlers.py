@@ -35,6 +35,7 @@ _FREE_INODES = 1 << 32
 _ORDINARY = {
     *(errno.ENOENT, errno.EEXIST, errno.ENOTEMPTY, errno.ENOTDIR, errno.EISDIR, errno.ENODATA),
     *(errno.ENAMETOOLONG, errno.EPERM, errno.EOPNOTSUPP, errno.EINVAL, errno.EILSEQ, errno.E2BIG),
+    errno.EROFS,
 }
 _TRANSFERS = "read", "write", "flush", "fsync"
 
@@ -182,7 +183,7 @@ class Handlers:
     def setattr(self, request: int, number: int, given: Any, fields: int, file: int | None) -> None:
         is_cut_by_name = fields & libfuse.SET_SIZE and not file
         caller, node = self._allowed(request, number, os.W_OK if is_cut_by_name else 0)
-        self._require_writable()
+        self._require_writable(node)
         new, is_cut = given.contents, fields & libfuse.SET_SIZE
         if is_cut:
             self._contents.truncate(node, new.st_size, bool(file), caller.pid)
@@ -252,13 +253,14 @@ class Handlers:
     def _allowed(self, request: int, number: int, rights: int) -> tuple[Caller, Node]:
         caller, node = _caller(request), self._nodes[number]
         if rights & os.W_OK:
-            self._require_writable()
+            self._require_writable(node)
         permissions.require(caller, node, rights)
         return caller, node
 
-    def _require_writable(self) -> None:
-        if self._is_read_only:
-            raise OSError(errno.EROFS, "it is mounted read-only")
+    def _require_writable(self, node: Node) -> None:
+        """The store itself would refuse only at `close`, whose result a shell ignores."""
+        if self._is_read_only or node.metadata.is_read_only:
+            raise OSError(errno.EROFS, "it is read-only")
 
 
 def _answering(name: str, handler: Callable[..., None]) -> Callable[..., None]:

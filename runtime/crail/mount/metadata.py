@@ -36,13 +36,14 @@ class Metadata(NamedTuple):
     uid: int | None = None
     gid: int | None = None
     user: Mapping[str, bytes] = _NO_ATTRS
+    is_read_only: bool = False
 
     @classmethod
     def of(cls, entry: Entry) -> "Metadata":
         attrs, mode = entry.attrs, _DIRECTORY if entry.is_dir else _FILE
         atime = mtime = ctime = int(entry.mtime * 1e9)
         if not attrs:
-            return cls(mode, atime, mtime, ctime)
+            return cls(mode, atime, mtime, ctime, is_read_only=entry.is_read_only)
         if _OCTAL.fullmatch(text := attrs.get(_MODE, b"")):
             kinds = (stat.S_IFDIR,) if entry.is_dir else _KINDS_OF_FILE
             if (given := int(text, 8)) <= 0xFFFF and stat.S_IFMT(given) in kinds:
@@ -51,7 +52,7 @@ class Metadata(NamedTuple):
             atime, mtime, ctime = map(int, times.groups())
         user = {key: value for key, value in attrs.items() if not key.startswith(RESERVED)}
         uid, gid = _id(attrs.get(_UID)), _id(attrs.get(_GID))
-        return cls(mode, atime, mtime, ctime, uid, gid, user or _NO_ATTRS)
+        return cls(mode, atime, mtime, ctime, uid, gid, user or _NO_ATTRS, entry.is_read_only)
 
     def changes_from(self, old: "Metadata | None", with_times: bool = True) -> AttrChanges:
         """What makes a file's attrs these, if they are `old` or it has none."""

@@ -110,7 +110,7 @@ def _name_only(reply: EntryReply, listing: Listing, item: Item) -> EntryReply:
 
 
 def _fill(stat: libfuse.Stat, node: Node, caller: Caller) -> None:
-    mode, atime, mtime, ctime, uid, gid, _ = node.metadata
+    mode, atime, mtime, ctime, uid, gid = node.metadata[:6]
     stat.st_ino, stat.st_mode = node.inode, mode
     # For a directory, 1 tells `find` that the number of its subdirectories is unknown.
     stat.st_nlink = 0 if node.is_removed else 1

@@ -69,6 +69,7 @@ class Entry(NamedTuple):
     is_dir: bool
     mtime: float
     attrs: dict[str, bytes]
+    is_read_only: bool = False
 
 
 class Usage(NamedTuple):

@@ -7,6 +7,7 @@ from crail.namenode.state import changes as c
 from crail.namenode.state.core import State
 from crail.namenode.state.nodes import Directory, Node
 from crail.wire.errors import path_error
+from crail.wire.paths import join
 from crail.wire.records import AttrChanges, Entry
 
 
@@ -15,7 +16,7 @@ def look_up(state: State, path: str) -> Entry | None:
     if node is None:
         state.backings.require_listed(path)
         return None
-    return _entry(state, node)
+    return _entry(state, node, path)
 
 
 def listed(state: State, path: str, after: str) -> list[tuple[str, Entry]]:
@@ -24,7 +25,7 @@ def listed(state: State, path: str, after: str) -> list[tuple[str, Entry]]:
         raise path_error(errno.ENOTDIR, path)
     state.backings.require_listed(path)
     nodes = filter(None, map(directory.entries.get, directory.entries.page(after)))
-    return [(node.name, _entry(state, node)) for node in nodes]
+    return [(node.name, _entry(state, node, join(path, node.name))) for node in nodes]
 
 
 def make_directory(state: State, path: str, attrs: AttrChanges, now: float) -> Entry:
@@ -38,7 +39,7 @@ def make_directory(state: State, path: str, attrs: AttrChanges, now: float) -> E
     made = lookups.existing(state, path)
     if packed:
         state.record(c.AttrsSet(made.inode, packed))
-    return _entry(state, made)
+    return _entry(state, made, path)
 
 
 def rename_new(state: State, old: str, new: str, now: float) -> None:
@@ -47,10 +48,12 @@ def rename_new(state: State, old: str, new: str, now: float) -> None:
     files.rename(state, old, new, False, now)
 
 
-def _entry(state: State, node: Node) -> Entry:
-    attrs = attributes.of(state, node)
+def _entry(state: State, node: Node, path: str) -> Entry:
+    attrs, backings = attributes.of(state, node), state.backings
+    backing = backings.covering(path) if f"{path}/".startswith(backings.prefixes) else None
+    is_read_only = backing is not None and not backing.write_back
     if not isinstance(node, Directory):
-        return Entry(node.inode, node.id, node.size, False, node.mtime, attrs)
+        return Entry(node.inode, node.id, node.size, False, node.mtime, attrs, is_read_only)
     state.names.settle()
     changed = node.summary.changed + state.clock.wall_offset
-    return Entry(node.inode, node.inode, 0, True, changed, attrs)
+    return Entry(node.inode, node.inode, 0, True, changed, attrs, is_read_only)
