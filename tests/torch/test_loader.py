@@ -143,6 +143,21 @@ def test_a_batch_that_was_only_fetched_ahead_is_not_counted(fs, home):
     assert take(loader) == everything[10:]
 
 
+def test_under_lightning_each_loop_is_a_whole_epoch_unless_it_was_restored(fs, home):
+    def lightnings(loader):
+        return eval("iter(loader)", {"__name__": "lightning.pytorch.loops", "loader": loader})
+
+    everything = create(fs, home, [5] * 4)
+    take(SplitLoader(home, numbers, 5))
+    loader = SplitLoader(home, numbers, 5)
+    assert take(lightnings(loader), 3) == everything[:15]
+    state = loader.state_dict()
+    assert take(lightnings(loader)) == everything
+    loader.load_state_dict(state)
+    take(lightnings(loader), 1)
+    assert take(lightnings(loader)) == everything[10:]
+
+
 def test_a_state_fits_a_new_copy_of_its_input_and_no_other(fs, home):
     everything = create(fs, home, [4] * 6, seed=1)
     loader = SplitLoader(home, numbers, 4)

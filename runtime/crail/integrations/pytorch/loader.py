@@ -1,8 +1,10 @@
 """A data loader whose splits are done only when the trainer has had all their samples."""
 
-import functools
+import contextlib
+import itertools
 import os
 import sys
+import traceback
 import warnings
 import weakref
 from collections import deque
@@ -29,8 +31,7 @@ from crail.integrations.pytorch.workers import HeldTasks, Workers
 from crail.net.interrupts import run_unless_stuck
 from crail.wire.signals import ignoring
 
-# Their trainers fetch the next batch before they train on this one, if a loader has no length.
-_FETCH_AHEAD = {"lightning.pytorch", "pytorch_lightning"}
+_LIGHTNING = "lightning.pytorch.", "pytorch_lightning."
 
 
 class SplitLoader:
@@ -51,7 +52,7 @@ class SplitLoader:
         repeatable: bool = False,
         collate_fn: Callable[[Any], Any] | None = None,
         drop_last: bool = False,
-        lookahead: int | None = None,
+        lookahead: int = 0,
         process_group: Any = None,
         no_dist: bool = False,
         client: Client | None = None,
@@ -59,8 +60,6 @@ class SplitLoader:
     ) -> None:
         if not callable(read):
             raise TypeError(f"read is a function that yields a split's samples, not {read!r:.60}")
-        if lookahead is None:
-            lookahead = 0 if _FETCH_AHEAD.isdisjoint(sys.modules) else 1
         self.batch_size = None if batch_size is None else whole_number("batch_size", batch_size, 1)
         self._progress = Progress(checked_label("the name of splits", name))
         self._recipe = Recipe(
@@ -73,7 +72,9 @@ class SplitLoader:
             repeatable,
         )
         self._shuffles, self._lookahead = shuffle, whole_number("lookahead", lookahead)
-        self._make_ranks = functools.partial(Ranks, process_group, no_dist)
+        self._group, self._no_dist = process_group, no_dist
+        # Whether a loop has used a batch since this epoch began, or since a state was loaded.
+        self._is_under_way = False
         self._options = options
         self._workers: Workers | None = Workers(self._recipe, options)
         self._loop: Callable[[], Generator[Any, None, None] | None] | None = None
@@ -91,11 +92,20 @@ class SplitLoader:
         """The next loop gets all that `state` had not seen. `{}` stands for the beginning."""
         progress = Progress.from_state(self._progress.name, state)
         self._end_loop()
-        self._progress = progress
+        self._progress, self._is_under_way = progress, False
 
     def __iter__(self) -> Iterator[Any]:
         self._end_loop()
-        loop = self._epoch()
+        lookahead = self._lookahead
+        if _is_called_by_lightning():
+            # It fetches a batch ahead. And it expects each loop to be a whole epoch, even after it
+            # has left one early, unless it has just restored the loader.
+            lookahead += 1
+            if self._is_under_way:
+                self._advance()
+            if not self._no_dist:
+                self._progress.first_id = None
+        loop = self._epoch(lookahead)
         self._loop = weakref.ref(loop)
         return loop
 
@@ -107,8 +117,11 @@ class SplitLoader:
         if self._loop and (loop := self._loop()):
             loop.close()
 
-    def _epoch(self) -> Generator[Any, None, None]:
-        ranks, session = self._make_ranks(), session_of(self._recipe.client)
+    def _advance(self) -> None:
+        self._progress, self._is_under_way = Progress(self._progress.name, self.epoch + 1), False
+
+    def _epoch(self, lookahead: int) -> Generator[Any, None, None]:
+        ranks, session = Ranks(self._group, self._no_dist), session_of(self._recipe.client)
         is_new = self._progress.first_id is not None and self._progress.is_empty
         progress, id = ranks.from_first(
             lambda: run(begin_epoch(session, self._progress, self._shuffles))
@@ -121,7 +134,11 @@ class SplitLoader:
                 workers = Workers(self._recipe, self._options)
             consumer = EpochConsumer(session, progress, id, os.getpid())
             tasks = HeldTasks(consumer, skips=self._recipe.repeatable)
-            yield from _Pass(ranks, workers, tasks, self._lookahead).batches()
+            with contextlib.closing(_Pass(ranks, workers, tasks, lookahead).batches()) as batches:
+                yield from itertools.islice(batches, lookahead)
+                for batch in batches:
+                    self._is_under_way = True
+                    yield batch
             self._workers = workers
         if is_new and progress.is_empty:
             warnings.warn(
@@ -129,7 +146,12 @@ class SplitLoader:
                 "start from the beginning, call the loader's load_state_dict({})",
                 stacklevel=2,
             )
-        self._progress = Progress(progress.name, progress.epoch + 1)
+        self._advance()
+
+
+def _is_called_by_lightning() -> bool:
+    frames = traceback.walk_stack(sys._getframe())
+    return any(str(frame.f_globals.get("__name__")).startswith(_LIGHTNING) for frame, _ in frames)
 
 
 class _Pass:
@@ -146,7 +168,7 @@ class _Pass:
         self._used: list[int] = []
         self._round = workers.round(tasks)
 
-    def batches(self) -> Iterator[Any]:
+    def batches(self) -> Generator[Any, None, None]:
         try:
             while True:
                 while (step := self._ranks.step(self._pull)).batches:
