@@ -29,7 +29,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        tier: [process, hdf5, copying, faults, compat]
+        tier: [process, hdf5, copying, faults, torch, compat]
     steps:
       - uses: actions/checkout@v6
       - uses: ./.github/actions/venv

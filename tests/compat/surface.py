@@ -34,7 +34,13 @@ def surface():
         fs.put("/file", bytes(100_000), replication=2)
         (bucket := cluster.directory / "bucket").mkdir()
         cluster.add_backing("/backed", bucket)
-        facts = [*store_api(fs), *h5_api(fs), *fsspec_api(cluster), *json_keys(cluster)]
+        facts = [
+            *store_api(fs),
+            *h5_api(fs),
+            *torch_api(fs),
+            *fsspec_api(cluster),
+            *json_keys(cluster),
+        ]
     facts += commands("crail", ENTRY_POINTS["crail"].load())
     facts += (f"entry point {entry.group} {entry.name}" for entry in ENTRY_POINTS)
     facts += [*resource_fields(), *chart_values(), *variables(), *metrics(), *kubernetes_names()]
@@ -117,6 +123,13 @@ def h5_api(fs):
             yield from members(f"h5.{model.__name__}", value, dir(model), model)
         additions = {"refresh", "remove_snapshot", "snapshot", "transaction", "version"}
         yield from members("h5.File", file, shown("hdf5") & additions)
+
+
+def torch_api(fs):
+    for name in shown("pytorch") & set(crail.torch.__all__):
+        yield from parameters(f"crail.torch.{name}", getattr(crail.torch, name))
+    loader = crail.torch.SplitLoader("splits", list, client=fs)
+    yield from members("SplitLoader()", loader, {"epoch", "load_state_dict", "state_dict"})
 
 
 def fsspec_api(cluster):

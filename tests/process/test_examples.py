@@ -4,8 +4,6 @@ import os
 import re
 import subprocess
 import sys
-import zlib
-from array import array
 from pathlib import Path
 
 import pytest
@@ -61,29 +59,6 @@ def test_shuffle_with_a_worker_killed_while_it_holds_a_split(cluster):
     fs = cluster.connect()
     shops, sales = fs.get("/sales/shops").decode(), fs.open_bag("/sales/days").read().decode()
     assert set(answers) == {expected_answer(shops, sales) + "\n"}
-
-
-def test_checkpoints_resume_and_a_failed_rank_publishes_nothing(cluster):
-    fs, published = cluster.connect(), "/checkpoints/published"
-    obstacle = "/checkpoints/staging/000003/rank-2"
-    fs.mkdir(obstacle)
-    _, errors = finish(start(cluster, "python", "examples/checkpoints.py"), code=1)
-    assert "IsADirectoryError" in errors
-    assert fs.listdir(published) == ["000001", "000002"]
-
-    fs.remove(obstacle)
-    finish(start(cluster, "python", "examples/checkpoints.py"))
-    assert fs.listdir(published) == ["000004", "000005"]
-    for rank in range(4):
-        weights = array("f", [rank + 5]) * 250_000
-        assert fs.get(f"{published}/000005/rank-{rank}") == weights.tobytes()
-
-
-def test_the_loader_sees_every_sample_once_an_epoch(cluster):
-    output, _ = finish(start(cluster, "python", "examples/loader.py"))
-    fs = cluster.connect()
-    checksum = sum(zlib.crc32(fs.get(f"/samples/{n}")) for n in range(1000))
-    assert output.count(f"1000 samples with checksum {checksum},") == 2
 
 
 def first_snippet(page, language):
