@@ -16,6 +16,7 @@ from dataclasses import dataclass
 from crail.backing import writing
 from crail.backing.fetching import Fetcher
 from crail.backing.listing import list_bucket
+from crail.backing.memory import limit_heaps
 from crail.backing.session import Session, as_text
 from crail.backing.urls import open_bucket
 from crail.client.blocking.client import Client
@@ -51,6 +52,7 @@ class BackingServerOptions:
 
 
 async def serve(options: BackingServerOptions, process: ServerProcess) -> None:
+    limit_heaps()
     server = _Server(options, process)
     try:
         process.thread("check", server.check_bucket)

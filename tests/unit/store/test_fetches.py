@@ -92,6 +92,6 @@ def test_a_server_gets_a_bounded_share_and_a_waiting_reader_goes_first():
     store = Store({"large": 1 << 40, "small": 1}, 1 << 40)
     for offset in range(0, 1 << 30, store.fetches.window):
         store.fetches.request(store.file("large"), offset, 1 << 40)
-    assert 0 < sum(job.size for job in store.fetches.take(store.server, share=1)) <= 128 * MIB
+    assert 0 < sum(job.size for job in store.fetches.take(store.server, share=1)) <= 96 * MIB
     store.fetches.request(store.file("small"), 0, 1, Priority.WAITED_FOR)
     assert [job.key for job in store.fetches.take(store.server, share=1)] == ["small"]

@@ -24,7 +24,7 @@ from crail.wire.blocks import Block
 _PIECE_BYTES = 8 << 20
 _WINDOW_BYTES = 64 << 20
 # What one server has under way, and so holds in its memory.
-_SERVER_FETCHES, _SERVER_BYTES = 64, 128 << 20
+_SERVER_FETCHES, _SERVER_BYTES = 64, 96 << 20
 _MOST_FETCHES = 16384
 _CRAMPED_SECONDS = 30.0
 
