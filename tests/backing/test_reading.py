@@ -1,5 +1,6 @@
 """Every way in, on objects that nobody has read before. All share one cluster and one bucket."""
 
+import asyncio
 import errno
 import io
 import json
@@ -11,7 +12,7 @@ import h5py
 import numpy
 import pytest
 
-from crail import h5
+from crail import aio, h5
 from tests.backing.buckets import S3Bucket
 from tests.cluster import Cluster
 from tests.data import KIB, MIB, noise, raises_errno
@@ -28,6 +29,7 @@ SIZES = 0, 1, 100_000, 64 * KIB, 3 * MIB + 5
 OBJECTS = {
     **{f"get/{size}": noise(size) for size in SIZES},
     **{f"many/{number:03}": noise(number * 700) for number in range(150)},
+    **{f"aio/{number}": noise(100_000, number) for number in range(40)},
     **{f"load/{number}/x": noise(300 * KIB, number) for number in range(6)},
     **{name: noise(4 * MIB + 1, name) for name in ("stream", "random", "crowd", "untouched")},
     **{f"{way}/lines.txt": LINES for way in ("text", "splits", "fsspec", "cli")},
@@ -108,6 +110,18 @@ def test_a_crowd_of_readers_fetches_each_byte_once(cluster, fetched):
         read = threads.map(lambda fs: fs.get("/data/set/crowd") == OBJECTS["crowd"], clients)
         assert all(read)
     assert fetched() == len(OBJECTS["crowd"])
+
+
+def test_asyncio(cluster, fetched):
+    keys = [key for key in OBJECTS if key.startswith("aio/")]
+
+    async def read():
+        async with await aio.connect(cluster.url, cluster.token) as fs:
+            await fs.load("/data/set/aio/0")
+            return await asyncio.gather(*(fs.get(f"/data/set/{key}") for key in keys * 2))
+
+    assert asyncio.run(read()) == [OBJECTS[key] for key in keys * 2]
+    assert fetched() == 100_000 * len(keys)
 
 
 def test_splits(fs):
