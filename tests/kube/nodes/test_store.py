@@ -196,10 +196,10 @@ def test_objectservers_serve_hdf5_and_every_metric_that_the_chart_names_exists(k
             (port,) = (entry["containerPort"] for entry in ports if entry["name"] == "http")
             path = f"/api/v1/namespaces/{where.namespace}/pods/{pod['metadata']['name']}:{port}"
             text = kube.kubectl("get", "--raw", f"{path}/proxy/metrics")
-            exposed |= set(re.findall(r"^crail_\w+", text, re.MULTILINE))
+            exposed |= set(re.findall(r"^(?:# TYPE )?(crail_\w+)", text, re.MULTILINE))
 
     parts = (f"--set=monitoring.{part}=true" for part in ("podMonitor", "alertRules", "dashboard"))
     rendered = kube.helm("template", CHART, "--kube-version=1.34.0", *parts)
     named = set(re.findall(r"\bcrail_\w+", rendered)) - {"crail_dev_cluster"}
     assert len(named) > 10
-    assert named - exposed == {"crail_namenode_leader"}  # A NameNode with no Lease lacks it.
+    assert named - exposed == set()
