@@ -1,7 +1,10 @@
 """Buckets that are larger than the store."""
 
 import errno
+import os
 import random
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -167,3 +170,19 @@ def test_an_open_file_is_evicted_last(cluster):
     assert fs.usage(version.path).resident == MIB
     fs.put("/checkpoint", bytes(STORE // 2))
     assert fs.usage(version.path).resident == 0
+
+
+def test_a_mount_that_died_before_a_restart_holds_up_no_eviction(make_cluster, full_bucket):
+    cluster = make_cluster(1, capacity=STORE, block_size="64Ki", lease_time=600)
+    cluster.add_backing("/data", full_bucket.url, full_bucket.environment)
+    fs = cluster.connect(timeout=10)
+    fs.put("/old", noise(100 * KIB))
+    holder = (
+        "from crail.client.internal import hold_version; it = hold_version(crail.connect(), '/old')"
+    )
+    command = sys.executable, "-c", f"import crail, os; {holder}; os._exit(0)"
+    subprocess.run(command, env=os.environ | cluster.environment, check=True)
+    cluster.namenode.restart()
+    fs.remove("/old")  # It is kept, since nobody knows yet whether that mount has it open.
+    assert fs.get("/data/large") == OBJECTS["large"]
+    fs.put("/checkpoint", noise(2 * MIB))

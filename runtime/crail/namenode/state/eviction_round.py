@@ -68,6 +68,7 @@ class EvictionRound:
         if self._has_met_fresh and self._path + "/" not in state.backings.prefixes:
             state.caches.writer_waited_at = state.clock.uptime
         is_under_way = self._work >= _WORK_AT_ONCE or self._has_met_fresh or _is_freeing(state)
+        is_under_way |= _has_unchecked_versions(state)
         # Holders that have been silent since a restart give way only if they are asked to.
         if is_under_way:
             holds.reason_to_wait(state)
@@ -124,6 +125,8 @@ class EvictionRound:
 
     def _evict_entry(self, order: Recency, node: Node) -> None:
         state = self._state
+        if _has_unchecked_versions(state):
+            return  # This one would be kept too, and free nothing yet.
         if node.inode in self._spared or node.inode in self._uploads():
             return
         if state.names.holders.counts.get(node.inode):
@@ -214,4 +217,10 @@ def _have_cached_blocks(state: State, members: set[int]) -> bool:
 def _is_freeing(state: State) -> bool:
     """Whether room is on its way back already, so that to evict more would be to evict too much."""
     names = state.names
-    return bool(names.is_sweeping or names.kept_trees or names.holders.doubted)
+    # A holder that is in doubt may stay silent for long, and clean files need not wait for that.
+    return names.is_sweeping or (_has_unchecked_versions(state) and not names.holders.in_doubt)
+
+
+def _has_unchecked_versions(state: State) -> bool:
+    """Whether removed files are kept only until it is known that nobody holds them."""
+    return bool(state.names.kept_trees or state.names.holders.doubted)
