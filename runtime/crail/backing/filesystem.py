@@ -8,6 +8,7 @@ import errno
 import ftplib
 import posixpath
 import queue
+import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import datetime
@@ -24,6 +25,8 @@ T = TypeVar("T")
 
 _CHUNK = 8 << 20
 _CONNECTIONS = 8
+# Each has a connection of its own, and some file systems buffer 50 MiB for it.
+_UPLOADS = 4
 _CHECK_PATIENCE = 3.0
 # Each file system has its own names for these.
 _TAGS = "generation", "etag", "ETag", "sha", "blob_id"
@@ -41,6 +44,7 @@ class FileSystemBucket(HierarchicalBucket):
         self._idle: queue.LifoQueue[Any] = queue.LifoQueue()
         for _ in range(_CONNECTIONS):
             self._idle.put(None)
+        self._uploads = threading.Semaphore(_UPLOADS)
 
     def check(self) -> None:
         self._retrier.run(lambda: self._attempt("", self._list, ""), patience=_CHECK_PATIENCE)
@@ -79,7 +83,8 @@ class FileSystemBucket(HierarchicalBucket):
         guard.begun(upload)
         temporary = self._path(posixpath.join(posixpath.dirname(key), upload))
         try:
-            self._send(key, temporary, size, source)
+            with self._uploads:
+                self._send(key, temporary, size, source)
             self._change(key, expected, guard, lambda fs: _move(fs, temporary, self._path(key)))
         except BaseException:
             with contextlib.suppress(OSError):

@@ -22,12 +22,14 @@ class Unavailable(OSError):
 
 
 class Retrier:
-    """`on_trouble` gets the cause of each retry, and None when the bucket answers again."""
+    """`on_trouble` gets the cause of each retry, and None once no request is failing."""
 
     def __init__(self, patience: float, on_trouble: Callable[[str | None], None] | None) -> None:
         self._patience = patience
         self._on_trouble = on_trouble or (lambda cause: None)
         self._is_troubled = False
+        # The runs that are retrying. A bucket may well list, and still throttle writes.
+        self._failing: set[object] = set()
         self._closed = threading.Event()
 
     def run(
@@ -38,12 +40,26 @@ class Retrier:
     ) -> T:
         """Repeats `attempt` while it raises `Unavailable`, until `done` has long stood still."""
         patience = self._patience if patience is None else min(patience, self._patience)
+        try:
+            result = self._repeat(attempt, done, patience)
+        finally:
+            self._failing.discard(attempt)
+        if self._is_troubled and not self._failing:
+            self._is_troubled = False
+            self._on_trouble(None)
+        return result
+
+    def close(self) -> None:
+        self._closed.set()
+
+    def _repeat(self, attempt: Callable[[], T], done: Callable[[], int], patience: float) -> T:
         deadline, ceiling, reached = time.monotonic() + patience, _FIRST_PAUSE, done()
         # Even a server that is stopping makes one attempt, so that it can abort its uploads.
         while True:
             try:
-                result = attempt()
+                return attempt()
             except Unavailable as error:
+                self._failing.add(attempt)
                 self._is_troubled = True
                 self._on_trouble(f"{error.filename}: {error.strerror}")
                 if done() != reached:
@@ -54,11 +70,3 @@ class Retrier:
                 ceiling = min(2 * ceiling, _LONGEST_PAUSE)
                 if self._closed.wait(min(pause, left)):
                     raise OSError(errno.ECANCELED, "the backing server is stopping") from None
-            else:
-                if self._is_troubled:
-                    self._is_troubled = False
-                    self._on_trouble(None)
-                return result
-
-    def close(self) -> None:
-        self._closed.set()

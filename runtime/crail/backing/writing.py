@@ -14,7 +14,8 @@ from crail.wire import backing as calls
 from crail.wire import limits
 from crail.wire.backing import CheckJob, DeleteJob, UploadJob
 
-_CHUNK = 4 << 20
+# Each of a server's jobs may hold two of these, while it compares a file with an object.
+_CHUNK = 2 << 20
 
 
 def upload(session: Session, job: UploadJob) -> None:

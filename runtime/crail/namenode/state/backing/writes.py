@@ -176,8 +176,8 @@ class Writes:
                 pending = pending._replace(id=write.id, since=now - waited)
             outcomes.landed(state, self._backing, pending, version)
             self.failures.pop(write.key, None)
+            self.keys.moved_at = state.clock.uptime
         self._own_attempts.discard(write.key)
-        self.keys.moved_at = state.clock.uptime
         self._end(write, is_sure=write.permits <= 1)
 
     def conflicts(self, write: Write, reason: str, theirs: ListedObject | None) -> bool:
