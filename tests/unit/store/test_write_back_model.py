@@ -48,6 +48,7 @@ class World:
         self.standby = State(SETTINGS)
         self.restart()
         self.list_bucket()
+        self.write_journal()
 
     def new_bytes(self):
         # Equal bytes have an equal version, which is what lets a late request through.
