@@ -5,7 +5,7 @@ import functools
 import re
 from typing import NamedTuple
 
-from crail.namenode.state import attributes, caching, eviction, holds, tracking
+from crail.namenode.state import admission, attributes, caching, eviction, holds, tracking
 from crail.namenode.state import changes as c
 from crail.namenode.state.changes import shared_policy
 from crail.namenode.state.core import State
@@ -186,7 +186,7 @@ def write(
         packed.append(Block(size, *block[1:]).pack())
         size += block.size
     if is_tracked := state.backings.prefixes:
-        tracking.require_fit(state, path, policy)
+        admission.require_fit(state, path, policy)
         if old and not kept:
             tracking.dropping(state, path, old, now)
     policy = policy_for(state, target, policy, append)
@@ -247,8 +247,7 @@ def rename(state: State, old: str, new: str, replace: bool, now: float) -> None:
     if isinstance(node, Directory):
         _require_paths_to_fit(state, node, old, new)
     if is_tracked := state.backings.prefixes:
-        tracking.require_fit(state, new, None)
-        tracking.require_turn(state, old, node, target.found)
+        admission.require_may_move(state, old, new, node, target.found)
     if (found := target.found) is None:
         if len(target.missing) > 1:
             require_memory(state, new, also_spared=old)
@@ -278,7 +277,7 @@ def remove(state: State, path: str, recursive: bool, now: float) -> None:
     if not recursive and isinstance(node, Directory) and node.entries:
         raise path_error(errno.ENOTEMPTY, path)
     if is_tracked := state.backings.prefixes:
-        tracking.require_turn(state, path, node)
+        admission.require_turn(state, path, node)
         tracking.dropping(state, path, node, now)
     state.record(c.Removed(node.inode, now))
     if is_tracked:

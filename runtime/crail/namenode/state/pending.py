@@ -133,6 +133,8 @@ class Pending:
         # Only a leader has these: its way through the first tree, and the paths removed last.
         self.walk: Iterator[int] | None = None
         self.removed_paths: dict[str, None] = {}
+        # For the trees that are about to move: the nodes counted so far, and the rest of the count.
+        self.counts: dict[int, tuple[int, Iterator[int]]] = {}
         self._names = names
         self._footprint = footprint
         self.appliers: dict[type, Callable[..., None]] = {

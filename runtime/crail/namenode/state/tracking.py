@@ -19,16 +19,13 @@ from crail.namenode.state.core import State
 from crail.namenode.state.nodes import Directory, File, Node
 from crail.namenode.state.tree import ROOT, TRASH
 from crail.wire.errors import path_error
-from crail.wire.records import Policy
 
 MARKER = ""
 """Stands for the version of any empty object whose key is a directory's, with a final slash."""
 
-_MOST_TREES = 256
 _MOST_REMEMBERED = 4096
 # A unit of work is the noting of one short key.
 _WORK_IN_CALL, WORK_IN_UPKEEP = 24, 100
-_S3_KEY_BYTES = 1024
 
 
 def key_of(state: State, path: str) -> tuple[Backing, str] | None:
@@ -61,25 +58,9 @@ def is_dirty(state: State, file: File) -> bool:
     return state.backings.covering(path_of(state, file) or "") is not None
 
 
-def require_fit(state: State, path: str, policy: Policy | None) -> None:
-    """Refuses at once what a bucket could never take."""
-    state.backings.require_no_ttl(path, policy)
-    if (place := key_of(state, path)) and place[0].url.startswith("s3://"):
-        whole = f"{place[0].url}/{place[1]}".split("/", 3)[3]
-        if len(whole.encode()) > _S3_KEY_BYTES:
-            cause = f"File name too long: a key of S3 may have {_S3_KEY_BYTES} bytes"
-            raise path_error(errno.ENAMETOOLONG, path, cause)
-
-
 def require_noted(state: State, path: str) -> None:
     if state.pending.trees:
         raise path_error(errno.EINPROGRESS, path, "a moved or removed tree is being gone through")
-
-
-def require_turn(state: State, path: str, *nodes: Node | None) -> None:
-    """Call it before these are moved or dropped."""
-    if len(state.pending.trees) >= _MOST_TREES and Directory in map(type, nodes):
-        raise path_error(errno.EINPROGRESS, path, "earlier changes to trees are still being noted")
 
 
 def dropping(state: State, path: str, node: Node, now: float) -> None:
@@ -166,6 +147,8 @@ def _walk(state: State, tree: c.TreeChanged) -> Iterator[int]:
             _note_file(state, node, path, tree.at)
         elif origin := state.backings.origin(node.inode):
             _note_origin(state, origin, 0, tree.at)
+            # Its key takes about as much memory as it did, so a removal needs none.
+            state.record(c.Removed(node.inode))
         yield 1 + len(path or above) // 64
     if place:
         for key in state.pending.of(place[0].id).keys.under(place[1]):

@@ -20,6 +20,8 @@ def attach(state: State, path: str, options: BackingOptions, now: float) -> Back
     backing = state.backings.covering(path)
     if backing is None or backing.path != path:
         _require_free(state, path, options)
+        if tree := state.names.find(path):
+            admission.require_memory_to_note(state, path, tree, keys_each=1)
         files.mkdir(state, path, None, now)
         id, inode = state.new_id(), lookups.existing(state, path).inode
         state.record(c.BackingSet(id, inode, path, *options))
