@@ -25,6 +25,9 @@ def test_a_pages_python_runs_from_top_to_bottom(make_cluster, tmp_path, page):
         for name in "1.jpg", "2.jpg":
             (tmp_path / "images/cats" / name).write_bytes(bytes(100_000))
         cluster.add_backing("/data/images", tmp_path / "images")
+    if page.name == "write-back.md":
+        (tmp_path / "results").mkdir()
+        cluster.add_backing("/results", tmp_path / "results", write_back=True)
     (tmp_path / "page.py").write_text("\n".join(snippets(page)))
     environment = os.environ | cluster.environment
     subprocess.run([sys.executable, "page.py"], cwd=tmp_path, env=environment, check=True)

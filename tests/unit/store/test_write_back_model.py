@@ -13,7 +13,7 @@ import random
 import pytest
 
 from crail.namenode.log.entries import pack_entry, unpack_entry
-from crail.namenode.state import edits, files, holds, residency, tracking
+from crail.namenode.state import admission, edits, files, holds, residency, tracking
 from crail.namenode.state.backing import attaching, persisting
 from crail.namenode.state.backing.servers import Server
 from crail.namenode.state.backing.work import Work
@@ -360,3 +360,29 @@ def test_the_bucket_ends_up_as_the_directory_and_is_never_wronged(seed, has_othe
         assert world.objects == inside
         assert all(residency.is_clean(world.state, f) for f in world.files("/b").values())
         assert len(world.state.backings.origins) >= len(inside)
+
+
+def test_a_tree_is_moved_only_if_its_keys_fit_the_memory_but_can_always_be_removed(monkeypatch):
+    monkeypatch.setattr(admission, "_COUNTED_AT_ONCE", 100)
+    state = State(StoreSettings(memory=1 << 20))
+    state.take_lead(0)
+    work = Work(state, backing := attaching.attach(state, "/b", OPTIONS, 0))
+    tracking.note_trees(state, 10)
+    work.listing.take(Server(1, backing.id, "s", OPTIONS, 0))
+    page = tuple((f"all/{n // 100:02}/{n:04}", 1, "e" * 32, 0.0) for n in range(1200))
+    while not work.listing.merge_page(0, page, (), True, 0):
+        pass
+
+    def rename(old, new):
+        while True:
+            with contextlib.suppress(BlockingIOError):
+                return files.rename(state, old, new, False, 0)
+
+    with pytest.raises(OSError, match="a part at a time"):
+        rename("/b/all", "/b/moved")
+    rename("/b/all/00", "/b/moved")
+    files.remove(state, "/b/all", True, 0)
+    while state.pending.trees:
+        tracking.note_trees(state, 50)
+        assert state.footprint.in_use < 1.1 * state.settings.memory
+    assert (work.writes.keys.files, work.writes.keys.deletions) == (100, 1200)

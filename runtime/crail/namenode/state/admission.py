@@ -52,7 +52,7 @@ def require_memory_to_note(state: State, path: str, tree: Node, keys_each: int) 
     # An earlier tree's keys are yet to take their share.
     tracking.require_noted(state, path)
     counts = state.pending.counts
-    count, rest = counts.pop(tree.inode, None) or (0, _count(tree))
+    count, rest = counts.pop(tree.inode, (0, _count(tree)))
     enough = count + _COUNTED_AT_ONCE
     for more in rest:
         if (count := count + more) > most:

@@ -10,8 +10,8 @@ work is worse than holding a dead writer's blocks, so such a lease stays until i
 import errno
 import itertools
 
+from crail.namenode.state import admission, eviction, expiry, files, lookups
 from crail.namenode.state import changes as c
-from crail.namenode.state import eviction, expiry, files, lookups, tracking
 from crail.namenode.state.blockpool import Lease
 from crail.namenode.state.core import State
 from crail.namenode.state.drafts import Draft
@@ -71,7 +71,7 @@ def allocate(
     condition = None if want.replaces is None else Condition(replaces=want.replaces)
     target = files.locate_file(state, path, condition)
     if state.backings.prefixes:
-        tracking.require_fit(state, path, asked)
+        admission.require_fit(state, path, asked)
     rule = files.policy_for(state, target, asked, want.append)[:2]
     blocks = grant(state, lease, path, rule, want)
     expiry.note_upload(state, lease, path, blocks[0])

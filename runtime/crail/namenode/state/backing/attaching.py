@@ -3,7 +3,7 @@
 import errno
 from collections.abc import Iterator
 
-from crail.namenode.state import caching, files, lookups, residency, tracking
+from crail.namenode.state import admission, caching, files, lookups, residency, tracking
 from crail.namenode.state import changes as c
 from crail.namenode.state.backed import Backing
 from crail.namenode.state.backing import ordering, outcomes
