@@ -1,6 +1,6 @@
 """A pod as its node sees it: a cgroup, with one beneath it for each container and each mount.
 
-The kubelet makes the pod's cgroup before it asks for volumes, and the sandbox only afterwards.
+The kubelet makes the pod's cgroup at once, and the sandbox only when it has the pod's volumes.
 """
 
 import contextlib
@@ -25,9 +25,8 @@ class Pod:
         self._cgroups = cgroups
         self._root = cgroups if self._is_v2 else cgroups / "memory"
         if not (found := _find(self._root, uid)):
-            raise LookupError(
-                "the pod has no cgroup: the kubelet needs cgroupsPerQOS, which is its default"
-            )
+            remedy = "if this lasts, turn on the kubelet's cgroupsPerQOS"
+            raise LookupError(f"the pod has no cgroup yet; {remedy}")
         self.directory = found
         # The first process of each container, and those that are known to be inside theirs.
         self._firsts: dict[str, Process] = {}

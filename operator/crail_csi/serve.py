@@ -6,6 +6,7 @@ in the pod would see only an errno.
 """
 
 import contextlib
+import importlib
 import os
 import socket
 import sys
@@ -24,6 +25,9 @@ PROBLEM = "problem: "
 _RECHECK_SECONDS = 60
 # The creation of the pod's container waits for this check.
 _CHECK_SECONDS = 10
+# The client imports these on first use. By then the driver may have been upgraded, and the kubelet
+# may have deleted the image that this program runs from.
+LATE_IMPORTS = "crail.endpoints.rdma.endpoint", "crail.rpc.rdma_channel", "encodings.unicode_escape"
 
 
 def current_token() -> str:
@@ -67,6 +71,8 @@ def main(path: str, *options: str) -> None:
     if problem := problem_with(path, token := current_token()):
         plugin.sendall(problem.encode(errors="replace"))
         return
+    for module in LATE_IMPORTS:
+        importlib.import_module(module)
     plugin.sendall(READY)
     _, descriptors, _, _ = socket.recv_fds(plugin, 1, 1)
     if descriptors:

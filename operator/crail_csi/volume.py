@@ -126,8 +126,10 @@ class Volume:
         deadline = time.monotonic() + _SANDBOX_SECONDS
         while (network := self._pod.open_network()) is None:
             if self._waiting is not None and time.monotonic() > deadline:
-                remedy = "with CRI-O, set shareProcessNamespace in the pod's spec"
-                self._report(f"the pod has no sandbox process, whose network it needs; {remedy}")
+                self._report(
+                    "the volume waits for the pod's sandbox, so see the pod's other Events; "
+                    "if the runtime is CRI-O, set shareProcessNamespace in the pod's spec"
+                )
                 self._cut_waiting_mount()
             if self._stopped.wait(1 if self._waiting is None else 0.1):
                 return None

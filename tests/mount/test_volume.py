@@ -1,15 +1,19 @@
 """The CSI plugin with real mounts. tests/kube/nodes/test_volume.py has it with a real kubelet."""
 
+import ast
 import os
 import signal
 import subprocess
+import sys
 from pathlib import Path
 
 import grpc
 import pytest
 
-from crail_csi import DRIVER, fuse
-from tests.cluster import Cluster
+import crail
+from crail_csi import DRIVER, fuse, serve
+from crail_csi.processes import Process
+from tests.cluster import Cluster, is_stopped
 from tests.mount.driver import NODE, Driver, Pod
 from tests.mount.mounts import require_fuse, require_package
 from tests.waiting import until
@@ -56,10 +60,23 @@ def proc(pid, name):
     return Path(f"/proc/{pid}/{name}").read_text()
 
 
-def has_unread_request(server):
+def unread_requests(server):
     sockets = (line.split() for line in proc(server.pid, "net/tcp").splitlines()[1:])
     port = f":{server.address.port:04X}"
-    return any(s[1].endswith(port) and int(s[4].partition(":")[2], 16) for s in sockets)
+    return sum(s[1].endswith(port) and int(s[4].partition(":")[2], 16) > 0 for s in sockets)
+
+
+def delete_image(pid):
+    """Hides the programs and libraries from a mount's process, as the kubelet's clean-up would."""
+    program = """if True:
+        import ctypes, os, sys
+        libc = ctypes.CDLL(None)
+        assert libc.setns(os.open(sys.argv[1], os.O_RDONLY), 0) == 0
+        for path in filter(os.path.isdir, sys.argv[2:]):
+            assert libc.mount(b"none", os.fsencode(path), b"tmpfs", 0, None) == 0
+    """
+    places = "/usr", "/lib", "/lib64", *filter(None, sys.path)
+    subprocess.run([sys.executable, "-c", program, f"/proc/{pid}/ns/mnt", *places], check=True)
 
 
 def test_it_tells_the_kubelet_who_it_is(driver):
@@ -172,6 +189,73 @@ def test_a_mount_outlasts_the_driver_and_is_made_again_when_it_dies(driver, clus
     assert (pod.layers(), pod.daemons(), pod.target.exists()) == (0, [], False)
 
 
+def test_a_pod_starts_though_the_driver_dies_before_its_sandbox_is_there(driver, cluster, make_pod):
+    cluster.connect().put("/early/file", b"text")
+    pod = make_pod(attributes={"path": "/early"})
+    assert pod.publish() is None
+    driver.stop()
+    with pytest.raises(OSError, match="not connected"):
+        pod.target.stat()
+    driver.start()
+    pod.start_sandbox()
+    until(lambda: pod.layers() == 2)
+    assert pod.start_container().main.run("cat /store/file") == "text"
+
+
+def test_a_mount_outlasts_its_image(driver, make_cluster, make_pod):
+    cluster = make_cluster(1, capacity="8Mi")
+    cluster.connect().put("/file", b"old" * 100_000)
+    pod = make_pod(cluster.environment).start()
+    assert pod.main.run("ls /store") == "file"
+    delete_image(daemon := pod.daemon())
+    assert not Path(f"/proc/{daemon}/root{serve.__file__}").exists()
+    cluster.namenode.restart()
+    assert pod.main.run("cp /store/file /store/copy; wc -c </store/copy") == "300000"
+    assert "No space left" in pod.main.run("head -c 10M /dev/zero >/store/$'too\\tbig'")
+    until(lambda: r"too\tbig: the store is full" in driver.log.read_text())
+    assert "Traceback" not in driver.log.read_text()
+    assert pod.daemon() == daemon
+
+
+def test_a_mounts_process_leaves_no_import_of_the_client_for_later():
+    """The test above cannot reach them all, since some need a server that offers RDMA."""
+    modules = ", ".join(["sys", "crail.mount.session", *serve.LATE_IMPORTS])
+    program = f"import {modules}; print(*sys.modules)"
+    loaded = set(subprocess.check_output([sys.executable, "-c", program], text=True).split())
+    root, late = Path(crail.__path__[0]).parent, set()
+    for name in loaded:
+        if name.startswith("crail.") and (file := root / f"{name.replace('.', '/')}.py").exists():
+            for function in ast.walk(ast.parse(file.read_text())):
+                if isinstance(function, ast.FunctionDef | ast.AsyncFunctionDef):
+                    late |= {n.module for n in ast.walk(function) if isinstance(n, ast.ImportFrom)}
+    # The client does without pyverbs if it cannot be imported.
+    assert late - loaded == {"pyverbs"}
+
+
+def test_the_store_is_checked_again_while_a_mount_is_served(cluster, tmp_path):
+    fs = cluster.connect()
+    fs.mkdir("/going")
+    (token := tmp_path / "token").write_text(cluster.token)
+    program = """if True:
+        from crail_csi import serve
+        serve._RECHECK_SECONDS = 1
+        assert serve.problem_with("/going", token := serve.current_token()) is None
+        print(flush=True)
+        serve.keep_checking("/going", token)
+    """
+    environment = {"CRAIL_URL": cluster.url, "CRAIL_TOKEN_FILE": str(token)}
+    with (output := tmp_path / "output").open("w") as file:
+        command = [sys.executable, "-c", program]
+        checker = subprocess.Popen(command, env=environment, stdout=file, stderr=file)
+    try:
+        assert until(output.read_text) == "\n"
+        fs.remove("/going")
+        until(lambda: f"{serve.PROBLEM}'/going' does not exist" in output.read_text())
+    finally:
+        checker.kill()
+        checker.wait()
+
+
 def test_a_mount_ends_with_its_sandbox_and_comes_back_with_the_next(make_pod):
     pod = make_pod().start()
     assert pod.main.run("echo text >/store/kept") == ""
@@ -203,9 +287,7 @@ def test_a_mount_counts_toward_its_pods_memory(driver, make_pod):
     assert "ran out of memory" in pod.start_sandbox().await_problem()
 
 
-def test_a_mount_follows_its_secret_and_its_pod_ends_with_the_store_down(
-    make_cluster, make_pod, tmp_path
-):
+def test_a_mount_follows_its_secret(make_cluster, make_pod, tmp_path):
     old, new, tokens = "the-first-token-of-this", "the-second-token-of-this", tmp_path / "tokens"
     tokens.write_text(f"{old}\naccept={new}\n")
     cluster = make_cluster(0)
@@ -226,13 +308,27 @@ def test_a_mount_follows_its_secret_and_its_pod_ends_with_the_store_down(
     assert pod.main.run("echo text >/store/file") == ""
     assert (cluster.connect(token=new).get("/file"), pod.daemon()) == (b"text\n", daemon)
 
-    # The shell itself waits for the mount, so that not even SIGKILL ends it.
+
+def test_with_the_store_down_a_killed_pod_ends_and_one_that_exits_keeps_its_data(cluster, make_pod):
+    killed, exiting = make_pod().start(), make_pod().start()
+    # The shell writes this without closing any descriptor, so only its exit publishes it.
+    exiting.main.send("exec >/store/last; echo -n words; kill -STOP $$; exit")
+    until(lambda: is_stopped(exiting.main.pid))
     cluster.namenode.pause()
-    pod.main.send("echo more >/store/other")
-    until(lambda: "request_wait_answer" in proc(pod.main.pid, "wchan"))
-    until(lambda: has_unread_request(cluster.namenode))
-    pod.main.kill()
-    until(pod.main.has_ended)
-    assert "cutting the mount" in pod.driver.log.read_text()
-    pod.unpublish()
-    assert (pod.layers(), pod.daemons()) == (0, [])
+    try:
+        os.kill(exiting.main.pid, signal.SIGCONT)
+        until(lambda: Process.find(exiting.main.pid).ending() == "exiting")
+        # The shell itself waits for the mount, so that not even SIGKILL ends it.
+        killed.main.send("echo more >/store/other")
+        until(lambda: "request_wait_answer" in proc(killed.main.pid, "wchan"))
+        until(lambda: unread_requests(cluster.namenode) >= 2)
+        killed.main.kill()
+        until(killed.main.has_ended)
+        assert "cutting the mount" in killed.driver.log.read_text()
+        killed.unpublish()
+        assert (killed.layers(), killed.daemons()) == (0, [])
+        assert not exiting.main.has_ended()
+    finally:
+        cluster.namenode.resume()
+    until(exiting.main.has_ended)
+    assert cluster.connect().get("/last") == b"words"
