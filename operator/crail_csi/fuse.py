@@ -34,6 +34,7 @@ def mount(spec: VolumeSpec, containers: Iterable[Process] = ()) -> int:
         raise OSError(errno.EMLINK, f"the volume was mounted {MOST_LAYERS} times: replace the pod")
     with contextlib.suppress(FileExistsError):
         os.mkdir(spec.target, 0o000)
+    _unmount_subpaths(spec.target)
     try:
         device = os.open("/dev/fuse", os.O_RDWR)
     except OSError as error:
@@ -81,6 +82,17 @@ def _devices(target: str) -> list[str]:
     parent, name = os.path.split(target)
     path = os.path.join(os.path.realpath(parent), name)
     return [each.device for each in mounts_of(os.getpid()) if each.path == path]
+
+
+def _unmount_subpaths(target: str) -> None:
+    """The kubelet mounts a `subPath` once, and starts no container with one that has died."""
+    subpaths = Path(target).parents[3].resolve() / "volume-subpaths"
+    dead = _devices(target)
+    for each in mounts_of(os.getpid()):
+        if each.device in dead and Path(each.path).is_relative_to(subpaths):
+            with unless_gone():
+                flags = _MNT_DETACH | _UMOUNT_NOFOLLOW
+                _check(_libc.umount2(os.fsencode(each.path), flags), "unmount a subPath")
 
 
 def _keep_read_only(pid: int, device: str, flags: int) -> None:

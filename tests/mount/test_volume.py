@@ -267,6 +267,19 @@ def test_a_mount_ends_with_its_sandbox_and_comes_back_with_the_next(make_pod):
     assert pod.start_container(user=0).main.run("cat /store/kept") == "text"
 
 
+def test_a_dead_subpath_is_unmounted_so_that_the_kubelet_mounts_it_again(make_pod, tmp_path):
+    pod = make_pod().start()
+    assert pod.main.run("mkdir /store/sub") == ""
+    ours, other = (pod.target.parents[3] / f"volume-subpaths/{v}/main/0" for v in ("store", "b"))
+    for source, place in (pod.target / "sub", ours), (tmp_path, other):
+        place.mkdir(parents=True)
+        subprocess.run(["mount", "--bind", source, place], check=True)
+    os.kill(pod.daemon(), signal.SIGKILL)
+    until(lambda: pod.layers() == 2)
+    assert (fuse.layers(str(ours)), fuse.layers(str(other))) == (0, 1)
+    subprocess.run(["umount", "--lazy", other], check=True)
+
+
 def test_a_volume_is_not_mounted_without_end(make_pod):
     pod = make_pod().start()
     for _ in range(fuse.MOST_LAYERS - 1):

@@ -31,10 +31,31 @@ def idle_pod(name, host, user=4321, source=None, **csi):
     pod["metadata"]["name"], spec = name, pod["spec"]
     spec["securityContext"] |= {"runAsUser": user, "fsGroup": user}
     (container,) = spec["containers"]
-    container |= {"args": ["exec sleep infinity"], "resources": {"limits": {"memory": "300Mi"}}}
+    idle = "until [ -e /tmp/end ]; do sleep 1; done"
+    container |= {"args": [idle], "resources": {"limits": {"memory": "300Mi"}}}
     mounts = container["volumeMounts"]
     mounts.append(mounts[0] | {"mountPath": "/view", "readOnly": True})
     spec["volumes"] = [{"name": "store"} | (source or {"csi": spec["volumes"][0]["csi"] | csi})]
+    return pod
+
+
+def with_subpath(pod):
+    mounts = pod["spec"]["containers"][0]["volumeMounts"]
+    mounts.append(mounts[0] | {"mountPath": "/sub", "subPath": "part"})
+    return pod
+
+
+def brief_pod(host):
+    """It has an init container and two volumes, and ends without closing its file."""
+    pod = idle_pod("brief", host)
+    spec = pod["spec"]
+    (volume,), (container,) = spec["volumes"], spec["containers"]
+    team = volume["csi"] | {"volumeAttributes": {"path": "/team-a"}}
+    spec["volumes"].append({"name": "team", "csi": team})
+    container["volumeMounts"].append({"name": "team", "mountPath": "/team"})
+    container["args"] = ["read -r word </store/first; exec >/team/last; echo $word"]
+    first = container | {"name": "first", "args": ["echo brief >/store/first"]}
+    spec |= {"initContainers": [first], "restartPolicy": "Never"}
     return pod
 
 
@@ -117,7 +138,8 @@ def test_pods_share_files_through_volumes(kube, users, hosts):
         *(volume, claim),
         example("volume-shell-pod.yaml", host),
         example("volume-job.yaml", hosts[0]),
-        idle_pod("claimant", host, user=2_000_000_000, source=claimed),
+        with_subpath(idle_pod("claimant", host, user=2_000_000_000, source=claimed)),
+        brief_pod(host),
         idle_pod("reader", host, readOnly=True, volumeAttributes={"path": "/team-a"}),
         idle_pod("wrong-path", host, volumeAttributes={"path": "/team-b"}),
         idle_pod("wrong-token", host, nodePublishSecretRef={"name": "wrong"}),
@@ -139,6 +161,8 @@ def test_pods_share_files_through_volumes(kube, users, hosts):
     assert sh("reader", "tail -n 1 /store/numbers") == "500000"
     with pytest.raises(CommandError, match="Read-only file system"):
         sh("reader", "touch /store/note")
+    users.kubectl("wait", "--for=jsonpath={.status.phase}=Succeeded", "pod/brief", "--timeout=2m")
+    assert sh("reader", "cat /store/last") == "brief"
 
     # The file was written to the DataNode on this node, and is read from its memory.
     blocks = json.loads(crail("stat", "--json", "/team-a/numbers"))["blocks"]
@@ -177,6 +201,11 @@ def test_pods_share_files_through_volumes(kube, users, hosts):
     sh("claimant", "cp /view/note /store/copy")
     with pytest.raises(CommandError, match="Read-only file system"):
         sh("claimant", "touch /view/note")
+    # Its subPath works again once the container has restarted.
+    sh("claimant", "cp /store/note /store/part; touch /tmp/end")
+    restarted = "--for=jsonpath={.status.containerStatuses[0].restartCount}=1"
+    users.kubectl("wait", restarted, "pod/claimant", "--timeout=1m")
+    assert sh("claimant", "cat /sub/note") == "shared"
     users.kubectl("wait", "--for=condition=Ready", "pod/wrong-path", "--timeout=2m")
     assert "token of mine" not in system.kubectl("logs", DRIVER)
 
