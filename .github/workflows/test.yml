@@ -29,11 +29,11 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        tier: [process, hdf5, copying, faults, torch, compat]
+        tier: [process, aio, hdf5, copying, backing, mount, faults, torch, compat]
     steps:
       - uses: actions/checkout@v6
       - uses: ./.github/actions/venv
-      - if: matrix.tier == 'copying'
+      - if: matrix.tier == 'copying' || matrix.tier == 'backing'
         uses: mamba-org/setup-micromamba@v2
         with:
           init-shell: none
