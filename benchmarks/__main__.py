@@ -11,6 +11,7 @@ NAMES = (
     "failover",
     "splits",
     "backing",
+    "eviction",
     "hdf5",
     "rdma",
     "placement",

@@ -85,7 +85,9 @@ class EvictionRound:
             self._finish_freeing()
             if (lacking := lack()) <= 0 or _is_freeing(state):
                 return
-            order = min(candidates, key=operator.attrgetter("oldest_tick"))
+            order = next(iter(candidates))
+            if len(candidates) > 1:
+                order = min(candidates, key=operator.attrgetter("oldest_tick"))
             if (inode := next(candidates[order], None)) is None:
                 del candidates[order]
             elif (node := state.names.nodes.get(inode)) is None:
@@ -190,7 +192,8 @@ class EvictionRound:
 
     def _is_of_use(self, file: File) -> bool:
         """False if it is sure to free nothing on the members that lack room."""
-        if not self._members or len(file.blocks) > _SHORT_FILE:
+        is_any_member = len(self._members) in (0, len(self._state.pool.members))
+        if is_any_member or len(file.blocks) > _SHORT_FILE:
             return True
         self._work += len(file.blocks)
         blocks = map(unpack_block, file.blocks)
