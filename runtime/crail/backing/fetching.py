@@ -22,7 +22,7 @@ _BATCH_BYTES = 8 << 20
 # The allocator would keep a large buffer for each thread. A mapping goes back to the system.
 _MAPPED_FROM = 256 << 10
 # A few mappings are used again, since a new one costs a page fault for each 4 KiB.
-_SPARE_BUFFERS = 4
+_SPARE_BUFFERS = 8
 # A lease has lapsed, or a DataNode has gone with the blocks.
 _WORTH_RETRYING = errno.ESTALE, errno.EIO
 
