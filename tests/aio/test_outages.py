@@ -113,13 +113,11 @@ async def test_transfers_go_round_a_datanode_that_freezes(make_cluster):
     fs = await crail.aio.connect(cluster.url, cluster.token, "tcp", timeout=8)
     await fs.put("/old", data, replication=2)
     cluster.datanodes[0].pause()
-
-    async def work(n):
-        assert await fs.get("/old") == data
-        await fs.put(f"/{n}", data, replication=1)
-        assert await fs.get(f"/{n}") == data
-
-    await asyncio.gather(*map(work, range(200)))
+    # These are more than have a turn at once, and must not each wait for a time-out in turn.
+    gets = asyncio.gather(*(fs.get("/old") for _ in range(200)))
+    await fs.put("/new", data, replication=1)
+    assert await gets == [data] * 200
+    assert await fs.get("/new") == data
     cluster.datanodes[0].resume()
 
 

@@ -71,7 +71,7 @@ def allocate(fs, size, lease=None):
     """The alias of a lease that nobody renews, a block's copy under it, and its DataNode."""
     namenode = fs._session.namenode
     lease = lease or namenode.call(calls.open_lease, 0)[0]
-    alias, page = namenode.call(
+    alias, page, *_ = namenode.call(
         calls.allocate, lease, "/unpublished", None, AllocationRequest(size, 0, False, None, ())
     )
     return alias, unpack_block(page.blocks[0]).copies[0], page.peers[0]

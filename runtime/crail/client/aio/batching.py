@@ -9,7 +9,8 @@ import errno
 import itertools
 from typing import Any
 
-from crail.rpc.multiplexed import MultiplexedClient, Request, Single
+from crail.rpc.backlog import Request, Single
+from crail.rpc.multiplexed import MultiplexedClient
 from crail.wire import namenode as calls
 from crail.wire.calls import Call
 from crail.wire.errors import ProtocolError, path_error
