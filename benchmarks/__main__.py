@@ -6,6 +6,7 @@ import sys
 NAMES = (
     "store",
     "tls",
+    "aio",
     "training",
     "growth",
     "failover",

@@ -36,6 +36,7 @@ def surface():
         cluster.add_backing("/backed", bucket)
         facts = [
             *store_api(fs),
+            *aio_api(cluster),
             *h5_api(fs),
             *torch_api(fs),
             *fsspec_api(cluster),
@@ -102,6 +103,14 @@ def store_api(fs):
             ("splits_status()", fs.splits_status("splits"), "done failed leased total"),
         ]:
             yield from members(label, value, shown("python") & set(names.split()))
+
+
+def aio_api(cluster):
+    """Its methods are the blocking client's, and tests/aio keeps their parameters the same."""
+    yield from parameters("crail.aio.connect", crail.aio.connect)
+    fs = crail.aio.Client(cluster.url, cluster.token)
+    methods = (name for name in shown("python") if inspect.ismethod(getattr(fs, name, None)))
+    yield from (f"python aio.connect().{name}" for name in methods if not name.startswith("_"))
 
 
 def h5_api(fs):
