@@ -143,6 +143,23 @@ def test_without_rights_dirty_files_stay_whole_and_outlast_detaching(make_place,
     cluster.datanodes[0].start()
 
 
+def test_blocks_that_were_lost_while_clean_still_reach_their_new_place(make_place, cluster):
+    old = noise(4 * MIB)
+    place = make_place({"patched": old, "moved out": old})
+    fs = place.fs
+    fs.load(place.path)
+    lost = fs.locations(place / "patched")[3].locations
+    (victim,) = (each for each in cluster.datanodes if each.options["location"] in lost)
+    victim.kill()
+    until(lambda: victim.status.state == "dead")
+    with fs.open(place / "patched", "r+b") as file:
+        file.write(b"new")
+    fs.rename(place / "moved out", "/moved out")
+    assert place.persisted() == {"patched": b"new" + old[3:]}
+    assert (fs.get("/moved out"), fs.get(place / "patched")) == (old, b"new" + old[3:])
+    victim.start()
+
+
 def test_a_restored_or_lost_journal_deletes_and_overwrites_nothing(bucket, tmp_path):
     bucket.put("first", b"old")
     with Cluster(0, lease_time=2) as cluster:

@@ -58,8 +58,7 @@ class FetchJob(NamedTuple):
 class UploadJob(NamedTuple):
     """Put the file with this inode in place of the object's version `expected`, or of none.
 
-    The file's absent ranges are in `source`, which is a key and a version. So are its first
-    `shared` bytes, should the store have lost them.
+    The file's absent ranges are in `source`, which is a key and a version.
     """
 
     id: int
@@ -67,7 +66,6 @@ class UploadJob(NamedTuple):
     expected: str | None
     inode: int
     source: tuple[str, str] | None = None
-    shared: int = 0
 
 
 class DeleteJob(NamedTuple):

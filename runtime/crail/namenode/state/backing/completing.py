@@ -5,14 +5,14 @@ import itertools
 from collections import OrderedDict
 from collections.abc import Iterator
 
-from crail.namenode.state import residency, tracking
+from crail.namenode.state import caching, residency, tracking
 from crail.namenode.state.backed import Backing
 from crail.namenode.state.backing import outcomes
 from crail.namenode.state.backing.fetches import Fetch, Fetches, capacity
 from crail.namenode.state.backing.ordering import Need, heir_of, next_for
 from crail.namenode.state.core import State
 from crail.namenode.state.nodes import File
-from crail.wire.blocks import unpack_block
+from crail.wire.blocks import Block, unpack_block
 from crail.wire.errors import path_error
 
 _FILES_AT_ONCE = 32
@@ -94,15 +94,25 @@ class Completions:
                 under_way = fetches.request(file, max(offset, block.start), file.size)
                 yield offset > reported or fetches.stalled_for(None) < _MOVING_SECONDS
                 reported = offset
-            elif block.is_stored and len(block.copies) < state.pool.placement.required(
-                file.copy_rule
-            ):
+            elif block.is_stored and (copies := self._reachable(block)) < self._required(file):
+                origin = state.backings.origin(file.inode)
+                if not copies and origin and origin.id == file.id:
+                    # It has only been renamed, so a lost block can be fetched again.
+                    index = file.block_index(offset)
+                    caching.drop_blocks(state, file, index, index + 1)
                 yield offset > reported  # Repair makes the copies.
                 reported = offset
             else:
                 offset = block.start + block.size
                 if (count := count + 1) % _BLOCKS_AT_ONCE == 0:
                     yield True
+
+    def _reachable(self, block: Block) -> int:
+        members = self._state.pool.members
+        return sum(members[copy.member].online for copy in block.copies)
+
+    def _required(self, file: File) -> int:
+        return max(1, self._state.pool.placement.required(file.copy_rule))
 
     def _strike_off_whole(self) -> None:
         inherited = self._keys.inherited

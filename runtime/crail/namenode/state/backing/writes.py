@@ -272,9 +272,5 @@ class Writes:
         if file is None:
             return DeleteJob(write.id, write.key, pending.version or tracking.MARKER)
         origin = self._state.backings.origin(file.inode)
-        if origin is None or origin.backing != self._backing.id:
-            return UploadJob(write.id, write.key, pending.version, file.inode)
-        # A file can only grow, and one that is changed in the middle gets a later inode.
-        shared = origin.size if file.inode <= origin.id else 0
-        source = origin.key, origin.version
-        return UploadJob(write.id, write.key, pending.version, file.inode, source, shared)
+        source = origin[1:3] if origin and origin.backing == self._backing.id else None
+        return UploadJob(write.id, write.key, pending.version, file.inode, source)
