@@ -12,6 +12,7 @@ NAMES = (
     "failover",
     "splits",
     "backing",
+    "writeback",
     "eviction",
     "hdf5",
     "rdma",
