@@ -96,10 +96,11 @@ def seaweedfs(weed: Path) -> Iterator[Path]:
     """Its defaults, but for small volumes that fit in memory."""
 
     def takes_writes() -> bool:
+        """For its first 15 seconds it makes no volumes, and writes that need one fail."""
         master = http.client.HTTPConnection("127.0.0.1", 9333, timeout=30)
         with contextlib.suppress(OSError), contextlib.closing(master):
-            master.request("GET", "/dir/assign")
-            return b'"fid"' in master.getresponse().read()
+            master.request("GET", "/vol/grow?count=7")
+            return b'"count":7' in master.getresponse().read()
         return False
 
     with tempfile.TemporaryDirectory(dir="/dev/shm") as scratch:

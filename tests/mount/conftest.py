@@ -29,7 +29,9 @@ def store():
 
 @pytest.fixture(scope="session")
 def two_mounts(store):
-    with Mounted(store) as first, Mounted(store, environment={"CRAIL_TRANSPORT": "tcp"}) as second:
+    """The second is as on another host, in a pod: over TCP, and with callers that have no pid."""
+    far = {"environment": {"CRAIL_TRANSPORT": "tcp"}, "launcher": ("unshare", "-p", "--kill-child")}
+    with Mounted(store) as first, Mounted(store, **far) as second:
         yield first, second
 
 

@@ -45,6 +45,9 @@ def require_fuse():
     if ctypes.CDLL(None).unshare(_NEW_MOUNT_NAMESPACE):
         unavailable("the mount's tests need the right to make a mount namespace")
     subprocess.run(["mount", "--make-rslave", "/"], check=True)
+    # Another tier may have a disk mounted, which a copy here would keep alive through a power cut.
+    for disk in re.findall(r" (\S*/crail-disk-\S+) ", Path("/proc/thread-self/mounts").read_text()):
+        subprocess.run(["umount", "--lazy", disk], capture_output=True)
 
 
 class Mounted:

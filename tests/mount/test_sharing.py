@@ -1,11 +1,13 @@
 """Close to open: what other clients see of a mount's files, and what it sees of theirs."""
 
+import contextlib
 import errno
 import mmap
 import os
 import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
@@ -42,7 +44,7 @@ def test_an_open_sees_the_last_close_however_soon(place):
 
 
 def test_a_file_that_is_replaced_all_the_time_is_always_read_whole(place):
-    here, _, fs, top = place
+    _, there, fs, top = place
     versions, done = [bytes([n]) * (70_000 + n) for n in range(7)], threading.Event()
 
     def replace():
@@ -54,7 +56,7 @@ def test_a_file_that_is_replaced_all_the_time_is_always_read_whole(place):
     with ThreadPoolExecutor() as pool:
         replacing = pool.submit(replace)
         try:
-            assert all(pool.map(lambda _: (here / "f").read_bytes() in versions, range(300)))
+            assert all(pool.map(lambda _: (there / "f").read_bytes() in versions, range(300)))
         finally:
             done.set()
         replacing.result()
@@ -71,6 +73,16 @@ def test_an_open_file_keeps_its_version(place, size):
             assert new.read() == NEW
         until(lambda: not (here / "f").exists())
         assert (os.fstat(old.fileno()).st_size, old.read(), mapped[:]) == (size, *[OLD[:size]] * 2)
+
+
+def test_each_open_sees_the_latest_while_older_versions_are_open(place):
+    with contextlib.ExitStack() as stack:
+        files = []
+        for version in b"1", b"2", b"3":
+            place.fs.put(f"{place.top}/f", version)
+            files.append(stack.enter_context(open(place.here / "f", "rb")))
+        assert [file.read() for file in files] == [b"1", b"2", b"3"]
+        assert Path(f"/proc/self/fd/{files[1].fileno()}").read_bytes() == b"2"
 
 
 def test_a_change_in_place_never_overwrites_one_that_it_has_not_seen(place):

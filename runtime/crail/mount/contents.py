@@ -4,7 +4,6 @@ import contextlib
 import errno
 import logging
 import os
-import time
 from collections.abc import Callable, Iterator
 
 from crail.client import internal
@@ -13,13 +12,11 @@ from crail.client.internal import HeldVersion, run
 from crail.mount import processes
 from crail.mount.files import OpenFile
 from crail.mount.locks import PathLocks
-from crail.mount.memory import MemoryBudget
+from crail.mount.memory import MappedPages, MemoryBudget
 from crail.mount.nodes import Node, NodeTable
 from crail.wire.errors import describe, path_error
 
 log = logging.getLogger(__name__)
-
-_MOST_RETRIES = 1024
 
 
 class Contents:
@@ -28,9 +25,7 @@ class Contents:
     ) -> None:
         """`refresh` tells the kernel that what it knows of a node's size and times is wrong."""
         self._client, self._nodes, self._locks, self._refresh = client, nodes, locks, refresh
-        self._budget = MemoryBudget(client)
-        # By thread and path: when an `open` was refused, so that the kernel would try it again.
-        self._retries: dict[tuple[int, str], float] = {}
+        self._budget, self._mapped = MemoryBudget(), MappedPages(client)
 
     def open(self, node: Node, flags: int, pid: int) -> bool:
         """Returns whether the pages that the kernel has of it are still good."""
@@ -40,11 +35,11 @@ class Contents:
                 if flags & os.O_TRUNC and (node.is_linked or not path):
                     file.begin_anew(path, pid)
                 elif path and not (file.is_ahead and node.is_linked):
-                    self._open_latest(file, path, pid)
+                    self._open_latest(file, path)
                     if flags & os.O_TRUNC:
                         file.begin_anew(path, pid)
                 file.is_read |= flags & os.O_ACCMODE != os.O_WRONLY
-                is_cached, node.cached_id = node.cached_id == node.id, node.id
+                is_cached, file.has_dropped_pages = not node.has_wrong_pages, True
                 self._budget.charge(file, file.memory)
         except BaseException:
             self.release(node)
@@ -65,7 +60,7 @@ class Contents:
 
     def read(self, node: Node, offset: int, into: memoryview) -> int:
         file = opened(node)
-        self._budget.note_read(len(into))
+        self._mapped.note_transfer()
         version = None if file.is_ahead else file.version
         if version is None:
             with self._locks.use(node) as path, file.lock:
@@ -90,6 +85,7 @@ class Contents:
             with self._locks.use(node) as path, file.lock:
                 file.begin_change(path, appends)
                 self._write(file, offset, data, appends, pid)
+        self._mapped.note_transfer()
         self._budget.make_room()
 
     def truncate(self, node: Node, size: int, is_by_descriptor: bool, pid: int) -> None:
@@ -99,7 +95,7 @@ class Contents:
                 # No `close` will follow a truncation by name, unless the file is being written.
                 must_publish = not (is_by_descriptor or file.is_ahead)
                 if must_publish and path:
-                    self._open_latest(file, path, pid)
+                    self._open_latest(file, path)
                 file.truncate(path, size, pid)
                 if must_publish:
                     file.publish(path)
@@ -177,6 +173,8 @@ class Contents:
                 return False
             file.users -= 1
             if not file.users:
+                # Only now is it sure that the kernel has finished dropping them.
+                file.node.has_wrong_pages &= not file.has_dropped_pages
                 self._nodes.closed(file.node)
         return True
 
@@ -194,35 +192,31 @@ class Contents:
         node = file.node
         if appends and offset != node.size:
             # Another client has appended, so the kernel has put these bytes in the wrong pages.
-            node.cached_id = -1
+            file.distrust_pages()
             self._refresh(node)
         try:
             file.write(None if appends else offset, data, pid)
         finally:
             self._budget.charge(file, file.memory)
 
-    def _open_latest(self, file: OpenFile, path: str, pid: int) -> None:
-        """Makes sure that the node stands for the version that the store has now.
-
-        If it does not, ESTALE has the kernel look the name up again and repeat the call, once.
-        """
-        node, version = file.node, self._hold(path)
-        is_repeat = self._retries.pop((pid, path), 0.0) > time.monotonic() - 1
-        if version and (version.id, version.size) == (node.id, node.size) and node.is_linked:
-            file.version = file.version or version
-        elif version and node.is_linked and file.is_start_of(version.inode):
-            file.adopt(version)
-            self._refresh(node)
-        elif not is_repeat or file.has_failed:
-            if len(self._retries) >= _MOST_RETRIES:
-                self._retries.clear()
-            self._retries[pid, path] = time.monotonic()
-            node.checked_at = 0.0
+    def _open_latest(self, file: OpenFile, path: str) -> None:
+        """Gives the node a version that the store has had since the program's call began."""
+        node = file.node
+        may_be_old_name, version = node.may_be_remembered, self._hold(path)
+        if version and node.is_linked:
+            if (version.id, version.size) == (node.id, node.size):
+                file.version = file.version or version
+                return
+            if file.is_start_of(version.inode):
+                file.adopt(version)
+                self._refresh(node)
+                return
+        has_version = file.version is not None or file.is_ahead
+        if may_be_old_name or file.has_failed or not (has_version or version):
+            # On this error the kernel looks the name up again, and repeats the call once.
+            self._nodes.note_contended(node)
             raise path_error(errno.ESTALE, path, "the file has changed")
-        elif file.version is None and not file.is_ahead:
-            if version is None:
-                raise path_error(errno.ENOENT, path)
-            # It has changed yet again since that lookup, and nobody has read from this node.
+        if version and not has_version:
             file.adopt(version)
             self._refresh(node)
 

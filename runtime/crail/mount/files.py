@@ -35,6 +35,7 @@ class OpenFile:
         "_nodes",
         "_stored",
         "error",
+        "has_dropped_pages",
         "is_appending",
         "is_exclusive",
         "is_new",
@@ -66,6 +67,8 @@ class OpenFile:
         self.is_new = self.is_exclusive = False
         # Whether it is unpublished, and has been renamed over a file that the store still has.
         self.shadows = False
+        # Whether it has been opened since the kernel's pages were last found wrong.
+        self.has_dropped_pages = False
         # Why its changes were lost. Every later call on it fails with this.
         self.error: OSError | None = None
 
@@ -89,7 +92,13 @@ class OpenFile:
         return version is not None and version.inode == inode
 
     def adopt(self, version: HeldVersion) -> None:
-        self.version, self.node.id, self.node.size = version, version.id, version.size
+        node = self.node
+        if (version.id, version.size) != (node.id, node.size):
+            self.distrust_pages()
+        self.version, node.id, node.size = version, version.id, version.size
+
+    def distrust_pages(self) -> None:
+        self.node.has_wrong_pages, self.has_dropped_pages = True, False
 
     def load(self, path: str | None, may_differ: bool = False) -> HeldVersion:
         """Its version. With `may_differ` it takes a later one, if the store has lost its own."""
@@ -165,10 +174,7 @@ class OpenFile:
         if revision is None or path is None:
             return
         is_shared_append = self.is_appending and not (self.is_exclusive or self.shadows)
-        is_cached = node.cached_id == node.id
         node.id = self._change(self._commit(revision, path, is_shared_append))
-        # Other clients' appends may lie before these, and the kernel's pages would lack them.
-        node.cached_id = node.id if is_cached and not is_shared_append else -1
         node.note_change()
         if node.parent is not None:
             self._nodes.set_unstored(node, False)
@@ -176,6 +182,8 @@ class OpenFile:
         self.version, self.revision, self.writers = None, None, ()
         self.is_new = self.is_exclusive = self.shadows = False
         if is_shared_append or not node.id:
+            # Other clients' bytes may lie before these, and the kernel's pages would lack them.
+            self.distrust_pages()
             node.checked_at = 0.0
         if self.is_read:
             self.pin(path, may_differ=is_shared_append or not size)
@@ -232,7 +240,8 @@ class OpenFile:
             known = isinstance(error, OSError) and error.errno
             cause = f"its changes since the last close or fsync are lost ({describe(error)})"
             self.error = path_error(known or errno.EIO, self.node.name, cause)
-            self.version, self.node.cached_id, self.node.checked_at = None, -1, 0.0
+            self.version, self.node.checked_at = None, 0.0
+            self.distrust_pages()
             self._nodes.make_stale(self.node)
             self.discard(error)
             raise

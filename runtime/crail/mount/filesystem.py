@@ -78,9 +78,14 @@ class FileSystem:
 
     def read_link(self, node: Node) -> bytes:
         with self._locks.use(node) as path:
-            if node.size >= limits.PATH_BYTES:
-                raise path_error(errno.ENAMETOOLONG, node.name)
-            return self._client.get(existing(path))
+            version = internal.open_version(self._client, existing(path))
+        if version.id != node.id:
+            raise path_error(errno.ESTALE, node.name)
+        if version.size >= limits.PATH_BYTES:
+            raise path_error(errno.ENAMETOOLONG, node.name)
+        target = bytearray(version.size)
+        internal.run(internal.read_range(version, 0, memoryview(target)))
+        return bytes(target)
 
     def create(self, parent: Node, name: str, mode: int, flags: int, pid: int) -> Node:
         with self._locks.use(parent, name) as path:

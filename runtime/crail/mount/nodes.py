@@ -1,13 +1,14 @@
 """The files and directories that the kernel knows, each by a number of the mount's own.
 
 A directory's node stands for a path. A file's node stands for what its readers see: when another
-client replaces a file that is open here, the name gets a new node, and so the kernel gives it a
-new inode with a page cache of its own. The old node is then stale, and keeps its version. An
-append changes no byte that was there, so an open file takes it in, as `tail -f` expects.
+client replaces the file, the name gets a new node, and so the kernel gives it a new inode with a
+page cache of its own. The old node is stale, and keeps its version if it is open. An append changes
+no byte that was there, so an open file takes it in, as `tail -f` expects.
 """
 
 import errno
 import itertools
+import math
 import stat
 import threading
 import time
@@ -24,6 +25,7 @@ FRESH_SECONDS = 1.0
 # The kernel forgets a file only when its memory is short. Beyond this many, the mount forgets the
 # oldest by itself. A request for one of those gets ESTALE, on which the kernel looks it up again.
 MOST_FILES = 40_000
+_MOST_CONTENDED = 1024
 # Inode numbers of the store lie far below this.
 _UNSTORED_INODES = 1 << 62
 
@@ -42,18 +44,20 @@ class OpenState(Protocol):
 
 class Node:
     __slots__ = (
-        "cached_id",
         "changed_at",
         "checked_at",
         "children",
+        "has_wrong_pages",
         "id",
         "inode",
+        "is_contended",
         "lookups",
         "metadata",
         "name",
         "number",
         "opened",
         "parent",
+        "remembered_until",
         "size",
         "unstored",
     )
@@ -67,8 +71,12 @@ class Node:
         self.inode = _UNSTORED_INODES + number
         # The id of its version in the store, or 0 for a file that has yet to be published.
         self.id = self.size = 0
-        # The id of the version whose pages the kernel may have.
-        self.cached_id = 0
+        # Whether the kernel may have pages that are not its version's. Each `open` then drops them.
+        self.has_wrong_pages = False
+        # The kernel may not remember a name whose file other clients replace. So each `open` of it
+        # follows a lookup, and need never be refused as out of date, however often it changes.
+        self.is_contended = False
+        self.remembered_until = -math.inf
         # How often the kernel has been told of it, less how often it has forgotten it.
         self.lookups = 0
         # When the store last confirmed it, and when this mount last changed it there.
@@ -100,6 +108,19 @@ class Node:
     def fresh_for(self) -> float:
         return max(0.0, self.checked_at + FRESH_SECONDS - time.monotonic())
 
+    @property
+    def may_be_remembered(self) -> bool:
+        """Whether a call may have reached it by a name that the kernel did not look up."""
+        return time.monotonic() < self.remembered_until + FRESH_SECONDS
+
+    def let_kernel_remember(self) -> float:
+        """For how many seconds the kernel may use its name without asking."""
+        if self.is_contended:
+            return 0.0
+        seconds = FRESH_SECONDS if self.opened and self.opened.is_ahead else self.fresh_for
+        self.remembered_until = time.monotonic() + seconds
+        return seconds
+
     def child(self, name: str) -> "Node | None":
         return self.children.get(name) if self.children else None
 
@@ -122,6 +143,8 @@ class NodeTable:
         self._nodes = {ROOT: self.root}
         # Those that may be forgotten early, with the one that was looked up last at the end.
         self._files: OrderedDict[int, Node] = OrderedDict()
+        # The names whose files were last found replaced, by their directory's number.
+        self._contended: OrderedDict[tuple[int, str], None] = OrderedDict()
 
     def __getitem__(self, number: int) -> Node:
         try:
@@ -161,6 +184,7 @@ class NodeTable:
             node = self.add(parent, name, Metadata.of(entry))
             node.inode, node.id, node.size = entry.inode, entry.id, entry.size
             node.checked_at = asked_at
+            node.is_contended = not entry.is_dir and (parent.number, name) in self._contended
             return node
 
     def tell(self, node: Node) -> Node:
@@ -179,15 +203,27 @@ class NodeTable:
             if entry is not None and opened and opened.is_start_of(entry.inode):
                 node.metadata, node.checked_at = Metadata.of(entry), asked_at
                 return True
-            if entry is not None and not (opened and (opened.has_failed or entry.id != node.id)):
+            is_same = entry is not None and (node.is_dir or entry.id == node.id)
+            if entry is not None and is_same and not (opened and opened.has_failed):
                 metadata = Metadata.of(entry)
                 if stat.S_IFMT(metadata.mode) == stat.S_IFMT(node.metadata.mode):
-                    if entry.id != node.id:
-                        node.inode, node.id = entry.inode, entry.id
+                    if node.is_dir:
+                        node.inode = node.id = entry.inode
                     node.size, node.metadata, node.checked_at = entry.size, metadata, asked_at
                     return True
-            self.make_stale(node)
+            self.note_contended(node)
             return False
+
+    def note_contended(self, node: Node) -> None:
+        """Another client has replaced or removed it."""
+        with self.lock:
+            self.make_stale(node)
+            node.checked_at = 0.0
+            if node.parent is not None:
+                self._contended[key := (node.parent.number, node.name)] = None
+                self._contended.move_to_end(key)
+                if len(self._contended) > _MOST_CONTENDED:
+                    self._contended.popitem(last=False)
 
     def make_stale(self, node: Node) -> None:
         """It no longer has its name, but still knows where it was."""

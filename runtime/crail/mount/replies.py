@@ -39,10 +39,7 @@ class Replies:
     def entry(self, node: Node, caller: Caller) -> EntryReply:
         reply = EntryReply(node.number)
         _fill(reply.stat, node, caller)
-        is_ahead = node.opened is not None and node.opened.is_ahead
-        reply.name_seconds = FRESH_SECONDS if is_ahead else node.fresh_for
-        # A directory's time changes when a new file in it is closed, unknown to the kernel.
-        reply.stat_seconds = 0 if self._is_shared or node.unstored else reply.name_seconds
+        reply.name_seconds, reply.stat_seconds = node.let_kernel_remember(), self._seconds(node)
         return reply
 
     def send_entry(self, request: int, node: Node, caller: Caller) -> None:
@@ -51,8 +48,8 @@ class Replies:
             self._nodes.forget(node.number, 1)
 
     def send_stat(self, request: int, node: Node, caller: Caller) -> None:
-        reply = self.entry(node, caller)
-        libfuse.reply_stat(request, addressof(reply.stat), reply.stat_seconds)
+        _fill(stat := libfuse.Stat(), node, caller)
+        libfuse.reply_stat(request, addressof(stat), self._seconds(node))
 
     def send_value(self, request: int, value: bytes, room: int) -> None:
         """For extended attributes, where a `room` of 0 asks for the size."""
@@ -86,6 +83,13 @@ class Replies:
                 break
             filled += size
         libfuse.reply_bytes(request, start, filled)
+
+    def _seconds(self, node: Node) -> float:
+        """For how long the kernel may answer a `stat` by itself."""
+        # A directory's time changes when a new file in it is closed, unknown to the kernel.
+        if self._is_shared or node.unstored:
+            return 0.0
+        return FRESH_SECONDS if node.opened and node.opened.is_ahead else node.fresh_for
 
     def _node_for(self, listing: Listing, item: Item) -> Node | None:
         """None unless the NameNode's word on this name is sure to be the latest."""

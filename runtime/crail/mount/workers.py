@@ -6,6 +6,7 @@ and a watcher adds another whenever all are busy and a request waits. A thread t
 one listening ends.
 """
 
+import contextlib
 import ctypes
 import errno
 import os
@@ -50,7 +51,9 @@ class Workers:
                 if not self._listening or self._has_ended:
                     self._is_active.set()
             elif len(self._threads) < MOST_THREADS and requests.poll(0):
-                self.start()
+                # If the system allows no more threads, the request waits for those that there are.
+                with contextlib.suppress(RuntimeError):
+                    self.start()
         if self._failure:
             cause = f"the kernel's requests cannot be read: {os.strerror(self._failure)}"
             raise OSError(self._failure, cause)
@@ -66,12 +69,11 @@ class Workers:
 
     def start(self) -> None:
         """Starts one more thread."""
-        thread = threading.Thread(target=self._serve, name="crail-mount", daemon=True)
-        self._threads.add(thread)
-        thread.start()
+        threading.Thread(target=self._serve, name="crail-mount", daemon=True).start()
 
     def _serve(self) -> None:
         session, listening, is_active = self._session, self._listening, self._is_active
+        self._threads.add(threading.current_thread())
         me, buffer = threading.get_ident(), libfuse.Buffer()
         address, spin = ctypes.addressof(buffer), SocketSpin(self._descriptor, FOR_A_REQUEST)
         try:
