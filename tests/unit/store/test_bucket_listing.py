@@ -84,10 +84,10 @@ def test_the_tree_is_what_cp_makes_of_the_same_keys(seed):
             expected.add(key, value, is_empty=not value[0])
         directory.list(bucket, chance.choice([1, 2, 5, 1000]))
         assert directory.tree() == as_tree(expected)
-        assert directory.work.status().refused == count_refused(expected)
+        assert directory.work.status(0).refused == count_refused(expected)
         directory.list(bucket, chance.choice([1, 3, 1000]))
         assert directory.state.unwritten == []
-        assert directory.work.status().refused == count_refused(expected)
+        assert directory.work.status(0).refused == count_refused(expected)
         check_invariants(directory.state)
 
 
@@ -97,7 +97,7 @@ def test_any_key_becomes_a_file_a_directory_or_a_refusal(seed):
     parts = "a", "b", "/", "/", ".", "..", "\0", "\n", "x" * 256, "é" * 100, "d/" * 130
     keys = {"".join(chance.choices(parts, k=chance.randrange(6))) for _ in range(60)}
     directory.list(dict.fromkeys(keys, (1, "v")), 7)
-    status = directory.work.status()
+    status = directory.work.status(0)
     assert status.files + status.refused == len(keys)
     assert all(reason and key in keys for key, reason in status.refused_keys)
     check_invariants(directory.state)
@@ -128,7 +128,7 @@ def test_a_mass_removal_is_done_in_slices():
 def test_names_that_do_not_fit_are_an_error_and_not_missing():
     directory = Directory(memory=100_000)
     directory.list({f"{number:05}": (1, "v") for number in range(500)}, 100)
-    assert "--memory" in directory.work.status().error
+    assert "--memory" in directory.work.status(0).error
     lookups.existing(directory.state, "/b/00000")
     with raises_errno(errno.ENOSPC, "--memory"):
         lookups.existing(directory.state, "/b/00499")
