@@ -50,7 +50,7 @@ def test_a_full_store_is_enospc_and_loses_nothing_that_was_closed(make_cluster):
         with fails_with(errno.ENOSPC):
             os.close(file)
         file = os.open(mount / "g", os.O_WRONLY | os.O_CREAT)
-        assert os.write(file, OLD) == len(OLD)
+        assert os.write(file, bytes(1_500_000)) == 1_500_000
         with fails_with(errno.ENOSPC):
             os.close(file)
         assert (os.listdir(mount.path), (mount / "f").read_bytes()) == (["f"], OLD)

@@ -63,6 +63,21 @@ def test_locks_hold_within_a_mount(place):
         subprocess.run(command, check=True)
 
 
+def test_long_runs_of_writes_can_be_read_back_changed_and_cut(place):
+    rng, expected = random.Random(1), bytearray()
+    with open(place.here / "f", "w+b", buffering=0) as file:
+        for _ in range(8):
+            start = file.seek(rng.randrange(len(expected) + 1))
+            for _ in range(10):
+                data, at = rng.randbytes(rng.randrange(1, 600_000)), file.tell()
+                expected[at : at + file.write(data)] = data
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+            assert os.pread(file.fileno(), len(expected), start) == expected[start:]
+            if rng.random() < 0.5:
+                del expected[file.truncate(len(expected) - rng.randrange(200_000)) :]
+    assert place.fs.get(f"{place.top}/f") == expected
+
+
 def test_holes_take_no_room(place):
     with open(place.here / "f", "wb") as file:
         file.seek(1 << 40)

@@ -88,6 +88,13 @@ class Contents:
         self._mapped.note_transfer()
         self._budget.make_room()
 
+    def write_behind(self, node: Node) -> None:
+        """Follows the answer to a write, so that the program prepares its next one meanwhile."""
+        with self.locked(node) as file:
+            if file is not None:
+                file.stream()
+                self._budget.charge(file, file.memory)
+
     def truncate(self, node: Node, size: int, is_by_descriptor: bool, pid: int) -> None:
         file = self._acquire(node)
         try:

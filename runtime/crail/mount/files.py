@@ -1,5 +1,6 @@
 """An open file: the version that it keeps, and the changes that it has yet to publish."""
 
+import contextlib
 import errno
 import logging
 import threading
@@ -150,6 +151,12 @@ class OpenFile:
         self._change(revision.write(offset, data))
         node.size = revision.size
         self._note_change(writer)
+
+    def stream(self) -> None:
+        """If its blocks cannot be sent, its next write or `close` says why."""
+        if self.revision is not None and self.revision.is_streaming:
+            with contextlib.suppress(OSError):
+                self._change(self.revision.stream())
 
     def truncate(self, path: str | None, size: int, writer: int) -> None:
         _check_size(self.node, size)

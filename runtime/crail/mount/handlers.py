@@ -158,8 +158,13 @@ class Handlers:
         # A mapping's pages are written by the kernel, on nobody's behalf.
         pid = 0 if info.writepage else _caller(request).pid
         appends = bool(info.flags & os.O_APPEND) and not info.writepage
-        self._contents.write(self._nodes[number], offset, data, appends, pid)
+        self._contents.write(node := self._nodes[number], offset, data, appends, pid)
         libfuse.reply_written(request, size)
+        try:
+            self._contents.write_behind(node)
+        except Exception:
+            # The request has had its answer, and a second one would crash libfuse.
+            log.exception("writing behind failed")
 
     def flush(self, request: int, number: int, file: Any) -> None:
         if file.contents.fh == _MAY_WRITE:

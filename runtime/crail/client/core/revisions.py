@@ -5,11 +5,12 @@ name, and thousands of other files may be waiting with changes of their own. So 
 its path and condition only at the end, and can be told to empty its memory at any time.
 """
 
+from collections import deque
 from collections.abc import Awaitable
 
 from crail.client.core.appending import merge_if_due
 from crail.client.core.driver import Driver
-from crail.client.core.editing import EditedFile
+from crail.client.core.editing import EditedFile, _Extent
 from crail.client.core.requests import ask
 from crail.client.core.upload import Upload
 from crail.client.core.version import FileVersion
@@ -18,8 +19,9 @@ from crail.wire import namenode as calls
 from crail.wire.blocks import pack_placed
 from crail.wire.records import Condition
 
-# Bytes that come in order are sent this many at a time, while they are still in the CPU's cache.
-_STREAMED_AT_ONCE = 4 << 20
+# After this many bytes in order, full blocks are sent at once, as none is likely to change again.
+_STREAMED_AFTER = 2 << 20
+_MOST_STREAMED = 4
 # A last block of this size is not fetched back from its DataNode only to be made longer.
 _LONG_ENOUGH = 64 << 10
 
@@ -32,10 +34,12 @@ class Revision(EditedFile):
         upload = Upload(driver, block_size, path, None, Condition(append=old is not None))
         super().__init__(driver, upload, old)
         self._run_start = self._run_end = self.size
+        # Full blocks that are on their way, in order. They keep their bytes until confirmed.
+        self._streamed: deque[_Extent] = deque()
 
     @property
     def memory(self) -> int:
-        return sum([extent.size for extent in self._dirty.values()])
+        return sum([extent.size for extent in (*self._dirty.values(), *self._streamed)])
 
     @property
     def only_adds(self) -> bool:
@@ -44,19 +48,43 @@ class Revision(EditedFile):
             return False
         return not self._extents or self._extents.peekitem(0)[0] >= self._old.size
 
+    @property
+    def is_streaming(self) -> bool:
+        return self._run_end - self._run_start >= _STREAMED_AFTER
+
     def move(self, path: str) -> None:
         """Names the path by whose policy the next blocks are placed."""
         self._upload.path = path
 
     async def write(self, offset: int, data: memoryview) -> None:
-        if not self.buffer(offset, data):
+        if self._streamed and offset != self._run_end:
+            await self._confirm()
+        if offset == self.size and 0 < len(data) <= self._block_size and self._ends_at_an_edge:
+            # The commonest write begins a new last block, and needs none of the general steps.
+            content = bytearray(data)
+            await self._hold(_Extent(offset, len(content), content), content)
+        elif not self.buffer(offset, data):
             await super().write(offset, data)
         if offset != self._run_end:
             self._run_start = offset
         self._run_end = offset + len(data)
-        if self._run_end - self._run_start > _STREAMED_AT_ONCE and len(self._dirty) > 1:
-            self._run_start = self._run_end
-            await self._send(len(self._dirty) - 1)
+
+    async def stream(self) -> None:
+        """Begins to send the blocks that a long run of writes has filled."""
+        for extent in list(self._dirty.values()):
+            is_filled = extent.size == self._block_size and extent.end <= self._run_end
+            if is_filled and isinstance(extent.content, bytearray):
+                self._streamed.append(self._dirty.pop(extent.start))
+                await self._upload.add(memoryview(extent.content), most_in_flight=_MOST_STREAMED)
+        for block in self._upload.take_confirmed():
+            self._streamed.popleft().content = block
+        await self._upload.drop(self._superseded)
+        self._superseded.clear()
+
+    async def truncate(self, size: int) -> None:
+        await self._confirm()
+        self._run_start = self._run_end = 0
+        await super().truncate(size)
 
     async def spill(self) -> None:
         """Sends all that is in memory to DataNodes. It stays unpublished."""
@@ -78,6 +106,22 @@ class Revision(EditedFile):
         if start and self.size > limits.SMALL_VALUE:
             await merge_if_due(self._driver, path, self.size - start)
         return id
+
+    @property
+    def _ends_at_an_edge(self) -> bool:
+        if not self._extents:
+            return True
+        last = self._extents.peekitem(-1)[1]
+        return last.end == self.size and last.size == self._block_size
+
+    async def _confirm(self) -> None:
+        if self._streamed:
+            for block in await self._upload.take_written():
+                self._streamed.popleft().content = block
+
+    async def _send(self, count: int) -> None:
+        await self._confirm()
+        await super()._send(count)
 
     async def _keep(self, start: int, rewrites: int) -> int:
         """Has the NameNode keep the bytes from `start`. 0 if it has no room for them."""
@@ -102,10 +146,10 @@ class Revision(EditedFile):
 
     async def _fill_last_block(self, offset: int, end: int) -> None:
         """Leaves the old file's last block alone, so that an append costs only what it adds."""
-        if not self._extents:
-            if offset < self.size:
-                await super()._fill_last_block(offset, end)
-            return
-        last = self._extents.peekitem(-1)[1]
-        if not (isinstance(last.content, tuple) and last.size >= _LONG_ENOUGH):
+        if self._extents:
+            last = self._extents.peekitem(-1)[1]
+            is_left_alone = isinstance(last.content, tuple) and last.size >= _LONG_ENOUGH
+        else:
+            is_left_alone = offset >= self.size
+        if not is_left_alone:
             await super()._fill_last_block(offset, end)

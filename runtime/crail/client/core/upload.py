@@ -97,7 +97,7 @@ class Upload:
         # False once an allocation has gone unanswered: the lease may hold blocks that we never saw.
         self._knows_all_blocks = True
 
-    async def add(self, data: memoryview) -> None:
+    async def add(self, data: memoryview, most_in_flight: int = _BLOCKS_IN_FLIGHT) -> None:
         """Sends more bytes, which must not change until they are confirmed.
 
         Only the file's last block may be short.
@@ -105,7 +105,7 @@ class Upload:
         self._queue(data)
         # Blocks in flight hold connections, so only a few of a client's files may leave any.
         may_leave = self._permits.take(self._holder, self._driver.now())
-        await self._send(leave_in_flight=self._window if may_leave else 0)
+        await self._send(leave_in_flight=min(self._window, most_in_flight) if may_leave else 0)
 
     async def wait_until_confirmed(self) -> None:
         await self._send(leave_in_flight=0)
@@ -113,6 +113,10 @@ class Upload:
     async def take_written(self) -> list[WrittenBlock]:
         """Waits for the blocks that were added, and leaves it to the caller to place them."""
         await self.wait_until_confirmed()
+        return self.take_confirmed()
+
+    def take_confirmed(self) -> list[WrittenBlock]:
+        """The same without waiting, for those that are confirmed so far."""
         self._taken.update(key for key, _ in self._written)
         written, self._written = self._written, []
         return written
@@ -346,7 +350,8 @@ class Upload:
         driver, path = self._driver, self.path
         # Ask too for the blocks that are known to follow. If more data may come, guess from how
         # much has come so far.
-        guess = min((len(self._written) + len(self._in_flight)) // 2, _MOST_GUESSED_SPARES)
+        so_far = len(self._taken) + len(self._written) + len(self._in_flight)
+        guess = min(so_far // 2, _MOST_GUESSED_SPARES)
         spare = max(len(self._unsent) - 1, 0 if self._has_all_data else guess)
         request = AllocationRequest(
             size=size,
