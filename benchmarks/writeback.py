@@ -7,6 +7,7 @@ import itertools
 import os
 import time
 from collections.abc import Iterator
+from statistics import median
 from typing import Any
 
 import fsspec
@@ -45,7 +46,10 @@ def compare(place: Place, s3: Any, other: str, what: str, size: int, count: int)
 
     ours, theirs = Trial(through_the_store), Trial(directly)
     interleave([ours, theirs], ROUNDS)
-    for until, seconds in ("the writer goes on", min(written)), ("`persist` returns", ours.median):
+    for until, seconds in (
+        ("the writer goes on", median(written)),
+        ("`persist` returns", ours.median),
+    ):
         ratio = f"{theirs.median / seconds:.2f}"
         yield f"{what}, until {until}", duration(seconds), duration(theirs.median), ratio, ""
 
