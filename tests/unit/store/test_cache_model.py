@@ -193,3 +193,23 @@ def test_random_histories_with_caches(seed, monkeypatch):
         if isinstance(node, File):
             is_outside = caches.isdisjoint(parents(path))
             assert node.policy.replication != (DISPOSABLE if is_outside else None)
+
+
+def test_a_new_leader_has_writers_wait_until_it_has_found_what_to_evict():
+    world = CachingWorld(0)
+    world.heal()
+    for _ in range(100):
+        world.fetch()
+    state, want = world.state, AllocationRequest(48 * PAGE, 0, False, None, ())
+    # This is all that a leader knows before its survey, once its DataNodes have joined.
+    for path in OBJECTS:
+        state.caches.forget(state.names.find(path).inode)
+    state.caches.is_active = state.caches.is_surveyed = False
+    upload = Upload(writers.open_lease(state), "/c", None)
+    with pytest.raises(BlockingIOError, match="looking for files to evict"):
+        writers.allocate(state, upload.lease, "/c", None, want)
+    for _ in range(2):
+        world.heal()
+        upload.lease = writers.open_lease(state)
+        is_granted = world.grant(upload, want)
+    assert is_granted

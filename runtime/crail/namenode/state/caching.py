@@ -155,17 +155,20 @@ def evictable_paths(state: State) -> list[str]:
     return sorted("/" + "/".join(node.name for node in way) for way in named)
 
 
-def is_incomplete(state: State) -> bool:
-    """Whether there may be more to evict than is known yet."""
-    return _is_walking(state) or (not state.caches.is_surveyed and _may_have_caches(state))
+def reason_to_wait(state: State, path: str) -> OSError | None:
+    """An error if there may be more to evict than is known yet."""
+    if not state.caches.is_surveyed and _may_have_caches(state):
+        return path_error(errno.EINPROGRESS, path, "the NameNode is looking for files to evict")
+    if _is_walking(state):
+        return path_error(errno.EAGAIN, path, "moved trees may have files to evict")
+    return None
 
 
 def step(state: State) -> bool:
     """Does some milliseconds of work, and says whether more is due."""
     caches = state.caches
-    if not caches.is_surveyed:
-        caches.is_surveyed = True
-        caches.walk = _survey(state) if _may_have_caches(state) else None
+    if caches.walk is None and not caches.is_surveyed:
+        caches.walk = _survey(state)
     if caches.walk is None and caches.to_walk:
         caches.walk = _walk(state)
     if caches.walk and next(itertools.islice(caches.walk, _NODES_AT_ONCE, None), True):
@@ -176,10 +179,12 @@ def step(state: State) -> bool:
 def _survey(state: State) -> Iterator[None]:
     """Inodes rise with time, so what was written first is taken to have been used first."""
     nodes = state.names.nodes
-    for inode in nodes:
+    state.caches.is_active |= _may_have_caches(state)
+    for inode in nodes if _may_have_caches(state) else ():
         if node := nodes.get(inode):
             _classify(state, node, is_recent=False)
         yield
+    state.caches.is_surveyed = True
 
 
 def _walk(state: State) -> Iterator[None]:

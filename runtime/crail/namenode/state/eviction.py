@@ -9,6 +9,7 @@ import errno
 import itertools
 from collections.abc import Sequence
 
+from crail.namenode.state import caching
 from crail.namenode.state.core import State
 from crail.namenode.state.eviction_round import EvictionRound
 from crail.namenode.state.member import Member
@@ -106,7 +107,7 @@ def reason_to_wait(state: State, path: str, pages: int, members: list[Member]) -
         is_moving = any(state.clock.uptime - keys.moved_at < _UPLOAD_SECONDS for keys in uploads)
         cause = "the store is full until files have been written back; see `crail status`"
         return path_error(errno.EINPROGRESS if is_moving else errno.EAGAIN, path, cause)
-    return None
+    return caching.reason_to_wait(state, path)
 
 
 def _members_for(state: State, rule: CopyRule) -> list[Member]:

@@ -72,9 +72,10 @@ class EvictionRound:
         # Holders that have been silent since a restart give way only if they are asked to.
         if is_under_way:
             holds.reason_to_wait(state)
-        if is_under_way or caching.is_incomplete(state):
             code = errno.EINPROGRESS if self._has_evicted or self._has_shrunk else errno.EAGAIN
             raise path_error(code, self._path, "cached files are still being evicted")
+        if error := caching.reason_to_wait(state, self._path):
+            raise error
         return False
 
     def _evict_while(self, orders: Collection[Recency], lack: Callable[[], int]) -> None:
@@ -83,7 +84,7 @@ class EvictionRound:
         held: dict[int, None] = {}
         while candidates and self._work < _WORK_AT_ONCE:
             self._finish_freeing()
-            if (lacking := lack()) <= 0 or _is_freeing(state):
+            if lack() <= 0 or _is_freeing(state):
                 return
             order = next(iter(candidates))
             if len(candidates) > 1:
@@ -100,17 +101,16 @@ class EvictionRound:
                 order.use(inode)
                 held[inode] = None
             else:
-                self._evict_clean(node, lacking)
+                self._evict_clean(node, lack)
             self._work += 2
         self._finish_freeing()
         # Open files go last: what they give up is lost to their readers if the object changes.
         if held and not (candidates and self._has_evicted):
             spent, self._work = self._work, 0
             for file in filter(None, map(state.names.file, held)):
-                if self._work >= _WORK_AT_ONCE or (lacking := lack()) <= 0:
+                if self._work >= _WORK_AT_ONCE or lack() <= 0:
                     break
-                self._evict_clean(file, lacking)
-                self._finish_freeing()
+                self._evict_clean(file, lack)
                 self._work += 2
             self._work += spent
 
@@ -146,7 +146,7 @@ class EvictionRound:
         self._work += _EVICTION_WORK
         self._has_evicted = True
 
-    def _evict_clean(self, file: File, lacking: int) -> None:
+    def _evict_clean(self, file: File, lack: Callable[[], int]) -> None:
         """Its blocks go in turn, from where the last eviction left off. That trails a reader."""
         state, inode = self._state, file.inode
         origin, hands = state.backings.origin(inode), state.caches.hands
@@ -158,13 +158,15 @@ class EvictionRound:
             return
         start = hands.get(inode, 0)
         for offset, end in (start, file.size), (0, start):
-            while offset < end and lacking > 0 and self._work < _WORK_AT_ONCE:
+            # The lack is measured anew, since a block may have lain on a member that has room.
+            while offset < end and self._work < _WORK_AT_ONCE and (lacking := lack()) > 0:
                 first, last, offset = self._next_run(file, offset, lacking)
                 may_go = last or not file.blocks
-                if may_go and (freed := caching.drop_blocks(state, file, first, last)):
+                if may_go and caching.drop_blocks(state, file, first, last):
                     state.backings.by_id[origin.backing].evictions += 1
                     self._work += 3 * _EVICTION_WORK
-                    self._has_evicted, lacking = True, lacking - freed
+                    self._has_evicted = True
+                    self._finish_freeing()
                     file = state.names.file(inode) or file
                 if inode in state.caches.with_blocks:
                     hands[inode] = offset
