@@ -10,7 +10,7 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
 
-from crail.integrations.pytorch import staging
+from crail.integrations.pytorch import shards, staging
 from crail.torch import CheckpointReader, CheckpointWriter
 from tests.torch.jobs import die, run_ranks
 from tests.waiting import until
@@ -21,6 +21,11 @@ pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 @pytest.fixture
 def path(home):
     return f"{home}/latest"
+
+
+@pytest.fixture(autouse=True)
+def _second_files_for_small_saves(monkeypatch):
+    monkeypatch.setattr(shards, "_SECOND_FILE_AFTER", 1000)
 
 
 def filled(value, size=50_000):
@@ -72,6 +77,7 @@ def test_every_kind_of_value_comes_back(fs, home, path):
         dcp.load(state := varied(0), storage_reader=CheckpointReader(f"crail://{path}/"))
         torch.testing.assert_close(state, varied(seed), rtol=0, atol=0)
     assert fs.listdir(home) == ["latest"]
+    assert fs.listdir(path) == [".metadata", "__0_0.distcp", "__0_1.distcp"]
     dcp.load(wider := {"large": torch.empty(300, 500)}, storage_reader=CheckpointReader(path))
     assert torch.equal(wider["large"], varied(2)["large"].float())
 
@@ -148,7 +154,7 @@ def test_a_slow_rank_does_not_bring_back_a_save_that_has_failed(fs, home, path):
 def test_what_a_killed_save_wrote_does_not_stay(fs, home, path, monkeypatch, saves_again):
     def saving(rank):
         def die_after_the_other():
-            until(lambda: fs.usage(f"{home}/.saving").size)
+            until(lambda: fs.usage(f"{home}/.saving").size >= 400_000)
             die()
 
         save(filled(2), path, SavingWith(die_after_the_other) if rank else None)

@@ -1,6 +1,6 @@
 """How a checkpoint lies in the store, which is just as PyTorch's own writer lays it on a disk.
 
-A directory has the pickled `.metadata`, and a file for each rank with what `torch.save` makes of
+A directory has the pickled `.metadata`, and files of each rank with what `torch.save` makes of
 each value. So a copy on a disk loads without Crail. For a plain tensor that is a zip archive around
 its bytes. We let torch make the archive without them, so that they can move without a copy.
 """
@@ -23,8 +23,8 @@ SHARD_SUFFIX = ".distcp"
 BYTES_AT = "crail_bytes_at"
 
 
-def shard_name(rank: int) -> str:
-    return f"__{rank}_0{SHARD_SUFFIX}"
+def shard_names(rank: int) -> list[str]:
+    return [f"__{rank}_{number}{SHARD_SUFFIX}" for number in range(2)]
 
 
 class Located:

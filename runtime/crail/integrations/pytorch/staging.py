@@ -2,8 +2,8 @@
 
 Each save has a directory in `.saving`, beside the checkpoint. PyTorch does not tell a writer that
 another rank has failed, so nothing here counts on a last step. The directory is removed by the
-rank that fails, or by the next save of that checkpoint, or else by a `ttl`. A rank's file replaces
-an empty one that was made for it, so a slow rank cannot bring back a directory that was removed.
+rank that fails, or by the next save of that checkpoint, or else by a `ttl`. A rank's files replace
+empty ones that were made for it, so a slow rank cannot bring back a directory that was removed.
 """
 
 import errno
@@ -17,7 +17,7 @@ import time
 import xxhash
 
 from crail.client.blocking.client import Client
-from crail.integrations.pytorch.layout import METADATA, SHARD_SUFFIX, shard_name
+from crail.integrations.pytorch.layout import METADATA, SHARD_SUFFIX, shard_names
 from crail.wire.errors import path_error
 from crail.wire.paths import join
 from crail.wire.signals import ignoring
@@ -42,7 +42,7 @@ def begin(fs: Client, path: str, ranks: int) -> str:
     name = f"{_digest(path)}-{owner}-{time.monotonic_ns():020}"
     directory = _directory(path, name)
     try:
-        fs.put_many({join(directory, shard_name(rank)): b"" for rank in range(ranks)})
+        fs.put_many({join(directory, it): b"" for rank in range(ranks) for it in shard_names(rank)})
         # This comes second, since another save removes `.saving` whenever it is empty.
         fs.mkdir(posixpath.dirname(directory), ttl=_TTL_SECONDS)
     except BaseException as error:

@@ -4,15 +4,14 @@ import dataclasses
 import errno
 import pickle
 import posixpath
-from collections.abc import Iterator
 from typing import Any
 
 from torch.distributed.checkpoint import filesystem
 from torch.distributed.checkpoint.metadata import MetadataIndex, StorageMeta
 from torch.distributed.checkpoint.storage import StorageWriter, WriteResult
 
-from crail.client.internal import put_parts
 from crail.integrations.pytorch import layout, staging
+from crail.integrations.pytorch.shards import Shard, write_shards
 from crail.wire.paths import join
 
 
@@ -35,21 +34,24 @@ class CheckpointWriter(layout.Located, StorageWriter):  # type: ignore[misc]
         return [dataclasses.replace(plan, storage_data=(name, n)) for n, plan in enumerate(plans)]
 
     def write_data(self, plan: Any, planner: Any) -> Any:
-        """Its first result is a receipt: the path and size of this rank's file."""
+        """Its first result is a receipt, with the sizes of this rank's files by their paths."""
         fs, (name, rank) = self._client, plan.storage_data
         directory = staging.find(fs, self.checkpoint_id, name)
-        path, results = join(directory, layout.shard_name(rank)), list[Any]()
+        values = ((it.index, layout.stored_parts(planner.resolve_data(it))) for it in plan.items)
         try:
-            (empty,) = fs.stat_many([path])
-            if empty is None or empty.size:
-                raise staging.cancelled(self.checkpoint_id)
-            size = put_parts(fs, path, _parts(plan, planner, rank, results), replaces=empty.id)
+            first, second = (self._shard(directory, name) for name in layout.shard_names(rank))
+            write_shards(first, second, values)
+            if not second.results:
+                fs.remove(second.path)
         except BaseException as error:
             raise self._failure(directory, error) from error.__cause__
-        return layout.finished([WriteResult(MetadataIndex(""), 0, (path, size)), *results])
+        sizes = {it.path: it.size for it in (first, second) if it is first or it.results}
+        receipt = WriteResult(MetadataIndex(""), 0, sizes)
+        return layout.finished([receipt, *first.results, *second.results])
 
     def finish(self, metadata: Any, results: list[list[Any]]) -> None:
-        fs, sizes = self._client, dict(receipt.storage_data for receipt, *_ in results)
+        fs = self._client
+        sizes = dict(file for receipt, *_ in results for file in receipt.storage_data.items())
         directory = posixpath.dirname(next(iter(sizes)))
         metadata.version = getattr(filesystem, "CURRENT_DCP_VERSION", None)
         metadata.storage_data = {it.index: it.storage_data for _, *rest in results for it in rest}
@@ -64,6 +66,12 @@ class CheckpointWriter(layout.Located, StorageWriter):  # type: ignore[misc]
         except BaseException as error:
             raise self._failure(directory, error) from error.__cause__
 
+    def _shard(self, directory: str, name: str) -> Shard:
+        (empty,) = self._client.stat_many([join(directory, name)])
+        if empty is None or empty.size:
+            raise staging.cancelled(self.checkpoint_id)
+        return Shard(self._client, directory, name, empty.id)
+
     def _failure(self, directory: str, error: BaseException) -> BaseException:
         """Removes what has been saved, and returns the error in terms of the checkpoint."""
         staging.discard(self._client, directory, error)
@@ -75,16 +83,3 @@ class CheckpointWriter(layout.Located, StorageWriter):  # type: ignore[misc]
         if error.errno == errno.ENOSPC:
             error.add_note("Any earlier checkpoint is untouched. A save needs room for both.")
         return error
-
-
-def _parts(plan: Any, planner: Any, rank: int, results: list[Any]) -> Iterator[memoryview]:
-    """The bytes of a rank's file. It adds each value's place there to `results`."""
-    offset = 0
-    for item in plan.items:
-        parts = layout.stored_parts(planner.resolve_data(item))
-        place = filesystem._StorageInfo(layout.shard_name(rank), offset, sum(map(len, parts)))
-        if len(parts) > 1:
-            setattr(place, layout.BYTES_AT, offset + len(parts[0]))
-        results.append(WriteResult(item.index, place.length, place))
-        offset += place.length
-        yield from parts
