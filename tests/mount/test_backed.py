@@ -34,3 +34,20 @@ def test_an_open_file_of_a_cache_outlasts_the_eviction_of_others(make_cluster):
             assert first.read() == data
         assert "0" not in os.listdir(mount.path)
         assert (mount / "19").read_bytes() == data
+
+
+def test_changes_go_back_to_a_bucket(make_cluster, tmp_path):
+    data = os.urandom(300_000)
+    for name in "edited", "appended", "old":
+        (tmp_path / name).write_bytes(data)
+    cluster = make_cluster(1, block_size="64Ki")
+    cluster.add_backing("/b", tmp_path.as_uri(), write_back=True)
+    with Mounted(cluster, "--path=/b") as mount:
+        for name, mode in ("edited", "r+b"), ("appended", "ab"), ("new", "xb"):
+            with open(mount / name, mode) as file:
+                file.write(b"mine")
+        os.rename(mount / "old", mount / "moved")
+    cluster.connect().persist("/b")
+    found = {path.name: path.read_bytes() for path in tmp_path.iterdir() if path.is_file()}
+    changed = {"edited": b"mine" + data[4:], "appended": data + b"mine"}
+    assert found == changed | {"new": b"mine", "moved": data}
