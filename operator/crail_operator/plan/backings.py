@@ -52,11 +52,13 @@ def left_behind(cluster: Cluster, observed: Observed) -> list[Directory]:
 
 def is_owed_files(directory: Directory) -> bool:
     """Whether its bucket lacks changes. One that has never been listed was probably mistyped."""
-    return bool(directory.dirty_files) and directory.state == "ready"
+    return bool(directory.dirty_files or directory.deletions) and directory.state == "ready"
 
 
 def describe_debt(directory: Directory) -> str:
     files = f"{directory.dirty_files} dirty files ({format_size(directory.dirty)})"
+    if directory.deletions:
+        files += f" and {directory.deletions} removals"
     return one_line(f"{directory.path} keeps {files} that have not reached {directory.url}", 600)
 
 
@@ -77,7 +79,7 @@ def abandoned_faults(cluster: Cluster, observed: Observed) -> list[Blocker]:
 
 def backing_figures(directory: Directory, before: Manifest, now: float) -> Manifest:
     dirty_since = None
-    if directory.dirty_files:
+    if directory.dirty_files or directory.deletions:
         since, shown = now - directory.dirty_seconds, parse_time(before.get("dirtySince"))
         # It is worked out from two clocks, and its jitter would be a write in every round.
         dirty_since = format_time(shown if abs(since - shown) < _CLOCK_TOLERANCE else since)
@@ -104,9 +106,11 @@ def last_figures(before: Manifest) -> Manifest:
 def backing_faults(figures: Manifest, directory: Directory | None) -> list[Blocker]:
     faults = []
     if count := figures.get("conflictingFiles"):
-        cause = f"{count} files stay dirty, because their objects were changed in the bucket too"
+        cause = (
+            f"{count} changes are held back, because their objects were changed in the bucket too"
+        )
         faults.append(Blocker("Conflicts", f"{cause}; `crail status` names them"))
-    if directory and directory.dirty_files and not directory.servers:
+    if directory and is_owed_files(directory) and not directory.servers:
         faults.append(Blocker("NoServer", f"{describe_debt(directory)}, and no server runs"))
     if count := figures.get("refusedKeys"):
         cause = f"{count} objects are left out, because their keys make no path"

@@ -242,6 +242,14 @@ def test_dirty_files_outlast_their_backing_and_wait_for_one_of_the_same_target()
     assert world.says(kind=Kind.NameNode, about="Degraded").startswith("Healthy")
 
 
+def test_removals_that_the_bucket_lacks_keep_a_directory_backed_too():
+    world = World(backing(writeBack=True))
+    world.report(deletions=2)
+    world.delete()
+    world.settle()
+    assert "and 2 removals" in world.says(kind=Kind.NameNode, about="Degraded")
+
+
 @pytest.mark.parametrize("change", [{"url": "s3://other"}, {"path": "/new"}, {"writeBack": False}])
 def test_a_change_waits_until_the_old_servers_have_written_back(change):
     world = World(backing(replicas=2, writeBack=True))

@@ -79,7 +79,8 @@ class BackingRole(StatelessRole):
             return Blocker("NameNodeNotReady", f"it may have dirty files: {self.cluster.problem}")
         directory = backings.directory_of(old, self.cluster)
         if directory and backings.is_owed_files(directory):
-            return Blocker("WritingBack", backings.describe_debt(directory))
+            advice = "; resolve the conflicts among them" if directory.conflicts else ""
+            return Blocker("WritingBack", backings.describe_debt(directory) + advice)
         return None
 
     @cached_property
