@@ -59,6 +59,7 @@ class Detach(NamedTuple):
 
     namenode: Ref
     path: str
+    keep_dirty: bool  # Whether dirty files become ordinary ones. Otherwise it is refused for them.
 
 
 class DryRun(NamedTuple):

@@ -3,9 +3,8 @@
 from crail_operator.api.names import Kind
 from crail_operator.api.objects import Ref, is_deleting
 from crail_operator.manifests.backing import gives_owner
-from crail_operator.plan.actions import Detach, Notify
+from crail_operator.plan.actions import Detach
 from crail_operator.plan.backings import is_owed_files, left_behind
-from crail_operator.plan.messages import one_line
 from crail_operator.plan.resource_plan import ResourcePlan
 
 
@@ -16,11 +15,8 @@ def detach_directories(plan: ResourcePlan) -> None:
     for directory in left_behind(plan.cluster, plan.observed):
         is_busy = directory.servers or directory.state == "detaching"
         if not (is_busy or is_owed_files(directory) or _has_pods(plan, directory.owner)):
-            note = f"{directory.path} is no longer backed by {directory.url}, which is untouched"
-            plan.actions += [
-                Detach(plan.cluster.ref, directory.path),
-                Notify("Detached", one_line(note, 800)),
-            ]
+            was_never_listed = directory.state == "listing"
+            plan.actions.append(Detach(plan.cluster.ref, directory.path, was_never_listed))
 
 
 def _has_pods(plan: ResourcePlan, owner: str) -> bool:

@@ -1,7 +1,6 @@
 """Carries out a plan's actions."""
 
 import contextlib
-import errno
 import logging
 import time
 
@@ -24,6 +23,7 @@ from crail_operator.plan.actions import (
     SetStatus,
     Write,
 )
+from crail_operator.plan.messages import one_line
 from crail_operator.plan.observed import Observed
 from crail_operator.reconcile.admission import create_pod
 from crail_operator.reconcile.dryruns import DryRuns
@@ -83,14 +83,15 @@ class Applier:
     def _detach(self, action: Detach, subject: Manifest, observed: Observed) -> None:
         try:
             with admin_for(action.namenode, observed) as admin:
-                kept = admin.detach(action.path)
+                kept = admin.detach(action.path, action.keep_dirty)
         except OSError as error:
-            if error.errno == errno.EBUSY:  # A server has connected since we asked.
-                raise OutOfDateError from error
-            raise
+            # The next round tries again. A back-off would hold up the NameNode's own pods.
+            log.warning("%s is not detached yet: %s", action.namenode, one_line(str(error)))
+            return
+        note = f"{one_line(action.path)} is no longer backed, and its bucket is untouched"
         if kept:
-            note = f"{action.path} keeps {kept} files that the bucket lacks, as ordinary files"
-            self._notify(subject, Notify("DirtyFilesKept", note, warning=True))
+            note += f"; {kept} files that the bucket lacks stay as ordinary files"
+        self._notify(subject, Notify("Detached", note, warning=bool(kept)))
 
     def _require_alive(self, owner: Manifest) -> None:
         """We may hear of an orphan before we hear that its owner is being deleted.

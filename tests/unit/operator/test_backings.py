@@ -8,7 +8,7 @@ from crail.wire.records import BackingStatus, Status
 from crail_operator.api.names import Kind
 from crail_operator.api.objects import Ref, condition, format_time
 from crail_operator.manifests.pods import main_container
-from crail_operator.plan.actions import Create, Delete, Detach, Notify, SetStatus
+from crail_operator.plan.actions import Create, Delete, Detach, SetStatus
 from crail_operator.plan.round import plan
 from crail_operator.ras.info import PodInfo
 from tests.lab.objects import VF, backing, namenode, node, stored
@@ -28,7 +28,7 @@ class World:
 
     def __init__(self, *backings):
         self.resources, self.pods, self.secrets, self.directories = {}, {}, {}, {}
-        self.now, self.answers, self.notices = NOW, True, []
+        self.now, self.answers = NOW, True
         self.set_keys("first")
         self.apply(namenode(), *backings)
         self.settle()
@@ -80,10 +80,9 @@ class World:
                     del self.pods[pod["metadata"]["name"]]
                 case SetStatus(target, status) if Ref.to(target) in self.resources:
                     self.resources[Ref.to(target)]["status"] = status
-                case Detach(_, path):
+                case Detach(_, path, keep_dirty):
+                    assert keep_dirty or not self.directories[path].dirty_files
                     del self.directories[path]
-                case Notify(reason, message):
-                    self.notices.append(f"{reason}: {message}")
         return [a.target["metadata"]["name"] for a in self.actions if isinstance(a, Delete)]
 
     def settle(self):
@@ -222,7 +221,6 @@ def test_a_deleted_backing_is_detached_but_not_one_by_hand_or_with_orphans():
     world.servers = dict  # The NameNode has just started.
     world.settle()
     assert sorted(world.directories) == ["/mine", "/other"]
-    assert world.notices[-1].startswith("Detached: /data is no longer backed by s3://bucket/data")
 
 
 def test_dirty_files_outlast_their_backing_and_wait_for_one_of_the_same_target():
