@@ -37,6 +37,7 @@ def from_tasks(
     put: Callable[[str, bytes], Awaitable[Any]],
     get: Callable[[str], Awaitable[Any]],
     kind: str,
+    put_count: int = 3 * FILES,
 ) -> Trial:
     """A round's one sample is its whole time, divided by its calls."""
 
@@ -58,8 +59,8 @@ def from_tasks(
     def run() -> list[float]:
         if kind == "gets":
             return [runner.run(together(gets, items * 4))]
-        seconds = runner.run(together(puts, items * 3))
-        runner.run(together(gets, items[::8]))
+        seconds = runner.run(together(puts, (items * 3)[:put_count]))
+        runner.run(together(gets, items[:TASKS]))
         return [seconds]
 
     items = list(values("small", FILES, SIZE).items())
@@ -82,7 +83,9 @@ def against_glide(
         fs = runner.run(crail.aio.connect(cluster.url, cluster.token))
         valkey = runner.run(glide.GlideClient.create(options))
         ours = from_tasks(runner, fs.put, fs.get, kind := task[:4])
-        theirs = from_tasks(runner, valkey.set, valkey.get, kind)
+        # Valkey's synced rounds would take most of the benchmark's time, were they as long.
+        count = FILES // 2 if "synced" in task else 3 * FILES
+        theirs = from_tasks(runner, valkey.set, valkey.get, kind, count)
         target = {"gets": 3, "puts": 2}[kind]
         yield Row(f"4 KiB {task}, {loop}", ours, "valkey-glide", theirs, target, SIZE)
         runner.run(valkey.close())

@@ -1,13 +1,17 @@
 """Restarts, failovers, lost replies, new tokens and encryption."""
 
 import asyncio
+import contextlib
 import errno
 import os
 import shutil
 
 import pytest
+import uvloop
 
 import crail.aio
+from crail.net import sockets
+from crail.rpc.channel import SocketChannel, shake_hands
 from tests.data import MIB, noise, raises_errno
 from tests.faults.proxy import Proxy
 from tests.hosts import two_hosts
@@ -46,7 +50,7 @@ class Counters:
             self.rounds[task] += 1
 
 
-async def test_updates_take_effect_once_through_lost_replies_and_a_restart(make_cluster, any_loop):
+async def test_updates_take_effect_once_through_lost_replies_and_a_restart(make_cluster):
     cluster = make_cluster(0)
     with await asyncio.to_thread(Proxy, cluster.namenode.address) as proxy:
         counters = Counters(await crail.aio.connect(proxy.address.url, cluster.token))
@@ -80,10 +84,14 @@ async def test_calls_follow_the_lead_and_the_token(monkeypatch):
         async with await fs.open("/stream", "wb") as file:
             await file.write(data)
             await counters.go_on()
-            cluster.write(token := "a-token-that-is-quite-new", "grace=0")
-            cluster.token = token
-            await counters.go_on()
+            await asyncio.to_thread(cluster.wait_for_roles, a="leader", b="standby")
             cluster.namenode.pause()
+            await counters.go_on()
+            cluster.namenode.kill()
+            with contextlib.closing(sockets.connect(cluster.namenodes[1].address, 60)) as old:
+                shake_hands(SocketChannel(old), cluster.token)
+                cluster.write("a-token-that-is-quite-new", "grace=0")
+                await asyncio.to_thread(until, old.has_ended)
             await counters.go_on()
             await file.write(data)
         await counters.check()
@@ -132,7 +140,7 @@ async def test_a_file_that_goes_idle_gives_its_connections_up_and_goes_on(cluste
     assert await fs.get(f"{home}/f") == data * 2
 
 
-def test_all_that_goes_between_two_hosts_is_encrypted(make_cluster, any_loop):
+def test_all_that_goes_between_two_hosts_is_encrypted(make_cluster):
     if os.geteuid() or not shutil.which("ip"):
         unavailable("two hosts are made of network namespaces, which needs root and iproute2")
     files = {f"/{n}": b"secret" * (2000 if n % 20 else 500_000) for n in range(200)}
@@ -148,6 +156,6 @@ def test_all_that_goes_between_two_hosts_is_encrypted(make_cluster, any_loop):
             cluster = make_cluster(1, host=server.ip)
             proxy = Proxy(cluster.namenode.address, (server.ip, 0), record=True)
         with proxy, client.entered():
-            any_loop.run(main())
+            uvloop.run(main())
     assert len(proxy.recorded) > 6 * MIB
     assert b"secret" not in proxy.recorded

@@ -19,7 +19,7 @@ from crail.integrations.asynchronous import AsyncMethods
 from crail.integrations.changing import Changing
 from crail.integrations.files import InputFile, OutputFile, open_mode
 from crail.integrations.names import UrlFileSystem
-from crail.integrations.reading import Bound, errors_of_walk, with_host, without_host
+from crail.integrations.reading import Bound, Info, errors_of_walk, info_of, with_host, without_host
 from crail.wire.errors import path_error
 
 __all__ = ["CrailFileSystem"]
@@ -91,8 +91,6 @@ class CrailFileSystem(UrlFileSystem):
     def _connect(self, *arguments: Any) -> Client:
         return connect(*arguments)
 
-    info = _blocking(Changing.info)
-    exists = _blocking(Changing.exists)
     isdir = _blocking(Changing.isdir)
     isfile = _blocking(Changing.isfile)
     modified = _blocking(Changing.modified)
@@ -108,6 +106,15 @@ class CrailFileSystem(UrlFileSystem):
     rm_file = _blocking(Changing.rm_file)
     rm = _blocking(Changing.rm)
     mv = _blocking(Changing.mv)
+
+    # These three are written out, because entering a coroutine would slow them by a tenth.
+
+    def info(self, path: str, **_: Any) -> Info:
+        parsed = self._parse(path)
+        return info_of(str(parsed), self._client.stat(parsed.path))
+
+    def exists(self, path: str, **_: Any) -> bool:
+        return self._client.exists(self._path(path))
 
     def cat_file(self, path: str, start: Bound = None, end: Bound = None, **_: Any) -> bytes:
         if not start and end is None:

@@ -50,7 +50,7 @@ class Reading:
 
     async def info(self, path: str, **_: Any) -> Info:
         parsed = self._parse(path)
-        return _info(str(parsed), await self._client.stat(parsed.path))
+        return info_of(str(parsed), await self._client.stat(parsed.path))
 
     async def exists(self, path: str, **_: Any) -> bool:
         return await self._client.exists(self._path(path))
@@ -74,7 +74,7 @@ class Reading:
         top = self._parse(path)
         try:
             entries = await walk_to_depth(self._client, top.path, 1)
-            found = [_info(top.name_of(entry), stat) for entry, stat in entries]
+            found = [info_of(top.name_of(entry), stat) for entry, stat in entries]
         except NotADirectoryError:
             found = [await self.info(path)]
         return found if detail else [info["name"] for info in found]
@@ -96,7 +96,7 @@ class Reading:
             with contextlib.suppress(FileNotFoundError, NotADirectoryError):  # Removed meanwhile.
                 found += await walk_to_depth(self._client, path, maxdepth)
         wanted = sorted((parsed.name_of(p), s) for p, s in found if withdirs or not s.is_dir)
-        return {p: _info(p, stat) for p, stat in wanted} if detail else [p for p, _ in wanted]
+        return {p: info_of(p, stat) for p, stat in wanted} if detail else [p for p, _ in wanted]
 
     async def du(
         self,
@@ -238,7 +238,7 @@ def _without_errors(found: dict[str, bytes | OSError], on_error: str) -> dict[st
     return {path: value for path, value in found.items() if not isinstance(value, OSError)}
 
 
-def _info(path: str, stat: Stat) -> Info:
+def info_of(path: str, stat: Stat) -> Info:
     return {
         "name": path,
         "size": stat.size,

@@ -82,11 +82,9 @@ class Client:
     get_into = _blocking(Operations.get_into)
     get_many_into = _blocking(Operations.get_many_into)
     put_many = _blocking(Operations.put_many)
-    exists = _blocking(Operations.exists)
     stat_many = _blocking(Operations.stat_many)
     mkdir = _blocking(Operations.mkdir)
     configure = _blocking(Operations.configure)
-    attrs = _blocking(Operations.attrs)
     set_attrs = _blocking(Operations.set_attrs)
     listdir = _blocking(Operations.listdir)
     usage = _blocking(Operations.usage)
@@ -100,7 +98,7 @@ class Client:
     splits_status = _blocking(Operations.splits_status)
     remove_splits = _blocking(Operations.remove_splits)
 
-    # These four are written out, because entering a coroutine would slow the smallest calls.
+    # The next ones are written out, because entering a coroutine would slow the smallest calls.
 
     def get(self, path: PathLike) -> bytes:
         path = normalize(path)
@@ -158,6 +156,14 @@ class Client:
     def stat(self, path: PathLike) -> Stat:
         path = normalize(path)
         return self._session.ask(path, calls.stat, path)
+
+    def exists(self, path: PathLike) -> bool:
+        path = normalize(path)
+        return self._session.ask(path, calls.stat_many, (path,))[0] is not None
+
+    def attrs(self, path: PathLike) -> dict[str, bytes]:
+        path = normalize(path)
+        return self._session.ask(path, calls.attrs, path)
 
     @overload
     def open(self, path: PathLike, mode: Literal["rb"] = "rb") -> Reader: ...
