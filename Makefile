@@ -46,7 +46,7 @@ lint: .venv/dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports --cache-dir .imports_cache
 
-soak: .venv/dev  ## 1,500 faults against lone NameNodes, pairs and triples
+soak: .venv/dev  ## 5,000 faults against pairs and triples, with a mount and write-back
 	$(BIN)/python -m tests.faults.soak
 
 bench: .venv/dev  ## Every benchmark, or those named in ONLY

@@ -31,8 +31,11 @@ READER = "reader"
 class FailoverStorm(Storm):
     """Further options are the NameNodes'. Without any, every server has its default settings."""
 
+    # The hosts that have a worker each, and any further ones.
+    clients, others = (*WRITERS, READER), ()
+
     def __init__(self, seed, namenodes, **options):
-        super().__init__(seed, transports=("tcp",), **options)
+        super().__init__(seed, ("tcp",), len(self.clients), **options)
         self.namenode_count = namenodes
         # Around the end of a promise, of a leader's patience, and of a standby's.
         self.lengths = itertools.cycle([5, 0.05, 1.5, 3.5, 0.3, 4.1, 0.05, 0.3])
@@ -45,7 +48,7 @@ class FailoverStorm(Storm):
         ]
 
     def set_up(self, stack):
-        self.hosts = [*"abc"[: self.namenode_count], *DATANODES, *WRITERS, READER]
+        self.hosts = [*"abc"[: self.namenode_count], *DATANODES, *self.clients, *self.others]
         self.network = stack.enter_context(Network(self.hosts))
         cluster = HostedCluster(self.network, self.namenode_count, **self.options)
         self.cluster = stack.enter_context(cluster)
@@ -56,13 +59,17 @@ class FailoverStorm(Storm):
             datanode.wait()
         self.admin = stack.enter_context(cluster.admin())
         self.first_record = cluster.arbiter.read_text()
+        self.prepare(stack)
         stack.callback(self.end_workers)
-        self.workers += [self.start_worker(place) for place in range(len(WRITERS) + 1)]
+        self.workers += [self.start_worker(place) for place in range(self.worker_count)]
         self.wait_for_progress()
+
+    def prepare(self, stack):
+        """A subclass starts here what its workers need."""
 
     def start_worker(self, place):
         """A writer soon gives a deposed leader up. Only a reader stays to be misled."""
-        host = (*WRITERS, READER)[place]
+        host = self.clients[place]
         with self.network.on(host):
             return self.launch_worker(host, pause=0.05 if host == READER else 0.25)
 

@@ -12,6 +12,7 @@ import signal
 import subprocess
 import sys
 import threading
+import warnings
 
 from crail.local.processes import ProcessGroup, Server
 from tests.faults import namespaces
@@ -28,7 +29,7 @@ class Forked:
     Its standard error goes to `log`. With a `boot` file, it takes that for its host's boot id.
     """
 
-    def __init__(self, command, environment, log, group, boot=None):
+    def __init__(self, command, environment, log, group, boot=None, own_mounts=False):
         self.args = command
         (their_input, our_input), (our_output, their_output) = os.pipe(), os.pipe()
         self.stdin, self.stdout = os.fdopen(our_input, "wb", 0), os.fdopen(our_output, "rb")
@@ -40,7 +41,7 @@ class Forked:
         ]
         # A connection is the one kind of descriptor that `multiprocessing` hands to a child.
         handles = list(map(multiprocessing.connection.Connection, descriptors))
-        settings = command, os.environ | environment, handles, group, boot
+        settings = command, os.environ | environment, handles, group, boot, own_mounts
         self._process = _context.Process(target=_become, args=settings)
         with _polling:
             self._process.start()
@@ -65,6 +66,9 @@ class Forked:
         if self.poll() is None:
             os.kill(self.pid, number)
 
+    def terminate(self):
+        self.send_signal(signal.SIGTERM)
+
     def kill(self):
         self.send_signal(signal.SIGKILL)
 
@@ -79,13 +83,13 @@ class ForkingGroup(ProcessGroup):
         # A `Disk`'s launcher does nothing but set the boot id, whose file is its last word.
         return self.fork(["crail", *arguments], environment, log, *launcher[-1:])
 
-    def fork(self, command, environment, log, boot=None):
-        process = Forked(command, environment, log, self._watchdog.pid, boot)
+    def fork(self, command, environment, log, boot=None, own_mounts=False):
+        process = Forked(command, environment, log, self._watchdog.pid, boot, own_mounts)
         self.servers.append(ForkedServer(command[1], log, process))
         return self.servers[-1]
 
 
-def _become(command, environment, handles, group, boot):
+def _become(command, environment, handles, group, boot, own_mounts):
     os.setpgid(0, group)
     *streams, network = (handle.fileno() for handle in handles)
     for number, stream in enumerate(streams):
@@ -93,10 +97,12 @@ def _become(command, environment, handles, group, boot):
     namespaces.enter_network(network)
     for handle in handles:
         handle.close()
-    if boot:
+    if boot or own_mounts:
         namespaces.keep_mounts_private()
+    if boot:
         namespaces.bind(boot, "/proc/sys/kernel/random/boot_id")
     os.environ.clear()
     os.environ.update(environment)
     sys.argv = command
+    warnings.filterwarnings("ignore", ".* found in sys.modules", RuntimeWarning, "runpy")
     runpy.run_module(command[0], run_name="__main__")

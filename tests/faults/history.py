@@ -9,8 +9,9 @@ from dataclasses import dataclass
 
 from tests.faults import contents
 
-# After these a change may or may not have happened. "open" is a call whose process was killed.
-UNKNOWN = {"ETIMEDOUT", "open"}
+# After these a change may or may not have happened. "open" is a call whose process was killed,
+# and "unmounted" one whose mount was.
+UNKNOWN = {"ETIMEDOUT", "open", "unmounted"}
 ALLOWED = {
     "write": {"ok", "ESTALE", "ENOENT", *UNKNOWN},
     "append": {"ok", "ESTALE", *UNKNOWN},
@@ -18,6 +19,10 @@ ALLOWED = {
     "read": {"ok", "ESTALE", "ENOENT", *UNKNOWN},
     "measure": {"ok", "ENOENT", *UNKNOWN},
     "late read": {"ok", "ESTALE", *UNKNOWN},
+    "held read": {"ok", *UNKNOWN},
+    "cold read": {"ok", *UNKNOWN},
+    "persist": {"ok", "ENOENT", *UNKNOWN},
+    "free": {"ok", "ENOENT", *UNKNOWN},
 }
 
 
@@ -32,6 +37,7 @@ class Call:
     size: int = 0
     right: bool = True
     error: str = ""
+    wall_time: float = 0
 
 
 def load(logs):
@@ -57,7 +63,7 @@ def violations(calls, appended):
         if call.outcome not in ALLOWED[call.kind]:
             yield f"an error that may not happen: {call}"
         if not call.right:
-            yield f"a late reader got wrong bytes: {call}"
+            yield f"a reader got wrong bytes: {call}"
     for of_one_path in by_path.values():
         yield from _stale_or_wrong_reads(of_one_path)
     yield from _shrinking(by_path["/log"])

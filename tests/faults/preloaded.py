@@ -6,16 +6,21 @@ import gc
 
 import cryptography.x509
 import pytest
+import s3fs
 
+import crail.backing.s3
+import crail.backing.server
+import crail.cli.commands.backing
 import crail.cli.commands.datanode
+import crail.cli.commands.mount
 import crail.cli.commands.namenode
 import crail.cli.logs
 import crail.client.blocking.client
 import crail.datanode.server
+import crail.mount.filesystem
 import crail.namenode.server
 import tests.faults.arbiter
-import tests.faults.contents
-import tests.faults.forking
+import tests.faults.backed
 
 # Otherwise each child's first collection would copy every page that it shares.
 gc.freeze()

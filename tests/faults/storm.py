@@ -5,6 +5,7 @@ import errno
 import itertools
 import os
 import random
+import shutil
 import signal
 import subprocess
 import sys
@@ -42,6 +43,9 @@ class Storm:
     hosts lose power.
     """
 
+    keys = worker.KEYS
+    evidence = None  # A directory that gets the logs and histories at the end.
+
     def __init__(self, seed, transports=("tcp", "shm"), workers=3, pace=1.0, rdma=None, **options):
         self.seed, self.transports, self.pace = seed, itertools.cycle(transports), pace
         self.dice, self.names = random.Random(seed), itertools.count()
@@ -57,10 +61,10 @@ class Storm:
             self.faults += [self.cut_namenode_power, self.cut_datanode_power]
 
     def run(self, faults):
-        # The shared log only grows, so the arenas are sized to the run.
-        self.capacity = f"{16 + faults // 4}Mi"
+        self.capacity = self.capacity_for(faults)
         with contextlib.ExitStack() as stack:
             self.set_up(stack)
+            stack.callback(self.keep_evidence)
             done = Counter()
             # Each round has every kind of fault, in another order.
             rounds = (self.dice.sample(self.faults, len(self.faults)) for _ in itertools.count())
@@ -68,13 +72,27 @@ class Storm:
                 self.strike(fault)
                 done[fault.__name__] += 1
                 self.wait_for_progress()
+            self.end_faults()
             for process in self.workers:
                 process.stdin.close()
             assert {process.wait(120 * self.pace) for process in self.workers} == {0}
             return self.check(done)
 
+    def keep_evidence(self):
+        if self.evidence:
+            self.evidence.mkdir()
+            for path in *self.logs(), *self.cluster.directory.glob("*.log"):
+                shutil.copy(path, self.evidence)
+
+    def capacity_for(self, faults):
+        """The shared log only grows, so the arenas are sized to the run."""
+        return f"{16 + faults // 4}Mi"
+
     def strike(self, fault):
         fault()
+
+    def end_faults(self):
+        """Here each is over when `strike` returns."""
 
     def set_up(self, stack):
         times = {"lease_time": 1 * self.pace, "dead_time": 1.5 * self.pace}
@@ -97,11 +115,11 @@ class Storm:
     def start_worker(self, place):
         return self.launch_worker("writer")
 
-    def launch_worker(self, kind, pause=0.004):
+    def launch_worker(self, kind, pause=0.004, module=worker):
         name = f"{kind}-{next(self.names)}"
         log = self.cluster.directory / f"{name}.history"
         arguments = [name, self.seed, next(self.transports), 8 * self.pace, pause, log]
-        return self.spawn([worker.__name__, *map(str, arguments)])
+        return self.spawn([module.__name__, *map(str, arguments)])
 
     def spawn(self, command):
         environment = os.environ | self.cluster.environment | self.proxied
@@ -188,7 +206,7 @@ class Storm:
         self.dice.choice(self.cluster.datanodes).restart()
 
     def kill_worker(self):
-        process = self.workers[place := self.dice.randrange(len(self.workers))]
+        process = self.workers[place := self.dice.randrange(self.worker_count)]
         process.kill()
         process.wait()
         process.stdin.close()
@@ -228,22 +246,28 @@ class Storm:
         fs = cluster.connect(transport="tcp", timeout=backoff)
         with (cluster.directory / "last.history").open("wb", buffering=0) as log:
             last = worker.Worker("last", 0, fs, log)
-            for key in worker.KEYS:
+            for key in self.keys:
                 last.call("read", key, lambda key=key: {"label": contents.label_of(fs.get(key))})
         calls = history.load(self.logs())
-        (appended,) = fs.get_many(["/log"])
-        found = list(history.violations(calls, contents.labels_in(appended or b"")))
+        found = list(self.check_history(fs, calls))
         logs = cluster.directory.glob("*.log")
         found += [f"a traceback in {log.name}" for log in logs if "Traceback" in log.read_text()]
         if not found:
             until(lambda: cluster.status().under_replicated == 0, backoff, "every copy")
             found += [str(f) for f in fsck.check(fs, verify=True) if f.state == "damaged"]
-            for name in fs.listdir("/"):
-                fs.remove(name, recursive=True)
+            self.empty_store(fs)
             self.refill(fs, backoff)
         else:
             cluster.print_logs()
         return Report(faults, Counter(call.outcome for call in calls), found)
+
+    def check_history(self, fs, calls):
+        (appended,) = fs.get_many(["/log"])
+        return history.violations(calls, contents.labels_in(appended or b""))
+
+    def empty_store(self, fs):
+        for name in fs.listdir("/"):
+            fs.remove(name, recursive=True)
 
     def refill(self, fs, seconds):
         """Only filling the store shows that no page is stuck between used and free.

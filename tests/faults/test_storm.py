@@ -3,7 +3,9 @@ import math
 
 import pytest
 
-from tests.faults import contents
+from tests.faults import bucket_history, contents
+from tests.faults.backed import BackedStorm
+from tests.faults.bucket_history import Version
 from tests.faults.failover import FailoverStorm
 from tests.faults.history import Call, violations
 from tests.faults.storm import POWER_CUTS, Storm
@@ -20,7 +22,12 @@ def test_the_promises_hold_under_faults():
 
 @pytest.mark.timeout(600)
 def test_the_promises_hold_for_pairs_and_triples():
-    """A cluster mostly waits, so three run side by side, and share the kinds of fault."""
+    """A cluster mostly waits, so four run side by side, and share the kinds of fault."""
+
+    def run_backed():
+        storm = BackedStorm(seed=4, namenodes=2)
+        storm.faults = [*storm.side_faults, storm.kill_leader, storm.hand_over, storm.kill_datanode]
+        return storm.run(len(storm.faults))
 
     def run(place, namenodes):
         storm = FailoverStorm(seed=place, namenodes=namenodes)
@@ -30,7 +37,8 @@ def test_the_promises_hold_for_pairs_and_triples():
         return storm.run(len(storm.faults))
 
     with concurrent.futures.ThreadPoolExecutor() as threads:
-        for report in threads.map(run, range(3), (2, 3, 2)):
+        backed = threads.submit(run_backed)
+        for report in *threads.map(run, range(3), (2, 3, 2)), backed.result():
             assert report.violations == []
             assert report.outcomes["ok"] > 200
 
@@ -89,3 +97,37 @@ def read(label, began):
 def test_the_checker_tells_good_histories_from_bad(calls, complaint):
     found = list(violations(calls, appended=["twice", "twice"]))
     assert [complaint in text for text in found] == ([True] if complaint else [])
+
+
+def persist(began):
+    return Call("persist", "/k", began, None, began + 1, "ok", wall_time=began + 1)
+
+
+A_THEN_B = [write("a", 0, 1), write("b", 2, 3)]
+
+
+@pytest.mark.parametrize(
+    ("calls", "labels", "complaint"),
+    [
+        ([*A_THEN_B, persist(4)], {2: "a", 4.5: "b"}, None),
+        ([*A_THEN_B, write(None, 4, 5), write("c", 6, 7)], {4: "b", 6: None, 8: "c"}, None),
+        ([unknown("a", 0), write("b", 2, 3)], {4: "b", 5: "a"}, None),
+        ([*A_THEN_B, persist(4)], {2: "a", 9: "b"}, "was lost"),
+        (A_THEN_B, {4: "b", 5: "a"}, "bucket went back"),
+        (A_THEN_B, {4: "b", 5: None}, "no client had removed"),
+        ([write(None, -2, -1), *A_THEN_B], {4: "b", 5: None}, "no client had removed"),
+        (A_THEN_B, {4: contents.WRONG}, "torn object"),
+        ([write("a", 0, 1, "ESTALE")], {4: "a"}, "never written"),
+    ],
+)
+def test_the_checker_tells_good_buckets_from_bad(calls, labels, complaint):
+    versions = {"/k": [Version(*each) for each in labels.items()]}
+    reads = bucket_history.persisted_reads(calls, versions, ["/k"])
+    found = [*violations([*calls, *reads], [])]
+    found += bucket_history.violations(calls, versions, ["/k"], untouched=[])
+    assert [complaint in text for text in found] == ([True] if complaint else [])
+
+
+def test_the_checker_notices_a_strangers_object_that_was_overwritten():
+    versions = {"/k": [Version(1, "/k theirs 9"), Version(2, "/k ours 9")]}
+    assert len(list(bucket_history.violations([], versions, [], ["/k theirs 9"]))) == 1

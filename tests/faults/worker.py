@@ -23,6 +23,8 @@ SIZES = [100, 9000, 20_000, 70_000, 300_000]
 
 
 class Worker:
+    keys, top = KEYS, ""
+
     def __init__(self, name, seed, fs, log):
         self.name, self.dice, self.fs, self.log = name, random.Random(seed), fs, log
         self.numbers = itertools.count()
@@ -41,9 +43,12 @@ class Worker:
         try:
             self.record(id=id, outcome="ok", **(action() or {}))
         except OSError as error:
-            self.record(id=id, outcome=errno.errorcode[error.errno], error=str(error))
+            self.record(id=id, outcome=self.outcome_of(error), error=str(error))
             return False
         return True
+
+    def outcome_of(self, error):
+        return errno.errorcode[error.errno]
 
     def record(self, **fields):
         self.log.write(json.dumps({"at": time.monotonic(), **fields}).encode() + b"\n")
@@ -52,8 +57,11 @@ class Worker:
         label = f"{path} {self.name}.{next(self.numbers)} {self.dice.choice(SIZES)}"
         return label, contents.of(label)
 
+    def temporary_name(self, key):
+        return f"{key.rpartition('/keys/')[0]}/own/{self.name}.{next(self.numbers)}"
+
     def put(self):
-        label, data = self.new_content(path := self.dice.choice(KEYS))
+        label, data = self.new_content(path := self.dice.choice(self.keys))
         self.call("write", path, lambda: self.fs.put(path, data) and None, label=label)
 
     def stream(self, path=None, mode="wb", kind="write"):
@@ -62,14 +70,16 @@ class Worker:
                 for start in range(0, len(data), 100_000):
                     file.write(bytearray(data[start : start + 100_000]))
 
-        label, data = self.new_content(path := path or self.dice.choice(KEYS))
+        label, data = self.new_content(path := path or self.dice.choice(self.keys))
         return self.call(kind, path, write, label=label)
 
     def remove(self):
-        self.call("write", path := self.dice.choice(KEYS), lambda: self.fs.remove(path), label=None)
+        self.call(
+            "write", path := self.dice.choice(self.keys), lambda: self.fs.remove(path), label=None
+        )
 
     def get(self):
-        path = self.dice.choice(KEYS)
+        path = self.dice.choice(self.keys)
         self.call("read", path, lambda: {"label": contents.label_of(self.fs.get(path))})
 
     def measure(self):
@@ -88,7 +98,7 @@ class Worker:
             offset = self.dice.randrange(file.size)
             return {"right": file.pread(3000, offset) == contents.of(label)[offset:][:3000]}
 
-        self.call("read", path := self.dice.choice(KEYS), open_one)
+        self.call("read", path := self.dice.choice(self.keys), open_one)
         if len(self.late) > 5:
             file, label = self.late.pop(0)
             with file:
@@ -107,17 +117,17 @@ class Worker:
 
     def move(self):
         """Each of these fails if it is carried out twice."""
-        old = f"/own/{self.name}.{next(self.numbers)}"
+        old = f"{self.top}/own/{self.name}.{next(self.numbers)}"
         new = f"{old}.moved"
         created = self.stream(old, "xb", "once")
         if created and self.call("once", old, lambda: self.fs.rename(old, new)):
             self.call("once", new, lambda: self.fs.remove(new))
 
 
-def main(name, seed, transport, timeout, pause, log_path):
+def main(name, seed, transport, timeout, pause, log_path, worker_class=Worker):
     with open(log_path, "ab", buffering=0) as log:
         fs = crail.Client(transport=transport, timeout=float(timeout))
-        worker = Worker(name, f"{seed}/{name}", fs, log)
+        worker = worker_class(name, f"{seed}/{name}", fs, log)
         step = worker.read_step if name.startswith("reader") else worker.step
         work(step, float(pause))
 
