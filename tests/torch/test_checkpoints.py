@@ -131,6 +131,21 @@ def test_a_save_that_does_not_fit_leaves_the_old_one_and_nothing_else(make_clust
     until(lambda: fs.usage().stored == used)
 
 
+def test_only_whole_checkpoints_are_written_back_to_a_bucket(make_cluster, tmp_path):
+    cluster = make_cluster(1)
+    cluster.add_backing("/runs", f"file://{tmp_path}", write_back=True)
+    fs = cluster.connect()
+    for value in 1, 2:
+        unseen = SavingWith(lambda: fs.exists("/runs/7/.saving") and pytest.fail("it is in there"))
+        save(filled(value), "/runs/7/latest", unseen, client=fs)
+        fs.persist("/runs")
+    assert (fs.listdir("/"), fs.listdir("/runs/7")) == (["runs"], ["latest"])
+    fs.free("/runs")
+    assert values_at("/runs/7/latest", client=fs) == {2}
+    dcp.load(state := filled(0), checkpoint_id=tmp_path / "7/latest")
+    torch.testing.assert_close(state, filled(2))
+
+
 def test_a_slow_rank_does_not_bring_back_a_save_that_has_failed(fs, home, path):
     def saving(rank):
         def wait_for_the_failure():

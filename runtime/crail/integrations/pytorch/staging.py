@@ -13,6 +13,7 @@ import posixpath
 import secrets
 import threading
 import time
+from pathlib import PurePosixPath
 
 import xxhash
 
@@ -38,12 +39,12 @@ def begin(fs: Client, path: str, ranks: int) -> str:
     for other in _saves(fs, path):
         if _owner_of(other) != owner:
             with ignoring(FileNotFoundError):
-                fs.remove(_directory(path, other), recursive=True)
+                fs.remove(other, recursive=True)
     name = f"{_digest(path)}-{owner}-{time.monotonic_ns():020}"
-    directory = _directory(path, name)
+    directory = join(_make_place(fs, path), name)
     try:
         fs.put_many({join(directory, it): b"" for rank in range(ranks) for it in shard_names(rank)})
-        # This comes second, since another save removes `.saving` whenever it is empty.
+        # Another save may have removed `.saving` while it was empty, and so its `ttl`.
         fs.mkdir(posixpath.dirname(directory), ttl=_TTL_SECONDS)
     except BaseException as error:
         discard(fs, directory, error)
@@ -57,10 +58,10 @@ def find(fs: Client, path: str, name: str) -> str:
     A planner that caches its plans gives the name of an earlier save. The save that is meant is
     then the latest of the same coordinator.
     """
-    names = [other for other in _saves(fs, path) if _owner_of(other) == _owner_of(name)]
-    if not names:
+    own = [other for other in _saves(fs, path) if _owner_of(other) == _owner_of(name)]
+    if not own:
         raise cancelled(path)
-    return _directory(path, name if name in names else names[-1])
+    return next((other for other in own if posixpath.basename(other) == name), own[-1])
 
 
 def commit(fs: Client, path: str, directory: str) -> None:
@@ -106,20 +107,34 @@ def require_replaceable(fs: Client, path: str) -> None:
 
 
 def _saves(fs: Client, path: str) -> list[str]:
-    """The names of this checkpoint's unfinished saves. Each owner's are in the order of time."""
-    try:
-        names = fs.listdir(_directory(path, ""))
-    except FileNotFoundError:
-        return []
-    return [name for name in names if name.startswith(f"{_digest(path)}-")]
+    """The directories of this checkpoint's unfinished saves. Each owner's are in order of time."""
+    found, places = list[str](), _places(path)
+    for place, stat in zip(places, fs.stat_many(places), strict=True):
+        with ignoring(FileNotFoundError):
+            names = fs.listdir(place) if stat and stat.is_dir else []
+            found += (join(place, name) for name in names if name.startswith(f"{_digest(path)}-"))
+    return sorted(found, key=posixpath.basename)
 
 
-def _directory(path: str, name: str) -> str:
-    return posixpath.join(posixpath.dirname(path), _SAVING, name)
+def _make_place(fs: Client, path: str) -> str:
+    """A directory that is written back to a bucket takes no `ttl`, so the save stays above it."""
+    *nearer, last = _places(path)
+    for place in nearer:
+        try:
+            fs.mkdir(place, ttl=_TTL_SECONDS)
+            return place
+        except OSError as error:
+            if error.errno != errno.EINVAL:
+                raise
+    return last
+
+
+def _places(path: str) -> list[str]:
+    return [join(str(above), _SAVING) for above in PurePosixPath(path).parents]
 
 
 def _digest(path: str) -> str:
-    return xxhash.xxh3_64_hexdigest(posixpath.basename(path).encode())
+    return xxhash.xxh3_64_hexdigest(path.encode())
 
 
 def _owner_of(name: str) -> str:
