@@ -12,7 +12,7 @@ from crail.client.internal import HeldVersion, run
 from crail.mount import processes
 from crail.mount.files import OpenFile
 from crail.mount.locks import PathLocks
-from crail.mount.memory import MappedPages, MemoryBudget
+from crail.mount.memory import MemoryBudget, SparePages
 from crail.mount.nodes import Node, NodeTable
 from crail.wire.errors import describe, path_error
 
@@ -25,7 +25,7 @@ class Contents:
     ) -> None:
         """`refresh` tells the kernel that what it knows of a node's size and times is wrong."""
         self._client, self._nodes, self._locks, self._refresh = client, nodes, locks, refresh
-        self._budget, self._mapped = MemoryBudget(), MappedPages(client)
+        self._budget, self._spare = MemoryBudget(), SparePages(client)
 
     def open(self, node: Node, flags: int, pid: int) -> bool:
         """Returns whether the pages that the kernel has of it are still good."""
@@ -60,7 +60,7 @@ class Contents:
 
     def read(self, node: Node, offset: int, into: memoryview) -> int:
         file = opened(node)
-        self._mapped.note_transfer()
+        self._spare.note_transfer()
         version = None if file.is_ahead else file.version
         if version is None:
             with self._locks.use(node) as path, file.lock:
@@ -85,7 +85,7 @@ class Contents:
             with self._locks.use(node) as path, file.lock:
                 file.begin_change(path, appends)
                 self._write(file, offset, data, appends, pid)
-        self._mapped.note_transfer()
+        self._spare.note_transfer()
         self._budget.make_room()
 
     def write_behind(self, node: Node) -> None:
@@ -128,6 +128,7 @@ class Contents:
                 file.publish(path)
             finally:
                 self._budget.charge(file, file.memory)
+        self._spare.note_transfer()
         if node.size != size or not node.checked_at:
             self._refresh(node)
 

@@ -54,7 +54,8 @@ class OpenFile:
         self._client, self._nodes, self.node = client, nodes, node
         self.lock = threading.Lock()
         self.users = 0
-        # It is None for a file that is only written, from each publication until the next change.
+        # It is None while nothing needs it: after a file that is only written has been published,
+        # or once a revision has replaced all of it.
         self.version: HeldVersion | None = None
         self.is_read = False
         self.revision: Revision | None = None
@@ -150,6 +151,8 @@ class OpenFile:
         _check_size(node, offset + len(data))
         self._change(revision.write(offset, data))
         node.size = revision.size
+        if self.version is not None and revision.drop_old_value():
+            self.version = None
         self._note_change(writer)
 
     def stream(self) -> None:

@@ -1,5 +1,6 @@
 """Bounds the memory of all open files together."""
 
+import ctypes
 import itertools
 import mmap
 import threading
@@ -12,7 +13,7 @@ from crail.net.host import memory_limit
 
 # A little more than one file keeps by itself.
 _MOST_BYTES = 40 << 20
-_MOST_MAPPED_BYTES = 32 << 20
+_MOST_SPARE_BYTES = 24 << 20
 _TRANSFERS_PER_LOOK = 16
 
 
@@ -46,28 +47,35 @@ class MemoryBudget:
             return next((file for file in self._charged if file.lock.acquire(False)), None)
 
 
-class MappedPages:
-    """Pages that were read by `shm` are the DataNode's, but count as this process's while mapped.
+class SparePages:
+    """Gives back pages that count as this process's, though it has no more use for them.
 
-    The kernel keeps what the mount has read, so there is little to gain from keeping them.
+    Those that were read by `shm` stay mapped, and the kernel has the bytes by now. And the C
+    library keeps freed memory for the thread that took it, which may have ended.
     """
 
     def __init__(self, client: Client) -> None:
         self._client = client
         self._transfers = itertools.count()
-        self._floor = _shared_bytes()
+        self._floor = _resident_bytes()
+        # Only glibc has it.
+        self._trim = getattr(ctypes.CDLL(None), "malloc_trim", lambda _: 0)
 
     def note_transfer(self) -> None:
         if next(self._transfers) % _TRANSFERS_PER_LOOK:
             return
-        if _shared_bytes() > self._floor + _MOST_MAPPED_BYTES:
+        resident = _resident_bytes()
+        if resident > self._floor + _MOST_SPARE_BYTES:
             internal.drop_mapped_pages(self._client)
-            self._floor = _shared_bytes()
+            self._trim(0)
+            self._floor = _resident_bytes()
+        else:
+            self._floor = min(self._floor, resident)
 
 
-def _shared_bytes() -> int:
+def _resident_bytes() -> int:
     try:
         with open("/proc/self/statm", "rb", buffering=0) as file:
-            return int(file.read(256).split()[2]) * mmap.PAGESIZE
+            return int(file.read(256).split()[1]) * mmap.PAGESIZE
     except OSError:
         return 0

@@ -5,7 +5,6 @@ name, and thousands of other files may be waiting with changes of their own. So 
 its path and condition only at the end, and can be told to empty its memory at any time.
 """
 
-from collections import deque
 from collections.abc import Awaitable
 
 from crail.client.core.appending import merge_if_due
@@ -17,7 +16,7 @@ from crail.client.core.version import FileVersion
 from crail.wire import limits
 from crail.wire import namenode as calls
 from crail.wire.blocks import pack_placed
-from crail.wire.records import Condition
+from crail.wire.records import BlockPage, Condition, Opened
 
 # After this many bytes in order, full blocks are sent at once, as none is likely to change again.
 _STREAMED_AFTER = 2 << 20
@@ -35,7 +34,7 @@ class Revision(EditedFile):
         super().__init__(driver, upload, old)
         self._run_start = self._run_end = self.size
         # Full blocks that are on their way, in order. They keep their bytes until confirmed.
-        self._streamed: deque[_Extent] = deque()
+        self._streamed: list[_Extent] = []
 
     @property
     def memory(self) -> int:
@@ -77,7 +76,7 @@ class Revision(EditedFile):
                 self._streamed.append(self._dirty.pop(extent.start))
                 await self._upload.add(memoryview(extent.content), most_in_flight=_MOST_STREAMED)
         for block in self._upload.take_confirmed():
-            self._streamed.popleft().content = block
+            self._streamed.pop(0).content = block
         await self._upload.drop(self._superseded)
         self._superseded.clear()
 
@@ -85,6 +84,15 @@ class Revision(EditedFile):
         await self._confirm()
         self._run_start = self._run_end = 0
         await super().truncate(size)
+
+    def drop_old_value(self) -> bool:
+        """Lets go of an old small value whose place an extent has taken. False if it is needed."""
+        old = self._old
+        if old is None or old.size != len(old.head) or self.only_adds or 0 not in self._extents:
+            return False
+        unread = Opened(old.id, old.inode, old.size, b"", BlockPage((), ()))
+        self._old = FileVersion(self._driver, old.path, unread)
+        return True
 
     async def spill(self) -> None:
         """Sends all that is in memory to DataNodes. It stays unpublished."""
@@ -117,7 +125,7 @@ class Revision(EditedFile):
     async def _confirm(self) -> None:
         if self._streamed:
             for block in await self._upload.take_written():
-                self._streamed.popleft().content = block
+                self._streamed.pop(0).content = block
 
     async def _send(self, count: int) -> None:
         await self._confirm()
