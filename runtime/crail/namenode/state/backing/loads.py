@@ -1,6 +1,7 @@
 """Fetches whole files and trees ahead of their readers, a window at a time."""
 
 import errno
+import itertools
 from collections.abc import Callable, Iterator
 
 from crail.namenode.state import caching
@@ -18,6 +19,8 @@ _WAIT = 0
 _MOST_FETCHES = 512
 # A preload of more than the store has room for stops at this share of that.
 _PRELOAD_SHARE = 0.8
+# Objects that come or change after this many rounds are left out, or a load might never end.
+_FOLLOWING_ROUNDS = 3
 
 
 class Load:
@@ -57,12 +60,15 @@ class Load:
 
     def _run(self) -> Iterator[int]:
         """Yields the work that it has done, or `_WAIT` for the servers."""
-        state, absent_before = self._state, None
-        while True:
-            size = absent = needed = 0
+        # Inodes rise with time, so one number tells which files a round has counted.
+        state, absent_before, newest = self._state, 0, 0
+        for number in itertools.count():
+            size = absent = still_absent = needed = 0
+            counted, newest = newest, state.new_id() if number < _FOLLOWING_ROUNDS else newest
             for node, origin in self._nodes():
-                if origin:
+                if origin and node.inode < newest:
                     size, absent = size + origin.size, absent + origin.absent
+                    still_absent += origin.absent if node.inode < counted else 0
                     needed += pages_for(origin.size) * PAGE
                     # What is here already must not be evicted to make room for the rest.
                     caching.note_use(state, node)
@@ -74,7 +80,7 @@ class Load:
                 yield _WAIT
             room = min(whole, room_for_cache(state) + self.resident)
             self.is_cut_short = needed > room
-            if not self._partial and (self.is_cut_short or absent >= (absent_before or size + 1)):
+            if not self._partial and (self.is_cut_short or 0 < absent_before <= still_absent):
                 cause = f"its {format_size(needed)} do not fit the store's {format_size(whole)}"
                 beside = "" if needed > whole else " beside what cannot be evicted"
                 self.error = errno.ENOSPC, f"{cause}{beside}; load a part, or add DataNodes"
