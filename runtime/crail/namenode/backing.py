@@ -119,8 +119,11 @@ class BackingService:
             raise path_error(load.error[0], path, load.error[1])
         return None
 
-    def pin(self, path: str) -> bool:
+    def pin(self, path: str) -> tuple[str, ...]:
         return pins.pin(self._state, path)
+
+    def take_pin_back(self, path: str) -> None:
+        pins.take_pin_back(self._state, path)
 
     def unpin(self, path: str) -> tuple[str, ...]:
         return pins.unpin(self._state, path)

@@ -127,8 +127,13 @@ def load(path: Path, id: Count) -> Waiting | None:
 
 
 @update(once=True)
-def pin(path: Path) -> bool:
-    """Keeps the backed files at and beneath a path from eviction. False if any was pinned."""
+def pin(path: Path) -> tuple[str, ...]:
+    """Keeps the backed files at and beneath a path from eviction. Returns the new pins' paths."""
+
+
+@update(once=False, uses_reserve=True)
+def take_pin_back(path: Path) -> None:
+    """Ends one pin that `pin` has returned, and leaves those beneath it."""
 
 
 @update(once=False, uses_reserve=True)

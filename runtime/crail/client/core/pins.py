@@ -12,13 +12,14 @@ from crail.wire import namenode as calls
 
 async def load_pinned(driver: Driver, path: str) -> None:
     """The pin comes first, or the start of a load could be evicted before its end."""
-    is_new = await ask(driver, path, backing.pin, path)
+    new = await ask(driver, path, backing.pin, path)
     try:
         await fetching.load(driver, path)
     except OSError as error:
         # A pin on more than fits would leave the store full for good.
-        if is_new and error.errno == errno.ENOSPC:
-            await ask(driver, path, backing.unpin, path)
+        if error.errno == errno.ENOSPC:
+            for each in new:
+                await ask(driver, each, backing.take_pin_back, each)
         raise
 
 

@@ -220,9 +220,9 @@ class Backings:
         if self._nodes.get(inode):
             self.set_origin(inode, Origin(*decode(packed)) if packed else None)
 
-    def _pin_set(self, id: int, key: str, is_pinned: bool) -> None:
+    def _pin_set(self, id: int, key: str, is_pinned: bool, is_alone: bool = False) -> None:
         backing = self.by_id[id]
-        for pin in [key] if is_pinned else backing.pins_within(key):
+        for pin in [key] if is_pinned or is_alone else backing.pins_within(key):
             (backing.pins.add if is_pinned else backing.pins.remove)(pin)
             size = (sizes.PIN + sizes.utf8_length(pin)) * (1 if is_pinned else -1)
             self._footprint.memory += size

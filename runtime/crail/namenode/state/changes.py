@@ -253,6 +253,8 @@ class PinSet(NamedTuple):
     backing: int
     key: str
     is_pinned: bool
+    # Whether its end leaves the pins beneath it after all.
+    is_alone: bool = False
 
 
 class KeyPending(NamedTuple):

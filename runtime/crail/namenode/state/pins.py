@@ -17,18 +17,27 @@ _BLOCKS_AT_ONCE = 2000
 _BLOCKS_PER_FILE = 16
 
 
-def pin(state: State, path: str) -> bool:
-    """Returns whether nothing at or beneath the path was pinned before."""
+def pin(state: State, path: str) -> tuple[str, ...]:
+    """Returns the paths that have got a new pin."""
     places = _places(state, path, "cannot be pinned; move it out of there to keep it")
     new = [(backing, key) for backing, key in places if backing.pin_over(key) is None]
     if any(len(backing.pins) >= limits.PINS for backing, _ in new):
         cause = f"a backed directory may have {limits.PINS} pins; pin a directory in their stead"
         raise path_error(errno.ENOSPC, path, cause)
-    is_first = new == places and not any(backing.pins_within(key) for backing, key in new)
     for backing, key in new:
         state.record(c.PinSet(backing.id, key, True))
         caching.note_change(state, lookups.existing(state, _path(backing, key)).inode)
-    return is_first
+    return tuple(_path(*place) for place in new)
+
+
+def take_pin_back(state: State, path: str) -> None:
+    """Ends the pin on this very path, and leaves those beneath it."""
+    if (backing := state.backings.covering(path)) is None:
+        return
+    if (key := path[len(backing.prefix) :]) in backing.pins:
+        state.record(c.PinSet(backing.id, key, False, is_alone=True))
+        if node := state.names.find(path):
+            caching.note_change(state, node.inode)
 
 
 def unpin(state: State, path: str) -> tuple[str, ...]:
