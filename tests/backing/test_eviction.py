@@ -80,6 +80,8 @@ def test_pins_hold_until_they_are_freed(cluster):
     with raises_errno(errno.ENOSPC):
         fs.load("/data/set", pin=True)
     assert cluster.cli("load", "--pin", "/data/labels").returncode == 0
+    with raises_errno(errno.ENOSPC):
+        fs.load("/", pin=True)  # It takes back its own pin, and no other.
     cluster.namenode.restart()
     # Only an eighth of the store is left to read through.
     keys = sorted(SHARDS)[:8]
@@ -115,6 +117,21 @@ def test_lost_blocks_are_fetched_again_and_hold_nothing_up(cluster):
     # No other DataNode could take its blocks.
     assert cluster.cli("drain", cluster.datanodes[0].id).returncode == 0
     assert fs.usage("/data").resident == 0
+
+
+def test_caches_with_a_replication_of_their_own_still_give_way_and_miss(cluster):
+    fs, data = cluster.connect(timeout=10), OBJECTS["labels/0"]
+    fs.load("/data/labels")
+    fs.configure("/data/labels", replication=1, recursive=True)
+    fs.mkdir("/kv", evictable=True, replication=1)
+    values = {f"/kv/{number}": noise(64 * KIB, number) for number in range(128)}
+    fs.put_many(values)
+    fs.load("/data/labels/0")
+    cluster.datanodes[1].kill()
+    until(lambda: cluster.datanodes[1].status.state == "dead")
+    assert fs.get("/data/labels/0") == data
+    found = dict(zip(values, fs.get_many(values), strict=True))
+    assert {value and value == values[path] for path, value in found.items()} == {None, True}
 
 
 def test_backed_and_evictable_directories_lie_apart(cluster, full_bucket):

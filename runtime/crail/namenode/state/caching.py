@@ -96,8 +96,8 @@ def note_change(state: State, inode: int) -> None:
         state.caches.to_walk[inode] = None
 
 
-def note_default(state: State, inode: int) -> None:
-    """A node's replication has been put back to the default."""
+def note_replication(state: State, inode: int) -> None:
+    """A node's replication has been set, or put back to the default."""
     _classify(state, state.names.nodes[inode], is_recent=False)
 
 

@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 from crail.namenode.state import caching, expiry, holds, losses, tracking
 from crail.namenode.state.core import State
 from crail.namenode.state.nodes import Directory, File, Node
-from crail.namenode.state.placement import DISPOSABLE
 from crail.namenode.state.table import ShardedTable
 from crail.wire import limits
 from crail.wire.arena import PAGE, pages_for
@@ -89,7 +88,7 @@ def to_read(state: State, file: File) -> Opened:
 
 def opened(state: State, file: File, first: int = 0, count: int = FIRST_BLOCKS) -> Opened:
     packed, backings = tuple(file.blocks[first : first + count]), state.backings
-    if file.policy.replication == DISPOSABLE:
+    if state.caches.is_active or backings.prefixes:
         losses.require_within_reach(state, file, packed)
     is_backed = bool(backings.prefixes and backings.origins.get(file.inode))
     page = BlockPage(packed, state.pool.peers_of(packed), is_backed)

@@ -7,7 +7,7 @@ of a DataNode that is down go only as readers miss them, so a quick restart cost
 import errno
 from collections.abc import Iterable
 
-from crail.namenode.state import caching
+from crail.namenode.state import caching, residency
 from crail.namenode.state import changes as c
 from crail.namenode.state.core import State
 from crail.namenode.state.nodes import File
@@ -21,10 +21,12 @@ _AT_ONCE = 200
 
 def may_give_up(state: State, file: File) -> bool:
     names = state.names
-    if file.policy.replication != DISPOSABLE or names.file(file.inode) is None:
+    if names.file(file.inode) is None:
         return False
     if caching.entries_of(state, file):
         return True
+    if file.policy.replication != DISPOSABLE and not residency.is_clean(state, file):
+        return False
     is_shared = file.inode in names.kept.predecessors or names.drafts.of_file(file.inode)
     # One that has only been renamed can still be fetched from its old key.
     origin = state.backings.origin(file.inode)
@@ -54,7 +56,7 @@ def give_up_soon(state: State, file: File, offset: int) -> bool:
 def require_within_reach(state: State, file: File, packed: Iterable[bytes]) -> None:
     """Has a reader ask again in a moment, if any of these blocks is to be given up first."""
     lost, offline = state.caches.lost, state.pool.placement.offline
-    if not (lost or offline):
+    if not ((lost or offline) and may_give_up(state, file)):
         return
     starts = [
         block.start

@@ -41,8 +41,8 @@ def configure(
             changes.append(c.PolicySet(node.inode, policy, now if restarts_clock else None))
     for change in changes:
         state.record(change)
-        if "replication" in cleared:
-            caching.note_default(state, change.inode)
+        if given.replication or "replication" in cleared:
+            caching.note_replication(state, change.inode)
     return found
 
 

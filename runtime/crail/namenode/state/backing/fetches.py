@@ -64,7 +64,9 @@ def capacity(state: State) -> int:
 
 
 def room_for_cache(state: State) -> int:
-    """The bytes that are free, or hold what may be evicted."""
+    """The bytes that are free, or hold what may be evicted. It errs on the high side."""
+    if state.caches.has_replicated:
+        return capacity(state)
     members = state.pool.placement.members
     return sum(member.pages - member.used_pages + member.cached_pages for member in members) * PAGE
 
