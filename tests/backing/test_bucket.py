@@ -6,14 +6,16 @@ import math
 import os
 import random
 import secrets
+import tempfile
 import time
 import traceback
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import fsspec
 import pytest
 
-from crail.backing.bucket import Changed
+from crail.backing.bucket import Changed, Unreadable
 from crail.backing.credentials import Redactor
 from crail.backing.retries import Unavailable
 from crail.backing.s3 import PART
@@ -290,3 +292,17 @@ def test_a_directory_follows_links_but_not_in_circles(tmp_path):
     (tmp_path / "same").symlink_to("d")
     os.mkfifo(tmp_path / "pipe")
     assert keys(open_bucket(str(tmp_path))) == ["d/f", "same/f"]
+
+
+def test_a_directory_that_may_not_be_opened_holds_up_no_other_key():
+    with tempfile.TemporaryDirectory() as top:
+        os.chmod(top, 0o755)
+        Path(top, "lost+found").mkdir(mode=0)
+        Path(top, "z").touch()
+        bucket, user = open_bucket(top), os.geteuid()
+        os.seteuid(user or 65534)  # Root may open anything.
+        try:
+            (page,) = bucket.pages()
+        finally:
+            os.seteuid(user)
+    assert [(it.key, type(it) is Unreadable) for it in page] == [("lost+found", True), ("z", False)]

@@ -69,6 +69,19 @@ def test_a_read_gives_one_version_and_lookups_list_nothing(cluster, bucket, prox
     assert (proxy.count("list") <= 2, server.status.error) == (True, None)
 
 
+def test_a_load_follows_objects_that_have_changed_since_the_listing(cluster, bucket):
+    bucket.put_all({"same-size": b"one", "emptied": b"x", "gone": b"x"})
+    cluster.add_backing("/loaded", bucket.url, bucket.environment, refresh=3600)
+    bucket.put_all({"same-size": b"two", "emptied": b""})
+    bucket.put("same-size", b"six")
+    bucket.delete("gone")
+    fs = cluster.connect()
+    fs.load("/loaded/same-size")
+    fs.load("/loaded")
+    assert (fs.usage("/loaded").resident, fs.exists("/loaded/gone")) == (3, False)
+    assert fs.get_many(["/loaded/same-size", "/loaded/emptied"]) == [b"six", b""]
+
+
 def test_calls_wait_for_the_first_listing(cluster, bucket, proxy, threads):
     bucket.put("d/file", b"x")
     held = proxy.inject("hold", "list", times=2)
@@ -137,10 +150,12 @@ def test_a_directory_preloads_reports_odd_names_and_detaches(cluster, tmp_path):
     (tmp_path / "d").mkdir()
     (tmp_path / "d/file").write_bytes(data := noise(MIB))
     (tmp_path / os.fsdecode(b"caf\xe9")).write_bytes(b"x")
+    (tmp_path / "circle").symlink_to("circle")
+    (tmp_path / "broken").symlink_to("nowhere")
     used, fs = cluster.used(), cluster.connect()
     server = cluster.add_backing("/local", tmp_path, preload=True)
     until(lambda: server.status.preloaded == 1)
-    assert (server.status.resident, server.status.refused) == (MIB, 1)
+    assert (server.status.resident, server.status.refused) == (MIB, 3)
     assert "caf" in (shown := cluster.cli("status").stdout), shown
 
     for path, url, cause in (

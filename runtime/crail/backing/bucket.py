@@ -26,6 +26,10 @@ class Listed(NamedTuple):
     mtime: float
 
 
+class Unreadable(Listed):
+    """A name that can be listed but not read. It has the reason in place of a version."""
+
+
 class Changed(OSError):
     """The object is not the version that was named. It may be gone, or be there unexpectedly."""
 

@@ -11,12 +11,14 @@ import stat
 import time
 from collections.abc import Iterable, Sequence
 
-from crail.backing.bucket import Changed, Guard, Listed, Progress, Source
+from crail.backing.bucket import Changed, Guard, Listed, Progress, Source, Unreadable
 from crail.backing.hierarchy import HierarchicalBucket, is_upload, new_upload
 from crail.backing.retries import Retrier, Unavailable
 
 _CHUNK = 4 << 20
 _MISSING = FileNotFoundError, NotADirectoryError
+# Unlike an error of the disk or the network, these do not pass by themselves.
+_LASTING = errno.EACCES, errno.ELOOP, errno.ENOENT, errno.ENOTDIR
 
 
 class DirectoryBucket(HierarchicalBucket):
@@ -112,6 +114,8 @@ class DirectoryBucket(HierarchicalBucket):
                     # No path can hold a NUL, so this is reported as a key that makes none.
                     name = name.replace("\ufffd", "\0")
                     yield name, Listed(directory + name, 1, "", 0.0)
+                elif reason := _why_unreadable(entry):
+                    yield name, Unreadable(directory + name, 0, reason, 0.0)
                 elif not entry.is_dir():
                     yield name, None
                 elif not (entry.is_symlink() and self._is_loop(directory, entry.path)):
@@ -172,6 +176,20 @@ class DirectoryBucket(HierarchicalBucket):
         if key.startswith("/") or ".." in key.split("/"):
             raise OSError(errno.EINVAL, "the key leads out of the directory", self.url_of(key))
         return os.path.join(self._root, key)
+
+
+def _why_unreadable(entry: os.DirEntry[str]) -> str | None:
+    """One broken link, or a `lost+found`, must not stop the listing of all the rest."""
+    try:
+        if entry.is_symlink():
+            entry.stat()
+        if entry.is_dir():
+            os.scandir(f"{entry.path}/.").close()  # The dot also needs the right to enter it.
+    except OSError as error:
+        if error.errno not in _LASTING:
+            raise
+        return f"the backing server cannot open it: {error.strerror}"
+    return None
 
 
 def _version(found: os.stat_result) -> str:
