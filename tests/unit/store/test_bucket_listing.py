@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import itertools
 import random
 
 import pytest
@@ -116,6 +117,23 @@ def test_nothing_is_missing_until_the_first_listing_has_passed_it():
             with raises_errno(errno.ENOENT):
                 lookups.existing(directory.state, "/b/c")
     assert lookups.names(directory.state, "/b", "") == ["a", "d", "d-1", "z"]
+
+
+def test_a_listing_that_fails_half_way_removes_nothing_and_goes_on():
+    directory, bucket = Directory(), dict.fromkeys("abcd", (1, "v"))
+    list(itertools.islice(directory.list_in_steps(bucket, 1), 2))
+    directory.work.listing.fail(errno.EACCES, "denied")
+    lookups.existing(directory.state, "/b/b")
+    with raises_errno(errno.EACCES, "denied"):
+        lookups.existing(directory.state, "/b/c")
+    directory.list(bucket)
+
+    list(itertools.islice(directory.list_in_steps(bucket, 1), 2))
+    directory.work.listing.fail(errno.EIO, "broken")
+    assert (directory.tree(), directory.work.status(0).error) == (bucket, "broken")
+    del bucket["d"]
+    directory.list(bucket)
+    assert (directory.tree(), directory.work.status(0).error) == (bucket, None)
 
 
 def test_a_mass_removal_is_done_in_slices():
