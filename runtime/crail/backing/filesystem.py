@@ -50,7 +50,8 @@ class FileSystemBucket(HierarchicalBucket):
         self._retrier.run(lambda: self._attempt("", self._list, ""), patience=_CHECK_PATIENCE)
 
     def head(self, key: str) -> Listed | None:
-        return self._retry(key, self._look, key)
+        # fsspec would take a directory's marker for the file of that name.
+        return None if key.endswith("/") else self._retry(key, self._look, key)
 
     def read_into(
         self,
@@ -209,7 +210,20 @@ def _may_pass(error: Exception) -> bool:
     return isinstance(error, OSError) and error.errno in unreachable
 
 
+def _clear_directory(fs: Any, path: str) -> None:
+    """Makes way for a file, where deletions have left empty directories behind."""
+    with contextlib.suppress(FileNotFoundError):
+        for info in fs.ls(path, detail=True):
+            if info["type"] != "directory":
+                raise IsADirectoryError("the bucket has a directory of that name")
+            if info["name"].strip("/") != path.strip("/"):
+                _clear_directory(fs, info["name"])
+        fs.rmdir(path)
+
+
 def _move(fs: Any, old: str, new: str) -> None:
+    if fs.isdir(new):
+        _clear_directory(fs, new)
     if type(fs).mv is not fsspec.AbstractFileSystem.mv:
         fs.mv(old, new)
     else:

@@ -34,7 +34,8 @@ class S3Bucket(Bucket):
         self._requests = S3Requests(name, redactor)
         self._senders = ThreadPoolExecutor(_PARTS_IN_MEMORY, "crail-part")
         self._memory = _Budget(_PARTS_IN_MEMORY * PART)
-        self._unconditional: set[str] = set()  # The methods whose condition the service refuses.
+        # Each method and condition that the service refuses. Some know only `If-None-Match`.
+        self._unconditional: set[tuple[str, ...]] = set()
 
     def check(self) -> None:
         self._retrier.run(
@@ -56,7 +57,7 @@ class S3Bucket(Bucket):
             ]
             # Whoever compares a listing with what it has would take a key out of order for gone.
             if any(a > b for a, b in itertools.pairwise([after, *(each.key for each in page)])):
-                cause = "the service lists keys out of order; use a general purpose bucket"
+                cause = "the service lists keys out of order, as directory buckets and SeaweedFS do"
                 raise OSError(errno.ENOTSUP, cause, self.url)
             if page:
                 after = page[-1].key
@@ -148,7 +149,7 @@ class S3Bucket(Bucket):
         def attempt() -> Any:
             self._expect(key, expected)
             condition = {"IfNoneMatch": "*"} if expected is None else {"IfMatch": f'"{expected}"'}
-            if method in self._unconditional:
+            if (method, *condition) in self._unconditional:
                 condition = {}
             url, name, until = self.url_of(key), self._prefix + key, guard.permit()
             try:
@@ -156,7 +157,7 @@ class S3Bucket(Bucket):
             except OSError as error:
                 if error.errno != errno.ENOTSUP or not condition:
                     raise
-            self._unconditional.add(method)
+            self._unconditional.add((method, *condition))
             return attempt()
 
         return self._retrier.run(attempt)
@@ -206,7 +207,9 @@ class S3Bucket(Bucket):
         with contextlib.suppress(PermissionError):
             reply = self._retry("list_multipart_uploads", key, Prefix=self._prefix + key)
             found = [each for each in reply.get("Uploads", ()) if each["Key"] == self._prefix + key]
-            return [each["UploadId"] for each in sorted(found, key=lambda each: each["Initiated"])]
+            # SeaweedFS does not say when they began.
+            found.sort(key=lambda each: each.get("Initiated", 0))
+            return [each["UploadId"] for each in found]
         return []
 
     def _has_no_parts(self, key: str, upload: str) -> bool:

@@ -174,6 +174,9 @@ class S3Requests:
             return OSError(*_LASTING_CODES[code], url)
         if code in _CHANGED_CODES and method != "list_objects_v2":
             return Changed(url)
+        # After this, S3 wants the whole upload again, and not only its last request.
+        if code == "ConditionalRequestConflict" and method == "complete_multipart_upload":
+            return Changed(url)
         if status == 501:
             return OSError(errno.ENOTSUP, f"the service cannot {method} so ({said})", url)
         is_late = status == 403 and "has expired" in said
