@@ -114,19 +114,42 @@ def test_an_outage_is_named_and_outlasted(make_place, proxy, cluster):
         assert waiting.result() == {"new": PARTS, "renamed": b"renamed"}
 
 
+def test_a_changed_file_outlasts_its_old_object(make_place, proxy, bucket):
+    place = make_place({"log": noise(3 * MIB)})
+    proxy.inject((403, "AccessDenied"), "put", "head", times=math.inf)
+    with place.fs.open(place / "log", "ab") as file:
+        file.write(b"more")
+    bucket.put("log", b"theirs")
+    proxy.heal()
+    with raises_errno(errno.ESTALE, "somebody else has changed"):
+        place.fs.persist(place.path)
+    place.fs.persist(place.path, keep="store")
+    assert place.objects() == {"log": noise(3 * MIB) + b"more"}
+
+
+def test_an_upload_begins_again_after_a_conflicting_request(make_place, proxy):
+    place = make_place()
+    proxy.inject((409, "ConditionalRequestConflict"), "complete")
+    place.fs.put(place / "large", PARTS)
+    assert (place.persisted(), proxy.count("begin")) == ({"large": PARTS}, 2)
+
+
 def test_without_rights_dirty_files_stay_whole_and_outlast_detaching(make_place, minio, cluster):
     objects = {name: noise(2 * MIB, name) for name in ("appended", "tree/a", "removed", "clean")}
     place = make_place(objects, minio.environment | minio.keys_for(*READ_ONLY))
     fs = place.fs
-    fs.load(place / "tree")
-    place.stop()
     with fs.open(place / "appended", "ab") as file:
         file.write(b"more")
+    place.stop()
     fs.rename(place / "tree", place / "moved")
+    file = cluster.connect(timeout=1).open(place / "removed", "ab")
+    file.write(b"more")
+    with raises_errno(errno.ETIMEDOUT, "no backing server"):
+        file.close()
     fs.remove(place / "removed")
     refused = cluster.cli("backing", "--path", place.path, "--detach")
     assert (refused.returncode, place.status.incomplete) == (1, 1)
-    assert f"{place / 'appended'} is partly" in refused.stderr
+    assert f"{place / 'moved/a'} is partly" in refused.stderr
 
     place.add_server()
     with raises_errno(errno.EACCES, "no right to put_object"):

@@ -17,7 +17,7 @@ from tests.waiting import until
 
 @pytest.fixture(scope="module")
 def cluster():
-    with Cluster(2, capacity="48Mi", block_size="64Ki", lease_time=2) as cluster:
+    with Cluster(2, capacity="36Mi", block_size="64Ki", lease_time=2) as cluster:
         yield cluster
 
 
@@ -41,7 +41,7 @@ def test_a_closed_file_reaches_the_bucket_unasked(place, fs):
 
 
 def test_persist_returns_once_the_bucket_has_every_kind_of_file(place, fs):
-    files = {"empty": b"", "blocks": noise(MIB + 1), "parts": noise(17 * MIB)}
+    files = {"empty": b"", "blocks": noise(MIB + 1), "parts": noise(8 * MIB + 1)}
     files |= {f"many/{number}": noise(number) for number in range(40)}
     fs.put_many({place / f"kinds/{name}": data for name, data in files.items()})
     with fs.open(place / "kinds/sparse", "w+b") as file:
@@ -54,7 +54,7 @@ def test_persist_returns_once_the_bucket_has_every_kind_of_file(place, fs):
     assert place.bucket.get("kinds/parts") is None
 
 
-def test_files_are_changed_over_ranges_that_were_never_fetched(place, fs):
+def test_files_are_fetched_whole_before_a_change_is_published(place, fs):
     old = noise(3 * MIB + 7)
     place.given({f"absent/{name}": old for name in ("appended", "patched", "cut", "replaced")})
     with fs.open(place / "absent/appended", "ab") as file:
@@ -71,14 +71,15 @@ def test_files_are_changed_over_ranges_that_were_never_fetched(place, fs):
         "cut": old[: 2 * MIB + 3],
         "replaced": b"new",
     }
+    assert fs.usage(place / "absent").resident == sum(map(len, expected.values()))
     assert place.persisted("absent") == expected
-    assert fs.usage(place / "absent").resident < 3 * MIB
-    assert {name: fs.get(place / f"absent/{name}") for name in expected} == expected
 
 
-@pytest.mark.parametrize("changes", [2, 270], ids=["at once", "in pages"])
-def test_a_file_is_evicted_between_its_change_and_its_close(place, fs, changes):
-    expected, key = bytearray(noise(64 * KIB) * (changes + 20)), f"evicted/{changes}"
+@pytest.mark.parametrize(
+    ("changes", "blocks"), [(2, 22), (262, 270), (262, 290)], ids=["once", "in pages", "too large"]
+)
+def test_a_file_is_evicted_between_its_change_and_its_close(place, fs, changes, blocks):
+    expected, key = bytearray(noise(64 * KIB) * blocks), f"evicted/{blocks}"
     place.given({key: bytes(expected)})
     with fs.open(place / key, "r+b") as file:
         for block in (n for n in range(1, changes + 1) if n % 100):
@@ -88,13 +89,15 @@ def test_a_file_is_evicted_between_its_change_and_its_close(place, fs, changes):
         file.flush()
         fs.free(place / key)
         assert fs.usage(place / key).resident == 0
+    # It is fetched only if it takes no more than a quarter of the store.
+    assert (fs.usage(place / key).resident == len(expected)) == (len(expected) <= 18 * MIB)
     fs.persist(place / key)
     assert place.bucket.get(key) == expected
 
 
 def test_renames_within_the_directory_need_no_room_in_the_store(place, fs):
-    tree = {f"{number % 7}/{number}": noise(100, number) for number in range(120)}
-    tree["larger than the store"] = noise(MIB) * 50
+    tree = {f"{number % 7}/{number}": noise(100, number) for number in range(40)}
+    tree["larger than the store"] = noise(MIB) * 37
     place.given({f"within/old/{name}": data for name, data in tree.items()})
     fs.rename(place / "within/old", place / "within/new")
     fs.put(place / "within/old/0/0", b"in its place")

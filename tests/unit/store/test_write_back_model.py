@@ -362,6 +362,41 @@ def test_the_bucket_ends_up_as_the_directory_and_is_never_wronged(seed, has_othe
         assert len(world.state.backings.origins) >= len(inside)
 
 
+def test_persist_waits_for_a_file_that_is_renamed_meanwhile():
+    world = World(0, has_others=False)
+    files.put(world.state, "/b/new.tmp", b"data", None, None, world.now)
+    mark = world.state.new_id()
+    files.rename(world.state, "/b/new.tmp", "/b/new", False, world.now)
+    for _ in range(3):
+        world.tick()
+    assert world.obstacle(mark)
+    world.expected["/b/new"] = b"data"
+    for _ in range(200):
+        world.step(quiet=True)
+    assert (world.obstacle(mark), world.objects["new"]) == (None, b"data")
+
+
+def test_deletions_are_not_carried_over_to_another_url():
+    world, mirror = World(0, has_others=False), OPTIONS._replace(url="s3://mirror")
+    for path in "/b/x", "/b/y":
+        files.remove(world.state, path, True, world.now)
+    tracking.note_trees(world.state, 1000)
+    world.state.names.sweep()
+    with pytest.raises(FileExistsError, match="backed by s3://bucket"):
+        attaching.attach(world.state, "/b", mirror, world.now)
+
+
+def test_an_object_that_is_about_to_make_way_for_a_directory_is_no_clash():
+    world = World(0, has_others=False)
+    files.remove(world.state, "/b/x/y", False, world.now)
+    files.put(world.state, "/b/x/y/inside", b"data", None, None, world.now)
+    world.state.clock.uptime += OPTIONS.refresh
+    world.list_bucket()
+    while world.jobs:
+        world.advance()
+    assert world.work.listing.refusals.first == []
+
+
 def test_a_tree_is_moved_only_if_its_keys_fit_the_memory_but_can_always_be_removed(monkeypatch):
     monkeypatch.setattr(admission, "_COUNTED_AT_ONCE", 100)
     state = State(StoreSettings(memory=1 << 20))

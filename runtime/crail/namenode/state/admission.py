@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from crail.namenode.state import sizes, tracking
 from crail.namenode.state.core import State
-from crail.namenode.state.nodes import Directory, Node
+from crail.namenode.state.nodes import Directory, File, Node
 from crail.wire.errors import path_error
 from crail.wire.quantities import format_size
 from crail.wire.records import Policy
@@ -25,6 +25,12 @@ def require_fit(state: State, path: str, policy: Policy | None) -> None:
         if len(whole.encode()) > _S3_KEY_BYTES:
             cause = f"File name too long: a key of S3 may have {_S3_KEY_BYTES} bytes"
             raise path_error(errno.ENAMETOOLONG, path, cause)
+
+
+def require_whole(state: State, path: str, file: File) -> None:
+    """For a change that keeps bytes of a file. Anybody could replace those that are in a bucket."""
+    if (origin := state.backings.origin(file.inode)) and origin.absent:
+        state.pending.of(origin.backing).require_fetched(path, file.inode)
 
 
 def require_turn(state: State, path: str, *nodes: Node | None) -> None:

@@ -3,7 +3,7 @@
 import errno
 import itertools
 
-from crail.namenode.state import caching, files, residency, tracking, writers
+from crail.namenode.state import admission, caching, files, residency, tracking, writers
 from crail.namenode.state import changes as c
 from crail.namenode.state.blocklist import stretches
 from crail.namenode.state.core import State
@@ -48,6 +48,7 @@ def rewrite(
     seams = [stretch.start for stretch in changed]
     seams += [stretch.end for stretch in changed if stretch.end < size]
     old = _with_edges(state, path, old, seams if end == size else [*seams, size])
+    admission.require_whole(state, path, old)
     replaced = sum(old.index_from(each.end) - old.index_from(each.start) for each in changed)
     count = old.index_from(size) - replaced + len(blocks)
     files.require_room_for_blocks(state, path, count, len(old.blocks))
@@ -76,6 +77,8 @@ def stage(
         # The end of the last stretch is a seam only if the next page does not go on from it.
         old = _with_edges(state, path, old, seams[1:] if seams[0] == end else [end, *seams], id)
         residency.cut(state, old, [last], id)
+        if draft is None:  # Once there is one, nothing of the file is fetched or evicted.
+            admission.require_whole(state, path, old)
         base = old.inode
     else:
         _require_no_gap(path, end, blocks)

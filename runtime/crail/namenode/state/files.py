@@ -187,7 +187,9 @@ def write(
         size += block.size
     if is_tracked := state.backings.prefixes:
         admission.require_fit(state, path, policy)
-        if old and not kept:
+        if kept:
+            admission.require_whole(state, path, kept)
+        elif old:
             tracking.dropping(state, path, old, now)
     policy = policy_for(state, target, policy, append)
     parent, name = (old.parent, old.name) if old else make_parents(state, target, now)

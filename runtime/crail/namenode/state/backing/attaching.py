@@ -33,7 +33,9 @@ def attach(state: State, path: str, options: BackingOptions, now: float) -> Back
     record = backing.record._replace(**options._asdict())
     if options.url != backing.url:
         # A mistake in the URL can be put right for as long as nothing has come from it.
-        if backing.files or (backing.is_listed and state.names.directory(backing.inode).entries):
+        # Deletions that are still to be made must never reach another bucket.
+        is_used = state.names.directory(backing.inode).entries or state.pending.of(backing.id).keys
+        if backing.files or (backing.is_listed and is_used):
             remedy = "use another --path, or first run `crail backing --detach` with this one"
             raise path_error(errno.EEXIST, path, f"it is backed by {backing.url}; {remedy}")
         record = record._replace(is_listed=False)

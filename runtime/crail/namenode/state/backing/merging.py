@@ -86,7 +86,7 @@ class Merge:
         if isinstance(node, Directory):
             if may_defer and len(self._deferred) < _MOST_DEFERRED:
                 self._deferred.append(listed)
-            elif size:
+            elif size and self._may_change(key):
                 self.refusals.add(key, CLASH)
         elif reason := why_no_path(self._backing.path, key, size):
             self.refusals.add(key, reason)

@@ -5,6 +5,7 @@ import itertools
 import shlex
 from collections.abc import Iterator
 
+from crail.namenode.state import tracking
 from crail.namenode.state.backed import Backing
 from crail.namenode.state.backing import outcomes
 from crail.namenode.state.backing.ordering import LONGEST_CHAIN, Need, next_for
@@ -58,13 +59,13 @@ def decide(state: State, path: str, keep: Keep, now: float) -> bool:
 def look_over(state: State, work: Work, path: str, top: str, mark: int) -> Iterator[OSError | None]:
     """Yields None for each key that it looks at. At the end it yields what is in the way, if any.
 
-    Only the keys that were pending at the id `mark` count. A `BlockingIOError` means "not yet".
+    Only the changes from before the id `mark` count. A `BlockingIOError` means "not yet".
     """
     awaited: list[str] = []
     stuck: list[KeyPending] = []
     for pending in work.writes.keys.under(top):
         yield None
-        if pending.id > mark:
+        if not _is_owed(state, work.backing, pending, mark):
             continue
         first = _first_in_line(state, work, pending)
         failure = work.writes.failures.get(first.key)
@@ -83,6 +84,14 @@ def look_over(state: State, work: Work, path: str, top: str, mark: int) -> Itera
         yield _not_yet(state, work, path, awaited[0])
     elif stuck:
         yield _conflict(work, stuck[0])
+
+
+def _is_owed(state: State, backing: Backing, pending: KeyPending, mark: int) -> bool:
+    """A file that was written before the mark may have been renamed to a new key since."""
+    if pending.id <= mark:
+        return True
+    file = tracking.file_at(state, backing, pending.key)
+    return file is not None and file.id <= mark
 
 
 def _first_in_line(state: State, work: Work, pending: KeyPending) -> KeyPending:
