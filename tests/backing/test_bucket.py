@@ -206,6 +206,12 @@ def test_no_change_touches_a_version_that_it_did_not_name(any_bucket, data):
     assert (keys(any_bucket), content(any_bucket, "k")) == (["k"], b"latest!")
 
 
+def test_a_file_takes_the_place_of_a_directory_and_is_not_its_marker(any_bucket):
+    any_bucket.delete("a/b/c", write(any_bucket, "a/b/c", b"old"), Guard())
+    write(any_bucket, "a", b"")
+    assert (keys(any_bucket), any_bucket.head("a/")) == (["a"], None)
+
+
 def test_throttling_errors_and_broken_connections_are_outlasted(relay, name):
     troubles = []
     bucket = open_bucket(f"s3://{name}", on_trouble=troubles.append)
