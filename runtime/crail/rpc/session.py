@@ -162,7 +162,7 @@ class Session:
             self._link.send(tag + reply)
             return
         self._late = self._late or LateReplies(self._send_tagged, self.close)
-        self._late.add(tag, reply)
+        self._late.add(tag, reply, len(message))
         self.idle_since += _WAITING_SECONDS
         self.busy = self._is_full = self._late.is_full
 
