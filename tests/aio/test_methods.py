@@ -198,6 +198,21 @@ def test_a_client_outlasts_its_loop_and_a_fork_and_pickles(fs, home):
     assert asyncio.run(fork_between_reads()) == (0, data)
 
 
+def test_a_child_on_its_parents_loop_is_refused_and_costs_the_parent_no_put(fs, blocking, home):
+    def in_child():
+        with pytest.raises(ValueError, match="before a fork"):
+            loop.run_until_complete(fs.put(f"{home}/refused", b""))
+        asyncio.run(fs.put(f"{home}/child", b""))
+
+    with contextlib.closing(asyncio.new_event_loop()) as loop:
+        loop.run_until_complete(fs.put(f"{home}/before", b""))
+        child = multiprocessing.get_context("fork").Process(target=in_child)
+        child.start()
+        child.join()
+        loop.run_until_complete(fs.put(f"{home}/parent", b""))
+    assert (blocking.listdir(home), child.exitcode) == (["before", "child", "parent"], 0)
+
+
 async def test_a_client_that_is_dropped_closes_its_connections(cluster, home, any_loop):
     def sockets():
         links = (os.path.realpath(entry) for entry in os.scandir("/proc/self/fd"))

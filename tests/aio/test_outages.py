@@ -5,6 +5,7 @@ import contextlib
 import errno
 import os
 import shutil
+import time
 
 import pytest
 import uvloop
@@ -114,6 +115,20 @@ async def test_each_call_times_out_by_its_own_name_and_the_client_recovers(make_
     await fs.close()
     with pytest.raises((ValueError, TimeoutError), match=r"closed|no answer"):
         await waiting
+
+
+async def test_a_call_that_is_made_during_an_outage_has_its_whole_time_out(make_cluster):
+    async def seconds_until_it_fails(delay):
+        await asyncio.sleep(delay)
+        began = time.monotonic()
+        with pytest.raises(TimeoutError):
+            await fs.get("/f")
+        return time.monotonic() - began
+
+    cluster = make_cluster(0)
+    fs = await crail.aio.connect(cluster.url, cluster.token, timeout=1)
+    cluster.namenode.kill()
+    assert min(await asyncio.gather(*map(seconds_until_it_fails, [0, 0.2, 0.4, 0.9]))) > 0.99
 
 
 async def test_transfers_go_round_a_datanode_that_freezes(make_cluster):

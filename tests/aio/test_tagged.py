@@ -4,13 +4,17 @@ import asyncio
 import contextlib
 import random
 import socket
+import time
 
 import pytest
 
 from crail.net import sockets
+from crail.rpc.backlog import Backlog, Single
 from crail.rpc.channel import SocketChannel, shake_hands
 from crail.rpc.loop_channel import LoopChannel
+from crail.rpc.tagged import LateReplies
 from crail.wire import limits
+from crail.wire import namenode as calls
 from crail.wire.errors import ProtocolError
 from crail.wire.framing import TAG_BYTES, TAGGED, TAGGED_START, decode, encode
 from tests.data import MIB
@@ -40,6 +44,32 @@ def test_more_waiting_calls_than_the_limit_are_all_answered(channel, home):
     assert {tag: error for tag, (error, _) in replies(channel, len(tags)).items()} == dict.fromkeys(
         tags
     )
+
+
+@pytest.mark.parametrize(("size", "most"), [(9, limits.TAGGED_CALLS), (4 * MIB, 8)])
+async def test_waiting_calls_are_bounded_in_number_and_in_bytes(size, most):
+    sent, waiting = [], []
+    late = LateReplies(sent.append, pytest.fail)
+    while not late.is_full:
+        waiting.append(asyncio.Future())
+        late.add(b"tag", waiting[-1], size)
+    assert len(waiting) == most
+    waiting[0].set_result(b"reply")
+    await asyncio.sleep(0)
+    assert (sent, late.is_full) == ([b"tagreply"], False)
+
+
+async def test_a_reply_restarts_the_time_out_of_later_requests_alone_and_not_for_ever():
+    backlog = Backlog()
+    overtaken, _, behind = requests = [Single(calls.get, ("/",), asyncio.Future()) for _ in "abc"]
+    backlog.queue += requests
+    backlog.next_messages()
+    now = time.monotonic()
+    backlog.take(2)
+    backlog.answered_at, backlog.answered_tag = now + 9, 2
+    assert backlog.take_older_than(now + 5) == [overtaken]
+    backlog.answered_at = now + limits.REMEMBER_SECONDS
+    assert backlog.take_older_than(backlog.answered_at - limits.RETRY_SECONDS) == [behind]
 
 
 def test_a_damaged_request_gets_an_error_and_spoils_no_other(channel, home):

@@ -7,12 +7,15 @@ import itertools
 import os
 import random
 import time
+from unittest import mock
 
 import pytest
 
 import crail.aio
+from crail.client.core import listings
 from crail.net import awaited
 from crail.rpc.loop_channel import LoopChannel
+from crail.wire import limits
 from tests.data import MIB, noise
 from tests.waiting import until
 
@@ -253,3 +256,46 @@ async def test_a_program_that_blocks_the_loop_loses_no_call(cluster, home, any_l
     began = time.monotonic()
     until(lambda: time.monotonic() - began > 1.3)
     assert await putting
+
+
+async def test_replies_that_wait_for_a_busy_program_do_not_time_out(cluster, home):
+    async def get_and_work():
+        value, began = await fs.get(f"{home}/f"), time.monotonic()
+        while time.monotonic() - began < 0.0005:
+            pass
+        return len(value)
+
+    fs = await crail.aio.connect(cluster.url, cluster.token, timeout=1)
+    await fs.put(f"{home}/f", bytes(16_000))
+    # All are sent at once, and the work on them takes twice the time-out.
+    assert set(await outcomes(*(get_and_work() for _ in range(4000)))) == {16_000}
+
+
+@pytest.mark.parametrize("mode", ["rb", "r+b"])
+async def test_reads_that_are_cancelled_anywhere_lose_no_byte(cluster, home, mode):
+    fs, choices = await crail.aio.connect(cluster.url, cluster.token, "tcp"), random.Random(4)
+    await fs.put(f"{home}/f", data := noise(2 * MIB))
+    for opening in fs.open(f"{home}/f", mode), fs.open_bag(home):
+        async with await opening as file:
+            parts = []
+            while b"" not in parts:
+                reading = asyncio.create_task(file.read(size := choices.choice([9, 9000, 200_000])))
+                for _ in range(choices.randrange(12)):
+                    await asyncio.sleep(0)
+                reading.cancel()
+                await asyncio.wait([reading])
+                parts.append(await file.read(size) if reading.cancelled() else reading.result())
+        assert b"".join(parts) == data
+
+
+async def test_a_cancelled_read_of_a_bag_does_not_hide_that_it_was_replaced(fs, home, monkeypatch):
+    for name in "old", "new":
+        await fs.put_many({f"{home}/{name}/{n}": name.encode() for n in range(limits.BATCH + 1)})
+    bag = await fs.open_bag(f"{home}/old")
+    await fs.rename(f"{home}/new", f"{home}/old", replace=True)
+    with monkeypatch.context() as patch:
+        patch.setattr(listings, "stat_many", mock.AsyncMock(side_effect=asyncio.CancelledError))
+        with pytest.raises(asyncio.CancelledError):
+            await bag.read()
+    with pytest.raises(OSError, match="moved or removed"):
+        await bag.read()

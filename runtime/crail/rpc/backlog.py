@@ -17,16 +17,20 @@ _REQUESTS_AT_ONCE, _BYTES_AT_ONCE = 256, 256 << 10
 # Calls of one kind may all be waiting at the server, say for a bucket. They leave room for others.
 _MOST_OF_A_KIND = limits.TAGGED_CALLS // 4
 _TAGS = 1 << 32
+# A request's time-out starts no later than this after it was sent. So the server still remembers
+# an update for as long as it may be repeated.
+_LATEST_START = (limits.REMEMBER_SECONDS - limits.RETRY_SECONDS) / 2
 
 
 class Request:
     """A message that awaits its reply. A subclass knows who wants the outcome."""
 
-    __slots__ = ("arguments", "began", "call", "id", "message")
+    __slots__ = ("arguments", "began", "call", "id", "message", "sent_at")
 
     def __init__(self, call: Call[..., Any], arguments: tuple[Any, ...]) -> None:
         self.call, self.arguments = call, arguments
-        self.began = monotonic()
+        # Its time-out runs from `began`.
+        self.began = self.sent_at = monotonic()
         self.id: CallId | None = None
         self.message = b""
 
@@ -78,7 +82,8 @@ class Backlog:
         self.queue: deque[Request] = deque()
         # By tag, the oldest first.
         self.unanswered: dict[int, Request] = {}
-        self.answered_at = 0.0
+        # When the latest reply came, and its tag.
+        self.answered_at, self.answered_tag = 0.0, 0
         self._under_way = Counter[Call[..., Any]]()
         # Those whose turn came while too many of their kind were under way.
         self._passed_over = defaultdict[Call[..., Any], deque[Request]](deque)
@@ -118,7 +123,14 @@ class Backlog:
         return request
 
     def take_older_than(self, time: float) -> list[Request]:
-        """A wait in the queue does not count, for as long as others are being answered."""
+        """A wait behind others does not count, for as long as those are being answered.
+
+        That goes for the queue, and for replies that a busy program has yet to get to.
+        """
+        for tag, request in self.unanswered.items():
+            if tag > self.answered_tag:
+                start = min(self.answered_at, request.sent_at + _LATEST_START)
+                request.began = max(request.began, start)
         tags = [tag for tag, request in self.unanswered.items() if request.began < time]
         late, queue = list(filter(None, map(self.take, tags))), self.queue
         while queue and queue[0].began < time and (queue[0].message or self.answered_at < time):
@@ -176,7 +188,7 @@ class Backlog:
             self._retire(request)
             request.refuse(error)
             return None
-        request.began = max(request.began, self.answered_at)
+        request.began, request.sent_at = max(request.began, self.answered_at), monotonic()
         return request
 
     def _retire(self, request: Request) -> Request:

@@ -11,6 +11,7 @@ are the same for both.
 import asyncio
 import functools
 import math
+import os
 from time import monotonic
 
 from crail.net import sockets
@@ -30,6 +31,7 @@ class MultiplexedClient:
     def __init__(self, blocking: RpcClient, loop: asyncio.AbstractEventLoop) -> None:
         self._blocking = blocking
         self._loop = loop
+        self._pid = os.getpid()
         self._channel: LoopChannel | None = None
         self._backlog = Backlog()
         self._is_flush_due = self._is_watching = self._is_dialling = self._is_closed = False
@@ -88,7 +90,8 @@ class MultiplexedClient:
             for tag, reply in channel.receive():
                 if (request := self._backlog.take(tag)) is not None:
                     self._settle(request, reply)
-                self._backlog.answered_at, self._backoff = channel.heard_at, None
+                self._backlog.answered_at, self._backlog.answered_tag = channel.heard_at, tag
+                self._backoff = None
         except OSError as error:
             self._lose_connection(error)
             return
@@ -114,6 +117,11 @@ class MultiplexedClient:
     # The connection
 
     def _dial(self) -> None:
+        if self._pid != os.getpid():
+            # A fork closes the child's connection. On a new one, its updates would have the same
+            # ids as the parent's, and the server would take one for a repeat of the other.
+            cause = "this event loop used the client before a fork, and is the parent's"
+            self._fail_all(ValueError(f"{cause}; make a new one, as `asyncio.run` does"))
         self._backlog.drop_unwanted()
         if self._backlog.queue and not self._is_dialling:
             self._is_dialling = True

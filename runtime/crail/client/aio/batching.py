@@ -23,7 +23,7 @@ _BATCH = 64
 
 
 class Batch(Request):
-    """Calls of one kind. Members may join until it is sent."""
+    """Calls of one kind. Members may join until it is sent, or the loop's turn ends."""
 
     __slots__ = ("client", "futures", "has_room", "members")
 
@@ -36,6 +36,8 @@ class Batch(Request):
         self.futures: list[Future] = []
         self.has_room = True
         client.submit(self)
+        # One that joined during an outage would have only the rest of the first one's time-out.
+        asyncio.get_running_loop().call_soon(setattr, self, "has_room", False)
 
     @property
     def is_wanted(self) -> bool:

@@ -113,9 +113,6 @@ class BagFiles:
             self._names += (name for name, stat in page if not (stat.is_dir or is_hidden(name)))
         if self._names and not self._opened:
             await self._open_more()
-            (now,) = await stat_many(driver, [directory])
-            if now is None or now.id != self._directory_id:
-                raise path_error(errno.ESTALE, directory, "the directory has been moved or removed")
         if not self._opened:
             return None
         path, value = self._opened.popleft()
@@ -124,10 +121,14 @@ class BagFiles:
         return FileVersion(driver, path, value) if isinstance(value, Opened) else value
 
     async def _open_more(self) -> None:
-        names = itertools.islice(self._names, limits.BATCH)
-        paths = tuple(join(self._listing.path, name) for name in names)
+        """It keeps nothing until its last wait is over, so a cancel cannot skip the check."""
+        directory = self._listing.path
+        paths = tuple(join(directory, name) for name in itertools.islice(self._names, limits.BATCH))
         # The reply covers only as many of the first paths as fit one message.
         values = await ask(self._driver, paths[0], calls.get_many, paths)
+        (now,) = await stat_many(self._driver, [directory])
+        if now is None or now.id != self._directory_id:
+            raise path_error(errno.ESTALE, directory, "the directory has been moved or removed")
         for path, value in zip(paths, values, strict=False):
             self._opened.append((path, value))
             self._names.popleft()
