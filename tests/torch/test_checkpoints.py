@@ -1,6 +1,7 @@
 """A checkpoint is replaced whole or not at all, and loads into any sharding."""
 
 import errno
+import itertools
 import os
 import threading
 
@@ -66,6 +67,8 @@ def varied(seed):
         "nested": {"step": seed, "scalar": torch.tensor(seed), "empty": torch.ones(0, 3)},
         "flags": torch.rand(9) < 0.5,
         "transposed": torch.randn(4, 6).T,
+        "conjugated": torch.randn(5, dtype=torch.complex64).conj(),
+        "negated": torch.randn(1, dtype=torch.complex64).conj().imag,
         "part": torch.randn(8, 3)[2:4],
         "parameter": torch.nn.Parameter(torch.randn(3, dtype=torch.complex64)),
     }
@@ -93,6 +96,36 @@ def test_torchs_own_reader_and_writer_have_the_same_format(fs, path, tmp_path):
     fs.put_many({f"{path}/{it.name}": it.read_bytes() for it in (tmp_path / "own").iterdir()})
     dcp.load(state, storage_reader=CheckpointReader(path))
     torch.testing.assert_close(state, varied(2), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.int32, torch.float64])
+def test_a_planner_may_store_another_dtype_than_it_has_planned(path, dtype):
+    class Casting(dcp.DefaultSavePlanner):
+        def transform_object(self, item, tensor):
+            return tensor.to(dtype)
+
+    save(filled(3), path, Casting())
+    assert values_at(path) == {3}
+
+
+def test_a_load_does_not_read_past_what_a_planner_has_stored(path):
+    class Halving(dcp.DefaultSavePlanner):
+        def transform_object(self, item, tensor):
+            return tensor[:50]
+
+    save(filled(3, 100), path, Halving())
+    with pytest.raises(dcp.CheckpointException, match="exceeds dimension size"):
+        values_at(path, 100)
+
+
+@pytest.mark.parametrize("policy", [{"ttl": 600}, {"evictable": True}])
+def test_a_checkpoint_is_an_entry_like_any_other_of_its_directory(fs, home, path, policy):
+    fs.mkdir(home, **policy)
+    for value in 1, 2:
+        save(filled(value), path)
+    assert (fs.listdir(home), values_at(path)) == (["latest"], {2})
+    fs.mkdir(other := f"{home}/other")
+    assert fs.stat(path).expires == pytest.approx(fs.stat(other).expires, abs=120)
 
 
 def test_ranks_load_what_other_ranks_saved_in_another_sharding(path):
@@ -186,6 +219,56 @@ def test_what_a_killed_save_wrote_does_not_stay(fs, home, path, monkeypatch, sav
     else:
         until(lambda: not fs.listdir(f"{home}/.saving"))
     assert fs.stat(path).expires is None
+
+
+class BeforeCall:
+    """A client that runs `action` before the call that has the given number."""
+
+    def __init__(self, fs, number, action):
+        self.fs, self.left, self.action = fs, number, action
+
+    def __getattr__(self, name):
+        if not name.startswith("_"):
+            self.left -= 1
+            if not self.left:
+                self.action()
+        return getattr(self.fs, name)
+
+
+def test_a_kill_at_any_step_leaves_one_whole_checkpoint(fs, home, path):
+    def saving(_):
+        save(filled(step, 500), path, client=BeforeCall(fs, step, die))
+        return "saved"
+
+    save(filled(last := 0, 500), path)
+    for step in itertools.count(1):
+        outcomes = run_ranks(1, saving, distributed=False)
+        (now,) = values_at(path, 500)
+        assert now in (last, step)
+        last = now
+        if outcomes != [None]:
+            break
+    assert (outcomes, last, fs.listdir(home)) == (["saved"], step, ["latest"])
+    assert step > 10
+
+
+def test_another_jobs_save_at_any_step_leaves_one_whole_checkpoint(fs, home, path, monkeypatch):
+    def overtake():
+        with monkeypatch.context() as other_job:
+            other_job.setattr(staging, "_process_token", lambda pid: "other")
+            other_job.setattr(staging, "_committing", threading.Lock())
+            save(filled(-step, 500), path)
+
+    for step in itertools.count(1):
+        client, allowed = BeforeCall(fs, step, overtake), [{step}, {-step}]
+        try:
+            save(filled(step, 500), path, client=client)
+        except dcp.CheckpointException as error:
+            allowed = [{-step} for cause in causes(error) if cause.errno == errno.ESTALE]
+        assert values_at(path, 500) in allowed
+        assert not (fs.exists(f"{home}/.saving") and fs.listdir(f"{home}/.saving"))
+        if client.left > 0:
+            break
 
 
 def test_of_saves_that_overlap_the_later_stays(fs, home, path):

@@ -19,8 +19,9 @@ from crail.wire.paths import PathLike, normalize
 
 METADATA = ".metadata"
 SHARD_SUFFIX = ".distcp"
-# The attribute that we add to torch's note of a value's place: where a plain tensor's bytes begin.
-BYTES_AT = "crail_bytes_at"
+# We add this attribute to torch's note of a plain tensor's place: where its bytes begin, its dtype
+# and its shape. The metadata has only those that were planned, and a planner may store others.
+PLAIN = "crail_plain"
 
 
 def shard_names(rank: int) -> list[str]:
@@ -58,17 +59,17 @@ def is_plain(tensor: Any) -> bool:
     return type(tensor) is torch.Tensor and not is_special
 
 
-def stored_parts(value: Any) -> list[memoryview]:
-    """The bytes to store. Those of a plain tensor are the second of three parts."""
+def stored_parts(value: Any) -> tuple[list[memoryview], tuple[Any, Any] | None]:
+    """The bytes to store, and a plain tensor's dtype and shape. Its bytes are the second part."""
     if isinstance(value, io.BytesIO):
-        return [memoryview(value.getvalue())]
+        return [memoryview(value.getvalue())], None
     tensor = value.detach().cpu()
     if is_plain(tensor) and tensor.numel():
-        before, after = _archive_around(tensor.dtype, tensor.shape)
-        return [memoryview(before), readable_bytes(tensor), memoryview(after)]
+        before, after = _archive_around(*(form := (tensor.dtype, tuple(tensor.shape))))
+        return [memoryview(before), readable_bytes(tensor), memoryview(after)], form
     # Without the clone, a view would take the whole of its storage along.
     torch.save(tensor.clone(), saved := io.BytesIO())
-    return [memoryview(saved.getvalue())]
+    return [memoryview(saved.getvalue())], None
 
 
 def finished(result: Any) -> Any:

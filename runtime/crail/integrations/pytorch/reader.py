@@ -4,6 +4,7 @@ import dataclasses
 import errno
 import io
 import math
+import operator
 import pickle
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -96,8 +97,8 @@ class CheckpointReader(layout.Located, StorageReader):  # type: ignore[misc]
         if getattr(place, "transform_descriptors", None):
             remedy = "load it with torch's own reader, by checkpoint_id='crail:///path'"
             raise ValueError(f"{self.checkpoint_id} was saved with extensions; {remedy}")
-        if (start := getattr(place, layout.BYTES_AT, None)) is not None:
-            return self._plan_plain_read(item, planner, file, start)
+        if (plain := getattr(place, layout.PLAIN, None)) and _lies_within(item, plain[-1]):
+            return self._plan_plain_read(item, planner, file, *plain)
         saved = io.BytesIO(bytes(place.length))
 
         def load() -> None:
@@ -111,10 +112,10 @@ class CheckpointReader(layout.Located, StorageReader):  # type: ignore[misc]
 
         return _Read(file, place.offset, saved.getbuffer(), load)
 
-    def _plan_plain_read(self, item: Any, planner: Any, file: HeldVersion, start: int) -> _Read:
+    def _plan_plain_read(
+        self, item: Any, planner: Any, file: HeldVersion, start: int, dtype: Any, shape: Any
+    ) -> _Read:
         """Reads from the first element that is wanted to the last, in place if that is possible."""
-        saved = self._metadata.state_dict_metadata[item.storage_index.fqn]
-        dtype, shape = saved.properties.dtype, _chunk_shape(saved.chunks, item.storage_index)
         strides = [math.prod(shape[dimension + 1 :]) for dimension in range(len(shape))]
         first = sum(at * stride for at, stride in zip(item.storage_offsets, strides, strict=True))
         ends = ((length - 1) * it for length, it in zip(item.lengths, strides, strict=True))
@@ -132,12 +133,9 @@ class CheckpointReader(layout.Located, StorageReader):  # type: ignore[misc]
         return path_error(errno.ESTALE, self.checkpoint_id, f"{cause}; load it again")
 
 
-def _chunk_shape(chunks: list[Any], index: Any) -> Any:
-    hinted = chunks[index.index : index.index + 1] if index.index is not None else []
-    for chunk in *hinted, *chunks:
-        if index.offset is None or chunk.offsets == index.offset:
-            return chunk.sizes
-    raise ValueError(f"the checkpoint has no part of {index.fqn} at {index.offset}")
+def _lies_within(item: Any, shape: Any) -> bool:
+    ends = list(map(operator.add, item.storage_offsets, item.lengths))
+    return len(ends) == len(shape) and all(map(operator.le, ends, shape))
 
 
 def _takes_bytes(target: Any, dtype: Any, shape: Any) -> bool:

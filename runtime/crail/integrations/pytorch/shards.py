@@ -18,8 +18,8 @@ from crail.client.internal import put_parts
 from crail.integrations.pytorch import layout
 from crail.wire.paths import join
 
-# A value's index in the checkpoint, and its bytes.
-Value = tuple[Any, list[memoryview]]
+# A value's index in the checkpoint, and its `stored_parts`.
+Value = tuple[Any, tuple[list[memoryview], tuple[Any, Any] | None]]
 
 _SECOND_FILE_AFTER = 16 << 20
 _MOST_WAITING = 2
@@ -38,10 +38,10 @@ class Shard:
         put_parts(self._fs, self.path, self._parts(values), self._replaces)
 
     def _parts(self, values: Iterable[Value]) -> Iterator[memoryview]:
-        for index, parts in values:
+        for index, (parts, form) in values:
             place = filesystem._StorageInfo(self._name, self.size, sum(map(len, parts)))
-            if len(parts) > 1:
-                setattr(place, layout.BYTES_AT, self.size + len(parts[0]))
+            if form:
+                setattr(place, layout.PLAIN, (self.size + len(parts[0]), *form))
             self.results.append(WriteResult(index, place.length, place))
             self.size += place.length
             yield from parts
