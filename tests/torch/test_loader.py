@@ -3,6 +3,7 @@
 import io
 import json
 import random
+import time
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from crail.torch import SplitLoader
 from tests.torch.jobs import die, run_ranks
 from tests.torch.samples import create, numbers, take
+from tests.waiting import until
 
 UNEVEN = [10, 0, 3, 25, 1, 1, 16, 0, 9, 40, 2, 0]
 
@@ -73,7 +75,7 @@ def test_a_split_is_done_only_when_the_trainer_has_had_it(fs, home):
 
     everything = create(fs, home, [10] * 20)
     batches = iter(SplitLoader(home, read, 16, num_workers=2))
-    seen = take(batches, 1)
+    seen = take(batches, 2)
     assert fs.splits_status(home).done == 0
     seen += take(batches, 1)
     del batches
@@ -85,20 +87,41 @@ def test_a_split_is_done_only_when_the_trainer_has_had_it(fs, home):
 
 def test_a_loop_goes_on_where_the_last_one_was_left(fs, home):
     everything = create(fs, home, [4] * 5)
-    loader = SplitLoader(home, numbers, 4)
+    loader = SplitLoader(home, numbers, 4, lookahead=0)
     left_open = iter(loader)
     assert take(left_open, 2) + take(loader) == everything
     assert take(left_open) == []
 
 
-def test_a_new_loader_says_that_its_epoch_is_over(fs, home):
-    everything = create(fs, home, [4, 4])
-    take(SplitLoader(home, numbers))
-    loader = SplitLoader(home, numbers)
-    with pytest.warns(UserWarning, match=r"had nothing left.*load_state_dict\({}\)"):
-        assert take(loader) == []
-    loader.load_state_dict({})
-    assert (take(loader), loader.epoch) == (everything, 1)
+@pytest.mark.parametrize("batches", [[None], [None, None], [None, 3]])
+def test_a_script_that_is_run_again_gets_all_its_epochs(fs, home, batches):
+    everything = create(fs, home, [4] * 4)
+    earlier = SplitLoader(home, numbers, 4)
+    for most in batches:
+        take(earlier, most)
+    loader = SplitLoader(home, numbers, 4)
+    assert (take(loader), take(loader), loader.epoch) == (everything, everything, 2)
+
+
+def test_a_trainer_that_comes_late_does_not_set_the_others_back(fs, home):
+    everything = create(fs, home, [4] * 4)
+    first, late = (SplitLoader(home, numbers, 4) for _ in range(2))
+    take(first)
+    seen = take(going_on := iter(first), 1)
+    with pytest.warns(UserWarning, match=r"left nothing of epoch 0.*load_state_dict\({}\)"):
+        assert take(late) == []
+    seen += take(joined := iter(late), 1)
+    assert seen == everything[:8]
+    del joined
+    assert sorted({*seen, *take(going_on)}) == everything
+
+
+def test_a_step_may_take_longer_than_a_lease(fs, home):
+    everything = create(fs, home, [4] * 3, lease=1, attempts=1)
+    seen = take(batches := iter(SplitLoader(home, numbers, 2, num_workers=1)), 1)
+    began = time.monotonic()
+    until(lambda: time.monotonic() > began + 2.5)
+    assert seen + take(batches) == everything
 
 
 @pytest.mark.parametrize("seed", range(6))
@@ -125,7 +148,8 @@ def test_any_earlier_state_gets_all_that_it_had_not_seen(fs, home, seed):
 @pytest.mark.parametrize(("repeatable", "first"), [(False, 10), (True, 15)])
 def test_only_an_unfinished_split_is_repeated(fs, home, repeatable, first):
     everything = create(fs, home, [10] * 3)
-    loader, restored = (SplitLoader(home, numbers, 5, repeatable=repeatable) for _ in range(2))
+    options = {"repeatable": repeatable, "lookahead": 0}
+    loader, restored = (SplitLoader(home, numbers, 5, **options) for _ in range(2))
     take(still_open := iter(loader), 3)
     torch.save(loader.state_dict(), saved := io.BytesIO())
     take(still_open, 2)
@@ -133,9 +157,9 @@ def test_only_an_unfinished_split_is_repeated(fs, home, repeatable, first):
     assert take(restored) == everything[first:]
 
 
-def test_a_batch_that_was_only_fetched_ahead_is_not_counted(fs, home):
+def test_the_latest_batch_is_not_counted_since_it_may_not_have_been_used(fs, home):
     everything = create(fs, home, [5] * 4)
-    loader = SplitLoader(home, numbers, 5, lookahead=1)
+    loader = SplitLoader(home, numbers, 5)
     take(loader, 3)
     state = loader.state_dict()
     assert take(loader) == everything[10:]
@@ -143,24 +167,21 @@ def test_a_batch_that_was_only_fetched_ahead_is_not_counted(fs, home):
     assert take(loader) == everything[10:]
 
 
-def test_under_lightning_each_loop_is_a_whole_epoch_unless_it_was_restored(fs, home):
-    def lightnings(loader):
-        return eval("iter(loader)", {"__name__": "lightning.pytorch.loops", "loader": loader})
-
+def test_with_whole_epochs_only_a_loader_that_was_restored_goes_on(fs, home):
     everything = create(fs, home, [5] * 4)
-    take(SplitLoader(home, numbers, 5))
-    loader = SplitLoader(home, numbers, 5)
-    assert take(lightnings(loader), 3) == everything[:15]
+    take(SplitLoader(home, numbers, 5), 3)
+    loader = SplitLoader(home, numbers, 5, whole_epochs=True)
+    assert take(loader, 3) == everything[:15]
     state = loader.state_dict()
-    assert take(lightnings(loader)) == everything
+    assert take(loader) == everything
     loader.load_state_dict(state)
-    take(lightnings(loader), 1)
-    assert take(lightnings(loader)) == everything[10:]
+    take(loader, 1)  # Lightning fetches one batch when it sets a loader up.
+    assert take(loader) == everything[10:]
 
 
 def test_a_state_fits_a_new_copy_of_its_input_and_no_other(fs, home):
     everything = create(fs, home, [4] * 6, seed=1)
-    loader = SplitLoader(home, numbers, 4)
+    loader = SplitLoader(home, numbers, 4, lookahead=0)
     seen, state = take(loader, 2), loader.state_dict()
     fs.remove_splits(home)
     create(fs, home, [4] * 6, seed=2)
@@ -208,7 +229,7 @@ def test_a_split_that_cannot_be_read_raises_and_is_at_last_set_aside(fs, home, w
         return numbers(split)
 
     create(fs, home, [2] * 3, attempts=1)
-    loader, seen = SplitLoader(home, read, 2, num_workers=workers), []
+    loader, seen = SplitLoader(home, read, 2, lookahead=0, num_workers=workers), []
     with pytest.raises(KeyError, match=f"{home}/data/0001"):
         seen.extend(loader)
     with pytest.raises(OSError, match=r"gave up.*no label"):
@@ -230,7 +251,7 @@ def test_mistakes_are_named(fs, home):
 
 def test_a_trainer_takes_over_from_one_that_was_killed(fs, home):
     def killed(_):
-        take(batches := iter(SplitLoader(home, numbers, 5)), 3)
+        take(batches := iter(SplitLoader(home, numbers, 5)), 4)
         die()
         return batches
 
@@ -241,7 +262,7 @@ def test_a_trainer_takes_over_from_one_that_was_killed(fs, home):
 
 def test_trainers_that_share_a_set_go_on_when_one_is_restored(fs, home):
     everything = create(fs, home, [2] * 8)
-    first, second = (SplitLoader(home, numbers, 2) for _ in range(2))
+    first, second = (SplitLoader(home, numbers, 2, lookahead=0) for _ in range(2))
     seen = take(going_on := iter(first), 2) + take(second, 1)
     state = second.state_dict()
     take(second, 2)

@@ -4,7 +4,6 @@ import contextlib
 import itertools
 import os
 import sys
-import traceback
 import warnings
 import weakref
 from collections import deque
@@ -31,8 +30,6 @@ from crail.integrations.pytorch.workers import HeldTasks, Workers
 from crail.net.interrupts import run_unless_stuck
 from crail.wire.signals import ignoring
 
-_LIGHTNING = "lightning.pytorch.", "pytorch_lightning."
-
 
 class SplitLoader:
     """Batches of the samples that `read(split)` yields, for the set of splits `name`.
@@ -52,7 +49,8 @@ class SplitLoader:
         repeatable: bool = False,
         collate_fn: Callable[[Any], Any] | None = None,
         drop_last: bool = False,
-        lookahead: int = 0,
+        lookahead: int = 1,
+        whole_epochs: bool = False,
         process_group: Any = None,
         no_dist: bool = False,
         client: Client | None = None,
@@ -72,6 +70,7 @@ class SplitLoader:
             repeatable,
         )
         self._shuffles, self._lookahead = shuffle, whole_number("lookahead", lookahead)
+        self._whole_epochs = whole_epochs
         self._group, self._no_dist = process_group, no_dist
         # Whether a loop has used a batch since this epoch began, or since a state was loaded.
         self._is_under_way = False
@@ -96,16 +95,12 @@ class SplitLoader:
 
     def __iter__(self) -> Iterator[Any]:
         self._end_loop()
-        lookahead = self._lookahead
-        if _is_called_by_lightning():
-            # It fetches a batch ahead. And it expects each loop to be a whole epoch, even after it
-            # has left one early, unless it has just restored the loader.
-            lookahead += 1
+        if self._whole_epochs:
             if self._is_under_way:
                 self._advance()
-            if not self._no_dist:
-                self._progress.first_id = None
-        loop = self._epoch(lookahead)
+            # As after a restore, the set is made to agree, whatever others have done to it.
+            self._progress.first_id = None
+        loop = self._epoch()
         self._loop = weakref.ref(loop)
         return loop
 
@@ -120,7 +115,7 @@ class SplitLoader:
     def _advance(self) -> None:
         self._progress, self._is_under_way = Progress(self._progress.name, self.epoch + 1), False
 
-    def _epoch(self, lookahead: int) -> Generator[Any, None, None]:
+    def _epoch(self) -> Generator[Any, None, None]:
         ranks, session = Ranks(self._group, self._no_dist), session_of(self._recipe.client)
         is_new = self._progress.first_id is not None and self._progress.is_empty
         progress, id = ranks.from_first(
@@ -134,24 +129,20 @@ class SplitLoader:
                 workers = Workers(self._recipe, self._options)
             consumer = EpochConsumer(session, progress, id, os.getpid())
             tasks = HeldTasks(consumer, skips=self._recipe.repeatable)
-            with contextlib.closing(_Pass(ranks, workers, tasks, lookahead).batches()) as batches:
-                yield from itertools.islice(batches, lookahead)
+            batches = _Pass(ranks, workers, tasks, self._lookahead).batches()
+            with contextlib.closing(batches):
+                yield from itertools.islice(batches, self._lookahead)
                 for batch in batches:
                     self._is_under_way = True
                     yield batch
             self._workers = workers
         if is_new and progress.is_empty:
             warnings.warn(
-                f"epoch {progress.epoch} of the splits {progress.name!r} had nothing left; to "
-                "start from the beginning, call the loader's load_state_dict({})",
+                f"other trainers have left nothing of epoch {progress.epoch} of the splits "
+                f"{progress.name!r}; to start from the beginning, call load_state_dict({{}})",
                 stacklevel=2,
             )
         self._advance()
-
-
-def _is_called_by_lightning() -> bool:
-    frames = traceback.walk_stack(sys._getframe())
-    return any(str(frame.f_globals.get("__name__")).startswith(_LIGHTNING) for frame, _ in frames)
 
 
 class _Pass:
@@ -162,7 +153,7 @@ class _Pass:
         self._consumer = tasks.consumer
         self._lookahead = lookahead
         self._pid = os.getpid()
-        # The marks of the latest steps, whose batches the caller has fetched but not yet used.
+        # The marks of the latest steps, whose batches the caller may have yet to use.
         self._unused: deque[list[Mark]] = deque()
         # Splits that will be done when the trainer comes back for another batch.
         self._used: list[int] = []

@@ -40,7 +40,7 @@ class Progress:
     """A bit for each split."""
     partial: dict[int, int] = field(default_factory=dict)
     first_id: int | None = 0
-    """That of the set on which this was made. None if the set has yet to be made to agree."""
+    """That of the set on which this was made, or 0. None if the set must be made to agree."""
 
     @property
     def is_empty(self) -> bool:
@@ -118,12 +118,14 @@ async def begin_epoch(driver: Driver, progress: Progress, shuffles: bool) -> tup
 
     With that comes the set's id, or 0 if others have left that epoch behind.
     """
-    name, epoch, is_restored = progress.name, progress.epoch, progress.first_id is None
+    name, epoch, first_id = progress.name, progress.epoch, progress.first_id
     while True:
         found = await ask(driver, name, calls.find_epoch, name)
         if found.plan.mode == "broadcast":
             raise ValueError(f"a SplitLoader needs {name!r} in the mode 'local' or 'queue'")
-        if progress.is_empty or not (is_restored or progress.first_id == found.first_id):
+        is_new = (epoch, first_id) == (0, 0)
+        is_restored = first_id is None or (is_new and await _is_left_over(driver, name, found))
+        if progress.is_empty or not (is_restored or first_id == found.first_id):
             progress = Progress(name, epoch, _seed_for(found, epoch, shuffles), found.digest)
         elif progress.digest != found.digest:
             cause = f"the files or cuts of {name!r} are not those of the loader's state"
@@ -139,6 +141,12 @@ async def begin_epoch(driver: Driver, progress: Progress, shuffles: bool) -> tup
             await _finish(driver, name, id, progress.done_numbers())
         progress.first_id = found.first_id
         return progress, id
+
+
+async def _is_left_over(driver: Driver, name: str, found: SplitsEpoch) -> bool:
+    """Whether an earlier run has used up the first epoch, and nobody is at work on the set now."""
+    total, done, leased, failed = await ask(driver, name, calls.splits_status, name)
+    return not leased and (found.epoch > 0 or done + failed == total)
 
 
 def _seed_for(found: SplitsEpoch, epoch: int, shuffles: bool) -> int | None:
