@@ -2,6 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
+EXTRA ?= dev
 JOBS ?= 2
 SIDE_BY_SIDE = +$(MAKE) --no-print-directory --keep-going --jobs=$(JOBS) --output-sync=target
 # These are found and not listed, so that `make test` cannot miss a new directory of tests.
@@ -69,5 +70,5 @@ $(BIN)/python:
 	touch $@
 
 .venv/dev: pyproject.toml | $(BIN)/python
-	$(BIN)/pip install --quiet --editable '.[dev]'
+	$(BIN)/pip install --quiet --editable '.[$(EXTRA)]'
 	touch $@ .venv/plain

@@ -13,6 +13,9 @@ concurrency:
   group: ${{ github.workflow }}-${{ github.ref }}
   cancel-in-progress: ${{ github.event_name == 'pull_request' }}
 
+env:
+  EXTRA: dev-no-torch # What make installs.
+
 jobs:
   check:
     runs-on: ubuntu-24.04
@@ -30,6 +33,8 @@ jobs:
       fail-fast: false
       matrix:
         tier: [process, aio, hdf5, copying, backing, mount, faults, torch, compat]
+    env:
+      EXTRA: ${{ (matrix.tier == 'torch' || matrix.tier == 'compat') && 'dev' || 'dev-no-torch' }}
     steps:
       - uses: actions/checkout@v6
       - uses: ./.github/actions/venv

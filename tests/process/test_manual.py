@@ -16,7 +16,11 @@ def snippets(page):
     return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.M | re.S)
 
 
-@pytest.mark.parametrize("page", [*filter(snippets, PAGES)], ids=lambda page: page.name)
+# This tier runs without torch, so tests/torch has that page.
+WITH_PYTHON = [page for page in PAGES if snippets(page) and page.name != "pytorch.md"]
+
+
+@pytest.mark.parametrize("page", WITH_PYTHON, ids=lambda page: page.name)
 def test_a_pages_python_runs_from_top_to_bottom(make_cluster, tmp_path, page):
     cluster = make_cluster(2)
     cluster.add_objectserver()

@@ -1,15 +1,25 @@
-"""The training example is killed, and goes on."""
+"""The manual's program runs. The training example is killed, and goes on."""
 
 import re
 import runpy
-from pathlib import Path
 
 import torch._dynamo  # noqa: F401 - An optimizer imports it, which takes each rank seconds.
 
 import crail
+from tests.process.test_manual import ROOT, snippets
 from tests.torch.jobs import run_ranks
 
-EXAMPLE = runpy.run_path(str(Path(__file__).parents[2] / "examples/train.py"))
+EXAMPLE = runpy.run_path(str(ROOT / "examples/train.py"))
+
+
+def test_the_manuals_program_trains(fs):
+    def program(_):
+        exec("\n".join(snippets(ROOT / "docs/pytorch.md")), names := {})
+        return names["loader"].epoch
+
+    assert run_ranks(1, program, distributed=False) == [2]
+    assert fs.exists("/ckpt/latest/.metadata")
+    fs.remove_splits("train")
 
 
 def test_training_goes_on_after_a_kill_with_fewer_ranks(fs, capfd):
