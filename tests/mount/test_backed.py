@@ -36,6 +36,19 @@ def test_an_open_file_of_a_cache_outlasts_the_eviction_of_others(make_cluster):
         assert (mount / "19").read_bytes() == data
 
 
+def test_a_file_of_a_cache_is_not_evicted_between_fsync_and_the_next_write(make_cluster):
+    cluster, data = make_cluster(1, capacity="8Mi"), os.urandom(MIB)
+    cluster.connect().mkdir("/cache", evictable=True)
+    with Mounted(cluster, "--path=/cache") as mount:
+        with open(mount / "log", "ab", buffering=0) as log:
+            log.write(data)
+            os.fsync(log.fileno())
+            for number in range(20):
+                (mount / str(number)).write_bytes(data)
+            log.write(b"more")
+        assert (mount / "log").read_bytes() == data + b"more"
+
+
 def test_changes_go_back_to_a_bucket(make_cluster, tmp_path):
     data = os.urandom(300_000)
     for name in "edited", "appended", "old":

@@ -6,6 +6,7 @@ import resource
 import pytest
 
 from crail.mount.nodes import MOST_FILES
+from crail.wire.limits import SMALL_VALUE
 from tests.cluster import Cluster
 from tests.mount.mounts import Mounted
 
@@ -33,17 +34,22 @@ def test_a_file_of_10_gib_is_written_in_bounded_memory(cluster):
         fs.remove("/f")
 
 
-def test_10000_open_files_are_written_in_bounded_memory(cluster):
+def test_10000_open_files_are_changed_in_bounded_memory(cluster):
+    """The worst case: each is a small value, which comes whole with `open`, and is appended to."""
     limits, data = resource.getrlimit(resource.RLIMIT_NOFILE), os.urandom(40_000)
     resource.setrlimit(resource.RLIMIT_NOFILE, [max(limit, 11_000) for limit in limits])
     with Mounted(cluster) as mount, cluster.connect() as fs:
-        files = [os.open(mount / f"{n}", os.O_RDWR | os.O_CREAT) for n in range(10_000)]
+        fs.put_many({f"/{n}": data[n:][:SMALL_VALUE] for n in range(10_000)})
+        files = [os.open(mount / f"{n}", os.O_RDWR | os.O_APPEND) for n in range(10_000)]
+        fs.remove("/100")
         for number, file in enumerate(files):
-            os.write(file, data[number:][:30_000])
+            os.write(file, data[number:][SMALL_VALUE:20_000])
+        (mount / "large").write_bytes(bytes(64 * MIB))
         peak = mount.peak_memory()
+        assert os.pread(files[100], 30_000, 0) == data[100:][:20_000]
         for file in files[:100]:
             os.close(file)
-        assert fs.get_many(f"/{n}" for n in range(100)) == [data[n:][:30_000] for n in range(100)]
+        assert fs.get_many(f"/{n}" for n in range(100)) == [data[n:][:20_000] for n in range(100)]
         # Closing the rest one by one would only take time.
         mount.kill()
         for file in files[100:]:

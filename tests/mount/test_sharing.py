@@ -1,6 +1,7 @@
 """Close to open: what other clients see of a mount's files, and what it sees of theirs."""
 
 import contextlib
+import ctypes
 import errno
 import mmap
 import os
@@ -194,3 +195,78 @@ def test_metadata_reaches_other_clients(place):
     until(lambda: abs(os.stat(here / "f").st_mtime - fs.stat(f"{top}/f").mtime) < 1e-3)
     until(lambda: os.stat(here).st_mtime_ns != 2)
     assert os.stat(here / "f").st_mode == 0o100750
+
+
+@pytest.mark.parametrize("is_synced", [False, True])
+def test_a_rename_never_puts_a_files_earlier_bytes_in_the_targets_place(place, is_synced):
+    here, _, fs, top = place
+    fs.put_many({f"{top}/f": OLD, f"{top}/f.tmp": b"left by a writer that was killed"})
+    with open(here / "f.tmp", "wb", buffering=0) as file:
+        if is_synced:
+            os.fsync(file.fileno())
+        file.write(NEW)
+        os.rename(here / "f.tmp", here / "f")
+        assert fs.get(f"{top}/f") == NEW
+        file.write(b"more")
+    assert (fs.listdir(top), fs.get(f"{top}/f")) == (["f"], NEW + b"more")
+
+
+@pytest.mark.parametrize("mode", ["xb", "ab"])
+def test_a_renamed_file_replaces_one_that_appears_before_its_close(place, mode):
+    here, _, fs, top = place
+    with open(here / "f.tmp", mode, buffering=0) as file:
+        file.write(NEW)
+        os.rename(here / "f.tmp", here / "f")
+        fs.put(f"{top}/f", b"theirs")
+    assert fs.get(f"{top}/f") == NEW
+
+
+def test_a_rename_that_may_not_replace_does_not_do_so_at_close(place):
+    here, _, fs, top = place
+    file = os.open(here / "f.tmp", os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
+    os.write(file, NEW)
+    subprocess.run(["mv", "--no-clobber", "f.tmp", "f"], cwd=here, check=True)
+    fs.put(f"{top}/f", b"theirs")
+    with pytest.raises(FileExistsError):
+        os.close(file)
+    assert fs.get(f"{top}/f") == b"theirs"
+
+
+def test_a_reader_does_not_hold_back_what_was_written_through_a_mapping(place):
+    here, _, fs, top = place
+    fs.put(f"{top}/f", b"old")
+    # Python's own mappings keep a descriptor, whose close would publish.
+    libc, size = ctypes.CDLL(None), ctypes.c_size_t(3)
+    libc.mmap.restype = ctypes.c_void_p
+    with open(here / "f", "rb"):
+        with open(here / "f", "r+b") as file:
+            how = mmap.PROT_WRITE, mmap.MAP_SHARED, file.fileno(), ctypes.c_long(0)
+            address = ctypes.c_void_p(libc.mmap(None, size, *how))
+        ctypes.memmove(address, b"new", 3)
+        libc.munmap(address, size)
+        until(lambda: fs.get(f"{top}/f") == b"new")
+
+
+def test_a_file_goes_on_being_written_while_its_directory_is_renamed(place):
+    here, _, fs, top = place
+    (here / "a").mkdir()
+    with open(here / "a/f", "wb", buffering=0) as file:
+        file.write(OLD)
+        os.rename(here / "a", here / "b")
+        os.fsync(file.fileno())
+        os.rename(here / "b", here / "c")
+        file.write(NEW)
+    assert (fs.listdir(top), fs.get(f"{top}/c/f")) == (["c"], OLD + NEW)
+
+
+def test_o_trunc_with_o_append_replaces_the_file_and_then_appends(place):
+    here, _, fs, top = place
+    fs.put(f"{top}/f", OLD)
+    file = os.open(here / "f", os.O_WRONLY | os.O_TRUNC | os.O_APPEND)
+    os.write(file, b"1")
+    os.fsync(file)
+    os.write(file, b"3")
+    with fs.open(f"{top}/f", "ab") as other:
+        other.write(b"2")
+    os.close(file)
+    assert (here / "f").read_bytes() == b"123"

@@ -8,8 +8,9 @@ import sys
 
 import pytest
 
-from crail.client.internal import Reader, edit_version, hold_version, session_of
+from crail.client.internal import Reader, hold_version, revise, session_of
 from crail.endpoints.blocking import run
+from crail.wire.records import Condition
 from tests.cluster import is_stopped
 from tests.process.namenodes import ReplicatedCluster
 from tests.waiting import until
@@ -76,16 +77,17 @@ def test_an_edit_reads_its_version_after_the_file_has_gone(calm_cluster, home):
         fs.put(path := f"{home}/f", data := os.urandom(3 * BLOCK))
         version = hold_version(fs, path)
         fs.rename(path, path := f"{home}/g")
-        first, second = (edit_version(fs, version, path) for _ in range(2))
-        run(first.write(memoryview(b"first")))
-        run(first.publish())
+        first, second = (revise(fs, path, version) for _ in range(2))
+        unchanged = Condition(replaces=version.id)
+        run(first.write(0, memoryview(b"first")))
+        run(first.commit(path, unchanged))
         assert fs.get(path) == b"first" + data[5:]
         fs.remove(path)
         version._cache = [], {}
-        run(second.read_into(memoryview(seen := bytearray(len(data)))))
+        run(second.read_into(0, memoryview(seen := bytearray(len(data)))))
         assert seen == data
-        with pytest.raises(OSError, match="has changed") as refused:
-            run(second.publish())
+        with pytest.raises(OSError, match="has been removed") as refused:
+            run(second.commit(path, unchanged))
         assert refused.value.errno == errno.ESTALE
 
 

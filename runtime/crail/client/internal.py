@@ -28,10 +28,9 @@ from crail.client.core.splits.epochs import ALL, EpochConsumer, Mark, Progress, 
 from crail.client.core.splits.sets import all_statuses
 from crail.client.core.splits.taken import describe_error
 from crail.client.core.version import FileVersion, open_file
-from crail.client.core.writable import WritableFile, edit
 from crail.client.settings import Settings, resolve
 from crail.endpoints.blocking import run
-from crail.wire.records import AttrChanges, Condition, SplitsStatus, Stat
+from crail.wire.records import Condition, SplitsStatus, Stat
 
 __all__ = [
     "ALL",
@@ -57,12 +56,12 @@ __all__ = [
     "default_client",
     "describe_error",
     "drop_mapped_pages",
-    "edit_version",
     "fill",
     "forget_blocks",
     "get_range",
     "get_ranges",
     "hold_version",
+    "inline_bytes",
     "known_blocks",
     "open_version",
     "operations_of",
@@ -123,13 +122,6 @@ def hold_version(client: Client, path: str) -> HeldVersion:
     return run(client._session.holds.open(client._session, path))
 
 
-def edit_version(
-    client: Client, version: FileVersion, path: str | None = None, attrs: AttrChanges = ()
-) -> WritableFile:
-    """As the mode "r+b" gives. `path` is where the file is now, if it has moved."""
-    return run(edit(client._session, path or version.path, version, attrs))
-
-
 def revise(client: Client, path: str, old: FileVersion | None) -> Revision:
     """Begins changes to a version, or a new file. It makes no call."""
     session = client._session
@@ -139,6 +131,11 @@ def revise(client: Client, path: str, old: FileVersion | None) -> Revision:
 def known_blocks(version: FileVersion) -> int:
     """For how many of its blocks it remembers where they are."""
     return len(version._cache[0])
+
+
+def inline_bytes(version: FileVersion) -> int:
+    """What small appends have left in the blocks that it remembers."""
+    return sum([len(each.block.inline or b"") for each in version._cache[1].values()])
 
 
 def forget_blocks(version: FileVersion) -> None:

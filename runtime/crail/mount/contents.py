@@ -27,7 +27,7 @@ class Contents:
         self._client, self._nodes, self._locks, self._refresh = client, nodes, locks, refresh
         self._budget, self._spare = MemoryBudget(), SparePages(client)
 
-    def open(self, node: Node, flags: int, pid: int) -> bool:
+    def open(self, node: Node, flags: int, may_write: bool, pid: int) -> bool:
         """Returns whether the pages that the kernel has of it are still good."""
         file = self._acquire(node)
         try:
@@ -41,6 +41,7 @@ class Contents:
                 file.is_read |= flags & os.O_ACCMODE != os.O_WRONLY
                 is_cached, file.has_dropped_pages = not node.has_wrong_pages, True
                 self._budget.charge(file, file.memory)
+                file.writable_users += may_write
         except BaseException:
             self.release(node)
             raise
@@ -53,6 +54,7 @@ class Contents:
         with file.lock:
             file.begin_anew(self._nodes.path(node), pid)
             file.is_read = flags & os.O_ACCMODE != os.O_WRONLY
+            file.writable_users += 1
             file.is_exclusive = bool(flags & os.O_EXCL)
             file.is_new = file.is_exclusive or not flags & os.O_TRUNC
             file.is_appending = bool(flags & os.O_APPEND) and not flags & os.O_TRUNC
@@ -120,26 +122,38 @@ class Contents:
         if node.size or not processes.has_redirected(pid, node.inode):
             self.sync(node)
 
-    def sync(self, node: Node) -> None:
+    def sync(self, node: Node, goes_on: bool = False) -> None:
+        """If the program `goes_on` with the file, it is held, so that it cannot be evicted."""
         file = opened(node)
         with self._locks.use(node) as path, file.lock:
             size = node.size
             try:
-                file.publish(path)
+                file.publish(path, goes_on)
             finally:
                 self._budget.charge(file, file.memory)
         self._spare.note_transfer()
         if node.size != size or not node.checked_at:
             self._refresh(node)
 
-    def release(self, node: Node) -> None:
+    def sync_if_changed(self, node: Node) -> None:
+        file = self._acquire(node)
+        try:
+            if file.is_ahead:
+                self.sync(node, goes_on=True)
+        finally:
+            self.release(node)
+
+    def release(self, node: Node, may_write: bool = False) -> None:
         file = opened(node)
+        if may_write:
+            with file.lock:
+                file.writable_users -= 1
+                # A mapping writes after the last `close`, and readers may stay for long.
+                has_changes_left = file.is_ahead and not file.writable_users
+            if has_changes_left:
+                self._sync_or_log(node)
         while not self._leave(file):
-            # The last user has changes left: a mapping writes after the last `close`.
-            try:
-                self.sync(node)
-            except OSError as error:
-                log.warning("%s", describe(error))
+            self._sync_or_log(node)
             with file.lock:
                 if file.users == 1 and self._nodes.path(node) is None:
                     file.discard()
@@ -156,6 +170,8 @@ class Contents:
             version = self._hold(path) if file and not file.is_ahead else None
             if file and version and file.is_start_of(version.inode):
                 file.adopt(version)
+                self._budget.charge(file, file.memory)
+        self._budget.make_room()
 
     @contextlib.contextmanager
     def locked(self, node: Node | None) -> Iterator[OpenFile | None]:
@@ -174,6 +190,12 @@ class Contents:
             if file is not None:
                 file.pin(path)
             yield
+
+    def _sync_or_log(self, node: Node) -> None:
+        try:
+            self.sync(node)
+        except OSError as error:
+            log.warning("%s", describe(error))
 
     def _leave(self, file: OpenFile) -> bool:
         with self._nodes.lock:

@@ -6,13 +6,14 @@ import logging
 import threading
 import time
 from collections.abc import Coroutine
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from crail.client import internal
 from crail.client.blocking.client import Client
 from crail.client.internal import HeldVersion, Revision, run
 from crail.mount.metadata import Metadata
 from crail.mount.nodes import Node, NodeTable
+from crail.mount.shelf import Shelf
 from crail.wire import limits
 from crail.wire.errors import describe, path_error
 from crail.wire.paths import join
@@ -33,6 +34,7 @@ class OpenFile:
 
     __slots__ = (
         "_client",
+        "_inline",
         "_nodes",
         "_stored",
         "error",
@@ -47,13 +49,16 @@ class OpenFile:
         "shadows",
         "users",
         "version",
+        "writable_users",
         "writers",
     )
 
     def __init__(self, client: Client, nodes: NodeTable, node: Node) -> None:
         self._client, self._nodes, self.node = client, nodes, node
         self.lock = threading.Lock()
-        self.users = 0
+        self.users = self.writable_users = 0
+        # The bytes in its known inline blocks, after the version's id and count that they are for.
+        self._inline = (0, 0), 0
         # It is None while nothing needs it: after a file that is only written has been published,
         # or once a revision has replaced all of it.
         self.version: HeldVersion | None = None
@@ -86,8 +91,14 @@ class OpenFile:
     def memory(self) -> int:
         """What `shrink` would free."""
         version, revision = self.version, self.revision
-        known = _BYTES_PER_KNOWN_BLOCK * internal.known_blocks(version) if version else 0
-        return known + (revision.memory if revision else 0)
+        size = revision.memory if revision else 0
+        if version is None:
+            return size
+        if known := internal.known_blocks(version):
+            if self._inline[0] != (version.id, known):
+                self._inline = (version.id, known), internal.inline_bytes(version)
+            size += _BYTES_PER_KNOWN_BLOCK * known + self._inline[1]
+        return size + (len(version.head) if isinstance(version.head, bytes) else 0)
 
     def is_start_of(self, inode: int) -> bool:
         version = self.version
@@ -178,7 +189,7 @@ class OpenFile:
         run(self.revision.read_into(offset, into[:size]))
         return size
 
-    def publish(self, path: str | None) -> None:
+    def publish(self, path: str | None, keeps_hold: bool = False) -> None:
         self.raise_if_failed()
         node, revision, size = self.node, self.revision, self.node.size
         if revision is None or path is None:
@@ -195,7 +206,7 @@ class OpenFile:
             # Other clients' bytes may lie before these, and the kernel's pages would lack them.
             self.distrust_pages()
             node.checked_at = 0.0
-        if self.is_read:
+        if self.is_read or keeps_hold:
             self.pin(path, may_differ=is_shared_append or not size)
 
     def pin(self, path: str, may_differ: bool = False) -> None:
@@ -206,10 +217,12 @@ class OpenFile:
             except OSError as error:
                 log.debug("%s", describe(error))
 
-    def shrink(self) -> None:
+    def shrink(self, shelf: Shelf) -> None:
         """If its changes cannot be sent away, its next write or `close` says why."""
-        if self.version is not None:
-            internal.forget_blocks(self.version)
+        if (version := self.version) is not None:
+            internal.forget_blocks(version)
+            if version.head and isinstance(version.head, bytes):
+                version.head = cast(bytes, shelf.put(version.head))
         if self.revision is not None:
             try:
                 self._change(self.revision.spill())

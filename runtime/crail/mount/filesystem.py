@@ -129,6 +129,10 @@ class FileSystem:
             parent.note_change()
 
     def rename(self, parent: Node, name: str, to: Node, new_name: str, may_replace: bool) -> None:
+        node = parent.child(name)
+        if node and node.opened and not node.is_unstored and to.child(new_name):
+            # Otherwise the bytes from before its changes would take the place of a good file.
+            self.contents.sync_if_changed(node)
         with self._locks.change((parent, name), (to, new_name)) as (old, new):
             node, target = parent.child(name), to.child(new_name)
             _check_new(to, new)
@@ -137,7 +141,7 @@ class FileSystem:
                 if node is None or not node.is_unstored:
                     self._rename_stored(old, new, may_replace)
                 else:
-                    self._rename_unstored(node, target, old)
+                    self._rename_unstored(node, target, old, may_replace)
                 if node is not None:
                     self.nodes.move(node, to, new_name)
                 elif target is not None:
@@ -196,10 +200,17 @@ class FileSystem:
         else:
             self._ask(old, calls.rename_new, old, new)
 
-    def _rename_unstored(self, node: Node, target: Node | None, old: str) -> None:
+    def _rename_unstored(
+        self, node: Node, target: Node | None, old: str, may_replace: bool
+    ) -> None:
         """Other clients go on seeing the target, until this file is closed and replaces it."""
         self._remove_shadowed(node, old)
-        if isinstance(file := node.opened, OpenFile) and target is not None:
+        if not isinstance(file := node.opened, OpenFile):
+            return
+        # The rename now decides what becomes of a file that has the name by the time of `close`.
+        file.is_new = file.is_exclusive = not may_replace
+        file.is_appending = False
+        if target is not None:
             replaced = target.opened
             file.shadows = not target.is_unstored or (
                 isinstance(replaced, OpenFile) and replaced.shadows

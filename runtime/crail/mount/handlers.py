@@ -135,18 +135,18 @@ class Handlers:
         node = self._fs.create(directory, _text(name), mode, info.flags, caller.pid)
         info.fh, reply = _MAY_WRITE, self._replies.entry(node, caller)
         if libfuse.reply_create(request, ctypes.addressof(reply), file):
-            self._contents.release(node)
+            self._contents.release(node, may_write=True)
             self._nodes.forget(node.number, 1)
 
     def open(self, request: int, number: int, file: Any) -> None:
         info = file.contents
         rights = permissions.rights_to_open(info.flags)
         caller, node = self._allowed(request, number, rights)
-        info.keep_cache = self._contents.open(node, info.flags, caller.pid)
-        info.fh = _MAY_WRITE if rights & os.W_OK else 0
-        info.noflush = not info.fh
+        may_write = bool(rights & os.W_OK)
+        info.keep_cache = self._contents.open(node, info.flags, may_write, caller.pid)
+        info.fh, info.noflush = _MAY_WRITE if may_write else 0, not may_write
         if libfuse.reply_open(request, file):
-            self._contents.release(node)
+            self._contents.release(node, may_write)
 
     def read(self, request: int, number: int, size: int, offset: int, _: int) -> None:
         scratch = self._replies.scratch
@@ -172,11 +172,11 @@ class Handlers:
         reply_error(request, 0)
 
     def fsync(self, request: int, number: int, *_: object) -> None:
-        self._contents.sync(self._nodes[number])
+        self._contents.sync(self._nodes[number], goes_on=True)
         reply_error(request, 0)
 
-    def release(self, request: int, number: int, _: int) -> None:
-        self._contents.release(self._nodes[number])
+    def release(self, request: int, number: int, file: Any) -> None:
+        self._contents.release(self._nodes[number], file.contents.fh == _MAY_WRITE)
         reply_error(request, 0)
 
     # Metadata

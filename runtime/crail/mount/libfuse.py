@@ -71,7 +71,7 @@ HANDLERS: dict[str, tuple[Any, ...] | None] = {
     "read": (_Node, c_size_t, _Offset, c_void_p),
     "write": (_Node, c_void_p, c_size_t, _Offset, _File),
     "flush": (_Node, _File),
-    "release": (_Node, c_void_p),
+    "release": (_Node, _File),
     "fsync": (_Node, c_int, c_void_p),
     "opendir": (_Node, _File),
     "readdir": (_Node, c_size_t, _Offset, _File),

@@ -9,6 +9,7 @@ from collections import OrderedDict
 from crail.client import internal
 from crail.client.blocking.client import Client
 from crail.mount.files import OpenFile
+from crail.mount.shelf import Shelf
 from crail.net.host import memory_limit
 
 # A little more than one file keeps by itself.
@@ -25,6 +26,7 @@ class MemoryBudget:
         self._lock = threading.Lock()
         self._charged: OrderedDict[OpenFile, int] = OrderedDict()
         self._total = 0
+        self._shelf = Shelf()
 
     def charge(self, file: OpenFile, size: int) -> None:
         """Notes what a file takes now. The caller has its lock."""
@@ -37,7 +39,7 @@ class MemoryBudget:
         """The caller has no file's lock."""
         while self._total > self._most and (file := self._lock_oldest()):
             try:
-                file.shrink()
+                file.shrink(self._shelf)
                 self.charge(file, 0)
             finally:
                 file.lock.release()
