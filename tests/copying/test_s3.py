@@ -230,4 +230,4 @@ def test_a_missing_s3fs_names_the_extra(cluster, minio, monkeypatch):
     program = "import sys; sys.modules['s3fs'] = None; from crail.cli import main; main()"
     command = [sys.executable, "-c", program, "cp", "s3://bucket/key", "crail:///"]
     done = subprocess.run(command, capture_output=True, text=True, check=False)
-    assert done.stderr == "Error: S3 support needs s3fs: pip install 'crail-operator[s3]'\n"
+    assert done.stderr == "Error: S3 support needs s3fs: pip install '.[s3]' in Crail's checkout\n"

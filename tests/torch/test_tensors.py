@@ -78,4 +78,4 @@ def test_a_tensor_that_is_no_plain_memory_is_refused(fs, home):
 def test_the_client_needs_no_torch_and_crail_torch_names_its_extra():
     program = "import sys; sys.modules['torch'] = None; import crail; crail.Client; crail.torch"
     ended = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
-    assert ended.stderr.endswith("needs PyTorch: pip install 'crail-operator[torch]'\n")
+    assert ended.stderr.endswith("needs PyTorch: pip install '.[torch]' in Crail's checkout\n")

@@ -35,7 +35,7 @@ def open_bucket(
         return DirectoryBucket(url, retrier)
     if scheme == "s3":
         if importlib.util.find_spec("s3fs") is None:
-            raise ValueError("S3 support needs s3fs: pip install 'crail-operator[s3]'")
+            raise ValueError("S3 support needs s3fs: pip install '.[s3]' in Crail's checkout")
         from crail.backing.s3 import S3Bucket
 
         return S3Bucket(url, retrier, redactor)

@@ -8,4 +8,6 @@ import importlib.util
 
 for _module in "numpy", "h5py":
     if importlib.util.find_spec(_module) is None:
-        raise ImportError(f"HDF5 support needs {_module}: pip install 'crail-operator[hdf5]'")
+        raise ImportError(
+            f"HDF5 support needs {_module}: pip install '.[hdf5]' in Crail's checkout"
+        )

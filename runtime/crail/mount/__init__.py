@@ -3,4 +3,4 @@
 import importlib.util
 
 if importlib.util.find_spec("mfusepy") is None:
-    raise ImportError("the mount needs mfusepy: pip install 'crail-operator[mount]'")
+    raise ImportError("the mount needs mfusepy: pip install '.[mount]' in Crail's checkout")

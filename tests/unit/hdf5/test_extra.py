@@ -34,7 +34,7 @@ def last_line_of(program, *arguments):
 
 @pytest.mark.parametrize("missing", ["numpy", "h5py"])
 def test_a_missing_module_is_reported_with_its_remedy(missing):
-    remedy = "pip install 'crail-operator[hdf5]'"
+    remedy = "pip install '.[hdf5]' in Crail's checkout"
     assert last_line_of(WITHOUT_A_MODULE, missing) == f"HDF5 support needs {missing}: {remedy}"
 
 

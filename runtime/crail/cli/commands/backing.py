@@ -58,7 +58,7 @@ def backing(
     except ModuleNotFoundError as error:
         if error.name != "fsspec":
             raise
-        remedy = "pip install 'crail-operator[s3]'"
+        remedy = "pip install '.[s3]' in Crail's checkout"
         raise click.ClickException(f"a backing server needs fsspec: {remedy}") from None
 
     from crail.client.settings import resolve

@@ -46,7 +46,7 @@ def open_remote(url: str) -> tuple[Backend, str]:
 
 def require_package(url: str) -> None:
     if _S3.search(url) and importlib.util.find_spec("s3fs") is None:
-        raise ImportError("S3 support needs s3fs: pip install 'crail-operator[s3]'")
+        raise ImportError("S3 support needs s3fs: pip install '.[s3]' in Crail's checkout")
 
 
 class RemoteBackend(Backend):

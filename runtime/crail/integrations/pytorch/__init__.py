@@ -3,4 +3,4 @@
 import importlib.util
 
 if importlib.util.find_spec("torch") is None:
-    raise ImportError("crail.torch needs PyTorch: pip install 'crail-operator[torch]'")
+    raise ImportError("crail.torch needs PyTorch: pip install '.[torch]' in Crail's checkout")
