@@ -3,7 +3,8 @@ BIN := .venv/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
 EXTRA ?= dev
-JOBS ?= 2
+# Much of a test is waiting for a lease or a time-out, so three jobs suit two cores.
+JOBS ?= 3
 SIDE_BY_SIDE = +$(MAKE) --no-print-directory --keep-going --jobs=$(JOBS) --output-sync=target
 # These are found and not listed, so that `make test` cannot miss a new directory of tests.
 TIERS := $(sort $(foreach file,$(wildcard tests/*/test_*.py tests/*/*/test_*.py),$(word 2,$(subst /, ,$(file)))))
