@@ -120,7 +120,7 @@ def test_lost_blocks_are_fetched_again_and_hold_nothing_up(cluster):
 
 
 def test_caches_with_a_replication_of_their_own_still_give_way_and_miss(cluster):
-    fs, data = cluster.connect(timeout=10), OBJECTS["labels/0"]
+    fs, data = cluster.connect(transport="tcp", timeout=10), OBJECTS["labels/0"]
     fs.load("/data/labels")
     fs.configure("/data/labels", replication=1, recursive=True)
     fs.mkdir("/kv", evictable=True, replication=1)
