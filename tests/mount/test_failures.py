@@ -5,6 +5,8 @@ import errno
 import os
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
+
 from tests.mount.mounts import Mounted, fails_with
 from tests.process.namenodes import ReplicatedCluster
 from tests.waiting import until
@@ -92,6 +94,29 @@ def test_calls_that_wait_for_a_server_hold_up_no_others(make_cluster):
             os.rename(mount / "quick", mount / "moved")
             assert (fs.get("/moved/f"), read.done(), written.done()) == (b"small", False, False)
         assert (read.result(), written.result(), fs.get("/slow/g")) == (OLD, len(OLD), OLD)
+
+
+@pytest.mark.parametrize("part", [1 << 20, 16 << 20])
+def test_blocks_that_are_stuck_behind_a_write_hold_up_no_other_calls(make_cluster, part):
+    cluster, content = make_cluster(1), os.urandom(16 << 20)
+    fs, (datanode,) = cluster.connect(), cluster.datanodes
+
+    def write(path):
+        with open(path, "wb", buffering=0) as file:
+            for start in range(0, len(content), part):
+                file.write(content[start : start + part])
+
+    with Mounted(cluster) as mount:
+        with ThreadPoolExecutor() as pool, contextlib.ExitStack() as stack:
+            datanode.pause()
+            stack.callback(datanode.resume)
+            written = pool.submit(write, mount / "large")
+            until(cluster.used)
+            (mount / "small").write_bytes(b"small")
+            assert (fs.get("/small"), written.done()) == (b"small", False)
+            assert (mount / "large").stat().st_size < len(content)
+        written.result()
+        assert fs.get("/large") == content
 
 
 def test_a_call_gives_up_after_the_timeout_and_the_mount_goes_on(make_cluster):

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 from crail.mount import libfuse, permissions
+from crail.mount.behind import WriteBehind
 from crail.mount.filesystem import FileSystem
 from crail.mount.libfuse import Caller, reply_error
 from crail.mount.listing import Listing
@@ -45,6 +46,7 @@ class Handlers:
         self._fs, self._nodes, self._contents = filesystem, filesystem.nodes, filesystem.contents
         self._is_read_only = is_read_only
         self._replies = Replies(self._nodes, is_shared)
+        self.write_behind = WriteBehind(self._nodes, self._contents)
         self._listings: dict[int, Listing] = {}
         self._handles = itertools.count(1)
 
@@ -158,13 +160,9 @@ class Handlers:
         # A mapping's pages are written by the kernel, on nobody's behalf.
         pid = 0 if info.writepage else _caller(request).pid
         appends = bool(info.flags & os.O_APPEND) and not info.writepage
-        self._contents.write(node := self._nodes[number], offset, data, appends, pid)
+        self._contents.write(self._nodes[number], offset, data, appends, pid)
         libfuse.reply_written(request, size)
-        try:
-            self._contents.write_behind(node)
-        except Exception:
-            # The request has had its answer, and a second one would crash libfuse.
-            log.exception("writing behind failed")
+        self.write_behind.after_write(number)
 
     def flush(self, request: int, number: int, file: Any) -> None:
         if file.contents.fh == _MAY_WRITE:
@@ -203,9 +201,10 @@ class Handlers:
         reply_error(request, 0)
 
     def getxattr(self, request: int, number: int, name: bytes, room: int) -> None:
-        # The kernel asks for `security.capability` before every write.
         if not name.startswith(_USER):
             reply_error(request, errno.EOPNOTSUPP)
+            if name == b"security.capability":
+                self.write_behind.before_write(number)
             return
         self._fs.refresh(node := self._allowed(request, number, os.R_OK)[1])
         value = node.metadata.user.get(_text(name[len(_USER) :], errno.ENODATA))

@@ -152,6 +152,9 @@ class NodeTable:
         except KeyError:
             raise OSError(errno.ESTALE, "the file must be looked up again") from None
 
+    def get(self, number: int) -> Node | None:
+        return self._nodes.get(number)
+
     def path(self, node: Node, name: str | None = None) -> str | None:
         """Where a node is in the store, or its entry `name`. None if it has been removed."""
         path = "" if name is None else f"/{name}"

@@ -22,6 +22,7 @@ class Mount:
         filesystem = FileSystem(client, path, self._refresh)
         self.directory = mountpoint.prepare(directory)
         handlers = Handlers(filesystem, is_read_only, mountpoint.is_descriptor(directory))
+        self._write_behind = handlers.write_behind
         table, self._callbacks = libfuse.handler_table(handlers.table())
         options = (
             f"fsname=crail,subtype={mountpoint.SUBTYPE},noatime,{'ro' if is_read_only else 'rw'}"
@@ -37,7 +38,7 @@ class Mount:
         if libfuse.session_mount(self._session, os.fsencode(self.directory)):
             remedy = "in a container, it needs the capability SYS_ADMIN or a CSI volume"
             raise path_error(errno.EPERM, self.directory, f"the mount was refused; {remedy}")
-        workers = Workers(self._session)
+        workers = Workers(self._session, self._write_behind)
         try:
             # The kernel's greeting resets how far it reads ahead.
             workers.serve_one()

@@ -15,6 +15,7 @@ import threading
 import time
 
 from crail.mount import libfuse
+from crail.mount.behind import WriteBehind
 from crail.net.spin import FOR_A_REQUEST, SocketSpin
 
 MOST_THREADS = 32
@@ -22,8 +23,8 @@ _WATCH_SECONDS = 0.005
 
 
 class Workers:
-    def __init__(self, session: int) -> None:
-        self._session = session
+    def __init__(self, session: int, write_behind: WriteBehind) -> None:
+        self._session, self._write_behind = session, write_behind
         self._descriptor: int = libfuse.session_fd(session)
         self._threads: set[threading.Thread] = set()
         self._listening: set[int] = set()
@@ -50,6 +51,9 @@ class Workers:
                 self._is_active.clear()
                 if not self._listening or self._has_ended:
                     self._is_active.set()
+            elif self._write_behind.began_within(_WATCH_SECONDS):
+                # The program's next write waits, and a new thread would only wait for its lock.
+                continue
             elif len(self._threads) < MOST_THREADS and requests.poll(0):
                 # If the system allows no more threads, the request waits for those that there are.
                 with contextlib.suppress(RuntimeError):
