@@ -1,6 +1,8 @@
 """`crail mount` beside SeaweedFS's `weed mount`, with both stores in memory. It needs root.
 
-python -m benchmarks.mount [--rounds 3]
+SeaweedFS does not sync before it answers, so Crail has `--sync interval` unless told otherwise.
+
+python -m benchmarks.mount [--rounds 5] [--sync always]
 """
 
 import argparse
@@ -125,20 +127,25 @@ def sampled(task: Callable[[Path, list[float]], None], top: Path) -> list[float]
 
 def main() -> None:
     parser = argparse.ArgumentParser()
-    parser.add_argument("--rounds", type=int, default=3)
-    rounds = parser.parse_args().rounds
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--sync", choices=("interval", "always"), default="interval")
+    options = parser.parse_args()
     if os.geteuid():
         sys.exit("this benchmark needs root")
     weed = installed("weed", "seaweedfs=4.18")
     require_fuse()
     peers.isolate()
-    with Cluster(1, capacity="1Gi") as cluster, Mounted(cluster) as mount, seaweedfs(weed) as peer:
+    with (
+        Cluster(1, capacity="1Gi", sync=options.sync) as cluster,
+        Mounted(cluster) as mount,
+        seaweedfs(weed) as peer,
+    ):
         rows = [("", "Crail", "SeaweedFS", "Times as fast")]
         for name, task in TASKS.items():
             ours, theirs = (
                 Trial(functools.partial(sampled, task, top)) for top in (mount.path, peer)
             )
-            interleave((ours, theirs), rounds)
+            interleave((ours, theirs), options.rounds)
             ratio = f"{ours.speed_against(theirs):.1f}"
             rows.append((name, duration(ours.median), duration(theirs.median), ratio))
         print_table(rows)
