@@ -209,4 +209,8 @@ def test_a_read_only_directory_refuses_every_change(fs):
             change()
     fs.mkdir("/data/set/get")
     fs.put("/data/settle", b"beside it")
+    fs.configure("/data", ttl=3600)
+    assert fs.stat("/data/settle").expires is not None
+    assert fs.stat(file).expires is None, "no ttl removes a backed directory"
     assert list(fs.walk("/data/set")) == before
+    fs.configure("/data", ttl=None)

@@ -21,6 +21,7 @@ from crail.namenode.state import changes as c
 from crail.namenode.state.containers import is_container
 from crail.namenode.state.core import State
 from crail.namenode.state.nodes import Directory, File, Node
+from crail.namenode.state.tracking import path_of
 from crail.namenode.state.tree import ROOT, TRASH
 from crail.wire.blocks import unpack_block
 from crail.wire.paths import names_of
@@ -87,12 +88,19 @@ def expires(state: State, node: Node, known: dict[int, float | None] | None = No
         parent = names.directory(node.parent)
         # The nearest ttl decides, because a directory further up waits for it.
         if parent.policy.ttl or (node.policy.ttl and isinstance(node, File)):
-            at = deadline(node, parent)
+            at = math.inf if _has_backing_beneath(state, node) else deadline(node, parent)
             return None if at == math.inf else at + state.clock.wall_offset
         if known and parent.inode in known:
             return known[parent.inode]
         node = parent
     return None
+
+
+def _has_backing_beneath(state: State, node: Node) -> bool:
+    if isinstance(node, File) or not (prefixes := state.backings.prefixes):
+        return False
+    start = f"{path_of(state, node)}/"
+    return any(prefix.startswith(start) for prefix in prefixes)
 
 
 def note_upload(state: State, lease: int, path: str, block: bytes) -> None:
