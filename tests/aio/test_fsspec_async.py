@@ -39,6 +39,14 @@ def test_only_the_option_makes_it_asynchronous(options, plain, home):
         assert asyncio.run(fs._cat_file(f"{home}/f")) == b"both ways"
 
 
+async def test_the_class_offers_the_option_and_threads_still_get_their_own_instances(cluster):
+    def cached():
+        return fsspec.filesystem("crail", url=cluster.url, token=cluster.token)
+
+    assert fsspec.get_filesystem_class("crail").async_impl  # zarr 3.5 looks here.
+    assert cached() is cached() is not await asyncio.to_thread(cached)
+
+
 async def test_it_answers_as_the_blocking_interface_does(fs, plain, home):
     big, odd, none = f"{home}/d/big", f"{home}/d/e/[0]", f"{home}/none"
     await fs._pipe({big: noise(MIB), odd: b"odd", f"{home}/d/e/0": b"0"})

@@ -5,6 +5,7 @@ import errno
 import functools
 import os
 import shutil
+import threading
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping
 from typing import Any
 
@@ -41,6 +42,16 @@ class _ConnectionDefaults:
         return tuple(os.environ.get(f"CRAIL_{name}") for name in names)
 
 
+class _CurrentThread:
+    """Gives each thread an instance, and so transactions, of its own.
+
+    fsspec does that by itself only for a class that is not `async_impl`.
+    """
+
+    def __get__(self, *_: object) -> int:
+        return threading.get_ident()
+
+
 def _blocking(method: Callable[..., Coroutine[Any, Any, Any]]) -> Callable[..., Any]:
     @functools.wraps(method)
     def wait_for_it(self: "CrailFileSystem", /, *args: Any, **kwargs: Any) -> Any:
@@ -57,11 +68,13 @@ class CrailFileSystem(UrlFileSystem):
     """Takes the options of `crail.connect`, and `tier`, `replication` and `ttl` for its writes."""
 
     _defaults = _ConnectionDefaults()
-    _extra_tokenize_attributes = ("_defaults",)
+    _thread = _CurrentThread()
+    _extra_tokenize_attributes = ("_defaults", "_thread")
+    # zarr passes `asynchronous=True` only to a class that says this. An instance has its own value.
+    async_impl = True
 
     def __new__(cls, *_: Any, asynchronous: bool = False, **__: Any) -> "CrailFileSystem":
-        # fsspec and its users treat every instance of an asynchronous class differently. For one
-        # thing, threads would share an instance, and with it their transactions.
+        # fsspec and its users treat every instance of an `AsyncFileSystem` differently.
         is_ours = asynchronous and cls is CrailFileSystem
         return object.__new__(AsyncCrailFileSystem if is_ours else cls)
 
@@ -83,6 +96,7 @@ class CrailFileSystem(UrlFileSystem):
                 "fsspec cuts a URL at '::', and crail:// can only be the last part of a chain; "
                 "for a name with '::', pass its path to fsspec.filesystem('crail').open"
             )
+        self.async_impl = isinstance(self, AsyncMethods)
         client = self._connect(url, token, transport, location, timeout)
         super().__init__(client, bool(url), **options)
         self._operations = Changing(self, operations_of(client), self._glob_at_once, _in_turn)
