@@ -7,6 +7,7 @@ import itertools
 import os
 import random
 import time
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -129,6 +130,22 @@ async def test_a_cancelled_read_leaves_its_buffer_alone(cluster, home, transport
     buffer[:] = mine = b"m" * len(data)
     assert await fs.get(path) == data
     assert buffer == mine
+
+
+async def test_a_cancelled_read_takes_no_memory_for_what_it_has_not_read(cluster, home):
+    def resident():
+        return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGESIZE")
+
+    fs = await crail.aio.connect(cluster.url, cluster.token, "tcp")
+    async with await fs.open(f"{home}/f", "wb") as file:
+        await file.write(noise(MIB))
+        await file.truncate(256 * MIB)
+    async with await fs.open(f"{home}/f") as file:
+        with paused(*cluster.datanodes):
+            before, reading = resident(), asyncio.create_task(file.read())
+            await fs.stat(home)
+            await cancel(reading)  # The task keeps its exception, and so the room for the result.
+    assert resident() - before < 64 * MIB
 
 
 async def test_a_read_from_a_frozen_datanode_blocks_nothing_and_can_be_cancelled(cluster, home):

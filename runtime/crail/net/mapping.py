@@ -84,6 +84,11 @@ def prefer_huge_pages(descriptor: int, size: int) -> None:
                 mapping.advise(_MADV_COLLAPSE, offset, _HUGE_PAGE)
 
 
+class _Room(io.BytesIO):
+    def __del__(self) -> None:
+        """BytesIO's own closes it, and Python 3.13 prints an error if a failed read left a view."""
+
+
 def unfilled(size: int) -> io.BytesIO:
     """Room for a `bytes` result. It holds garbage, so the caller must write every byte of it.
 
@@ -92,7 +97,7 @@ def unfilled(size: int) -> io.BytesIO:
     pin: a BytesIO that has the only reference to its bytes writes to them in place, and `getvalue`
     returns that same object. Without that, results would still be right, only slower.
     """
-    holder = io.BytesIO(_new_bytes(None, size))
+    holder = _Room(_new_bytes(None, size))
     if size >= 2 * _HUGE_PAGE:
         # Faulting small pages in would cost more than filling them. NumPy does the same.
         address = address_of(holder.getbuffer())

@@ -78,6 +78,15 @@ def test_unfilled_bytes_are_their_holders_own(size):
     assert (holder.getvalue(), other.getvalue()) == (b"a" * size, b"b" * size)
 
 
+def test_unfilled_bytes_that_are_collected_with_a_view_print_nothing():
+    """A cancelled read ends so. `-X dev` shows what Python 3.13 always does."""
+    script = "from crail.net.mapping import unfilled as new; import gc\n"
+    script += "cycle = [room := new(9), room.getbuffer()]; cycle.append(cycle)\n"
+    script += "del room, cycle; gc.collect()"
+    ended = subprocess.run([sys.executable, "-X", "dev", "-c", script], capture_output=True)
+    assert (ended.returncode, ended.stderr) == (0, b"")
+
+
 def test_unfilled_bytes_are_never_copied():
     """If this fails, CPython's BytesIO has changed, and `unfilled` no longer saves anything."""
     tracemalloc.start()

@@ -9,7 +9,7 @@ from crail.client.core.tensors import is_tensor, tensor_memory
 Buffer = Any
 
 _FIELD_NAME = re.compile(":[^:]*:")
-_ZEROS = memoryview(bytes(64 << 10))
+_ZEROS = bytes(64 << 10)
 
 
 def readable_bytes(data: Buffer) -> memoryview:
@@ -44,7 +44,9 @@ def zero(buffer: memoryview) -> None:
     """A failed read may have brought another file's bytes, which the caller must not find."""
     for start in range(0, len(buffer), len(_ZEROS)):
         part = buffer[start : start + len(_ZEROS)]
-        part[:] = _ZEROS[: len(part)]
+        # Pages that were never written take no memory, and many cancelled reads may have them.
+        if not _ZEROS.startswith(part):
+            part[:] = _ZEROS[: len(part)]
 
 
 def _view_of(data: Buffer, writable: bool) -> memoryview:
