@@ -23,6 +23,7 @@ from crail.client.core.listings import Walk
 from crail.client.core.operations import Operations
 from crail.client.core.outages import Outages
 from crail.client.core.reading import read_bytes, read_range, read_together
+from crail.client.core.requests import Publisher, ask
 from crail.client.core.revisions import Revision
 from crail.client.core.splits.epochs import ALL, EpochConsumer, Mark, Progress, begin_epoch
 from crail.client.core.splits.sets import all_statuses
@@ -46,6 +47,7 @@ __all__ = [
     "Outages",
     "Progress",
     "PublishedOnClose",
+    "Publisher",
     "Reader",
     "Revision",
     "Split",
@@ -65,6 +67,7 @@ __all__ = [
     "known_blocks",
     "open_version",
     "operations_of",
+    "publisher",
     "put_parts",
     "read_range",
     "read_ranges",
@@ -120,6 +123,11 @@ def open_version(client: Client, path: str) -> FileVersion:
 def hold_version(client: Client, path: str) -> HeldVersion:
     """As `open_version`, but it stays readable until its `release`, whatever becomes of `path`."""
     return run(client._session.holds.open(client._session, path))
+
+
+def publisher(client: Client, held: list[HeldVersion] | None) -> Publisher:
+    """For `Revision.commit`. With a list, the commit holds its new version and adds it there."""
+    return ask if held is None else functools.partial(client._session.holds.publish, held)
 
 
 def revise(client: Client, path: str, old: FileVersion | None) -> Revision:

@@ -10,7 +10,7 @@ from typing import Any, TypeVar, cast
 
 from crail.client import internal
 from crail.client.blocking.client import Client
-from crail.client.internal import HeldVersion, Revision, run
+from crail.client.internal import HeldVersion, Publisher, Revision, run
 from crail.mount.metadata import Metadata
 from crail.mount.nodes import Node, NodeTable
 from crail.mount.shelf import Shelf
@@ -195,7 +195,11 @@ class OpenFile:
         if revision is None or path is None:
             return
         is_shared_append = self.is_appending and not (self.is_exclusive or self.shadows)
-        node.id = self._change(self._commit(revision, path, is_shared_append))
+        # A log that is only appended to can go on from any version, so a later hold will do.
+        needs_version = self.is_read or (keeps_hold and not is_shared_append)
+        held: list[HeldVersion] = []
+        by = internal.publisher(self._client, held if needs_version else None)
+        node.id = self._change(self._commit(revision, path, is_shared_append, by))
         node.note_change()
         if node.parent is not None:
             self._nodes.set_unstored(node, False)
@@ -206,7 +210,9 @@ class OpenFile:
             # Other clients' bytes may lie before these, and the kernel's pages would lack them.
             self.distrust_pages()
             node.checked_at = 0.0
-        if self.is_read or keeps_hold:
+        if held:
+            self.adopt(held[0])
+        elif self.is_read or keeps_hold:
             self.pin(path, may_differ=is_shared_append or not size)
 
     def pin(self, path: str, may_differ: bool = False) -> None:
@@ -238,16 +244,18 @@ class OpenFile:
         if (error := self.error) is not None:
             raise OSError(error.errno, error.strerror, error.filename)
 
-    async def _commit(self, revision: Revision, path: str, is_shared_append: bool) -> int:
+    async def _commit(
+        self, revision: Revision, path: str, is_shared_append: bool, by: Publisher
+    ) -> int:
         node = self.node
         attrs = node.metadata.changes_from(self._stored)
         if is_shared_append:
-            return await revision.commit(path, Condition(True, None, attrs))
+            return await revision.commit(path, Condition(True, None, attrs), by)
         if self._stored is not None:
-            return await revision.commit(path, Condition(revision.only_adds, node.id, attrs))
+            return await revision.commit(path, Condition(revision.only_adds, node.id, attrs), by)
         is_new = self.is_new and not self.shadows
         try:
-            return await revision.commit(path, Condition(False, 0 if is_new else None, attrs))
+            return await revision.commit(path, Condition(False, 0 if is_new else None, attrs), by)
         except FileExistsError:
             if self.is_exclusive or node.size:
                 raise

@@ -179,8 +179,26 @@ class FileService:
             return True, merges.plan(self._state, path, len(value))
         return False, None
 
-    def rewrite_value(self, path: str, value: bytes, condition: Condition) -> int:
-        return edits.rewrite_value(self._state, path, value, condition, self._now())
+    def put_and_hold(
+        self, path: str, value: bytes, policy: None, condition: Condition
+    ) -> int | Opened:
+        return self._committed(path, self.put(path, value, policy, condition), condition)
+
+    def rewrite_value(self, path: str, value: bytes, condition: Condition) -> int | Opened:
+        id = edits.rewrite_value(self._state, path, value, condition, self._now())
+        return self._committed(path, id, condition)
+
+    def _committed(self, path: str, id: int, condition: Condition | None) -> int | Opened:
+        """Takes the hold that a write asks for. A repeat of the call gets this same answer."""
+        if not (id and condition and condition.hold):
+            return id
+        file = lookups.existing_file(self._state, path)
+        if file.blocks:
+            try:
+                holds.hold(self._state, path, file, *condition.hold)
+            except OSError:
+                return id  # There are too many holds, but the write has landed.
+        return Opened(id, file.inode, file.size, file.head, BlockPage((), ()))
 
     def mkdir(self, path: str, policy: Policy | None) -> None:
         files.mkdir(self._state, path, policy, self._now())
@@ -251,13 +269,17 @@ class FileService:
         placed: bytes,
         policy: Policy | None,
         condition: Condition | None,
-    ) -> int:
+    ) -> int | Opened:
         blocks = unpack_placed(placed)
-        return edits.create(self._state, lease, path, blocks, policy, condition, self._now())
+        id = edits.create(self._state, lease, path, blocks, policy, condition, self._now())
+        return self._committed(path, id, condition)
 
-    def rewrite(self, lease: int, path: str, placed: bytes, size: int, condition: Condition) -> int:
+    def rewrite(
+        self, lease: int, path: str, placed: bytes, size: int, condition: Condition
+    ) -> int | Opened:
         blocks = unpack_placed(placed)
-        return edits.rewrite(self._state, lease, path, blocks, size, condition, self._now())
+        id = edits.rewrite(self._state, lease, path, blocks, size, condition, self._now())
+        return self._committed(path, id, condition)
 
     def stage(self, lease: int, path: str, draft: int, placed: bytes, rewrites: int) -> int:
         return edits.stage(self._state, lease, path, draft, unpack_placed(placed), rewrites)
@@ -270,9 +292,10 @@ class FileService:
         size: int,
         policy: Policy | None,
         condition: Condition | None,
-    ) -> int:
+    ) -> int | Opened:
         state = self._state
-        return edits.publish_draft(state, lease, path, draft, size, policy, condition, self._now())
+        id = edits.publish_draft(state, lease, path, draft, size, policy, condition, self._now())
+        return self._committed(path, id, condition)
 
     def plan_merge(self, path: str, added: int) -> Merge | None:
         return merges.plan(self._state, path, added)

@@ -53,6 +53,8 @@ Written = Annotated[Many[tuple[Count, Checksum]], Field(max_length=limits.PAGE_O
 Placed = Annotated[bytes, Field(max_length=32 * limits.PAGE_OF_BLOCKS)]
 
 Value = Annotated[bytes | Opened, Field(union_mode="left_to_right")]
+# The file's new id or, if `Condition.hold` was granted, the new version with no blocks listed.
+Committed = Annotated[int | Opened, Field(union_mode="left_to_right")]
 
 # Reading
 
@@ -156,7 +158,12 @@ def append(
 
 
 @update(once=True)
-def rewrite_value(path: Path, value: SmallValue, condition: Condition) -> int:
+def put_and_hold(path: Path, value: SmallValue, policy: None, condition: Condition) -> Committed:
+    """As `put`, whose own reply stays a plain number for the sake of speed."""
+
+
+@update(once=True)
+def rewrite_value(path: Path, value: SmallValue, condition: Condition) -> Committed:
     """As `put`, but the file keeps all else that is set on it."""
 
 
@@ -287,12 +294,14 @@ def leased_block(lease: Count, path: Path, key: Count) -> BlockPage:
 @update(once=True)
 def publish_placed(
     lease: Count, path: Path, placed: Placed, policy: Policy | None, condition: Condition | None
-) -> int:
+) -> Committed:
     """As `publish`, for blocks and holes from `pack_placed`."""
 
 
 @update(once=True)
-def rewrite(lease: Count, path: Path, placed: Placed, size: Count, condition: Condition) -> int:
+def rewrite(
+    lease: Count, path: Path, placed: Placed, size: Count, condition: Condition
+) -> Committed:
     """Puts blocks from `pack_placed` in place of whole old ones, and cuts the file to `size`."""
 
 
@@ -312,7 +321,7 @@ def publish_draft(
     size: Count,
     policy: Policy | None,
     condition: Condition | None,
-) -> int:
+) -> Committed:
     """As `publish_placed` or `rewrite`, for the blocks of a draft."""
 
 

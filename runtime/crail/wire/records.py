@@ -187,6 +187,8 @@ class Condition(NamedTuple):
     append: bool = False
     replaces: Count | None = None
     attrs: AttrChanges = ()
+    # A client and its number for a hold on the new version. Only for calls that give `Committed`.
+    hold: tuple[Count, Count] | None = None
 
 
 class Merge(NamedTuple):

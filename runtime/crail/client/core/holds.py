@@ -1,25 +1,30 @@
 """Holds, by which an open file keeps its version, though the file be replaced or removed.
 
-The call that opens a file takes the hold. Releases go out with the next renewal. A renewal lists no
-holds: its reply only counts them, and they are listed anew if that count is wrong or unknown, as it
-is after the NameNode's restart.
+The call that opens or commits a file takes the hold. Releases go out with the next renewal. A
+renewal lists no holds: its reply only counts them, and they are listed anew if that count is wrong
+or unknown, as it is after the NameNode's restart.
 """
 
 import itertools
 import math
 from collections import deque
 from collections.abc import Callable
+from typing import Any
 
 from crail.client.core.driver import Driver
-from crail.client.core.requests import ask
+from crail.client.core.requests import UNANSWERED, ask, ask_again
 from crail.client.core.version import FileVersion
 from crail.wire import limits
 from crail.wire import namenode as calls
+from crail.wire.calls import Call
 from crail.wire.records import Holdings, Opened, Renewed
+from crail.wire.signals import ignoring
 
 _RELEASE_SECONDS = 0.1
 # A client's first hold costs a sync of the journal, so it stays a holder for a while without any.
 _LINGER_SECONDS = 10.0
+# A listing waits no longer than this for commits, since it holds up the renewal of every lease.
+_COMMIT_SECONDS = 0.2
 
 
 class HeldVersion(FileVersion):
@@ -56,6 +61,8 @@ class FileHolds:
         self._opening: set[int] = set()
         self._inodes: dict[int, int] = {}
         self._released: deque[int] = deque()
+        # These take the place of `_opening` while a commit's call awaits its reply.
+        self._committing: set[int] = set()
         self._listings = 0
         self._is_holder = False
         self._used_at = -math.inf
@@ -80,6 +87,35 @@ class FileHolds:
                 raise
             finally:
                 self._opening.discard(number)
+
+    async def publish(
+        self, held: list[HeldVersion], driver: Driver, path: str, call: Call[..., Any], *args: Any
+    ) -> int:
+        """Given `held`, it is a `Publisher` that adds the new version to it, if it gets a hold."""
+        number = next(self._numbers)
+        made: Call[..., Any] = calls.put_and_hold if call is calls.put else call
+        args = *args[:-1], args[-1]._replace(hold=(driver.client_id, number))
+
+        async def send(call: Call[..., int | Opened], *args: Any) -> int:
+            # Listings do not wait between attempts, since this write may be waiting for one.
+            self._committing.add(number)
+            try:
+                if isinstance(reply := await driver.call(call, *args), int):
+                    return reply
+                held.append(HeldVersion(driver, path, reply, self, number))
+                if reply.size > len(reply.head):
+                    self._inodes[number] = reply.inode
+                    self._is_holder, self._used_at = True, self._now()
+                    with ignoring(OSError):  # The write has landed, and the renewer keeps trying.
+                        await driver.keep_renewing(self)
+                return reply.id
+            finally:
+                self._committing.discard(number)
+
+        try:
+            return await send(made, *args)
+        except UNANSWERED as error:
+            return await ask_again(driver, path, made, args, error, send)
 
     def release(self, number: int) -> None:
         if number in self._inodes:
@@ -114,13 +150,19 @@ class FileHolds:
             for _ in page:
                 self._released.popleft()
             if not (left := left - len(page)):
-                most = len(self._opening) + len(self._inodes) + len(self._released)
+                most = len(self._committing) + len(self._opening)
+                most += len(self._inodes) + len(self._released)
                 return count is not None and fewest <= count <= most
 
     async def _list_anew(self, driver: Driver) -> None:
         while True:
             ticket = await driver.call(calls.begin_listing_holds, driver.client_id)
             self._listings += 1
+            # A commit cannot be made again as an open can, so its hold must not be left out.
+            awaited, pauses = self._committing.copy(), driver.backoff(_COMMIT_SECONDS)
+            while awaited & self._committing:
+                if not await driver.pause(pauses):
+                    return  # All holds stay, and the next renewal lists them.
             holds = tuple(self._inodes.copy().items())
             for start in range(0, len(holds) or 1, limits.BATCH):
                 end = start + limits.BATCH

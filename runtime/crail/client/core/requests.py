@@ -6,6 +6,7 @@ counts towards a time-out.
 
 import errno
 import math
+from collections.abc import Awaitable, Callable
 from typing import Any, ParamSpec, TypeVar
 
 from crail.client.core.driver import Driver
@@ -19,6 +20,8 @@ R = TypeVar("R")
 
 # The errors of a first attempt that `ask_again` deals with.
 UNANSWERED = (BlockingIOError, TimeoutError)
+# Makes the call that publishes a file, as `ask` does, and returns the file's id.
+Publisher = Callable[..., Awaitable[int]]
 
 
 async def ask(
@@ -32,14 +35,19 @@ async def ask(
 
 
 async def ask_again(
-    driver: Driver, path: str, call: Call[..., R], args: tuple[Any, ...], error: OSError
+    driver: Driver,
+    path: str,
+    call: Call[..., R],
+    args: tuple[Any, ...],
+    error: OSError,
+    send: Callable[..., Awaitable[R]] | None = None,
 ) -> R:
-    """Goes on with a call whose first attempt raised `error`."""
+    """Goes on with a call whose first attempt raised `error`. `send` replaces `driver.call`."""
     pauses, since = driver.backoff(math.inf), driver.now()
     cause = _reason_to_wait(path, error)
     while driver.now() - since < driver.timeout and await driver.pause(pauses):
         try:
-            return await driver.call(call, *args)
+            return await (send or driver.call)(call, *args)
         except UNANSWERED as again:
             cause = _reason_to_wait(path, again)
             if again.errno == errno.EINPROGRESS:

@@ -10,7 +10,7 @@ from collections.abc import Awaitable
 from crail.client.core.appending import merge_if_due
 from crail.client.core.driver import Driver
 from crail.client.core.editing import EditedFile, _Extent
-from crail.client.core.requests import ask
+from crail.client.core.requests import Publisher, ask
 from crail.client.core.upload import Upload
 from crail.client.core.version import FileVersion
 from crail.wire import limits
@@ -98,7 +98,7 @@ class Revision(EditedFile):
         """Sends all that is in memory to DataNodes. It stays unpublished."""
         await self._send(len(self._dirty))
 
-    async def commit(self, path: str, condition: Condition) -> int:
+    async def commit(self, path: str, condition: Condition, publish: Publisher = ask) -> int:
         """Publishes the changes, and returns the file's new id.
 
         With `condition.append`, what was added goes after the file that is at `path` by now.
@@ -106,11 +106,12 @@ class Revision(EditedFile):
         self._upload.path, self._upload.condition = path, condition
         start = self._old.size if self._old and condition.append else 0
         rewrites = self._old.id if self._old and not condition.append else 0
-        if self.size - start <= limits.SMALL_VALUE and (id := await self._keep(start, rewrites)):
+        how = start, rewrites, publish
+        if self.size - start <= limits.SMALL_VALUE and (id := await self._keep(*how)):
             await self.discard()
         else:
             await self.spill()
-            id = await self._upload.commit(memoryview(b""), lambda _: self._place(start, rewrites))
+            id = await self._upload.commit(memoryview(b""), lambda _: self._place(*how))
         if start and self.size > limits.SMALL_VALUE:
             await merge_if_due(self._driver, path, self.size - start)
         return id
@@ -131,26 +132,28 @@ class Revision(EditedFile):
         await self._confirm()
         await super()._send(count)
 
-    async def _keep(self, start: int, rewrites: int) -> int:
+    async def _keep(self, start: int, rewrites: int, publish: Publisher) -> int:
         """Has the NameNode keep the bytes from `start`. 0 if it has no room for them."""
         await self.read_into(start, value := memoryview(bytearray(self.size - start)))
         driver, path, condition = self._driver, self._upload.path, self._upload.condition
         assert condition is not None
         if rewrites:
-            return await ask(driver, path, calls.rewrite_value, path, value.tobytes(), condition)
-        return await ask(driver, path, calls.put, path, value.tobytes(), None, condition)
+            return await publish(
+                driver, path, calls.rewrite_value, path, value.tobytes(), condition
+            )
+        return await publish(driver, path, calls.put, path, value.tobytes(), None, condition)
 
-    def _place(self, start: int, rewrites: int) -> Awaitable[int]:
+    def _place(self, start: int, rewrites: int, publish: Publisher) -> Awaitable[int]:
         driver, upload, path = self._driver, self._upload, self._upload.path
         extents = self._extents.values()
         blocks = (each.as_placed()._replace(start=each.start - start) for each in extents)
         if len(extents) > limits.PAGE_OF_BLOCKS:
-            return upload.publish_in_pages(blocks, self.size - start, rewrites)
+            return upload.publish_in_pages(blocks, self.size - start, rewrites, publish)
         lease, placed, condition = upload.lease, pack_placed(blocks), upload.condition
         assert condition is not None
         if rewrites:
-            return ask(driver, path, calls.rewrite, lease, path, placed, self.size, condition)
-        return ask(driver, path, calls.publish_placed, lease, path, placed, None, condition)
+            return publish(driver, path, calls.rewrite, lease, path, placed, self.size, condition)
+        return publish(driver, path, calls.publish_placed, lease, path, placed, None, condition)
 
     async def _fill_last_block(self, offset: int, end: int) -> None:
         """Leaves the old file's last block alone, so that an append costs only what it adds."""

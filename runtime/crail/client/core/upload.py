@@ -13,7 +13,7 @@ from typing import NamedTuple, TypeVar
 
 from crail.client.core.driver import Backoff, Driver
 from crail.client.core.failures import describe_failure, timed_out
-from crail.client.core.requests import ask
+from crail.client.core.requests import Publisher, ask
 from crail.endpoints.base import LeaseRefused, Unavailable
 from crail.endpoints.copies import OpenLane
 from crail.wire import limits
@@ -148,14 +148,14 @@ class Upload:
         return await self.commit(rest, publish)
 
     async def publish_in_pages(
-        self, placed: Iterator[PlacedBlock], size: int, rewrites: int = 0
+        self, placed: Iterator[PlacedBlock], size: int, rewrites: int = 0, publish: Publisher = ask
     ) -> int:
         """A call for `commit`, for more blocks than the NameNode takes at once."""
         driver, path, draft = self._driver, self.path, 0
         while page := pack_placed(itertools.islice(placed, limits.PAGE_OF_BLOCKS)):
             draft = await ask(driver, path, calls.stage, self.lease, path, draft, page, rewrites)
         arguments = self.lease, path, draft, size, self.policy, self.condition
-        return await ask(driver, path, calls.publish_draft, *arguments)
+        return await publish(driver, path, calls.publish_draft, *arguments)
 
     async def commit(
         self, rest: memoryview, call: Callable[[list[WrittenBlock]], Awaitable[R]]
