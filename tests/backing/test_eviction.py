@@ -183,7 +183,7 @@ def test_an_open_file_is_evicted_last(cluster):
     fs = cluster.connect()
     fs.load("/data/labels/0")
     version = hold_version(fs, "/data/labels/0")
-    fs.get_many([f"/data/{key}" for key in SHARDS][:40])
+    fs.get_many([f"/data/{key}" for key in SHARDS])
     assert fs.usage(version.path).resident == MIB
     fs.put("/checkpoint", bytes(STORE // 2))
     assert fs.usage(version.path).resident == 0

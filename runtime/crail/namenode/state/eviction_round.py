@@ -105,7 +105,8 @@ class EvictionRound:
             self._work += 2
         self._finish_freeing()
         # Open files go last: what they give up is lost to their readers if the object changes.
-        if held and not (candidates and self._has_evicted):
+        # Blocks that were just fetched may go in a moment, so those are waited for.
+        if held and not (self._has_met_fresh or (candidates and self._has_evicted)):
             spent, self._work = self._work, 0
             for file in filter(None, map(state.names.file, held)):
                 if self._work >= _WORK_AT_ONCE or lack() <= 0:
