@@ -213,7 +213,7 @@ def test_watch_namespaces_and_an_uninstall_leave_the_rest_alone(kube, operator, 
     other = kube.within("default")
     try:
         kube.helm("uninstall", "crail-operator")
-        assert len(kube.items("crds")) == 4
+        assert len(kube.items("crds")) == 5
         assert uids(kube) == placed
 
         kube.kubectl("apply", "-f", ROOT / "crds")
