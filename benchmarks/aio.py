@@ -185,12 +185,8 @@ def main() -> None:
         for row in rows():
             if options.only in row.task:
                 interleave([row.ours, row.peer], options.rounds)
-                ratio = row.ours.speed_against(row.peer)
-                target = f"{row.target}{', missed' * (ratio < row.target)}" if row.target else ""
                 figures = row.figure(row.ours), row.peer_name, row.figure(row.peer)
-                print(
-                    "|", " | ".join((row.task, *figures, f"{ratio:.2f}", target)), "|", flush=True
-                )
+                print("|", " | ".join((row.task, *figures, *row.outcome())), "|", flush=True)
     if options.only in "bulk":
         header = "128 MiB", "Ours", "Against the blocking client", "Longest stall of the loop"
         with Cluster(1, "512Mi", sync="interval") as cluster:

@@ -43,6 +43,12 @@ class Row(NamedTuple):
             return f"{self.size / trial.median / 1e9:.2f} GB/s"
         return f"{duration(trial.median)} ({duration(trial.p99)})"
 
+    def outcome(self) -> tuple[str, str]:
+        """The ratio, and the target with its verdict."""
+        ratio = self.ours.speed_against(self.peer)
+        verdict = f"{self.target:g}" + ", missed" * (ratio < self.target) if self.target else ""
+        return f"{ratio:.2f}", verdict
+
 
 def values(prefix: str, count: int, size: int) -> dict[str, bytes]:
     return {f"/{prefix}/{number}": os.urandom(size) for number in range(count)}
@@ -259,10 +265,8 @@ def main() -> None:
                 rows.append(row)
     table = [("task", "ours: median (p99)", "peer", "its median (p99)", "ratio", "target")]
     for row in rows:
-        ratio = row.ours.speed_against(row.peer)
-        verdict = f"{row.target:g}" + ", missed" * (ratio < row.target) if row.target else ""
         ours, theirs = row.figure(row.ours), row.figure(row.peer)
-        table.append((row.task, ours, row.peer_name, theirs, f"{ratio:.2f}", verdict))
+        table.append((row.task, ours, row.peer_name, theirs, *row.outcome()))
     print_table(table)
     if options.chart:
         draw([row for row in rows if row.target], options.chart)

@@ -109,9 +109,7 @@ def main() -> None:
         for row in (row for name in parts if options.only in (None, name) for row in parts[name]):
             interleave([row.ours, row.peer], options.rounds)
             figures = row.figure(row.ours), row.peer_name, row.figure(row.peer)
-            table.append(
-                (row.task, *figures, f"{row.ours.speed_against(row.peer):.2f}", row.target)
-            )
+            table.append((row.task, *figures, *row.outcome()))
     print_table(table)
 
 

@@ -5,7 +5,7 @@ They only read and change the state. The commit gate sees to the journal.
 
 import asyncio
 import functools
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Sequence
 
 from crail.namenode import wallclock
 from crail.namenode.state import (
@@ -72,7 +72,7 @@ class FileService:
     def get(self, path: str) -> bytes | Opened:
         return lookups.value(self._state, path)
 
-    def get_many(self, paths: tuple[str, ...]) -> list[bytes | Opened | None]:
+    def get_many(self, paths: tuple[str, ...]) -> Sequence[bytes | Opened | None]:
         return lookups.values(self._state, _first_few(paths))
 
     def open_file(self, path: str) -> Opened:

@@ -37,7 +37,7 @@ def normalize(path: PathLike) -> str:
 
 
 def are_normal(paths: list[PathLike]) -> bool:
-    """True only if `normalize` would return each as it is. It is ten times as quick as that."""
+    """True only if `normalize` would return each as it is. It is quicker than asking for each."""
     if set(map(type, paths)) != {str}:
         return False
     texts = typing.cast(list[str], paths)
@@ -46,7 +46,7 @@ def are_normal(paths: list[PathLike]) -> bool:
         joined.isascii()
         and joined.count("\0/") == len(texts) == joined.count("\0") - 1
         and not ("/\0" in joined or "//" in joined or "/." in joined)
-        and max(map(len, texts)) <= limits.PATH_BYTES
+        and (len(joined) <= limits.PATH_BYTES or max(map(len, texts)) <= limits.PATH_BYTES)
     )
 
 

@@ -44,11 +44,16 @@ def value(state: State, path: str) -> bytes | Opened:
     return file.head
 
 
-def values(state: State, paths: Sequence[str]) -> list[bytes | Opened | None]:
+def values(state: State, paths: Sequence[str]) -> Sequence[bytes | Opened | None]:
+    nodes, is_cached = state.names.find_each(paths), state.caches.is_active
+    # Usually all are small values, and then the loop below would add nothing but its time.
+    heads = [node.head for node in nodes if type(node) is File and not node.blocks]
+    if len(heads) == len(paths) and not is_cached and sum(map(len, heads)) <= _REPLY_BYTES:
+        return heads
     found: list[bytes | Opened | None] = []
-    size, is_cached = 0, state.caches.is_active
+    size = 0
     refusal: OSError | None = None
-    for node in state.names.find_each(paths):
+    for node in nodes:
         if type(node) is not File:
             if node is not None:
                 raise path_error(errno.EISDIR, paths[len(found)])

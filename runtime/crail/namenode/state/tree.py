@@ -65,7 +65,7 @@ class Tree:
         return node
 
     def find_each(self, paths: Sequence[str]) -> Sequence[Node | None]:
-        """As `find`, but four times as quick for the paths in the directory of the first."""
+        """As `find`, but much quicker for the paths in the directory of the first."""
         above = paths[0].rpartition("/")[0] if paths else ""
         directory = self.find(above or "/")
         if type(directory) is not Directory:
