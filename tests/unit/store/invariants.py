@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+from crail.namenode.log.entries import unpack_entry
 from crail.namenode.state.blockpool import layout_of
 from crail.namenode.state.core import State
 from crail.namenode.state.nodes import Directory, File
@@ -12,6 +13,14 @@ from crail.wire.blocks import unpack_block
 
 def pages_of(runs):
     return [page for start, length in runs for page in range(start, start + length)]
+
+
+def replay_entries(entries, settings):
+    state = State(settings)
+    for entry in entries:
+        for change in unpack_entry(entry).changes:
+            state.apply(change)
+    return state
 
 
 def check_invariants(state):

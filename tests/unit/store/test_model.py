@@ -24,7 +24,7 @@ from crail.namenode.state import (
     splits,
     writers,
 )
-from crail.namenode.state.core import State, StoreSettings
+from crail.namenode.state.core import StoreSettings
 from crail.namenode.state.expiry import Expiry
 from crail.namenode.state.membership import Membership
 from crail.namenode.state.repair import Repair, all_blocks
@@ -44,7 +44,7 @@ from crail.wire.records import (
     SplitPlan,
     Worker,
 )
-from tests.unit.store.invariants import check_invariants, durable, pages_of
+from tests.unit.store.invariants import check_invariants, durable, pages_of, replay_entries
 
 SETTINGS = StoreSettings(lease_seconds=3, dead_seconds=6, scrub_seconds=5)
 COPIES = [None, None, 1, 2]
@@ -163,11 +163,7 @@ class World:
         self.standby.names.settle()
 
     def replayed(self):
-        state = State(SETTINGS)
-        for entry in self.journal:
-            for change in unpack_entry(entry).changes:
-                state.apply(change)
-        return state
+        return replay_entries(self.journal, SETTINGS)
 
     def crash(self):
         """The NameNode is either restarted, or succeeded by its standby."""

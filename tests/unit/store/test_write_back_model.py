@@ -23,7 +23,7 @@ from crail.namenode.state.nodes import File, nodes_beneath
 from crail.wire.backing import BackingOptions, CheckJob, DeleteJob
 from crail.wire.blocks import Block, PlacedBlock, unpack_block
 from crail.wire.records import Condition, Policy
-from tests.unit.store.invariants import check_invariants, durable
+from tests.unit.store.invariants import check_invariants, durable, replay_entries
 
 SETTINGS = StoreSettings(lease_seconds=2)
 OPTIONS = BackingOptions("s3://bucket", write_back=True, refresh=4)
@@ -78,11 +78,7 @@ class World:
         self.standby.names.sweep(len(self.journal) % 4)
 
     def replayed(self):
-        state = State(SETTINGS)
-        for entry in self.journal:
-            for change in unpack_entry(entry).changes:
-                state.apply(change)
-        return state
+        return replay_entries(self.journal, SETTINGS)
 
     def restart(self):
         old, self.state = self.state, self.standby if len(self.journal) % 2 else self.replayed()

@@ -22,7 +22,7 @@ from crail.endpoints.blocking import run
 from crail.wire import limits
 from crail.wire import namenode as calls
 from crail.wire.paths import PathLike, normalize
-from crail.wire.records import Condition, Stat
+from crail.wire.records import Stat
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -139,13 +139,10 @@ class Client:
         With `replaces` it writes only if that is still the file's id, and else raises ESTALE.
         An id of 0 stands for no file, and then the error is FileExistsError.
         """
-        condition = None
-        if replaces is not None:
-            condition = Condition(replaces=arguments.whole_number("replaces", replaces))
         policy = write_policy(tier, replication, ttl)
         path, value = normalize(path), data if type(data) is bytes else readable_bytes(data)
-        if attrs is not None:
-            condition = arguments.with_attrs(path, condition, attrs)
+        is_plain = replaces is None and attrs is None
+        condition = None if is_plain else arguments.put_condition(path, replaces, attrs)
         # This repeats the start of the core's `put`, which makes a small one about 10% faster.
         if len(value) <= limits.SMALL_VALUE:
             id = self._session.ask(path, calls.put, path, bytes(value), policy, condition)

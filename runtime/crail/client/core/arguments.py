@@ -101,10 +101,9 @@ def seek_target(path: str, offset: int, whence: int, position: int, size: int) -
     return target
 
 
-def with_attrs(path: str, condition: Condition | None, attrs: Attrs | None) -> Condition | None:
-    if attrs is None:
-        return condition
-    return (condition or Condition())._replace(attrs=attr_changes(path, attrs))
+def put_condition(path: str, replaces: int | None, attrs: Attrs | None) -> Condition:
+    condition = Condition(replaces=None if replaces is None else whole_number("replaces", replaces))
+    return condition if attrs is None else condition._replace(attrs=attr_changes(path, attrs))
 
 
 def attr_changes(path: str, attrs: Attrs) -> AttrChanges:

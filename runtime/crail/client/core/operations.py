@@ -31,7 +31,7 @@ from crail.client.core.writable import WritableFile, open_writable
 from crail.wire import limits
 from crail.wire import namenode as calls
 from crail.wire.paths import PathLike, normalize
-from crail.wire.records import Condition, Policy, PolicyField, SplitMode, SplitsStatus, Stat, Usage
+from crail.wire.records import Policy, PolicyField, SplitMode, SplitsStatus, Stat, Usage
 
 
 class Operations:
@@ -93,13 +93,10 @@ class Operations:
         With `replaces` it writes only if that is still the file's id, and else raises ESTALE.
         An id of 0 stands for no file, and then the error is FileExistsError.
         """
-        condition = None
-        if replaces is not None:
-            condition = Condition(replaces=arguments.whole_number("replaces", replaces))
         policy = write_policy(tier, replication, ttl)
         path, value = normalize(path), data if type(data) is bytes else readable_bytes(data)
-        if attrs is not None:
-            condition = arguments.with_attrs(path, condition, attrs)
+        is_plain = replaces is None and attrs is None
+        condition = None if is_plain else arguments.put_condition(path, replaces, attrs)
         if len(value) <= limits.SMALL_VALUE:
             id = await ask(self._driver, path, calls.put, path, bytes(value), policy, condition)
             if id:
