@@ -30,8 +30,9 @@ from crail.namenode.state.core import State, StoreSettings
 from crail.namenode.state.membership import Membership
 from crail.net import sockets
 from crail.rpc.channel import SocketChannel, shake_hands
+from crail.wire.cluster import Registration
 from crail.wire.framing import decode_reply, encode
-from crail.wire.records import AllocationRequest, Contact, Policy, Registration
+from crail.wire.records import AllocationRequest, Contact, Policy
 from tests.cluster import Cluster
 from tests.waiting import until
 

@@ -19,10 +19,12 @@ import crail
 from benchmarks.measure import duration, print_table, timed
 from crail.client.internal import session_of
 from crail.wire import backing, limits
+from crail.wire import cluster as cluster_calls
 from crail.wire import namenode as calls
 from crail.wire.arena import PAGE
 from crail.wire.blocks import PlacedBlock, pack_placed, unpack_block
-from crail.wire.records import AllocationRequest, Condition, Contact, Registration
+from crail.wire.cluster import Registration
+from crail.wire.records import AllocationRequest, Condition, Contact
 from tests.cluster import Cluster
 from tests.waiting import until
 
@@ -66,12 +68,12 @@ def compact(cluster: Cluster, fs: crail.Client) -> None:
 def as_member(ask: Ask) -> Iterator[None]:
     def beat() -> None:
         for sequence in itertools.count():
-            ask(calls.heartbeat, session, sequence, False, True)
+            ask(cluster_calls.heartbeat, session, sequence, False, True)
             if done.is_set():
                 return
 
     me = Registration("m", "m", "host", "", 0, 1 << 40, 1, Contact("", "", ""))
-    (session, _), done = ask(calls.join, me, False, False), threading.Event()
+    (session, _), done = ask(cluster_calls.join, me, False, False), threading.Event()
     (thread := threading.Thread(target=beat)).start()
     try:
         yield
@@ -115,7 +117,7 @@ def many_blocks(count: int) -> Iterator[Figure]:
                 "they are published": lambda: publish(1, Condition()),
                 "the file is snapshotted": lambda: compact(cluster, fs),
                 "it is reconfigured": lambda: (fs.configure("/f", replication=1), fs.usage()),
-                "it is located": lambda: ask(calls.locality, "/f"),
+                "it is located": lambda: ask(cluster_calls.locality, "/f"),
                 "every 20th block is rewritten": rewrite,
                 "it is replaced": lambda: until_empty(fs.put("/f", b"")),
                 f"a lease of {count // 4:,} lapses": lambda: until_empty(allocate(count // 4)),
@@ -136,7 +138,7 @@ def mass_expiry(count: int) -> Iterator[Figure]:
         fs = cluster.connect()
         tasks: dict[str, Callable[[], object]] = {
             f"a directory grows to {count:,}": fill,
-            "it is located": lambda: session_of(fs).ask("/d", calls.locality, "/d"),
+            "it is located": lambda: session_of(fs).ask("/d", cluster_calls.locality, "/d"),
             "it is added up and renamed": lambda: (fs.usage(), fs.rename("/d", "/e/d")),
             "its files all expire": expire,
         }

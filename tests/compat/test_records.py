@@ -6,7 +6,9 @@ from crail.namenode.log.entries import KINDS
 from crail.namenode.state.backed import Origin
 from crail.namenode.state.splitinputs import Input, shuffled
 from crail.wire.blocks import Block, Copy
-from crail.wire.records import Contact, Policy, Registration, SplitPlan
+from crail.wire.cluster import Registration
+from crail.wire.records import Contact, Policy
+from crail.wire.splits import SplitPlan
 
 # Every field of format 2, by the record's tag or, for one that lies within another, by its type.
 STORED = {

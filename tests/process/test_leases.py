@@ -11,6 +11,7 @@ import pytest
 
 from crail import h5
 from crail.client.internal import session_of
+from crail.wire import cluster as cluster_calls
 from crail.wire import limits
 from crail.wire import namenode as calls
 from crail.wire.records import AllocationRequest
@@ -67,7 +68,7 @@ def let_leases_pass(fs, count):
         lease, _ = call(calls.open_lease, 0)
         request = AllocationRequest(4096, 0, False, None, ())
         alias = call(calls.allocate, lease, "/unpublished", None, request).alias
-        until(lambda alias=alias: not call(calls.lease_is_live, alias))
+        until(lambda alias=alias: not call(cluster_calls.lease_is_live, alias))
 
 
 def has_lapsed(fs, session):

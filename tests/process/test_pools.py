@@ -12,6 +12,7 @@ import pytest
 from crail.client.internal import session_of
 from crail.net import sockets, sweeper
 from crail.rpc import pool
+from crail.wire import cluster as cluster_calls
 from crail.wire import namenode as calls
 from tests.data import KIB, MIB, noise
 from tests.holdings import connections_to, has_mapped
@@ -76,7 +77,7 @@ def test_neither_a_session_call_nor_a_call_within_a_call_waits_for_a_turn(
     def while_the_only_turn_is_taken():
         yield (fs.stat("/") and "/",)
         with ThreadPoolExecutor(1) as other:
-            assert other.submit(namenode.call, calls.object_servers).result() == ()
+            assert other.submit(namenode.call, cluster_calls.object_servers).result() == ()
             with pytest.raises(TimeoutError, match="every connection to it stayed busy"):
                 other.submit(fs.stat, "/").result()
 

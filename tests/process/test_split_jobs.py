@@ -14,8 +14,8 @@ from crail.client.core import arguments
 from crail.client.core.splits import sets
 from crail.client.internal import session_of
 from crail.wire import limits
-from crail.wire import namenode as calls
-from crail.wire.records import SplitPlan
+from crail.wire import splits as calls
+from crail.wire.splits import SplitPlan
 from tests.data import raises_errno
 
 

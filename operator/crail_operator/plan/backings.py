@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from pydantic import ValidationError
 
 from crail.wire.quantities import format_size
-from crail.wire.records import BackingStatus as Directory
+from crail.wire.status import BackingStatus as Directory
 from crail_operator.api.names import Kind, Manifest
 from crail_operator.api.objects import Ref, format_time, is_deleting, parse_time
 from crail_operator.api.specs import BackingSpec

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from crail.wire.records import Status
+from crail.wire.status import Status
 from crail.wire.tokens import is_short
 from crail_operator.api import names
 from crail_operator.api.names import Kind, Manifest

@@ -7,7 +7,7 @@ neither raises an alarm about data nor calls one off.
 from collections.abc import Iterable, Sequence
 
 from crail.wire.quantities import format_size
-from crail.wire.records import MemberStatus, Status
+from crail.wire.status import MemberStatus, Status
 from crail_operator.api.names import Manifest
 from crail_operator.api.objects import format_time, parse_time
 from crail_operator.plan.actions import Blocker

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from crail.wire.records import MemberStatus
+from crail.wire.status import MemberStatus
 from crail_operator.api import names
 from crail_operator.api.names import Manifest
 from crail_operator.api.objects import annotation, controller_uid, dig, is_deleting

@@ -1,7 +1,7 @@
 """Whether a cluster has the room to drain a DataNode, as far as its figures tell."""
 
 from crail.wire.quantities import format_size
-from crail.wire.records import MemberStatus
+from crail.wire.status import MemberStatus
 from crail_operator.plan.cluster import Cluster
 from crail_operator.plan.observed import Observed
 

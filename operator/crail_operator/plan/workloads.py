@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from crail.wire.paths import normalize
-from crail.wire.records import Locality
+from crail.wire.status import Locality
 from crail_operator.api import names
 from crail_operator.api.fields import DNS_LABEL
 from crail_operator.api.names import Kind, Manifest

@@ -6,7 +6,7 @@ from collections.abc import Collection
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 
-from crail.wire.records import Locality
+from crail.wire.status import Locality
 from crail_operator.api.objects import Ref
 from crail_operator.plan.actions import Notify
 from crail_operator.plan.observed import Observed

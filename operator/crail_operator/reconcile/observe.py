@@ -8,7 +8,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from crail.wire.records import Status
+from crail.wire.status import Status
 from crail_operator.api.names import Kind, Manifest
 from crail_operator.api.objects import Ref, condition, dig
 from crail_operator.api.resource import SPECS, InstallSettings, Resource

@@ -10,7 +10,7 @@ from crail.client.admin import Admin
 from crail.net import sockets
 from crail.rpc.channel import SocketChannel, shake_hands
 from crail.wire.addresses import Address, ClusterAddress
-from crail.wire.records import Status
+from crail.wire.status import Status
 from crail_operator.api.names import Kind, Manifest
 from crail_operator.api.objects import Ref
 from crail_operator.manifests.servers import HTTP_PORTS, PORTS

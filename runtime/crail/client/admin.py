@@ -5,9 +5,10 @@ from typing import Self
 from crail.client.blocking.session import ClientSession
 from crail.client.settings import resolve
 from crail.wire import backing
+from crail.wire import cluster as cluster_calls
 from crail.wire import namenode as calls
 from crail.wire.paths import normalize
-from crail.wire.records import Locality, Status
+from crail.wire.status import Locality, Status
 
 
 class Admin:
@@ -18,25 +19,25 @@ class Admin:
         self._session.namenode.connect()
 
     def status(self) -> Status:
-        return self._session.namenode.call(calls.status)
+        return self._session.namenode.call(cluster_calls.status)
 
     def locality(self, path: str) -> Locality:
-        return self._session.namenode.call(calls.locality, path)
+        return self._session.namenode.call(cluster_calls.locality, path)
 
     def drain(self, member: str) -> None:
         """Starts moving a member's blocks away. It is `drained` when it holds none."""
-        self._session.namenode.call(calls.set_draining, member, True)
+        self._session.namenode.call(cluster_calls.set_draining, member, True)
 
     def undrain(self, member: str) -> None:
-        self._session.namenode.call(calls.set_draining, member, False)
+        self._session.namenode.call(cluster_calls.set_draining, member, False)
 
     def expect_restart(self, member: str) -> None:
         """Lets a member that is about to restart on its arena stop without moving any block."""
-        self._session.namenode.call(calls.expect_restart, member)
+        self._session.namenode.call(cluster_calls.expect_restart, member)
 
     def forget_namenode(self, name: str) -> None:
         """Stops listing a NameNode that is away. It raises EBUSY for one that runs."""
-        self._session.namenode.call(calls.forget_namenode, name)
+        self._session.namenode.call(cluster_calls.forget_namenode, name)
 
     def detach(self, path: str, keep_dirty: bool = False) -> int:
         """Makes a backed directory an ordinary one, and returns how many files are left in it.

@@ -20,13 +20,14 @@ from crail.net.rdma.settings import GroupSettings
 from crail.net.rdma.verbs import Device
 from crail.rpc.channel import SocketChannel, shake_hands
 from crail.rpc.policy import TransportPolicy
-from crail.wire import namenode as calls
+from crail.wire import cluster as calls
 from crail.wire.addresses import parse_address
 from crail.wire.blocks import Copy
 from crail.wire.errors import describe
 from crail.wire.handshake import expect
 from crail.wire.quantities import format_size
-from crail.wire.records import NameNodeStatus, Peer
+from crail.wire.records import Peer
+from crail.wire.status import NameNodeStatus
 
 # A "note" reports something that this host or cluster lacks, but may not need.
 State = Literal["ok", "note", "failed"]

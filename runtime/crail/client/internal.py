@@ -31,7 +31,8 @@ from crail.client.core.splits.taken import describe_error
 from crail.client.core.version import FileVersion, open_file
 from crail.client.settings import Settings, resolve
 from crail.endpoints.blocking import run
-from crail.wire.records import Condition, SplitsStatus, Stat
+from crail.wire.records import Condition, Stat
+from crail.wire.splits import SplitsStatus
 
 __all__ = [
     "ALL",

@@ -5,7 +5,7 @@ import time
 
 from crail.datanode.jobs import Jobs
 from crail.rpc.client import RpcClient
-from crail.wire import namenode as calls
+from crail.wire import cluster as calls
 from crail.wire.errors import describe
 
 log = logging.getLogger(__name__)

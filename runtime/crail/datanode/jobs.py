@@ -12,10 +12,11 @@ from crail.endpoints.blocking import BlockingDataNodes, run
 from crail.endpoints.copies import Miss, locate, read_any_copy
 from crail.endpoints.group import EndpointGroup
 from crail.rpc.client import RpcClient
+from crail.wire import cluster as cluster_calls
 from crail.wire import namenode as calls
 from crail.wire.blocks import Block, Copy, unpack_block
+from crail.wire.cluster import Job
 from crail.wire.errors import describe
-from crail.wire.records import Job
 
 log = logging.getLogger(__name__)
 
@@ -111,7 +112,7 @@ class Jobs:
             outcomes = [(job, None if job.target else is_good) for job, is_good in outcomes]
         try:
             reported = tuple((job.generation, is_good) for job, is_good in outcomes)
-            self._namenode.call(calls.report, session, reported)
+            self._namenode.call(cluster_calls.report, session, reported)
         except OSError as error:
             # The NameNode would wait for these for ever; a new session lets it plan them again.
             log.warning("could not report to the NameNode: %s", describe(error))

@@ -25,10 +25,11 @@ from crail.rpc.policy import TransportPolicy
 from crail.rpc.process import ServerProcess
 from crail.rpc.rdma import RdmaListener
 from crail.rpc.security import ServerSecurity
-from crail.wire import namenode as calls
+from crail.wire import cluster as calls
 from crail.wire.addresses import Address, ClusterAddress
+from crail.wire.cluster import Registration
 from crail.wire.handshake import Greeting
-from crail.wire.records import Contact, Registration
+from crail.wire.records import Contact
 
 log = logging.getLogger(__name__)
 

@@ -11,9 +11,9 @@ from crail.datanode.fence import WriteFence
 from crail.datanode.jobs import Jobs
 from crail.rpc.client import RpcClient
 from crail.rpc.security import ServerSecurity
-from crail.wire import namenode as calls
+from crail.wire import cluster as calls
+from crail.wire.cluster import Registration
 from crail.wire.errors import describe
-from crail.wire.records import Registration
 
 log = logging.getLogger(__name__)
 

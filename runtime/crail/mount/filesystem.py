@@ -14,6 +14,7 @@ from crail.mount.listing import Page
 from crail.mount.locks import PathLocks, existing
 from crail.mount.metadata import Metadata
 from crail.mount.nodes import FRESH_SECONDS, Node, NodeTable
+from crail.wire import cluster as cluster_calls
 from crail.wire import limits
 from crail.wire import namenode as calls
 from crail.wire.errors import path_error
@@ -165,7 +166,10 @@ class FileSystem:
     def space(self) -> Space:
         if time.monotonic() - self._space_at >= FRESH_SECONDS:
             top = self.nodes.top
-            status, copies = self._ask(top, calls.status), self._client.stat(top).replication
+            status, copies = (
+                self._ask(top, cluster_calls.status),
+                self._client.stat(top).replication,
+            )
             members = [member for member in status.datanodes if member.state == "live"]
             total = sum(member.capacity for member in members)
             free = total - sum(member.needed for member in members)

@@ -22,7 +22,8 @@ from crail.wire import limits
 from crail.wire.backing import BackingOptions, FileRange, Jobs, ListedObject, Waiting
 from crail.wire.blocks import WrittenBlock
 from crail.wire.errors import path_error
-from crail.wire.records import Allocation, AllocationRequest, BackingStatus, BlockPage
+from crail.wire.records import Allocation, AllocationRequest, BlockPage
+from crail.wire.status import BackingStatus
 
 log = logging.getLogger(__name__)
 

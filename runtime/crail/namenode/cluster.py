@@ -22,7 +22,9 @@ from crail.namenode.state.repair import Repair
 from crail.namenode.state.scrub import Scrub
 from crail.rpc.security import ServerSecurity
 from crail.wire import limits
-from crail.wire.records import Commands, Locality, NameNodeStatus, Peer, Registration, Status
+from crail.wire.cluster import Commands, Registration
+from crail.wire.records import Peer
+from crail.wire.status import Locality, NameNodeStatus, Status
 
 log = logging.getLogger(__name__)
 

@@ -11,7 +11,7 @@ from crail.namenode.replication.member import Member
 from crail.namenode.state.core import State
 from crail.rpc.metrics import gauge, gauges
 from crail.wire.arena import PAGE
-from crail.wire.records import BackingStatus, ShownState, Status
+from crail.wire.status import BackingStatus, ShownState, Status
 
 # For each backed directory: a metric's name, the field of its status, and the help.
 _BACKING_GAUGES = (

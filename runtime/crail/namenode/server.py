@@ -28,8 +28,8 @@ from crail.rpc.dispatcher import Dispatcher
 from crail.rpc.process import ServerProcess
 from crail.rpc.security import ServerSecurity
 from crail.rpc.server import RpcServer
-from crail.wire import backing, replication
-from crail.wire import namenode as calls
+from crail.wire import backing, namenode, replication, splits
+from crail.wire import cluster as cluster_calls
 from crail.wire.addresses import Address
 from crail.wire.calls import calls_in
 from crail.wire.handshake import Greeting
@@ -68,8 +68,8 @@ class _Services:
         id, namenodes = replica.journal.cluster, self._namenodes
         cluster = ClusterService(state, writer, commits, compactor, id, namenodes, self._security)
         services = FileService(state), SplitService(state), LeaseService(state), cluster
-        served = calls_in(calls) + (calls_in(replication) if shipper else [replication.promote])
-        served += calls_in(backing)
+        served = calls_in(namenode, splits, cluster_calls, backing)
+        served += calls_in(replication) if shipper else [replication.promote]
         write_back = WriteBackService(state, cluster.backing)
         gate = CommitGate(state, writer, compactor, shipper)
         dispatcher = Dispatcher(

@@ -1,4 +1,4 @@
-"""The NameNode's answers to clients. crail.wire.namenode describes each call.
+"""The NameNode's answers to clients. `wire/namenode.py` and `wire/splits.py` describe each call.
 
 They only read and change the state. The commit gate sees to the journal.
 """
@@ -34,22 +34,24 @@ from crail.wire.records import (
     BlockPage,
     Condition,
     Entry,
-    FileCuts,
-    FoundSplits,
     Holdings,
     Merge,
-    NoSplit,
     Opened,
     Policy,
     PolicyField,
     ReleasedBlocks,
     Renewed,
+    Stat,
+    Usage,
+)
+from crail.wire.splits import (
+    FileCuts,
+    FoundSplits,
+    NoSplit,
     SplitAssignment,
     SplitPlan,
     SplitsEpoch,
     SplitsStatus,
-    Stat,
-    Usage,
     Worker,
 )
 

@@ -10,8 +10,8 @@ from pydantic import Field
 
 from crail.wire import limits
 from crail.wire.calls import call, update
-from crail.wire.namenode import Batch, Path, ShortBatch, Written
-from crail.wire.records import Allocation, BlockPage, Count, Label
+from crail.wire.fields import Batch, Count, Label, Path, ShortBatch, Written
+from crail.wire.records import Allocation, BlockPage
 
 Text = Annotated[str, Field(max_length=limits.PATH_BYTES)]
 BlockSize = Annotated[int, Field(gt=0, le=limits.MAX_BLOCK_SIZE)]

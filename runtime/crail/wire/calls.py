@@ -100,5 +100,5 @@ def update(
     return lambda stub: Call(stub, kind, uses_reserve, always_synced)
 
 
-def calls_in(module: ModuleType) -> list[Call[..., Any]]:
-    return [value for value in vars(module).values() if isinstance(value, Call)]
+def calls_in(*modules: ModuleType) -> list[Call[..., Any]]:
+    return [each for module in modules for each in vars(module).values() if isinstance(each, Call)]

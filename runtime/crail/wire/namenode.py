@@ -1,54 +1,35 @@
-"""The NameNode's calls."""
+"""The NameNode's calls for files, blocks and leases.
+
+The rest are in `splits`, `cluster`, `backing` and `replication`.
+"""
 
 # mypy: disable-error-code=empty-body
-from typing import Annotated, TypeVar
+from typing import Annotated
 
 from pydantic import Field
 
 from crail.wire import limits
 from crail.wire.calls import call, session_call, update
+from crail.wire.fields import Batch, Checksum, Count, Label, Path, ShortBatch, Written
 from crail.wire.records import (
     Allocation,
     AllocationRequest,
     AttrChanges,
     BlockPage,
-    Checksum,
-    Commands,
     Condition,
-    Count,
-    Endpoint,
     Entry,
-    FileCuts,
-    FoundSplits,
     Holdings,
-    Label,
-    Locality,
-    Many,
     Merge,
-    NoSplit,
     Opened,
-    Peer,
     Policy,
     PolicyField,
-    Registration,
     ReleasedBlocks,
     Renewed,
-    SplitAssignment,
-    SplitPlan,
-    SplitsEpoch,
-    SplitsStatus,
     Stat,
-    Status,
     Usage,
-    Worker,
 )
 
-T = TypeVar("T")
-Path = Annotated[str, Field(max_length=limits.PATH_BYTES)]
-Batch = Annotated[Many[T], Field(max_length=limits.BATCH)]
-ShortBatch = Annotated[Many[T], Field(max_length=limits.SHORT_BATCH)]
 SmallValue = Annotated[bytes, Field(max_length=limits.SMALL_VALUE)]
-Written = Annotated[Many[tuple[Count, Checksum]], Field(max_length=limits.PAGE_OF_BLOCKS)]
 # From `pack_placed`, which takes 32 bytes a block.
 Placed = Annotated[bytes, Field(max_length=32 * limits.PAGE_OF_BLOCKS)]
 
@@ -338,146 +319,3 @@ def merge_blocks(lease: Count, path: Path, merge: Merge, written: tuple[Count, C
 @session_call
 def suspect(inode: Count, offset: Count, generation: Count) -> None:
     """A reader found this copy wrong. Its DataNode is told to check it."""
-
-
-# Splits
-
-
-@update(once=True)
-def begin_splits(name: Label, plan: SplitPlan, client: Count) -> FoundSplits:
-    """Finds the set of this name, or else makes a draft of it, which is leased to the client."""
-
-
-@update(once=True)
-def add_split_inputs(id: Count, inputs: Batch[tuple[Path, FileCuts | None]], is_last: bool) -> bool:
-    """Adds files to a draft, which the last of them complete. False if the draft is gone."""
-
-
-@call
-def compare_split_inputs(id: Count, first: Count, paths: Batch[Path], is_last: bool) -> None:
-    """Raises EEXIST unless these are the set's files from number `first` on, and are unchanged."""
-
-
-@update(once=True, uses_reserve=True)
-def remove_splits(name: Label, id: Count) -> None:
-    """Removes the set of this name if it has this id, where 0 stands for any."""
-
-
-@update(once=True)
-def take_split(
-    name: Label, id: Count, worker: Worker, location: Label | None
-) -> SplitAssignment | NoSplit:
-    """The worker's next split of the set `id` or, if that is 0, of the set that has the name."""
-
-
-@update(once=True, uses_reserve=True)
-def settle_split(
-    id: Count, worker: Worker, number: Count, done: bool, failure: Label | None
-) -> None:
-    """Marks a split done, or hands it back. With a `failure` that uses up an attempt."""
-
-
-@call
-def has_absent_holder(id: Count) -> bool:
-    """Whether a split of the set is held by a process that may have died."""
-
-
-@call
-def find_epoch(name: Label) -> SplitsEpoch: ...
-
-
-@update(once=True, uses_reserve=True)
-def restart_splits(id: Count, epoch: Count, seed: Count | None) -> int:
-    """Makes all splits free, in the order of `seed`. Returns the new id, or 0 if `id` is gone."""
-
-
-@update(once=False, uses_reserve=True)
-def finish_splits(id: Count, numbers: Batch[Count]) -> None:
-    """Marks splits done, whether or not they have been handed out."""
-
-
-@update(once=True, uses_reserve=True)
-def hand_back_splits(id: Count, worker: Worker, numbers: Batch[Count]) -> None: ...
-
-
-@call
-def splits_status(name: Label) -> SplitsStatus: ...
-
-
-@call
-def list_splits(after: Label) -> tuple[tuple[str, SplitsStatus], ...]:
-    """The next sets in name order. At the end there are none."""
-
-
-# DataNodes
-
-
-@update(once=False, uses_reserve=True, always_synced=True)
-def join(registration: Registration, rebooted: bool, needs_audit: bool) -> tuple[int, bool]:
-    """Starts a session, and returns its id and whether writes must wait for a sync.
-
-    An audit has each of the member's copies checked, while it serves.
-    """
-
-
-@session_call
-def heartbeat(session: Count, sequence: Count, disk_fails: bool, tls: bool) -> Commands:
-    """Confirms the last reply's commands, and waits a moment for more. `sequence` counts from 0."""
-
-
-@update(once=False, uses_reserve=True)
-def report(session: Count, outcomes: Batch[tuple[Count, bool | None]]) -> None:
-    """For each job, by its generation: whether the copy is good, or None after a disk's error."""
-
-
-@call
-def lease_is_live(alias: Count) -> bool: ...
-
-
-# ObjectServers and admins
-
-
-@session_call
-def announce(address: Endpoint, tls: bool) -> None:
-    """An ObjectServer is listed for as long as it repeats this every few seconds."""
-
-
-@session_call
-def object_servers() -> tuple[str, ...]: ...
-
-
-@session_call
-def damaged_blocks(inode: Count) -> tuple[int, ...]:
-    """Where those of a file's blocks begin whose last copy has been found damaged."""
-
-
-@call
-def peers() -> tuple[Peer, ...]: ...
-
-
-@call
-def locality(path: Path) -> Locality:
-    """Other calls are served meanwhile, as for `usage`."""
-
-
-@call
-def hand_over(session: Count) -> int:
-    """Says that the DataNode is about to stop. It asks again until nothing is left to wait for."""
-
-
-@call
-def expect_restart(member: Label) -> None:
-    """Says that this DataNode's next stop keeps its arena, so that it needs no handover."""
-
-
-@call
-def status() -> Status: ...
-
-
-@update(once=False, uses_reserve=True, always_synced=True)
-def set_draining(member: Label, draining: bool) -> None: ...
-
-
-@session_call
-def forget_namenode(name: Endpoint) -> None:
-    """Stops listing a NameNode that is away. Any other is refused with EBUSY."""

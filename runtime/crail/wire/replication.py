@@ -4,7 +4,7 @@
 from typing import NamedTuple
 
 from crail.wire.calls import session_call
-from crail.wire.records import Count, Endpoint, Label
+from crail.wire.fields import Count, Endpoint, Label
 
 
 class Batch(NamedTuple):

@@ -9,7 +9,7 @@ import dataclasses
 import itertools
 import random
 
-from crail.wire.records import MemberStatus, Status
+from crail.wire.status import MemberStatus, Status
 from crail_operator.api import names
 from crail_operator.api.names import Kind
 from crail_operator.api.objects import Ref, annotation, controller_uid, format_time, is_deleting

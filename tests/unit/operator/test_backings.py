@@ -4,7 +4,7 @@ import dataclasses
 
 import pytest
 
-from crail.wire.records import BackingStatus, Status
+from crail.wire.status import BackingStatus, Status
 from crail_operator.api.names import Kind
 from crail_operator.api.objects import Ref, condition, format_time
 from crail_operator.manifests.pods import main_container

@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from crail.wire.records import Status
+from crail.wire.status import Status
 from crail_operator.api.names import Kind
 from crail_operator.api.objects import Ref, condition
 from crail_operator.plan.actions import Notify, SetStatus

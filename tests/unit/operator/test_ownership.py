@@ -7,7 +7,7 @@ import tomllib
 import pytest
 from packaging.requirements import Requirement
 
-from crail.wire.records import Status
+from crail.wire.status import Status
 from crail_operator.api import names
 from crail_operator.api.names import Kind
 from crail_operator.api.objects import Ref, condition

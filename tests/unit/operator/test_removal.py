@@ -2,7 +2,7 @@
 
 import pytest
 
-from crail.wire.records import MemberStatus, Status
+from crail.wire.status import MemberStatus, Status
 from crail_operator.api import names
 from crail_operator.api.names import Kind
 from crail_operator.api.objects import Ref, format_time

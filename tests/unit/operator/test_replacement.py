@@ -2,7 +2,7 @@
 
 import pytest
 
-from crail.wire.records import Status
+from crail.wire.status import Status
 from crail_operator.api import names
 from crail_operator.api.names import Kind
 from crail_operator.api.objects import Ref, condition

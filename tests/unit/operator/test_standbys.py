@@ -5,7 +5,7 @@ import dataclasses
 import pytest
 
 from crail.wire.leadership import NameNode, Record
-from crail.wire.records import NameNodeStatus, Status
+from crail.wire.status import NameNodeStatus, Status
 from crail_operator.api import names
 from crail_operator.api.names import Kind
 from crail_operator.api.objects import Ref, condition, format_time

@@ -5,7 +5,7 @@ import dataclasses
 
 import pytest
 
-from crail.wire.records import Status
+from crail.wire.status import Status
 from crail.wire.tokens import parse_token_file
 from crail_operator.api import names
 from crail_operator.api.names import Kind

@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 
-from crail.wire.records import Locality
+from crail.wire.status import Locality
 from crail_operator.api.names import PREFERRED_NODE, Kind
 from crail_operator.api.objects import Ref, annotation
 from crail_operator.plan.workloads import Target, plan_releases

@@ -111,7 +111,7 @@ def durable(state):
     """All that a restart must bring back."""
     names = state.names
     names.settle()
-    names.forget_ended_uploads()
+    names.uploads.forget_ended()
     return {
         "nodes": {
             inode: node if isinstance(node, File) else (*node[:6], node.summary.changed)

@@ -10,7 +10,8 @@ from crail.namenode.state.backing.fetches import Priority
 from crail.namenode.state.backing.servers import Server
 from crail.namenode.state.membership import Membership
 from crail.wire.blocks import unpack_block
-from crail.wire.records import AllocationRequest, Contact, Registration
+from crail.wire.cluster import Registration
+from crail.wire.records import AllocationRequest, Contact
 from tests.data import KIB, MIB
 from tests.unit.store.invariants import check_invariants
 from tests.unit.store.test_bucket_listing import Directory

@@ -19,10 +19,13 @@ from crail.namenode.service import FileService, LeaseService, SplitService
 from crail.namenode.state.core import StoreSettings
 from crail.rpc.dispatcher import Caller, Dispatcher, Held
 from crail.rpc.security import ServerSecurity
+from crail.wire import cluster as cluster_calls
 from crail.wire import namenode as calls
+from crail.wire import splits as split_calls
 from crail.wire.calls import Kind, call, calls_in
+from crail.wire.cluster import Registration
 from crail.wire.framing import decode_reply, encode
-from crail.wire.records import Contact, Holdings, Registration
+from crail.wire.records import Contact, Holdings
 from tests.data import raises_errno
 
 CALLER = Caller("tcp", "192.0.2.1:5000")
@@ -46,7 +49,7 @@ class NameNode:
             ServerSecurity("t"),
         )
         self._dispatcher = Dispatcher(
-            calls_in(calls),
+            calls_in(calls, split_calls, cluster_calls),
             *(FileService(state), SplitService(state), LeaseService(state), cluster),
             middleware=CommitGate(state, self.writer, compactor),
         )
@@ -128,7 +131,7 @@ def test_under_sync_interval_only_a_change_of_membership_waits(start):
     assert decode_reply(namenode.send(calls.put, "/f", b"new", None, None))
     assert namenode.writer.written > namenode.writer.committed
     assert decode_reply(namenode.send(calls.get, "/f")) == b"new"
-    (session,) = namenode.release(namenode.send(calls.join, DATANODE, False, False))
+    (session,) = namenode.release(namenode.send(cluster_calls.join, DATANODE, False, False))
     assert decode_reply(session)
     assert namenode.writer.written == namenode.writer.committed
 

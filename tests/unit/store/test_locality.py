@@ -7,7 +7,9 @@ from crail.namenode.state.core import State, StoreSettings
 from crail.namenode.state.membership import Membership
 from crail.wire.arena import PAGE
 from crail.wire.blocks import unpack_block
-from crail.wire.records import AllocationRequest, Contact, Locality, Policy, Registration
+from crail.wire.cluster import Registration
+from crail.wire.records import AllocationRequest, Contact, Policy
+from crail.wire.status import Locality
 
 
 class Store:

@@ -32,18 +32,10 @@ from crail.namenode.state.scrub import Scrub
 from crail.wire import limits
 from crail.wire.arena import PAGE
 from crail.wire.blocks import PlacedBlock, unpack_block
+from crail.wire.cluster import Registration
 from crail.wire.limits import PAUSE_SECONDS
-from crail.wire.records import (
-    AllocationRequest,
-    Condition,
-    Contact,
-    NoSplit,
-    Policy,
-    Registration,
-    ReleasedBlocks,
-    SplitPlan,
-    Worker,
-)
+from crail.wire.records import AllocationRequest, Condition, Contact, Policy, ReleasedBlocks
+from crail.wire.splits import NoSplit, SplitPlan, Worker
 from tests.unit.store.invariants import check_invariants, durable, pages_of, replay_entries
 
 SETTINGS = StoreSettings(lease_seconds=3, dead_seconds=6, scrub_seconds=5)

@@ -19,12 +19,13 @@ from crail.wire import limits
 from crail.wire.addresses import Address, parse_url
 from crail.wire.arena import PAGE
 from crail.wire.blocks import Copy
+from crail.wire.cluster import Registration
 from crail.wire.errors import ProtocolError, from_wire, to_wire
 from crail.wire.framing import LENGTH, Frames, decode, decode_reply, encode, encode_result
 from crail.wire.handshake import PROTOCOL, Greeting, Route, ServerHandshake, introduce
 from crail.wire.paths import names_of, normalize
 from crail.wire.quantities import parse_quantity, parse_size
-from crail.wire.records import AllocationRequest, Contact, Registration
+from crail.wire.records import AllocationRequest, Contact
 from tests.data import raises_errno
 from tests.unit.store.invariants import pages_of
 

@@ -3,7 +3,7 @@
 from functools import cached_property
 from typing import cast
 
-from crail.wire.records import BackingStatus as Directory
+from crail.wire.status import BackingStatus as Directory
 from crail_operator.api import names
 from crail_operator.api.names import Kind, Manifest
 from crail_operator.api.objects import Ref, annotation

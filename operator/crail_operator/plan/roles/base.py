@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import ClassVar, NamedTuple
 
-from crail.wire.records import MemberStatus
+from crail.wire.status import MemberStatus
 from crail_operator.api import names
 from crail_operator.api.names import Manifest
 from crail_operator.api.objects import Ref, annotation, condition, dig

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 from typing import cast
 
-from crail.wire.records import MemberStatus
+from crail.wire.status import MemberStatus
 from crail_operator.api import names
 from crail_operator.api.names import Kind, Manifest
 from crail_operator.api.objects import Ref, annotation, dig, is_deleting, parse_time

@@ -8,7 +8,7 @@ from crail.cli.output import counted, on_terminal, print_json, print_table, prin
 from crail.wire.quantities import format_size
 
 if TYPE_CHECKING:
-    from crail.wire.records import BackingStatus, MemberStatus, NameNodeStatus
+    from crail.wire.status import BackingStatus, MemberStatus, NameNodeStatus
 
 _HEADINGS = "ID", "NAME", "STATE", "LOCATION", "TIER", "TRANSPORTS", "USED", "CAPACITY", "FILL"
 _BAR = 10

@@ -19,7 +19,7 @@ from crail.cli.copying.backend import (
     staging_name,
 )
 from crail.client.internal import session_of
-from crail.wire import namenode as calls
+from crail.wire import cluster as calls
 from crail.wire.containers import HEAD
 from crail.wire.errors import path_error
 from crail.wire.paths import names_of

@@ -13,8 +13,8 @@ from crail.client.core.splits.consumer import SplitConsumer
 from crail.client.core.splits.taken import TakenSplit
 from crail.endpoints.blocking import run
 from crail.net.interrupts import is_interrupt, run_unless_stuck
-from crail.wire.records import SplitAssignment
 from crail.wire.signals import ignoring
+from crail.wire.splits import SplitAssignment
 
 _left_early: "weakref.WeakSet[SplitConsumer]" = weakref.WeakSet()
 os.register_at_fork(after_in_child=_left_early.clear)

@@ -18,7 +18,8 @@ from crail.wire.errors import path_error
 from crail.wire.framing import encode
 from crail.wire.paths import PathLike, are_normal, names_of, normalize
 from crail.wire.quantities import format_size, parse_size
-from crail.wire.records import AttrChanges, Condition, Policy, SplitMode, SplitPlan
+from crail.wire.records import AttrChanges, Condition, Policy
+from crail.wire.splits import SplitMode, SplitPlan
 
 Attrs = Mapping[str, bytes | None]
 

@@ -7,6 +7,7 @@ from crail.client.core.requests import ask
 from crail.client.core.version import FileVersion
 from crail.endpoints.base import Unavailable
 from crail.endpoints.copies import LocatedBlock, Miss, read_any_copy
+from crail.wire import cluster as cluster_calls
 from crail.wire import namenode as calls
 from crail.wire.errors import path_error
 
@@ -16,7 +17,9 @@ async def count_good_copies(file: FileVersion, wanted: int, verify: bool) -> lis
     counts, offset = [], len(file.head)
     has_blocks = offset < file.size
     damaged = (
-        await ask(file.driver, file.path, calls.damaged_blocks, file.inode) if has_blocks else ()
+        await ask(file.driver, file.path, cluster_calls.damaged_blocks, file.inode)
+        if has_blocks
+        else ()
     )
     while offset < file.size:
         located = await _once_members_are_known(

@@ -30,8 +30,10 @@ from crail.client.core.version import FileVersion, open_file
 from crail.client.core.writable import WritableFile, open_writable
 from crail.wire import limits
 from crail.wire import namenode as calls
+from crail.wire import splits as split_calls
 from crail.wire.paths import PathLike, normalize
-from crail.wire.records import Policy, PolicyField, SplitMode, SplitsStatus, Stat, Usage
+from crail.wire.records import Policy, PolicyField, Stat, Usage
+from crail.wire.splits import SplitMode, SplitsStatus
 
 
 class Operations:
@@ -256,7 +258,7 @@ class Operations:
 
     async def splits_status(self, name: str) -> SplitsStatus:
         name = arguments.checked_label("the name of splits", name)
-        return await ask(self._driver, name, calls.splits_status, name)
+        return await ask(self._driver, name, split_calls.splits_status, name)
 
     async def remove_splits(self, name: str) -> None:
         """Does nothing if the set is gone already, so every worker may do it."""

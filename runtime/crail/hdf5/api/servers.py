@@ -22,7 +22,7 @@ from crail.net.backoff import Backoff
 from crail.rpc.client import RpcClient
 from crail.rpc.resolver import Dial, FixedAddress
 from crail.rpc.retry import Unreachable
-from crail.wire import namenode
+from crail.wire import cluster as cluster_calls
 from crail.wire.addresses import Address, parse_address
 from crail.wire.calls import Call
 from crail.wire.errors import describe
@@ -124,7 +124,7 @@ class Servers:
 
     def _refresh_replicas(self, path: str) -> None:
         client_session = self._client_session
-        addresses = client_session.ask(path, namenode.object_servers)
+        addresses = client_session.ask(path, cluster_calls.object_servers)
         self._listed_at = time.monotonic()
         known = self._replicas
         # A NameNode that has just restarted lists none, although they are there.

@@ -9,7 +9,7 @@ from crail.hdf5.container.head import PEERS, SessionId, TransactionFailure, Vers
 from crail.hdf5.iod.records import DataExtent
 from crail.wire import limits
 from crail.wire.calls import call
-from crail.wire.records import Count
+from crail.wire.fields import Count
 
 ROLE = "ObjectServer"
 # A larger batch goes into a data file, not into the request.

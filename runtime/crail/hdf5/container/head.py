@@ -17,8 +17,8 @@ from crail.hdf5.iod.records import DataExtent
 from crail.wire.calls import validator
 from crail.wire.containers import MAGIC
 from crail.wire.errors import ProtocolError, describe, path_error
+from crail.wire.fields import Count
 from crail.wire.framing import decode, encode
-from crail.wire.records import Count
 
 # Format 2 added virtual datasets. A container of format 1 becomes one when its head next changes.
 FORMAT = 2

@@ -9,8 +9,8 @@ from typing import NamedTuple, TypeAlias
 
 from crail.hdf5.iod.records import Attribute, Fragment, Id, LinkRecord, Name, Properties, Tracking
 from crail.hdf5.iod.regions import Shape
+from crail.wire.fields import Count
 from crail.wire.framing import encode
-from crail.wire.records import Count
 
 
 class Create(NamedTuple):

@@ -17,7 +17,7 @@ from pydantic import Field
 
 from crail.hdf5.iod.regions import Region, Shape
 from crail.hdf5.iod.types import RANK
-from crail.wire.records import Count, Many
+from crail.wire.fields import Count, Many
 
 ID_BYTES = 16
 ROOT = bytes(ID_BYTES)

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from pydantic import Field
 
 from crail.hdf5.iod.types import RANK
-from crail.wire.records import Count, Many
+from crail.wire.fields import Count, Many
 
 Shape = Annotated[Many[Count], Field(max_length=RANK)]
 Mask = NDArray[np.bool_]

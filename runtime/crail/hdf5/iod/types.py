@@ -16,8 +16,8 @@ from pydantic import Field
 
 from crail.wire.calls import validator
 from crail.wire.errors import ProtocolError, describe
+from crail.wire.fields import Many
 from crail.wire.framing import decode_untrusted, encode, malformed
-from crail.wire.records import Many
 
 NESTING = 32
 RANK = 32

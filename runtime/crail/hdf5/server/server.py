@@ -14,7 +14,7 @@ from crail.rpc.process import ServerProcess
 from crail.rpc.security import ServerSecurity
 from crail.rpc.server import RpcServer
 from crail.rpc.threads import ThreadedDispatcher
-from crail.wire import namenode
+from crail.wire import cluster as cluster_calls
 from crail.wire.addresses import Address, ClusterAddress
 from crail.wire.calls import calls_in
 from crail.wire.errors import describe
@@ -59,7 +59,7 @@ async def serve(options: ObjectServerOptions, process: ServerProcess) -> None:
         log.info("an ObjectServer of cluster %s serves at %s", link.cluster, address)
 
         def announce() -> None:
-            link.call(namenode.announce, str(address), options.security.tls)
+            link.call(cluster_calls.announce, str(address), options.security.tls)
 
         def keep_announcing() -> None:
             while True:

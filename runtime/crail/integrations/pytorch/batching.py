@@ -11,7 +11,7 @@ from torch.utils.data import IterableDataset, default_collate, default_convert
 
 from crail.client.blocking.client import Client
 from crail.client.internal import ALL, LoaderSplit, Mark, Split, describe_error, session_of
-from crail.wire.records import SplitAssignment
+from crail.wire.splits import SplitAssignment
 
 _END = object()
 

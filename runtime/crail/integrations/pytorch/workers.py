@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader, get_worker_info
 
 from crail.client.internal import EpochConsumer, run
 from crail.integrations.pytorch.batching import Deliveries, Delivery, Recipe, Task
-from crail.wire.records import SplitAssignment
+from crail.wire.splits import SplitAssignment
 
 
 class HeldTasks:

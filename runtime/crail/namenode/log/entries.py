@@ -12,8 +12,10 @@ from typing import Any, NamedTuple
 
 from crail.namenode.state import changes as c
 from crail.namenode.state.changes import Change, shared_policy
+from crail.wire.cluster import Registration
 from crail.wire.framing import decode, encode
-from crail.wire.records import Contact, Registration, SplitPlan
+from crail.wire.records import Contact
+from crail.wire.splits import SplitPlan
 
 # A tag is stored, so it is kept for good and never given to another kind. Format 1 used 2.
 KINDS: dict[int, Callable[..., Change]] = {

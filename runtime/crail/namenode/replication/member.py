@@ -30,7 +30,7 @@ from crail.wire.addresses import parse_address
 from crail.wire.calls import calls_in
 from crail.wire.handshake import Greeting
 from crail.wire.leadership import NameNode, Record
-from crail.wire.records import NameNodeRole, NameNodeStatus
+from crail.wire.status import NameNodeRole, NameNodeStatus
 
 log = logging.getLogger(__name__)
 

@@ -24,8 +24,9 @@ from crail.namenode.state.table import ShardedTable
 from crail.wire import limits
 from crail.wire.arena import pages_for
 from crail.wire.blocks import Block, Copy, unpack_block
+from crail.wire.cluster import Registration
 from crail.wire.framing import decode, encode
-from crail.wire.records import Peer, Registration
+from crail.wire.records import Peer
 
 # The rule for a block's copies, and the numbers of the members that hold those it has.
 Layout = tuple[CopyRule, tuple[int, ...]]

@@ -10,7 +10,9 @@ and SplitPlan. So never reorder or remove one. `log/entries.py` says how a recor
 import functools
 from typing import Any, NamedTuple
 
-from crail.wire.records import Policy, Registration, SplitPlan
+from crail.wire.cluster import Registration
+from crail.wire.records import Policy
+from crail.wire.splits import SplitPlan
 
 
 class IdsReserved(NamedTuple):

@@ -206,7 +206,7 @@ class EvictionRound:
         """The nodes on the way to a file that is being written."""
         if self._being_written is None:
             names = self._state.names
-            paths = (path for lease, path in names.uploads if names.is_uploading(lease, path))
+            paths = (path for lease, path in names.uploads if names.uploads.is_open(lease, path))
             self._being_written = _on_the_way(self._state, paths)
         return self._being_written
 

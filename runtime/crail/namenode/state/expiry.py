@@ -107,7 +107,7 @@ def note_upload(state: State, lease: int, path: str, block: bytes) -> None:
     """While the lease holds that block, nothing on the way to `path` expires or is evicted."""
     names, evictable = state.names, state.caches.evictable
     may_go = names.ttl_directories or names.deadlines or evictable
-    if may_go and not names.is_uploading(lease, path):
+    if may_go and not names.uploads.is_open(lease, path):
         way = names.descend(names_of(path))
         # A new entry of an evictable directory is not there yet, and so needs no note.
         is_in_entry = not evictable.isdisjoint([node.inode for node in way[:-1]])
@@ -132,7 +132,7 @@ class Expiry:
             return False
         names = self._state.names
         names.settle()
-        names.forget_ended_uploads()
+        names.uploads.forget_ended()
         self._now = now = now - self._state.clock.wall_offset
         soon = self._due_soon
         is_scanning = self._is_due(soon) or self._scan_some()

@@ -312,7 +312,7 @@ def attrs_after_write(
     state: State, path: str, kept: File | None, changes: AttrChanges
 ) -> bytes | None:
     """The packed attributes of a file whose content changes, or None if they stay as they are."""
-    if kept is not None and state.names.has_times(kept.inode):
+    if kept is not None and state.names.attrs.has_times(kept.inode):
         changes = ((TIMES, None), *changes)
     return checked_attrs(state, path, kept, changes) if changes else None
 

@@ -14,7 +14,7 @@ from crail.namenode.state.core import State
 from crail.namenode.state.lookups import existing
 from crail.namenode.state.nodes import Directory, File, Node
 from crail.wire.blocks import unpack_block
-from crail.wire.records import Locality
+from crail.wire.status import Locality
 
 # About how many entries are looked at, and how many blocks.
 SAMPLE = 20_000

@@ -13,7 +13,9 @@ from typing import NamedTuple
 from crail.namenode.state.freelist import FreeList
 from crail.wire.arena import PAGE
 from crail.wire.blocks import Copy, Run
-from crail.wire.records import Commands, Job, MemberState, MemberStatus, Peer, Registration
+from crail.wire.cluster import Commands, Job, Registration
+from crail.wire.records import Peer
+from crail.wire.status import MemberState, MemberStatus
 
 _RECLAIMS_AT_ONCE = 2048
 _JOBS_AT_ONCE = 32

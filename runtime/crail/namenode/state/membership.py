@@ -5,7 +5,7 @@ import errno
 from crail.namenode.state import changes as c
 from crail.namenode.state.core import State
 from crail.namenode.state.member import Member
-from crail.wire.records import Registration
+from crail.wire.cluster import Registration
 
 # How long a member must be silent for each of these, in multiples of --dead-time.
 _OFFLINE, _LOST, _FORGOTTEN = 0.5, 6, 30

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from crail.namenode.state import changes as c
-from crail.namenode.state import sizes
+from crail.namenode.state.attrtable import AttrTable
 from crail.namenode.state.backed import Backings, absent_bytes
 from crail.namenode.state.backlog import DONE_AT_ONCE
 from crail.namenode.state.blocklist import Splice, shifted, start_of, with_appended, with_replaced
@@ -21,16 +21,13 @@ from crail.namenode.state.holders import Holders
 from crail.namenode.state.kept import KeptVersions
 from crail.namenode.state.nodes import Directory, File, Node, fill_inline
 from crail.namenode.state.published import PublishedBlocks
-from crail.namenode.state.table import ShardedTable
 from crail.namenode.state.tree import ROOT, TRASH, EarlierTimes, Tree
+from crail.namenode.state.uploads import Uploads
 from crail.wire import limits
-from crail.wire.attrs import TIMES
-from crail.wire.framing import decode, encode
 from crail.wire.records import Policy
 
 # The ttl of what release 0.1.0 kept for good in a directory with a ttl. It lasts until a move.
 FOR_GOOD = math.inf
-_PACKED_TIMES = encode(TIMES)
 
 
 class Namespace(Tree):
@@ -42,10 +39,8 @@ class Namespace(Tree):
         self.caches = Caches(self.nodes)
         self.holders = Holders(footprint)
         self.kept = KeptVersions(self.published, footprint)
-        # Packed, and only for the nodes that have any.
-        self.attrs = ShardedTable[bytes]()
-        # For the writes that a ttl could overtake, by lease and path: the key of one block.
-        self.uploads: dict[tuple[int, str], int] = {}
+        self.attrs = AttrTable(footprint)
+        self.uploads = Uploads(pool, self.drafts)
         # How often write-back has yet to go through each directory, and those that wait for that.
         self._spared: Counter[int] = Counter()
         self.unswept: list[int] = []
@@ -66,7 +61,7 @@ class Namespace(Tree):
             c.PolicySet: self._policy_set,
             c.AttrsSet: self._attrs_set,
             c.CopiesChanged: self._copies_changed,
-            c.UploadNoted: self._upload_noted,
+            c.UploadNoted: self.uploads.note,
             c.ResidencyChanged: self._residency_changed,
             **self.backings.appliers,
             c.TreesKept: self._trees_kept,
@@ -104,7 +99,7 @@ class Namespace(Tree):
                 most -= min(len(node.blocks), DONE_AT_ONCE) if isinstance(node, File) else 0
             else:
                 self._forget_emptied(directory)
-                self._set_attrs(directory.inode, b"")
+                self.attrs.replace(directory.inode, b"")
             most -= 1 + (backlog.work(most) if backlog.blocks else 0)
 
     def blocks(self) -> Iterator[bytes]:
@@ -117,26 +112,11 @@ class Namespace(Tree):
                 if isinstance(node, File):
                     yield from node.blocks
 
-    def is_uploading(self, lease: int, path: str) -> bool:
-        held, key = self._pool.leases.get(lease), self.uploads.get((lease, path))
-        if held is None or key is None:
-            return False
-        # A draft takes the block from the lease just before the file is published.
-        return held.blocks.get(key) is not None or bool(self.drafts.of_lease(lease))
-
-    def has_times(self, inode: int) -> bool:
-        packed = self.attrs.get(inode) or b""
-        return _PACKED_TIMES in packed and TIMES in decode(packed)
-
-    def forget_ended_uploads(self) -> None:
-        self.uploads = {at: key for at, key in self.uploads.items() if self.is_uploading(*at)}
-
     def snapshot(self) -> Iterator[Change]:
         """Changes that rebuild the tree as it is now, whatever happens while they are read."""
         self.settle()
-        self.forget_ended_uploads()
         return itertools.chain(
-            [c.UploadNoted(*upload, key) for upload, key in self.uploads.items()],
+            self.uploads.snapshot(),
             self.holders.snapshot(),
             [c.TreesKept((inode,)) for inode in self.kept_trees],
             self.kept.snapshot(),
@@ -265,7 +245,7 @@ class Namespace(Tree):
         self._swap(
             old, File(id, old.parent, old.name, mtime, old.policy, id, size, head, listed, since)
         )
-        self._set_attrs(id, self._set_attrs(inode, b""))
+        self.attrs.replace(id, self.attrs.replace(inode, b""))
         self.backings.set_origin(id, origin := self.backings.set_origin(inode, None))
         if origin and origin.absent:
             self.backings.add_absent(id, -absent_bytes(dropped))
@@ -335,7 +315,7 @@ class Namespace(Tree):
         self._swap(old, new)
 
     def _attrs_set(self, inode: int, attrs: bytes, at: float | None) -> None:
-        self._set_attrs(inode, attrs)
+        self.attrs.replace(inode, attrs)
         if at is not None:
             old = self.nodes[inode]
             self._swap(old, self._changed(old, at))
@@ -350,9 +330,6 @@ class Namespace(Tree):
         self.published.change_copies(file.blocks[index], packed, file.copy_rule)
         self.nodes[inode] = new = file._replace(blocks=with_replaced(file.blocks, index, packed))
         self.directory(file.parent).entries.put(file.name, new)
-
-    def _upload_noted(self, lease: int, path: str, key: int) -> None:
-        self.uploads[lease, path] = key
 
     def _trees_kept(self, inodes: tuple[int, ...]) -> None:
         self.kept_trees.update(dict.fromkeys(inodes))
@@ -406,7 +383,7 @@ class Namespace(Tree):
         elif file.blocks:
             self.published.release(file.blocks, file.copy_rule)
         if self.attrs.shards:
-            self._set_attrs(file.inode, b"")
+            self.attrs.replace(file.inode, b"")
         if self.caches.is_active:
             self.caches.forget(file.inode)
         if self.backings.origins.shards:
@@ -414,22 +391,8 @@ class Namespace(Tree):
 
     def _names_changed(self, directory: int) -> None:
         """A snapshot lists attributes after all nodes, so loading one removes none here."""
-        if self.attrs.shards and self.has_times(directory):
-            attrs = decode(self.attrs[directory])
-            del attrs[TIMES]
-            self._set_attrs(directory, encode(attrs) if attrs else b"")
-
-    def _set_attrs(self, inode: int, attrs: bytes) -> bytes:
-        """Returns those that the node had."""
-        old = self.attrs.get(inode) or b""
-        if attrs:
-            self.attrs[inode] = attrs
-        elif old:
-            del self.attrs[inode]
-        more, longer = bool(attrs) - bool(old), len(attrs) - len(old)
-        self._footprint.memory += more * sizes.ATTRS + longer
-        self._footprint.snapshot += more * sizes.ATTRS_SNAPSHOT + longer
-        return old
+        if self.attrs.shards:
+            self.attrs.drop_times(directory)
 
 
 def _as_changes(nodes: Iterator[tuple[int, Node]], times: EarlierTimes) -> Iterator[Change]:

@@ -24,7 +24,7 @@ from crail.namenode.state.planner import Need, Planner
 from crail.wire import limits
 from crail.wire.arena import PAGE, pages_for
 from crail.wire.blocks import Block, Copy, unpack_block
-from crail.wire.records import Job
+from crail.wire.cluster import Job
 
 _TASKS_PER_MEMBER = 32
 _STEP, _GIVING_UP_WORK = 1500, 10

@@ -10,7 +10,7 @@ from crail.namenode.state.splitinputs import Input
 from crail.namenode.state.splitsets import DRAFT, SplitSet
 from crail.wire import limits
 from crail.wire.errors import path_error
-from crail.wire.records import FileCuts, FoundSplits, SplitPlan
+from crail.wire.splits import FileCuts, FoundSplits, SplitPlan
 
 
 def begin(state: State, name: str, plan: SplitPlan, client: int) -> FoundSplits:

@@ -9,7 +9,7 @@ from crail.namenode.state import files
 from crail.namenode.state.core import State
 from crail.namenode.state.splits import named, require_complete
 from crail.wire import limits
-from crail.wire.records import SplitsEpoch
+from crail.wire.splits import SplitsEpoch
 
 _BEGUN_ANEW = (
     "a SplitLoader has begun these splits anew before all were done; "

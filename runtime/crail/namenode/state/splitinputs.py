@@ -7,7 +7,7 @@ from typing import NamedTuple
 import xxhash
 
 from crail.wire.framing import decode, encode
-from crail.wire.records import CUT
+from crail.wire.splits import CUT
 
 _INPUT_BYTES = 60
 # A file with more cuts than fit this is also kept unpacked, since unpacking would copy them all.

@@ -15,7 +15,7 @@ from crail.namenode.state.splitsets import DRAFT, SplitSet
 from crail.wire import limits
 from crail.wire.blocks import unpack_block
 from crail.wire.errors import path_error
-from crail.wire.records import NoSplit, SplitAssignment, SplitsStatus, Worker
+from crail.wire.splits import NoSplit, SplitAssignment, SplitsStatus, Worker
 
 _LAPSES_AT_ONCE = 200
 _BLOCKS_SAMPLED = 8

@@ -16,7 +16,7 @@ from crail.namenode.state.organizers import ORGANIZERS, SplitQueue
 from crail.namenode.state.presence import LeaseTable
 from crail.namenode.state.splitinputs import Input, SplitInputs, memory_of, shuffled
 from crail.wire import limits
-from crail.wire.records import SplitPlan
+from crail.wire.splits import SplitPlan
 
 # Stands for a draft in its own set's table of leases.
 DRAFT = "", -1

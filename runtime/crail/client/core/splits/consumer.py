@@ -12,10 +12,11 @@ from crail.client.core.arguments import checked_label
 from crail.client.core.driver import Driver
 from crail.client.core.requests import ask
 from crail.client.core.splits.sets import KnownSets, create
-from crail.wire import namenode as calls
+from crail.wire import splits as calls
 from crail.wire.errors import path_error
-from crail.wire.records import Holdings, NoSplit, Renewed, SplitAssignment, Worker
+from crail.wire.records import Holdings, Renewed
 from crail.wire.signals import ignoring
+from crail.wire.splits import NoSplit, SplitAssignment, Worker
 
 _RENEWALS_PER_LEASE = 4
 

@@ -8,7 +8,7 @@ from crail.client.core.splits.csv import CsvScanner
 from crail.client.core.splits.records import pread
 from crail.client.core.version import FileVersion
 from crail.wire import limits
-from crail.wire.records import CUT, FileCuts
+from crail.wire.splits import CUT, FileCuts
 
 _SAMPLE_BYTES = 64 << 10
 _SEPARATORS = {".csv": b",", ".tsv": b"\t"}

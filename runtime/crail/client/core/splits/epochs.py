@@ -15,8 +15,8 @@ from crail.client.core.requests import ask
 from crail.client.core.splits.consumer import SplitConsumer
 from crail.client.core.splits.sets import KnownSets
 from crail.wire import limits
-from crail.wire import namenode as calls
-from crail.wire.records import SplitAssignment, SplitsEpoch
+from crail.wire import splits as calls
+from crail.wire.splits import SplitAssignment, SplitsEpoch
 
 # A split's number, and how many of its first samples the trainer has had, or ALL.
 Mark = tuple[int, int]

@@ -8,7 +8,7 @@ from crail.client.core.requests import ask
 from crail.client.core.splits.records import next_record, pread
 from crail.client.core.version import FileVersion
 from crail.wire import namenode as calls
-from crail.wire.records import SplitAssignment
+from crail.wire.splits import SplitAssignment
 
 
 class SplitInput:

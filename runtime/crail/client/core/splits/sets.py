@@ -17,9 +17,10 @@ from crail.client.core.requests import ask
 from crail.client.core.splits.cutting import find_cuts
 from crail.client.core.version import open_file
 from crail.wire import limits
-from crail.wire import namenode as calls
-from crail.wire.records import FileCuts, Holdings, Renewed, SplitPlan, SplitsStatus, Worker
+from crail.wire import splits as calls
+from crail.wire.records import Holdings, Renewed
 from crail.wire.signals import ignoring
+from crail.wire.splits import FileCuts, SplitPlan, SplitsStatus, Worker
 
 T = TypeVar("T")
 

@@ -6,7 +6,7 @@ from crail.client.core.driver import Driver
 from crail.client.core.splits.consumer import SplitConsumer
 from crail.client.core.splits.input import SplitInput
 from crail.wire import limits
-from crail.wire.records import SplitAssignment
+from crail.wire.splits import SplitAssignment
 
 
 class TakenSplit:

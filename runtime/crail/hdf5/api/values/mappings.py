@@ -20,8 +20,8 @@ from crail.hdf5.iod.records import MAPPING_BYTES, Name
 from crail.hdf5.iod.regions import Shape
 from crail.wire.calls import validator
 from crail.wire.errors import ProtocolError, describe
+from crail.wire.fields import Count, Many
 from crail.wire.framing import decode, encode
-from crail.wire.records import Count, Many
 
 _Positive = Annotated[Count, Field(gt=0)]
 

@@ -16,7 +16,7 @@ from crail.namenode.state.backing.writes import Writes
 from crail.namenode.state.core import State
 from crail.wire.backing import CheckJob, DeleteJob, Jobs, UploadJob
 from crail.wire.errors import path_error
-from crail.wire.records import BackingStatus
+from crail.wire.status import BackingStatus
 
 _DETACHED_AT_ONCE = 500
 _PRELOAD_RETRY_SECONDS = 15.0
