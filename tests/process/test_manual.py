@@ -8,16 +8,14 @@ from pathlib import Path
 
 import pytest
 
+from tests.manual import examples
+
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-def snippets(page):
-    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.M | re.S)
-
-
 # This tier runs without torch, so tests/torch has that page.
-WITH_PYTHON = [page for page in PAGES if snippets(page) and page.name != "pytorch.md"]
+WITH_PYTHON = [page for page in PAGES if examples(page, "python") and page.name != "pytorch.md"]
 
 
 @pytest.mark.parametrize("page", WITH_PYTHON, ids=lambda page: page.name)
@@ -32,9 +30,16 @@ def test_a_pages_python_runs_from_top_to_bottom(make_cluster, tmp_path, page):
     if page.name == "write-back.md":
         (tmp_path / "results").mkdir()
         cluster.add_backing("/results", tmp_path / "results", write_back=True)
-    (tmp_path / "page.py").write_text("\n".join(snippets(page)))
+    (tmp_path / "page.py").write_text("\n".join(examples(page, "python")))
     environment = os.environ | cluster.environment
     subprocess.run([sys.executable, "page.py"], cwd=tmp_path, env=environment, check=True)
+
+
+def test_the_failover_page_starts_a_leader_and_a_standby():
+    command = examples("failover.md", "sh")[0]
+    environment = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+    shown = subprocess.check_output(["sh", "-ec", command], env=environment, text=True)
+    assert sorted(re.findall(r"^NameNode .*: (\w+)$", shown, re.M)) == ["leader", "standby"]
 
 
 @pytest.mark.parametrize("page", [*PAGES, ROOT / "CONTRIBUTING.md"], ids=lambda page: page.name)
