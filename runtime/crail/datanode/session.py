@@ -49,7 +49,7 @@ class NameNodeSession:
         namenode: RpcClient,
         security: ServerSecurity,
     ) -> None:
-        self._enrolment = registration
+        self._registration = registration
         self._arena = arena
         self._fence = fence
         self._jobs = jobs
@@ -75,7 +75,7 @@ class NameNodeSession:
 
     def _join(self) -> int:
         arena = self._arena
-        arguments = self._enrolment, self._has_rebooted, arena.needs_audit
+        arguments = self._registration, self._has_rebooted, arena.needs_audit
         session, arena.syncs_writes = self._namenode.call(calls.join, *arguments)
         self._has_rebooted = False
         if arena.needs_audit:

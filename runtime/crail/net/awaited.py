@@ -28,7 +28,7 @@ _ENCRYPTED_BYTES = 64 << 10
 
 
 def in_thread(work: Callable[..., T], *arguments: Any) -> "asyncio.Future[T]":
-    """For making a connection, which is rare. If this is cancelled, the result is dropped.
+    """Runs rare blocking work in a thread of its own. If this is cancelled, the result is dropped.
 
     The loop's own executor may be full of the program's work, and its threads delay an exit.
     """
@@ -46,9 +46,11 @@ def in_thread(work: Callable[..., T], *arguments: Any) -> "asyncio.Future[T]":
     def run() -> None:
         try:
             report(future.set_result, work(*arguments))
-        except Exception as error:
+        except OSError as error:
             # The traceback would lead back to the future, and that cycle would keep `work` alive.
             report(future.set_exception, error.with_traceback(None))
+        except Exception as bug:
+            report(future.set_exception, bug)
 
     if not start_thread(run):
         future.set_exception(OSError(errno.ENOMEM, "this process may start no more threads"))

@@ -61,10 +61,6 @@ class Mapping:
         flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_FIXED | _MAP_NORESERVE
         _mmap(address_of(self.view), len(self.view), mmap.PROT_READ, flags, -1, 0)
 
-    def flush(self, size: int) -> None:
-        """Writes the first `size` bytes to the disk."""
-        self._pages.flush(self._start, size)
-
 
 def prefer_huge_pages(descriptor: int, size: int) -> None:
     """Grows an empty file on tmpfs to `size`, and backs it with huge pages.

@@ -1,20 +1,18 @@
-"""What every server does alike: its event loop, signals, readiness probe and exit."""
+"""What every server does alike: its event loop, signals, readiness and exit."""
 
 import asyncio
 import contextlib
-import http.server
 import logging
 import resource
 import signal
 import threading
-from collections.abc import Callable, Coroutine, Iterator
+from collections.abc import Callable, Coroutine
 from typing import Any
 
 import uvloop
 
-from crail.net import sockets
-from crail.rpc import metrics
-from crail.wire import limits
+from crail.net.awaited import in_thread
+from crail.rpc.probes import probe_server
 from crail.wire.addresses import Address
 
 log = logging.getLogger(__name__)
@@ -80,17 +78,13 @@ class ServerProcess:
 
     async def wait_for(self, work: Callable[[], None]) -> None:
         """Runs a blocking step of the start in a thread. A signal meanwhile ends the server."""
-        done = self._loop.create_future()
-
-        def run() -> None:
-            work()
-            self._loop.call_soon_threadsafe(done.set_result, None)
-
-        self.thread("start", run)
-        await asyncio.wait([done, self._stop], return_when=asyncio.FIRST_COMPLETED)
+        step = in_thread(work)
+        await asyncio.wait([step, self._stop], return_when=asyncio.FIRST_COMPLETED)
         if self._stop.done():
+            step.cancel()
             self._stop.result()
             raise _Stopped
+        step.result()
 
     def task(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         """As `thread`, for a coroutine. Call it on the loop, and keep the task."""
@@ -123,53 +117,13 @@ def run(
         loop = asyncio.get_running_loop()
         loop.add_signal_handler(signal.SIGTERM, process.terminate)
         loop.add_signal_handler(signal.SIGINT, process.stop)
-        probes = _probes(process, http) if http else contextlib.nullcontext()
-        with probes, contextlib.suppress(_Stopped):
+        with contextlib.ExitStack() as stack, contextlib.suppress(_Stopped):
+            if http:
+                server = stack.enter_context(probe_server(http, lambda: process.unready_because))
+                process.thread("http", lambda: server.serve_forever(poll_interval=0.2))
+                stack.callback(server.shutdown)
             await main(process)
 
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     uvloop.run(serve())
-
-
-@contextlib.contextmanager
-def _probes(process: ServerProcess, address: Address) -> Iterator[None]:
-    loop = asyncio.get_running_loop()
-
-    async def scrape() -> bytes:
-        return metrics.scrape()
-
-    class Handler(http.server.BaseHTTPRequestHandler):
-        timeout = limits.HANDSHAKE_SECONDS
-
-        def do_GET(self) -> None:
-            if self.path == "/readyz":
-                reason = process.unready_because
-                self._reply(503 if reason else 200, f"{reason or 'ready'}\n".encode())
-            elif self.path == "/metrics":
-                scraped = asyncio.run_coroutine_threadsafe(scrape(), loop)
-                try:
-                    self._reply(200, scraped.result(self.timeout), "; version=0.0.4")
-                except TimeoutError:
-                    self._reply(503, b"busy\n")
-            else:
-                self._reply(404, b"there are /readyz and /metrics\n")
-
-        def _reply(self, status: int, body: bytes, version: str = "") -> None:
-            self.send_response(status)
-            self.send_header("Content-Type", f"text/plain{version}; charset=utf-8")
-            self.end_headers()
-            self.wfile.write(body)
-
-        def log_message(self, format: str, *args: Any) -> None:
-            log.debug(format, *args)
-
-    server = http.server.ThreadingHTTPServer(address, Handler, bind_and_activate=False)
-    server.socket.close()
-    server.socket = sockets.listen(address)
-    process.thread("http", lambda: server.serve_forever(poll_interval=0.2))
-    try:
-        yield
-    finally:
-        server.shutdown()
-        server.server_close()

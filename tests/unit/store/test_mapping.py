@@ -26,7 +26,6 @@ def test_mappings_are_aligned_for_huge_pages_and_share_the_files_bytes(file):
     assert [address_of(each.view) % (2 * MIB) for each in (writer, reader)] == [0, 0]
     assert reader.view == bytes(SIZE)
     writer.view[-3:] = b"end"
-    writer.flush(4096)
     reader.advise(mmap.MADV_DONTNEED, 4 * MIB, 100 * MIB)
     assert reader.view[-3:] == os.pread(file.fileno(), 9, SIZE - 3) == b"end"
     assert reader.view.readonly

@@ -18,6 +18,9 @@ _MOST_BYTES = 64 << 10
 class Arbiter(Protocol):
     """Its methods block, and are called from threads. Each raises OSError if it gets no answer."""
 
+    # For how long after a hand-over new clients may still be sent to the old leader.
+    linger_seconds: float
+
     def read(self) -> tuple[str | None, str]:
         """The text, or None if there is none, and its version. It must not come from a cache."""
 
@@ -45,6 +48,8 @@ def load_arbiter(argument: str, plugin: str | None) -> Arbiter:
 
 class FileArbiter:
     """A file on a file system with working locks. Its version is its checksum."""
+
+    linger_seconds = 0.0
 
     def __init__(self, path: Path) -> None:
         self._path = path.absolute()

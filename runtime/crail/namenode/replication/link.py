@@ -8,8 +8,8 @@ from typing import Any, Self
 
 from crail.namenode.replication import timing
 from crail.namenode.replication.clock import now
-from crail.namenode.replication.threads import in_daemon_thread
 from crail.net import sockets
+from crail.net.awaited import in_thread
 from crail.net.tls import TlsConnection, TlsSession
 from crail.rpc.channel import SocketChannel, shake_hands
 from crail.wire import limits
@@ -34,7 +34,7 @@ class LeaderLink(asyncio.Protocol):
 
     @classmethod
     async def connect(cls, address: Address, token: Token, cluster: str) -> Self:
-        connection, tls = await in_daemon_thread(_dial, address, token, cluster)
+        connection, tls = await in_thread(_dial, address, token, cluster)
         _, link = await asyncio.get_running_loop().create_connection(
             lambda: cls(tls), sock=connection
         )

@@ -19,8 +19,8 @@ from crail.namenode.replication.protocol import Failover, Memory, Role
 from crail.namenode.replication.reasons import unready_reason
 from crail.namenode.replication.replica import Replica, free_old_state
 from crail.namenode.replication.shipping import Shipper
-from crail.namenode.replication.threads import in_daemon_thread
 from crail.namenode.state.core import StoreSettings
+from crail.net.awaited import in_thread
 from crail.rpc.dispatcher import Dispatcher
 from crail.rpc.process import ServerProcess
 from crail.rpc.security import ServerSecurity
@@ -96,7 +96,7 @@ class Member:
         shipper = self.shipper
         if shipper and self.failover.role is Role.LEADER and await self._hand_over(shipper):
             # What sends clients to the leader may lag, so this member tells them meanwhile.
-            await asyncio.sleep(getattr(self._arbiter, "linger_seconds", 0))
+            await asyncio.sleep(self._arbiter.linger_seconds)
 
     @property
     def record(self) -> Record | None:
@@ -246,7 +246,7 @@ class Member:
 
     async def _replay(self, journal: Journal) -> Replica:
         store, sync_always = self._settings.store, self._settings.sync_always
-        return await in_daemon_thread(Replica, journal, store, sync_always, self._process)
+        return await in_thread(Replica, journal, store, sync_always, self._process)
 
     async def _remember(self) -> None:
         async with self._storing:
@@ -254,9 +254,7 @@ class Member:
                 await self._store(memory)
 
     async def _store(self, memory: Memory) -> None:
-        storing = asyncio.ensure_future(
-            in_daemon_thread(self._file.store, memory, self._settings.sync_always)
-        )
+        storing = in_thread(self._file.store, memory, self._settings.sync_always)
         try:
             await asyncio.shield(storing)
         finally:

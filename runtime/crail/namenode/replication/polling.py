@@ -10,7 +10,7 @@ from collections.abc import Awaitable, Callable
 from crail.namenode.replication.arbiter import Arbiter
 from crail.namenode.replication.clock import now
 from crail.namenode.replication.protocol import Failover, Role, Swap
-from crail.namenode.replication.threads import in_daemon_thread
+from crail.net.awaited import in_thread
 from crail.wire.errors import describe
 from crail.wire.leadership import Record
 
@@ -78,7 +78,7 @@ class ArbiterPoller:
             pause = _RETRY_SECONDS
             try:
                 if may_serve():
-                    await in_daemon_thread(self._arbiter.announce, self._failover.me.name)
+                    await in_thread(self._arbiter.announce, self._failover.me.name)
                     pause, last_error = _ANNOUNCE_SECONDS, ""
             except OSError as error:
                 if describe(error) != last_error:
@@ -88,7 +88,7 @@ class ArbiterPoller:
     async def _read(self) -> None:
         self._read_at = now()
         try:
-            text, version = await in_daemon_thread(self._arbiter.read)
+            text, version = await in_thread(self._arbiter.read)
             found = None if text is None else Record.from_json(text)
         except (OSError, ValueError) as error:
             await self._failed(error)
@@ -99,7 +99,7 @@ class ArbiterPoller:
         await self._remember()
         try:
             text = swap.record.to_json()
-            version = await in_daemon_thread(self._arbiter.swap, swap.version, text)
+            version = await in_thread(self._arbiter.swap, swap.version, text)
         except OSError as error:
             await self._failed(error, is_swap=True)
             return

@@ -118,11 +118,6 @@ class Failover:
         return self.record is not None and self.me.id in self.record.in_sync
 
     @property
-    def is_outsider(self) -> bool:
-        """Whether it has a journal of its own that was never a member's. None is overwritten."""
-        return self.record is None and self._has_journal
-
-    @property
     def is_foreign(self) -> bool:
         """Whether the arbiter has another cluster's record."""
         known = self.record or self.log
