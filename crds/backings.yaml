@@ -90,6 +90,8 @@ spec:
             x-kubernetes-validations:
             - message: 'url may hold no password or query, since many can read it: put keys in secretRef'
               rule: '!self.url.matches(''://[^/@]*:[^@]*@|[?]'')'
+            - message: 'url may hold no user, since that may be a token: put it in secretRef'
+              rule: '!self.url.matches(''://[^/]*@'') || self.url.matches(''(?i)^ *(abfss?|az)://'')'
             properties:
               image:
                 description: The servers' image; by default the operator's own. A new one is set in place.

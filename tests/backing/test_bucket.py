@@ -19,7 +19,8 @@ from crail.backing.bucket import Changed, Unreadable
 from crail.backing.credentials import Redactor
 from crail.backing.retries import Unavailable
 from crail.backing.s3 import PART
-from crail.backing.urls import clean_url, open_bucket
+from crail.backing.urls import open_bucket
+from crail.wire.urls import clean_url
 from tests.backing.proxy import Proxy
 from tests.lab.minio import Minio
 from tests.waiting import until

@@ -9,6 +9,7 @@ from pydantic.alias_generators import to_camel
 from crail.wire import limits
 from crail.wire.paths import normalize
 from crail.wire.quantities import parse_quantity
+from crail.wire.urls import clean_url
 from crail_operator.api.names import Manifest
 
 DNS_LABEL = "^[a-z]([-a-z0-9]*[a-z0-9])?$"
@@ -82,11 +83,6 @@ def byte_quantity(size: int) -> str:
     return f"{size}{unit}"
 
 
-def _tidy_url(text: str) -> str:
-    scheme, separator, rest = text.strip().partition("://")
-    return f"{scheme.lower()}{separator}{rest.rstrip('/') or rest}"
-
-
 _PATH_RULES = rules(
     ("!self.contains('://')", "must be a directory in the store, such as /data, and not a URL"),
     ("self == self.trim()", "must not begin or end with a space"),
@@ -106,7 +102,7 @@ StorePath = Annotated[
     AfterValidator(normalize),
 ]
 BucketUrl = Annotated[
-    str, Field(max_length=2048, json_schema_extra=_URL_RULES), AfterValidator(_tidy_url)
+    str, Field(max_length=2048, json_schema_extra=_URL_RULES), AfterValidator(clean_url)
 ]
 ObjectName = Annotated[str, Field(pattern=f"^{DNS_NAME}$", max_length=253)]
 Bytes = Annotated[int, BeforeValidator(lambda size: math.ceil(parse_quantity(size)))]

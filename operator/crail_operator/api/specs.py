@@ -235,7 +235,12 @@ class BackingSpec(DependentSpec):
             (
                 "!self.url.matches('://[^/@]*:[^@]*@|[?]')",
                 "url may hold no password or query, since many can read it: put keys in secretRef",
-            )
+            ),
+            (
+                # In Azure's URLs it is the container that stands before the @.
+                "!self.url.matches('://[^/]*@') || self.url.matches('(?i)^ *(abfss?|az)://')",
+                "url may hold no user, since that may be a token: put it in secretRef",
+            ),
         )
     )
 

@@ -24,10 +24,7 @@ def gives_owner(pod: Manifest, owner: str) -> bool:
 
 
 def has_same_target(owner: str, spec: BackingSpec) -> bool:
-    """Whether the servers that gave a directory this owner had the spec's path and URL.
-
-    The store's own spelling of the URL cannot tell us, since it may differ from the spec's.
-    """
+    """Whether the servers that gave a directory this owner had the spec's path and URL."""
     return owner.endswith(f"-{_target_digest(spec)}")
 
 

@@ -69,8 +69,7 @@ def plan(observed: Observed) -> list[Batch]:
         try:
             batches.append(_plan_resource(manifest, observed, placer, drains_begun))
         except ValidationError as error:
-            faults = (f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors())
-            batches.append(_report_only(manifest, observed, "InvalidSpec", "; ".join(faults)))
+            batches.append(_report_only(manifest, observed, "InvalidSpec", _describe(error)))
         except ValueError as error:
             batches.append(_report_only(manifest, observed, "InvalidSpec", str(error)))
         except Exception as error:  # A podTemplate can hold anything, and must not stop the others.
@@ -101,6 +100,13 @@ def _plan_resource(
             member_pass(planned)
     report_status(planned, manifest)
     return Batch(manifest, planned.actions, not planned.blockers, planned.unplaced)
+
+
+def _describe(error: ValidationError) -> str:
+    return "; ".join(
+        f"{'.'.join(map(str, fault['loc']))}: {fault['msg'].removeprefix('Value error, ')}"
+        for fault in error.errors()
+    )
 
 
 def _report_only(manifest: Manifest, observed: Observed, reason: str, message: str) -> Batch:

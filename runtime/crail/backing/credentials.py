@@ -1,4 +1,4 @@
-"""Keeps credentials out of URLs and messages.
+"""Keeps credentials out of messages.
 
 Libraries quote whatever they were given: a URL with its password, a signed query, or a whole
 header. So a message loses both what looks like a credential and what is known to be one.
@@ -11,8 +11,6 @@ from urllib.parse import unquote
 
 from crail.wire.errors import describe
 
-# A password may hold a slash or an @. But a number between a colon and a slash is a port.
-_USER = re.compile(r"(?<=://)(?:[^/@:\[]*:(?!\d+/).*|[^/]*)@", re.S)
 _USER_IN_TEXT = re.compile(r"(?<=://)[^/\s]*@")
 _QUERY_IN_TEXT = re.compile(r"\?[^\s'\"]*=[^\s'\"]*")
 _SIGNED = re.compile(r"(?i)\b(credential=|signature=|sig=|token=|bearer )[^\s,&'\"]+")
@@ -20,17 +18,6 @@ _SECRET_VARIABLE = re.compile(r"(?i)KEY|SECRET|TOKEN|PASS|CREDENTIAL|CONNECTION_
 # Anything shorter would be found in ordinary words.
 _SHORTEST = 4
 _LONGEST_MESSAGE = 500
-
-
-def split_credentials(url: str) -> tuple[str, list[str]]:
-    """Returns the URL without its user, password and query, and the secrets among those."""
-    secrets = []
-    # In Azure's URLs it is the container that stands before the @.
-    if (user := _USER.search(url)) and (":" in user[0] or not url.startswith(("abfs", "az:"))):
-        url = url[: user.start()] + url[user.end() :]
-        secrets.append(user[0][:-1].split(":", 1)[-1])
-    url, _, query = url.partition("?")
-    return url, secrets + [pair.split("=", 1)[-1] for pair in query.split("&") if pair]
 
 
 class Redactor:

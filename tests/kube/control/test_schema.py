@@ -47,6 +47,7 @@ def crailnode(**spec):
         (backing(url="bucket/images"), "such as s3://BUCKET/PREFIX"),
         (backing(url="s3://AKIA:se/cret@bucket"), "put keys in secretRef"),
         (backing(url="https://host/data?sig=secret"), "no password or query"),
+        (backing(url="https://token@host/data"), "no user"),
         (backing(path="s3://bucket"), "and not a URL"),
         (backing(path="/"), "below the root"),
         (backing(path="/data "), "end with a space"),

@@ -127,11 +127,24 @@ def test_a_variables_name_in_the_url_stays_text():
     assert arguments(pod)["--url"] == "s3://bucket/$$(AWS_SECRET_ACCESS_KEY)"
 
 
-def test_respelling_the_path_or_url_changes_no_pod():
-    assert (
-        template(backing(path="data/", url=" S3://bucket/data/")).digest
-        == template(backing()).digest
-    )
+@pytest.mark.parametrize("url", [" S3://bucket/data/", "s3a://bucket/data\n"])
+def test_respelling_the_path_or_url_changes_no_pod(url):
+    assert template(backing(path="data/", url=url)).digest == template(backing()).digest
+
+
+@pytest.mark.parametrize(
+    ("url", "cause"),
+    [
+        ("s3://minio:9000/bucket", "an s3:// URL begins with the bucket"),
+        ("s3://bucket/data/*", "the bucket's URL names a prefix and not a pattern"),
+        ("s3:// bucket", "' bucket' is no bucket's name"),
+    ],
+)
+def test_a_url_that_no_server_would_take_is_named_and_stops_none(url, cause):
+    world = World(backing())
+    world.apply(backing(url=url))
+    assert (world.settle(), list(world.directories)) == ([], ["/data"])
+    assert world.says().startswith(f"InvalidSpec: url: {cause}")
 
 
 def test_members_are_counted_against_their_node():
