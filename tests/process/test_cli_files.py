@@ -175,6 +175,8 @@ def test_bench_moves_real_bytes_and_leaves_nothing(crail, fs):
         (["rm", "-r", "/"], 1, "the root cannot be removed"),
         (["mkdir", os.fsdecode(b"/caf\xe9")], 1, "not UTF-8"),
         (["mkdir", "/" + "n" * 256], 1, "a name may have 255 bytes"),
+        (["mkdir", " /a"], 2, "' /a' begins with white space"),
+        (["cp", "crail:///d/big", " S3://bucket/key"], 2, "begins with white space"),
         (["mkdir", "--ttl", "nan", "/a"], 2, "'nan' is not from"),
         (["mv", "/d", "/d/sub"], 1, "cannot move into itself"),
         (["mv", "/d/big", "/d/sub/x", "/none"], 2, "/none is not a directory"),

@@ -50,7 +50,7 @@ def file(calm_cluster, home):
 @pytest.mark.parametrize("way", WAYS)
 def test_urls_and_tokens(calm_cluster, file, way):
     url, token = calm_cluster.url, calm_cluster.token
-    for typed in url.removeprefix("crail://"), f"{url}/", url.upper(), f" {url}\n":
+    for typed in url.removeprefix("crail://"), f" {url}/", url.upper(), f"{url}, {url}/\n":
         assert read(way, file, url=typed) == b"found"
     for typed in f"{token}\n", f"{token}\r\n", f"\N{BYTE ORDER MARK}{token}\r\n\r\n":
         assert read(way, file, token=typed) == b"found"

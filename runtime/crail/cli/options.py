@@ -1,12 +1,15 @@
 """Parameter types and options that several commands share."""
 
+import os
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, TypeVar
 
 import click
 
 from crail.wire import limits
 from crail.wire.addresses import Address, parse_address
+from crail.wire.paths import URL_START
 from crail.wire.quantities import format_size, parse_size
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -60,7 +63,7 @@ class Seconds(click.ParamType):  # type: ignore[type-arg]
 
 
 class Label(click.ParamType):  # type: ignore[type-arg]
-    """A server's name, location or rack. Labels are compared exactly, so white space is cut."""
+    """A name, such as a server's or a rack's. It is compared exactly, so white space is cut."""
 
     name = "text"
 
@@ -69,6 +72,36 @@ class Label(click.ParamType):  # type: ignore[type-arg]
         if len(label) > limits.LABEL_LENGTH or not label.isprintable():
             self.fail(f"{label[:60]!r} is not up to {limits.LABEL_LENGTH} printable characters")
         return label
+
+
+class LocalPath(click.Path):
+    """Where a server keeps its data. A slip would start it on a new, empty directory."""
+
+    def __init__(self) -> None:
+        super().__init__(path_type=Path)
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        text = os.fspath(value)
+        if not os.path.exists(text):
+            if not text:
+                self.fail("the path is empty")
+            if text != text.strip():
+                self.fail(f"{text!r} begins or ends with white space")
+            if URL_START.match(text):
+                self.fail(f"{text!r} is a URL; give a path on this machine")
+            if text.startswith("~"):
+                self.fail(f"the shell did not expand the ~ in {text!r}; write $HOME")
+        return super().convert(value, param, ctx)
+
+
+class Word(click.Choice[str]):
+    """One of a few words, in any case and with any white space around it."""
+
+    def __init__(self, *words: str) -> None:
+        super().__init__(words, case_sensitive=False)
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> str:
+        return super().convert(value.strip(), param, ctx)
 
 
 class Host(click.ParamType):  # type: ignore[type-arg]

@@ -1,4 +1,4 @@
-"""The options and start-up that `crail namenode`, `datanode` and `objectserver` share."""
+"""The options and start-up that the servers' commands share."""
 
 import socket
 from collections.abc import Callable, Coroutine
@@ -24,7 +24,12 @@ def server_options(port: int) -> Callable[[F], F]:
             show_default=True,
             help="Where to listen. With no host, on every address.",
         ),
-        click.option("--rdma", metavar="IP|auto", help="Serve over RDMA too, at this address."),
+        click.option(
+            "--rdma",
+            type=lambda text: text.strip().lower(),
+            metavar="IP|auto",
+            help="Serve over RDMA too, at this address.",
+        ),
         click.option("--http", type=HostAndPort(), help="Where to answer /readyz and /metrics."),
         click.option("--no-tls", is_flag=True, help="Do not encrypt, on a network that you trust."),
     ]

@@ -10,6 +10,7 @@ from click.shell_completion import CompletionItem
 import crail
 from crail.integrations.urls import is_url, split_url
 from crail.wire.addresses import ClusterAddress
+from crail.wire.paths import URL_START, normalize
 
 if TYPE_CHECKING:
     from crail.client.admin import Admin
@@ -47,11 +48,9 @@ def admin() -> "Admin":
 
 def locate(argument: str) -> tuple["crail.Client", str]:
     """Returns the client and the normalized path for a bare path or a crail:// URL."""
-    from crail.wire.paths import URL_START, normalize
-
     url, path = split_url(argument)
     if not is_url(argument) and URL_START.match(argument):
-        raise ValueError(f"{argument!r} is not in the store; only `crail cp` takes other URLs")
+        raise ValueError(f"{argument!r} is not in the store; to copy it, use `crail cp`")
     path = normalize(path)
     return client(url), path
 
@@ -66,6 +65,13 @@ class _Path(click.ParamType):  # type: ignore[type-arg]
 
     def __init__(self, bare_is_local: bool) -> None:
         self._bare_is_local = bare_is_local
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> str:
+        # Taken literally, " s3://bucket/key" would go into a new directory called " s3:".
+        text: str = value
+        if text != (rest := text.lstrip()) and (rest.startswith("/") or URL_START.match(rest)):
+            self.fail(f"{text!r} begins with white space; if that is meant, put ./ before it")
+        return text
 
     def shell_complete(
         self, ctx: click.Context, param: click.Parameter, incomplete: str

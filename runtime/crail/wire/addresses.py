@@ -57,13 +57,10 @@ def parse_address(text: str, default_port: int = DEFAULT_PORT) -> Address:
 
 
 def parse_url(url: str) -> ClusterAddress:
-    """The addresses in `crail://host[:port][,host[:port]...]`. The scheme may be left out."""
-    text = url.strip()
-    if text.lower().startswith(SCHEME):
-        text = text[len(SCHEME) :]
+    """The addresses in `crail://host[:port][,host[:port]...]`. Each may have the scheme, or not."""
     try:
         # One order and one spelling for each, so that URLs can be compared.
-        addresses = sorted({_canonical(part.strip()) for part in text.rstrip("/").split(",")})
+        addresses = sorted(set(map(_canonical, url.split(","))))
     except ValueError:
         forms = "crail://HOST:PORT,HOST:PORT" if "," in url else "crail://HOST or crail://HOST:PORT"
         raise ValueError(f"{url!r} is not a cluster's URL; write {forms}") from None
@@ -81,7 +78,10 @@ def is_loopback(ip: str) -> bool:
 
 
 def _canonical(text: str) -> Address:
-    host, port = parse_address(text)
+    text = text.strip().rstrip("/")
+    if text.lower().startswith(SCHEME):
+        text = text[len(SCHEME) :]
+    host, port = parse_address(text.strip())
     if not host.encode("idna") or not port:
         raise ValueError(f"{text!r} lacks a host or a port")
     return Address(str(ipaddress.ip_address(host)) if ":" in host else host.lower(), port)

@@ -1,6 +1,7 @@
 import json
 import logging
 import sys
+from pathlib import Path
 
 import click
 import pytest
@@ -8,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from crail.cli.logs import OneLineFormatter
-from crail.cli.options import Host, HostAndPort, Label, Seconds, Size
+from crail.cli.options import Host, HostAndPort, Label, LocalPath, Seconds, Size, Word
 from crail.cli.output import printable
 from crail.integrations.urls import split_url
 from crail.wire.addresses import Address
@@ -35,6 +36,9 @@ def test_ordinary_names_are_left_alone(name):
         (Host(), "[::1]", "::1"),
         (Label(), "node1\r\n", "node1"),
         (Seconds(), "0.5", 0.5),
+        (Size(1), " 10G", 10**10),
+        (Word("store", "bucket"), "Store ", "store"),
+        (LocalPath(), "new journal/", Path("new journal")),
     ],
 )
 def test_options_as_people_type_them(kind, text, value):
@@ -53,6 +57,10 @@ def test_options_as_people_type_them(kind, text, value):
         (Host(), "host:9061", "give the host alone"),
         (Label(), "x" * 254, "up to 253 printable"),
         (Label(), "a\nb", "up to 253 printable"),
+        (LocalPath(), "", "is empty"),
+        (LocalPath(), "/var/journal ", "ends with white space"),
+        (LocalPath(), "S3://bucket/journal", "is a URL"),
+        (LocalPath(), "~/journal", "did not expand"),
         (Seconds(), "1h", "not a number of seconds"),
         *((Seconds(), text, "is not from 0.001") for text in ("nan", "inf", "0")),
     ],

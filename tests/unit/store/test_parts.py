@@ -58,9 +58,7 @@ def test_a_url_of_several_namenodes_has_one_spelling(url):
     assert parse_url(url).url == "crail://[::1]:7,a:9060"
 
 
-@pytest.mark.parametrize(
-    "url", ["a,", "crail://,a", "crail://a,crail://b", "a:1,b:2/dir", "a,9060"]
-)
+@pytest.mark.parametrize("url", ["a,", "crail://,a", "crail://a,crail://", "a:1,b:2/dir", "a,9060"])
 def test_a_bad_list_of_namenodes_is_quoted_with_the_right_form(url):
     with pytest.raises(ValueError, match="write crail://HOST:PORT,HOST:PORT"):
         parse_url(url)

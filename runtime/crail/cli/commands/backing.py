@@ -13,7 +13,7 @@ from crail.wire.paths import normalize
 
 
 @click.command(short_help="Run a backing server, which shows a bucket as a directory.")
-@click.option("--path", required=True, type=store.PATH, help="The directory in the store.")
+@click.option("--path", required=True, help="The directory in the store.")
 @click.option("--url", metavar="URL", help="The bucket: s3://BUCKET/PREFIX, or any fsspec URL.")
 @click.option("--write-back", is_flag=True, help="Let clients write, and send it to the bucket.")
 @click.option(
@@ -53,14 +53,8 @@ def backing(
         return
     if url is None:
         raise click.UsageError("name the bucket, as in --url s3://BUCKET/PREFIX")
-    try:
-        from crail.backing import server
-    except ModuleNotFoundError as error:
-        if error.name != "fsspec":
-            raise
-        remedy = "pip install '.[s3]' in Crail's checkout"
-        raise click.ClickException(f"a backing server needs fsspec: {remedy}") from None
 
+    from crail.backing import server
     from crail.client.settings import resolve
     from crail.rpc.security import ServerSecurity
 

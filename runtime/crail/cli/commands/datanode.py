@@ -5,7 +5,7 @@ from pathlib import Path
 import click
 
 from crail.cli import servers
-from crail.cli.options import Label, Size
+from crail.cli.options import Label, LocalPath, Size
 from crail.wire import limits
 from crail.wire.addresses import DEFAULT_PORT, Address
 
@@ -17,7 +17,7 @@ from crail.wire.addresses import DEFAULT_PORT, Address
 @click.option(
     "--dir",
     "directory",
-    type=click.Path(path_type=Path),
+    type=LocalPath(),
     required=True,
     help="For the arena: on tmpfs, hugetlbfs or a disk.",
 )
@@ -43,7 +43,7 @@ from crail.wire.addresses import DEFAULT_PORT, Address
 @servers.advertise_option
 @click.option(
     "--socket-dir",
-    type=click.Path(path_type=Path),
+    type=LocalPath(),
     help="Put the unix socket here, for shm clients in other containers.",
 )
 @click.option(

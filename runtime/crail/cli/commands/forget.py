@@ -1,10 +1,11 @@
 import click
 
 from crail.cli import store
+from crail.cli.options import Label
 
 
 @click.command(short_help="Stop listing a NameNode that is gone for good.")
-@click.argument("name")
+@click.argument("name", type=Label())
 def forget(name: str) -> None:
     """Stop listing a NameNode that is away, given its name or address.
 

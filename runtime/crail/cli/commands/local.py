@@ -10,7 +10,7 @@ import click
 
 import crail
 from crail.cli.failures import CommandError
-from crail.cli.options import Size
+from crail.cli.options import LocalPath, Size
 from crail.cli.output import printable
 from crail.wire import limits
 from crail.wire.quantities import format_size
@@ -33,7 +33,7 @@ _COMMAND_NOT_FOUND = 127  # The exit code that a shell gives for this.
 @click.option(
     "--dir",
     "directory",
-    type=click.Path(path_type=Path),
+    type=LocalPath(),
     help="Keep the data here for the next run, rather than in memory.",
 )
 @click.argument("command", nargs=-1, type=click.UNPROCESSED)

@@ -4,7 +4,7 @@ from pathlib import Path
 import click
 
 from crail.cli import servers
-from crail.cli.options import Label, Seconds, Size
+from crail.cli.options import Label, LocalPath, Seconds, Size, Word
 from crail.wire import limits
 from crail.wire.addresses import DEFAULT_PORT, Address
 from crail.wire.arena import PAGE
@@ -14,11 +14,10 @@ _SECONDS = Seconds(0.2, 3600)
 
 @click.command(context_settings={"show_default": True})
 @servers.server_options(DEFAULT_PORT)
-@click.option(
-    "--dir", "directory", type=click.Path(path_type=Path), required=True, help="For the journal."
-)
+@click.option("--dir", "directory", type=LocalPath(), required=True, help="For the journal.")
 @click.option(
     "--arbiter",
+    type=LocalPath(),
     metavar="FILE",
     help="Run with standbys: every NameNode of the cluster names this same file.",
 )
@@ -39,7 +38,7 @@ _SECONDS = Seconds(0.2, 3600)
 )
 @click.option(
     "--sync",
-    type=click.Choice(["interval", "always"]),
+    type=Word("interval", "always"),
     default="always",
     help="A change is on disk before its reply or, with `interval`, within 100 ms.",
 )
@@ -49,7 +48,9 @@ _SECONDS = Seconds(0.2, 3600)
     default="1Gi",
     help="For names and block maps. Small values may take a quarter of it.",
 )
-@click.option("--cluster-id", help="Refuse to start unless the journal is this cluster's.")
+@click.option(
+    "--cluster-id", type=Label(), help="Refuse to start unless the journal is this cluster's."
+)
 @click.option(
     "--lease-time",
     type=_SECONDS,
@@ -74,7 +75,7 @@ def namenode(
     http: Address | None,
     no_tls: bool,
     directory: Path,
-    arbiter: str | None,
+    arbiter: Path | None,
     arbiter_plugin: str | None,
     name: str | None,
     advertise: str | None,
@@ -102,7 +103,7 @@ def namenode(
         sync_always=sync == "always",
         cluster_id=cluster_id,
         rdma=rdma,
-        arbiter=None if arbiter is None else load_arbiter(arbiter, arbiter_plugin),
+        arbiter=None if arbiter is None else load_arbiter(str(arbiter), arbiter_plugin),
         name=name,
         advertise=advertise,
     )

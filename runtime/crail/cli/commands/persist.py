@@ -5,13 +5,14 @@ import click
 from crail.cli import store
 from crail.cli.failures import PathErrors
 from crail.cli.matches import glob_option, locate_all
+from crail.cli.options import Word
 
 
 @click.command(short_help="Wait until the bucket has what was written.")
 @click.argument("arguments", metavar="PATH...", type=store.PATH, nargs=-1, required=True)
 @click.option(
     "--keep",
-    type=click.Choice(["store", "bucket"], case_sensitive=False),
+    type=Word("store", "bucket"),
     help="End conflicts: overwrite the bucket's object, or drop the store's change.",
 )
 @glob_option

@@ -15,7 +15,7 @@ class _OrNone(click.ParamType):  # type: ignore[type-arg]
         self.name, self._kind = kind.name, kind
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
-        if str(value).lower() == "none":
+        if str(value).strip().lower() == "none":
             return ...
         return self._kind.convert(value, param, ctx)
 
