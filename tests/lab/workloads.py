@@ -45,8 +45,8 @@ def preferences(pod):
 class Store:
     """The cluster `demo`. Its servers run beside the lab, and the NameNode's pod leads to them."""
 
-    def __init__(self, kube, hosts):
-        self._kube, self._hosts = kube, hosts
+    def __init__(self, kube, hosts, **spec):
+        self._kube, self._hosts, self._spec = kube, hosts, spec
         self._directory = kube.lab / f"store-{kube.namespace}"
         self._directory.mkdir()
         self._group = ProcessGroup(self._directory)
@@ -69,7 +69,7 @@ class Store:
 
     def _start(self):
         kube, pod = self._kube, "pod/demo-namenode-0"
-        kube.apply(namenode())
+        kube.apply(namenode(**self._spec))
         until(lambda: dig(kube.get(pod), "spec", "nodeName"), 120, "the NameNode's pod", POLL)
         token = base64.b64decode(kube.get("secret/demo-client")["data"]["CRAIL_TOKEN"]).decode()
         self._environment = {"CRAIL_URL": f"crail://{_HOST}:9060", "CRAIL_TOKEN": token}

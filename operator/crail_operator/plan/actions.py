@@ -32,6 +32,11 @@ class SetStatus(NamedTuple):
     status: Manifest
 
 
+class SetSpec(NamedTuple):
+    target: Manifest
+    spec: Manifest
+
+
 class SetDraining(NamedTuple):
     """A call to the NameNode that starts or cancels the drain of a DataNode."""
 
@@ -77,7 +82,7 @@ class Notify(NamedTuple):
     warning: bool = False
 
 
-Write = Create | Patch | Adopt | Delete | SetStatus
+Write = Create | Patch | Adopt | Delete | SetStatus | SetSpec
 """The actions that change an object which the next round will read."""
 
 Action = Write | SetDraining | ExpectRestart | ForgetNameNode | Detach | DryRun | Notify
