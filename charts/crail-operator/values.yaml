@@ -11,7 +11,7 @@ imagePullSecrets: []
 watchNamespaces: []
 # The Node label that names a rack.
 rackLabel: topology.kubernetes.io/zone
-# How long a node must be dead before its DataNodes and ObjectServers are replaced elsewhere.
+# How long a node must be dead before its members are replaced elsewhere.
 deadNodeGraceSeconds: 120
 # A PriorityClass of your own for the members. By default the chart makes one that preempts nobody.
 memberPriorityClassName: ""

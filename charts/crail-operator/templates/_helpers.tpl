@@ -14,8 +14,11 @@
 {{- define "crail.image" -}}
 {{- /* YAML has made a number of it: 1.0 would become 1, and 20240101 2.0240101e+07. */ -}}
 {{- if kindIs "float64" .Values.image.tag }}{{ fail "image.tag is a number: put it in quotes" }}{{ end -}}
+{{- if contains "://" .Values.image.repository }}{{ fail "image.repository is a URL: leave out its scheme" }}{{ end -}}
+{{- if contains "@" .Values.image.repository }}{{ fail "image.repository has a digest: give image.tag as TAG@sha256:..." }}{{ end -}}
+{{- if hasPrefix ":" (toString .Values.image.tag) }}{{ fail "image.tag begins with a colon: leave that out" }}{{ end -}}
 {{- if regexMatch ":[^/]*$" .Values.image.repository }}{{ fail "image.repository ends in a tag: give that as image.tag" }}{{ end -}}
-{{ .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}
+{{ .Values.image.repository | trimAll "/" }}:{{ .Values.image.tag | default .Chart.AppVersion }}
 {{- end }}
 
 {{- define "crail.selector" -}}

@@ -96,6 +96,11 @@ def test_what_would_lose_data_cannot_be_changed(kube):
         ("image: {tag: 20240101}", "put it in quotes"),
         ("image: {tag: 1.0}", "put it in quotes"),
         ("image: {repository: 'localhost:5000/crail:1'}", "give that as image.tag"),
+        ("image: {repository: 'https://localhost/crail'}", "leave out its scheme"),
+        ("image: {repository: 'crail@sha256:0a'}", "has a digest"),
+        ("image: {tag: ':1'}", "begins with a colon"),
+        ("rackLabel: example.com/rack/", "rackLabel"),
+        ("csi: {kubeletDir: '/var/lib/kubelet '}", "kubeletDir"),
     ],
 )
 def test_the_chart_refuses_a_bad_value_with_its_cause(cluster, tmp_path, values, message):
@@ -104,13 +109,15 @@ def test_the_chart_refuses_a_bad_value_with_its_cause(cluster, tmp_path, values,
         cluster.helm("template", CHART, "--values", tmp_path / "values.yaml")
 
 
-def test_the_chart_takes_a_port_and_a_tag_of_digits(cluster):
-    image = "--set=image.repository=localhost:5000/crail,image.tag=20240101"
-    assert 'image: "localhost:5000/crail:20240101"' in cluster.helm("template", CHART, image)
+def test_the_chart_takes_a_port_a_tag_of_digits_and_trailing_slashes(cluster):
+    image = "--set=image.repository=localhost:5000/crail/,image.tag=20240101"
+    made = cluster.helm("template", CHART, image, "--set=csi.enabled=true,csi.kubeletDir=/k/")
+    assert 'image: "localhost:5000/crail:20240101"' in made
+    assert 'path: "/k/pods"' in made
 
 
 @pytest.mark.parametrize(
-    "request_", ["list secrets", "update datanodes", "patch namenodes", "patch nodes"]
+    "request_", ["list secrets", "update datanodes", "patch datanodes", "patch nodes"]
 )
 def test_the_operator_has_no_right_that_it_does_not_need(cluster, request_):
     account = f"--as=system:serviceaccount:{SYSTEM}:crail-operator"
