@@ -50,7 +50,8 @@ def store_faults(figures: Manifest, store: Status | None) -> list[Blocker]:
     if failing := sorted(e.name or e.id for e in entries if e.disk_fails and e.state != "drained"):
         who = one_line(", ".join(failing[:_NAMES_SHOWN]))
         more = f" and {len(failing) - _NAMES_SHOWN} more" * (len(failing) > _NAMES_SHOWN)
-        faults.append(Blocker("DiskFailing", f"the disk of {who}{more} fails writes"))
+        advice = "run `crail drain` on such a member before you give it a new claim"
+        faults.append(Blocker("DiskFailing", f"the disk of {who}{more} fails writes; {advice}"))
     return faults
 
 

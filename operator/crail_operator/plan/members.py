@@ -14,6 +14,7 @@ from crail_operator.api import names
 from crail_operator.api.names import Manifest
 from crail_operator.api.objects import annotation, controller_uid, dig, is_deleting
 from crail_operator.api.resource import Resource
+from crail_operator.manifests.tokens import has_token_file
 from crail_operator.plan.messages import describe_name_conflict
 from crail_operator.plan.pods import container_status, is_ready
 from crail_operator.ras.info import node_of
@@ -79,7 +80,6 @@ def members_of(
     resource: Resource,
     pods: dict[int, Manifest],
     claims: dict[int, Manifest],
-    takes_unowned_first_claim: bool,
     entries: Iterable[MemberStatus],
 ) -> list[Member]:
     """The members that are wanted or that exist, by ordinal."""
@@ -93,16 +93,28 @@ def members_of(
         member = Member(ordinal, name, pods.get(ordinal), claims.get(ordinal))
         if member.pod and not resource.owns(member.pod):
             member.name_conflict, member.pod = describe_name_conflict(member.pod), None
-        # A stranger's claim with a higher number may be a backup, and would go as surplus.
-        may_take = takes_unowned_first_claim and ordinal == 0
-        is_free = member.claim and may_take and not controller_uid(member.claim)
-        if member.claim and not is_free and not resource.owns(member.claim):
-            member.name_conflict, member.claim = describe_name_conflict(member.claim), None
+        if member.claim and not resource.owns(member.claim) and not _runs_on_claim(member):
+            member.name_conflict, member.claim = _describe_claim(member.claim, resource), None
         member.same_name_entries = by_name.get(name, [])
         member.entry = _own_entry(member)
         if ordinal < resource.replicas or member.data_owner:
             members.append(member)
     return members
+
+
+def _runs_on_claim(member: Member) -> bool:
+    """0.1.0 ran a NameNode on any unowned claim with its name. An upgrade must keep that one."""
+    is_old = member.pod is not None and not has_token_file(member.pod)
+    return is_old and member.claim is not None and not controller_uid(member.claim)
+
+
+def _describe_claim(claim: Manifest, resource: Resource) -> str:
+    conflict = describe_name_conflict(claim)
+    if controller_uid(claim) or is_deleting(claim):
+        return conflict
+    labels = " ".join(f"{key}={value}" for key, value in resource.labels.items())
+    command = f"kubectl label --overwrite pvc {claim['metadata']['name']} {labels}"
+    return f"{conflict}, or hand the claim over with `{command}`"
 
 
 def _own_entry(member: Member) -> MemberStatus | None:

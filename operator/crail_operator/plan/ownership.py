@@ -44,6 +44,9 @@ def adopt(plan: ResourcePlan, found: Manifest | None) -> None:
 def adopt_members(plan: ResourcePlan) -> None:
     for member in plan.members:
         adopt(plan, member.pod)
+        if member.claim and not plan.resource.owns(member.claim):
+            # So far only its pod shows whose it is.
+            plan.actions.append(Patch(member.claim, {"metadata": {"labels": plan.resource.labels}}))
         if not plan.resource.retains_data:
             adopt(plan, member.claim)
         # The status goes with the resource, so the journal's claim must name the cluster too.

@@ -108,7 +108,8 @@ def _why_not_serving(plan: ResourcePlan, member: Member) -> Blocker | None:
     elif mismatch := _version_mismatch(plan, member):
         return mismatch
     elif not member.ready and (failure := describe_failure(member.pod)):
-        return Blocker("Failing", f"{name}: {failure}")
+        stake = plan.role.stake_in_failure(member)
+        return Blocker("Failing", f"{name}: {failure} ({stake})" if stake else f"{name}: {failure}")
     unready_reason = plan.observed.unready_reasons.get(member.pod["metadata"]["uid"])
     if unready_reason and not member.ready:
         return Blocker("Starting", f"{name} is not ready: {one_line(unready_reason)}")

@@ -1,5 +1,6 @@
 """What outlives a resource, and what comes back when it is deleted by mistake."""
 
+import shlex
 import signal
 
 import pytest
@@ -83,10 +84,17 @@ def test_its_own_orphans_are_adopted_and_a_strangers_claim_is_not(kube, data):
     assert identities(kube, EVERYTHING) == before
 
     spec = {"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "1Gi"}}}
-    kube.apply(Kind.PersistentVolumeClaim.manifest({"name": "other-datanode-0"}, spec=spec))
-    kube.apply(datanode("other", medium="Disk", deletionPolicy="Delete"))
-    assert "delete" not in kube.await_reason("datanode/other", "NameInUse", "another name")
-    assert controller_uid(kube.get("pvc/other-datanode-0")) is None
+    for resource in (datanode("other", medium="Disk"), namenode("other", storage={})):
+        kind = resource["kind"].lower()
+        resource["spec"]["deletionPolicy"] = "Delete"
+        kube.apply(Kind.PersistentVolumeClaim.manifest({"name": f"other-{kind}-0"}, spec=spec))
+        kube.apply(resource)
+        message = kube.await_reason(f"{kind}/other", "NameInUse", "another name")
+        assert "delete" not in message
+        assert controller_uid(kube.get(f"pvc/other-{kind}-0")) is None
+
+    kube.kubectl(*shlex.split(message.split("`")[1])[1:])
+    until(lambda: kube.get("pod/other-namenode-0"), what="a pod on that claim", interval=POLL)
 
 
 def test_a_deleted_secret_comes_back_as_it_was(kube, operator, data):

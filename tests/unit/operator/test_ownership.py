@@ -12,7 +12,7 @@ from crail_operator.api import names
 from crail_operator.api.names import Kind
 from crail_operator.api.objects import Ref, condition
 from crail_operator.manifests import supporting
-from crail_operator.plan.actions import Delete, SetStatus
+from crail_operator.plan.actions import Create, Delete, Notify, Patch, SetStatus
 from crail_operator.plan.round import plan
 from tests.lab.kube import ROOT
 from tests.lab.objects import datanode, namenode, node, stored
@@ -108,6 +108,34 @@ def test_a_drained_claim_does_not_wait_for_a_node_that_will_not_return(home, ent
 def test_a_namenode_that_is_applied_again_starts_on_no_journal_but_its_own():
     (pod,) = new_pods(observed([namenode(storage={})], [node("n0")], claims=[JOURNAL]))
     assert "--cluster-id=old" in pod["spec"]["containers"][0]["args"]
+
+
+def test_an_unlabelled_claim_is_kept_only_by_a_namenode_of_the_release_that_runs_on_it():
+    manifest = namenode(storage={})
+    brought = stored(Kind.PersistentVolumeClaim.manifest({"name": "demo-namenode-0"}))
+
+    def actions(*pods):
+        return plan(observed([manifest], [node("n0")], pods, claims=[brought]))[0].actions
+
+    assert not [a for a in actions() if isinstance(a, Create) and a.manifest["kind"] == "Pod"]
+    assert [a.reason for a in actions() if isinstance(a, Notify)] == ["NameInUse"]
+    old_pod = pod_of(manifest)
+    old_pod["spec"]["volumes"] = template(manifest).pod["spec"]["volumes"]
+    assert Patch(brought, {"metadata": {"labels": JOURNAL["metadata"]["labels"]}}) in actions(
+        old_pod
+    )
+
+
+@pytest.mark.parametrize(("missing", "stake"), [(0, "a copy elsewhere)"), (1, "keep its claim)")])
+def test_a_failing_datanode_says_whether_its_arena_may_be_given_up(missing, stake):
+    disk = datanode(medium="Disk")
+    exited = {"terminated": {"exitCode": 1, "message": "Error: the arena has been cut short"}}
+    pod = pod_of(disk) | {"status": {"containerStatuses": [{"name": "crail", "state": exited}]}}
+    answer = NEW_CLUSTER._replace(cluster_id="old", datanodes=[listed(0, "dead")], missing=missing)
+    deleted, message = outcome([namenode(), disk], [pod], [claim_of(disk)], answer)
+    assert deleted == []
+    assert message.startswith("demo-datanode-0: the arena has been cut short (")
+    assert message.endswith(stake)
 
 
 def test_no_message_advises_a_loss():

@@ -33,12 +33,12 @@ def listed(ordinal, state="live", used=4096, id=None):
     return MemberStatus(id or f"id{ordinal}", name, "", "", 0, state, 1 << 26, used, 0, address, ())
 
 
-def steps(pods, store, nodes=(), replication=1, **spec):
+def steps(pods, store, nodes=(), replication=1, missing=0, **spec):
     """What the plan does to pods and to the store."""
     fields = (
         dict.fromkeys(Status._fields, 0)
         | Status._field_defaults
-        | {"cluster_id": "c", "datanodes": store}
+        | {"cluster_id": "c", "datanodes": store, "missing": missing}
     )
     seen = observed(
         [namenode(replication=replication), datanode(**{"replicas": len(pods)} | spec)],
@@ -159,6 +159,19 @@ def test_a_member_on_a_dead_node_is_given_up_only_after_a_long_silence(silence, 
     if silence:
         pods[1]["metadata"]["annotations"][names.SILENT_SINCE] = format_time(NOW - silence)
     assert ("kill 1" in steps(pods, [listed(0), listed(1, "dead")], dead)) == killed
+
+
+@pytest.mark.parametrize(
+    ("replication", "missing", "killed"),
+    [(None, 0, True), (None, 1, False), (2, 1, False), (1, 1, True)],
+)
+def test_last_copies_in_memory_wait_for_their_node_unless_one_copy_was_asked_for(
+    replication, missing, killed
+):
+    pods, dead = [running(0), running(1, marked=True, ready=False)], [node("n1", ready=False)]
+    pods[1]["metadata"]["annotations"][names.SILENT_SINCE] = format_time(NOW - 3600)
+    done = steps(pods, [listed(0), listed(1, "dead")], dead, replication, missing)
+    assert done == ["drain id1", "kill 1"][: 1 + killed]
 
 
 def test_a_member_that_advertises_another_address_is_still_drained():

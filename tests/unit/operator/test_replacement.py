@@ -178,7 +178,7 @@ def test_a_namenode_holds_a_drain_while_no_other_node_reaches_its_volume(key, va
     resource = namenode(storage={})
     labels = [{"zone": zone, "region": "r"} for zone in "ab"]
     nodes = [node("n0", labels=labels[0], unschedulable=True), node("n1", labels=labels[1])]
-    claim = {"name": "demo-namenode-0", "labels": template(resource).resource.selector}
+    claim = {"name": "demo-namenode-0", "labels": template(resource).resource.labels}
     spec = {"volumeName": "v", "resources": {"requests": {"storage": "2Gi"}}}
     more = {
         "claims": [stored(Kind.PersistentVolumeClaim.manifest(claim, spec=spec))],

@@ -38,7 +38,6 @@ class Role(ABC):
 
     placement_rank: ClassVar[int] = 1  # Among resources of one priority, the lowest goes first.
     joins_namenode: ClassVar[bool] = True
-    adopts_claims: ClassVar[bool] = False  # Whether it takes an unowned claim without our labels.
     grows_claims: ClassVar[bool] = False  # Whether a claim is resized when the spec asks for more.
 
     def __init__(self, resource: Resource, observed: Observed) -> None:
@@ -50,7 +49,6 @@ class Role(ABC):
             resource,
             observed.pods_of(resource.ref),
             observed.claims_of(resource.ref) if self.template.server.claim_size else {},
-            self.adopts_claims,
             self.store_entries(),
         )
 
@@ -110,6 +108,10 @@ class Role(ABC):
     def health(self) -> Blocker:
         """What the Degraded condition says when there are no faults."""
         return Blocker("Healthy", "")
+
+    def stake_in_failure(self, member: Member) -> str:
+        """For a member that cannot start, what giving it up would cost. Its server cannot know."""
+        return ""
 
     # Whether a member serves.
 

@@ -53,6 +53,14 @@ class DataNodeRole(Role):
         known = entries if self.cluster.status else None
         return space_figures(known, self.last_status, self.observed.now)
 
+    def stake_in_failure(self, member: Member) -> str:
+        if not (self.cluster.status and member.entry and member.entry.shown_state == "dead"):
+            return ""
+        if self.cluster.status.missing:
+            holder = "claim" if member.claim else "pod"
+            return f"it may hold the only copy of some blocks, so keep its {holder}"
+        return "each of its blocks has a copy elsewhere"
+
     def store_entries(self) -> Sequence[MemberStatus]:
         return self.cluster.status.datanodes if self.cluster.status else ()
 
@@ -108,6 +116,10 @@ class DataNodeRole(Role):
             return True
         if member.connected or self.cluster.status is None:
             return False  # It can still be drained, or the NameNode may yet say so.
+        if member.claim is None and self.cluster.status.missing and self.cluster.replication != 1:
+            # Its node may only be cut off, and would wipe the last copies when it came back.
+            # With `replication: 1`, the loss of a node was accepted.
+            return False
         # Every member looks dead for a moment when it or the NameNode reconnects.
         now, grace = self.observed.now, self.observed.settings.dead_node_grace
         silent_since = parse_time(annotation(member.pod, names.SILENT_SINCE)) or now

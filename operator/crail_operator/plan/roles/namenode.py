@@ -25,7 +25,6 @@ from crail_operator.ras.fit import matches
 class NameNodeRole(Role):
     placement_rank = 0
     joins_namenode = False
-    adopts_claims = True  # An admin may bring a journal of their own, as when restoring one.
     grows_claims = True
 
     @property
