@@ -1,5 +1,6 @@
 """The crail:// protocol, by itself and under the libraries that use it."""
 
+import asyncio
 import contextlib
 import errno
 import gc
@@ -10,6 +11,7 @@ import pickle
 import subprocess
 import sys
 import tarfile
+import time
 import zipfile
 from pathlib import PurePosixPath
 
@@ -229,6 +231,30 @@ def test_brackets_alone_make_no_pattern(fs):
     assert list(fs.cat("/run1/[a]*")) == ["/run1/a"]
 
 
+@pytest.mark.parametrize("awaited", [False, True])
+def test_a_name_with_brackets_is_found_and_copied_as_itself(fs, tmp_path, awaited):
+    def call(method, *arguments, **options):
+        if not awaited:
+            return getattr(fs, method)(*arguments, **options)
+        other = fsspec.filesystem("crail", asynchronous=True)
+        return asyncio.run(getattr(other, f"_{method}")(*arguments, **options))
+
+    fs.pipe({"/run[1]/x[1]": b"right", "/run[1]/x1": b"too", "/run1/x1": b"wrong"})
+    assert call("glob", "/run[1]/x[1]") == ["/run[1]/x[1]"]
+    assert call("glob", "/run[1]/x[0-9]") == ["/run[1]/x1"]
+    assert call("glob", "/run[0-9]/*") == ["/run1/x1"]
+    call("get", "/run[1]", str(tmp_path), recursive=True)
+    (tmp_path / "run1").write_bytes(b"wrong")
+    call("put", str(tmp_path / "run[1]"), "/out/put", recursive=True)
+    call("copy", "/run[1]", "/out/", recursive=True)
+    call("copy", "/run[1]/x[1]", "/out/one")
+    assert fs.cat("/out", recursive=True) == {"/out/one": b"right"} | {
+        f"/out/{top}/{name}": data
+        for top in ("put", "run[1]")
+        for name, data in (("x[1]", b"right"), ("x1", b"too"))
+    }
+
+
 def test_a_directory_can_take_the_place_of_another(fs):
     for version in b"1", b"2":
         fs.pipe({"/staging/same": version, f"/staging/only-{version.decode()}": b""})
@@ -405,6 +431,15 @@ def test_an_open_file_pickles_as_that_version_and_without_the_token(fs, cluster)
         pickle.loads(pickled)
 
 
+def test_json_without_the_password_has_no_token(fs, cluster):
+    for given in (
+        fsspec.filesystem("crail", token=cluster.token),
+        type(fs)(cluster.url, cluster.token),
+    ):
+        assert cluster.token not in (text := given.to_json(include_password=False))
+        assert fs.from_json(text).exists("/")
+
+
 @pytest.fixture
 def frame():
     import pandas
@@ -549,6 +584,37 @@ def test_zarr(fs, shards):
     assert list(group) == ["a"]
     assert (group["a"][150:330, 7:201] == values[150:330, 7:201]).all()
     assert not group["a"][400:].any()
+
+
+@pytest.mark.parametrize("version", [2, 3])
+def test_a_zarr_store_with_a_ttl_expires_as_a_whole(fs, cluster, tmp_path, version):
+    import zarr
+
+    def create(url, **options):
+        group = zarr.open_group(url, mode="w", zarr_format=version, **options)
+        for name in "early", "late":
+            group.create_array(name, shape=(4,), chunks=(2,), dtype="i1")[:] = 1
+
+    create("crail:///direct", storage_options={"ttl": 600})
+    create(str(tmp_path))
+    fs.put(f"{tmp_path}/", "/copied", recursive=True, ttl=600)
+    fs.pipe({f"/piped/{path[8:]}": fs.cat(path) for path in fs.find("/direct")}, ttl=600)
+    with cluster.connect() as client:
+        for top in "/direct", "/copied", "/piped":
+            zarr.open_array(f"crail://{top}/late", storage_options={"ttl": 900})[:2] = 2
+            assert {stat.expires for _, stat in client.walk(top)} == {client.stat(top).expires}
+            assert client.stat(top).expires > time.time() + 600
+
+
+def test_a_ttl_neither_cuts_holes_in_a_lasting_zarr_array_nor_ends_it(fs, cluster):
+    import zarr
+
+    zarr.create_array("crail:///z", shape=(4,), chunks=(2,), dtype="i1")[:] = 1
+    with pytest.raises(ValueError, match="only as a whole"):
+        zarr.open_array("crail:///z", storage_options={"ttl": 600})[:2] = 2
+    fs.pipe("/plain/0", b"no chunk", ttl=600)
+    with cluster.connect() as client:
+        assert [path for path, stat in client.walk("/") if stat.expires] == ["/plain/0"]
 
 
 def test_h5py_reads_part_of_a_stored_file(fs, tmp_path):

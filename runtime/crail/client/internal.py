@@ -6,7 +6,7 @@ These are functions and not methods, so that they do not become part of the publ
 import functools
 from collections.abc import Iterable, Sequence
 
-from crail.client.blocking.client import Client
+from crail.client.blocking.client import Client, blocking
 from crail.client.blocking.closing import PublishedOnClose
 from crail.client.blocking.reader import Reader
 from crail.client.blocking.session import ClientSession
@@ -55,6 +55,7 @@ __all__ = [
     "Writer",
     "all_splits",
     "begin_epoch",
+    "blocking",
     "checked_label",
     "default_client",
     "describe_error",

@@ -15,8 +15,9 @@ from fsspec.utils import isfilelike
 from crail import aio
 from crail.client.internal import Buffer, run
 from crail.integrations.changing import Changing
-from crail.integrations.files import open_mode
-from crail.integrations.reading import errors_of_walk, with_host, without_host
+from crail.integrations.files import open_mode, replaced_id
+from crail.integrations.literal_names import copy_operands, looks_like_pattern
+from crail.integrations.reading import errors_of_walk, with_host
 from crail.wire.errors import path_error
 
 
@@ -35,6 +36,15 @@ async def _together(steps: Iterable[Awaitable[Any]]) -> list[Any]:
     finally:
         for task in tasks:
             task.cancel()
+
+
+async def _operands(
+    source_fs: Any, source: Any, target_fs: Any, target: Any, recursive: bool, options: Any
+) -> tuple[Any, Any]:
+    if not looks_like_pattern(source):
+        return source, target
+    arguments = source_fs, source, target_fs, target, recursive, options.get("maxdepth")
+    return await asyncio.to_thread(copy_operands, *arguments)
 
 
 class AsyncMethods(AsyncFileSystem):  # type: ignore[misc]
@@ -79,10 +89,20 @@ class AsyncMethods(AsyncFileSystem):  # type: ignore[misc]
             yield step
 
     async def _glob(self, path: str, maxdepth: int | None = None, **options: Any) -> Any:
-        parsed = self._parse(path)
-        return with_host(
-            parsed, await super()._glob(without_host(parsed, path), maxdepth, **options)
-        )
+        pattern = await self._awaited_operations.glob_pattern(path)
+        return with_host(self._parse(path), await super()._glob(pattern, maxdepth, **options))
+
+    async def _get(self, rpath: Any, lpath: Any, recursive: bool = False, **options: Any) -> Any:
+        operands = await _operands(self, rpath, LocalFileSystem(), lpath, recursive, options)
+        return await super()._get(*operands, recursive, **options)
+
+    async def _put(self, lpath: Any, rpath: Any, recursive: bool = False, **options: Any) -> Any:
+        operands = await _operands(LocalFileSystem(), lpath, self, rpath, recursive, options)
+        return await super()._put(*operands, recursive, **options)
+
+    async def _copy(self, path1: Any, path2: Any, recursive: bool = False, **options: Any) -> Any:
+        operands = await _operands(self, path1, self, path2, recursive, options)
+        return await super()._copy(*operands, recursive, **options)
 
     async def _pipe_file(
         self, path: str, value: Buffer, mode: str = "overwrite", **options: Any
@@ -90,7 +110,9 @@ class AsyncMethods(AsyncFileSystem):  # type: ignore[misc]
         if self._intrans:  # A transaction's files block, since its commit does.
             await asyncio.to_thread(self.pipe_file, path, value, mode, **options)
         else:
-            await self._aio.put(self._path(path), value, **self._put_options(mode, options))
+            path, replaces = self._path(path), replaced_id(mode)
+            policy = await self._awaited_operations.policy_for(path, self._policy_with(options))
+            await self._aio.put(path, value, replaces=replaces, **policy)
 
     async def _pipe(self, path: Any, value: Buffer = None, **options: Any) -> None:
         if not isinstance(path, Mapping):
@@ -98,8 +120,7 @@ class AsyncMethods(AsyncFileSystem):  # type: ignore[misc]
         elif self._intrans or options.get("mode", "overwrite") != "overwrite":
             await super()._pipe(path, **options)
         else:
-            files = {self._path(each): data for each, data in path.items()}
-            await self._aio.put_many(files, **self._policy_with(options))
+            await self._awaited_operations.put_many(path, self._policy_with(options))
 
     async def _cp_file(self, path1: str, path2: str, **options: Any) -> None:
         if await self._isdir(path1):
@@ -149,7 +170,9 @@ class AsyncMethods(AsyncFileSystem):  # type: ignore[misc]
         # The store enforces "x" at `close`, but fsspec's callers expect the error from `open`.
         if "x" in mode and await self._exists(path):
             raise path_error(errno.EEXIST, path)
-        policy = {} if "r" in mode else self._policy_with(options)
+        policy = {}
+        if "r" not in mode:
+            policy = await self._awaited_operations.policy_for(path, self._policy_with(options))
         return AsyncStream(await self._aio.open(path, mode, **policy))
 
     async def _write_from(

@@ -1,7 +1,8 @@
-"""The fsspec file system's changes of names, written once for its two interfaces."""
+"""The fsspec file system's changes, written once for its two interfaces."""
 
 import errno
 import posixpath
+from collections.abc import Mapping
 from pathlib import PurePosixPath
 from typing import Any
 
@@ -9,6 +10,7 @@ from fsspec.utils import stringify_path
 
 from crail.integrations.names import is_several
 from crail.integrations.reading import Reading
+from crail.integrations.zarr_ttl import move_ttl_to_stores
 from crail.wire.errors import path_error
 from crail.wire.paths import join
 
@@ -16,6 +18,17 @@ POLICY = "tier", "replication", "ttl"
 
 
 class Changing(Reading):
+    async def policy_for(self, path: str, policy: dict[str, Any]) -> dict[str, Any]:
+        is_in_zarr = policy["ttl"] and await move_ttl_to_stores(self._client, [path], policy["ttl"])
+        return policy | {"ttl": None} if is_in_zarr else policy
+
+    async def put_many(self, values: Mapping[Any, Any], policy: dict[str, Any]) -> None:
+        files, ttl = {self._path(path): value for path, value in values.items()}, policy["ttl"]
+        if ttl and (in_zarr := await move_ttl_to_stores(self._client, files, ttl)):
+            parts = {path: files.pop(path) for path in in_zarr}
+            await self._client.put_many(parts, **policy | {"ttl": None})
+        await self._client.put_many(files, **policy)
+
     async def mkdir(self, path: str, create_parents: bool = True, **options: Any) -> None:
         path = self._path(path)
         if await self.exists(path):

@@ -133,3 +133,8 @@ def open_mode(mode: str) -> str:
     if mode not in ("overwrite", "create"):
         raise ValueError(f"the mode is 'overwrite' or 'create', not {mode!r}")
     return "xb" if mode == "create" else "wb"
+
+
+def replaced_id(mode: str) -> int | None:
+    """The same, as `replaces` of the client's `put`."""
+    return 0 if open_mode(mode) == "xb" else None

@@ -2,30 +2,34 @@
 
 import contextlib
 import errno
-import functools
 import os
+import posixpath
+import re
 import shutil
 import threading
-from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping
+from collections.abc import Awaitable, Iterable, Mapping
 from typing import Any
 
 from fsspec.callbacks import DEFAULT_CALLBACK
 from fsspec.compression import compr
 from fsspec.core import get_compression
+from fsspec.implementations.local import LocalFileSystem
 
 from crail import Client, aio, connect
-from crail.client.internal import Buffer, operations_of, run
+from crail.client.internal import Buffer, blocking, operations_of, run
 from crail.client.settings import resolve
 from crail.integrations.asynchronous import AsyncMethods
 from crail.integrations.changing import Changing
-from crail.integrations.files import InputFile, OutputFile, open_mode
+from crail.integrations.files import InputFile, OutputFile, open_mode, replaced_id
+from crail.integrations.literal_names import copy_operands
 from crail.integrations.names import UrlFileSystem
-from crail.integrations.reading import Bound, Info, errors_of_walk, info_of, with_host, without_host
+from crail.integrations.reading import Bound, Info, errors_of_walk, info_of, with_host
 from crail.wire.errors import path_error
 
 __all__ = ["CrailFileSystem"]
 
 _READABLE: dict[str, Any] = {"wb": "w+b", "xb": "x+b"}
+_TORCH_SHARD = re.compile(r"(__[0-9]+)_[0-9]+\.distcp")
 
 
 class _ConnectionDefaults:
@@ -50,14 +54,6 @@ class _CurrentThread:
 
     def __get__(self, *_: object) -> int:
         return threading.get_ident()
-
-
-def _blocking(method: Callable[..., Coroutine[Any, Any, Any]]) -> Callable[..., Any]:
-    @functools.wraps(method)
-    def wait_for_it(self: "CrailFileSystem", /, *args: Any, **kwargs: Any) -> Any:
-        return run(method(self._operations, *args, **kwargs))
-
-    return wait_for_it
 
 
 async def _in_turn(steps: Iterable[Awaitable[Any]]) -> list[Any]:
@@ -105,21 +101,21 @@ class CrailFileSystem(UrlFileSystem):
     def _connect(self, *arguments: Any) -> Client:
         return connect(*arguments)
 
-    isdir = _blocking(Changing.isdir)
-    isfile = _blocking(Changing.isfile)
-    modified = _blocking(Changing.modified)
-    sizes = _blocking(Changing.sizes)
-    ls = _blocking(Changing.ls)
-    find = _blocking(Changing.find)
-    du = _blocking(Changing.du)
-    cat = _blocking(Changing.cat)
-    cat_ranges = _blocking(Changing.cat_ranges)
-    mkdir = _blocking(Changing.mkdir)
-    makedirs = _blocking(Changing.makedirs)
-    rmdir = _blocking(Changing.rmdir)
-    rm_file = _blocking(Changing.rm_file)
-    rm = _blocking(Changing.rm)
-    mv = _blocking(Changing.mv)
+    isdir = blocking(Changing.isdir)
+    isfile = blocking(Changing.isfile)
+    modified = blocking(Changing.modified)
+    sizes = blocking(Changing.sizes)
+    ls = blocking(Changing.ls)
+    find = blocking(Changing.find)
+    du = blocking(Changing.du)
+    cat = blocking(Changing.cat)
+    cat_ranges = blocking(Changing.cat_ranges)
+    mkdir = blocking(Changing.mkdir)
+    makedirs = blocking(Changing.makedirs)
+    rmdir = blocking(Changing.rmdir)
+    rm_file = blocking(Changing.rm_file)
+    rm = blocking(Changing.rm)
+    mv = blocking(Changing.mv)
 
     # These three are written out, because entering a coroutine would slow them by a tenth.
 
@@ -146,11 +142,49 @@ class CrailFileSystem(UrlFileSystem):
         return super().walk(path, maxdepth, topdown, errors_of_walk(on_error), **options)
 
     def glob(self, path: str, maxdepth: int | None = None, **options: Any) -> Any:
-        parsed = self._parse(path)
-        return with_host(parsed, super().glob(without_host(parsed, path), maxdepth, **options))
+        pattern = run(self._operations.glob_pattern(path))
+        return with_host(self._parse(path), super().glob(pattern, maxdepth, **options))
 
     async def _glob_at_once(self, pattern: str) -> Any:
         return self.glob(pattern)
+
+    # Copying
+
+    def get(
+        self,
+        rpath: Any,
+        lpath: Any,
+        recursive: bool = False,
+        callback: Any = DEFAULT_CALLBACK,
+        maxdepth: int | None = None,
+        **options: Any,
+    ) -> None:
+        operands = copy_operands(self, rpath, LocalFileSystem(), lpath, recursive, maxdepth)
+        super().get(*operands, recursive, callback, maxdepth, **options)
+
+    def put(
+        self,
+        lpath: Any,
+        rpath: Any,
+        recursive: bool = False,
+        callback: Any = DEFAULT_CALLBACK,
+        maxdepth: int | None = None,
+        **options: Any,
+    ) -> None:
+        operands = copy_operands(LocalFileSystem(), lpath, self, rpath, recursive, maxdepth)
+        super().put(*operands, recursive, callback, maxdepth, **options)
+
+    def copy(
+        self,
+        path1: Any,
+        path2: Any,
+        recursive: bool = False,
+        maxdepth: int | None = None,
+        on_error: str | None = None,
+        **options: Any,
+    ) -> None:
+        operands = copy_operands(self, path1, self, path2, recursive, maxdepth)
+        super().copy(*operands, recursive, maxdepth, on_error, **options)
 
     # Writing
 
@@ -158,6 +192,19 @@ class CrailFileSystem(UrlFileSystem):
         self,
         path: str,
         mode: str = "rb",
+        block_size: int | None = None,
+        cache_options: Any = None,
+        compression: str | None = None,
+        **options: Any,
+    ) -> Any:
+        if "w" in mode:
+            self._protect_checkpoint(self._path(path))
+        return self._open_any(path, mode, block_size, cache_options, compression, **options)
+
+    def _open_any(
+        self,
+        path: str,
+        mode: str,
         block_size: int | None = None,
         cache_options: Any = None,
         compression: str | None = None,
@@ -185,7 +232,7 @@ class CrailFileSystem(UrlFileSystem):
         if "x" in mode and self.exists(path):
             raise path_error(errno.EEXIST, path)
         # A file that is changed in place keeps its own policy.
-        policy = {} if "r" in mode else self._policy_with(options)
+        policy = {} if "r" in mode else self._policy_for(path, options)
         # HDF5 reads back what has left its caches, even from a file that was opened with "wb".
         writer = self._client.open(path, _READABLE.get(mode, mode), **policy)
         file = OutputFile(writer, mode if mode in _READABLE else writer.mode, autocommit)
@@ -198,7 +245,8 @@ class CrailFileSystem(UrlFileSystem):
             with self.open(path, open_mode(mode), **options) as file:
                 file.write(value)
         else:
-            self._client.put(self._path(path), value, **self._put_options(mode, options))
+            path, replaces = self._path(path), replaced_id(mode)
+            self._client.put(path, value, replaces=replaces, **self._policy_for(path, options))
 
     def pipe(self, path: Any, value: Buffer = None, **options: Any) -> None:
         if not isinstance(path, Mapping):
@@ -206,8 +254,7 @@ class CrailFileSystem(UrlFileSystem):
         elif self._intrans or options.get("mode", "overwrite") != "overwrite":
             super().pipe(dict(path), **options)
         else:
-            files = {self._path(each): data for each, data in path.items()}
-            self._client.put_many(files, **self._policy_with(options))
+            run(self._operations.put_many(path, self._policy_with(options)))
 
     def put_file(
         self,
@@ -221,7 +268,10 @@ class CrailFileSystem(UrlFileSystem):
         if os.path.isdir(lpath):
             self.makedirs(rpath, exist_ok=True)
             return
-        with open(lpath, "rb") as reader, self.open(rpath, open_mode(mode), **options) as writer:
+        with (
+            open(lpath, "rb") as reader,
+            self._open_any(rpath, open_mode(mode), **options) as writer,
+        ):
             callback.set_size(os.fstat(reader.fileno()).st_size)
             while chunk := reader.read(self.blocksize):
                 callback.relative_update(writer.write(chunk))
@@ -230,14 +280,34 @@ class CrailFileSystem(UrlFileSystem):
         if self.isdir(path1):
             self.makedirs(path2, exist_ok=True)
             return
-        with self.open(path1) as reader, self.open(path2, "wb", **options) as writer:
+        with self.open(path1) as reader, self._open_any(path2, "wb", **options) as writer:
             shutil.copyfileobj(reader, writer, self.blocksize)
 
     def _policy_with(self, options: dict[str, Any]) -> dict[str, Any]:
         return {name: options.get(name, default) for name, default in self._policy.items()}
 
-    def _put_options(self, mode: str, options: dict[str, Any]) -> dict[str, Any]:
-        return self._policy_with(options) | {"replaces": 0 if open_mode(mode) == "xb" else None}
+    def _policy_for(self, path: str, options: dict[str, Any]) -> dict[str, Any]:
+        policy = self._policy_with(options)
+        return run(self._operations.policy_for(path, policy)) if policy["ttl"] else policy
+
+    def _protect_checkpoint(self, path: str) -> None:
+        """PyTorch's own writer overwrites a checkpoint in place, and removes a file that fails."""
+        directory, name = posixpath.split(path)
+        if shard := _TORCH_SHARD.fullmatch(name):
+            metadata = [posixpath.join(directory, f"{rank}.metadata") for rank in ("", shard[1])]
+            if any(self._client.stat_many(metadata)):
+                cause = "a checkpoint is here, and a save that failed half way would destroy it"
+                remedy = "pass storage_writer=crail.torch.CheckpointWriter(path), or use a new path"
+                raise path_error(errno.EEXIST, directory, f"{cause}; {remedy}")
+
+    def to_dict(self, *, include_password: bool = True) -> dict[str, Any]:
+        """fsspec leaves out only an option that is named `password`."""
+        fields: dict[str, Any] = super().to_dict(include_password=include_password)
+        if not include_password:
+            names = "url", "token", "transport", "location", "timeout"
+            fields |= dict(zip(names, fields["args"], strict=False), args=[])
+            fields.pop("token", None)
+        return fields
 
 
 class AsyncCrailFileSystem(CrailFileSystem, AsyncMethods):

@@ -8,7 +8,6 @@ unreachable cluster would look like a missing file.
 import contextlib
 import errno
 import glob
-import re
 import warnings
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterable
@@ -20,9 +19,7 @@ from fsspec.utils import stringify_path
 from crail import Stat
 from crail.client.internal import Operations, Outages, get_range, get_ranges, walk_to_depth
 from crail.integrations.names import UrlFileSystem, is_several
-from crail.integrations.urls import (
-    FilePath,
-)
+from crail.integrations.urls import FilePath
 from crail.wire.errors import describe, path_error
 
 Info = dict[str, Any]
@@ -115,6 +112,18 @@ class Reading:
         sizes: dict[str, int] = {name: info["size"] for name, info in found.items()}
         return sum(sizes.values()) if total else sizes
 
+    async def glob_pattern(self, given: Any) -> str:
+        """For fsspec's `glob`. Brackets are escaped in the part that names something that exists.
+
+        It lacks the host, whose brackets, in an IPv6 address, would be misread too.
+        """
+        literal = pattern = self._path(given)
+        while "[" in literal and not await self._is_literal(literal):
+            literal = literal.rpartition("/")[0]
+        if "[" in literal:
+            pattern = glob.escape(literal) + pattern.removeprefix(literal)
+        return pattern.rstrip("/") + ("/" if stringify_path(given).endswith("/") else "") or "/"
+
     # Reading
 
     async def cat_file(self, path: str, start: Bound = None, end: Bound = None, **_: Any) -> bytes:
@@ -171,6 +180,9 @@ class Reading:
     async def _stat(self, path: str) -> Stat | None:
         return (await self._client.stat_many([self._path(path)]))[0]
 
+    async def _is_literal(self, path: str) -> bool:
+        return "*" not in path and "?" not in path and await self.exists(path)
+
     async def _is_pattern(self, path: str) -> bool:
         """Libraries pass literal names, so brackets alone make none, nor does one that exists."""
         return ("*" in path or "?" in path) and not await self.exists(path)
@@ -178,24 +190,12 @@ class Reading:
     async def _expand(self, path: Any, files_below: bool = False) -> list[str]:
         found: list[str] = []
         for each in (given := self._names._strip_protocol(path if is_several(path) else [path])):
-            found += await self._matches(each) if await self._is_pattern(each) else [each]
+            found += await self._glob(each) if await self._is_pattern(each) else [each]
         if files_below:
             found = [file for each in found for file in await self.find(each)]
         if given and not found:
             raise path_error(errno.ENOENT, str(path))
         return list(dict.fromkeys(found))
-
-    async def _matches(self, pattern: str) -> list[str]:
-        """Like `glob`, but a directory before the first `*` or `?` is literal if it exists."""
-        parsed = self._parse(pattern)
-        directory = re.split(r"[*?]", parsed.path)[0].rpartition("/")[0]
-        literal = (
-            glob.escape(directory)
-            if "[" in directory and await self.isdir(directory)
-            else directory
-        )
-        found: list[str] = await self._glob(parsed.name_of(literal + parsed.path[len(directory) :]))
-        return found
 
     async def _get_many(self, paths: list[str], on_error: str) -> list[bytes | OSError]:
         get_many = self._client.get_many
@@ -214,11 +214,6 @@ def errors_of_walk(on_error: Any) -> Any:
             raise error
 
     return omit_if_missing if on_error == "omit" else on_error
-
-
-def without_host(parsed: FilePath, given: Any) -> str:
-    """A pattern for fsspec's `glob`, which would misread the brackets of an IPv6 address."""
-    return parsed.path.rstrip("/") + ("/" if stringify_path(given).endswith("/") else "") or "/"
 
 
 def with_host(parsed: FilePath, found: list[str] | dict[str, Info]) -> Any:

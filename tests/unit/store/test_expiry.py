@@ -250,12 +250,20 @@ def test_a_snapshot_has_the_times_of_its_beginning():
     assert lookups.existing(world.state, "/a").summary.changed == 1001.0
 
 
-@pytest.mark.parametrize(("head", "left"), [(b"crail-h5", [3, 3, None]), (b"other", [3, 2, 0])])
-def test_a_container_with_a_ttl_goes_as_one_and_any_other_directory_in_parts(head, left):
+@pytest.mark.parametrize(
+    ("name", "head", "left"),
+    [
+        ("head", b"crail-h5", [3, 3, None]),
+        ("zarr.json", b"{}", [3, 3, None]),
+        (".zarray", b"{}", [3, 3, None]),
+        ("head", b"other", [3, 2, 0]),
+    ],
+)
+def test_a_container_with_a_ttl_goes_as_one_and_any_other_directory_in_parts(name, head, left):
     state = State(StoreSettings())
     expiring = expiry.Expiry(state)
     files.mkdir(state, "/c", Policy(ttl=10.0), 0.0)
-    for path, at in ("/c/data/old", 0.0), ("/c/nodes/new", 7.0), ("/c/head", 7.0):
+    for path, at in ("/c/data/old", 0.0), ("/c/nodes/new", 7.0), (f"/c/{name}", 7.0):
         files.put(state, path, head, None, None, at)
     found = []
     for now in 9.0, 11.0, 18.0:

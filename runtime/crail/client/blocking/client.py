@@ -48,11 +48,13 @@ def connect(
     return client
 
 
-def _blocking(
-    method: Callable[Concatenate[Operations, P], Coroutine[Any, Any, R]],
-) -> Callable[Concatenate["Client", P], R]:
+def blocking(
+    method: Callable[Concatenate[Any, P], Coroutine[Any, Any, R]],
+) -> Callable[Concatenate[Any, P], R]:
+    """Makes a method that runs this coroutine function on its instance's `_operations`."""
+
     @functools.wraps(method)
-    def wait_for_it(self: "Client", /, *args: P.args, **kwargs: P.kwargs) -> R:
+    def wait_for_it(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> R:
         return run(method(self._operations, *args, **kwargs))
 
     return wait_for_it
@@ -79,24 +81,24 @@ class Client:
         # What came from the environment is read anew where it is unpickled.
         self._arguments = self.url, token, transport, location, timeout
 
-    get_into = _blocking(Operations.get_into)
-    get_many_into = _blocking(Operations.get_many_into)
-    put_many = _blocking(Operations.put_many)
-    stat_many = _blocking(Operations.stat_many)
-    mkdir = _blocking(Operations.mkdir)
-    configure = _blocking(Operations.configure)
-    set_attrs = _blocking(Operations.set_attrs)
-    listdir = _blocking(Operations.listdir)
-    usage = _blocking(Operations.usage)
-    load = _blocking(Operations.load)
-    persist = _blocking(Operations.persist)
-    free = _blocking(Operations.free)
-    rename = _blocking(Operations.rename)
-    remove = _blocking(Operations.remove)
-    locations = _blocking(Operations.locations)
-    create_splits = _blocking(Operations.create_splits)
-    splits_status = _blocking(Operations.splits_status)
-    remove_splits = _blocking(Operations.remove_splits)
+    get_into = blocking(Operations.get_into)
+    get_many_into = blocking(Operations.get_many_into)
+    put_many = blocking(Operations.put_many)
+    stat_many = blocking(Operations.stat_many)
+    mkdir = blocking(Operations.mkdir)
+    configure = blocking(Operations.configure)
+    set_attrs = blocking(Operations.set_attrs)
+    listdir = blocking(Operations.listdir)
+    usage = blocking(Operations.usage)
+    load = blocking(Operations.load)
+    persist = blocking(Operations.persist)
+    free = blocking(Operations.free)
+    rename = blocking(Operations.rename)
+    remove = blocking(Operations.remove)
+    locations = blocking(Operations.locations)
+    create_splits = blocking(Operations.create_splits)
+    splits_status = blocking(Operations.splits_status)
+    remove_splits = blocking(Operations.remove_splits)
 
     # The next ones are written out, because entering a coroutine would slow the smallest calls.
 

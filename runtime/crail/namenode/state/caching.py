@@ -118,7 +118,7 @@ def require_may_be_evictable(state: State, path: str) -> None:
         raise path_error(errno.EINVAL, path, f"{cause}; choose a directory apart from it")
     way = state.names.descend(names_of(path))
     if any(isinstance(node, Directory) and is_container(node) for node in way[1:]):
-        cause = "eviction would take an HDF5 container apart; choose the directory above it"
+        cause = "eviction would take an HDF5 container or zarr store apart; choose one above it"
         raise path_error(errno.EINVAL, path, cause)
     evictable = state.caches.evictable
     if len(evictable) >= limits.EVICTABLE_DIRECTORIES and way[-1].inode not in evictable:

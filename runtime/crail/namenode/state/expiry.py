@@ -2,7 +2,7 @@
 
 A file with a ttl of its own goes that long after it was written. Any other entry of a directory
 with a ttl goes as a whole, that long after its last change, but not before every ttl within it has
-run out. An HDF5 container with a ttl of its own is one thing, and so goes itself.
+run out. An HDF5 container or a zarr store with a ttl of its own is one thing, and so goes itself.
 
 Nothing is kept for each such entry, so a directory's ttl can be set at once however many it has.
 The directory is scanned instead, for the entries that are due soon. Whatever changes after a scan
