@@ -29,7 +29,9 @@ def generated() -> dict[Path, str]:
 
 def _reference() -> Iterator[str]:
     yield f"<!-- {NOTICE} -->\n# Resources\n"
-    yield "All are `crail.dev/v1alpha1`. `kubectl explain` shows the same text, and the status.\n"
+    yield "To run a cluster, apply a NameNode and a DataNode. Most fields can be left out:\n"
+    yield f"```yaml\n{(ROOT / 'examples/cluster.yaml').read_text()}```\n"
+    yield "The tables list every field. `kubectl explain` shows the same text, and the status.\n"
     shared = {}
     for crd in definitions():
         schema = crd["spec"]["versions"][0]["schema"]["openAPIV3Schema"]

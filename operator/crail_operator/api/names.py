@@ -18,6 +18,7 @@ ORDINAL = f"{GROUP}/ordinal"  # A NameNode pod's number, by which the Service se
 EVICTABLE = f"{GROUP}/evictable"  # Exempts a pod from its budget. The value is when it was set.
 PLACEHOLDER = f"{GROUP}/placeholder"  # On a pod that asks for a node. Its resource's uid.
 OPERATOR = "crail-operator"
+HOSTNAME = "kubernetes.io/hostname"  # On a Node.
 
 # On users' pods.
 GATE = f"{GROUP}/placement"  # The scheduling gate that asks for a node near the pod's data.

@@ -12,7 +12,6 @@ from crail_operator.api.objects import dig
 from crail_operator.manifests.merge import merge
 from crail_operator.manifests.pods import PodTemplate
 
-HOSTNAME = "kubernetes.io/hostname"
 _RULES = "matchExpressions"
 _REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
 
@@ -44,15 +43,17 @@ def _affinity(
     # The scheduler knows nothing of slots or `maxPerNode`. Keeping away from every member makes
     # it agree that the nodes which are full by those measures will not do.
     members = {"matchExpressions": [{"key": names.CLUSTER, "operator": "Exists"}]}
-    apart = [{"labelSelector": members, "namespaceSelector": {}, "topologyKey": HOSTNAME}]
+    apart = [{"labelSelector": members, "namespaceSelector": {}, "topologyKey": names.HOSTNAME}]
     if resource.max_per_node == 1:
         siblings = {"matchLabels": {names.PLACEHOLDER: resource.uid}}
-        apart.append({"labelSelector": siblings, "topologyKey": HOSTNAME})
+        apart.append({"labelSelector": siblings, "topologyKey": names.HOSTNAME})
     additions: Manifest = {
         "podAntiAffinity": {_REQUIRED: [*(dig(own, "podAntiAffinity", _REQUIRED) or ()), *apart]}
     }
     if volume_terms or avoids:
-        away = [{"key": HOSTNAME, "operator": "NotIn", "values": list(avoids)}] if avoids else []
+        away = (
+            [{"key": names.HOSTNAME, "operator": "NotIn", "values": list(avoids)}] if avoids else []
+        )
         terms = [
             term | {_RULES: [*term.get(_RULES, ()), *near.get(_RULES, ()), *away]}
             for term in dig(own, "nodeAffinity", _REQUIRED, "nodeSelectorTerms") or [{}]
@@ -66,6 +67,6 @@ def names_one_node(volume_terms: Sequence[Manifest]) -> bool:
     """Whether a volume is tied to a node by name, so that no new node could reach it."""
     return any(
         term.get("matchFields")
-        or any(rule["key"] == HOSTNAME for rule in term.get("matchExpressions", ()))
+        or any(rule["key"] == names.HOSTNAME for rule in term.get("matchExpressions", ()))
         for term in volume_terms
     )

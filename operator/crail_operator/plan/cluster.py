@@ -96,15 +96,6 @@ def server_tokens(namenode: Ref, observed: Observed) -> ServerTokens | None:
     return ServerTokens.of(secret) if is_ours else None
 
 
-def cluster_pods(namenode: Ref, observed: Observed) -> list[Manifest]:
-    return [
-        pod
-        for resource in observed.resources_of(namenode)
-        for _, pod in sorted(observed.pods_of(Ref.to(resource)).items())
-        if pod["metadata"]["labels"][names.CLUSTER] == namenode.name
-    ]
-
-
 def _recorded_id(namenode: Ref, observed: Observed) -> str | None:
     """The cluster's id, from the status or else from the claim that an earlier resource left."""
     manifest = observed.resources[namenode]

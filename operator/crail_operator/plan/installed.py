@@ -42,12 +42,7 @@ def unpinned_resources(namenode: Ref, observed: Observed) -> list[Manifest]:
 
 
 def unpinned_pods(namenode: Ref, observed: Observed) -> list[Manifest]:
-    return [
-        pod
-        for resource in unpinned_resources(namenode, observed)
-        for _, pod in sorted(observed.pods_of(Ref.to(resource)).items())
-        if pod["metadata"]["labels"][names.CLUSTER] == namenode.name
-    ]
+    return observed.pods_in(namenode, unpinned_resources(namenode, observed))
 
 
 def _pins_image(resource: Manifest) -> bool:

@@ -52,6 +52,15 @@ class Observed:
         """The pods that have the names of a resource's members, whoever owns them."""
         return self._member_pods.get((resource.namespace, prefix_of(resource)), {})
 
+    def pods_in(self, namenode: Ref, resources: Iterable[Manifest]) -> list[Manifest]:
+        """The pods of these resources that belong to the cluster."""
+        return [
+            pod
+            for resource in resources
+            for _, pod in sorted(self.pods_of(Ref.to(resource)).items())
+            if pod["metadata"]["labels"][names.CLUSTER] == namenode.name
+        ]
+
     def claims_of(self, resource: Ref) -> dict[int, Manifest]:
         return self._member_claims.get((resource.namespace, prefix_of(resource)), {})
 

@@ -7,7 +7,7 @@ withholds. The placeholder is then made anew, and avoids that node.
 from crail_operator.api import names
 from crail_operator.api.names import Manifest
 from crail_operator.api.objects import annotation, controller_uid, dig, is_deleting
-from crail_operator.manifests.placeholders import HOSTNAME, names_one_node, placeholder
+from crail_operator.manifests.placeholders import names_one_node, placeholder
 from crail_operator.plan.actions import Create, Delete
 from crail_operator.plan.messages import one_line
 from crail_operator.plan.resource_plan import ResourcePlan
@@ -55,6 +55,8 @@ def _hosts_to_avoid(plan: ResourcePlan, pod: Manifest) -> list[str]:
     node = nodes.get(dig(pod, "spec", "nodeName"))
     # If a kubelet has refused the member, a new node might well do so too, and so on without end.
     if node and node.name not in plan.refusals and len(avoids) < _MOST_AVOIDED:
-        avoids.append(node.labels.get(HOSTNAME, ""))
-    existing = (each.labels[HOSTNAME] for each in nodes.values() if HOSTNAME in each.labels)
+        avoids.append(node.labels.get(names.HOSTNAME, ""))
+    existing = (
+        each.labels[names.HOSTNAME] for each in nodes.values() if names.HOSTNAME in each.labels
+    )
     return sorted(set(avoids).intersection(existing)) if avoids else []

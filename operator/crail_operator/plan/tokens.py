@@ -17,7 +17,7 @@ from crail_operator.api.resource import component_of
 from crail_operator.api.specs import NameNodeSpec
 from crail_operator.manifests.tokens import ServerTokens, has_token_file
 from crail_operator.plan.actions import Blocker
-from crail_operator.plan.cluster import cluster_pods, current_token, server_tokens
+from crail_operator.plan.cluster import current_token, server_tokens
 from crail_operator.plan.observed import Observed
 from crail_operator.plan.pods import is_ready, is_running
 
@@ -45,7 +45,7 @@ def plan_tokens(namenode: Ref, spec: NameNodeSpec, wanted: str, observed: Observ
         current = wanted  # No server could accept both, so there is no gentle way.
     elif wanted != current:
         is_offered = before is not None and before.pending == wanted
-        pods = cluster_pods(namenode, observed)
+        pods = observed.pods_in(namenode, observed.resources_of(namenode))
         if unaware := [pod for pod in pods if _must_wait_for(pod, is_offered, observed)]:
             name = unaware[0]["metadata"]["name"]
             blocker = Blocker("Updating", f"clients get the new token once {name} accepts it")

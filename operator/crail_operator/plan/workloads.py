@@ -24,7 +24,6 @@ from crail_operator.ras.info import Siblings, gates_of
 from crail_operator.ras.locality import Choice, WorkloadPlacer, WorkloadRequest
 from crail_operator.ras.nodes import RasNodes
 
-_HOSTNAME = "kubernetes.io/hostname"
 _PREFERRED = "preferredDuringSchedulingIgnoredDuringExecution"
 # The scheduler scales the best node's sum to 100, and adds its own scores, such as for free room.
 # So the lesser weights are small. They decide when the chosen node is full or is not looked at.
@@ -176,13 +175,13 @@ class _Planner:
 
         node, *others = choice.node, *choice.runners_up
         # The label is used where there is one, since Karpenter may pass over `matchFields`.
-        if node.info and _HOSTNAME in node.info.labels:
-            yield term(_NODE_WEIGHT, _HOSTNAME, [node.info.labels[_HOSTNAME]])
+        if node.info and names.HOSTNAME in node.info.labels:
+            yield term(_NODE_WEIGHT, names.HOSTNAME, [node.info.labels[names.HOSTNAME]])
         else:
             yield term(_NODE_WEIGHT, "metadata.name", [node.name], by="matchFields")
-        hostnames = (other.info.labels.get(_HOSTNAME) for other in others if other.info)
+        hostnames = (other.info.labels.get(names.HOSTNAME) for other in others if other.info)
         if runners_up := list(filter(None, hostnames)):
-            yield term(_RUNNER_UP_WEIGHT, _HOSTNAME, runners_up)
+            yield term(_RUNNER_UP_WEIGHT, names.HOSTNAME, runners_up)
         if node.rack and choice.rack_has_data:
             yield term(_RACK_WEIGHT, self._rack_label, [node.rack])
 

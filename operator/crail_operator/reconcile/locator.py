@@ -49,10 +49,8 @@ class Locator:
         }
         unasked: dict[Ref, dict[Target, _Lookup]] = defaultdict(dict)
         for target in targets:
-            lookup, ref = (
-                self._lookups.setdefault(target, _Lookup(now + _DEADLINE)),
-                target.namenode,
-            )
+            ref = target.namenode
+            lookup = self._lookups.setdefault(target, _Lookup(now + _DEADLINE))
             if lookup.answer is not None:
                 continue
             if ref not in observed.resources:

@@ -1,12 +1,25 @@
-"""What the API server refuses at `kubectl apply`, and what the chart may do."""
+"""What the API server and the chart refuse, and that they take the manual's examples."""
+
+import os
+import shlex
+import subprocess
 
 import pytest
+import yaml
 
+from crail.wire.tokens import is_short
+from crail_operator.api import names
 from crail_operator.api.names import Kind
+from crail_operator.plan.workloads import Target
+from tests.kube.control import waits
 from tests.lab.kube import CHART, ROOT, SYSTEM, CommandError
-from tests.lab.objects import backing, datanode, namenode, objectserver
+from tests.lab.objects import backing, datanode, namenode, node, objectserver, stored
+from tests.manual import examples
+from tests.unit.operator.views import template
 
 DRY_RUN = ("apply", "--dry-run=server")
+PAGES = "install operations placement standbys workloads backing-resource security resources"
+NEED_A_KUBELET = "wait", "exec"
 
 
 def crailnode(**spec):
@@ -64,7 +77,7 @@ def test_a_bad_spec_is_refused_with_its_cause(cluster, manifest, message):
 def test_good_specs_are_taken(cluster):
     urls = " S3://bucket/images/ ", "abfs://container@account.dfs.core.windows.net/images"
     cluster.apply(*(backing(url=url, path="data/a..b/") for url in urls), verb=DRY_RUN)
-    sizes = ["4Gi", "1.5Gi", "4G", 1 << 33, "1e9", "3060164198400m"]
+    sizes = ["4Gi", "1.5Gi", "10G", 1 << 33, "1e9", "3060164198400m"]
     cluster.apply(
         *(datanode(capacity=size) for size in sizes),
         *(crailnode(reserved={"memory": size, "cpu": "500m"}) for size in (0, *sizes)),
@@ -72,7 +85,6 @@ def test_good_specs_are_taken(cluster):
         {"apiVersion": "crail.dev/v1alpha1", "kind": "NameNode", "metadata": {"name": "bare"}},
         verb=DRY_RUN,
     )
-    assert cluster.kubectl(*DRY_RUN, "-f", ROOT / "examples/cluster.yaml").count("dry run") == 2
     assert cluster.kubectl(*DRY_RUN, "-f", ROOT / "examples/production.yaml").count("dry run") == 3
     assert "each member holds" in cluster.kubectl("explain", "datanode.spec.capacity")
 
@@ -124,3 +136,43 @@ def test_the_operator_has_no_right_that_it_does_not_need(cluster, request_):
     assert cluster.kubectl("auth", "can-i", "create", "pods", account) == "yes\n"
     with pytest.raises(CommandError, match=r"^no"):
         cluster.kubectl("auth", "can-i", *request_.split(), account)
+
+
+def commands(page, program):
+    text = "".join(examples(f"{page}.md", "sh")).replace("\\\n", "")
+    lines = (shlex.split(line, comments=True) for line in text.splitlines())
+    return [words[1:] for words in lines if words[:1] == [program]]
+
+
+def test_the_pages_manifests_and_commands_are_taken(kube, operator, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    kube.apply(node("node1"))
+    kube.kubectl("apply", "-f", "examples/cluster.yaml")
+    waits.crailnode(kube, "node1")
+    for page in PAGES.split():
+        blocks = examples(f"{page}.md", "yaml")
+        manifests = [each for block in blocks for each in yaml.safe_load_all(block)]
+        runnable = [words for words in commands(page, "kubectl") if words[0] not in NEED_A_KUBELET]
+        assert manifests or runnable, page
+        for words in runnable:
+            kube.kubectl(*words, *["--dry-run=server"] * (words[0] != "get"))
+        for manifest in manifests:
+            kube.apply(manifest, verb=DRY_RUN)
+            # The operator refuses some things that the API server cannot see.
+            if manifest["apiVersion"] == names.API_VERSION:
+                template(manifest)
+            elif "schedulingGates" in manifest["spec"]:
+                Target.of(stored(manifest))
+
+
+def test_the_monitoring_pages_values_turn_on_all_three(cluster):
+    # The lab lacks the Prometheus operator's CRDs, so the chart is only rendered.
+    (words,) = commands("monitoring", "helm")
+    made = yaml.safe_load_all(cluster.helm("template", CHART, *words[words.index("--set") :]))
+    assert {"PodMonitor", "PrometheusRule", "ConfigMap"} <= {each["kind"] for each in made if each}
+
+
+def test_the_security_pages_token_is_long_enough():
+    script = examples("security.md", "sh")[0] + "printenv CRAIL_TOKEN"
+    token = subprocess.check_output(["sh", "-c", script], env={"PATH": os.defpath}, text=True)
+    assert not is_short(token.strip())
