@@ -214,15 +214,31 @@ def test_damage_at_any_byte_before_the_last_entry_is_refused(memory_path):
 
 
 def test_after_power_loss_only_what_was_unsynced_may_have_holes(tmp_path, monkeypatch):
-    path, ends = write(tmp_path, [*ENTRIES, b"fourth"], synced=1)
+    path, ends = write(tmp_path, [b"synced" * 200, b"unsynced" * 200, b"last"], synced=1)
     (tmp_path / "synced").unlink()  # The later entries alone show what was synced.
     reboot(monkeypatch)
-    flip(path, ends[0] - 1)
+    whole = path.read_bytes()
+    path.write_bytes(whole[:512] + bytes(512) + whole[1024:])
     with pytest.raises(Damaged, match="changes follow"):
         replay(tmp_path)
-    flip(path, ends[0] - 1)
-    flip(path, ends[1] - 1)
-    assert replay(tmp_path) == ENTRIES[:1]
+    for start, end in (ends[0], 1536), (1536, 2048), (ends[1] - 9, ends[2]):
+        path.write_bytes(whole[:start] + bytes(end - start) + whole[end:])
+        assert replay(tmp_path) == [b"synced" * 200]
+
+
+def test_after_power_loss_a_flipped_bit_is_not_taken_for_a_torn_end(memory_path, monkeypatch):
+    """The last entry may have been synced, though the watermark had yet to say so."""
+    path, ends = write(memory_path, ENTRIES, synced=2)
+    reboot(monkeypatch)
+    size_field = range(ends[1] + 2, ends[1] + 6)  # A greater size does look like a lost end.
+    for offset in set(range(ends[1], ends[2])) - set(size_field):
+        flip(path, offset)
+        with pytest.raises(Damaged, match="not as a power cut would leave it"):
+            replay(memory_path)
+        flip(path, offset)
+    flip(path, ends[2] - 1)
+    follow_remedy(memory_path)
+    assert replay(memory_path) == ENTRIES[:2]
 
 
 def test_a_stored_copy_of_the_journal_is_not_taken_for_entries(tmp_path):

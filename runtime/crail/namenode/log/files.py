@@ -29,6 +29,7 @@ _MARK = b"\xc7\x1e"
 _ENTRY = struct.Struct("<2sIQQ")
 
 _ZEROS = bytes(256 << 10)
+_SECTOR = 512
 _MOST_UNSYNCED = 2 << 20
 
 FIRST_ENTRY = _PREAMBLE.size + _CHECKSUM.size
@@ -158,6 +159,17 @@ class LogReader:
             if chunk != _ZEROS[: len(chunk)]:
                 last = self._file.tell()
         return self.read(self.end, last).rstrip(b"\0")
+
+    def is_cut_off(self, leftovers: bytes) -> bool:
+        """Whether the entry at `end` lacks its end or a sector, as an interrupted write does.
+
+        One that is all there, with other bytes, was damaged after it was written.
+        """
+        mark, size, *_ = _ENTRY.unpack_from(leftovers[: _ENTRY.size].ljust(_ENTRY.size, b"\0"))
+        length = _ENTRY.size + (size if mark == _MARK else 0)
+        sectors = range(-(self.end % _SECTOR), length, _SECTOR)
+        parts = (leftovers[max(start, 0) : start + _SECTOR] for start in sectors)
+        return len(leftovers) < length or not all(map(any, parts))
 
     def later_syncs(self, leftovers: bytes) -> Iterator[int]:
         """For each whole entry beyond `end`: how far the file was synced when it was written."""

@@ -3,7 +3,7 @@
 A tail is torn if a crash came before its sync. It is dropped, with a warning, and its bytes are
 kept aside. Whatever is known to have been synced must be there, or the start is refused. That is
 known from the watermark, from later entries, each of which says how far the file was synced, and
-from later segments.
+from later segments. A last entry that is all there but wrong was not torn, and is refused too.
 
 The admin gives up a damaged end by cutting the file where the refusal says. To tell that cut from
 more damage, the refusal leaves an empty file whose name has the place.
@@ -167,6 +167,10 @@ class Recovery:
         is_torn = all(lost_power and later <= end for later in reader.later_syncs(leftovers))
         if leftovers and not (is_last and is_torn):
             cause = f"the journal is damaged at byte {end}, and changes follow"
+            raise self.refusal(reader.path, end, cause)
+        # The watermark may have been behind, so this entry may have been acknowledged.
+        if leftovers and lost_power and not reader.is_cut_off(leftovers):
+            cause = f"the journal is damaged at byte {end}, and not as a power cut would leave it"
             raise self.refusal(reader.path, end, cause)
         if not is_last:
             return
