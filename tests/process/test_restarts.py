@@ -188,16 +188,21 @@ def test_a_new_cluster_is_told_from_the_old_one(make_cluster):
     fs.put("/f", noise(MIB))
     namenode.options["cluster_id"] = cluster.status().cluster_id
     assert namenode.kill(signal.SIGTERM) == 0
-    shutil.rmtree(namenode.directory)
+    mislaid = namenode.directory.rename(cluster.directory / "mislaid")
     with pytest.raises(OSError, match="the journal is empty, but should be that of cluster"):
         namenode.start()
     del namenode.options["cluster_id"]
     namenode.start()
+    assert namenode.log.read_text().count("a new, empty cluster begins") == 2
     with raises_errno(errno.ESTALE, "the cluster was replaced"):
         fs.get("/f")
     until(lambda: not datanode.running)
-    with pytest.raises(OSError, match="holds blocks of cluster"):
+    with pytest.raises(OSError, match=r"holds blocks of cluster.*the NameNode's --dir"):
         datanode.start()
+    namenode.directory = mislaid
+    namenode.restart()
+    datanode.start()
+    assert cluster.connect().get("/f") == noise(MIB)
 
 
 def test_a_members_id_belongs_to_its_arena(make_cluster):

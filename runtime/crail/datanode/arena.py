@@ -98,7 +98,8 @@ class Arena:
             raise OSError(
                 errno.ESTALE,
                 f"this arena holds blocks of cluster {self.header.cluster}, but the NameNode is of "
-                f"cluster {cluster}; check CRAIL_URL, or delete the arena to give its blocks up",
+                f"cluster {cluster}; check CRAIL_URL and the NameNode's --dir, or delete the arena "
+                "to give its blocks up",
                 str(self.path),
             )
 

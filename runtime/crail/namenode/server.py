@@ -109,10 +109,12 @@ async def _serve_alone(options: Options, journal: Journal, process: ServerProces
     replica = Replica(journal, options.settings, options.sync_always, process)
     async with contextlib.AsyncExitStack() as stack:
         stack.push_async_callback(replica.close)
+        if not journal.recovery.cluster:
+            where = journal.directory.absolute()
+            log.warning("%s has no journal, so a new, empty cluster begins", where)
         await replica.take_lead(journal.cluster)
-        dispatcher, upkeep = _Services(me := LoneNameNode(options.name), options.security).open(
-            replica
-        )
+        me = LoneNameNode(options.name)
+        dispatcher, upkeep = _Services(me, options.security).open(replica)
         stack.callback(process.task(upkeep).cancel)
         greeting = Greeting("NameNode", journal.cluster, block_size=options.settings.block_size)
         server = RpcServer(dispatcher, options.security, greeting)
