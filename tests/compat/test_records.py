@@ -33,12 +33,12 @@ STORED = {
     20: "id queue cursor ahead returned held failures postponed set_aside",
     21: "inode parent name mtime policy id size head blocks lease since",
     22: "inode parent name mtime policy since changed",
-    23: "inode id mtime size blocks lease value",
+    23: "inode id mtime size blocks lease value draft",
     24: "id",
     25: "inode blocks",
     26: "inode attrs at",
     27: "lease path key",
-    28: "offset",
+    28: "offset last_change",
     29: "inode block lease",
     30: "id inputs is_last",
     31: "id queue number cause keeps_place",
@@ -46,6 +46,7 @@ STORED = {
     32: "draft owner base version blocks lease",
     33: "inode draft start",
     34: "draft",
+    35: "inode start is_damaged",
     60: "id backing key since size version is_removed heir moved_to upload attempt conflict",
     61: "backing key",
     62: "id inode at old new",
@@ -62,7 +63,7 @@ STORED = {
     54: "inodes",
     55: "inodes",
     56: "inode evictable",
-    57: "backing key is_pinned",
+    57: "backing key is_pinned is_alone",
     70: "id new_id epoch seed",
     Block: "start size checksum copies inline",
     Contact: "address socket rdma",
@@ -73,7 +74,7 @@ STORED = {
 }
 
 
-@pytest.mark.parametrize("key", STORED)
+@pytest.mark.parametrize("key", KINDS | STORED)
 def test_a_stored_record_keeps_its_fields(key):
     record, stored = KINDS.get(key, key), tuple(STORED[key].split())
     assert record._fields[: len(stored)] == stored

@@ -103,6 +103,26 @@ def test_with_one_copy_a_flipped_bit_is_an_error_and_the_other_pages_stay(reach)
     assert fs.get("/f") == DATA
 
 
+def test_a_damaged_last_copy_is_remembered_and_a_drain_keeps_it(make_cluster):
+    cluster = make_cluster(1, "4Mi", block_size="64Ki", replication=1)
+    fs, (leaving,) = cluster.connect(), cluster.datanodes
+    fs.put("/f", DATA)
+    position = place_of(fs, leaving, "/f", SPOILT)[0]
+    flip(leaving, position)
+    with raises_errno(errno.EIO):
+        fs.get("/f")
+    until(lambda: cluster.status().missing == 1)
+    cluster.namenode.restart()
+    assert cluster.status().missing == 1
+    cluster.add_datanode()
+    drain = cluster.cli("drain", "--timeout", 1, leaving.id)
+    assert (drain.returncode, "crail fsck" in drain.stderr) == (1, True)
+    flip(leaving, position)
+    until(lambda: leaving.status.state == "drained")
+    cluster.namenode.restart()
+    assert (fs.get("/f"), cluster.status().missing) == (DATA, 0)
+
+
 def test_a_flipped_stamp_costs_no_byte_and_is_put_right(reach):
     cluster, fs = reach(replication=1)
     fs.put("/f", DATA)

@@ -53,7 +53,7 @@ def drain(member: str, cancel: bool, timeout: float) -> None:
             if now - moved_at > timeout:
                 why = "it is dead" if found.state == "dead" else "a writer may have a file open"
                 if status.missing:
-                    why += "; or its only copies cannot be read, which `crail fsck` shows"
+                    why += "; or its only copies are damaged, which `crail fsck` shows"
                 raise click.ClickException(
                     f"{member} has held {format_size(left)} for {timeout:g} s ({why}); "
                     "the drain goes on"

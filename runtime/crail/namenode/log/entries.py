@@ -52,6 +52,7 @@ KINDS: dict[int, Callable[..., Change]] = {
     32: c.Staged,
     33: c.DraftUsed,
     34: c.DraftDropped,
+    35: c.DamageSet,
     40: c.BackingSet,
     41: c.BackingRemoved,
     42: c.OriginSet,
@@ -64,11 +65,11 @@ KINDS: dict[int, Callable[..., Change]] = {
     55: c.TreesReleased,
     56: c.EvictableSet,
     57: c.PinSet,
-    70: c.SplitsRestarted,
     60: c.KeyPending,
     61: c.KeySettled,
     62: c.TreeChanged,
     63: c.TreeNoted,
+    70: c.SplitsRestarted,
 }
 TAGS = {kind: tag for tag, kind in KINDS.items()}
 

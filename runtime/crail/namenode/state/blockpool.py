@@ -55,6 +55,9 @@ class BlockPool:
         # The ids of members that were drained and then forgotten, the oldest first. One that
         # comes back is still drained. A dict keeps the order.
         self.drained_ids: dict[str, None] = {}
+        # The inode and start of each block whose last copy was found damaged, oldest check first.
+        # Those that have since been removed stay until `Repair` notices.
+        self.damaged: dict[tuple[int, int], None] = {}
         self._clock = clock
         self._footprint = footprint
         self._alias_mask = 0
@@ -67,6 +70,7 @@ class BlockPool:
             c.MemberRegistered: self._member_registered,
             c.DrainSet: self._drain_set,
             c.DrainRemembered: self._drain_remembered,
+            c.DamageSet: self._damage_set,
         }
 
     def adopt(self, block: Block, rule: CopyRule | None, lease: int) -> None:
@@ -155,6 +159,7 @@ class BlockPool:
     def snapshot(self) -> Iterator[Change]:
         """Changes that rebuild the pool as it is now, whatever happens while they are read."""
         first: list[Change] = list(map(c.DrainRemembered, self.drained_ids))
+        first += (c.DamageSet(*place, True) for place in self.damaged)
         for number, member in self.members.items():
             first += (
                 c.MemberRegistered(number, member.registration),
@@ -199,6 +204,12 @@ class BlockPool:
         self.drained_ids[id] = None
         if len(self.drained_ids) > _MOST_DRAINS_REMEMBERED:
             del self.drained_ids[next(iter(self.drained_ids))]
+
+    def _damage_set(self, inode: int, start: int, is_damaged: bool) -> None:
+        if is_damaged:
+            self.damaged[inode, start] = None
+        else:
+            self.damaged.pop((inode, start), None)
 
     def _count_lease(self, sign: int) -> None:
         self._footprint.memory += sign * sizes.LEASE

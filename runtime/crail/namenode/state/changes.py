@@ -171,6 +171,14 @@ class CopiesChanged(NamedTuple):
     block: bytes
 
 
+class DamageSet(NamedTuple):
+    """The last copy of a file's block was found damaged, or is no longer."""
+
+    inode: int
+    start: int
+    is_damaged: bool
+
+
 class HolderJoined(NamedTuple):
     """A client holds files open. While any does, what is replaced or removed is kept."""
 

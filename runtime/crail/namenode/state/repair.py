@@ -1,10 +1,9 @@
 """Keeps blocks at their number of good copies: after a loss, for a drain, and after a check.
 
-Nothing here is journalled until a block's copies change, so after a restart the need is found
-afresh. A copy that may be good is dropped only once another has just been found good. That holds
-for one that cannot be read too, since a disk that fails today may read tomorrow. A copy with wrong
-bytes is dropped at once, unless it is the last. Most of its pages may still be good, so that one is
-kept until its member is drained.
+Only what was found and done is journalled, so after a restart the need is found afresh. A copy that
+may be good is dropped only once another has just been found good. That holds for one that cannot be
+read too, since a disk that fails today may read tomorrow. A copy with wrong bytes is dropped at
+once, unless it is the last. Most of its pages may still be good, so even a drain keeps that one.
 """
 
 import functools
@@ -36,8 +35,7 @@ _REST_SECONDS = 0.5
 class Repair:
     def __init__(self, state: State) -> None:
         self._state = state
-        # The inode and start of each block whose last copy was found damaged, oldest check first.
-        self.damaged: dict[tuple[int, int], None] = {}
+        self.damaged = state.pool.damaged
         self._pass: Iterator[bool] | None = None
         self._next_pass_at = 0.0
         self._planner = Planner(state)
@@ -105,7 +103,7 @@ class Repair:
             elif good is None:
                 self._found_unreadable(*found, generation, task.instead_of)
             else:
-                self._found_wrong(member, *found, generation)
+                self._found_wrong(*found, generation)
             return
         copies: list[Copy] = []
         # The block may have been merged into a longer one meanwhile.
@@ -142,18 +140,15 @@ class Repair:
     def _found_good(
         self, member: Member, file: File, block: Block, generation: int, instead_of: int
     ) -> None:
-        self.damaged.pop((file.inode, block.start), None)
+        self._forget_damage(file, block)
         copies = [copy for copy in block.copies if copy.generation != instead_of]
         if len(copies) < len(block.copies):
             self._set_copies(file, block, copies)
         elif member.is_staying and self._need(file, block) is Need.FEWER_COPIES:
             self._set_copies(file, block, self._planner.to_keep(copies, file.copy_rule, generation))
 
-    def _found_wrong(self, member: Member, file: File, block: Block, generation: int) -> None:
-        others = [copy for copy in block.copies if copy.generation != generation]
-        if not others and losses.give_up(self._state, file, block.start):
-            return
-        if others or member.draining:
+    def _found_wrong(self, file: File, block: Block, generation: int) -> None:
+        if others := [copy for copy in block.copies if copy.generation != generation]:
             self._set_copies(file, block, others)
         else:
             self._note_damage(file, block)
@@ -161,15 +156,21 @@ class Repair:
     def _found_unreadable(self, file: File, block: Block, generation: int, instead_of: int) -> None:
         others = [copy for copy in block.copies if copy.generation not in (generation, instead_of)]
         if not others:
-            if not losses.give_up(self._state, file, block.start):
-                self._note_damage(file, block)
+            self._note_damage(file, block)
         elif not instead_of:
             for copy in others:
                 self.check(file.inode, block, copy, instead_of=generation)
 
     def _note_damage(self, file: File, block: Block) -> None:
-        if len(self.damaged) < _MOST_DAMAGED:
-            self.damaged[file.inode, block.start] = None
+        """For a block's last copy. A cache gives such a block up instead."""
+        if losses.give_up(self._state, file, block.start):
+            return
+        if (file.inode, block.start) not in self.damaged and len(self.damaged) < _MOST_DAMAGED:
+            self._state.record(c.DamageSet(file.inode, block.start, True))
+
+    def _forget_damage(self, file: File, block: Block) -> None:
+        if (file.inode, block.start) in self.damaged:
+            self._state.record(c.DamageSet(file.inode, block.start, False))
 
     def _need(self, file: File, block: Block) -> Need | None:
         return self._planner.need(layout_of(block, file.copy_rule))
@@ -262,7 +263,7 @@ class Repair:
         member.unsent_jobs.append(Job(task.inode, packed, peers, generation, runs))
 
     def _set_copies(self, file: File, block: Block, copies: list[Copy]) -> None:
-        self.damaged.pop((file.inode, block.start), None)
+        self._forget_damage(file, block)
         self._state.record(c.CopiesChanged(file.inode, block._replace(copies=tuple(copies)).pack()))
 
     def block_at(self, inode: int, offset: int) -> tuple[File, Block] | None:
