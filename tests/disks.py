@@ -14,24 +14,34 @@ import tempfile
 import uuid
 from pathlib import Path
 
+import pytest
+
 from crail.wire.quantities import parse_size
+from tests.lab.programs import require_package
 from tests.lab.rigs import unavailable
 from tests.waiting import until
 
 AVAILABLE = not os.geteuid() and os.path.exists("/dev/loop-control") and shutil.which("mkfs.ext4")
 
+# Lazy initialisation would write in the background. Root gets no room of its own.
+_MKFS_OPTIONS = {"ext4": ["-qb4096", "-m0", "-Elazy_itable_init=0"], "btrfs": ["-q"]}
 # Without these, ext4 would save a program that forgets to sync: it commits every five seconds, and
 # flushes a file that is renamed over another.
-_MOUNT_OPTIONS = "loop,commit=600,noauto_da_alloc"
+_MOUNT_OPTIONS = {"ext4": "loop,commit=600,noauto_da_alloc", "btrfs": "loop"}
 _WITH_BOOT_ID = 'mount --bind "$0" /proc/sys/kernel/random/boot_id && exec "$@"'
 # From linux/loop.h.
 _LOOP_SET_STATUS64, _LOOP_GET_STATUS64, _SIZE_LIMIT_AT = 0x4C04, 0x4C05, 32
 
 
 class Disk:
-    def __init__(self, size="64Mi"):
+    def __init__(self, size="64Mi", kind="ext4"):
         if not AVAILABLE:
             unavailable("a disk that loses power needs root, loop devices and mkfs.ext4")
+        if kind == "btrfs":
+            if "btrfs" not in Path("/proc/filesystems").read_text():
+                pytest.skip("this kernel has not loaded Btrfs")
+            require_package("mkfs.btrfs", "btrfs-progs")
+        self._kind = kind
         self._home = Path(tempfile.mkdtemp(prefix="crail-disk-", dir="/dev/shm"))
         self._image = self._home / "image"
         self.path = self._home / "mount"
@@ -40,8 +50,7 @@ class Disk:
         try:
             self.path.mkdir()
             _run("truncate", "--size", parse_size(size), self._image)
-            # Lazy initialisation would write in the background. Root gets no room of its own.
-            _run("mkfs.ext4", "-qb4096", "-m0", "-Elazy_itable_init=0", self._image)
+            _run(f"mkfs.{kind}", *_MKFS_OPTIONS[kind], self._image)
             self._mount()
         except BaseException:
             self.close()
@@ -104,7 +113,7 @@ class Disk:
         return Path(f"/sys/dev/block/{os.major(number)}:{os.minor(number)}")
 
     def _mount(self):
-        _run("mount", "-o", _MOUNT_OPTIONS, self._image, self.path)
+        _run("mount", "-o", _MOUNT_OPTIONS[self._kind], self._image, self.path)
 
     def _unmount(self):
         # A client may still map an arena here. The loop device detaches itself once it lets go.

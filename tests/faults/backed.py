@@ -20,7 +20,7 @@ from tests.faults.bucket_worker import BACKED, COLD, LARGE
 from tests.faults.failover import FailoverStorm, hurry
 from tests.faults.proxy import Proxy
 from tests.lab.minio import Minio
-from tests.mount.mounts import require_package
+from tests.lab.programs import require_package
 from tests.waiting import until
 
 BUCKET = "storm"

@@ -1,4 +1,4 @@
-"""Programs that tests need. One that the machine lacks is installed from conda-forge, once."""
+"""Programs that tests need. One that the machine lacks is installed, by conda-forge or apt."""
 
 import fcntl
 import os
@@ -30,3 +30,14 @@ def path_with(*names):
     """Returns a PATH that has these programs, each of which has its package's name."""
     missing = [str(installed(name, name).parent) for name in names if not shutil.which(name)]
     return os.pathsep.join([os.environ["PATH"], *missing])
+
+
+def require_package(program, package):
+    if shutil.which(program):
+        return
+    if os.geteuid() or not shutil.which("apt-get"):
+        unavailable(f"these tests need {program}: install the package {package}")
+    for command in ["update"], ["install", "--no-install-recommends", package]:
+        # Another tier may be installing something too.
+        waits = "-o", "DPkg::Lock::Timeout=120"
+        subprocess.run(["apt-get", "-qqy", *waits, *command], check=True)

@@ -7,13 +7,13 @@ import itertools
 import os
 import re
 import select
-import shutil
 import signal
 import subprocess
 from pathlib import Path
 
 import pytest
 
+from tests.lab.programs import require_package
 from tests.lab.rigs import unavailable
 
 _NEW_MOUNT_NAMESPACE = 0x20000
@@ -24,17 +24,6 @@ _numbers = itertools.count()
 def fails_with(code):
     with pytest.raises(OSError, match=rf"^\[Errno {code}\]"):
         yield
-
-
-def require_package(program, package):
-    if shutil.which(program):
-        return
-    if os.geteuid() or not shutil.which("apt-get"):
-        unavailable(f"these tests need {program}: install the package {package}")
-    for command in ["update"], ["install", "--no-install-recommends", package]:
-        # Another tier may be installing something too.
-        waits = "-o", "DPkg::Lock::Timeout=120"
-        subprocess.run(["apt-get", "-qqy", *waits, *command], check=True)
 
 
 @functools.cache

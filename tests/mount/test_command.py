@@ -13,7 +13,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.mount.mounts import Mounted, fails_with, require_package
+from tests.lab.programs import require_package
+from tests.mount.mounts import Mounted, fails_with
 
 NOBODY = 65534
 

@@ -14,8 +14,9 @@ import crail
 from crail_csi import DRIVER, fuse, serve
 from crail_csi.processes import Process
 from tests.cluster import Cluster, is_stopped
+from tests.lab.programs import require_package
 from tests.mount.driver import NODE, Driver, Pod
-from tests.mount.mounts import require_fuse, require_package
+from tests.mount.mounts import require_fuse
 from tests.waiting import until
 
 

@@ -12,6 +12,7 @@ import time
 import pytest
 
 from tests.data import KIB, MIB, noise, raises_errno
+from tests.disks import Disk
 from tests.waiting import until
 
 
@@ -80,6 +81,21 @@ def test_what_is_removed_from_a_disk_that_another_program_filled_can_be_used(mak
     fs.put_many({f"/new/{number}": bytes(16 * KIB) for number in range(100)})
     cluster.namenode.cut_power().start()
     assert len(fs.listdir("/new")) == 100
+
+
+def test_a_copy_on_write_disk_that_the_store_fills_gives_an_error_and_room_again(make_cluster):
+    with Disk("128Mi", "btrfs") as disk:
+        (disk.path / "ballast").write_bytes(bytes(38 * MIB))
+        disk.sync()
+        cluster = make_cluster(0, dir=disk.path / "namenode")
+        fs = cluster.connect()
+        write_until_refused(fs)
+        cluster.namenode.restart()
+        names = fs.listdir("/written")
+        for name in names:
+            fs.remove(f"/written/{name}")
+        fs.put_many({f"/new/{name}": bytes(8 * KIB) for name in names})
+        assert len(fs.listdir("/new")) == len(names) > 100
 
 
 def test_a_disk_that_hangs_costs_no_lease_and_no_session(make_cluster):

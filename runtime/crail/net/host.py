@@ -1,12 +1,16 @@
 """What a process needs to know of the machine that it runs on."""
 
 import contextlib
+import ctypes
 import errno
 import fcntl
 import functools
 import math
 import os
 from pathlib import Path
+
+# The magic numbers of Btrfs, ZFS and bcachefs.
+_COPY_ON_WRITE = 0x9123683E, 0x2FC12FC1, 0xCA451A4E
 
 
 def boot_id() -> str:
@@ -40,6 +44,13 @@ def usable_cpus() -> float:
 def has_spare_cpu() -> bool:
     """Whether a second thread could run beside this one."""
     return usable_cpus() >= 2
+
+
+def is_copy_on_write(descriptor: int) -> bool:
+    """Whether its file system needs new space for each write, even to what is allocated."""
+    # Python has no `statfs`. Its record is shorter than this, and begins with the magic number.
+    status = (ctypes.c_ulong * 64)()
+    return ctypes.CDLL(None).fstatfs(descriptor, status) == 0 and status[0] in _COPY_ON_WRITE
 
 
 def sync_directory(directory: Path) -> None:

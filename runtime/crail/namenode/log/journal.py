@@ -2,7 +2,8 @@
 
 A change is applied before it is journalled, and cannot be taken back. So disk space is allocated
 beforehand, where nobody else can take it: `room` at the end of the current segment, and `spare`,
-in a file of that name, for the next snapshot. The compactor decides how much.
+in a file of that name, for the next snapshot. The compactor decides how much. A copy-on-write file
+system cannot hold space in that way. There the same amounts are only left free.
 
 Of the methods that change anything, only `append` is sure not to wait for the disk.
 """
@@ -19,7 +20,7 @@ from crail.namenode.log import files
 from crail.namenode.log.files import END, LogWriter
 from crail.namenode.log.recovery import Recovery, StoredEntry
 from crail.namenode.log.watermark import Watermark, WatermarkFile
-from crail.net.host import boot_id, lock_directory
+from crail.net.host import boot_id, is_copy_on_write, lock_directory
 
 _MOST_GROWTH = 4 << 20
 _COMPACT_FROM = 32 << 20
@@ -37,6 +38,7 @@ class Journal:
         self._expected_cluster = expected_cluster
         self._may_be_empty = may_be_empty
         self._lock = lock_directory(directory)
+        self._holds_space = not is_copy_on_write(self._lock)
         self._boot = boot_id()
         self.recovery = Recovery(directory, expected_cluster, self._boot)
         self.is_open = False
@@ -72,8 +74,8 @@ class Journal:
             path, end = self._path("journal", self._number), found.segment_sizes[-1]
             self._segment = LogWriter(path, os.open(path, os.O_WRONLY), found.salt, end)
             self._closed_size -= end
-        self._allocated = max(self._segment.end, _allocated_size(self._segment.path))
-        self.spare = _allocated_size(self._spare_path)
+        self._allocated = max(self._segment.end, self._held(self._segment.path))
+        self.spare = self._held(self._spare_path)
         mark = Watermark(self._number, self._segment.end, self.cluster, self._boot)
         self.watermark = WatermarkFile(self.directory, mark)
         self.is_open = True
@@ -85,7 +87,7 @@ class Journal:
 
     def write(self, for_sync: bool = False) -> None:
         """`for_sync` says that each write is synced at once, which it can then make cheaper."""
-        self._segment.write(self._allocated if for_sync else 0)
+        self._segment.write(self._allocated if for_sync and self._holds_space else 0)
 
     def sync(self) -> None:
         """Syncs what has been written."""
@@ -114,9 +116,9 @@ class Journal:
             # Take more than is needed, so that this is seldom done, but leave most of what is free.
             extra = min(_MOST_GROWTH, left // 8)
             if more_room:
-                self._allocated = _extend(self._segment.path, self._allocated, more_room + extra)
+                self._allocated = self._hold(self._segment.path, self._allocated, more_room + extra)
             if more_spare:
-                self.spare = _extend(self._spare_path, self.spare, more_spare + extra)
+                self.spare = self._hold(self._spare_path, self.spare, more_spare + extra)
             return True
         return False
 
@@ -145,9 +147,12 @@ class Journal:
                 old.trim()
             path = self._path("snapshot", self._number)
             snapshot = LogWriter.create(path, self.cluster, self._boot)
-            # It is only an estimate, so the snapshot may fit although this fails.
-            with contextlib.suppress(OSError):
-                os.posix_fallocate(snapshot.descriptor, 0, live)
+            if self._holds_space:
+                # It is only an estimate, so the snapshot may fit although this fails.
+                with contextlib.suppress(OSError):
+                    os.posix_fallocate(snapshot.descriptor, 0, live)
+            else:
+                self.spare = live
             return snapshot
 
     def finish_compaction(self, snapshot: LogWriter) -> None:
@@ -180,7 +185,8 @@ class Journal:
     def _new_segment(self, room: int) -> LogWriter:
         new = LogWriter.create(self._path("journal", self._number + 1), self.cluster, self._boot)
         try:
-            os.posix_fallocate(new.descriptor, 0, new.end + room)
+            if self._holds_space:
+                os.posix_fallocate(new.descriptor, 0, new.end + room)
             new.install()
         except OSError:
             new.discard()
@@ -188,8 +194,25 @@ class Journal:
         return new
 
     def _free_disk(self) -> int:
+        """The bytes that are free beyond the room and the spare."""
         disk = os.statvfs(self.directory)
-        return disk.f_bavail * disk.f_frsize
+        return disk.f_bavail * disk.f_frsize - (0 if self._holds_space else self.room + self.spare)
+
+    def _hold(self, path: Path, size: int, growth: int) -> int:
+        if self._holds_space:
+            descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+            try:
+                os.posix_fallocate(descriptor, size, growth)
+            finally:
+                os.close(descriptor)
+        return size + growth
+
+    def _held(self, path: Path) -> int:
+        """A file's size, or 0 if it has holes, as it may after it was restored from a backup."""
+        with contextlib.suppress(FileNotFoundError):
+            if self._holds_space and (status := path.stat()).st_blocks * 512 >= status.st_size:
+                return status.st_size
+        return 0
 
     @property
     def _spare_path(self) -> Path:
@@ -197,20 +220,3 @@ class Journal:
 
     def _path(self, kind: str, number: int) -> Path:
         return files.file_path(self.directory, kind, number)
-
-
-def _extend(path: Path, size: int, growth: int) -> int:
-    descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
-    try:
-        os.posix_fallocate(descriptor, size, growth)
-    finally:
-        os.close(descriptor)
-    return size + growth
-
-
-def _allocated_size(path: Path) -> int:
-    """A file's size, or 0 if it has holes, as it may after it was restored from a backup."""
-    with contextlib.suppress(FileNotFoundError):
-        if (status := path.stat()).st_blocks * 512 >= status.st_size:
-            return status.st_size
-    return 0
