@@ -7,9 +7,11 @@ while no plugin runs, and the end of that pipe tells any plugin that the process
 import contextlib
 import logging
 import os
+import resource
 import select
 import socket
 import subprocess
+import tempfile
 import threading
 import time
 from collections.abc import Callable
@@ -25,6 +27,8 @@ log = logging.getLogger(__name__)
 # It starts under the pod's CPU limit. The kubelet waits two minutes for a container's creation.
 _START_SECONDS = 90
 _PIPE_BYTES = 64 << 10
+# Its one file is on the node's disk, where the kubelet does not count it toward the pod.
+_MOST_SPILL_BYTES = 1 << 30
 _MOST_MESSAGE_BYTES = 900
 
 
@@ -76,10 +80,14 @@ class Daemon:
                 self.cgroup.add(launcher.pid)
                 # It must not inherit the plugin's protection from the OOM killer.
                 Path(f"/proc/{launcher.pid}/oom_score_adj").write_text("0")
+                resource.prlimit(launcher.pid, resource.RLIMIT_FSIZE, (_MOST_SPILL_BYTES,) * 2)
                 ours.sendall(b"\n")
                 self._await_ready(ours, cancelled)
-                with open(mount(), "rb", buffering=0) as device:
-                    socket.send_fds(ours, [READY], [device.fileno()])
+                with (
+                    tempfile.TemporaryFile(dir=Path(spec.target).parent) as spill_file,
+                    open(mount(), "rb", buffering=0) as device,
+                ):
+                    socket.send_fds(ours, [READY], [device.fileno(), spill_file.fileno()])
             except BaseException:
                 self.cgroup.remove()
                 raise
@@ -109,7 +117,8 @@ class Daemon:
         if self.cgroup.was_out_of_memory():
             remedy = "it counts toward the pod's memory limit, so raise that by 256Mi"
             return f"the mount's process ran out of memory; {remedy}"
-        return "the mount's process ended" + f" after: {self._last_line}" * bool(self._last_line)
+        detail = f" after: {self._last_line}" if self._last_line else ""
+        return f"the mount's process ended{detail}"
 
     def close(self) -> None:
         os.close(self._output)

@@ -36,6 +36,12 @@ class Pod:
         """The first process of each that is running, beginning with the sandbox."""
         return [process for process in self._first_processes() if process in self._inside]
 
+    def has_thread(self, thread: int) -> bool:
+        with unless_gone():
+            cgroups = Path(f"/proc/{thread}/cgroup").read_bytes()
+            return os.fsencode(f"/{self.directory.name}/") in cgroups
+        return False
+
     def open_network(self) -> int | None:
         """A descriptor of the sandbox's network namespace, if there is a sandbox."""
         containers = self.containers()

@@ -19,6 +19,7 @@ from crail_csi.spec import VolumeSpec
 PROGRAMS = {"nsenter": "util-linux", "setpriv": "util-linux", "bwrap": "bubblewrap"}
 TOKEN = "token"
 RESOLVER = "resolv.conf"
+INSPECTOR = "inspector"
 
 _FILES = "/etc/crail"
 _SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib64", "/etc/ld.so.cache")
@@ -47,7 +48,8 @@ def command(spec: VolumeSpec, node: Node, pod: Pod, files: Path, network: int) -
         *(*binds, "--proc", "/proc", "--dev", "/dev", "--remount-ro", "/", "--chdir", "/", "--"),
         *("setpriv", f"--reuid={NOBODY}", f"--regid={NOBODY}", "--clear-groups"),
         *("--inh-caps=-all", "--bounding-set=-all", "--no-new-privs", "--"),
-        *(sys.executable, "-I", "-X", "utf8", "-m", "crail_csi.serve", spec.path),
+        *(sys.executable, "-I", "-X", "utf8", "-m", "crail_csi.serve"),
+        *(spec.path, f"{_FILES}/{INSPECTOR}"),
         *["--read-only"] * spec.read_only,
     ]
 

@@ -15,9 +15,11 @@ import time
 from pathlib import Path
 
 import crail
-from crail import cli
+from crail.cli import logs
 from crail.cli.output import printable
+from crail.mount.spill import SpillFile
 from crail.wire.errors import describe
+from crail_csi.inspector import InspectorClient
 
 READY = b"\0"
 # A line of its output that starts with this is for the pod's Events.
@@ -66,7 +68,10 @@ def keep_checking(path: str, token: str) -> None:
                 os.write(sys.stderr.fileno(), f"{PROBLEM}{printable(problem)}\n".encode())
 
 
-def main(path: str, *options: str) -> None:
+def main(path: str, inspector: str, *options: str) -> None:
+    # The plugin imports this module too, and has no use for libfuse.
+    from crail.mount.session import Mount
+
     plugin = socket.socket(fileno=os.dup(sys.stdin.fileno()))
     if problem := problem_with(path, token := current_token()):
         plugin.sendall(problem.encode(errors="replace"))
@@ -74,10 +79,20 @@ def main(path: str, *options: str) -> None:
     for module in LATE_IMPORTS:
         importlib.import_module(module)
     plugin.sendall(READY)
-    _, descriptors, _, _ = socket.recv_fds(plugin, 1, 1)
-    if descriptors:
-        threading.Thread(target=keep_checking, args=(path, token), daemon=True).start()
-        cli.main(["mount", f"--path={path}", *options, f"/dev/fd/{descriptors[0]}"], "crail")
+    _, descriptors, _, _ = socket.recv_fds(plugin, 1, 2)
+    if not descriptors:
+        return
+    device, spill_file = f"/dev/fd/{descriptors[0]}", SpillFile(descriptors[1])
+    is_read_only, processes = "--read-only" in options, InspectorClient(inspector)
+    logs.configure()
+    threading.Thread(target=keep_checking, args=(path, token), daemon=True).start()
+    try:
+        with crail.connect() as fs:
+            Mount(fs, path, device, is_read_only, processes, spill_file).serve(
+                on_ready=lambda: None
+            )
+    except OSError as error:
+        sys.exit(printable(describe(error)))
 
 
 if __name__ == "__main__":

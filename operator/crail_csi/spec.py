@@ -55,7 +55,7 @@ def parse(
         raise ValueError("the kubelet named no pod: the CSIDriver needs podInfoOnMount")
     for key in attributes:
         if key != "path" and not key.startswith(_KUBERNETES_ATTRIBUTES):
-            hint = "; readOnly goes beside them" * ("read" in key.lower())
+            hint = "; readOnly goes beside them" if "read" in key.lower() else ""
             raise ValueError(f"volumeAttributes takes only path, not {key[:80]!r}{hint}")
     options = {option.strip() for listed in mount_options for option in listed.split(",")}
     if unknown := sorted(options.difference(_MOUNT_OPTIONS, [""])):

@@ -17,6 +17,7 @@ from pathlib import Path
 from crail.wire.errors import describe
 from crail_csi import fuse, sandbox
 from crail_csi.daemon import Daemon, StartError
+from crail_csi.inspector import Inspector
 from crail_csi.pods import Pod
 from crail_csi.spec import VolumeSpec, pod_uid
 
@@ -46,6 +47,7 @@ class Volume:
         # The descriptor of a mount that no process serves yet.
         self._waiting = None if fuse.layers(spec.target) else fuse.mount(spec)
         self._daemon = Daemon(spec.label, node, self._pod, directory, self._report)
+        self._inspector = Inspector(self._pod, self._files / sandbox.INSPECTOR)
         self._problem = ""
         self._pause = 0.0
         self._is_read_ahead_wide = False
@@ -103,6 +105,7 @@ class Volume:
         self._cut_waiting_mount()
         self._daemon.cgroup.remove()
         self._daemon.close()
+        self._inspector.close()
 
     def _start(self) -> bool:
         if (network := self._await_sandbox()) is None:

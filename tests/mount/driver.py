@@ -187,12 +187,15 @@ class Container:
         cgroup.mkdir()
         (cgroup / "cgroup.procs").write_text(str(self.pid))
 
-    def send(self, command):
-        print(command, "echo; echo END", sep="\n", file=self._launcher.stdin, flush=True)
+    def send(self, line):
+        print(line, file=self._launcher.stdin, flush=True)
+
+    def read_line(self):
+        return self._launcher.stdout.readline().strip()
 
     def run(self, command):
         """Returns its output and its errors."""
-        self.send(command)
+        self.send(f"{command}\necho; echo END")
         lines = []
         while (line := self._launcher.stdout.readline()) not in ("END\n", ""):
             lines.append(line)

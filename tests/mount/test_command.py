@@ -50,6 +50,8 @@ def test_a_mistake_is_one_line_that_names_the_cause(store, place, tmp_path):
     for arguments, cause in [
         (("--path=/missing", tmp_path), "/missing: no such directory in the store"),
         ((f"--path={place.top}/f", tmp_path), "only a directory can be mounted"),
+        ((f"--path={place.top} ", tmp_path), f"is the space in '{place.top[1:]} ' meant?"),
+        (("--path=S3://bucket", tmp_path), "is not in the store"),
         ((tmp_path / "missing",), "no such directory; make it first"),
         ((place.here.parent,), "mounted there already"),
         (("/dev/fd/0",), "not an inherited descriptor of /dev/fuse"),

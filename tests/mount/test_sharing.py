@@ -5,6 +5,7 @@ import ctypes
 import errno
 import mmap
 import os
+import re
 import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -16,6 +17,7 @@ from tests.mount.mounts import fails_with
 from tests.waiting import until
 
 OLD, NEW = os.urandom(300_000), os.urandom(200_000)
+MUNMAP_WAITS = tuple(map(int, re.findall(r"\d+", os.uname().release)[:2])) >= (6, 16)
 
 
 def test_others_see_a_file_as_of_its_last_close_or_fsync(place):
@@ -232,19 +234,38 @@ def test_a_rename_that_may_not_replace_does_not_do_so_at_close(place):
     assert fs.get(f"{top}/f") == b"theirs"
 
 
-def test_a_reader_does_not_hold_back_what_was_written_through_a_mapping(place):
+@pytest.mark.parametrize("size", [3, 8 << 20])
+@pytest.mark.parametrize("mount", ["here", "there"])
+def test_munmap_publishes_what_was_written_after_the_close(place, mount, size):
+    path, stored, new = getattr(place, mount) / "f", f"{place.top}/f", os.urandom(size)
+    place.fs.put(stored, bytes(size))
+    # Python's own mappings keep a descriptor, whose close would publish.
+    libc, length = ctypes.CDLL(None), ctypes.c_size_t(size)
+    libc.mmap.restype = ctypes.c_void_p
+    with open(path, "rb"):
+        with open(path, "r+b") as file:
+            how = mmap.PROT_WRITE, mmap.MAP_SHARED, file.fileno(), ctypes.c_long(0)
+            address = ctypes.c_void_p(libc.mmap(None, length, *how))
+        ctypes.memmove(address, new, size)
+        libc.munmap(address, length)
+        if not MUNMAP_WAITS:
+            until(lambda: place.fs.get(stored) == new)
+        assert place.fs.get(stored) == new
+
+
+def test_a_mapping_that_keeps_a_descriptor_is_published_only_by_its_close(place):
     here, _, fs, top = place
     fs.put(f"{top}/f", b"old")
-    # Python's own mappings keep a descriptor, whose close would publish.
-    libc, size = ctypes.CDLL(None), ctypes.c_size_t(3)
-    libc.mmap.restype = ctypes.c_void_p
-    with open(here / "f", "rb"):
-        with open(here / "f", "r+b") as file:
-            how = mmap.PROT_WRITE, mmap.MAP_SHARED, file.fileno(), ctypes.c_long(0)
-            address = ctypes.c_void_p(libc.mmap(None, size, *how))
-        ctypes.memmove(address, b"new", 3)
-        libc.munmap(address, size)
-        until(lambda: fs.get(f"{top}/f") == b"new")
+    with open(here / "f", "r+b") as file:
+        mapped = mmap.mmap(file.fileno(), 0)
+    with mapped, open(here / "f", "rb") as reader:
+        mapped[:] = b"new"
+        # The kernel writes the pages back and waits, as it may at any time.
+        everything, write_and_wait = ctypes.c_long(0), 7
+        sync = ctypes.CDLL(None).sync_file_range
+        assert sync(reader.fileno(), everything, everything, write_and_wait) == 0
+        assert fs.get(f"{top}/f") == b"old"
+    assert fs.get(f"{top}/f") == b"new"
 
 
 def test_a_file_goes_on_being_written_while_its_directory_is_renamed(place):

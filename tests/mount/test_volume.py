@@ -2,6 +2,7 @@
 
 import ast
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -11,6 +12,7 @@ import grpc
 import pytest
 
 import crail
+from crail.wire.limits import SMALL_VALUE
 from crail_csi import DRIVER, fuse, serve
 from crail_csi.processes import Process
 from tests.cluster import Cluster, is_stopped
@@ -119,6 +121,32 @@ def test_a_mount_is_served_near_its_data_without_privilege(driver, cluster, make
     assert [each.name for each in root.glob("proc/[0-9]*")] == ["1"]
     for hidden in tmp_path, driver.state, pod.target.parent, "/etc/passwd", "/dev/fuse":
         assert not Path(f"{root}{hidden}").exists()
+
+
+def test_a_redirection_or_a_child_in_a_pod_publishes_nothing_early(cluster, make_pod):
+    fs = cluster.connect()
+    fs.put("/redirected/f", b"old")
+    shell = make_pod(attributes={"path": "/redirected"}).start().main
+    shell.send("{ echo ready >&2; read -r; printf half; /bin/echo half >&2; read -r; } >/store/f")
+    for step in "ready", "half":
+        assert shell.read_line() == step
+        assert fs.get("/redirected/f") == b"old"
+        shell.send("")
+    assert (shell.run(""), fs.get("/redirected/f")) == ("", b"half")
+    assert (shell.run(": >/store/f"), fs.get("/redirected/f")) == ("", b"")
+
+
+def test_open_small_values_leave_a_mounts_memory_for_a_file_of_bounded_size(cluster, make_pod):
+    count, size = 3000, SMALL_VALUE
+    cluster.connect().put_many({f"/small/{n}": b"%*d" % (size, n) for n in range(count)})
+    pod = make_pod(attributes={"path": "/small"}).start()
+    script = f"ulimit -n 4096; for n in {{0..{count - 1}}}; do exec {{fd}}</store/$n; done"
+    assert pod.main.run(script) == ""
+    files = Path(f"/proc/{pod.daemon()}/fd").iterdir()
+    (spill_file,) = [each for each in files if each.readlink().parent == pod.target.parent]
+    assert spill_file.stat().st_size >= 400 * size
+    assert pod.main.run("cat <&10; cat <&11").split() == ["0", "1"]
+    assert re.search(rf"Max file size +{1 << 30} +{1 << 30} ", proc(pod.daemon(), "limits"))
 
 
 def test_a_mount_reaches_only_what_its_pod_reaches(cluster, make_pod):

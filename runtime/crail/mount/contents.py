@@ -9,11 +9,12 @@ from collections.abc import Callable, Iterator
 from crail.client import internal
 from crail.client.blocking.client import Client
 from crail.client.internal import HeldVersion, run
-from crail.mount import processes
 from crail.mount.files import OpenFile
 from crail.mount.locks import PathLocks
 from crail.mount.memory import MemoryBudget, SparePages
 from crail.mount.nodes import Node, NodeTable
+from crail.mount.processes import MOST_DESCRIPTORS, SHELL_DESCRIPTORS, Processes
+from crail.mount.spill import SpillFile
 from crail.wire.errors import describe, path_error
 
 log = logging.getLogger(__name__)
@@ -21,11 +22,18 @@ log = logging.getLogger(__name__)
 
 class Contents:
     def __init__(
-        self, client: Client, nodes: NodeTable, locks: PathLocks, refresh: Callable[[Node], None]
+        self,
+        client: Client,
+        nodes: NodeTable,
+        locks: PathLocks,
+        refresh: Callable[[Node], None],
+        processes: Processes,
+        spill_file: SpillFile,
     ) -> None:
         """`refresh` tells the kernel that what it knows of a node's size and times is wrong."""
         self._client, self._nodes, self._locks, self._refresh = client, nodes, locks, refresh
-        self._budget, self._spare = MemoryBudget(), SparePages(client)
+        self._processes = processes
+        self._budget, self._spare = MemoryBudget(spill_file), SparePages(client)
 
     def open(self, node: Node, flags: int, may_write: bool, pid: int) -> bool:
         """Returns whether the pages that the kernel has of it are still good."""
@@ -41,7 +49,8 @@ class Contents:
                 file.is_read |= flags & os.O_ACCMODE != os.O_WRONLY
                 is_cached, file.has_dropped_pages = not node.has_wrong_pages, True
                 self._budget.charge(file, file.memory)
-                file.writable_users += may_write
+                if may_write:
+                    file.add_writable_user(pid)
         except BaseException:
             self.release(node)
             raise
@@ -54,7 +63,7 @@ class Contents:
         with file.lock:
             file.begin_anew(self._nodes.path(node), pid)
             file.is_read = flags & os.O_ACCMODE != os.O_WRONLY
-            file.writable_users += 1
+            file.add_writable_user(pid)
             file.is_exclusive = bool(flags & os.O_EXCL)
             file.is_new = file.is_exclusive or not flags & os.O_TRUNC
             file.is_appending = bool(flags & os.O_APPEND) and not flags & os.O_TRUNC
@@ -116,11 +125,21 @@ class Contents:
     def flush(self, node: Node, pid: int) -> None:
         """A descriptor that could write has been closed."""
         file = opened(node)
+        with file.lock:
+            file.has_descriptor = None
         file.raise_if_failed()
-        if not file.is_ahead or processes.is_bystander(pid, file.writers):
-            return
-        if node.size or not processes.has_redirected(pid, node.inode):
+        if file.is_ahead and self._ends_write(file, pid):
             self.sync(node)
+
+    def expects_close(self, node: Node) -> bool:
+        """Whether a `close` is sure to come, and to publish what is written until then."""
+        file = opened(node)
+        with file.lock:
+            if file.has_descriptor is None:
+                file.has_descriptor = bool(file.opener) and self._processes.has_open(
+                    file.opener, node.inode, MOST_DESCRIPTORS
+                )
+            return file.has_descriptor
 
     def sync(self, node: Node, goes_on: bool = False) -> None:
         """If the program `goes_on` with the file, it is held, so that it cannot be evicted."""
@@ -148,7 +167,7 @@ class Contents:
         if may_write:
             with file.lock:
                 file.writable_users -= 1
-                # A mapping writes after the last `close`, and readers may stay for long.
+                # A close that was not the last may have left changes, and readers may stay long.
                 has_changes_left = file.is_ahead and not file.writable_users
             if has_changes_left:
                 self._sync_or_log(node)
@@ -190,6 +209,18 @@ class Contents:
             if file is not None:
                 file.pin(path)
             yield
+
+    def _ends_write(self, file: OpenFile, closer: int) -> bool:
+        if not closer:
+            return True
+        node, writers = file.node, file.writers
+        are_others = closer not in writers and 0 not in writers
+        if are_others and self._processes.is_bystander(closer, writers):
+            return False
+        # A shell closes the file once it has redirected to it, before its command has written.
+        return bool(node.size) or not self._processes.has_open(
+            closer, node.inode, SHELL_DESCRIPTORS
+        )
 
     def _sync_or_log(self, node: Node) -> None:
         try:

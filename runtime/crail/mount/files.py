@@ -13,7 +13,7 @@ from crail.client.blocking.client import Client
 from crail.client.internal import HeldVersion, Publisher, Revision, run
 from crail.mount.metadata import Metadata
 from crail.mount.nodes import Node, NodeTable
-from crail.mount.shelf import Shelf
+from crail.mount.spill import SpillFile
 from crail.wire import limits
 from crail.wire.errors import describe, path_error
 from crail.wire.paths import join
@@ -38,6 +38,7 @@ class OpenFile:
         "_nodes",
         "_stored",
         "error",
+        "has_descriptor",
         "has_dropped_pages",
         "is_appending",
         "is_exclusive",
@@ -45,6 +46,7 @@ class OpenFile:
         "is_read",
         "lock",
         "node",
+        "opener",
         "revision",
         "shadows",
         "users",
@@ -57,6 +59,10 @@ class OpenFile:
         self._client, self._nodes, self.node = client, nodes, node
         self.lock = threading.Lock()
         self.users = self.writable_users = 0
+        # The thread that last opened it for writing, and whether that has yet to close it.
+        # A close makes this unknown, since the descriptor may have had a duplicate.
+        self.opener = 0
+        self.has_descriptor: bool | None = None
         # The bytes in its known inline blocks, after the version's id and count that they are for.
         self._inline = (0, 0), 0
         # It is None while nothing needs it: after a file that is only written has been published,
@@ -109,6 +115,10 @@ class OpenFile:
         if (version.id, version.size) != (node.id, node.size):
             self.distrust_pages()
         self.version, node.id, node.size = version, version.id, version.size
+
+    def add_writable_user(self, thread: int) -> None:
+        self.writable_users += 1
+        self.opener, self.has_descriptor = thread, True
 
     def distrust_pages(self) -> None:
         self.node.has_wrong_pages, self.has_dropped_pages = True, False
@@ -223,12 +233,12 @@ class OpenFile:
             except OSError as error:
                 log.debug("%s", describe(error))
 
-    def shrink(self, shelf: Shelf) -> None:
+    def shrink(self, spill_file: SpillFile) -> None:
         """If its changes cannot be sent away, its next write or `close` says why."""
         if (version := self.version) is not None:
             internal.forget_blocks(version)
             if version.head and isinstance(version.head, bytes):
-                version.head = cast(bytes, shelf.put(version.head))
+                version.head = cast(bytes, spill_file.put(version.head))
         if self.revision is not None:
             try:
                 self._change(self.revision.spill())

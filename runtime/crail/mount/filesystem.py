@@ -8,12 +8,15 @@ from typing import NamedTuple
 
 from crail.client import internal
 from crail.client.blocking.client import Client
+from crail.mount import mountpoint
 from crail.mount.contents import Contents
 from crail.mount.files import OpenFile
 from crail.mount.listing import Page
 from crail.mount.locks import PathLocks, existing
 from crail.mount.metadata import Metadata
 from crail.mount.nodes import FRESH_SECONDS, Node, NodeTable
+from crail.mount.processes import Processes
+from crail.mount.spill import SpillFile
 from crail.wire import cluster as cluster_calls
 from crail.wire import limits
 from crail.wire import namenode as calls
@@ -33,19 +36,27 @@ class Space(NamedTuple):
 class FileSystem:
     """Safe across threads. The kernel makes the checks that need only what it knows."""
 
-    def __init__(self, client: Client, top: str, refresh: Callable[[Node], None]) -> None:
+    def __init__(
+        self,
+        client: Client,
+        top: str,
+        refresh: Callable[[Node], None],
+        processes: Processes,
+        spill_file: SpillFile,
+    ) -> None:
         self._client = client
         self._ask = internal.session_of(client).ask
         entry = self._ask(top, calls.look_up, top)
         if entry is None:
-            raise path_error(errno.ENOENT, top, "no such directory in the store; see `crail mkdir`")
+            remedy = mountpoint.stray_space(top) or "see `crail mkdir`"
+            raise path_error(errno.ENOENT, top, f"no such directory in the store; {remedy}")
         if not entry.is_dir:
             raise path_error(
                 errno.ENOTDIR, top, "it is a file, and only a directory can be mounted"
             )
         self.nodes = NodeTable(top, entry)
         self._locks = PathLocks(self.nodes)
-        self.contents = Contents(client, self.nodes, self._locks, refresh)
+        self.contents = Contents(client, self.nodes, self._locks, refresh, processes, spill_file)
         self._space, self._space_at = Space(0, 0, 0), -FRESH_SECONDS
 
     def look_up(self, parent: Node, name: str) -> Node:

@@ -11,7 +11,6 @@ from collections.abc import Callable
 from typing import Any
 
 from crail.mount import libfuse, permissions
-from crail.mount.behind import WriteBehind
 from crail.mount.filesystem import FileSystem
 from crail.mount.libfuse import Caller, reply_error
 from crail.mount.listing import Listing
@@ -20,6 +19,8 @@ from crail.mount.nodes import Node
 from crail.mount.permissions import CHANGE_NAMES
 from crail.mount.replies import Replies
 from crail.mount.workers import MOST_THREADS
+from crail.mount.write_behind import WriteBehind
+from crail.mount.writeback import MappedWrites
 from crail.wire import limits
 from crail.wire.arena import PAGE
 from crail.wire.errors import describe
@@ -47,6 +48,7 @@ class Handlers:
         self._is_read_only = is_read_only
         self._replies = Replies(self._nodes, is_shared)
         self.write_behind = WriteBehind(self._nodes, self._contents)
+        self._mapped_writes = MappedWrites(_answering("write", self._publish_and_answer))
         self._listings: dict[int, Listing] = {}
         self._handles = itertools.count(1)
 
@@ -157,10 +159,11 @@ class Handlers:
 
     def write(self, request: int, number: int, at: int, size: int, offset: int, file: Any) -> None:
         info, data = file.contents, libfuse.view_of(at, size)
-        # A mapping's pages are written by the kernel, on nobody's behalf.
-        pid = 0 if info.writepage else _caller(request).pid
-        appends = bool(info.flags & os.O_APPEND) and not info.writepage
-        self._contents.write(self._nodes[number], offset, data, appends, pid)
+        if info.writepage:
+            self._write_mapped(request, self._nodes[number], offset, data)
+            return
+        appends = bool(info.flags & os.O_APPEND)
+        self._contents.write(self._nodes[number], offset, data, appends, _caller(request).pid)
         libfuse.reply_written(request, size)
         self.write_behind.after_write(number)
 
@@ -234,6 +237,22 @@ class Handlers:
         reply.f_files, reply.f_ffree = space.files + _FREE_INODES, _FREE_INODES
         reply.f_namemax = limits.NAME_BYTES
         libfuse.reply_statfs(request, ctypes.addressof(reply))
+
+    def _write_mapped(self, request: int, node: Node, offset: int, data: memoryview) -> None:
+        size, expects_close = len(data), self._contents.expects_close(node)
+        if not expects_close:
+            self._mapped_writes.answer_earlier(node)
+        # The kernel writes a mapping's pages on no thread's behalf.
+        self._contents.write(node, offset, data, appends=False, pid=0)
+        self.write_behind.after_write(node.number)
+        if expects_close:
+            libfuse.reply_written(request, size)
+        else:
+            self._mapped_writes.hold(request, node, size)
+
+    def _publish_and_answer(self, request: int, node: Node, size: int) -> None:
+        self._contents.sync(node, goes_on=True)
+        libfuse.reply_written(request, size)
 
     def _set_attribute(
         self, request: int, number: int, name: bytes, value: bytes | None, flags: int

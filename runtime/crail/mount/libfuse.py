@@ -22,7 +22,6 @@ except OSError:
 Stat, StatVfs, Buffer = mfusepy.c_stat, mfusepy.c_statvfs, mfusepy.fuse_buf
 Capability = mfusepy.FuseCapability
 
-ROOT = 1
 # Which fields a `setattr` sets.
 SET_MODE, SET_UID, SET_GID, SET_SIZE, SET_ATIME, SET_MTIME = (1 << bit for bit in range(6))
 

@@ -9,24 +9,24 @@ from collections import OrderedDict
 from crail.client import internal
 from crail.client.blocking.client import Client
 from crail.mount.files import OpenFile
-from crail.mount.shelf import Shelf
+from crail.mount.spill import SpillFile
 from crail.net.host import memory_limit
 
 # A little more than one file keeps by itself.
 _MOST_BYTES = 40 << 20
 _MOST_SPARE_BYTES = 24 << 20
-_TRANSFERS_PER_LOOK = 16
+_TRANSFERS_PER_CHECK = 16
 
 
 class MemoryBudget:
     """When it is overdrawn, the files that were used longest ago send their changes away."""
 
-    def __init__(self) -> None:
+    def __init__(self, spill_file: SpillFile) -> None:
         self._most = min(_MOST_BYTES, memory_limit() // 8)
         self._lock = threading.Lock()
         self._charged: OrderedDict[OpenFile, int] = OrderedDict()
         self._total = 0
-        self._shelf = Shelf()
+        self._spill_file = spill_file
 
     def charge(self, file: OpenFile, size: int) -> None:
         """Notes what a file takes now. The caller has its lock."""
@@ -39,7 +39,7 @@ class MemoryBudget:
         """The caller has no file's lock."""
         while self._total > self._most and (file := self._lock_oldest()):
             try:
-                file.shrink(self._shelf)
+                file.shrink(self._spill_file)
                 self.charge(file, 0)
             finally:
                 file.lock.release()
@@ -64,7 +64,7 @@ class SparePages:
         self._trim = getattr(ctypes.CDLL(None), "malloc_trim", lambda _: 0)
 
     def note_transfer(self) -> None:
-        if next(self._transfers) % _TRANSFERS_PER_LOOK:
+        if next(self._transfers) % _TRANSFERS_PER_CHECK:
             return
         resident = _resident_bytes()
         if resident > self._floor + _MOST_SPARE_BYTES:

@@ -43,13 +43,20 @@ def prepare(directory: str) -> str:
     try:
         is_directory = stat.S_ISDIR(os.stat(directory).st_mode)
     except FileNotFoundError:
-        raise path_error(errno.ENOENT, directory, "no such directory; make it first") from None
+        remedy = stray_space(directory) or "make it first"
+        raise path_error(errno.ENOENT, directory, f"no such directory; {remedy}") from None
     if not is_directory:
         raise path_error(errno.ENOTDIR, directory)
     if os.geteuid() and not os.access(directory, os.W_OK):
         cause = "without root, you can mount only on a directory that you may write to"
         raise path_error(errno.EACCES, directory, cause)
     return directory
+
+
+def stray_space(path: str) -> str:
+    """A hint for a missing path, since a space at the end of a name cannot be seen in a message."""
+    padded = next((name for name in path.split("/") if name != name.strip()), None)
+    return f"is the space in {padded!r} meant?" if padded else ""
 
 
 def read_further_ahead(directory: str) -> None:

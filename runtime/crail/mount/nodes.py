@@ -19,7 +19,7 @@ from crail.mount.metadata import Metadata
 from crail.wire.errors import path_error
 from crail.wire.records import Entry
 
-ROOT = 1
+_ROOT = 1
 # For this long a name or a `stat` may be answered without asking the NameNode. `open` always asks.
 FRESH_SECONDS = 1.0
 # The kernel forgets a file only when its memory is short. Beyond this many, the mount forgets the
@@ -93,12 +93,12 @@ class Node:
 
     @property
     def is_removed(self) -> bool:
-        return self.parent is None and self.number != ROOT
+        return self.parent is None and self.number != _ROOT
 
     @property
     def is_linked(self) -> bool:
         """False if it is removed or stale."""
-        return self.parent.child(self.name) is self if self.parent else self.number == ROOT
+        return self.parent.child(self.name) is self if self.parent else self.number == _ROOT
 
     @property
     def is_unstored(self) -> bool:
@@ -137,10 +137,10 @@ class NodeTable:
     def __init__(self, top: str, entry: Entry) -> None:
         self.lock = threading.RLock()
         self.top = top
-        self._numbers = itertools.count(ROOT + 1)
-        self.root = Node(ROOT, None, "", Metadata.of(entry))
+        self._numbers = itertools.count(_ROOT + 1)
+        self.root = Node(_ROOT, None, "", Metadata.of(entry))
         self.root.inode = self.root.id = entry.inode
-        self._nodes = {ROOT: self.root}
+        self._nodes = {_ROOT: self.root}
         # Those that may be forgotten early, with the one that was looked up last at the end.
         self._files: OrderedDict[int, Node] = OrderedDict()
         # The names whose files were last found replaced, by their directory's number.
@@ -171,9 +171,7 @@ class NodeTable:
             self._nodes[node.number] = node
             self._link(node, parent, name)
             if stat.S_ISREG(metadata.mode) or stat.S_ISLNK(metadata.mode):
-                self._files[node.number] = node
-                if len(self._files) > MOST_FILES:
-                    self._forget_oldest()
+                self._remember(node)
         return node
 
     def found(self, parent: Node, name: str, entry: Entry | None, asked_at: float) -> Node:
@@ -266,29 +264,27 @@ class NodeTable:
                 if node.lookups <= 0 and node.opened is None:
                     self._drop(node)
 
-    def _link(self, node: Node, parent: Node, name: str) -> None:
-        assert parent.children is not None
-        if before := parent.child(name):
-            self.make_stale(before)
-        parent.children[name], node.parent, node.name = node, parent, name
-
-    def _forget_oldest(self) -> None:
-        number, node = next(iter(self._files.items()))
-        if node.opened is None:
-            self._drop(node)
-        else:
-            # It is listed again when it is closed.
-            del self._files[number]
-
     def closed(self, node: Node) -> None:
         with self.lock:
             node.opened = None
             if node.lookups <= 0:
                 self._drop(node)
             elif node.number in self._nodes and stat.S_ISREG(node.metadata.mode):
-                self._files[node.number] = node
-                if len(self._files) > MOST_FILES:
-                    self._forget_oldest()
+                self._remember(node)
+
+    def _link(self, node: Node, parent: Node, name: str) -> None:
+        assert parent.children is not None
+        if before := parent.child(name):
+            self.make_stale(before)
+        parent.children[name], node.parent, node.name = node, parent, name
+
+    def _remember(self, node: Node) -> None:
+        self._files[node.number] = node
+        if len(self._files) > MOST_FILES:
+            # One that is open is listed again when it is closed.
+            _, oldest = self._files.popitem(last=False)
+            if oldest.opened is None:
+                self._drop(oldest)
 
     def _drop(self, node: Node) -> None:
         self.make_stale(node)

@@ -7,42 +7,47 @@ are told apart here. In any doubt, as when the caller is in another PID namespac
 """
 
 import contextlib
-import functools
 import os
+from typing import Protocol
 
 # A shell redirects to descriptors below 10, and puts others aside just above that.
-_LOW_DESCRIPTORS = range(1, 16)
+SHELL_DESCRIPTORS = 16
+MOST_DESCRIPTORS = 1024
 
 
-def is_bystander(closer: int, writers: tuple[int, ...]) -> bool:
-    """Whether all the threads that wrote belong to other processes, which have yet to close."""
-    if not closer or closer in writers or 0 in writers or not _is_proc_ours():
-        return False
-    return all(
-        os.path.exists(f"/proc/{writer}") and not os.path.exists(f"/proc/{closer}/task/{writer}")
-        for writer in writers
-    )
+class Processes(Protocol):
+    """What is known of the programs that use a mount. Ids are of threads; in doubt, False."""
+
+    def is_bystander(self, closer: int, writers: tuple[int, ...]) -> bool:
+        """Whether all the threads that wrote belong to other processes, which have yet to close."""
+
+    def has_open(self, thread: int, inode: int, descriptors: int) -> bool:
+        """Whether one of its first `descriptors` has the file open for writing."""
 
 
-def has_redirected(closer: int, inode: int) -> bool:
-    """Whether it still has the file open, as a shell does between `dup2` and its command."""
-    if not closer or not _is_proc_ours():
-        return False
-    wanted = b"\nino:\t%d\n" % inode
-    for descriptor in _LOW_DESCRIPTORS:
-        with (
-            contextlib.suppress(OSError),
-            open(f"/proc/{closer}/fdinfo/{descriptor}", "rb") as info,
-        ):
-            text = info.read(256)
-            if wanted in text and int(text.split()[3], 8) & os.O_ACCMODE != os.O_RDONLY:
-                return True
-    return False
+class LocalProcesses:
+    """Those of this PID namespace, as /proc shows them."""
 
+    def __init__(self) -> None:
+        self._is_proc_ours = False
+        with contextlib.suppress(OSError):
+            self._is_proc_ours = os.readlink("/proc/self") == str(os.getpid())
 
-@functools.cache
-def _is_proc_ours() -> bool:
-    try:
-        return os.readlink("/proc/self") == str(os.getpid())
-    except OSError:
+    def is_bystander(self, closer: int, writers: tuple[int, ...]) -> bool:
+        return self._is_proc_ours and all(
+            os.path.exists(f"/proc/{writer}")
+            and not os.path.exists(f"/proc/{closer}/task/{writer}")
+            for writer in writers
+        )
+
+    def has_open(self, thread: int, inode: int, descriptors: int) -> bool:
+        if not self._is_proc_ours:
+            return False
+        directory, wanted = f"/proc/{thread}/fdinfo", b"\nino:\t%d\n" % inode
+        with contextlib.suppress(OSError), os.scandir(directory) as entries:
+            for _, entry in zip(range(descriptors), entries, strict=False):
+                with contextlib.suppress(OSError), open(entry, "rb") as info:
+                    text = info.read(256)
+                    if wanted in text and int(text.split()[3], 8) & os.O_ACCMODE != os.O_RDONLY:
+                        return True
         return False

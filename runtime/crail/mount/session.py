@@ -10,6 +10,8 @@ from crail.mount import libfuse, mountpoint
 from crail.mount.filesystem import FileSystem
 from crail.mount.handlers import Handlers
 from crail.mount.nodes import Node
+from crail.mount.processes import LocalProcesses, Processes
+from crail.mount.spill import SpillFile
 from crail.mount.workers import Workers
 from crail.wire.errors import path_error
 
@@ -17,9 +19,19 @@ _LAST_CALLS_SECONDS = 5.0
 
 
 class Mount:
-    def __init__(self, client: Client, path: str, directory: str, is_read_only: bool) -> None:
+    def __init__(
+        self,
+        client: Client,
+        path: str,
+        directory: str,
+        is_read_only: bool,
+        processes: Processes | None = None,
+        spill_file: SpillFile | None = None,
+    ) -> None:
         """Raises if `path` is no directory of the store, or `directory` cannot be mounted on."""
-        filesystem = FileSystem(client, path, self._refresh)
+        filesystem = FileSystem(
+            client, path, self._refresh, processes or LocalProcesses(), spill_file or SpillFile()
+        )
         self.directory = mountpoint.prepare(directory)
         handlers = Handlers(filesystem, is_read_only, mountpoint.is_descriptor(directory))
         self._write_behind = handlers.write_behind

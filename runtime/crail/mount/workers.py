@@ -15,7 +15,7 @@ import threading
 import time
 
 from crail.mount import libfuse
-from crail.mount.behind import WriteBehind
+from crail.mount.write_behind import WriteBehind
 from crail.net.spin import FOR_A_REQUEST, SocketSpin
 
 MOST_THREADS = 32

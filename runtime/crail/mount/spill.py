@@ -15,18 +15,20 @@ from crail.wire.limits import SMALL_VALUE
 log = logging.getLogger(__name__)
 
 
-class Shelf:
+class SpillFile:
     """Safe across threads. It is made before mounting, since TMPDIR may lie in the mount."""
 
-    def __init__(self) -> None:
-        self._descriptor: int | None = None
-        with contextlib.suppress(OSError), tempfile.TemporaryFile() as file:
-            self._descriptor = os.dup(file.fileno())
+    def __init__(self, descriptor: int | None = None) -> None:
+        """Without the `descriptor` of an empty file, it makes one in TMPDIR."""
+        self._descriptor = descriptor
+        if descriptor is None:
+            with contextlib.suppress(OSError), tempfile.TemporaryFile() as file:
+                self._descriptor = os.dup(file.fileno())
         self._unused = itertools.count(0, SMALL_VALUE)
         self._freed: list[int] = []
         self._has_warned = False
 
-    def put(self, value: bytes) -> "bytes | Shelved":
+    def put(self, value: bytes) -> "bytes | Spilled":
         """Returns what to keep in its place, which is the value itself if there is no room."""
         if self._descriptor is None or len(value) > SMALL_VALUE:
             return value
@@ -34,17 +36,17 @@ class Shelf:
             start = self._freed.pop()
         except IndexError:
             start = next(self._unused)
-        shelved = Shelved(self._descriptor, start, len(value), self._freed)
+        spilled = Spilled(self._descriptor, start, len(value), self._freed)
         try:
-            return shelved if os.pwrite(self._descriptor, value, start) == len(value) else value
+            return spilled if os.pwrite(self._descriptor, value, start) == len(value) else value
         except OSError as error:
             if not self._has_warned:
-                log.warning("small values stay in memory, as TMPDIR failed: %s", describe(error))
+                log.warning("small values cannot be moved out of memory: %s", describe(error))
             self._has_warned = True
             return value
 
 
-class Shelved:
+class Spilled:
     """It has a length and slices, as its bytes do. Its place is freed with it."""
 
     __slots__ = ("_descriptor", "_freed", "_size", "_start")
