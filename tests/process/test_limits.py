@@ -40,6 +40,16 @@ def admitted(cluster, address):
     return channel
 
 
+def ask_all(channel, requests):
+    """Returns the results. The requests go some hundreds at a time, which is far quicker."""
+    results = []
+    for start in range(0, len(requests), 500):
+        for request in (some := requests[start : start + 500]):
+            channel.send(encode(request))
+        results += [decode_reply(channel.receive()) for _ in some]
+    return results
+
+
 def array_of(count):
     return b"\xdd" + count.to_bytes(4)
 
@@ -58,6 +68,30 @@ REQUESTS = {
         "bad written.0",
     ),
     "many wrong keys": (lambda: encode(("give_back", (1, ((-1,) * MANY, ())))), "bad returned"),
+    "large attribute": (
+        lambda: encode(("set_attrs", ("/kept", (("k", bytes(LARGE)),)), 7, 1)),
+        "at most 4096",
+    ),
+    "many attributes": (
+        lambda: encode(
+            ("set_attrs", ("/kept", [(str(n), bytes(4096)) for n in range(4096)]), 8, 1)
+        ),
+        "4096 bytes in all",
+    ),
+    "many small puts": (
+        lambda: encode(("put_each", (("/a",) * 2000, (bytes(16384),) * 2000, None, None), 9, 1)),
+        "at most 128",
+    ),
+    "long bucket URL": (lambda: encode(("attach", ("/b", ("u" * LONG,), "", 0))), "at most 4096"),
+    "long listing": (
+        lambda: encode(("merge_listing", (1, 1, 0, (("k" * 800, 0, "", 0.0),) * 6000, (), True))),
+        "at most 1024",
+    ),
+    "many holds": (lambda: encode(("list_holds", (1, 1, ((1, 1),) * 10_000, True))), "most 1024"),
+    "many cuts": (
+        lambda: encode(("add_split_inputs", (1, (("/a", (1, 1, 0, bytes(LARGE))),), True), 10, 1)),
+        "at most 8388608",
+    ),
     "many arguments": (lambda: encode(("get", (None,) * MANY)), "get"),
     "long name of a call": (lambda: encode((bytes(LARGE), ())), "unknown or malformed call"),
     "wide text": (lambda: encode(("get", ("😀" + "x" * LARGE,))), "bytes of text"),
@@ -106,3 +140,50 @@ def test_batches_larger_than_a_message_are_split(capped):
     assert fs.get_many(files) == list(files.values())
     fs.remove("/batch", recursive=True)
     assert fs.stat_many(["/" + "p" * 4000] * 10_000) == [None] * 10_000
+
+
+@pytest.fixture
+def channel(capped):
+    with contextlib.closing(admitted(capped, capped.namenode.address)) as channel:
+        yield channel
+
+
+def test_evictable_directories_are_counted(capped, channel):
+    paths = [f"/caches/{n}" for n in range(limits.EVICTABLE_DIRECTORIES)]
+    ask_all(channel, [("set_evictable", (p, None, True), 20, n) for n, p in enumerate(paths)])
+    fs = capped.connect()
+    with raises_errno(errno.ENOSPC, "1024 directories are evictable"):
+        fs.mkdir("/caches/more", evictable=True)
+    fs.remove(paths[0])
+    fs.mkdir("/caches/more", evictable=True)
+
+
+def test_backed_directories_and_their_pins_are_counted(capped, channel):
+    fs, options = capped.connect(), ("file:///bucket", True)
+    names = [f"/backed/0/{n}" for n in range(limits.PINS + 1)]
+    fs.put_many(dict.fromkeys(names, b""))
+    attach = [("attach", (f"/backed/{n}", options, "", 0)) for n in range(257)]
+    ask_all(channel, attach[:1])
+    pin = [("pin", (name,), 21, n) for n, name in enumerate(names)]
+    ask_all(channel, pin[:-1])
+    with raises_errno(errno.ENOSPC, "16384 pins"):
+        ask_all(channel, pin[-1:])
+    ask_all(channel, attach[1:-1])
+    with raises_errno(errno.ENOSPC, "256 backed directories"):
+        ask_all(channel, attach[-1:])
+
+
+def test_holds_and_their_holders_are_counted(make_cluster):
+    cluster = make_cluster(1, lease_time=3600)
+    cluster.connect().put("/f", bytes(limits.SMALL_VALUE + 1))
+    cap_memory(cluster.namenode.pid, 4 * limits.MESSAGE_BYTES)
+    with contextlib.closing(admitted(cluster, cluster.namenode.address)) as channel:
+        join = [("begin_listing_holds", (n + 1,)) for n in range(limits.WATCHED_CONNECTIONS + 1)]
+        ticket, *_ = ask_all(channel, join[:-1])
+        with raises_errno(errno.ENFILE, "16384 clients"):
+            ask_all(channel, join[-1:])
+        for start in range(0, limits.HOLDS, limits.BATCH):
+            holds = [(number, 1) for number in range(start, start + limits.BATCH)]
+            assert ask_all(channel, [("list_holds", (1, ticket, holds, False))]) == [True]
+        with raises_errno(errno.EMFILE, "262144 files"):
+            ask_all(channel, [("hold_file", ("/f", 1, limits.HOLDS))])

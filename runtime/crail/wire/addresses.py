@@ -8,7 +8,8 @@ DEFAULT_PORT = 9060
 SCHEME = "crail://"
 
 _MOST_ADDRESSES = 16
-_ADDRESS = re.compile(r"(?:\[([0-9A-Fa-f:.]+(?:%[\w.-]+)?)\]|([\w.-]*))(?::([0-9]{1,5}))?")
+_IPV6 = r"[0-9A-Fa-f:.]+(?:%[\w.-]+)?"
+_ADDRESS = re.compile(rf"(?:\[({_IPV6})\]|([\w.-]*))(?::([0-9]{{1,5}}))?")
 
 
 class Address(NamedTuple):
@@ -46,7 +47,7 @@ class ClusterAddress(NamedTuple):
 
 def parse_address(text: str, default_port: int = DEFAULT_PORT) -> Address:
     """`host:port`, of which one may be left out. An IPv6 host stands in brackets."""
-    if _is_ipv6(text):
+    if re.fullmatch(_IPV6, text) and _is_ipv6(text):
         return Address(text, default_port)
     match = _ADDRESS.fullmatch(text)
     # The resolver would take a bare port for an IPv4 address: 9060 for 0.0.35.100.

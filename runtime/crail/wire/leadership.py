@@ -45,7 +45,7 @@ class Record(NamedTuple):
                 record = cls(fields["cluster"], *numbers, fields["leader"], in_sync, members)
                 if record._is_consistent():
                     return record
-        except (ValueError, LookupError, TypeError, AttributeError):
+        except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
             version = _FORMAT
         if version != _FORMAT:
             raise ValueError(f"it has format {version}; run the newer release that wrote it")
