@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import re
 import sys
 import threading
 from collections.abc import Callable, Iterable
@@ -10,9 +11,8 @@ from datetime import UTC, datetime
 
 from crail.cli.output import printable
 
-# A shorter token could match inside ordinary words. Redacting those would garble the log, and let
-# a reader work the token out.
-_MIN_REDACTED_LENGTH = 6
+# A shorter token could match inside ordinary words, so it is redacted only where it is one itself.
+_MIN_LENGTH_INSIDE_WORDS = 6
 
 
 class OneLineFormatter(logging.Formatter):
@@ -37,9 +37,11 @@ class OneLineFormatter(logging.Formatter):
 
     def _redact(self, text: str) -> str:
         for token in self._tokens():
-            if len(token) >= _MIN_REDACTED_LENGTH:
-                for secret in token, repr(token)[1:-1], repr(token.encode(errors="replace"))[2:-1]:
+            for secret in token, repr(token)[1:-1], repr(token.encode(errors="replace"))[2:-1]:
+                if len(token) >= _MIN_LENGTH_INSIDE_WORDS:
                     text = text.replace(secret, "[token]")
+                elif token:
+                    text = re.sub(rf"(?<![^\W_]){re.escape(secret)}(?![^\W_])", "[token]", text)
         return text
 
 

@@ -106,3 +106,9 @@ def test_a_traceback_is_one_line_without_the_token(as_json):
     assert (line.count("[token]"), "cret" in line, "ValueError" in line) == (3, False, True)
     if as_json:
         assert json.loads(line)["message"] == "got [token]\n'[token]'"
+
+
+def test_a_short_token_is_redacted_without_garbling_words():
+    record = logging.LogRecord("x", 40, "", 0, "the device of dev.invalid sent b'dev'", (), None)
+    line = OneLineFormatter(lambda: ["dev"], False).format(record)
+    assert line.endswith("the device of [token].invalid sent b'[token]'")
