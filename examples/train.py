@@ -98,8 +98,6 @@ def train(options):
     if is_resumed := fs.exists(CHECKPOINT):
         dcp.load(state, storage_reader=CheckpointReader(CHECKPOINT))
         say(f"resumed at step {run.step}, in epoch {loader.epoch}")
-    else:
-        loader.load_state_dict({})  # A new model has seen nothing, whatever an earlier run has.
 
     # A save in the background needs a group of its own, since training goes on in the default one.
     how = {"storage_writer": CheckpointWriter(CHECKPOINT), "process_group": dist.new_group()}

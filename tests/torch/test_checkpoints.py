@@ -329,6 +329,26 @@ def test_ranks_do_not_load_different_versions(fs, home, path):
     assert all("load it again" in str(error) for error in run_ranks(2, loading))
 
 
+def test_files_beside_a_checkpoint_outlast_a_save(fs, path):
+    save(filled(1), path)
+    fs.put(f"{path}/config.json", b"{}", attrs={"by": b"me"})
+    save(filled(2), path)
+    assert (fs.get(f"{path}/config.json"), fs.attrs(f"{path}/config.json")) == (
+        b"{}",
+        {"by": b"me"},
+    )
+    assert values_at(path) == {2}
+
+
+@pytest.mark.filterwarnings("ignore:Detected an existing checkpoint")
+def test_torchs_own_writer_may_make_a_checkpoint_but_not_overwrite_one(path, monkeypatch):
+    monkeypatch.setattr(os, "sync", lambda: None)  # It would flush all of this machine's disks.
+    dcp.save(filled(1), checkpoint_id=f"crail://{path}")
+    with pytest.raises(dcp.CheckpointException, match="CheckpointWriter"):
+        dcp.save(filled(2), checkpoint_id=f"crail://{path}")
+    assert values_at(path) == {1}
+
+
 def test_mistakes_are_named_and_cost_nothing(fs, home, path):
     save(filled(1), path)
     fs.put(f"{home}/notes/draft", b"text")

@@ -37,7 +37,6 @@ def test_training_goes_on_after_a_kill_with_fewer_ranks(fs, capfd):
     assert last < first
 
     loader = crail.torch.SplitLoader("train", EXAMPLE["read"], None)
-    loader.load_state_dict({})
     total = sum(1 for _ in loader)
     one, two = map(int, re.findall(r"with (\d+) samples", after))
     assert total <= one < 2 * total

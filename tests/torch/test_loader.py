@@ -1,5 +1,6 @@
 """A trainer misses no sample."""
 
+import functools
 import io
 import json
 import random
@@ -9,12 +10,15 @@ import pytest
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
+from crail.integrations.pytorch import loader as loader_module
 from crail.torch import SplitLoader
 from tests.torch.jobs import die, run_ranks
 from tests.torch.samples import create, numbers, take
 from tests.waiting import until
 
 UNEVEN = [10, 0, 3, 25, 1, 1, 16, 0, 9, 40, 2, 0]
+
+SharingLoader = functools.partial(SplitLoader, whole_epochs=False)
 
 
 def in_any_order(split):
@@ -63,7 +67,6 @@ def test_batches_are_made_as_a_dataloader_makes_them(fs, home):
     create(fs, home, [3, 2])
     for options in {"batch_size": None}, {"batch_size": 2, "drop_last": True}, {"batch_size": 2}:
         loader = SplitLoader(home, numbers, collate_fn=repr, **options)
-        loader.load_state_dict({})
         assert list(loader) == list(DataLoader(range(5), collate_fn=repr, **options))
         assert fs.splits_status(home).done == 2
 
@@ -80,14 +83,14 @@ def test_a_split_is_done_only_when_the_trainer_has_had_it(fs, home):
     seen += take(batches, 1)
     del batches
     assert fs.splits_status(home) == (20, 1, 0, 0)
-    later = take(SplitLoader(home, read, 16, num_workers=2))
+    later = take(SharingLoader(home, read, 16, num_workers=2))
     assert len(later) == 190
     assert sorted({*seen, *later}) == everything
 
 
 def test_a_loop_goes_on_where_the_last_one_was_left(fs, home):
     everything = create(fs, home, [4] * 5)
-    loader = SplitLoader(home, numbers, 4, lookahead=0)
+    loader = SharingLoader(home, numbers, 4, lookahead=0)
     left_open = iter(loader)
     assert take(left_open, 2) + take(loader) == everything
     assert take(left_open) == []
@@ -96,16 +99,16 @@ def test_a_loop_goes_on_where_the_last_one_was_left(fs, home):
 @pytest.mark.parametrize("batches", [[None], [None, None], [None, 3]])
 def test_a_script_that_is_run_again_gets_all_its_epochs(fs, home, batches):
     everything = create(fs, home, [4] * 4)
-    earlier = SplitLoader(home, numbers, 4)
+    earlier = SharingLoader(home, numbers, 4)
     for most in batches:
         take(earlier, most)
-    loader = SplitLoader(home, numbers, 4)
+    loader = SharingLoader(home, numbers, 4)
     assert (take(loader), take(loader), loader.epoch) == (everything, everything, 2)
 
 
 def test_a_trainer_that_comes_late_does_not_set_the_others_back(fs, home):
     everything = create(fs, home, [4] * 4)
-    first, late = (SplitLoader(home, numbers, 4) for _ in range(2))
+    first, late = (SharingLoader(home, numbers, 4) for _ in range(2))
     take(first)
     seen = take(going_on := iter(first), 1)
     with pytest.warns(UserWarning, match=r"left nothing of epoch 0.*load_state_dict\({}\)"):
@@ -159,7 +162,7 @@ def test_only_an_unfinished_split_is_repeated(fs, home, repeatable, first):
 
 def test_the_latest_batch_is_not_counted_since_it_may_not_have_been_used(fs, home):
     everything = create(fs, home, [5] * 4)
-    loader = SplitLoader(home, numbers, 5)
+    loader = SharingLoader(home, numbers, 5)
     take(loader, 3)
     state = loader.state_dict()
     assert take(loader) == everything[10:]
@@ -167,16 +170,38 @@ def test_the_latest_batch_is_not_counted_since_it_may_not_have_been_used(fs, hom
     assert take(loader) == everything[10:]
 
 
-def test_with_whole_epochs_only_a_loader_that_was_restored_goes_on(fs, home):
+def test_each_loop_is_a_whole_epoch_unless_the_loader_was_restored(fs, home):
     everything = create(fs, home, [5] * 4)
     take(SplitLoader(home, numbers, 5), 3)
-    loader = SplitLoader(home, numbers, 5, whole_epochs=True)
+    loader = SplitLoader(home, numbers, 5)
     assert take(loader, 3) == everything[:15]
     state = loader.state_dict()
     assert take(loader) == everything
     loader.load_state_dict(state)
     take(loader, 1)  # Lightning fetches one batch when it sets a loader up.
     assert take(loader) == everything[10:]
+
+
+def test_loaders_that_use_one_set_by_mistake_are_told_and_miss_nothing(fs, home):
+    everything = create(fs, home, [4] * 8)
+    take(first := iter(SplitLoader(home, numbers, 4)), 1)
+    seen = take(second := iter(SplitLoader(home, numbers, 4)), 1)
+    with pytest.raises(OSError, match="whole_epochs=False"):
+        take(first)
+    assert seen + take(second) == everything
+
+
+def test_a_loader_that_is_overtaken_as_it_begins_is_told(fs, home, monkeypatch):
+    def overtaken(*arguments):
+        monkeypatch.setattr(loader_module, "EpochConsumer", consumer)
+        take(SplitLoader(home, numbers, 4))
+        return consumer(*arguments)
+
+    create(fs, home, [4] * 2)
+    consumer = loader_module.EpochConsumer
+    monkeypatch.setattr(loader_module, "EpochConsumer", overtaken)
+    with pytest.raises(OSError, match="whole_epochs=False"):
+        take(SplitLoader(home, numbers, 4))
 
 
 def test_a_state_fits_a_new_copy_of_its_input_and_no_other(fs, home):
@@ -229,7 +254,7 @@ def test_a_split_that_cannot_be_read_raises_and_is_at_last_set_aside(fs, home, w
         return numbers(split)
 
     create(fs, home, [2] * 3, attempts=1)
-    loader, seen = SplitLoader(home, read, 2, lookahead=0, num_workers=workers), []
+    loader, seen = SharingLoader(home, read, 2, lookahead=0, num_workers=workers), []
     with pytest.raises(KeyError, match=f"{home}/data/0001"):
         seen.extend(loader)
     with pytest.raises(OSError, match=r"gave up.*no label"):
@@ -257,12 +282,12 @@ def test_a_trainer_takes_over_from_one_that_was_killed(fs, home):
 
     everything = create(fs, home, [10] * 4, lease=0.5)
     run_ranks(1, killed, distributed=False)
-    assert sorted(take(SplitLoader(home, numbers, 5, num_workers=2))) == everything[10:]
+    assert sorted(take(SharingLoader(home, numbers, 5, num_workers=2))) == everything[10:]
 
 
 def test_trainers_that_share_a_set_go_on_when_one_is_restored(fs, home):
     everything = create(fs, home, [2] * 8)
-    first, second = (SplitLoader(home, numbers, 2, lookahead=0) for _ in range(2))
+    first, second = (SharingLoader(home, numbers, 2, lookahead=0) for _ in range(2))
     seen = take(going_on := iter(first), 2) + take(second, 1)
     state = second.state_dict()
     take(second, 2)

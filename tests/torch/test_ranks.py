@@ -66,7 +66,7 @@ def test_ranks_wait_together_for_the_splits_of_an_earlier_job(fs, home):
 
     everything = create(fs, home, [8] * 3, lease=1)
     run_ranks(1, killed, distributed=False)
-    first, second = run_ranks(2, lambda _: take(SplitLoader(home, numbers, 2)))
+    first, second = run_ranks(2, lambda _: take(SplitLoader(home, numbers, 2, whole_epochs=False)))
     assert len(first) == len(second)
     assert sorted(first + second) == everything
 

@@ -35,7 +35,8 @@ class SplitLoader:
     """Batches of the samples that `read(split)` yields, for the set of splits `name`.
 
     Each loop over it is an epoch. Under torch.distributed the ranks share the splits, and all get
-    the same number of batches. `options` are DataLoader's, such as `num_workers`.
+    the same number of batches. With `whole_epochs=False` a loop goes on where the set is, so
+    separate trainers can share it. `options` are DataLoader's, such as `num_workers`.
     """
 
     def __init__(
@@ -50,7 +51,7 @@ class SplitLoader:
         collate_fn: Callable[[Any], Any] | None = None,
         drop_last: bool = False,
         lookahead: int = 1,
-        whole_epochs: bool = False,
+        whole_epochs: bool = True,
         process_group: Any = None,
         no_dist: bool = False,
         client: Client | None = None,
@@ -127,7 +128,7 @@ class SplitLoader:
             # Ranks that were forked from one process must not share its pipes.
             if workers is None or workers.pid != os.getpid():
                 workers = Workers(self._recipe, self._options)
-            consumer = EpochConsumer(session, progress, id, os.getpid())
+            consumer = EpochConsumer(session, progress, id, os.getpid(), not self._whole_epochs)
             tasks = HeldTasks(consumer, skips=self._recipe.repeatable)
             batches = _Pass(ranks, workers, tasks, self._lookahead).batches()
             with contextlib.closing(batches):

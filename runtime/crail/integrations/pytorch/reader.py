@@ -13,12 +13,7 @@ import torch
 from torch.distributed.checkpoint.planner import LoadItemType
 from torch.distributed.checkpoint.storage import StorageReader
 
-from crail.client.internal import (
-    HeldVersion,
-    hold_version,
-    read_versions,
-    writable_bytes,
-)
+from crail.client.internal import HeldVersion, hold_version, read_versions, writable_bytes
 from crail.integrations.pytorch import layout
 from crail.wire.errors import path_error
 from crail.wire.paths import join

@@ -11,6 +11,7 @@ import functools
 import os
 import posixpath
 import secrets
+import shutil
 import threading
 import time
 from pathlib import PurePosixPath
@@ -27,6 +28,7 @@ _SAVING = ".saving"
 # It runs from the last change, and not while a rank is sending its file.
 _TTL_SECONDS = 3600
 _NAME_ATTR = "crail.save"
+_OWN_SUFFIXES = SHARD_SUFFIX, METADATA, f"{METADATA}.tmp"
 
 _committing = threading.Lock()
 
@@ -62,6 +64,19 @@ def find(fs: Client, path: str, name: str) -> str:
     if not own:
         raise cancelled(path)
     return next((other for other in own if posixpath.basename(other) == name), own[-1])
+
+
+def copy_other_files(fs: Client, path: str, directory: str) -> None:
+    """What the user keeps beside the checkpoint, such as a config.json, must outlast a save."""
+    for name, stat in fs.scandir(path) if fs.exists(path) else []:
+        if not stat.is_dir and not name.endswith(_OWN_SUFFIXES):
+            old, new = join(path, name), join(directory, name)
+            with (
+                ignoring(FileNotFoundError),
+                fs.open(old) as reader,
+                fs.open(new, "wb", attrs=fs.attrs(old)) as writer,
+            ):
+                shutil.copyfileobj(reader, writer, 4 << 20)
 
 
 def commit(fs: Client, path: str, directory: str) -> None:

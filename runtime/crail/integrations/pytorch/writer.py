@@ -58,7 +58,8 @@ class CheckpointWriter(layout.Located, StorageWriter):  # type: ignore[misc]
         metadata.storage_meta = StorageMeta(self.checkpoint_id, posixpath.basename(directory))
         try:
             fs.put(join(directory, layout.METADATA), pickle.dumps(metadata))
-            # This comes after the put, which would make the directory anew if it had been removed.
+            staging.copy_other_files(fs, self.checkpoint_id, directory)
+            # The writes above would have made the directory anew, if it had been removed.
             found = {join(directory, name): stat.size for name, stat in fs.scandir(directory)}
             if not sizes.items() <= found.items():
                 raise staging.cancelled(self.checkpoint_id)

@@ -13,7 +13,7 @@ from crail.wire.splits import SplitsEpoch
 
 _BEGUN_ANEW = (
     "a SplitLoader has begun these splits anew before all were done; "
-    "give each job a set of its own name"
+    "give each loader a set of its own name or, to share one, give all whole_epochs=False"
 )
 
 
@@ -35,7 +35,8 @@ def restart(state: State, id: int, epoch: int, seed: int | None) -> int:
     splits = state.splits.by_id.get(id)
     if splits is None or not splits.is_complete or splits.plan.mode == "broadcast":
         return 0
-    if any(queue.has_free or queue.set_aside for queue in splits.queues.values()):
+    # A loader may be about to begin, and must not take the set's old id for a finished one.
+    if not splits.queues or any(it.has_free or it.set_aside for it in splits.queues.values()):
         state.splits.note_errors(id, {"": _BEGUN_ANEW})
     state.record(c.SplitsRestarted(id, new_id := state.new_id(), epoch, seed))
     return new_id

@@ -171,11 +171,14 @@ async def _finish(driver: Driver, name: str, id: int, numbers: Iterable[int]) ->
 class EpochConsumer(SplitConsumer):
     """Holds the splits of a trainer's process. One thread may take while another finishes."""
 
-    def __init__(self, driver: Driver, progress: Progress, id: int, pid: int) -> None:
+    def __init__(
+        self, driver: Driver, progress: Progress, id: int, pid: int, is_shared: bool
+    ) -> None:
         super().__init__(driver, KnownSets(), progress.name, None)
         self.start(pid)
         self.progress = progress
         self._set_id = id
+        self._is_shared = is_shared
 
     @property
     def id(self) -> int:
@@ -237,6 +240,8 @@ class EpochConsumer(SplitConsumer):
 
     async def _follow_restart(self) -> bool:
         """Whether a trainer that shares the set has been restored to this same epoch."""
+        if not self._is_shared:
+            return False
         mine = self.progress
         try:
             found = await ask(self.driver, self._name, calls.find_epoch, self._name)
