@@ -6,15 +6,15 @@ import runpy
 import torch._dynamo  # noqa: F401 - An optimizer imports it, which takes each rank seconds.
 
 import crail
-from tests.process.test_manual import ROOT, snippets
+from tests.manual import DOCS, examples
 from tests.torch.jobs import run_ranks
 
-EXAMPLE = runpy.run_path(str(ROOT / "examples/train.py"))
+EXAMPLE = runpy.run_path(str(DOCS.parent / "examples/train.py"))
 
 
 def test_the_manuals_program_trains(fs):
     def program(_):
-        exec("\n".join(snippets(ROOT / "docs/pytorch.md")), names := {})
+        exec("\n".join(examples("pytorch.md", "python")), names := {})
         return names["loader"].epoch
 
     assert run_ranks(1, program, distributed=False) == [2]
