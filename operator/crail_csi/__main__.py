@@ -11,9 +11,10 @@ import click
 from crail.cli import logs
 from crail.net.host import lock_directory
 from crail.wire.errors import describe
-from crail_csi import DRIVER, sandbox
+from crail_csi import DRIVER
 
 try:
+    from crail_csi import sandbox
     from crail_csi.plugin import Plugin
 except ModuleNotFoundError as missing:
     remedy = "install crail-operator with its extra `csi`"

@@ -9,7 +9,8 @@ import threading
 from collections.abc import Iterable
 from pathlib import Path
 
-from crail_csi.processes import Process, mounts_of, unless_gone
+from crail.mount.mountinfo import READ_AHEAD_KIB, MountEntry, mounts_of
+from crail_csi.processes import Process, unless_gone
 from crail_csi.spec import VolumeSpec
 
 # The user and group of the processes that serve mounts.
@@ -18,7 +19,6 @@ NOBODY = 65534
 # stay until the pod ends.
 MOST_LAYERS = 100
 
-_READ_AHEAD_KIB = 1024
 _REMOUNT_SECONDS = 10
 _MS_RDONLY, _MS_NOSUID, _MS_NODEV, _MS_NOEXEC, _MS_REMOUNT, _MS_BIND = 1, 2, 4, 8, 32, 4096
 _MNT_FORCE, _MNT_DETACH, _UMOUNT_NOFOLLOW = 1, 2, 8
@@ -47,7 +47,7 @@ def mount(spec: VolumeSpec, containers: Iterable[Process] = ()) -> int:
         _check(_libc.mount(b"crail", target, b"fuse.crail", flags, options.encode()), "mount")
         for container in () if spec.read_only else containers:
             with unless_gone():
-                _keep_read_only(container.pid, _devices(spec.target)[-1], flags)
+                _keep_read_only(container.pid, _mounts_at(spec.target)[-1].device, flags)
     except BaseException:
         os.close(device)
         raise
@@ -65,30 +65,30 @@ def unmount(target: str) -> None:
 
 def layers(target: str) -> int:
     """How many mounts there are at this path."""
-    return len(_devices(target))
+    return len(_mounts_at(target))
 
 
 def widen_read_ahead(target: str) -> bool:
     """Only root may. Returns whether it was narrower, as it is again once the mount is served."""
     with contextlib.suppress(OSError, IndexError):
-        setting = Path("/sys/class/bdi", _devices(target)[-1], "read_ahead_kb")
-        if int(setting.read_text()) < _READ_AHEAD_KIB:
-            return bool(setting.write_text(str(_READ_AHEAD_KIB)))
+        setting = _mounts_at(target)[-1].read_ahead_setting
+        if int(setting.read_text()) < READ_AHEAD_KIB:
+            return bool(setting.write_text(str(READ_AHEAD_KIB)))
     return False
 
 
-def _devices(target: str) -> list[str]:
-    """The device numbers of the mounts at this path, with the top one last."""
+def _mounts_at(target: str) -> list[MountEntry]:
+    """The top one is last."""
     parent, name = os.path.split(target)
     path = os.path.join(os.path.realpath(parent), name)
-    return [each.device for each in mounts_of(os.getpid()) if each.path == path]
+    return [each for each in mounts_of() if each.path == path]
 
 
 def _unmount_subpaths(target: str) -> None:
     """The kubelet mounts a `subPath` once, and starts no container with one that has died."""
     subpaths = Path(target).parents[3].resolve() / "volume-subpaths"
-    dead = _devices(target)
-    for each in mounts_of(os.getpid()):
+    dead = {each.device for each in _mounts_at(target)}
+    for each in mounts_of():
         if each.device in dead and Path(each.path).is_relative_to(subpaths):
             with unless_gone():
                 flags = _MNT_DETACH | _UMOUNT_NOFOLLOW

@@ -3,11 +3,12 @@
 import contextlib
 import errno
 import os
-import re
 import signal
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal, NamedTuple
+
+from crail.mount.mountinfo import mounts_of
 
 # Positions in /proc/PID/stat, counted from the field after the name.
 _FLAGS, _STARTED, _PENDING_SIGNALS, _EXIT_CODE = 6, 19, 28, 49
@@ -24,23 +25,6 @@ def unless_gone() -> Iterator[None]:
     except OSError as error:
         if error.errno not in (errno.ENOENT, errno.ESRCH, errno.ENODEV, errno.EINVAL):
             raise
-
-
-class Mount(NamedTuple):
-    device: str
-    root: str
-    path: str
-    is_read_only: bool
-
-
-def mounts_of(pid: int) -> list[Mount]:
-    """In the order in which they were made."""
-    text = os.fsdecode(Path(f"/proc/{pid}/mountinfo").read_bytes())
-    entries = (line.split(" ")[2:6] for line in text.split("\n") if line)
-    return [
-        Mount(device, root, _unescape(path), options.startswith("ro"))
-        for device, root, path, options in entries
-    ]
 
 
 class Process(NamedTuple):
@@ -89,10 +73,6 @@ class Process(NamedTuple):
                 else:
                     return None
         return "killed" if "killed" in found else "exiting"
-
-
-def _unescape(path: str) -> str:
-    return re.sub(r"\\([0-7]{3})", lambda match: chr(int(match[1], 8)), path)
 
 
 def _stat(directory: Path) -> list[bytes]:

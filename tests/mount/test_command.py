@@ -4,7 +4,6 @@ import contextlib
 import ctypes
 import errno
 import os
-import re
 import signal
 import stat
 import subprocess
@@ -14,6 +13,7 @@ from pathlib import Path
 import pytest
 
 from tests.lab.programs import require_package
+from tests.manual import examples
 from tests.mount.mounts import Mounted, fails_with
 
 NOBODY = 65534
@@ -137,8 +137,7 @@ def test_a_descriptor_that_a_parent_has_mounted_serves_several_users(store, plac
 
 
 def test_the_manuals_first_example_runs(store, place, tmp_path):
-    page = (Path(__file__).parents[2] / "docs/mount.md").read_text()
-    _, start, use = re.findall(r"^```sh\n(.*?)^```", page, re.M | re.S)[:3]
+    _, start, use = examples("mount.md", "sh")[:3]
     path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
     how = {"cwd": tmp_path, "env": os.environ | store.environment | {"PATH": path}, "text": True}
     (tmp_path / "project").mkdir()

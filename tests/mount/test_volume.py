@@ -3,6 +3,7 @@
 import ast
 import os
 import re
+import shlex
 import signal
 import subprocess
 import sys
@@ -10,6 +11,7 @@ from pathlib import Path
 
 import grpc
 import pytest
+import yaml
 
 import crail
 from crail.wire.limits import SMALL_VALUE
@@ -17,6 +19,7 @@ from crail_csi import DRIVER, fuse, serve
 from crail_csi.processes import Process
 from tests.cluster import Cluster, is_stopped
 from tests.lab.programs import require_package
+from tests.manual import examples
 from tests.mount.driver import NODE, Driver, Pod
 from tests.mount.mounts import require_fuse
 from tests.waiting import until
@@ -88,6 +91,18 @@ def test_it_tells_the_kubelet_who_it_is(driver):
     assert driver.call("GetPluginInfo").name == DRIVER
     assert driver.call("NodeGetInfo").node_id == NODE
     assert (driver.root / f"{DRIVER}.sock").stat().st_mode & 0o077 == 0
+
+
+def test_the_manuals_first_pod_runs(cluster, make_pod):
+    spec = yaml.safe_load(examples("volume.md", "yaml")[0])["spec"]
+    (container,), (volume,) = spec["containers"], spec["volumes"]
+    assert (volume["csi"]["driver"], container["volumeMounts"][0]["mountPath"]) == (
+        DRIVER,
+        "/store",
+    )
+    pod = make_pod(attributes=volume["csi"]["volumeAttributes"]).start()
+    assert pod.main.run(shlex.join(container["command"])) == "hello"
+    assert cluster.connect().get("/greeting") == b"hello\n"
 
 
 def test_a_mount_is_served_near_its_data_without_privilege(driver, cluster, make_pod, tmp_path):

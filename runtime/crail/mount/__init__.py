@@ -3,4 +3,6 @@
 import importlib.util
 
 if importlib.util.find_spec("mfusepy") is None:
-    raise ImportError("the mount needs mfusepy: pip install '.[mount]' in Crail's checkout")
+    raise ModuleNotFoundError(
+        "the mount needs mfusepy: pip install '.[mount]' in Crail's checkout", name="mfusepy"
+    )

@@ -7,22 +7,14 @@ import re
 import shutil
 import stat
 import subprocess
-from pathlib import Path
-from typing import NamedTuple
 
+from crail.mount.mountinfo import READ_AHEAD_KIB, MountEntry, mounts_of
 from crail.wire.errors import path_error
 
 SUBTYPE = "crail"
 _DEVICE = "/dev/fuse"
 _DESCRIPTOR = re.compile(r"/dev/fd/([0-9]{1,9})")
 _FUSE_DEVICE_NUMBER = os.makedev(10, 229)
-# A read of this much takes a whole block, which is quicker to check than its pages.
-_READ_AHEAD_KIB = 1024
-
-
-class _Mounted(NamedTuple):
-    device: str
-    type: str
 
 
 def is_descriptor(directory: str) -> bool:
@@ -63,7 +55,7 @@ def read_further_ahead(directory: str) -> None:
     """Only root may. Others keep the kernel's 128 KiB."""
     if mounted := _mounted_at(directory):
         with contextlib.suppress(OSError):
-            Path(f"/sys/class/bdi/{mounted.device}/read_ahead_kb").write_text(f"{_READ_AHEAD_KIB}")
+            mounted.read_ahead_setting.write_text(str(READ_AHEAD_KIB))
 
 
 def _check_descriptor(directory: str, descriptor: int) -> None:
@@ -99,12 +91,8 @@ def _clear_dead_mount(directory: str) -> None:
     raise path_error(errno.EBUSY, directory, "the store is mounted there already")
 
 
-def _mounted_at(directory: str) -> _Mounted | None:
-    """The uppermost mount. The kernel's table answers even if that does not."""
-    escaped = re.sub(rb"[ \t\n\\]", lambda found: b"\\%03o" % found[0][0], os.fsencode(directory))
+def _mounted_at(directory: str) -> MountEntry | None:
+    """The uppermost mount."""
     with contextlib.suppress(OSError):
-        for line in reversed(Path("/proc/self/mountinfo").read_bytes().split(b"\n")[:-1]):
-            fields = line.split(b" ")
-            if fields[4] == escaped:
-                return _Mounted(fields[2].decode(), os.fsdecode(fields[fields.index(b"-") + 1]))
+        return next((each for each in reversed(mounts_of()) if each.path == directory), None)
     return None
