@@ -98,6 +98,7 @@ def test_a_frozen_server_wrongs_nothing_when_it_wakes(make_place, proxy, minio, 
 
 def test_an_outage_is_named_and_outlasted(make_place, proxy, cluster):
     place = make_place({"old": b"renamed"})
+    place.fs.load(place / "old")
     outage = proxy.inject((503, "SlowDown"), times=math.inf)
     place.fs.put(place / "new", PARTS)
     place.fs.rename(place / "old", place / "renamed")
@@ -114,17 +115,24 @@ def test_an_outage_is_named_and_outlasted(make_place, proxy, cluster):
         assert waiting.result() == {"new": PARTS, "renamed": b"renamed"}
 
 
-def test_a_changed_file_outlasts_its_old_object(make_place, proxy, bucket):
-    place = make_place({"log": noise(3 * MIB)})
+def test_changed_and_renamed_files_outlast_their_old_objects(make_place, proxy, bucket):
+    old = {name: noise(3 * MIB, name) for name in ("log", "file", "tree/deep/a", "leaving/a")}
+    place = make_place(old)
+    fs = place.fs
     proxy.inject((403, "AccessDenied"), "put", "head", times=math.inf)
-    with place.fs.open(place / "log", "ab") as file:
+    with fs.open(place / "log", "ab") as file:
         file.write(b"more")
-    bucket.put("log", b"theirs")
+    fs.rename(place / "file", place / "renamed")
+    fs.rename(place / "tree", place / "moved")
+    fs.rename(place / "leaving", "/left")
+    bucket.put_all(dict.fromkeys(old, b"theirs"))
     proxy.heal()
     with raises_errno(errno.ESTALE, "somebody else has changed"):
-        place.fs.persist(place.path)
-    place.fs.persist(place.path, keep="store")
-    assert place.objects() == {"log": noise(3 * MIB) + b"more"}
+        fs.persist(place.path)
+    fs.persist(place.path, keep="store")
+    moved = {"renamed": old["file"], "moved/deep/a": old["tree/deep/a"]}
+    assert place.objects() == {"log": old["log"] + b"more", **moved}
+    assert fs.get("/left/a") == old["leaving/a"]
 
 
 def test_an_upload_begins_again_after_a_conflicting_request(make_place, proxy):
@@ -140,23 +148,20 @@ def test_without_rights_dirty_files_stay_whole_and_outlast_detaching(make_place,
     fs = place.fs
     with fs.open(place / "appended", "ab") as file:
         file.write(b"more")
-    place.stop()
     fs.rename(place / "tree", place / "moved")
+    place.stop()
     file = cluster.connect(timeout=1).open(place / "removed", "ab")
     file.write(b"more")
     with raises_errno(errno.ETIMEDOUT, "no backing server"):
         file.close()
     fs.remove(place / "removed")
-    refused = cluster.cli("backing", "--path", place.path, "--detach")
-    assert (refused.returncode, place.status.incomplete) == (1, 1)
-    assert f"{place / 'moved/a'} is partly" in refused.stderr
 
     place.add_server()
     with raises_errno(errno.EACCES, "no right to put_object"):
         fs.persist(place / "appended")
     assert "no right" in place.status.error
     # What they inherited from clean files gets the cluster's two copies too.
-    until(lambda: fs.usage(place.path).stored == 8 * MIB and not place.status.incomplete)
+    until(lambda: fs.usage(place.path).stored == 8 * MIB)
     place.stop()
     assert "kept 2 files" in cluster.cli("backing", "--path", place.path, "--detach").stdout
     cluster.datanodes[0].kill()

@@ -75,9 +75,7 @@ def test_files_are_fetched_whole_before_a_change_is_published(place, fs):
     assert place.persisted("absent") == expected
 
 
-@pytest.mark.parametrize(
-    ("changes", "blocks"), [(2, 22), (262, 270), (262, 290)], ids=["once", "in pages", "too large"]
-)
+@pytest.mark.parametrize(("changes", "blocks"), [(2, 22), (262, 290)], ids=["once", "in pages"])
 def test_a_file_is_evicted_between_its_change_and_its_close(place, fs, changes, blocks):
     expected, key = bytearray(noise(64 * KIB) * blocks), f"evicted/{blocks}"
     place.given({key: bytes(expected)})
@@ -89,21 +87,37 @@ def test_a_file_is_evicted_between_its_change_and_its_close(place, fs, changes, 
         file.flush()
         fs.free(place / key)
         assert fs.usage(place / key).resident == 0
-    # It is fetched only if it takes no more than a quarter of the store.
-    assert (fs.usage(place / key).resident == len(expected)) == (len(expected) <= 18 * MIB)
+    assert fs.usage(place / key).resident == len(expected)
     fs.persist(place / key)
     assert place.bucket.get(key) == expected
 
 
-def test_renames_within_the_directory_need_no_room_in_the_store(place, fs):
+def test_what_does_not_fit_the_store_is_neither_changed_nor_renamed(place, fs):
+    place.given({"huge/object": bytes(73 * MIB)})
+
+    def append():
+        with fs.open(place / "huge/object", "ab") as file:
+            file.write(b"more")
+
+    for change in (
+        append,
+        lambda: fs.rename(place / "huge/object", place / "made/for it"),
+        lambda: fs.rename(place / "huge", "/moved out"),
+    ):
+        with raises_errno(errno.ENOSPC, "must be fetched"):
+            change()
+    assert (fs.stat(place / "huge/object").size, fs.exists(place / "made")) == (73 * MIB, False)
+    assert fs.usage(place / "huge").dirty == 0
+    fs.remove(place / "huge", recursive=True)
+
+
+def test_a_tree_is_renamed_within_the_directory(place, fs):
     tree = {f"{number % 7}/{number}": noise(100, number) for number in range(40)}
-    tree["larger than the store"] = noise(MIB) * 37
     place.given({f"within/old/{name}": data for name, data in tree.items()})
     fs.rename(place / "within/old", place / "within/new")
     fs.put(place / "within/old/0/0", b"in its place")
     expected = {f"new/{name}": data for name, data in tree.items()} | {"old/0/0": b"in its place"}
     assert place.persisted("within") == expected
-    assert fs.usage(place / "within/new").resident == 0
     fs.remove(place / "within", recursive=True)
     assert place.persisted("within") == {}
 
@@ -138,6 +152,15 @@ def test_the_mount_writes_back_with_its_temporary_names_and_links(cluster, place
         assert place.persisted("mounted") == expected
         place.given({"mounted/after a refresh": b""})
         assert os.readlink(mounted / "link") == "notes"
+
+
+def test_a_pin_can_be_ended_once_its_path_has_gone(place, fs):
+    place.given({"pinned/a": noise(MIB)})
+    fs.load(place / "pinned", pin=True)
+    fs.remove(place / "pinned", recursive=True)
+    fs.free(place / "pinned")
+    with pytest.raises(FileNotFoundError):
+        fs.free(place / "pinned")
 
 
 def test_persist_refuses_what_no_bucket_will_get(place, fs):

@@ -37,8 +37,8 @@ def test_an_open_file_of_a_cache_outlasts_the_eviction_of_others(make_cluster):
 
 
 def test_a_file_of_a_cache_is_not_evicted_between_fsync_and_the_next_write(make_cluster):
-    cluster, data = make_cluster(1, capacity="8Mi"), os.urandom(MIB)
-    cluster.connect().mkdir("/cache", evictable=True)
+    cluster, data = make_cluster(1, capacity="8Mi", memory="1Mi"), os.urandom(MIB)
+    (fs := cluster.connect()).mkdir("/cache", evictable=True)
     with Mounted(cluster, "--path=/cache") as mount:
         with open(mount / "log", "ab", buffering=0) as log:
             log.write(data)
@@ -47,6 +47,15 @@ def test_a_file_of_a_cache_is_not_evicted_between_fsync_and_the_next_write(make_
                 (mount / str(number)).write_bytes(data)
             log.write(b"more")
         assert (mount / "log").read_bytes() == data + b"more"
+
+        # A small one may go, and then must not begin again from its end.
+        small = os.open(mount / "small", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+        os.write(small, b"start")
+        os.fsync(small)
+        fs.put_many({f"/cache/value {number}": bytes(16_000) for number in range(40)})
+        with fails_with(errno.ESTALE), open(small, "ab") as file:
+            file.write(b"end")
+        assert not fs.exists("/cache/small")
 
 
 def test_changes_go_back_to_a_bucket(make_cluster, tmp_path):

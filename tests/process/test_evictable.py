@@ -1,4 +1,4 @@
-"""Evictable directories. tests/unit/store/test_eviction.py has the finer rules."""
+"""Evictable directories. tests/unit/store/test_cache_model.py has the finer rules."""
 
 import errno
 import json
@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from crail.client.internal import Reader, hold_version, session_of
+from tests.data import raises_errno
 from tests.waiting import until
 
 BLOCK = 64 << 10
@@ -42,6 +43,18 @@ def test_the_least_recently_read_entries_give_way_whole_to_any_write(make_cluste
     with pytest.raises(OSError, match="the store is full") as refused:
         fs.put("/more", bytes(8 * BLOCK))
     assert refused.value.errno == errno.ENOSPC
+
+
+def test_an_append_to_an_entry_that_was_evicted_meanwhile_is_refused(make_cluster):
+    _, fs = cache_of(make_cluster, datanodes=0, memory="1Mi")
+    with fs.open("/kv/log", "ab") as log:
+        log.write(b"start")
+    log = fs.open("/kv/log", "ab")
+    log.write(b"end")
+    fs.put_many({f"/kv/{n}": bytes(16_000) for n in range(40)})
+    with raises_errno(errno.ESTALE, "evicted"):
+        log.close()
+    assert not fs.exists("/kv/log")
 
 
 def test_many_writers_share_a_full_cache(make_cluster):

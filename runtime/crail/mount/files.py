@@ -260,7 +260,8 @@ class OpenFile:
         node = self.node
         attrs = node.metadata.changes_from(self._stored)
         if is_shared_append:
-            return await revision.commit(path, Condition(True, None, attrs), by)
+            appended = Condition(True, None, attrs, continues=not self.is_new)
+            return await revision.commit(path, appended, by)
         if self._stored is not None:
             return await revision.commit(path, Condition(revision.only_adds, node.id, attrs), by)
         is_new = self.is_new and not self.shadows

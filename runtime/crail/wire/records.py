@@ -168,6 +168,8 @@ class Condition(NamedTuple):
     attrs: AttrChanges = ()
     # A client and its number for a hold on the new version. Only for calls that give `Committed`.
     hold: tuple[Count, Count] | None = None
+    # The appender has seen a file there. If a cache has evicted that, its end must not pass for it.
+    continues: bool = False
 
 
 class Merge(NamedTuple):

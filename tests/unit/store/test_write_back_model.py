@@ -31,6 +31,12 @@ KEYS = ["/".join(p) for n in (1, 2, 3) for p in itertools.product("xy", repeat=n
 PATHS = [f"/b/{key}" for key in KEYS] + ["/out/x", "/out/y", "/out/x/y"]
 
 
+@pytest.fixture(autouse=True)
+def nothing_is_fetched_first(monkeypatch):
+    """So dirty files lack bytes all the time, as otherwise only the loss of a block makes them."""
+    monkeypatch.setattr(admission, "require_whole", lambda state, path, node: None)
+
+
 def version_of(data):
     return None if data is None else hashlib.md5(data).hexdigest()
 
@@ -358,18 +364,55 @@ def test_the_bucket_ends_up_as_the_directory_and_is_never_wronged(seed, has_othe
         assert len(world.state.backings.origins) >= len(inside)
 
 
-def test_persist_waits_for_a_file_that_is_renamed_meanwhile():
+def test_a_directory_is_not_detached_while_a_file_needs_its_old_object():
     world = World(0, has_others=False)
-    files.put(world.state, "/b/new.tmp", b"data", None, None, world.now)
+    files.rename(world.state, "/b/x/y", "/b/moved", False, world.now)
+    world.work.give_up(world.server)
+    with pytest.raises(OSError, match="/b/moved is partly in the bucket alone"):
+        world.work.begin_detaching(keep_dirty=True)
+
+
+@pytest.mark.parametrize(
+    "steps",
+    [
+        ["d/tmp d/new"],
+        ["d/tmp d/new", "d/new"],
+        ["d/tmp", "d/tmp d/between", "d/between d/new"],
+        ["d/tmp", "d e", "e/tmp", "e/tmp d/new"],
+        ["d/tmp d/new", "d e", "e/new", "e d"],
+    ],
+    ids=str,
+)
+def test_persist_waits_for_a_file_that_is_renamed_and_changed_meanwhile(steps):
+    """A step with two names is a rename, and one with a single name replaces that file."""
+    world = World(0, has_others=False)
+    files.put(world.state, "/b/d/tmp", b"data", None, None, world.now)
     mark = world.state.new_id()
-    files.rename(world.state, "/b/new.tmp", "/b/new", False, world.now)
+    for step in steps:
+        old, _, new = step.partition(" ")
+        if new:
+            files.rename(world.state, f"/b/{old}", f"/b/{new}", False, world.now)
+        else:
+            files.put(world.state, f"/b/{old}", b"data", None, None, world.now)
     for _ in range(3):
         world.tick()
     assert world.obstacle(mark)
-    world.expected["/b/new"] = b"data"
-    for _ in range(200):
+    world.expected["/b/d/new"] = b"data"
+    for _ in range(300):
         world.step(quiet=True)
-    assert (world.obstacle(mark), world.objects["new"]) == (None, b"data")
+    assert (world.obstacle(mark), world.objects["d/new"]) == (None, b"data")
+
+
+def test_persist_ends_though_files_keep_being_renamed_to_one_key():
+    world = World(0, has_others=False)
+    files.put(world.state, "/b/tmp", b"first", None, None, world.now)
+    mark = world.state.new_id()
+    for number in range(200):
+        files.rename(world.state, "/b/tmp", "/b/latest", True, world.now)
+        files.put(world.state, "/b/tmp", b"%d" % number, None, None, world.now)
+        for step in world.tick, world.take, world.advance, world.advance, world.advance:
+            step()
+    assert not world.obstacle(mark)
 
 
 def test_deletions_are_not_carried_over_to_another_url():

@@ -28,10 +28,11 @@ async def open_writable(
     if mode.action == "r":
         return await edit(driver, path, await open_file(driver, path), attrs)
     condition = Condition(mode.action == "a", 0 if mode.action == "x" else None, attrs)
-    content = PendingFile(driver, path, policy, None if condition == Condition() else condition)
     if not condition.append:
+        content = PendingFile(driver, path, policy, None if condition == Condition() else condition)
         return WritableFile(driver, path, content)
     (stat,) = await ask(driver, path, calls.stat_many, (path,))
+    content = PendingFile(driver, path, policy, condition._replace(continues=stat is not None))
     return WritableFile(driver, path, content, appends_at=stat.size if stat else 0)
 
 

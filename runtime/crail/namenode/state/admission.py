@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from crail.namenode.state import sizes, tracking
 from crail.namenode.state.core import State
-from crail.namenode.state.nodes import Directory, File, Node
+from crail.namenode.state.nodes import Directory, Node
 from crail.wire.errors import path_error
 from crail.wire.quantities import format_size
 from crail.wire.records import Policy
@@ -27,10 +27,12 @@ def require_fit(state: State, path: str, policy: Policy | None) -> None:
             raise path_error(errno.ENAMETOOLONG, path, cause)
 
 
-def require_whole(state: State, path: str, file: File) -> None:
-    """For a change that keeps bytes of a file. Anybody could replace those that are in a bucket."""
-    if (origin := state.backings.origin(file.inode)) and origin.absent:
-        state.pending.of(origin.backing).require_fetched(path, file.inode)
+def require_whole(state: State, path: str, node: Node) -> None:
+    """For a rename, or a change that keeps bytes. Call it last, since a later retry counts anew."""
+    if backing := state.backings.covering(path):
+        origin = state.backings.origin(node.inode)
+        if backing.absent if isinstance(node, Directory) else origin and origin.absent:
+            state.pending.of(backing.id).require_fetched(path)
 
 
 def require_turn(state: State, path: str, *nodes: Node | None) -> None:
@@ -42,6 +44,9 @@ def require_turn(state: State, path: str, *nodes: Node | None) -> None:
 def require_may_move(state: State, old: str, new: str, node: Node, found: Node | None) -> None:
     require_fit(state, new, None)
     require_turn(state, old, node, found)
+    # Until a tree that has moved is noted, the keys that its files had could not be found again.
+    if any(tree.new and old.startswith(f"{tree.new}/") for tree in state.pending.trees.values()):
+        tracking.require_noted(state, old)
     if keys_each := sum(tracking.key_of(state, path) is not None for path in (old, new)):
         require_memory_to_note(state, old, node, keys_each)
 

@@ -70,6 +70,9 @@ class Backing:
     misses: int = 0
     evictions: int = 0
     fetched: int = 0
+    # The keys that writers are waiting to have fetched, so that nothing beneath them is evicted.
+    # True means that more has become absent there all the same, and the load must count again.
+    loading: dict[str, bool] = field(default_factory=dict)
     # The key that the first listing has reached, and the uptime at which it did.
     listed_to: str = ""
     listed_at: float = -math.inf
@@ -91,6 +94,14 @@ class Backing:
         while key and self.pins and key not in self.pins:
             key = key.rpartition("/")[0]
         return key if key in self.pins else None
+
+    def loading_over(self, key: str) -> list[str]:
+        """The keys in `loading` that cover this one."""
+        found = []
+        while key and self.loading:
+            found += [key] if key in self.loading else []
+            key = key.rpartition("/")[0]
+        return found
 
     def pins_within(self, key: str) -> list[str]:
         prefix = key + "/" if key else ""
@@ -134,6 +145,11 @@ class Backings:
         backing = self.by_id.get(origin.backing)
         return backing is not None and backing.pin_over(origin.key) is not None
 
+    def is_being_loaded(self, origin: Origin) -> bool:
+        """Whether a writer is waiting to have all of the file."""
+        backing = self.by_id.get(origin.backing)
+        return backing is not None and bool(backing.loading_over(origin.key))
+
     def set_origin(self, inode: int, new: Origin | None) -> Origin | None:
         """For appliers. Returns the origin that the file had."""
         if old := self.origin(inode):
@@ -143,6 +159,9 @@ class Backings:
         if new:
             self.origins[inode] = new.pack()
             self._count(new, 1)
+            backing = self.by_id.get(new.backing)
+            if backing and backing.loading and new.absent > (old.absent if old else 0):
+                backing.loading.update(dict.fromkeys(backing.loading_over(new.key), True))
         return old
 
     def add_absent(self, inode: int, size: int) -> None:

@@ -293,6 +293,10 @@ class KeyPending(NamedTuple):
     attempt: tuple[int, int, int, str] | None = None
     # Why the change cannot be made, and the object that is there instead, as it would be listed.
     conflict: tuple[str, tuple[str, int, str, float] | None] | None = None
+    # The least id among the keys whose dirty files were renamed to this one, or 0. The first is of
+    # those that came since its last upload ended, and the second of those that came before that.
+    carried: int = 0
+    carried_earlier: int = 0
 
 
 class KeySettled(NamedTuple):

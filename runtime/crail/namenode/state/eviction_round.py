@@ -1,7 +1,6 @@
 """Goes through what was least recently used, and evicts it, for the length of one call."""
 
 import errno
-import operator
 from collections.abc import Callable, Collection, Iterable
 
 from crail.namenode.state import caching, holds, residency
@@ -88,7 +87,7 @@ class EvictionRound:
                 return
             order = next(iter(candidates))
             if len(candidates) > 1:
-                order = min(candidates, key=operator.attrgetter("oldest_tick"))
+                order = min(candidates, key=lambda each: each.oldest_tick)
             if (inode := next(candidates[order], None)) is None:
                 del candidates[order]
             elif (node := state.names.nodes.get(inode)) is None:
@@ -153,6 +152,8 @@ class EvictionRound:
         origin, hands = state.backings.origin(inode), state.caches.hands
         if origin is None or state.backings.is_pinned(origin):
             state.caches.forget(inode)
+            return
+        if state.backings.is_being_loaded(origin):
             return
         # A call that lacks memory has already checked its change against the file's blocks.
         if (self._is_for_memory and inode in self._spared) or not self._is_of_use(file):

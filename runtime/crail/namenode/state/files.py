@@ -66,7 +66,12 @@ def locate_file(state: State, path: str, condition: Condition | None = None) -> 
     found = target.found
     if isinstance(found, Directory):
         raise path_error(errno.EISDIR, path)
-    if condition is not None and condition.replaces not in (None, found.id if found else 0):
+    if condition is None:
+        return target
+    if condition.continues and found is None and caching.is_in_evictable(state, path):
+        cause = "it has been evicted or removed, so nothing was appended; write all of it again"
+        raise path_error(errno.ESTALE, path, cause)
+    if condition.replaces not in (None, found.id if found else 0):
         if condition.replaces == 0:
             raise path_error(errno.EEXIST, path)
         now = f"is {found.id} now" if found else "has been removed"
@@ -253,7 +258,6 @@ def rename(state: State, old: str, new: str, replace: bool, now: float) -> None:
     if (found := target.found) is None:
         if len(target.missing) > 1:
             require_memory(state, new, also_spared=old)
-        parent, name = make_parents(state, target, now)
     elif found.inode == ROOT:
         raise path_error(errno.EINVAL, new, "the root cannot be replaced")
     elif not replace and type(found) is not type(node):
@@ -261,8 +265,9 @@ def rename(state: State, old: str, new: str, replace: bool, now: float) -> None:
     elif not replace and isinstance(found, Directory) and found.entries:
         cause = "Directory not empty; remove it first, or rename with replace=True"
         raise path_error(errno.ENOTEMPTY, new, cause)
-    else:
-        parent, name = found.parent, found.name
+    if is_tracked:
+        admission.require_whole(state, old, node)
+    parent, name = (found.parent, found.name) if found else make_parents(state, target, now)
     if is_tracked:
         tracking.moving(state, old, new, node, found, now)
     state.record(c.Moved(node.inode, parent, name, now))

@@ -72,8 +72,8 @@ class PendingKeys:
         # Only a leader sets these: what to tell of each change, and when an upload last moved on.
         self.on_change: Callable[[str], None] = lambda key: None
         self.moved_at = -math.inf
-        # And this, which raises until it has fetched the file at a path.
-        self.require_fetched: Callable[[str, int], None] = lambda path, inode: None
+        # And this, which raises until it has fetched all at and beneath a path.
+        self.require_fetched: Callable[[str], None] = lambda path: None
         self._footprint = footprint
 
     @property

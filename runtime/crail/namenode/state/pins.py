@@ -19,6 +19,7 @@ _BLOCKS_PER_FILE = 16
 
 def pin(state: State, path: str) -> tuple[str, ...]:
     """Returns the paths that have got a new pin."""
+    lookups.existing(state, path)
     places = _places(state, path, "cannot be pinned; move it out of there to keep it")
     new = [(backing, key) for backing, key in places if backing.pin_over(key) is None]
     if any(len(backing.pins) >= limits.PINS for backing, _ in new):
@@ -42,6 +43,10 @@ def take_pin_back(state: State, path: str) -> None:
 
 def unpin(state: State, path: str) -> tuple[str, ...]:
     """Ends the pins at and beneath a path. Returns the backed paths that it covers."""
+    backing = state.backings.covering(path)
+    # A pin outlasts what it was put on.
+    if not (backing and backing.pins_within(path[len(backing.prefix) :])):
+        lookups.existing(state, path)
     places = _places(state, path, "has no bucket behind it; remove it instead")
     for backing, key in places:
         if key and (over := backing.pin_over(key.rpartition("/")[0])) is not None:
@@ -50,8 +55,9 @@ def unpin(state: State, path: str) -> tuple[str, ...]:
     for backing, key in places:
         if backing.pins_within(key):
             state.record(c.PinSet(backing.id, key, False))
-            caching.note_change(state, lookups.existing(state, _path(backing, key)).inode)
-    return tuple(_path(*place) for place in places)
+            if node := state.names.find(_path(backing, key)):
+                caching.note_change(state, node.inode)
+    return tuple(filter(state.names.find, (_path(*place) for place in places)))
 
 
 def free(state: State, paths: tuple[str, ...]) -> int:
@@ -69,12 +75,13 @@ def free(state: State, paths: tuple[str, ...]) -> int:
 
 def _may_free(state: State, file: File) -> bool:
     origin = state.backings.origin(file.inode)
-    return bool(origin and residency.is_clean(state, file) and not state.backings.is_pinned(origin))
+    if origin is None or state.backings.is_pinned(origin) or state.backings.is_being_loaded(origin):
+        return False
+    return residency.is_clean(state, file)
 
 
 def _places(state: State, path: str, if_evictable: str) -> list[tuple[Backing, str]]:
     """The backed directories that a path is in or above, each with the key of what it covers."""
-    lookups.existing(state, path)
     if caching.is_in_evictable(state, path):
         raise path_error(errno.EINVAL, path, f"what is in an evictable directory {if_evictable}")
     if backing := state.backings.covering(path):

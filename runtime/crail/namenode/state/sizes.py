@@ -18,7 +18,7 @@ NUMBER = 32
 # Beside the bytes of its key and version.
 ORIGIN, ORIGIN_SNAPSHOT = 125, 56
 # With its indexes and its place in the leader's queue, and beside the bytes of its texts.
-PENDING_KEY, PENDING_KEY_SNAPSHOT = 700, 120
+PENDING_KEY, PENDING_KEY_SNAPSHOT = 700, 140
 LEASE, OUTCOME = 1050, 380
 KEPT_VERSION, HOLD = 480, 200
 PIN, RECENCY = 120, 150

@@ -58,6 +58,11 @@ def is_dirty(state: State, file: File) -> bool:
     return state.backings.covering(path_of(state, file) or "") is not None
 
 
+def owed_since(pending: KeyPending) -> int:
+    """An id from the moment of the oldest change that the key has yet to bring to the bucket."""
+    return min(filter(None, (pending.id, pending.carried, pending.carried_earlier)))
+
+
 def require_noted(state: State, path: str) -> None:
     if state.pending.trees:
         raise path_error(errno.EINPROGRESS, path, "a moved or removed tree is being gone through")
@@ -82,7 +87,7 @@ def moving(state: State, old: str, new: str, node: Node, found: Node | None, now
 def changed(state: State, path: str, now: float, old: str = "") -> None:
     """Call it once a client has changed what is at a path, or has renamed `old` to it."""
     if isinstance(file := state.names.find(path), File):
-        _note_file(state, file, path, now)
+        _note_file(state, file, path, now, old)
         if old:
             _note_vacancy(state, old, _destination(state, old, path, state.new_id()))
     else:
@@ -144,7 +149,8 @@ def _walk(state: State, tree: c.TreeChanged) -> Iterator[int]:
                 marker = _pending(state, place[0], key, tree.at)
                 update(state, marker._replace(version=MARKER, is_removed=True))
         elif path is not None:
-            _note_file(state, node, path, tree.at)
+            old = place[0].prefix + above + node.name if place else ""
+            _note_file(state, node, path, tree.at, old)
         elif origin := state.backings.origin(node.inode):
             _note_origin(state, origin, 0, tree.at)
             # Its key takes about as much memory as it did, so a removal needs none.
@@ -156,8 +162,10 @@ def _walk(state: State, tree: c.TreeChanged) -> Iterator[int]:
             yield 1 + len(key) // 64
 
 
-def _note_file(state: State, file: File, path: str, now: float) -> None:
-    place = key_of(state, path)
+def _note_file(state: State, file: File, path: str, now: float, old: str) -> None:
+    """`old` is where the file has been renamed from, if anywhere."""
+    place, left = key_of(state, path), key_of(state, old)
+    source = state.pending.of(left[0].id).get(left[1]) if left else None
     # A clean file may have come back to where it was.
     if residency.is_clean(state, file) and not (place and _is_pending(state, *place)):
         return
@@ -167,6 +175,10 @@ def _note_file(state: State, file: File, path: str, now: float) -> None:
     if place:
         _clear_ttl(state, file)
         pending = _pending(state, *place, now)
+        if source:
+            # Whoever waits for the old key must now wait for this one.
+            first = owed_since(source)
+            pending = pending._replace(carried=min(first, pending.carried or first))
         update(state, pending._replace(size=file.size, is_removed=False, moved_to=None))
         # Its bytes may have changed though its record has not.
         state.pending.of(place[0].id).on_change(place[1])

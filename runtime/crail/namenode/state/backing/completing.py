@@ -1,4 +1,8 @@
-"""Fetches the rest of changed or renamed files, so that they no longer need their old objects."""
+"""Makes dirty files independent of their old objects.
+
+A file is whole when it is changed or renamed, but its blocks from the bucket begin with one copy.
+Until repair has made the others, a block that is lost must be fetched again.
+"""
 
 import errno
 import itertools
@@ -9,18 +13,15 @@ from crail.namenode.state import caching, residency, tracking
 from crail.namenode.state.backed import Backing
 from crail.namenode.state.backing import outcomes
 from crail.namenode.state.backing.fetches import Fetch, Fetches, capacity
-from crail.namenode.state.backing.loads import Load
 from crail.namenode.state.backing.ordering import Need, heir_of, next_for
 from crail.namenode.state.core import State
 from crail.namenode.state.nodes import File
-from crail.wire import limits
 from crail.wire.blocks import Block, unpack_block
 from crail.wire.errors import path_error
 
 _FILES_AT_ONCE = 32
 _BLOCKS_AT_ONCE = _KEYS_AT_ONCE = 100
 _MOVING_SECONDS = 1.0
-_ABANDONED_SECONDS = 10.0
 # Files are fetched unasked only up to one part in this many of the store.
 _SHARE = 4
 
@@ -34,9 +35,6 @@ class Completions:
         # By the key that it is for: a file's inode, and the work on it. Only the first few go on.
         self._queue: OrderedDict[str, tuple[int, Iterator[bool]]] = OrderedDict()
         self._unchecked: Iterator[int] = iter(())
-        # By inode, the loads that writers are waiting for.
-        self._loads: dict[int, Load] = {}
-        self._keys.require_fetched = self._require_fetched
 
     def add(self, key: str, file: File) -> None:
         if key not in self._queue or self._queue[key][0] != file.inode:
@@ -52,8 +50,6 @@ class Completions:
     def step(self) -> list[tuple[str, OSError | None]]:
         """Returns the keys that were waiting for a file and no longer do, with any failure."""
         self._strike_off_whole()
-        oldest = self._state.clock.uptime - _ABANDONED_SECONDS
-        self._loads = {inode: load for inode, load in self._loads.items() if load.asked_at > oldest}
         ended: list[tuple[str, OSError | None]] = []
         for key in list(itertools.islice(self._queue, _FILES_AT_ONCE)):
             ended += self._step(key)
@@ -69,26 +65,6 @@ class Completions:
                 raise path_error(errno.EBUSY, self._backing.path, f"{cause}; {remedy}")
         if len(self._keys.inherited) > _KEYS_AT_ONCE:
             raise path_error(errno.EINPROGRESS, self._backing.path, "its files are being checked")
-
-    def _require_fetched(self, path: str, inode: int) -> None:
-        """The writer's retries drive the load. A file that finds no room is changed as it is."""
-        state, file = self._state, self._state.names.file(inode)
-        if file is None or file.size > capacity(state) // _SHARE:
-            return
-        if inode not in self._loads:
-            if len(self._loads) >= limits.LOADS:
-                raise path_error(errno.EAGAIN, path, f"{limits.LOADS} files are being fetched")
-            self._loads[inode] = Load(state, [path], lambda _: self._fetches, partial=False)
-        load = self._loads[inode]
-        load.asked_at = state.clock.uptime
-        load.step()
-        if not load.is_over:
-            is_moving = load.asked_at - load.moved_at < _MOVING_SECONDS
-            cause = f"the rest of it must be fetched before it is changed: {self._backing.delay}"
-            raise path_error(errno.EINPROGRESS if is_moving else errno.EAGAIN, path, cause)
-        del self._loads[inode]
-        if load.error and load.error[0] != errno.ENOSPC:
-            raise path_error(load.error[0], path, load.error[1])
 
     def _step(self, key: str) -> list[tuple[str, OSError | None]]:
         state, (inode, steps), pending = self._state, self._queue[key], self._keys.get(key)

@@ -87,8 +87,8 @@ def look_over(state: State, work: Work, path: str, top: str, mark: int) -> Itera
 
 
 def _is_owed(state: State, backing: Backing, pending: KeyPending, mark: int) -> bool:
-    """A file that was written before the mark may have been renamed to a new key since."""
-    if pending.id <= mark:
+    """A file from before the mark may even have left the directory since, and come back."""
+    if tracking.owed_since(pending) <= mark:
         return True
     file = tracking.file_at(state, backing, pending.key)
     return file is not None and file.id <= mark

@@ -12,6 +12,7 @@ from crail.namenode.state.backing.fetches import Fetches
 from crail.namenode.state.backing.listing import Listing
 from crail.namenode.state.backing.loads import Load
 from crail.namenode.state.backing.servers import Server, wake
+from crail.namenode.state.backing.writer_loads import WriterLoads
 from crail.namenode.state.backing.writes import Writes
 from crail.namenode.state.core import State
 from crail.wire.backing import CheckJob, DeleteJob, Jobs, UploadJob
@@ -31,6 +32,7 @@ class Work:
         self.fetches = Fetches(state, backing)
         self.completions = Completions(state, backing, self.fetches)
         self.writes = Writes(state, backing, self.listing, self.completions)
+        self._writer_loads = WriterLoads(state, backing, self.fetches)
         self._state = state
         self._preload: Load | None = None
         self._detaching: Iterator[None] | None = None
@@ -75,6 +77,7 @@ class Work:
             return
         self.fetches.measure_store()
         self._step_preload()
+        self._writer_loads.step()
         self.writes.step()
         self.note_delay()
         self.wake_servers()
@@ -100,17 +103,13 @@ class Work:
 
     def status(self, now: float) -> BackingStatus:
         backing, refusals, keys = self.backing, self.listing.refusals, self.writes.keys
-        oldest = keys.oldest()
+        oldest, progress = keys.oldest(), "ready" if backing.is_listed else "listing"
         return BackingStatus(
             path=backing.path,
             url=backing.url,
             write_back=backing.write_back,
             owner=backing.owner,
-            state="detaching"
-            if backing.is_detaching
-            else "ready"
-            if backing.is_listed
-            else "listing",
+            state="detaching" if backing.is_detaching else progress,
             servers=tuple(sorted(server.name for server in self.servers)),
             error=self._error(),
             files=backing.files,

@@ -174,6 +174,8 @@ class Writes:
                 # Whoever began to wait before this job did is not owed what came after.
                 waited = state.clock.uptime - write.began_at
                 pending = pending._replace(id=write.id, since=now - waited)
+                # A file that was renamed here during this job goes up with the next.
+                pending = pending._replace(carried=0, carried_earlier=pending.carried)
             outcomes.landed(state, self._backing, pending, version)
             self.failures.pop(write.key, None)
             self.keys.moved_at = state.clock.uptime
