@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from tests.cluster import Cluster
+from tests.manual import examples
 from tests.sales import expected_answer
 
 ROOT = Path(__file__).parents[2]
@@ -61,12 +62,8 @@ def test_shuffle_with_a_worker_killed_while_it_holds_a_split(cluster):
     assert set(answers) == {expected_answer(shops, sales) + "\n"}
 
 
-def first_snippet(page, language):
-    return re.search(rf"```{language}\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)[1]
-
-
 def test_the_snippet_on_fsspec(cluster):
-    output, _ = finish(start(cluster, "python", "-c", first_snippet("fsspec.md", "python")))
+    output, _ = finish(start(cluster, "python", "-c", examples("fsspec.md", "python")[0]))
     assert output.endswith("{'/scratch/a': b'alpha', '/scratch/b': b'beta'} b'ha'\n")
 
 
@@ -74,6 +71,6 @@ def test_the_snippet_on_the_command_line(cluster, tmp_path):
     (tmp_path / "data").mkdir()
     (tmp_path / "data/file").write_text("text")
     finish(
-        start(cluster, "bash", "-eo", "pipefail", "-c", first_snippet("cli.md", "sh"), cwd=tmp_path)
+        start(cluster, "bash", "-eo", "pipefail", "-c", examples("cli.md", "sh")[0], cwd=tmp_path)
     )
     assert (tmp_path / "copy/file").read_text() == "text"
