@@ -56,6 +56,13 @@ def test_files_land_where_cp_puts_them(cp, fs, tmp_path, arguments):
     assert stored(fs) == on_disk(tmp_path / "model")
 
 
+def test_a_scheme_has_no_case_but_a_name_has(cp, fs, tmp_path):
+    with zipfile.ZipFile(tmp_path / "A.zip", "w") as archive:
+        archive.writestr("Name", b"found")
+    cp(f"ZIP://Name::File://{tmp_path}/A.zip", "CRAIL:///")
+    assert stored(fs) == {"Name": b"found"}
+
+
 def test_streams_and_devices(cp, fs, tmp_path):
     cp("-", "crail:///piped", input=DATA)
     assert cp("crail:///piped", "-") == DATA

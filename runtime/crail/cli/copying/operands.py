@@ -26,6 +26,7 @@ from crail.integrations.urls import is_url
 from crail.wire.errors import path_error
 
 _URL = re.compile(r"(?:[^/]*::)?[a-zA-Z][a-zA-Z0-9+.-]*://")
+_SCHEME = re.compile(r"(?:^|::)[a-zA-Z][a-zA-Z0-9+.-]*://")
 _ARCHIVE = re.compile(r"(tar|zip)(?:://(.*?))?::(.+)", re.DOTALL)
 # A cache gains nothing when each file is read once, and a stale one would hide a change.
 _CACHES = re.compile(r"(?:(?:simple|file|block)cache(?:://)?::)+(?=\w+://)")
@@ -33,7 +34,7 @@ _CACHES = re.compile(r"(?:(?:simple|file|block)cache(?:://)?::)+(?=\w+://)")
 
 def check_sides(sources: Iterable[str], target: str, policy: dict[str, Any]) -> None:
     """Raises unless one side is in the store, and the options suit the target."""
-    if _ARCHIVE.fullmatch(target) and _URL.match(target):
+    if _ARCHIVE.fullmatch(_with_lower_schemes(target)) and _URL.match(target):
         raise click.UsageError(f"{target} is in an archive, which can only be copied from")
     if not is_url(target):
         if not all(map(is_url, sources)):
@@ -45,8 +46,8 @@ def check_sides(sources: Iterable[str], target: str, policy: dict[str, Any]) -> 
 def parse_operand(argument: str, policy: dict[str, Any] | None = None) -> Operand:
     if not argument:
         raise ValueError("a path is empty")
-    url = argument[caches.end() :] if (caches := _CACHES.match(argument)) else argument
-    typed = url
+    url = _with_lower_schemes(argument)
+    typed = url = url[caches.end() :] if (caches := _CACHES.match(url)) else url
     backend: Backend
     if url == "-":
         backend, path, address = StdioBackend(), url, url
@@ -84,6 +85,13 @@ def check_apart(source: Operand, target: Backend, path: str) -> None:
     holder = parse_operand(innermost) if is_url(innermost) and not is_url(source.text) else source
     if _in_one_cluster(holder.backend, target) and is_within(holder.path, path):
         raise path_error(errno.EINVAL, source.text, f"it lies inside the target, {path}")
+
+
+def _with_lower_schemes(argument: str) -> str:
+    """A scheme has no case, but fsspec knows each in lower case alone."""
+    if is_url(argument) or not _URL.match(argument):
+        return argument
+    return _SCHEME.sub(lambda scheme: scheme[0].lower(), argument)
 
 
 def _in_one_cluster(one: Backend, other: Backend) -> bool:
