@@ -49,7 +49,7 @@ class AttributeManager(MutableMapping[Any, Any]):
         self.create(name, value)
 
     def __delitem__(self, name: str | bytes) -> None:
-        self._apply(ops.RemoveAttribute(self._oid, to_bytes(name)))
+        self._session.apply(ops.RemoveAttribute(self._oid, to_bytes(name)))
 
     def __contains__(self, name: object) -> bool:
         return self._find(name) is not None
@@ -71,26 +71,7 @@ class AttributeManager(MutableMapping[Any, Any]):
 
     def create(self, name: str | bytes, data: Any, shape: Any = None, dtype: Any = None) -> None:
         """Makes or replaces an attribute. `shape` and `dtype` override those of the data."""
-        codec, committed = (None, None) if dtype is None else type_for(dtype, self._session)
-        if isinstance(data, h5py.Empty):
-            codec = codec or codecs.for_dtype(data.dtype)
-            attribute = Attribute(codec.description, committed, None, b"")
-        else:
-            values = for_new_object(data, codec.dtype if codec else None)
-            codec = codec or codecs.for_dtype(values.dtype)
-            if shape is not None:
-                shape = (shape,) if isinstance(shape, int) else tuple(shape)
-                if math.prod(shape) != values.size:
-                    raise ValueError(f"shape {shape} does not suit data of shape {values.shape}")
-                values = values.reshape(shape)
-            inner = codec.dtype.shape
-            if inner and values.shape[-len(inner) :] != inner:
-                raise ValueError(f"an array type of {inner} does not suit data of {values.shape}")
-            if values.dtype != codec.dtype.base:
-                values = np.asarray(values, codec.dtype.base)
-            stored = codec.encode(values)
-            attribute = Attribute(codec.description, committed, stored.shape, cells.pack(stored))
-        self._apply(ops.SetAttribute(self._oid, to_bytes(name), attribute))
+        self._session.apply(setting(self._parent.id, name, data, shape, dtype))
 
     def modify(self, name: str | bytes, value: Any) -> None:
         """Changes an attribute's value, but not its type or shape. One that is absent is made."""
@@ -108,7 +89,7 @@ class AttributeManager(MutableMapping[Any, Any]):
                 raise TypeError(f"data of shape {shape} does not suit shape {old.shape}")
             stored = codec.encode(values, cells.unpack(old.data, codec.cell).reshape(shape))
             new = old._replace(data=cells.pack(stored))
-            self._apply(ops.SetAttribute(self._oid, to_bytes(name), new, in_place=True))
+            self._session.apply(ops.SetAttribute(self._oid, to_bytes(name), new, in_place=True))
 
     def get_id(self, name: str | bytes) -> AttributeID:
         return AttributeID(to_bytes(name), self._existing(name))
@@ -123,6 +104,28 @@ class AttributeManager(MutableMapping[Any, Any]):
             entry = self._session.workspace.pending.get(ATTRIBUTES, self._oid, to_bytes(name))
         return None if entry is None else entry.value
 
-    def _apply(self, operation: ops.Operation) -> None:
-        with self._session.lock:
-            self._session.writable_workspace().apply(operation)
+
+def setting(
+    owner: ObjectID, name: str | bytes, data: Any, shape: Any = None, dtype: Any = None
+) -> ops.SetAttribute:
+    """Returns the operation that makes or replaces an attribute."""
+    codec, committed = (None, None) if dtype is None else type_for(dtype, owner.session)
+    if isinstance(data, h5py.Empty):
+        codec = codec or codecs.for_dtype(data.dtype)
+        attribute = Attribute(codec.description, committed, None, b"")
+    else:
+        values = for_new_object(data, codec.dtype if codec else None)
+        codec = codec or codecs.for_dtype(values.dtype)
+        if shape is not None:
+            shape = (shape,) if isinstance(shape, int) else tuple(shape)
+            if math.prod(shape) != values.size:
+                raise ValueError(f"shape {shape} does not suit data of shape {values.shape}")
+            values = values.reshape(shape)
+        inner = codec.dtype.shape
+        if inner and values.shape[-len(inner) :] != inner:
+            raise ValueError(f"an array type of {inner} does not suit data of {values.shape}")
+        if values.dtype != codec.dtype.base:
+            values = np.asarray(values, codec.dtype.base)
+        stored = codec.encode(values)
+        attribute = Attribute(codec.description, committed, stored.shape, cells.pack(stored))
+    return ops.SetAttribute(owner.oid, to_bytes(name), attribute)

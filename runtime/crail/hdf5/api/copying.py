@@ -5,7 +5,8 @@ import functools
 from collections import deque
 from typing import NamedTuple
 
-from crail.hdf5.api.arrays.workspace import ArraySpec
+from crail.hdf5.api import linking
+from crail.hdf5.api.arrays.spec import ArraySpec
 from crail.hdf5.api.handles import ObjectID
 from crail.hdf5.api.names import is_utf8
 from crail.hdf5.api.traversal import ObjectLocation, locate
@@ -26,21 +27,21 @@ class CopyOptions(NamedTuple):
 class Copier:
     """Copies an object and all that lies beneath it.
 
-    The copy is linked into its parent last. So a failure leaves nothing visible, and a group can be
-    copied into itself without the walk finding the copy.
+    The copy is linked into its parent last, so that a group can be copied into itself without the
+    walk finding the copy.
     """
 
     def __init__(self, parent: ObjectLocation, name: bytes, options: CopyOptions) -> None:
         self._target = parent.session
-        self._parent = parent.oid
+        self._parent = parent
         self._name = name
         self._options = options
         self._copies: dict[tuple[object, bytes], ObjectID] = {}
         self._unfilled: deque[tuple[ObjectLocation, bytes]] = deque()
 
     def copy(self, source: ObjectLocation) -> None:
-        parent, name = self._parent, self._name
-        workspace = self._target.writable_workspace()
+        parent, name = self._parent.oid, self._name
+        workspace = self._target.workspace
         workspace.pending.check_free(parent, name)
         top = self._copy_of(source)
         while self._unfilled:
@@ -69,7 +70,7 @@ class Copier:
                 properties = properties._replace(layout=layout._replace(fill=fill))
         # Peers that copy one object to one name must arrive at the same id.
         known_as = b"/".join([self._name, *map(str.encode, source.session.identity), source.oid])
-        oid = self._target.create(self._parent, None, properties, shape, known_as=known_as)
+        oid = linking.create(self._parent, None, properties, shape, known_as=known_as).oid
         self._copies[source.session.identity, source.oid] = ObjectID.open(self._target, oid)
         self._unfilled.append((source, oid))
         return oid

@@ -11,7 +11,7 @@ from h5py import h5z
 from numpy.typing import NDArray
 
 from crail.hdf5.api import dimensions, views
-from crail.hdf5.api.arrays.workspace import ArraySpec
+from crail.hdf5.api.arrays.spec import ArraySpec
 from crail.hdf5.api.handles import ObjectID
 from crail.hdf5.api.lowlevel import DatasetID
 from crail.hdf5.api.objects import Object, short_name
@@ -130,7 +130,7 @@ class Dataset(Object):
         return dimensions.is_scale(self)
 
     def make_scale(self, name: str | bytes = "") -> None:
-        dimensions.make_scale(self, name)
+        self._session.apply(*dimensions.making_scale(self, name))
 
     @property
     def regionref(self) -> "RegionProxy":
@@ -154,9 +154,8 @@ class Dataset(Object):
                     raise ValueError(f"there is no axis {axis} in {self.ndim} dimensions")
                 size = (*self.shape[:axis], size, *self.shape[axis + 1 :])
             shape = tuple(map(operator.index, size))
-            workspace = self._session.writable_workspace()
-            if shape != self.shape:
-                workspace.apply(ops.Resize(self._oid, shape))
+            if shape != self._session.writable_workspace().pending.shape(self._oid):
+                self._session.apply(ops.Resize(self._oid, shape))
 
     def __getitem__(self, index: Any, new_dtype: np.dtype[Any] | None = None) -> Any:
         names, index = views.split_index(index)
@@ -289,12 +288,6 @@ class Dataset(Object):
             return self._virtual.read(selection, codec or self._codec, into)
         return self._session.workspace.read(self._array, selection, into)
 
-    def _write_cells(self, selection: Selection, stored: Cells, codec: Codec | None = None) -> None:
-        if self._virtual:
-            self._virtual.write(selection, codec or self._codec, stored)
-        else:
-            self._session.writable_workspace().write(self._array, selection, stored)
-
     def _write(self, index: tuple[Any, ...], values: NDArray[Any]) -> None:
         codec = self._virtual.codec_for_writing(values.dtype) if self._virtual else self._codec
         with self._session.lock:
@@ -307,7 +300,11 @@ class Dataset(Object):
                 stored = codec.encode(rows[picks, ...], self._read_cells(selection, codec=codec))
             else:
                 stored = broadcast(codec.encode(values), selection)
-            self._write_cells(selection, stored, codec)
+            if self._virtual:
+                self._virtual.write(selection, codec, stored)
+            else:
+                session = self._session
+                session.change(lambda: session.workspace.write(self._array, selection, stored))
 
 
 class RegionProxy:

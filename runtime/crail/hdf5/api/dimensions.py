@@ -6,9 +6,11 @@ from typing import Any
 import h5py
 import numpy as np
 
+from crail.hdf5.api.attributes import setting
 from crail.hdf5.api.names import to_bytes, to_text
 from crail.hdf5.api.objects import Object
 from crail.hdf5.api.values import cells, typeids
+from crail.hdf5.iod import operations as ops
 from crail.hdf5.iod import types
 
 _SCALES, _REFERENCES, _LABELS = "DIMENSION_LIST", "REFERENCE_LIST", "DIMENSION_LABELS"
@@ -42,10 +44,10 @@ class Dimension:
         with dataset.id.session.lock:
             scales = self._all_scales()
             if scale.ref not in scales[self._axis]:
-                if not is_scale(scale):
-                    make_scale(scale, "")
+                making = [] if is_scale(scale) else making_scale(scale, "")
                 scales[self._axis].append(scale.ref)
-                self._store(scales, scale, [*_attached_to(scale), (dataset.ref, self._axis)])
+                users = [*_attached_to(scale), (dataset.ref, self._axis)]
+                dataset.id.session.apply(*making, *self._storing(scales, scale, users))
 
     def detach_scale(self, scale: Object) -> None:
         with self._dataset.id.session.lock:
@@ -54,7 +56,8 @@ class Dimension:
                 raise RuntimeError(f"{scale.name!r} is not a scale of dimension {self._axis}")
             scales[self._axis].remove(scale.ref)
             own = self._dataset.ref, self._axis
-            self._store(scales, scale, [user for user in _attached_to(scale) if user != own])
+            users = [user for user in _attached_to(scale) if user != own]
+            self._dataset.id.session.apply(*self._storing(scales, scale, users))
 
     def values(self) -> list[Any]:
         file = self._dataset.file
@@ -92,12 +95,18 @@ class Dimension:
     def _all_scales(self) -> list[list[Any]]:
         return [list(own) for own in self._dataset.attrs.get(_SCALES, [()] * self._rank)]
 
-    def _store(self, scales: list[list[Any]], scale: Object, users: list[Any]) -> None:
+    def _storing(
+        self, scales: list[list[Any]], scale: Object, users: list[Any]
+    ) -> Iterator[ops.Operation]:
         lists = cells.objects([cells.objects(own) for own in scales])
-        _set_or_remove(
-            self._dataset, _SCALES, lists.view(h5py.vlen_dtype(h5py.ref_dtype)), any(scales)
-        )
-        _set_or_remove(scale, _REFERENCES, np.array(users, _REFERENCE_DTYPE), bool(users))
+        for owner, name, value, is_needed in (
+            (self._dataset, _SCALES, lists.view(h5py.vlen_dtype(h5py.ref_dtype)), any(scales)),
+            (scale, _REFERENCES, np.array(users, _REFERENCE_DTYPE), bool(users)),
+        ):
+            if is_needed:
+                yield setting(owner.id, name, value)
+            elif name in owner.attrs:
+                yield ops.RemoveAttribute(owner.id.oid, to_bytes(name))
 
 
 class Dimensions(Sequence[Dimension]):
@@ -122,21 +131,17 @@ def is_scale(dataset: Object) -> bool:
     return isinstance(found, bytes) and found == _CLASS
 
 
-def make_scale(dataset: Object, name: str | bytes) -> None:
+def making_scale(dataset: Object, name: str | bytes) -> list[ops.Operation]:
+    """Returns the operations that turn a dataset into a scale."""
+    operations: list[ops.Operation] = []
     for key, text in ("CLASS", _CLASS), ("NAME", to_bytes(name)):
         terminated = typeids.build(types.String(len(text) + 1, utf8=False, pad=0))
-        dataset.attrs.create(key, text, dtype=terminated)
+        operations.append(setting(dataset.id, key, text, dtype=terminated))
+    return operations
 
 
 def _attached_to(scale: Object) -> list[Any]:
     return [(reference, int(axis)) for reference, axis in scale.attrs.get(_REFERENCES, ())]
-
-
-def _set_or_remove(owner: Object, name: str, value: Any, wanted: bool) -> None:
-    if wanted:
-        owner.attrs[name] = value
-    else:
-        owner.attrs.pop(name, None)
 
 
 def _text(value: str | bytes) -> Any:

@@ -3,25 +3,27 @@
 import contextlib
 import os
 import posixpath
-from collections.abc import Callable, ItemsView, Iterator, KeysView, MutableMapping, ValuesView
-from typing import Any
+from collections.abc import Callable, Iterator, MutableMapping
+from typing import Any, TypeVar
 
 import h5py
 import numpy as np
 
-from crail.hdf5.api import creation, virtual_layouts
+from crail.hdf5.api import creation, linking, virtual_layouts
 from crail.hdf5.api.copying import Copier, CopyOptions
 from crail.hdf5.api.dataset import Dataset
 from crail.hdf5.api.handles import open_object, type_for
 from crail.hdf5.api.lowlevel import GroupID
-from crail.hdf5.api.names import is_utf8, to_bytes, to_text
+from crail.hdf5.api.members import GroupItems, GroupKeys, GroupValues
+from crail.hdf5.api.names import to_bytes, to_text
 from crail.hdf5.api.objects import Object
-from crail.hdf5.api.traversal import ObjectLocation, locate, make_parents, split
+from crail.hdf5.api.traversal import ObjectLocation, find_link, locate, split
 from crail.hdf5.api.values import references
 from crail.hdf5.iod import operations as ops
-from crail.hdf5.iod.records import LINKS, ROOT, LinkRecord, Properties
-from crail.hdf5.iod.view import names_in, quoted
+from crail.hdf5.iod.records import LINKS, LinkRecord, Properties, Tracking
+from crail.hdf5.iod.view import quoted
 
+T = TypeVar("T")
 Name = str | bytes
 
 
@@ -36,14 +38,12 @@ class Group(Object, MutableMapping[Any, Any]):
     def create_group(
         self, name: Name | None, track_order: bool | None = None, *, track_times: bool = False
     ) -> "Group":
-        order = creation.tracking(track_order)
-        return self._create_group(name, Properties("group", order, order, bool(track_times)))
+        return self._create_group(name, _new_group(track_order, track_times))
 
     def require_group(self, name: Name) -> "Group":
         with self._session.lock:
             if name not in self:
-                order = creation.tracking(None)
-                return self._create_group(name, Properties("group", order, order), implicit=True)
+                return self._create_group(name, _new_group(None), implicit=True)
             found = self[name]
         if not isinstance(found, Group):
             raise TypeError(f"{name!r} exists, and is a {found._kind}")
@@ -60,9 +60,7 @@ class Group(Object, MutableMapping[Any, Any]):
         """Takes h5py's options. Those that only tune libhdf5's caches have no effect."""
         with self._session.lock:
             plan = creation.plan(self._session, shape, dtype, data, options)
-            if name and b"/" in (path := to_bytes(name)):
-                self.require_group(split(path)[0])
-            dataset = self._create_dataset(name, plan)
+            dataset = self._create_dataset(name, plan, require_parent=True)
         dataset.id.set_virtual_prefix(options.get("virtual_prefix"))
         return dataset
 
@@ -144,18 +142,21 @@ class Group(Object, MutableMapping[Any, Any]):
 
     def __setitem__(self, name: Name, value: Any) -> None:
         with self._session.lock:
-            if name in self:
-                raise _NameTaken(f"cannot create {quoted(to_bytes(name))}: the name already exists")
+            if (path := to_bytes(name)) in self:
+                raise _NameTaken(f"cannot create {quoted(path)}: the name already exists")
             if isinstance(value, np.dtype):
                 codec, _ = type_for(value, self._session)
-                self._create(name, Properties("datatype", type=codec.description))
+                properties = Properties("datatype", type=codec.description)
+                self._change_at(name, lambda parent, last: linking.create(parent, last, properties))
             elif isinstance(value, Object):
-                self._add_link(name, LinkRecord("hard", value._oid), within=value)
+                linking.add_link(
+                    self._location, path, LinkRecord("hard", value._oid), value._session
+                )
             elif isinstance(value, h5py.SoftLink):
-                self._add_link(name, LinkRecord("soft", to_bytes(value.path)))
+                linking.add_link(self._location, path, LinkRecord("soft", to_bytes(value.path)))
             elif isinstance(value, h5py.ExternalLink):
-                file = os.fsencode(value.filename)
-                self._add_link(name, LinkRecord("external", to_bytes(value.path), file))
+                link = LinkRecord("external", to_bytes(value.path), os.fsencode(value.filename))
+                linking.add_link(self._location, path, link)
             else:
                 self._create_dataset(name, creation.plan(self._session, None, None, value, {}))
 
@@ -165,8 +166,7 @@ class Group(Object, MutableMapping[Any, Any]):
             raise KeyError(
                 f"cannot delete {name!r}: {parent.session.path} is open for reading only"
             )
-        with parent.session.lock:
-            parent.session.writable_workspace().apply(ops.RemoveLink(parent.oid, last))
+        parent.session.apply(ops.RemoveLink(parent.oid, last))
 
     def __contains__(self, name: object) -> bool:
         try:
@@ -187,29 +187,21 @@ class Group(Object, MutableMapping[Any, Any]):
     def __reversed__(self) -> Iterator[Any]:
         return iter(list(self)[::-1])
 
-    def keys(self) -> "_Keys":
-        return _Keys(self)
+    def keys(self) -> GroupKeys:
+        return GroupKeys(self)
 
-    def values(self) -> "_Values":
-        return _Values(self)
+    def values(self) -> GroupValues:
+        return GroupValues(self)
 
-    def items(self) -> "_Items":
-        return _Items(self)
+    def items(self) -> GroupItems:
+        return GroupItems(self)
 
     def move(self, source: Name, dest: Name) -> None:
         if source == dest:
             return
         with self._session.lock:
-            try:
-                parent, last, link = self._link(source)
-            except KeyError as error:
-                raise ValueError(error.args[0]) from None
-            if last == b".":
-                raise ValueError(f"cannot move {source!r}, which names no link")
-            if link.kind == "hard" and self._leads_through(dest, parent, last):
-                raise ValueError(f"cannot move {source!r} into itself, to {dest!r}")
-            self._add_link(dest, link, within=_open(parent))
-            parent.session.writable_workspace().apply(ops.RemoveLink(parent.oid, last))
+            absolute = posixpath.join(to_bytes(self.name or "/"), to_bytes(dest))
+            linking.move(self._location, to_bytes(source), to_bytes(dest), absolute)
 
     def copy(
         self,
@@ -235,10 +227,11 @@ class Group(Object, MutableMapping[Any, Any]):
         else:
             dest, path = self, to_bytes(dest)
         options = CopyOptions(shallow, expand_soft, expand_external, expand_refs, without_attrs)
+        start = ObjectLocation(original._session, original._oid, None)
         with dest._session.lock:
-            parent, last = make_parents(dest._location, path)
-            start = ObjectLocation(original._session, original._oid, None)
-            Copier(parent, last, options).copy(start)
+            linking.change_at(
+                dest._location, path, lambda parent, last: Copier(parent, last, options).copy(start)
+            )
 
     def visit(self, func: Callable[[Any], Any]) -> Any:
         return self._visit(lambda path, _: func(path), every_link=False)
@@ -271,66 +264,51 @@ class Group(Object, MutableMapping[Any, Any]):
         return locate(self._location, path)
 
     def _link(self, name: object) -> tuple[ObjectLocation, bytes, LinkRecord]:
-        """Returns the group that holds a path's last link, that link's name, and the link."""
-        parents, last = split(to_bytes(name))
-        parent = self._location if parents == b"." else locate(self._location, parents)
-        if last == b".":
-            return parent, last, LinkRecord("hard", parent.oid)
-        with parent.session.lock:
-            link = parent.session.workspace.pending.link(parent.oid, last)
-        if link is None:
-            raise KeyError(f"{quoted(to_bytes(name))} does not exist")
-        return parent, last, link
+        return find_link(self._location, to_bytes(name))
 
-    def _leads_through(self, path: Name, group: ObjectLocation, name: bytes) -> bool:
-        """Whether the route from the root to a path's parent follows the link `name` of `group`."""
-        start = to_bytes(self.name or "/")
-        here = ObjectLocation(self._session, ROOT, None)
-        with contextlib.suppress(KeyError):
-            for step in names_in(posixpath.join(start, to_bytes(path)))[:-1]:
-                if (here.session, here.oid, step) == (group.session, group.oid, name):
-                    return True
-                here = locate(here, step)
-        return False
-
-    def _add_link(self, name: Name, link: LinkRecord, within: Object | None = None) -> None:
-        parent, last = make_parents(self._location, to_bytes(name))
-        origin = parent.session if within is None else within._session
-        if origin.identity != parent.session.identity:
-            raise OSError("a hard link cannot lead into another container; use h5py.ExternalLink")
-        if not origin.writable and origin.version != parent.session.version:
-            raise OSError("a hard link cannot lead into another version; use `copy`")
-        with parent.session.lock:
-            link = link._replace(utf8=is_utf8(last))
-            parent.session.writable_workspace().apply(ops.AddLink(parent.oid, last, link))
-
-    def _create_dataset(self, name: Name | None, plan: creation.DatasetPlan) -> Dataset:
-        dataset: Dataset = self._create(name, plan.properties, plan.shape)
-        if plan.values is not None:
-            dataset._write_cells(dataset._select(()), plan.values)
-        return dataset
+    def _change_at(
+        self,
+        name: Name | None,
+        make: Callable[[ObjectLocation, bytes | None], T],
+        attribute_order: Tracking = 0,
+    ) -> T:
+        with self._session.lock:
+            if name is None:
+                return self._session.change(lambda: make(self._location, None))
+            return linking.change_at(self._location, to_bytes(name), make, attribute_order)
 
     def _create_group(
         self, name: Name | None, properties: Properties, implicit: bool = False
     ) -> "Group":
-        with self._session.lock:
-            group: Group = self._create(name, properties, implicit=implicit)
-            return group
+        def make(parent: ObjectLocation, last: bytes | None) -> Any:
+            return open_object(*linking.create(parent, last, properties, implicit=implicit))
 
-    def _create(
-        self, name: Name | None, properties: Properties, shape: Any = None, implicit: bool = False
-    ) -> Any:
-        if name is None:
-            return open_object(
-                self._session, self._session.create(self._oid, None, properties, shape)
-            )
-        order = properties.attribute_order if properties.kind == "group" else 0
-        parent, last = make_parents(self._location, to_bytes(name), order)
-        session = parent.session
-        with session.lock:
-            utf8 = is_utf8(last)
-            oid = session.create(parent.oid, last, properties, shape, utf8=utf8, implicit=implicit)
-            return open_object(session, oid, parent.child_path(last))
+        group: Group = self._change_at(name, make, properties.attribute_order)
+        return group
+
+    def _create_dataset(
+        self, name: Name | None, plan: creation.DatasetPlan, require_parent: bool = False
+    ) -> Dataset:
+        """With `require_parent`, the dataset's group is made or checked as by `require_group`."""
+
+        def make(parent: ObjectLocation, last: bytes | None) -> Dataset:
+            location = linking.create(parent, last, plan.properties, plan.shape)
+            dataset: Dataset = open_object(*location)
+            if plan.values is not None:
+                parent.session.workspace.write(dataset._array, dataset._select(()), plan.values)
+            return dataset
+
+        if require_parent and name and b"/" in (path := to_bytes(name)):
+            parents, own_name = split(path)
+            if parents not in self:
+                group = _new_group(None)
+
+                def make_with_group(above: ObjectLocation, last: bytes | None) -> Dataset:
+                    return make(linking.create(above, last, group, implicit=True), own_name)
+
+                return self._change_at(parents, make_with_group, group.attribute_order)
+            self.require_group(parents)
+        return self._change_at(name, make)
 
     def _visit(self, func: Callable[[Any, LinkRecord], Any], every_link: bool) -> Any:
         with self._session.lock:
@@ -344,49 +322,9 @@ class Group(Object, MutableMapping[Any, Any]):
         return None
 
 
-class _Keys(KeysView[Any]):
-    def __init__(self, group: Group) -> None:
-        super().__init__(group)
-        self._group = group
-
-    def __reversed__(self) -> Iterator[Any]:
-        return reversed(self._group)
-
-    def __repr__(self) -> str:
-        return f"<KeysViewHDF5 {list(self)}>"
-
-
-class _Values(ValuesView[Any]):
-    """As in h5py, a link that leads nowhere gives None."""
-
-    def __init__(self, group: Group) -> None:
-        super().__init__(group)
-        self._group = group
-
-    def __iter__(self) -> Iterator[Any]:
-        return map(self._group.get, self._group)
-
-    def __reversed__(self) -> Iterator[Any]:
-        return map(self._group.get, reversed(self._group))
-
-    def __contains__(self, value: object) -> bool:
-        return any(value == own for own in self)
-
-
-class _Items(ItemsView[Any, Any]):
-    def __init__(self, group: Group) -> None:
-        super().__init__(group)
-        self._group = group
-
-    def __iter__(self) -> Iterator[tuple[Any, Any]]:
-        return ((name, self._group.get(name)) for name in self._group)
-
-    def __reversed__(self) -> Iterator[tuple[Any, Any]]:
-        return ((name, self._group.get(name)) for name in reversed(self._group))
-
-    def __contains__(self, item: Any) -> bool:
-        name, value = item
-        return name in self._group and bool(value == self._group.get(name))
+def _new_group(track_order: bool | None, track_times: bool = False) -> Properties:
+    order = creation.tracking(track_order)
+    return Properties("group", order, order, bool(track_times))
 
 
 def _open(location: ObjectLocation) -> Any:

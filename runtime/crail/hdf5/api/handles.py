@@ -7,7 +7,7 @@ from typing import Any, NoReturn, Self
 import numpy as np
 from h5py import h5i
 
-from crail.hdf5.api.arrays.workspace import ArraySpec
+from crail.hdf5.api.arrays.spec import ArraySpec
 from crail.hdf5.api.session import ContainerSession
 from crail.hdf5.api.values import codecs, layouts, typeids
 from crail.hdf5.api.virtual.arrays import VirtualArray

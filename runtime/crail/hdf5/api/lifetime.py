@@ -9,6 +9,7 @@ import weakref
 from typing import Any
 
 from crail.hdf5.api.arrays.guard import ChangeGuard
+from crail.hdf5.api.externals import ExternalSessions
 from crail.hdf5.container.directory import ContainerDirectory
 from crail.hdf5.container.threads import is_in_background
 from crail.net import interrupts
@@ -25,7 +26,7 @@ class ClosedInTheEnd:
     closed = True
     writable: bool
     directory: ContainerDirectory
-    externals: dict[tuple[str, bool | None], Any]
+    externals: ExternalSessions[Any]
     _guard: ChangeGuard
 
     def close(self) -> None:
@@ -58,7 +59,7 @@ class ClosedInTheEnd:
         self.lock: Any = threading.RLock() if self.writable else contextlib.nullcontext()
         # Serializes calls to the ObjectServer. Readers need it too, for `refresh` and `close`.
         self._commit_lock = self.lock if self.writable else threading.RLock()
-        self._guard.thread = 0
+        self._guard.thread = self._guard.calling_thread = 0
 
     def _close_unasked(self) -> None:
         if self._guard.was_interrupted or interrupts.ctrl_c_ended_the_program():

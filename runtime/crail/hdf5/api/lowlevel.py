@@ -8,9 +8,9 @@ import numpy as np
 from h5py import h5a, h5d, h5l, h5p, h5t
 
 from crail.hdf5.api.arrays import chunks
-from crail.hdf5.api.arrays.workspace import ArraySpec
+from crail.hdf5.api.arrays.spec import ArraySpec
 from crail.hdf5.api.handles import ObjectID, Unsupported, open_object, type_object
-from crail.hdf5.api.traversal import ObjectLocation, locate, split
+from crail.hdf5.api.traversal import ObjectLocation, find_link
 from crail.hdf5.api.values import cells, codecs, layouts, libhdf5
 from crail.hdf5.iod.records import Attribute, LinkRecord
 from crail.hdf5.iod.regions import Shape
@@ -110,9 +110,12 @@ class DatasetID(ObjectID):
         self, offsets: Sequence[int], data: Any, filter_mask: int = 0, dxpl: Any = None
     ) -> None:
         given = data if isinstance(data, bytes) else memoryview(data).tobytes("A")
-        with self.session.lock:
-            grid = chunks.ChunkGrid(self.session.writable_workspace(), self._array)
+
+        def write() -> None:
+            grid = self._grid
             grid.write(grid.offset_of(offsets), given, operator.index(filter_mask))
+
+        self.session.change(write)
 
     def set_extent(self, shape: Shape) -> None:
         open_object(self.session, self.oid).resize(shape)
@@ -170,13 +173,7 @@ class LinkProxy:
         return link.target if link.kind == "soft" else (link.file, link.target)
 
     def _find(self, name: bytes) -> LinkRecord:
-        parents, last = split(name)
-        parent = locate(self._group, parents)
-        with parent.session.lock:
-            link = parent.session.workspace.pending.link(parent.oid, last)
-        if link is None:
-            raise KeyError(f"{quoted(name)} does not exist")
-        return link
+        return find_link(self._group, name)[2]
 
 
 class AttributeID(h5a.AttrID):  # type: ignore[misc]

@@ -10,15 +10,16 @@ import os
 import secrets
 import threading
 import weakref
-from collections import Counter
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from crail.client.blocking.client import Client
 from crail.hdf5.api import servers
 from crail.hdf5.api.arrays.guard import ChangeGuard
-from crail.hdf5.api.arrays.workspace import Workspace
+from crail.hdf5.api.arrays.workspace import Change, Workspace
 from crail.hdf5.api.commits import Commits
+from crail.hdf5.api.externals import ExternalSessions
+from crail.hdf5.api.identifiers import NewIds
 from crail.hdf5.api.lifetime import ClosedInTheEnd
 from crail.hdf5.api.opening import open_session
 from crail.hdf5.api.writers import LocalWriters
@@ -30,9 +31,9 @@ from crail.hdf5.container.head import Version
 from crail.hdf5.container.pins import Pin
 from crail.hdf5.iod import operations as ops
 from crail.hdf5.iod.pending import PendingVersion
-from crail.hdf5.iod.records import TILES, DataExtent, LinkRecord, Properties, derive_id
-from crail.hdf5.iod.regions import Shape
 from crail.wire.paths import PathLike
+
+T = TypeVar("T")
 
 _FILES_BEFORE_PRUNING = 4
 
@@ -73,8 +74,7 @@ class ContainerSession(ClosedInTheEnd):
         # The open objects, by id. One that has lost its last link stays usable until the next
         # commit.
         self.handles: weakref.WeakValueDictionary[bytes, Any] = weakref.WeakValueDictionary()
-        # By path, and whether they are for writing. None is for reading a virtual dataset's source.
-        self.externals: dict[tuple[str, bool | None], ContainerSession] = {}
+        self.externals = ExternalSessions[ContainerSession]()
         self.id = secrets.token_hex(12)
         self.refreshes = 0
         self._writers = _local_writers.setdefault(self.path, LocalWriters())
@@ -130,7 +130,8 @@ class ContainerSession(ClosedInTheEnd):
         ]
 
     def writable_workspace(self) -> Workspace:
-        """Returns the workspace for a change, or raises if this session may not make one."""
+        """Returns the workspace for a change, or raises if this session may not begin one."""
+        self._guard.check_between_calls()
         if not self.writable and not self.closed:
             raise io.UnsupportedOperation(f"{self.path} is open for reading only")
         self._check_process()
@@ -141,37 +142,17 @@ class ContainerSession(ClosedInTheEnd):
             self._guard.run(self._prune)
         return self.workspace
 
-    def create(
-        self,
-        parent: bytes,
-        name: bytes | None,
-        properties: Properties,
-        shape: Shape | None = None,
-        *,
-        utf8: bool = False,
-        implicit: bool = False,
-        known_as: bytes | None = None,
-    ) -> bytes:
-        """Creates an object, links it if it has a name, and returns its id.
+    def change(self, make: Callable[[], T], part_of: Change | None = None) -> T:
+        """Calls `make`, whose changes to the workspace are kept as a whole or not at all."""
+        with self.lock:
+            return self.writable_workspace().atomically(make, part_of)
 
-        An object without a name gets a random id. Peers that pass the same `known_as` get the same
-        id instead, so that their objects merge.
-        """
-        workspace = self.writable_workspace()
-        if name is not None:
-            workspace.pending.check_free(parent, name)
-        # A named group's id has no salt. Independent writers may each create it on the way to
-        # different names, and must then agree on its id.
-        salt = b"" if name and properties.kind == "group" else self._salt
-        label = name or known_as or secrets.token_bytes(16)
-        first = id = derive_id(parent, label, salt)
-        while workspace.pending.is_taken(id):
-            self._collisions[first] += 1
-            id = derive_id(parent, label, b"%s%d" % (salt, self._collisions[first]))
-        workspace.apply(ops.Create(id, properties, shape, implicit))
-        if name is not None:
-            workspace.apply(ops.AddLink(parent, name, LinkRecord("hard", id, b"", utf8)))
-        return id
+    def apply(self, *operations: ops.Operation) -> None:
+        def make() -> None:
+            for operation in operations:
+                self.workspace.apply(operation)
+
+        self.change(make)
 
     def flush(self, replace: bool = False) -> None:
         """Commits what is pending, unless a transaction is open."""
@@ -184,9 +165,7 @@ class ContainerSession(ClosedInTheEnd):
                 return
             if self.writable:
                 self.writable_workspace().finish(lambda: self._commit(replace))
-            for external in list(self.externals.values()):
-                if not external.closed:
-                    external.flush()
+            self.externals.flush()
 
     def refresh(self) -> None:
         with self._commit_lock:
@@ -199,15 +178,7 @@ class ContainerSession(ClosedInTheEnd):
             _, head = self.directory.read_head()
             if (head.id, head.newest) != (self.container, self.version):
                 self._guard.run(self._move_to_newest)
-            for external in list(self.externals.values()):
-                try:
-                    if not external.closed:
-                        external.refresh()
-                except OSError as error:
-                    if error.errno not in (errno.ENOENT, errno.ESTALE):
-                        raise
-                    # It was removed or replaced, so its next use must look for it again.
-                    external.close(commit=False)
+            self.externals.refresh()
 
     def snapshot(self, name: str) -> None:
         with self._commit_lock:
@@ -233,7 +204,7 @@ class ContainerSession(ClosedInTheEnd):
                 self.flush()
                 has_begun, self._in_transaction = True, threading.current_thread()
             if shared and (salt := self._commits.join(shared, self._start_from)) is not None:
-                self._salt, self._workspace.digests = salt, True
+                self.new_ids, self._workspace.digests = NewIds(salt), True
             yield
             with self._commit_lock:
                 self.workspace.finish(lambda: self._commit(shared=shared))
@@ -251,7 +222,7 @@ class ContainerSession(ClosedInTheEnd):
         with self._commit_lock:
             if self.closed:
                 return
-            self._guard.check()
+            self._guard.check_between_calls()
             try:
                 if commit and self._pid == os.getpid():
                     self.flush()
@@ -268,9 +239,7 @@ class ContainerSession(ClosedInTheEnd):
         if self._pid != os.getpid():
             return
         self._commits.tell(calls.close_container)
-        with contextlib.ExitStack() as externals:
-            for external in list(self.externals.values()):
-                externals.callback(external.close)
+        self.externals.close()
 
     def _commit(self, replace: bool = False, shared: JoinRequest | None = None) -> None:
         if self._workspace.operations or replace or shared:
@@ -303,8 +272,7 @@ class ContainerSession(ClosedInTheEnd):
         self._workspace = Workspace(pending, self._files, self._guard)
         if earlier:
             earlier.is_replaced = True
-        self._salt = secrets.token_bytes(8)
-        self._collisions = Counter[bytes]()
+        self.new_ids = NewIds()
         self._prune_at = _FILES_BEFORE_PRUNING
 
     def _roll_back(self, error: BaseException) -> None:
@@ -312,20 +280,13 @@ class ContainerSession(ClosedInTheEnd):
         if self.closed or self._pid != os.getpid():
             return
         self._start_from(self.version)
-        for external in list(self.externals.values()):
+        for external in self.externals.still_open():
             external._roll_back(error)
         self._commits.abandon(error, self._start_from)
 
     def _prune(self) -> None:
         """Removes the data files of values that this same transaction has since replaced."""
-        pending = self._workspace.pending
-        self._workspace.drop_unlinked(keep=self.handles)
-        fragments = (
-            fragment for _, _, tile in pending.changed(TILES) for fragment in tile.fragments
-        )
-        self._files.remove_uncommitted(
-            {p.data.file for p in fragments if isinstance(p.data, DataExtent)}
-        )
+        self._files.remove_uncommitted(self._workspace.files_in_use(self.handles))
         self._prune_at = 2 * len(self._files.uncommitted) + _FILES_BEFORE_PRUNING
 
     def _make_room(self) -> None:

@@ -8,10 +8,9 @@ import posixpath
 from collections.abc import Callable
 from typing import NamedTuple
 
-from crail.hdf5.api.names import is_utf8
 from crail.hdf5.api.session import ContainerSession
 from crail.hdf5.container.calls import OpenMode
-from crail.hdf5.iod.records import ROOT, Properties, Tracking
+from crail.hdf5.iod.records import ROOT, LinkRecord
 from crail.hdf5.iod.view import LINK_HOPS, ExternalPath, names_in, quoted
 from crail.wire.errors import describe
 from crail.wire.paths import names_of, normalize
@@ -30,6 +29,10 @@ class ObjectLocation(NamedTuple):
     session: ContainerSession
     oid: bytes
     path: bytes | None
+
+    def link(self, name: bytes) -> LinkRecord | None:
+        with self.session.lock:
+            return self.session.workspace.pending.link(self.oid, name)
 
     def child_path(self, name: bytes) -> bytes | None:
         return None if self.path is None else self.path.rstrip(b"/") + b"/" + name
@@ -67,29 +70,15 @@ def split(path: bytes) -> tuple[bytes, bytes]:
     return (b"/" if path.startswith(b"/") else b"./") + b"/".join(parents), name
 
 
-def make_parents(
-    start: ObjectLocation, path: bytes, attribute_order: Tracking = 0
-) -> tuple[ObjectLocation, bytes]:
-    """Creates a path's missing groups, and returns the last of them and the path's last name.
-
-    As in libhdf5, such a group tracks the creation order of its links if its parent does.
-    """
+def find_link(start: ObjectLocation, path: bytes) -> tuple[ObjectLocation, bytes, LinkRecord]:
+    """Returns the group that holds a path's last link, that link's name, and the link."""
     parents, last = split(path)
-    location = ObjectLocation(start.session, ROOT, b"/") if parents.startswith(b"/") else start
-    for name in names_in(parents):
-        session = location.session
-        with session.lock:
-            view = session.workspace.pending
-            if view.link(location.oid, name) is None:
-                made = Properties(
-                    "group", view.header(location.oid).properties.link_order, attribute_order
-                )
-                session.create(location.oid, name, made, utf8=is_utf8(name), implicit=True)
-        try:
-            location = locate(location, name)
-        except KeyError as error:
-            raise ValueError(f"cannot create {quoted(path)}: {error.args[0]}") from None
-    return location, last
+    parent = start if parents == b"." else locate(start, parents)
+    if last == b".":
+        return parent, last, LinkRecord("hard", parent.oid)
+    if (link := parent.link(last)) is None:
+        raise KeyError(f"{quoted(path)} does not exist")
+    return parent, last, link
 
 
 def find_source(

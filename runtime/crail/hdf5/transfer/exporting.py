@@ -12,7 +12,8 @@ import numpy as np
 from h5py import h5a, h5d, h5f, h5fd, h5g, h5i, h5o, h5p, h5r, h5t
 
 from crail.hdf5.api.arrays.chunks import boxes_of
-from crail.hdf5.api.arrays.workspace import ArraySpec, stored_bytes, written_bits
+from crail.hdf5.api.arrays.spec import ArraySpec
+from crail.hdf5.api.arrays.workspace import stored_bytes, written_bits
 from crail.hdf5.api.file import File
 from crail.hdf5.api.values import cells, codecs, filters, layouts, libhdf5, typeids
 from crail.hdf5.api.values.cells import Cells

@@ -14,7 +14,8 @@ from h5py import h5a, h5d, h5g, h5i, h5l, h5o, h5r, h5s, h5t
 
 from crail.client.blocking.client import Client
 from crail.hdf5.api.arrays.chunks import boxes_of
-from crail.hdf5.api.arrays.workspace import ArraySpec, Workspace
+from crail.hdf5.api.arrays.spec import ArraySpec
+from crail.hdf5.api.arrays.workspace import Workspace
 from crail.hdf5.api.values import cells, codecs, filters, layouts, libhdf5
 from crail.hdf5.api.values.cells import Cells
 from crail.hdf5.api.values.references import StoredSelection, check_blocks, make_cell

@@ -14,7 +14,8 @@ from typing import Any
 import numpy as np
 from h5py import h5d
 
-from crail.hdf5.api.arrays.workspace import ArraySpec, Workspace, written_bits
+from crail.hdf5.api.arrays.spec import ArraySpec
+from crail.hdf5.api.arrays.workspace import Workspace, written_bits
 from crail.hdf5.api.values.pipeline import FilterPipeline
 from crail.hdf5.iod import types
 from crail.hdf5.iod.records import TILES, Tile

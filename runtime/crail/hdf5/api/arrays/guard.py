@@ -14,12 +14,19 @@ class ChangeGuard:
 
     def __init__(self, path: str = "the container") -> None:
         self.path = path
-        # The thread that is in the middle of a change, or 0.
+        # The thread that is in one step of a change, or 0. A handler cannot even read.
         self.thread = 0
+        # The thread that is in a call which takes several steps, or 0. Between two of them a
+        # handler may read, but may neither add to the call's change nor commit a part of it.
+        self.calling_thread = 0
         self.was_interrupted = False
 
     def check(self) -> None:
         if self.thread == get_ident():
+            raise reentered(self.path)
+
+    def check_between_calls(self) -> None:
+        if get_ident() in (self.thread, self.calling_thread):
             raise reentered(self.path)
 
     def run(self, change: Callable[[*Arguments], object], *arguments: *Arguments) -> None:

@@ -6,30 +6,35 @@ fragments over each other, oldest first, and the buffer on top. To keep that che
 finds many fragments in a tile compacts them.
 
 The list of operations is the truth, and grows in single steps. If an interrupt lands while one is
-applied to the pending version, that version is made anew from the list.
+applied to the pending version, that version is made anew from the list. A call that fails half-way
+is undone in the same way, once the list has been cut back to the call's savepoint.
 """
 
 import functools
 import os
 from collections.abc import Callable, Container, Iterator, Sequence
-from typing import Any
+from threading import get_ident
+from typing import Any, TypeVar
 
 import numpy as np
 import xxhash
-from h5py import h5d
 
+from crail.hdf5.api.arrays.buffers import Slot, TileBuffer, TileBuffers
 from crail.hdf5.api.arrays.fragments import FragmentStore
 from crail.hdf5.api.arrays.guard import ChangeGuard
-from crail.hdf5.api.values import cells, codecs
+from crail.hdf5.api.arrays.spec import ArraySpec
+from crail.hdf5.api.values import cells
 from crail.hdf5.api.values.cells import Cells
 from crail.hdf5.container.data import DataFiles
 from crail.hdf5.container.threads import Task
 from crail.hdf5.iod import operations as ops
 from crail.hdf5.iod.pending import PendingVersion
-from crail.hdf5.iod.records import TILES, DataExtent, Fragment, Properties, Tile
+from crail.hdf5.iod.records import TILES, DataExtent, Fragment, Tile
 from crail.hdf5.iod.regions import Mask, Region, bounds, tile_at, tile_key, union, whole_cells
 from crail.hdf5.iod.selections import Hyperslab, Selection
 from crail.net.interrupts import came_from_signal
+
+T = TypeVar("T")
 
 _BUFFERED_BYTES = 64 << 20
 _MIN_FRAGMENT_BYTES = 64 << 10
@@ -40,47 +45,10 @@ _BYTES_PER_THREAD = 4 << 20
 _MOST_THREADS = 4
 
 
-class ArraySpec:
-    """What never changes about a dataset: its id, its layout and its codec."""
+class Change:
+    """One call of the user's, which may reach several containers. If it fails, all undo it."""
 
-    def __init__(self, id: bytes, properties: Properties) -> None:
-        if properties.layout is None:
-            raise TypeError(f"the object is a {properties.kind}, not a dataset")
-        self.id = id
-        self.layout = properties.layout
-        self.codec = codecs.for_description(properties.type)
-
-    def fill(self, unwritten: bool = True) -> Cells:
-        """Returns what elements read as before they are written.
-
-        That is zero if the dataset's fill time is "never". With `unwritten=False` it is the fill
-        value even then.
-        """
-        ignored = unwritten and self.layout.fill_time == h5d.FILL_TIME_NEVER
-        cell = b"" if ignored else self.layout.fill or b""
-        return cells.from_list([cell], self.codec.cell).reshape(())
-
-
-class _TileBuffer:
-    """Gathers small writes to a tile. Pages that are never written take no memory."""
-
-    def __init__(self, array: ArraySpec, tile: Region, first: Region) -> None:
-        self.array = array
-        self.tile = tile
-        self.values = np.empty(tile.shape, array.codec.cell)
-        self.written = np.zeros(tile.shape, bool)
-        self.box = first
-        self.nbytes = self.values.nbytes
-
-    def write(self, selection: Selection, box: Region, values: Cells) -> None:
-        index = selection.relative_to(self.tile.start)
-        self.box = bounds([self.box, box])
-        self.values[index] = values
-        self.written[index] = True
-
-    def read(self, selection: Selection, target: Cells) -> None:
-        index = selection.relative_to(self.tile.start)
-        np.copyto(target, self.values[index], where=self.written[index])
+    has_failed = False
 
 
 class Workspace:
@@ -96,29 +64,60 @@ class Workspace:
         # Set in a shared transaction, where digests show which writes of two peers are identical.
         self.digests = False
         self._fragments = FragmentStore(files)
-        self._buffers: dict[tuple[bytes, bytes], _TileBuffer] = {}
-        self._buffered_bytes = 0
+        self._buffers = TileBuffers()
+        # The latest change, and how many operations came before it.
+        self._savepoint: tuple[Change, int] | None = None
 
     @property
     def has_changes(self) -> bool:
-        return bool(self.operations or self._buffers)
+        return bool(self.operations or self._buffers.by_slot)
+
+    def atomically(self, make: Callable[[], T], part_of: Change | None = None) -> T:
+        """Calls `make`, and undoes what it did here if it raises or if `part_of` fails later."""
+        change, guard = part_of or Change(), self._guard
+        try:
+            guard.calling_thread = get_ident()
+            self._savepoint = None
+            self._buffers.set_savepoint()
+            self._savepoint = change, len(self.operations)
+            result = make()
+            if part_of is None:
+                self._release_savepoint()
+            guard.calling_thread = 0
+            return result
+        except BaseException:
+            change.has_failed, guard.calling_thread = True, 0
+            raise
 
     def apply(self, operation: ops.Operation) -> None:
         self._change(self._apply, operation)
 
     def mend(self) -> None:
-        """Call it before any use that may follow an interrupt."""
+        """Call it before any use that may follow an interrupt or a failed change."""
         self._guard.check()
-        if self._is_torn and not self._guard.thread:
-            pending = PendingVersion(self.pending.source, self.pending.version)
-            for operation in self.operations:
-                pending.apply(operation)
-            self.pending, self._is_torn = pending, False
+        if self._guard.thread:
+            return
+        if self._savepoint and self._savepoint[0].has_failed:
+            self._guard.run(self._undo, self._savepoint[1])
+        if self._is_torn:
+            self.pending, self._is_torn = self._replayed(self.operations), False
 
-    def drop_unlinked(self, keep: Container[bytes]) -> None:
+    def files_in_use(self, open_objects: Container[bytes]) -> set[str]:
+        """Returns the data files that the changes refer to, or would again after an undo."""
+        versions = [self.pending]
+        if self._savepoint:
+            versions.append(self._replayed(self.operations[: self._savepoint[1]]))
         self._is_torn = True
-        self.pending.drop_unlinked(keep)
+        for version in versions:
+            version.drop_unlinked(open_objects)
         self._is_torn = False
+        return {
+            fragment.data.file
+            for version in versions
+            for _, _, tile in version.changed(TILES)
+            for fragment in tile.fragments
+            if isinstance(fragment.data, DataExtent)
+        }
 
     def read(self, array: ArraySpec, selection: Selection, into: Cells | None = None) -> Cells:
         """Returns the selected cells, shaped as the selection's `counts`, in `into` if given."""
@@ -153,13 +152,14 @@ class Workspace:
 
     def flush_buffers(self, id: bytes | None = None) -> None:
         """Turns the buffered writes to one dataset, or to all of them, into operations."""
-        if self._buffers:
+        if self._buffers.by_slot:
             self._change(self._flush_buffers, id)
 
     def finish(self, commit: Callable[[], None]) -> None:
         """Flushes the buffers and calls `commit`, with no change in between."""
 
         def both() -> None:
+            self._release_savepoint()
             self._flush_buffers(None)
             commit()
 
@@ -178,9 +178,26 @@ class Workspace:
     def _change(self, change: Callable[..., None], *arguments: object) -> None:
         if self.is_replaced:
             cause = "was flushed, rolled back or closed in the middle of this call"
-            raise RuntimeError(f"{self._guard.path} {cause}, which made only part of its change")
+            raise RuntimeError(f"{self._guard.path} {cause}, which has changed nothing")
         self.mend()
         self._guard.run(change, *arguments)
+
+    def _release_savepoint(self) -> None:
+        self._savepoint = None
+        self._buffers.release_savepoint()
+
+    def _undo(self, kept: int) -> None:
+        self._buffers.undo()
+        if len(self.operations) > kept:
+            self._is_torn = True
+            del self.operations[kept:]
+        self._release_savepoint()
+
+    def _replayed(self, operations: Sequence[ops.Operation]) -> PendingVersion:
+        pending = PendingVersion(self.pending.source, self.pending.version)
+        for operation in operations:
+            pending.apply(operation)
+        return pending
 
     def _apply(self, operation: ops.Operation) -> None:
         if type(operation) is ops.Resize:
@@ -203,26 +220,21 @@ class Workspace:
             tile = tile_at(key, array.layout.tile)
             own = values[(*at, ...)]
             nbytes = cells.size_in_bytes(own)
-            buffer = self._buffers.get((array.id, key))
+            buffer = self._buffers.by_slot.get((array.id, key))
             if (isinstance(part, Hyperslab) and part.counts == box.shape) and (
                 box == tile.common_box(whole) or (not buffer and nbytes >= _MIN_FRAGMENT_BYTES)
             ):
                 self._put(array, box, own)
-                self._drop_buffer((array.id, key))
+                self._buffers.drop((array.id, key))
                 self._compact_if_fragmented(array, key)
                 continue
-            is_new, buffer = buffer is None, buffer or _TileBuffer(array, tile, box)
-            buffer.write(part, box, own)
-            if is_new:
-                self._buffers[array.id, key] = buffer
-                self._buffered_bytes += buffer.values.nbytes
-            buffer.nbytes += nbytes - own.nbytes
-            self._buffered_bytes += nbytes - own.nbytes
-            while self._buffered_bytes > _BUFFERED_BYTES and self._buffers:
-                self._flush_buffer(next(iter(self._buffers)))
+            buffer = buffer or TileBuffer(array, tile, box)
+            self._buffers.write((array.id, key), buffer, part, box, own, nbytes)
+            while self._buffers.nbytes > _BUFFERED_BYTES and self._buffers.by_slot:
+                self._flush_buffer(next(iter(self._buffers.by_slot)))
 
     def _flush_buffers(self, id: bytes | None) -> None:
-        for slot in [slot for slot in self._buffers if id in (None, slot[0])]:
+        for slot in [slot for slot in self._buffers.by_slot if id in (None, slot[0])]:
             self._flush_buffer(slot)
 
     def _read(self, array: ArraySpec, selection: Selection, result: Cells) -> None:
@@ -233,7 +245,7 @@ class Workspace:
             key = tile_key(box.start, array.layout.tile)
             target = result[(*at, ...)] if in_place else np.empty(part.counts, result.dtype)
             self._assemble(self._fragments_of(array, key), part, box, target, fill)
-            if buffer := self._buffers.get((array.id, key)):
+            if buffer := self._buffers.by_slot.get((array.id, key)):
                 buffer.read(part, target)
             if not in_place:
                 result[at] = target
@@ -271,8 +283,8 @@ class Workspace:
             )
         )
 
-    def _flush_buffer(self, slot: tuple[bytes, bytes]) -> None:
-        buffer = self._buffers[slot]
+    def _flush_buffer(self, slot: Slot) -> None:
+        buffer = self._buffers.by_slot[slot]
         if self.pending.find(buffer.array.id):
             index: tuple[Any, ...] = (*buffer.box.within(buffer.tile), ...)
             region = Region.masked(buffer.box.start, buffer.written[index])
@@ -280,17 +292,13 @@ class Workspace:
             self._put(
                 buffer.array, region, values[buffer.written[index]] if region.mask else values
             )
-        self._drop_buffer(slot)
+        self._buffers.drop(slot)
         self._compact_if_fragmented(buffer.array, slot[1])
 
     def _flush_before_shrink(self, resize: ops.Resize) -> None:
         old = self.pending.shape(resize.id) or ()
         if any(new < size for new, size in zip(resize.shape, old, strict=False)):
             self._flush_buffers(resize.id)
-
-    def _drop_buffer(self, slot: tuple[bytes, bytes]) -> None:
-        if buffer := self._buffers.pop(slot, None):
-            self._buffered_bytes -= buffer.nbytes
 
     def _compact_if_fragmented(self, array: ArraySpec, key: bytes) -> None:
         """Merges a tile's fragments when there are many, so that reading it stays cheap."""

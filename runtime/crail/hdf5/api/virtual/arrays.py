@@ -13,7 +13,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from crail.hdf5.api.arrays.workspace import ArraySpec
+from crail.hdf5.api.arrays.spec import ArraySpec
+from crail.hdf5.api.arrays.workspace import Change
 from crail.hdf5.api.session import ContainerSession
 from crail.hdf5.api.traversal import VIRTUAL_PREFIX, ObjectLocation, find_source, follow
 from crail.hdf5.api.values import codecs, mappings
@@ -54,12 +55,14 @@ class _StoredArray(NamedTuple):
 
     def write(self, selection: Selection, codec: Codec, values: Cells) -> None:
         own = self.array.codec
-        with self.session.lock:
-            if lacks_fields(codec.dtype, own.dtype):
-                stored = own.encode(codec.decode(values), self.read(selection, own))
-            else:
-                stored = _converted(values, codec, own)
-            self.session.writable_workspace().write(self.array, selection, stored)
+        if lacks_fields(codec.dtype, own.dtype):
+            stored = own.encode(codec.decode(values), self.read(selection, own))
+        else:
+            stored = _converted(values, codec, own)
+        self.session.workspace.write(self.array, selection, stored)
+
+
+_Write = tuple[_StoredArray, Selection, Cells]
 
 
 class _Index(NamedTuple):
@@ -126,21 +129,23 @@ class VirtualArray:
         return result
 
     def write(self, selection: Selection, codec: Codec, values: Cells) -> None:
-        """Writes to the sources, after checking that each element has a place in one."""
+        """Writes to all the sources, or to none."""
+
+        def write_all(writes: list[_Write]) -> None:
+            for source, part, own in writes:
+                source.write(part, codec, own)
+
         self.session.writable_workspace()
-        overlaps = list(self._overlaps(selection, writing=True))
-        if not _cover(overlaps, selection):
-            raise self._error("some of these elements have no source, so nothing was written")
-        writes = []
-        for source, (at, _, parts) in overlaps:
-            shape, flat = source.shape() or (), values[at].ravel()
-            for part in parts:
-                if part.bounds().beyond(shape):
-                    raise self._error(f"some of these elements lie beyond a source of {shape}")
-                own, flat = np.split(flat, [math.prod(part.counts)])
-                writes.append((source, part, own.reshape(part.counts)))
-        for source, part, own in writes:
-            source.write(part, codec, own)
+        by_session: dict[ContainerSession, list[_Write]] = {}
+        for write in self._writes(selection, values):
+            by_session.setdefault(write[0].session, []).append(write)
+        change = Change()
+        try:
+            for session, writes in by_session.items():
+                session.change(functools.partial(write_all, writes), part_of=change)
+        except BaseException:
+            change.has_failed = True
+            raise
 
     def codec_for(self, dtype: np.dtype[Any] | None) -> Codec:
         """Returns the codec in which to read or write, when the user's values have this dtype.
@@ -159,6 +164,22 @@ class VirtualArray:
         if lacks_fields(dtype, own) and (written := shared_fields(dtype, own)).names:
             return codecs.for_dtype(written)
         return self.codec_for(dtype)
+
+    def _writes(self, selection: Selection, values: Cells) -> Iterator[_Write]:
+        """Splits a write among the ordinary datasets, and raises if an element lies in none."""
+        overlaps = list(self._overlaps(selection, writing=True))
+        if not _cover(overlaps, selection):
+            raise self._error("some of these elements have no source, so nothing was written")
+        for source, (at, _, parts) in overlaps:
+            shape, flat = source.shape() or (), values[at].ravel()
+            for part in parts:
+                if part.bounds().beyond(shape):
+                    raise self._error(f"some of these elements lie beyond a source of {shape}")
+                own, flat = np.split(flat, [math.prod(part.counts)])
+                if isinstance(source, VirtualArray):
+                    yield from source._writes(part, own.reshape(part.counts))
+                else:
+                    yield source, part, own.reshape(part.counts)
 
     def _stored_shape(self) -> Shape | None:
         return _StoredArray(self.session, self.array).shape()
