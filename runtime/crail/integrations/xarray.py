@@ -4,7 +4,6 @@ import errno
 import functools
 import os
 import secrets
-import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
@@ -264,11 +263,9 @@ def _name_tasks_by_version() -> None:
     reach the user, and Python turns a comparison with a subclass around, and with it the axes.
     """
     api: Any = xarray.backends.api
-    original = getattr(api, "_chunk_ds", None)
-    if original is None:
-        cause = f"with xarray {xarray.__version__}, Dask cannot tell a container's versions apart"
-        warnings.warn(f"{cause}; pass `version`, or call `chunk` after opening", stacklevel=2)
-        return
+    if (original := getattr(api, "_chunk_ds", None)) is None:
+        cause = f"with xarray {xarray.__version__}, Dask would mix up a container's versions"
+        raise NotImplementedError(f"{cause}; install an earlier xarray, or a later crail-operator")
 
     @functools.wraps(original)
     def chunk_by_version(backend_ds: xarray.Dataset, *arguments: Any, **tokens: Any) -> Any:

@@ -12,6 +12,7 @@ import xarray
 from crail import h5
 from crail.hdf5.transfer.importing import import_file
 from crail.hdf5.transfer.transfers import Progress
+from crail.integrations.xarray import _name_tasks_by_version
 
 
 @pytest.fixture
@@ -218,6 +219,14 @@ def test_groups_make_a_tree_and_bare_datasets_get_dimensions(fs, path, opened):
     for opener in xarray.open_dataset, xarray.open_datatree:
         with pytest.raises(FileNotFoundError, match="no group 'square'"):
             opener(path, engine="crail", client=fs, group="square")
+
+
+def test_it_refuses_an_xarray_whose_tasks_it_cannot_name(fs, path, opened, monkeypatch):
+    opened("w").close()
+    monkeypatch.delattr(xarray.backends.api, "_chunk_ds")
+    _name_tasks_by_version.cache_clear()
+    with pytest.raises(NotImplementedError, match="would mix up a container's versions"):
+        xarray.open_dataset(path, engine="crail", client=fs)
 
 
 def test_it_claims_only_what_is_its_own(fs, path):

@@ -82,6 +82,7 @@ class ObjectID:
         with self.session.lock:
             if self.virtual:
                 return self.virtual.shape()
+            self.session.workspace.note_read(self.oid, "shape")
             return self.session.workspace.pending.shape(self.oid)
 
     @property

@@ -74,9 +74,11 @@ def _next_version(
     if len(batches) > 1:
         directory.memory.reserve(count * BYTES_PER_SHARED_OPERATION)
     pending = NextVersion(directory, nodes, target.root, number)
-    replay(pending, batches, list(others), directory.memory.shared_operations)
+    changes = replay(pending, batches, list(others), directory.memory.shared_operations)
+    if not (changes or replacing):
+        return head
     version = Version(number, pending.finish(), target.epoch, time.time())
-    return head.with_version(version, count, label)
+    return head.with_version(version, changes, label)
 
 
 def _open_batch(directory: ServedDirectory, batch: bytes | DataExtent) -> PackedBatch:

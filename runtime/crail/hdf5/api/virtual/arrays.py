@@ -42,6 +42,7 @@ class _StoredArray(NamedTuple):
 
     def shape(self) -> Shape | None:
         with self.session.lock:
+            self.session.workspace.note_read(self.array.id, "shape")
             return self.session.workspace.pending.shape(self.array.id)
 
     def read(self, selection: Selection, codec: Codec, into: Cells | None = None) -> Cells:
