@@ -74,7 +74,7 @@ class ContainerSession(ClosedInTheEnd):
         # The open objects, by id. One that has lost its last link stays usable until the next
         # commit.
         self.handles: weakref.WeakValueDictionary[bytes, Any] = weakref.WeakValueDictionary()
-        self.externals = ExternalSessions[ContainerSession]()
+        self.externals: ExternalSessions[ContainerSession] = ExternalSessions()
         self.id = secrets.token_hex(12)
         self.refreshes = 0
         self._writers = _local_writers.setdefault(self.path, LocalWriters())
