@@ -14,9 +14,9 @@ from fsspec.utils import isfilelike
 
 from crail import aio
 from crail.client.internal import Buffer, run
-from crail.integrations.changing import Changing
 from crail.integrations.files import open_mode, replaced_id
 from crail.integrations.literal_names import copy_operands, looks_like_pattern
+from crail.integrations.operations import FileSystemOperations
 from crail.integrations.reading import errors_of_walk, with_host
 from crail.wire.errors import path_error
 
@@ -55,27 +55,27 @@ class AsyncMethods(AsyncFileSystem):  # type: ignore[misc]
     _aio: aio.Client
 
     @functools.cached_property
-    def _awaited_operations(self) -> Changing:
-        return Changing(self, self._aio, self._glob, _together)
+    def _awaited_operations(self) -> FileSystemOperations:
+        return FileSystemOperations(self, self._aio, self._glob, _together)
 
-    _info = _awaited(Changing.info)
-    _exists = _awaited(Changing.exists)
-    _isdir = _awaited(Changing.isdir)
-    _isfile = _awaited(Changing.isfile)
-    _modified = _awaited(Changing.modified)
-    _sizes = _awaited(Changing.sizes)
-    _ls = _awaited(Changing.ls)
-    _find = _awaited(Changing.find)
-    _du = _awaited(Changing.du)
-    _cat_file = _awaited(Changing.cat_file)
-    _cat = _awaited(Changing.cat)
-    _cat_ranges = _awaited(Changing.cat_ranges)
-    _mkdir = _awaited(Changing.mkdir)
-    _makedirs = _awaited(Changing.makedirs)
-    _rmdir = _awaited(Changing.rmdir)
-    _rm_file = _awaited(Changing.rm_file)
-    _rm = _awaited(Changing.rm)
-    _mv = _awaited(Changing.mv)
+    _info = _awaited(FileSystemOperations.info)
+    _exists = _awaited(FileSystemOperations.exists)
+    _isdir = _awaited(FileSystemOperations.isdir)
+    _isfile = _awaited(FileSystemOperations.isfile)
+    _modified = _awaited(FileSystemOperations.modified)
+    _sizes = _awaited(FileSystemOperations.sizes)
+    _ls = _awaited(FileSystemOperations.ls)
+    _find = _awaited(FileSystemOperations.find)
+    _du = _awaited(FileSystemOperations.du)
+    _cat_file = _awaited(FileSystemOperations.cat_file)
+    _cat = _awaited(FileSystemOperations.cat)
+    _cat_ranges = _awaited(FileSystemOperations.cat_ranges)
+    _mkdir = _awaited(FileSystemOperations.mkdir)
+    _makedirs = _awaited(FileSystemOperations.makedirs)
+    _rmdir = _awaited(FileSystemOperations.rmdir)
+    _rm_file = _awaited(FileSystemOperations.rm_file)
+    _rm = _awaited(FileSystemOperations.rm)
+    _mv = _awaited(FileSystemOperations.mv)
 
     async def _mv_file(self, path1: str, path2: str) -> None:
         await self._aio.rename(self._path(path1), self._path(path2))

@@ -19,10 +19,10 @@ from crail import Client, aio, connect
 from crail.client.internal import Buffer, blocking, operations_of, run
 from crail.client.settings import resolve
 from crail.integrations.asynchronous import AsyncMethods
-from crail.integrations.changing import Changing
 from crail.integrations.files import InputFile, OutputFile, open_mode, replaced_id
 from crail.integrations.literal_names import copy_operands
 from crail.integrations.names import UrlFileSystem
+from crail.integrations.operations import FileSystemOperations
 from crail.integrations.reading import Bound, Info, errors_of_walk, info_of, with_host
 from crail.wire.errors import path_error
 
@@ -95,27 +95,29 @@ class CrailFileSystem(UrlFileSystem):
         self.async_impl = isinstance(self, AsyncMethods)
         client = self._connect(url, token, transport, location, timeout)
         super().__init__(client, bool(url), **options)
-        self._operations = Changing(self, operations_of(client), self._glob_at_once, _in_turn)
+        self._operations = FileSystemOperations(
+            self, operations_of(client), self._glob_at_once, _in_turn
+        )
         self._policy: dict[str, Any] = {"tier": tier, "replication": replication, "ttl": ttl}
 
     def _connect(self, *arguments: Any) -> Client:
         return connect(*arguments)
 
-    isdir = blocking(Changing.isdir)
-    isfile = blocking(Changing.isfile)
-    modified = blocking(Changing.modified)
-    sizes = blocking(Changing.sizes)
-    ls = blocking(Changing.ls)
-    find = blocking(Changing.find)
-    du = blocking(Changing.du)
-    cat = blocking(Changing.cat)
-    cat_ranges = blocking(Changing.cat_ranges)
-    mkdir = blocking(Changing.mkdir)
-    makedirs = blocking(Changing.makedirs)
-    rmdir = blocking(Changing.rmdir)
-    rm_file = blocking(Changing.rm_file)
-    rm = blocking(Changing.rm)
-    mv = blocking(Changing.mv)
+    isdir = blocking(FileSystemOperations.isdir)
+    isfile = blocking(FileSystemOperations.isfile)
+    modified = blocking(FileSystemOperations.modified)
+    sizes = blocking(FileSystemOperations.sizes)
+    ls = blocking(FileSystemOperations.ls)
+    find = blocking(FileSystemOperations.find)
+    du = blocking(FileSystemOperations.du)
+    cat = blocking(FileSystemOperations.cat)
+    cat_ranges = blocking(FileSystemOperations.cat_ranges)
+    mkdir = blocking(FileSystemOperations.mkdir)
+    makedirs = blocking(FileSystemOperations.makedirs)
+    rmdir = blocking(FileSystemOperations.rmdir)
+    rm_file = blocking(FileSystemOperations.rm_file)
+    rm = blocking(FileSystemOperations.rm)
+    mv = blocking(FileSystemOperations.mv)
 
     # These three are written out, because entering a coroutine would slow them by a tenth.
 

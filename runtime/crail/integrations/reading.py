@@ -26,7 +26,7 @@ Info = dict[str, Any]
 Bound = int | None
 
 
-class Reading:
+class ReadOperations:
     """On the blocking client's operations, its coroutines never suspend.
 
     `glob` is the file system's own, and `gather` runs coroutines in turn or together.
@@ -61,13 +61,13 @@ class Reading:
     async def modified(self, path: str) -> datetime:
         return datetime.fromtimestamp((await self.info(path))["mtime"], UTC)
 
-    async def sizes(self, paths: list[str], **_: Any) -> list[int]:
+    async def sizes(self, /, paths: list[str], **_: Any) -> list[int]:
         paths = list(map(self._path, paths))
         stats = await self._client.stat_many(paths)
         both = zip(paths, stats, strict=True)
         return [(stat or await self._client.stat(path)).size for path, stat in both]
 
-    async def ls(self, path: str, detail: bool = True, **_: Any) -> list[Any]:
+    async def ls(self, /, path: str, detail: bool = True, **_: Any) -> list[Any]:
         top = self._parse(path)
         try:
             entries = await walk_to_depth(self._client, top.path, 1)
@@ -78,6 +78,7 @@ class Reading:
 
     async def find(
         self,
+        /,
         path: str,
         maxdepth: int | None = None,
         withdirs: bool = False,
@@ -97,6 +98,7 @@ class Reading:
 
     async def du(
         self,
+        /,
         path: str,
         total: bool = True,
         maxdepth: int | None = None,
@@ -133,7 +135,7 @@ class Reading:
         return await get_range(self._client, path, slice(start, end))
 
     async def cat(
-        self, path: Any, recursive: bool = False, on_error: str = "raise", **options: Any
+        self, /, path: Any, recursive: bool = False, on_error: str = "raise", **options: Any
     ) -> bytes | dict[str, bytes | OSError]:
         paths = await self._expand(path, recursive)
         if not is_several(path) and paths == [self._names._strip_protocol(path)]:
@@ -148,6 +150,7 @@ class Reading:
 
     async def cat_ranges(
         self,
+        /,
         paths: list[str],
         starts: list[Bound] | Bound,
         ends: list[Bound] | Bound,

@@ -11,7 +11,7 @@ from crail.client.core.splits.consumer import SplitConsumer
 from crail.client.core.splits.taken import TakenSplit
 
 # How long a task that has been cancelled may spend on handing its split back.
-_PATIENCE = 2.0
+_HAND_BACK_SECONDS = 2.0
 
 
 class Split(TakenSplit):
@@ -52,7 +52,9 @@ class Split(TakenSplit):
             return
         # If this fails too, the lease lapses a little later, to the same effect.
         with contextlib.suppress(OSError, ValueError):
-            async with asyncio.timeout(None if isinstance(error, Exception) else _PATIENCE):
+            async with asyncio.timeout(
+                None if isinstance(error, Exception) else _HAND_BACK_SECONDS
+            ):
                 await self._settle(False, error)
 
 

@@ -28,7 +28,7 @@ def shard_names(rank: int) -> list[str]:
     return [f"__{rank}_{number}{SHARD_SUFFIX}" for number in range(2)]
 
 
-class Located:
+class CheckpointLocation:
     """What the writer and the reader share: a checkpoint's path, or its crail:// URL."""
 
     def __init__(self, path: PathLike, *, client: Client | None = None) -> None:

@@ -78,7 +78,7 @@ class Ranks:
 
         if served := pull_in(list(range(self._size))):
             needy = sorted(set(range(self._size)).difference(served))
-            for giver, taker, is_copy in list(_gifts(served, needy, pull_in)):
+            for giver, taker, is_copy in list(_batch_transfers(served, needy, pull_in)):
                 if self._rank == giver:
                     batch = own[0] if is_copy else own.pop(1)
                     dist.send_object_list([batch], self._global(taker), self._group)
@@ -113,7 +113,7 @@ class Ranks:
         return int(dist.get_global_rank(self._group, rank))
 
 
-def _gifts(
+def _batch_transfers(
     served: list[int], needy: list[int], pull_in: Callable[[list[int]], list[int]]
 ) -> Iterator[tuple[int, int, bool]]:
     """Who sends a batch to whom, and whether that is a copy of its own, for want of another."""

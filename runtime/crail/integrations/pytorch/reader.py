@@ -29,7 +29,7 @@ class _Read(NamedTuple):
     then: Callable[[], object]
 
 
-class CheckpointReader(layout.Located, StorageReader):  # type: ignore[misc]
+class CheckpointReader(layout.CheckpointLocation, StorageReader):  # type: ignore[misc]
     """The `storage_reader` for `torch.distributed.checkpoint.load`.
 
     A load gets one version of the checkpoint in all ranks, even if a save replaces it meanwhile.

@@ -49,7 +49,7 @@ class Shard:
 
 def write_shards(first: Shard, second: Shard, values: Iterable[Value]) -> None:
     """A small save leaves `second` as it is."""
-    helper = _Helper(second)
+    helper = _ShardThread(second)
 
     def own_values() -> Iterator[Value]:
         for value in values:
@@ -65,7 +65,7 @@ def write_shards(first: Shard, second: Shard, values: Iterable[Value]) -> None:
     helper.wait()
 
 
-class _Helper(threading.Thread):
+class _ShardThread(threading.Thread):
     def __init__(self, shard: Shard) -> None:
         super().__init__(name="crail-checkpoint", daemon=True)
         self._shard = shard

@@ -15,7 +15,7 @@ from crail.integrations.pytorch.shards import Shard, write_shards
 from crail.wire.paths import join
 
 
-class CheckpointWriter(layout.Located, StorageWriter):  # type: ignore[misc]
+class CheckpointWriter(layout.CheckpointLocation, StorageWriter):  # type: ignore[misc]
     """The `storage_writer` for `torch.distributed.checkpoint.save` and `async_save`.
 
     The checkpoint at `path` is replaced at once, when all ranks have written. All that a save

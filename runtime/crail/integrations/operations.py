@@ -9,7 +9,7 @@ from typing import Any
 from fsspec.utils import stringify_path
 
 from crail.integrations.names import is_several
-from crail.integrations.reading import Reading
+from crail.integrations.reading import ReadOperations
 from crail.integrations.zarr_ttl import move_ttl_to_stores
 from crail.wire.errors import path_error
 from crail.wire.paths import join
@@ -17,7 +17,7 @@ from crail.wire.paths import join
 POLICY = "tier", "replication", "ttl"
 
 
-class Changing(Reading):
+class FileSystemOperations(ReadOperations):
     async def policy_for(self, path: str, policy: dict[str, Any]) -> dict[str, Any]:
         is_in_zarr = policy["ttl"] and await move_ttl_to_stores(self._client, [path], policy["ttl"])
         return policy | {"ttl": None} if is_in_zarr else policy
@@ -29,7 +29,7 @@ class Changing(Reading):
             await self._client.put_many(parts, **policy | {"ttl": None})
         await self._client.put_many(files, **policy)
 
-    async def mkdir(self, path: str, create_parents: bool = True, **options: Any) -> None:
+    async def mkdir(self, /, path: str, create_parents: bool = True, **options: Any) -> None:
         path = self._path(path)
         if await self.exists(path):
             raise path_error(errno.EEXIST, path)
@@ -48,11 +48,11 @@ class Changing(Reading):
             raise path_error(errno.ENOTDIR, path)
         await self.rm_file(path)
 
-    async def rm_file(self, path: str, **_: Any) -> None:
+    async def rm_file(self, /, path: str, **_: Any) -> None:
         await self._client.remove(self._path(path))
 
     async def rm(
-        self, path: Any, recursive: bool = False, maxdepth: int | None = None, **_: Any
+        self, /, path: Any, recursive: bool = False, maxdepth: int | None = None, **_: Any
     ) -> None:
         path = list(path) if is_several(path) else [path]
         found = await self._expand(path)
@@ -66,6 +66,7 @@ class Changing(Reading):
 
     async def mv(
         self,
+        /,
         path1: Any,
         path2: Any,
         recursive: bool = False,
