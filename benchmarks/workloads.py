@@ -14,8 +14,8 @@ from benchmarks.measure import print_table
 from benchmarks.placement import machines
 from crail_operator.api.names import PREFERRED_NODE
 from crail_operator.api.objects import annotation, dig
-from tests.kube.nodes.client import all_ready, install_operator, on
-from tests.kube.nodes.test_shuffle import EXAMPLES, example
+from tests.kube.nodes.cluster import all_ready, install_operator, on
+from tests.kube.nodes.examples import EXAMPLES, example
 from tests.lab.kube import IMAGE, ROOT, Operator, running_lab, why_no_lab
 from tests.lab.objects import datanode, namenode
 from tests.lab.workloads import Store, gated

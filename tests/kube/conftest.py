@@ -29,12 +29,8 @@ def _compiled_operator():
 @pytest.fixture
 def kube(cluster):
     """The cluster, seen from a namespace of this test's own."""
-    namespace = f"crail-test-{next(_numbers)}"
-    cluster.kubectl("create", "namespace", namespace)
-    kube = cluster.within(namespace)
-    yield kube
-    print(kube.kubectl("get", "crail,pods,events", "-o=wide"))  # Shown if the test failed.
-    kube.discard_namespace()
+    with cluster.temporary_namespace(next(_numbers)) as kube:
+        yield kube
 
 
 @pytest.fixture(scope="session")

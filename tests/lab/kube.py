@@ -20,6 +20,7 @@ from tests.waiting import until
 ROOT = Path(__file__).parents[2]
 KUBE_LAB = str(ROOT / "tests/lab/kube-lab")
 CHART = str(ROOT / "charts/crail-operator")
+HUB = "10.77.0.1"  # The lab's own address, within its network namespace.
 SYSTEM = "crail-system"
 MEMBER_CLASS = f"crail-operator-{SYSTEM}-member"
 IMAGE = os.environ.get("CRAIL_TEST_IMAGE", "crail-operator:test")
@@ -129,11 +130,21 @@ class Kubernetes:
             raise
         return last["message"]
 
+    @contextlib.contextmanager
+    def temporary_namespace(self, name):
+        self.kubectl("create", "namespace", f"crail-test-{name}")
+        kube = self.within(f"crail-test-{name}")
+        try:
+            yield kube
+        finally:
+            print(kube.kubectl("get", "crail,pods,events", "-o=wide"))  # Shown if a test failed.
+            kube.discard_namespace()
+
     def discard_namespace(self):
         """Deletes the namespace, and its pods without their grace periods."""
-        self.kubectl("delete", "namenodes,datanodes,objectservers", "--all", "--wait=false")
+        self.kubectl("delete", "crail", "--all", "--wait=false")
         self.kubectl("delete", "pods", "--all", "--force", "--grace-period=0", "--wait=false")
-        self.kubectl("delete", "namespace", self.namespace, "--wait=false")
+        self.kubectl("delete", "namespace", self.namespace, "--wait=false", "--ignore-not-found")
 
     def requests(self):
         """What service accounts, and so the operator, have asked of the lab's API server."""

@@ -4,6 +4,7 @@ from crail_operator.api.names import Kind
 
 VF = "nvidia.com/rdma_vf"
 ZONE = "topology.kubernetes.io/zone"
+OWN_TOKEN = {"name": "mine", "key": "token"}  # For a NameNode's tokenSecretRef.
 LONG_AGO = "2020-01-01T00:00:00Z"
 
 
@@ -26,6 +27,11 @@ def objectserver(name="demo", **spec):
 def backing(name="demo", **spec):
     defaults = {"nameNode": "demo", "path": "/data", "url": "s3://bucket/data"}
     return Kind.Backing.manifest({"name": name}, spec=defaults | spec)
+
+
+def token_secret(token):
+    """The Secret that OWN_TOKEN names."""
+    return Kind.Secret.manifest({"name": OWN_TOKEN["name"]}, stringData={OWN_TOKEN["key"]: token})
 
 
 def node_status(ready=True, since=LONG_AGO):

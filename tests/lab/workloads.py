@@ -1,18 +1,17 @@
 """Users' gated pods, and a real store for them on a control plane that has no kubelets."""
 
-import base64
 import json
 import sys
 
 from crail.local.processes import ProcessGroup
 from crail_operator.api.names import GATE, NEAR, Kind
 from crail_operator.api.objects import dig
-from tests.lab.kube import POLL
+from crail_operator.manifests.supporting import secret_text
+from tests.lab.kube import HUB, POLL
 from tests.lab.objects import container, namenode
 from tests.waiting import until
 
 PREFERRED = "preferredDuringSchedulingIgnoredDuringExecution"
-_HOST = "10.77.0.1"  # The lab's own address, within its network namespace.
 _WRITE = """
 import crail, json, sys
 for path, host, size in json.load(sys.stdin):
@@ -71,9 +70,9 @@ class Store:
         kube, pod = self._kube, "pod/demo-namenode-0"
         kube.apply(namenode(**self._spec))
         until(lambda: dig(kube.get(pod), "spec", "nodeName"), 120, "the NameNode's pod", POLL)
-        token = base64.b64decode(kube.get("secret/demo-client")["data"]["CRAIL_TOKEN"]).decode()
-        self._environment = {"CRAIL_URL": f"crail://{_HOST}:9060", "CRAIL_TOKEN": token}
-        self.namenode = self._serve("namenode", "namenode", f"--listen={_HOST}:9060")
+        token = secret_text(kube.get("secret/demo-client"), "CRAIL_TOKEN")
+        self._environment = {"CRAIL_URL": f"crail://{HUB}:9060", "CRAIL_TOKEN": token}
+        self.namenode = self._serve("namenode", "namenode", f"--listen={HUB}:9060")
         self.namenode.wait_until_ready()
         options = "--listen=127.0.0.1:0", "--capacity=32Mi"
         started = [self._serve("datanode", h, f"--location={h}", *options) for h in self._hosts]
@@ -82,8 +81,8 @@ class Store:
         running = {"name": kube.get(pod)["spec"]["containers"][0]["name"], "state": {"running": {}}}
         status = {
             "phase": "Running",
-            "podIP": _HOST,
-            "podIPs": [{"ip": _HOST}],
+            "podIP": HUB,
+            "podIPs": [{"ip": HUB}],
             "conditions": [{"type": "Ready", "status": "True"}],
             "containerStatuses": [running | {"ready": True}],
         }

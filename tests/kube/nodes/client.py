@@ -3,9 +3,8 @@
 import json
 import textwrap
 
-from tests.lab.kube import CHART, IMAGE, POLL, SYSTEM
+from tests.lab.kube import IMAGE
 from tests.lab.objects import pod
-from tests.waiting import until
 
 _FILES = """
 import crail, json, random
@@ -53,36 +52,11 @@ class Client:
         """
         return json.loads(self.run(check))
 
+    def crail(self, *arguments):
+        return self._kube.kubectl("exec", self._name, "--", "crail", *arguments)
+
     def status(self):
-        return json.loads(self._kube.kubectl("exec", self._name, "--", "crail", "status", "--json"))
+        return json.loads(self.crail("status", "--json"))
 
-
-def on(host):
-    return {"nodeSelector": {"kubernetes.io/hostname": host}}
-
-
-def install_operator(kube, host, image=IMAGE, chart=CHART, settings=()):
-    """Installs or upgrades the chart, and waits: for one pod on `host`, or else for the default."""
-    pinned = ["replicas=1", rf"nodeSelector.kubernetes\.io/hostname={host}"] if host else []
-    repository, _, tag = image.rpartition(":")
-    kube.install(
-        f"image.repository={repository}",
-        f"image.tag={tag}",
-        "deadNodeGraceSeconds=2",
-        *pinned,
-        *settings,
-        chart=chart,
-    )
-    kube.within(SYSTEM).kubectl("rollout", "status", "deploy/crail-operator", "--timeout=3m")
-
-
-def stop_operator(kube):
-    """Stops the operator's pod while it has the rights to release its Lease for the next one."""
-    system = kube.within(SYSTEM)
-    system.kubectl("scale", "deploy/crail-operator", "--replicas=0")
-    until(lambda: not system.items("pods"), what="the operator to stop", interval=POLL)
-
-
-def all_ready(kube, *resources):
-    for resource in resources or ("namenode/demo", "datanode/demo"):
-        kube.await_reason(resource, "Ready", timeout=150)
+    def delete(self):
+        self._kube.kubectl("delete", "pod", self._name)

@@ -2,7 +2,9 @@ import os
 
 import pytest
 
-from tests.kube.nodes.client import install_operator
+from tests.kube.nodes.bucket import bucket_in
+from tests.kube.nodes.client import Client
+from tests.kube.nodes.cluster import all_ready, install_operator
 from tests.lab.kube import ROOT, Kubernetes, why_no_lab
 from tests.lab.rigs import unavailable
 
@@ -52,3 +54,19 @@ def lab(cluster):
 def release_tree(lab, lab_with_nodes):
     """The last release's source. The nodes have its image."""
     return lab_with_nodes.release.result()
+
+
+@pytest.fixture(scope="module")
+def client(kube, hosts):
+    """For a module whose tests share one `kube`: a client that has stored its files there."""
+    all_ready(kube)
+    client = Client(kube, hosts[0])
+    client.store()
+    assert all(member["used"] for member in client.status()["datanodes"])
+    return client
+
+
+@pytest.fixture
+def bucket(lab):
+    with bucket_in(lab) as bucket:
+        yield bucket

@@ -1,7 +1,8 @@
 """Resources are deleted and applied again, and every file comes back."""
 
 from crail_operator.api.objects import controller_uid
-from tests.kube.nodes.client import Client, all_ready
+from tests.kube.nodes.client import Client
+from tests.kube.nodes.cluster import all_ready, members, uids
 from tests.lab.kube import POLL
 from tests.lab.objects import datanode, namenode
 from tests.waiting import until
@@ -11,9 +12,6 @@ ASSIGNED_IDS = {"runAsUser": 1000680000, "runAsGroup": 0, "fsGroup": 1000680000}
 
 
 def test_files_outlast_replace_force_and_cascade_orphan(kube, hosts):
-    def members():
-        return kube.items("pods", "-l=crail.dev/cluster").values()
-
     ids = {"spec": {"securityContext": ASSIGNED_IDS}}
     durable = namenode(storage={}, podTemplate=ids), datanode(medium="Disk", podTemplate=ids)
     memory = datanode("memory", tier=1, podTemplate=ids)
@@ -28,10 +26,10 @@ def test_files_outlast_replace_force_and_cascade_orphan(kube, hosts):
     all_ready(kube, *resources)
     client.verify()
 
-    before = [pod["metadata"]["uid"] for pod in members()]
+    before = uids(members(kube))
     kube.kubectl("delete", "crail", "--all", "--cascade=orphan")
     kube.apply(*durable, memory)
     all_ready(kube, *resources)
-    until(lambda: all(map(controller_uid, members())), what="adoption", interval=POLL)
-    assert [pod["metadata"]["uid"] for pod in members()] == before
+    until(lambda: all(map(controller_uid, members(kube).values())), what="adoption", interval=POLL)
+    assert uids(members(kube)) == before
     client.verify()

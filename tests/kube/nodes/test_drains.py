@@ -6,27 +6,17 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from crail_operator.api.objects import condition
-from tests.kube.nodes.client import Client, all_ready, on, stop_operator
+from tests.kube.nodes.client import Client
+from tests.kube.nodes.cluster import all_ready, on, stop_operator, uids
 from tests.lab.kube import IMAGE, SYSTEM, CommandError, Operator
 from tests.lab.objects import datanode, namenode
 
 
 @pytest.fixture(scope="module")
 def kube(lab, hosts):
-    lab.kubectl("create", "namespace", "crail-test-drains")
-    kube = lab.within("crail-test-drains")
-    kube.apply(namenode(storage={}, placement=on(hosts[1])), datanode(replicas=3))
-    yield kube
-    kube.discard_namespace()
-
-
-@pytest.fixture(scope="module")
-def client(kube, hosts):
-    all_ready(kube)
-    client = Client(kube, hosts[0])
-    client.store()
-    assert all(member["used"] for member in client.status()["datanodes"])
-    return client
+    with lab.temporary_namespace("drains") as kube:
+        kube.apply(namenode(storage={}, placement=on(hosts[1])), datanode(replicas=3))
+        yield kube
 
 
 @pytest.fixture(scope="module")
@@ -59,10 +49,6 @@ def settle(kube, operator, reason="Ready", what="datanode/demo"):
     return operator.kill_at_every_step(settled, timeout=90)
 
 
-def uids(kube):
-    return {pod["metadata"]["uid"] for pod in kube.pods().values()}
-
-
 def assert_eviction_is_refused(kube, pod):
     eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": pod}}
     path = f"/api/v1/namespaces/{kube.namespace}/pods/{pod}/eviction"
@@ -77,16 +63,16 @@ def test_scaling_down(kube, operator):
 
 
 def test_a_new_capacity(kube, operator, client):
-    before = uids(kube)
+    before = uids(kube.pods())
     kube.patch("datanode/demo", {"spec": {"capacity": "48Mi"}})
     assert settle(kube, operator) >= 4
-    assert not before & uids(kube)
+    assert not before & uids(kube.pods())
     live = [member for member in client.status()["datanodes"] if member["state"] == "live"]
     assert [member["capacity"] for member in live] == [48 << 20] * len(before)
 
 
 def test_a_new_image_is_set_in_place_even_after_a_bad_one(kube, operator):
-    before = uids(kube)
+    before = uids(kube.pods())
     kube.patch("datanode/demo", {"spec": {"image": "localhost/missing:1"}})
     kube.await_reason("datanode/demo", "Failing", "localhost/missing:1")
     images = [pod["spec"]["containers"][0]["image"] for pod in kube.pods().values()]
@@ -95,7 +81,7 @@ def test_a_new_image_is_set_in_place_even_after_a_bad_one(kube, operator):
     kube.control("tag", IMAGE, "localhost/crail-operator:next")
     kube.patch("datanode/demo", {"spec": {"image": "localhost/crail-operator:next"}})
     assert settle(kube, operator) >= 2
-    assert uids(kube) == before
+    assert uids(kube.pods()) == before
     for pod in kube.pods().values():
         assert pod["spec"]["containers"][0]["image"] == "localhost/crail-operator:next"
         assert pod["status"]["containerStatuses"][0]["restartCount"] == 1

@@ -13,9 +13,19 @@ import pytest
 
 from crail.wire.leadership import Record
 from crail_operator.api import names
-from crail_operator.api.objects import annotation, dig
+from crail_operator.api.objects import annotation
 from crail_operator.manifests.supporting import secret_text
-from tests.kube.nodes.client import Client, all_ready, on, stop_operator
+from tests.kube.nodes.cluster import (
+    all_ready,
+    homes,
+    in_sync,
+    leader,
+    no_new_members,
+    on,
+    power_cut,
+    stop_operator,
+    uids,
+)
 from tests.lab.kube import POLL, SYSTEM, CommandError
 from tests.lab.objects import datanode, namenode
 from tests.waiting import until
@@ -61,22 +71,11 @@ class Job:
 
 @pytest.fixture(scope="module")
 def kube(lab, hosts):
-    lab.kubectl("create", "namespace", "crail-test-failover")
-    kube = lab.within("crail-test-failover")
-    kube.apply(namenode(storage={}, placement=on(hosts[1])), datanode(placement=on(hosts[0])))
-    yield kube
-    print(kube.kubectl("get", "crail,pods,events", "-o=wide"))
-    kube.discard_namespace()
-
-
-@pytest.fixture(scope="module")
-def client(kube, hosts):
-    all_ready(kube)
-    client = Client(kube, hosts[0])
-    client.store()
-    set_unschedulable(kube, hosts[0], True)  # So the NameNodes keep to the other two.
-    yield client
-    set_unschedulable(kube, hosts[0], False)
+    with lab.temporary_namespace("failover") as kube:
+        kube.apply(namenode(storage={}, placement=on(hosts[1])), datanode(placement=on(hosts[0])))
+        all_ready(kube)
+        with no_new_members(kube, hosts[0]):  # So the NameNodes keep to the other two.
+            yield kube
 
 
 @pytest.fixture(scope="module")
@@ -91,35 +90,15 @@ def job(kube, client, hosts):
     assert run.returncode == 0
 
 
-def homes(kube):
-    return {name: dig(pod, "spec", "nodeName") for name, pod in kube.pods("namenode").items()}
-
-
-def uids(objects):
-    return {each["metadata"]["uid"] for each in objects.values()}
-
-
-def set_unschedulable(kube, host, value):
-    kube.patch(f"crailnode/{host}", {"spec": {"unschedulable": value}})
-
-
 def record(kube):
     return Record.from_json(annotation(kube.get("lease/demo-namenode"), names.RECORD))
-
-
-def leader(kube):
-    return kube.get("lease/demo-namenode")["spec"]["holderIdentity"]
-
-
-def in_sync(kube, count):
-    kube.await_reason("namenode/demo", "Ready", f"{count} of {count} members", timeout=150)
 
 
 def test_a_running_cluster_gains_a_standby(kube, job):
     kube.patch("namenode/demo", {"spec": {"replicas": 2, "placement": None}})
     in_sync(kube, 2)
     job.goes_on("with a new standby")
-    assert len(set(homes(kube).values())) == 2
+    assert len(set(homes(kube, "namenode").values())) == 2
     headings, row = (line.split() for line in kube.kubectl("get", "namenodes").splitlines())
     shown = dict(zip(headings, row, strict=True))
     assert (shown["LEADER"], shown["IN-SYNC"], shown["DEGRADED"]) == (leader(kube), "2", "False")
@@ -138,7 +117,7 @@ def test_a_rollout_hands_over_once(kube, job):
 
 def test_a_drain_hands_over_and_the_last_member_holds_the_next(kube, job):
     drain = "drain", "--pod-selector=crail.dev/ordinal", "--delete-emptydir-data"
-    first, hosts = leader(kube), homes(kube)
+    first, hosts = leader(kube), homes(kube, "namenode")
     try:
         kube.kubectl(*drain, hosts[first], "--timeout=60s")
         job.goes_on("in a drain")
@@ -174,22 +153,16 @@ def test_the_cluster_comes_back_after_a_power_cut_of_every_member(lab, kube, job
     assert uids(kube.items("pvc")) == claims
 
 
-def test_the_leaders_node_loses_power_with_no_operator_running(lab, kube, job, client, hosts):
-    first, system = leader(kube), lab.within(SYSTEM)
-    host = homes(kube)[first]
+def test_the_leaders_node_loses_power_with_no_operator_running(lab, kube, job, client):
     stop_operator(lab)
-    lab.control("stop-node", host)
     try:
-        try:
+        with power_cut(lab, homes(kube, "namenode")[leader(kube)]):
             client.verify()  # A new client, which knows only the Service.
             job.goes_on("when the leader's node lost power")
-        finally:
-            system.kubectl("scale", "deploy/crail-operator", "--replicas=1")
-        set_unschedulable(kube, hosts[0], False)
-        until(lambda: homes(kube).get(first) == hosts[0], 120, "a new member", POLL)
-        in_sync(kube, 2)
     finally:
-        lab.control("start-node", host)
+        lab.within(SYSTEM).kubectl("scale", "deploy/crail-operator", "--replicas=1")
+    until(lambda: len(record(kube).in_sync) == 2, 90, "the standby", POLL)
+    in_sync(kube, 2)
     assert sorted(each["role"] for each in client.status()["namenodes"]) == ["leader", "standby"]
 
 
@@ -199,6 +172,6 @@ def test_scaling_down_takes_the_lead_from_the_member_that_goes(kube, job, client
     kube.kubectl("scale", "namenode/demo", "--replicas=1")
     in_sync(kube, 1)
     job.goes_on("in a scale-down")
-    assert list(kube.items("pvc")) == list(homes(kube)) == ["demo-namenode-0"]
+    assert list(kube.items("pvc")) == list(homes(kube, "namenode")) == ["demo-namenode-0"]
     until(lambda: len(client.status()["namenodes"]) == 1, what="a list of one", interval=POLL)
     client.verify()

@@ -4,7 +4,7 @@ import pytest
 
 from crail_operator.api import names
 from crail_operator.api.objects import condition, dig
-from tests.kube.nodes.client import Client, all_ready, on
+from tests.kube.nodes.cluster import all_ready, homes, on
 from tests.lab.kube import POLL
 from tests.lab.objects import datanode, namenode
 from tests.waiting import until
@@ -12,20 +12,9 @@ from tests.waiting import until
 
 @pytest.fixture(scope="module")
 def kube(cluster, hosts):
-    cluster.kubectl("create", "namespace", "crail-test-only-copies")
-    kube = cluster.within("crail-test-only-copies")
-    kube.apply(namenode(placement=on(hosts[0])), datanode())
-    yield kube
-    print(kube.kubectl("get", "crail,pods,events", "-o=wide"))  # Shown if a test failed.
-    kube.discard_namespace()
-
-
-@pytest.fixture(scope="module")
-def client(kube, hosts):
-    all_ready(kube)
-    client = Client(kube, hosts[0])
-    client.store()
-    return client
+    with cluster.temporary_namespace("only-copies") as kube:
+        kube.apply(namenode(placement=on(hosts[0])), datanode())
+        yield kube
 
 
 def uid(kube, pod="demo-datanode-0"):
@@ -63,17 +52,14 @@ def test_a_change_moves_the_blocks_through_an_extra_member(kube, client):
 
 
 def test_karpenters_taint_moves_the_member_with_its_blocks(kube, client):
-    def homes():
-        return {name: pod["spec"].get("nodeName") for name, pod in kube.pods().items()}
-
-    (doomed,) = homes().values()
+    (doomed,) = homes(kube).values()
     kube.kubectl("taint", "node", doomed, "karpenter.sh/disrupted:NoSchedule")
     try:
         until(lambda: kube.items("pods", f"-l={names.EVICTABLE}"), what="its drain", interval=POLL)
         kube.kubectl("delete", "pod/demo-datanode-0")  # As Karpenter's eviction would, by now.
         all_ready(kube, "datanode/demo")
-        assert homes().keys() == {"demo-datanode-0"}
-        assert doomed not in homes().values()
+        assert homes(kube).keys() == {"demo-datanode-0"}
+        assert doomed not in homes(kube).values()
     finally:
         kube.kubectl("taint", "node", doomed, "karpenter.sh/disrupted-")
     client.verify()

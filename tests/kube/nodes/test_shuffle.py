@@ -2,22 +2,11 @@
 
 import json
 
-import yaml
-
-from tests.kube.nodes.client import IMAGE, all_ready, on
-from tests.lab.kube import ROOT
+from tests.kube.nodes.cluster import all_ready, on
+from tests.kube.nodes.examples import EXAMPLES, example
 from tests.lab.objects import datanode, namenode
 from tests.sales import expected_answer
 from tests.waiting import until
-
-EXAMPLES = ROOT / "examples"
-
-
-def example(name):
-    manifest = yaml.safe_load((EXAMPLES / name).read_text())
-    (container,) = manifest["spec"].get("template", manifest)["spec"]["containers"]
-    container["image"] = IMAGE
-    return manifest
 
 
 def test_the_shuffle_runs_near_its_input_and_is_right_with_a_worker_killed_half_way(kube, hosts):

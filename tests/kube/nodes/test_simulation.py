@@ -2,8 +2,9 @@
 
 import json
 
-from tests.kube.nodes.client import all_ready
-from tests.lab.kube import IMAGE, POLL, ROOT, CommandError
+from tests.kube.nodes.cluster import all_ready
+from tests.kube.nodes.examples import EXAMPLES, example_text
+from tests.lab.kube import POLL, CommandError
 from tests.lab.objects import datanode, namenode, objectserver
 from tests.waiting import until
 
@@ -11,10 +12,8 @@ from tests.waiting import until
 def test_four_ranks_and_a_reader_outlast_an_objectserver(kube):
     kube.apply(namenode(), datanode(capacity="128Mi"), objectserver(replicas=2))
     all_ready(kube, "namenode/demo", "datanode/demo", "objectserver/demo")
-    examples = ROOT / "examples"
-    kube.kubectl("create", "configmap", "simulation", f"--from-file={examples}/simulation.py")
-    manifest = (examples / "simulation-jobs.yaml").read_text()
-    kube.kubectl("apply", "-f", "-", stdin=manifest.replace("crail-operator:0.2.0", IMAGE))
+    kube.kubectl("create", "configmap", "simulation", f"--from-file={EXAMPLES}/simulation.py")
+    kube.kubectl("apply", "-f", "-", stdin=example_text("simulation-jobs.yaml"))
 
     def reader_says():
         try:

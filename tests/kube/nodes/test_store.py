@@ -6,19 +6,11 @@ import pytest
 
 from crail_operator.api.objects import dig
 from crail_operator.plan.pods import container_status
-from tests.kube.nodes.client import Client, all_ready, install_operator, on
+from tests.kube.nodes.client import Client
+from tests.kube.nodes.cluster import all_ready, install_operator, on, power_cut
 from tests.lab.kube import CHART, POLL, SYSTEM, CommandError
-from tests.lab.objects import datanode, namenode, objectserver
+from tests.lab.objects import OWN_TOKEN, datanode, namenode, objectserver, token_secret
 from tests.waiting import until
-
-
-def secret(token):
-    return {
-        "apiVersion": "v1",
-        "kind": "Secret",
-        "metadata": {"name": "mine"},
-        "stringData": {"token": token},
-    }
 
 
 def servers(kube):
@@ -31,8 +23,8 @@ def servers(kube):
 
 def test_local_access_a_full_arena_and_a_new_token(kube, hosts):
     kube.apply(
-        secret("a token of my own\n"),
-        namenode(storage={}, tokenSecretRef={"name": "mine", "key": "token"}),
+        token_secret("a token of my own\n"),
+        namenode(storage={}, tokenSecretRef=OWN_TOKEN),
         datanode(capacity="256Mi", localAccess=True, placement=on(hosts[1])),
     )
     all_ready(kube)
@@ -52,9 +44,9 @@ def test_local_access_a_full_arena_and_a_new_token(kube, hosts):
     before, follower = servers(kube), Client(kube, hosts[2], token_file=True)
     assert {restarts for _, restarts in before.values()} == {0}
 
-    kube.apply(secret("too short"))
+    kube.apply(token_secret("too short"))
     kube.await_reason("namenode/demo", "ShortToken", "fewer than 16")
-    kube.apply(secret("another token of mine"))
+    kube.apply(token_secret("another token of mine"))
     until(lambda: dig(kube.get("namenode/demo"), "status", "oldTokenUntil"), interval=POLL)
     # The kubelet would get round to this pod's Secret only after a minute or so.
     kube.kubectl("annotate", f"pod/client-{hosts[2]}", "refresh=now")
@@ -124,7 +116,7 @@ def test_an_empty_cluster_never_blocks_a_drain(kube, hosts):
         kube.kubectl("uncordon", hosts[2])
 
 
-def leader(lab):
+def leading_operator(lab):
     return lab.within(SYSTEM).get("lease/crail-operator")["spec"].get("holderIdentity")
 
 
@@ -134,7 +126,7 @@ def hosts_with_leader_last(lab, hosts):
 
     def leaders_host():
         pods = lab.within(SYSTEM).items("pods")
-        return len(pods) == 2 and dig(pods.get(leader(lab)), "spec", "nodeName")
+        return len(pods) == 2 and dig(pods.get(leading_operator(lab)), "spec", "nodeName")
 
     install_operator(lab, None)
     last = until(leaders_host, timeout=60, what="a leader among two replicas", interval=POLL)
@@ -143,7 +135,7 @@ def hosts_with_leader_last(lab, hosts):
 
 
 def test_two_copies_and_the_operator_survive_a_power_cut(lab, kube, hosts_with_leader_last):
-    hosts, first_leader = hosts_with_leader_last, leader(lab)
+    hosts, first_leader = hosts_with_leader_last, leading_operator(lab)
     kube.apply(namenode(replication=2, placement=on(hosts[0])), datanode(replicas=3))
     all_ready(kube)
     client = Client(kube, hosts[0])
@@ -152,9 +144,13 @@ def test_two_copies_and_the_operator_survive_a_power_cut(lab, kube, hosts_with_l
     volumes = lab.lab / hosts[2] / "var/lib/kubelet/pods" / kube.pods()[victim]["metadata"]["uid"]
     assert volumes.exists()
 
-    lab.control("stop-node", hosts[2])
-    try:
-        until(lambda: leader(lab) != first_leader, timeout=30, what="a new leader", interval=POLL)
+    with power_cut(lab, hosts[2]):
+        until(
+            lambda: leading_operator(lab) != first_leader,
+            timeout=30,
+            what="a new leader",
+            interval=POLL,
+        )
         until(
             lambda: dig(kube.get(f"pod/{victim}"), "spec", "nodeName") in hosts[:2],
             timeout=120,
@@ -165,8 +161,6 @@ def test_two_copies_and_the_operator_survive_a_power_cut(lab, kube, hosts_with_l
         client.verify()
         until(lambda: not client.status()["under_replicated"], what="repair", interval=POLL)
         assert kube.get(f"crailnode/{hosts[2]}") is None
-    finally:
-        lab.control("start-node", hosts[2])
 
     ledger = until(lambda: dig(kube.get(f"crailnode/{hosts[2]}"), "status"), what="its return")
     assert (ledger["alive"], ledger["assignments"]) == (True, [])

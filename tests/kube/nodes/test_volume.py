@@ -8,9 +8,10 @@ import pytest
 import yaml
 
 from crail_operator.api.objects import dig
-from tests.kube.nodes.client import IMAGE, all_ready, install_operator, on
-from tests.lab.kube import POLL, ROOT, SYSTEM, CommandError
-from tests.lab.objects import datanode, namenode
+from tests.kube.nodes.cluster import all_ready, install_operator, on
+from tests.kube.nodes.examples import example
+from tests.lab.kube import IMAGE, POLL, ROOT, SYSTEM, CommandError
+from tests.lab.objects import OWN_TOKEN, datanode, namenode, token_secret
 from tests.waiting import until
 
 DRIVER = "daemonset/crail-operator-csi"
@@ -18,16 +19,16 @@ DRIVER = "daemonset/crail-operator-csi"
 DAEMONS = 'cat $(find /cgroups -path "*/crail-mount-*/cgroup.procs" | grep "$0")'
 
 
-def example(name, host):
-    manifest = yaml.safe_load((ROOT / "examples" / name).read_text())
+def example_on(name, host):
+    manifest = example(name)
     spec = manifest["spec"].get("template", manifest)["spec"]
-    spec["containers"][0]["image"] = IMAGE
+    spec["containers"][0]["image"] = IMAGE  # The lab cannot pull Debian's.
     spec |= on(host)
     return manifest
 
 
 def idle_pod(name, host, user=4321, source=None, **csi):
-    pod = example("volume-shell-pod.yaml", host)
+    pod = example_on("volume-shell-pod.yaml", host)
     pod["metadata"]["name"], spec = name, pod["spec"]
     spec["securityContext"] |= {"runAsUser": user, "fsGroup": user}
     (container,) = spec["containers"]
@@ -116,13 +117,10 @@ def test_pods_share_files_through_volumes(kube, users, hosts):
         sync(pod)
         return any(cause in message for message in users.events("FailedMount"))
 
-    def token_secret(token):
-        return client_secret({"token": base64.b64encode(token.encode()).decode()}, "mine")
-
     syncs = iter(range(10_000))
     kube.apply(
         token_secret("the first token of mine"),
-        namenode(tokenSecretRef={"name": "mine", "key": "token"}, placement=on(hosts[0])),
+        namenode(tokenSecretRef=OWN_TOKEN, placement=on(hosts[0])),
         datanode(localAccess=True, placement=on(host)),
         datanode("far", placement=on(hosts[0])),
     )
@@ -136,8 +134,8 @@ def test_pods_share_files_through_volumes(kube, users, hosts):
         client_secret(secret),
         client_secret(secret | {"CRAIL_TOKEN": base64.b64encode(b"no").decode()}, "wrong"),
         *(volume, claim),
-        example("volume-shell-pod.yaml", host),
-        example("volume-job.yaml", hosts[0]),
+        example_on("volume-shell-pod.yaml", host),
+        example_on("volume-job.yaml", hosts[0]),
         with_subpath(idle_pod("claimant", host, user=2_000_000_000, source=claimed)),
         brief_pod(host),
         idle_pod("reader", host, readOnly=True, volumeAttributes={"path": "/team-a"}),
