@@ -82,7 +82,7 @@ class Cluster(NamedTuple):
     kube: Kubernetes
     resources: list
     old_client: Client
-    uids: set  # Of the members' pods, before the upgrade.
+    uids: set  # Of the pods that held data, before the upgrade.
 
 
 def manifests(hosts):
@@ -102,6 +102,12 @@ def manifests(hosts):
 
 def images(kube):
     return {pod["spec"]["containers"][0]["image"] for pod in members(kube).values()}
+
+
+def pods_without_claims(kube):
+    """What these hold would go with them."""
+    pods = members(kube).items()
+    return {name: pod for name, pod in pods if "claimName" not in str(pod["spec"])}
 
 
 def documented(page, start):
@@ -129,7 +135,7 @@ def upgraded(lab, hosts, release_tree):
             client.run(WRITE_HDF5)
         assert all(member["used"] for member in client.status()["datanodes"])
         assert images(kube) == {release.IMAGE}
-        return Cluster(kube, resources, client, uids(members(kube)))
+        return Cluster(kube, resources, client, uids(pods_without_claims(kube)))
 
     with contextlib.ExitStack() as stack:
         # Other tests need today's CRDs and operator, whatever fails here.
@@ -159,7 +165,7 @@ def assert_upgraded_in_place(cluster, host, **client_options):
     # Until the new operator's first round, the conditions still say Ready from before.
     until(lambda: images(kube) == {IMAGE}, 180, "every member's new image", POLL)
     all_ready(kube, *cluster.resources)
-    assert uids(members(kube)) == cluster.uids
+    assert uids(pods_without_claims(kube)) == cluster.uids
     with pytest.raises(CommandError, match="protocol"):
         cluster.old_client.verify()
     cluster.old_client.delete()
@@ -234,7 +240,8 @@ class Job:
 
 
 def adopt_the_new_defaults_with_a_standby(kube, client):
-    kube.kubectl(*documented("CHANGELOG.md", "kubectl patch namenode")[1:])
+    until(lambda: kube.events("NewDefaults"), what="the default for sync", interval=POLL)
+    follow(kube, "CHANGELOG.md", "kubectl patch namenode", f"--namespace={kube.namespace}")
     kube.patch("namenode/demo", {"spec": {"replicas": 2, "placement": None}})
     in_sync(kube, 2)
     for pod in kube.pods("namenode").values():
@@ -312,8 +319,7 @@ def test_a_job_outlasts_a_power_cut_a_drain_and_a_new_token_at_once(lab, upgrade
 
     job = Job(kube)
     assert annotation(job.pod, "crail.dev/preferred-node") == job.pod["spec"]["nodeName"] == home
-    (placed,) = (event for event in kube.events("Placed") if "/job" in event)
-    assert "100" in placed
+    assert f"prefers {home}, which holds 100% of demo:/job" in kube.events("Placed")
     job.goes_on()
 
     drain = "drain", drained, "--ignore-daemonsets", "--delete-emptydir-data", "--timeout=4m"

@@ -2,7 +2,6 @@
 
 import base64
 import json
-import re
 
 import pytest
 import yaml
@@ -10,8 +9,9 @@ import yaml
 from crail_operator.api.objects import dig
 from tests.kube.nodes.cluster import all_ready, install_operator, on
 from tests.kube.nodes.examples import example
-from tests.lab.kube import IMAGE, POLL, ROOT, SYSTEM, CommandError
+from tests.lab.kube import IMAGE, POLL, SYSTEM, CommandError
 from tests.lab.objects import OWN_TOKEN, datanode, namenode, token_secret
+from tests.manual import examples
 from tests.waiting import until
 
 DRIVER = "daemonset/crail-operator-csi"
@@ -61,8 +61,7 @@ def brief_pod(host):
 
 
 def manuals_volume_and_claim(namespace):
-    blocks = re.findall(r"^```yaml\n(.*?)^```", (ROOT / "docs/volume.md").read_text(), re.M | re.S)
-    (text,) = (block for block in blocks if "kind: PersistentVolume\n" in block)
+    (text,) = (each for each in examples("volume.md", "yaml") if "kind: PersistentVolume\n" in each)
     volume, claim = yaml.safe_load_all(text)
     volume["spec"]["csi"]["nodePublishSecretRef"]["namespace"] = namespace
     volume["spec"]["claimRef"]["namespace"] = f"{namespace}-users"

@@ -113,11 +113,28 @@ class World:
         ]
 
 
-def test_a_healthy_pair_shows_its_leader_and_lets_one_be_evicted():
+def test_a_healthy_pair_shows_its_leader_and_lets_one_be_evicted_in_a_drain():
     world = World("standby", "leader")
     assert (world.status()["leader"], world.status()["inSync"]) == (name(1), 2)
     assert (world.reason(), world.reason("Degraded")) == ("Ready", "Healthy")
-    assert (world.deleted(), world.budget()) == ([], 1)
+    assert (world.deleted(), world.budget()) == ([], 2)
+    world.nodes[1] = node("n1", unschedulable=True)
+    assert (world.reason(), world.budget()) == ("Ready", 1)
+
+
+def test_a_member_whose_node_has_just_died_does_not_let_the_other_be_evicted():
+    world = World("leader", "standby")  # Both pods stay ready.
+    world.nodes[1] = node("n1", unschedulable=True)
+    world.answer = "no answer in 3 s"
+    assert world.budget() == 2
+    world.answer, world.roles, world.recorded = None, {0: "away", 1: "leader"}, [1]
+    assert (world.reason(), world.budget()) == ("DrainHeld", 2)
+
+
+def test_a_member_that_is_not_in_sync_holds_no_drain():
+    world = World("leader", "catching-up")
+    world.nodes[1] = node("n1", unschedulable=True)
+    assert world.budget() == 1
 
 
 def test_a_leader_with_no_standby_is_degraded_and_holds_a_drain():

@@ -82,7 +82,14 @@ class ReplicatedNameNodeRole(NameNodeRole):
         return objects._replace(wanted=wanted)
 
     def pods_to_keep(self) -> int:
-        return self.resource.replicas - 1 or super().pods_to_keep()
+        """A budget counts ready pods, and a pod stays ready for a while after its node dies.
+
+        So it allows an eviction only once a drain has begun, and the leader vouches for the others.
+        """
+        if self.resource.replicas == 1:
+            return super().pods_to_keep()
+        pods = max(self.resource.replicas, sum(member.active for member in self.members))
+        return pods - any(self._is_cordoned(m) and self._others_serve(m) for m in self.members)
 
     def may_start(self, member: Member) -> bool:
         if any(map(self._runs_alone, self.members)):
@@ -151,8 +158,7 @@ class ReplicatedNameNodeRole(NameNodeRole):
     def reason_to_hold_drain(self, member: Member) -> str | None:
         if self.resource.replicas == 1:
             return super().reason_to_hold_drain(member)
-        others = sum(other.ready for other in self.members if other is not member)
-        if member.ready and others < self.pods_to_keep():
+        if member.ready and not self._others_serve(member):
             return "it waits until the other NameNodes are in sync"
         return None
 
@@ -180,6 +186,14 @@ class ReplicatedNameNodeRole(NameNodeRole):
     def roll_order(self, member: Member) -> tuple[int, ...]:
         """The leader goes last, so that the lead moves only once."""
         return member.ready, member.name == self.leader(), -member.ordinal
+
+    def _is_cordoned(self, member: Member) -> bool:
+        node = self.observed.nodes.get(member.node)
+        return member.active and node is not None and node.cordoned
+
+    def _others_serve(self, member: Member) -> bool:
+        serving = sum(self.serves(other) for other in self.members if other is not member)
+        return serving >= self.resource.replicas - 1
 
     def _is_surplus(self, member: Member) -> bool:
         return member.ordinal >= self.resource.replicas
