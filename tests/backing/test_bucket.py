@@ -301,6 +301,22 @@ def test_a_directory_follows_links_but_not_in_circles(tmp_path):
     assert keys(open_bucket(str(tmp_path))) == ["d/f", "same/f"]
 
 
+def test_write_back_changes_nothing_through_a_link_to_a_directory(tmp_path):
+    for name in "top", "elsewhere":
+        (tmp_path / name).mkdir()
+    (tmp_path / "elsewhere/f").write_bytes(b"precious")
+    (tmp_path / "top/link").symlink_to("../elsewhere")
+    bucket = open_bucket(str(tmp_path / "top"), write_back=True)
+    ((listed,),) = bucket.pages()
+    assert (listed.key, type(listed)) == ("link", Unreadable)
+    version = bucket.head("link/f").version
+    with pytest.raises(PermissionError, match="symbolic link"):
+        bucket.delete("link/f", version, Guard())
+    with pytest.raises(PermissionError, match="symbolic link"):
+        write(bucket, "link/f", b"other", version)
+    assert (tmp_path / "elsewhere/f").read_bytes() == b"precious"
+
+
 def test_a_directory_that_may_not_be_opened_holds_up_no_other_key():
     with tempfile.TemporaryDirectory() as top:
         os.chmod(top, 0o755)

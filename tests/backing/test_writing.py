@@ -122,6 +122,21 @@ def test_a_tree_is_renamed_within_the_directory(place, fs):
     assert place.persisted("within") == {}
 
 
+def test_an_object_keeps_its_metadata_when_it_is_renamed_or_changed(place, fs, minio):
+    metadata = {"ContentType": "text/csv", "CacheControl": "no-cache", "Metadata": {"by": "me"}}
+    for name, size in ("small", 10), ("large", 8 * MIB + 1):
+        key = f"metadata/{name}"
+        minio.client.put_object(Bucket=place.bucket.name, Key=key, Body=bytes(size), **metadata)
+    until(lambda: fs.exists(place / key))
+    fs.rename(place / "metadata/large", place / "metadata/renamed")
+    with fs.open(place / "metadata/small", "ab") as file:
+        file.write(b"more")
+    fs.persist(place / "metadata")
+    for name in "small", "renamed":
+        found = minio.client.head_object(Bucket=place.bucket.name, Key=f"metadata/{name}")
+        assert {each: found.get(each) for each in metadata} == metadata
+
+
 def test_files_swap_names_and_a_file_becomes_a_directory(place, fs):
     place.given({f"swap/{name}": noise(300 * KIB, name) for name in "abc"})
     for old, new in ("a", "t"), ("b", "a"), ("t", "b"), ("c", "t"), ("t", "c/inside"):

@@ -86,9 +86,18 @@ class Bucket(ABC):
         return buffer
 
     @abstractmethod
-    def write(self, key: str, size: int, source: Source, expected: str | None, guard: Guard) -> str:
+    def write(
+        self,
+        key: str,
+        size: int,
+        source: Source,
+        expected: str | None,
+        guard: Guard,
+        like: str | None = None,
+    ) -> str:
         """Puts a whole object in place of version `expected`, or of none. Returns its version.
 
+        On S3 it gets the content type and other metadata of the object with the key `like`.
         `Changed` may also mean that an attempt whose answer was lost has succeeded.
         """
 

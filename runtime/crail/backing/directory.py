@@ -19,11 +19,14 @@ _CHUNK = 4 << 20
 _MISSING = FileNotFoundError, NotADirectoryError
 # Unlike an error of the disk or the network, these do not pass by themselves.
 _LASTING = errno.EACCES, errno.ELOOP, errno.ENOENT, errno.ENOTDIR
+# To remove it in the store would delete the files that it leads to.
+_LINKED_DIRECTORY = "a symbolic link to a directory, which write-back does not follow"
 
 
 class DirectoryBucket(HierarchicalBucket):
-    def __init__(self, url: str, retrier: Retrier) -> None:
+    def __init__(self, url: str, retrier: Retrier, follows_links: bool) -> None:
         super().__init__(url, retrier)
+        self._follows_links = follows_links
         self._root = url.removeprefix("file://")
 
     def check(self) -> None:
@@ -62,7 +65,16 @@ class DirectoryBucket(HierarchicalBucket):
                 return
         raise Changed(self.url_of(key))
 
-    def write(self, key: str, size: int, source: Source, expected: str | None, guard: Guard) -> str:
+    def write(
+        self,
+        key: str,
+        size: int,
+        source: Source,
+        expected: str | None,
+        guard: Guard,
+        like: str | None = None,
+    ) -> str:
+        self._require_no_link_above(key)
         self._expect(key, expected)
         path, upload = self._path(key), new_upload()
         temporary = os.path.join(os.path.dirname(path), upload)
@@ -88,6 +100,7 @@ class DirectoryBucket(HierarchicalBucket):
 
     def delete(self, key: str, expected: str, guard: Guard) -> None:
         if self.head(key):
+            self._require_no_link_above(key)
             self._await_turn(key, expected, guard)
             with contextlib.suppress(FileNotFoundError):
                 os.unlink(self._path(key))
@@ -118,11 +131,18 @@ class DirectoryBucket(HierarchicalBucket):
                     yield name, Unreadable(directory + name, 0, reason, 0.0)
                 elif not entry.is_dir():
                     yield name, None
+                elif entry.is_symlink() and not self._follows_links:
+                    yield name, Unreadable(directory + name, 0, _LINKED_DIRECTORY, 0.0)
                 elif not (entry.is_symlink() and self._is_loop(directory, entry.path)):
                     yield f"{name}/", None
 
     def _is_loop(self, directory: str, link: str) -> bool:
         return any(os.path.samefile(link, parent) for parent in self._parents(directory))
+
+    def _require_no_link_above(self, key: str) -> None:
+        for parent in self._parents(key)[:-1]:
+            if os.path.islink(parent) and os.path.isdir(parent):
+                raise OSError(errno.EPERM, f"{parent} is {_LINKED_DIRECTORY}", self.url_of(key))
 
     def _await_turn(self, key: str, expected: str | None, guard: Guard) -> None:
         until = guard.permit()

@@ -78,7 +78,15 @@ class FileSystemBucket(HierarchicalBucket):
             if progress:
                 progress()
 
-    def write(self, key: str, size: int, source: Source, expected: str | None, guard: Guard) -> str:
+    def write(
+        self,
+        key: str,
+        size: int,
+        source: Source,
+        expected: str | None,
+        guard: Guard,
+        like: str | None = None,
+    ) -> str:
         self._expect(key, expected)
         upload = new_upload()
         guard.begun(upload)

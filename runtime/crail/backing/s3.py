@@ -12,6 +12,7 @@ import itertools
 import threading
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from email.header import Header
 from typing import Any
 
 from crail.backing.bucket import PAGE, Bucket, Changed, Guard, Listed, Progress, Source
@@ -24,6 +25,7 @@ _MAX_PARTS = 10_000  # This is S3's limit.
 # How many times `PART` all uploads together may hold in memory.
 _PARTS_IN_MEMORY = 8
 _CHECK_PATIENCE = 3.0
+_HEADERS = "CacheControl", "ContentDisposition", "ContentEncoding", "ContentLanguage", "ContentType"
 
 
 class S3Bucket(Bucket):
@@ -107,13 +109,22 @@ class S3Bucket(Bucket):
                 lambda: self._requests.run("get_object", url, read_rest), lambda: done
             )
 
-    def write(self, key: str, size: int, source: Source, expected: str | None, guard: Guard) -> str:
+    def write(
+        self,
+        key: str,
+        size: int,
+        source: Source,
+        expected: str | None,
+        guard: Guard,
+        like: str | None = None,
+    ) -> str:
+        metadata = self._metadata_of(like) if like else {}
         if size <= PART:
             with self._memory.holding(size):
-                body = _with_md5(source(size))
+                body = _with_md5(source(size)) | metadata
                 return _version(self._change("put_object", key, expected, guard, **body))
         self._expect(key, expected)
-        upload = self._begin(key, guard)
+        upload = self._begin(key, guard, metadata)
         try:
             guard.begun(upload)
             parts = {"Parts": self._send_parts(key, upload, size, source)}
@@ -162,7 +173,18 @@ class S3Bucket(Bucket):
 
         return self._retrier.run(attempt)
 
-    def _begin(self, key: str, guard: Guard) -> str:
+    def _metadata_of(self, key: str) -> dict[str, Any]:
+        with contextlib.suppress(Changed):
+            reply = self._retry("head_object", key, Key=self._prefix + key)
+            # botocore sends only ASCII, and S3 takes anything else as RFC 2047 has it.
+            own = {
+                name: value if value.isascii() else Header(value, "utf-8").encode(maxlinelen=0)
+                for name, value in reply.get("Metadata", {}).items()
+            }
+            return {name: reply[name] for name in _HEADERS if name in reply} | {"Metadata": own}
+        return {}
+
+    def _begin(self, key: str, guard: Guard, metadata: dict[str, Any]) -> str:
         others = self._uploads(key)
         guard.beginning(others)
         attempts = itertools.count()
@@ -171,7 +193,8 @@ class S3Bucket(Bucket):
             if next(attempts):
                 self.abandon(key, None, others)  # Perhaps only the answer was lost.
             method, name = "create_multipart_upload", self._prefix + key
-            return str(self._requests.call(method, self.url_of(key), Key=name)["UploadId"])
+            reply = self._requests.call(method, self.url_of(key), Key=name, **metadata)
+            return str(reply["UploadId"])
 
         return self._retrier.run(attempt)
 

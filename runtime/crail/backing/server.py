@@ -66,7 +66,9 @@ class _Server:
     def __init__(self, options: BackingServerOptions, process: ServerProcess) -> None:
         self._options = options
         self._process = process
-        self._bucket = open_bucket(options.url, on_trouble=self._note_trouble)
+        self._bucket = open_bucket(
+            options.url, on_trouble=self._note_trouble, write_back=options.write_back
+        )
         self._client = Client()
         self._threads = ThreadPoolExecutor(_THREADS, "job")
         self._session: Session | None = None

@@ -14,14 +14,17 @@ from crail.wire.urls import URL_EXAMPLE, parse_url
 
 
 def open_bucket(
-    text: str, patience: float = 60.0, on_trouble: Callable[[str | None], None] | None = None
+    text: str,
+    patience: float = 60.0,
+    on_trouble: Callable[[str | None], None] | None = None,
+    write_back: bool = False,
 ) -> Bucket:
     """Makes no request yet. A request is retried until it has got no further for `patience`."""
     whole, url, secrets = parse_url(text)
     retrier, redactor = Retrier(patience, on_trouble), Redactor(secrets)
     scheme = url.partition("://")[0]
     if scheme == "file":
-        return DirectoryBucket(url, retrier)
+        return DirectoryBucket(url, retrier, follows_links=not write_back)
     if scheme == "s3":
         if importlib.util.find_spec("s3fs") is None:
             raise ValueError("S3 support needs s3fs: pip install '.[s3]' in Crail's checkout")

@@ -20,9 +20,11 @@ _CHUNK = 2 << 20
 
 def upload(session: Session, job: UploadJob) -> None:
     with _reporting_conflicts(session, job), contextlib.closing(Content(session, job)) as content:
-        guard = _Guard(session, job.id, content)
+        guard, like = _Guard(session, job.id, content), job.source[0] if job.source else None
         try:
-            version = session.bucket.write(job.key, content.size, content.read, job.expected, guard)
+            version = session.bucket.write(
+                job.key, content.size, content.read, job.expected, guard, like
+            )
         except Changed:
             # An object that has these very bytes is in nobody's way. It may be from an attempt
             # whose answer was lost, or that a restored journal has forgotten.
