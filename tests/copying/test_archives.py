@@ -2,11 +2,14 @@
 
 import io
 import os
+import random
 import subprocess
 
 import pytest
 
-from crail.cli.copying.archives import TarBackend
+from crail.cli.copying.archives import TarBackend, ZipBackend
+from crail.cli.copying.backend import Kind, join
+from crail.cli.copying.remote import translate_errors
 from crail.cli.copying.store import StoreBackend
 from tests.copying.trees import DATA, flipped, on_disk, plant, put_tree, stored, sync_here
 from tests.lab.programs import path_with
@@ -94,6 +97,42 @@ def test_a_damaged_tar_is_not_taken_for_a_shorter_one(sync, fs, shell, tmp_path,
     (said,) = sync("--delete", "tar://::damaged", "crail:///t", code=1)
     assert said.startswith("Error: damaged: ")
     assert stored(fs, "/t") == {"b": b"precious"}
+
+
+def files_in(backend, directory):
+    for name, entry in backend.scandir(directory):
+        if entry.kind is Kind.DIRECTORY:
+            yield from files_in(backend, join(directory, name))
+        elif entry.kind is Kind.REFUSED:
+            raise OSError(entry.reason)
+        else:
+            yield b"".join(backend.read(join(directory, name)))
+
+
+@pytest.mark.parametrize(
+    ("kind", "command"),
+    [("tar", "tar -cb1 --format=posix -f"), ("tar", "tar -czf"), ("zip", "zip -qr")],
+)
+def test_random_damage_gives_an_error_or_the_right_bytes(shell, tmp_path, kind, command):
+    plant(tmp_path / "set", {"a": b"a" * 600, "sub/" + "long" * 30: b"b" * 600})
+    shell(f"ln -s a set/soft && ln set/a set/hard && {command} whole.{kind} set")
+    whole, dice, refusals = (tmp_path / f"whole.{kind}").read_bytes(), random.Random(0), 0
+    for _ in range(400):
+        start = dice.randrange(len(whole))
+        rest = whole[start + dice.choice([0, 1, 1, 1, 4, len(whole)]) :]
+        damaged = io.BytesIO(whole[:start] + dice.randbytes(dice.choice([0, 1, 1, 4])) + rest)
+        try:
+            with translate_errors("archive"):
+                backend = (TarBackend if kind == "tar" else ZipBackend)(damaged)
+            found = list(files_in(backend, f"{kind}://"))
+        except OSError:
+            refusals += 1
+            continue
+        if "posix" in command:  # Without compression, a tar has no checksum for its data.
+            assert [len(data) for data in found] == [600] * 4
+        else:
+            assert sorted(found) == [b"a" * 600] * 3 + [b"b" * 600]
+    assert refusals > 100
 
 
 def test_a_zips_bad_members_are_named(cp, fs, shell, tmp_path):

@@ -1,20 +1,24 @@
 """Copies to and from a real S3 server."""
 
 import itertools
+import os
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import s3fs
 
 from crail.cli.copying.backend import Entry, Kind
+from crail.cli.copying.operands import parse_operand
 from crail.cli.copying.remote import RemoteBucketBackend
 from crail.cli.copying.s3 import S3Backend
 from crail.cli.copying.store import StoreBackend
-from tests.copying.trees import DATA, flipped, ids, put_tree, stored, sync_here
+from tests.copying.trees import DATA, flipped, ids, on_disk, plant, put_tree, stored, sync_here
 from tests.faults.proxy import Proxy
 from tests.lab.minio import Minio
+from tests.manual import examples
 from tests.process.commands import start
 from tests.waiting import until
 
@@ -179,6 +183,42 @@ def test_the_same_command_finishes_an_upload(make_cluster, bucket, monkeypatch, 
     assert bool(bucket.uploads("t/large")) == (number == signal.SIGKILL)
     assert cluster.cli(*command).returncode == 0
     assert (bucket.objects() == {"t/large": LARGE * 4}, bucket.uploads("t/large")) == (True, [])
+
+
+def test_the_manuals_first_example(cluster, fs, minio, tmp_path):
+    minio.client.create_bucket(Bucket="bucket")
+    minio.client.put_object(Bucket="bucket", Key="train/new", Body=b"new")
+    plant(tmp_path, {"data/a": b"a", "images/cat": b"cat"})
+    put_tree(fs, "", {"results/1/loss.csv": b"loss", "results/log": b"", "train/old": b"old"})
+    script = "tar -czf set.tar.gz images\n" + examples("copying.md", "sh")[0]
+    path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+    environment = os.environ | cluster.environment | {"PATH": path}
+    said = subprocess.check_output(["sh", "-ec", script], cwd=tmp_path, env=environment, text=True)
+    assert stored(fs, "/staged") == {"data/a": b"a", "images/cat": b"cat"}
+    assert on_disk(tmp_path / "tables") == {"loss.csv": b"loss"}
+    assert said == "copy\t/train/new\nremove\t/train/old\n"
+    assert stored(fs, "/train") == {"old": b"old"}
+
+
+def test_a_mistyped_bucket_is_understood_or_refused_with_the_cause(minio):
+    assert parse_operand("S3://bucket/Key").path == "s3://bucket/Key"
+    for typed, cause in {
+        "s3:/bucket/key": "s3://BUCKET/KEY",
+        "s3://bucket ": "'bucket ' is no bucket's name",
+        "s3://key:hunter@bucket/key": "AWS_ENDPOINT_URL",
+    }.items():
+        with pytest.raises(ValueError, match=cause) as refused:
+            parse_operand(typed)
+        assert "hunter" not in str(refused.value)
+
+
+def test_other_uploads_of_the_key_are_left_alone(bucket, cp, fs):
+    where = {"Bucket": bucket.name, "Key": "large"}
+    theirs = [bucket.client.create_multipart_upload(**where)["UploadId"] for _ in range(2)]
+    bucket.client.upload_part(**where, UploadId=theirs[0], PartNumber=1, Body=b"theirs")
+    fs.put("/large", LARGE)
+    cp("crail:///large", f"{bucket.url}/large")
+    assert {each["UploadId"] for each in bucket.uploads("large")} == set(theirs)
 
 
 def test_the_same_command_finishes_after_a_refused_key(bucket, cp, fs):

@@ -37,7 +37,7 @@ def parse_url(text: str) -> tuple[str, str, list[str]]:
         if url != whole:
             remedy = "give keys as AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY"
             raise ValueError(f"an s3:// URL takes neither keys nor a query; {remedy}")
-        _check_bucket_name(rest.partition("/")[0])
+        check_bucket_name(rest.partition("/")[0])
     if scheme == "crail":
         raise ValueError(f"a store cannot back a directory; {URL_EXAMPLE}")
     if url.endswith(("/*", "/**")):
@@ -53,7 +53,7 @@ def _local_path(text: str) -> str:
     return os.path.normpath("/" + path.lstrip("/"))
 
 
-def _check_bucket_name(name: str) -> None:
+def check_bucket_name(name: str) -> None:
     if ":" in name:
         raise ValueError("an s3:// URL begins with the bucket; give a server as AWS_ENDPOINT_URL")
     if not _BUCKET_NAME.fullmatch(name):

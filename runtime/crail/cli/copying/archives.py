@@ -226,6 +226,7 @@ class ZipBackend(_ArchiveBackend[zipfile.ZipInfo]):
     def __init__(self, file: IO[bytes], translate: Translator = translate_errors) -> None:
         super().__init__("zip", translate)
         self._zip = zipfile.ZipFile(file)
+        _check_index(file, self._zip.infolist())
         entries: dict[str, Entry] = {}
         for member in self._zip.infolist():
             spelled = _zip_name(member)
@@ -256,6 +257,17 @@ class ZipBackend(_ArchiveBackend[zipfile.ZipInfo]):
 def _tidy(name: str) -> str:
     """Drops a leading slash, `.` and doubled slashes, as tar and unzip do. `..` stays."""
     return "/".join(each for each in name.split("/") if each not in ("", "."))
+
+
+def _check_index(file: IO[bytes], members: list[zipfile.ZipInfo]) -> None:
+    """A zip's index has no checksum, and `zipfile` takes a damaged one for a shorter one."""
+    count = zipfile._EndRecData(file)[zipfile._ECD_ENTRIES_TOTAL]  # type: ignore[attr-defined]
+    # Writers without the Zip64 format let the count wrap around, or stop at its greatest value.
+    is_counted = count in (len(members), len(members) & 0xFFFF, min(len(members), 0xFFFF))
+    if not is_counted or any(
+        member.CRC and member.is_dir() for member in members
+    ):
+        raise zipfile.BadZipFile("its index is damaged; `zip -FF` may be able to repair it")
 
 
 def _zip_name(member: zipfile.ZipInfo) -> str:

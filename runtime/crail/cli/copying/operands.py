@@ -28,6 +28,7 @@ from crail.wire.errors import path_error
 _URL = re.compile(r"(?:[^/]*::)?[a-zA-Z][a-zA-Z0-9+.-]*://")
 _SCHEME = re.compile(r"(?:^|::)[a-zA-Z][a-zA-Z0-9+.-]*://")
 _ARCHIVE = re.compile(r"(tar|zip)(?:://(.*?))?::(.+)", re.DOTALL)
+_SHORT_OF_A_SLASH = re.compile(r"s3a?:/(?!/)", re.IGNORECASE)
 # A cache gains nothing when each file is read once, and a stale one would hide a change.
 _CACHES = re.compile(r"(?:(?:simple|file|block)cache(?:://)?::)+(?=\w+://)")
 
@@ -46,6 +47,8 @@ def check_sides(sources: Iterable[str], target: str, policy: dict[str, Any]) -> 
 def parse_operand(argument: str, policy: dict[str, Any] | None = None) -> Operand:
     if not argument:
         raise ValueError("a path is empty")
+    if _SHORT_OF_A_SLASH.match(argument):
+        raise ValueError("write a bucket as s3://BUCKET/KEY, or put ./ before a local path")
     url = _with_lower_schemes(argument)
     typed = url = url[caches.end() :] if (caches := _CACHES.match(url)) else url
     backend: Backend

@@ -19,6 +19,7 @@ from crail.cli.copying.backend import CHUNK, Entry, Kind, join
 from crail.cli.copying.bucket import BucketBackend
 from crail.cli.failures import CommandError
 from crail.wire.errors import describe, path_error
+from crail.wire.urls import check_bucket_name
 
 _PART = 16 << 20
 # These two are S3's limits.
@@ -40,6 +41,8 @@ def open_s3(fs: Any, url: str) -> tuple["S3Backend", str]:
     bucket = fs.split_path(rest)[0]
     if not bucket or not rest.startswith(bucket):
         raise ValueError(f"{url!r} names no bucket; write s3://BUCKET/KEY")
+    if not bucket.startswith("arn:"):  # That names an access point.
+        check_bucket_name(bucket)
     return S3Backend(fs, bucket), f"s3://{rest}"
 
 
@@ -133,12 +136,6 @@ class S3Backend(BucketBackend):
             self._abort(path, upload)
 
     def _upload_parts(self, path: str, parts: Iterable[bytes]) -> None:
-        # The parts of a killed upload are in no listing, but are kept and billed until aborted.
-        with contextlib.suppress(OSError):
-            earlier = self._call("list_multipart_uploads", path, Prefix=self._key(path))
-            for each in earlier.get("Uploads", ()):
-                if each["Key"] == self._key(path):
-                    self._abort(path, each["UploadId"])
         upload = self._call_on("create_multipart_upload", path)["UploadId"]
         self._uploads[upload] = path
         try:
@@ -148,6 +145,7 @@ class S3Backend(BucketBackend):
                     "upload_part", path, UploadId=upload, PartNumber=number, Body=part
                 )
                 sent.append({"PartNumber": number, "ETag": reply["ETag"]})
+            self._abort_earlier_attempts(path, upload, sent)
             self._call_on(
                 "complete_multipart_upload", path, UploadId=upload, MultipartUpload={"Parts": sent}
             )
@@ -156,6 +154,21 @@ class S3Backend(BucketBackend):
             raise
         finally:
             del self._uploads[upload]
+
+    def _abort_earlier_attempts(self, path: str, upload: str, sent: list[dict[str, Any]]) -> None:
+        """The parts of a killed upload are in no listing, but are kept and billed until aborted.
+
+        S3 lets nobody mark an upload, so ours are known by having the very parts that were sent.
+        """
+        ours = {(part["PartNumber"], part["ETag"]) for part in sent}
+        with contextlib.suppress(OSError):
+            found = self._call("list_multipart_uploads", path, Prefix=self._key(path))
+            for each in found.get("Uploads", ()):
+                if each["Key"] == self._key(path) and each["UploadId"] != upload:
+                    reply = self._call_on("list_parts", path, UploadId=each["UploadId"])
+                    parts = {(part["PartNumber"], part["ETag"]) for part in reply.get("Parts", ())}
+                    if parts and parts <= ours:
+                        self._abort(path, each["UploadId"])
 
     def _abort(self, path: str, upload: str) -> None:
         with contextlib.suppress(OSError, CommandError):
