@@ -22,7 +22,6 @@ from crail.backing.s3 import PART
 from crail.backing.urls import open_bucket
 from crail.wire.urls import clean_url
 from tests.backing.proxy import Proxy
-from tests.lab.minio import Minio
 from tests.waiting import until
 
 LARGE = random.Random(0).randbytes(2 * PART + 5)
@@ -54,13 +53,6 @@ def content(bucket, key):
 
 def keys(bucket, **where):
     return [each.key for page in bucket.pages(**where) for each in page]
-
-
-@pytest.fixture(scope="module")
-def minio():
-    server = Minio()
-    yield server
-    server.close()
 
 
 @pytest.fixture

@@ -1,5 +1,6 @@
 """Buckets that are larger than the store."""
 
+import contextlib
 import errno
 import os
 import random
@@ -12,6 +13,7 @@ import pytest
 from crail.client.internal import hold_version
 from tests.backing.buckets import S3Bucket
 from tests.backing.places import Place
+from tests.copying.trees import plant, stored
 from tests.data import KIB, MIB, noise, raises_errno
 from tests.waiting import until
 
@@ -203,3 +205,24 @@ def test_a_mount_that_died_before_a_restart_holds_up_no_eviction(make_cluster, f
     fs.remove("/old")  # It is kept, since nobody knows yet whether that mount has it open.
     assert fs.get("/data/large") == OBJECTS["large"]
     fs.put("/checkpoint", noise(2 * MIB))
+
+
+def test_a_tree_is_fetched_whole_for_its_rename_while_readers_need_the_room(make_cluster, tmp_path):
+    tree = {f"{number:02}": noise(100 * KIB, number) for number in range(40)}
+    plant(tmp_path, {"other": bytes(16 * MIB), **{f"old/{name}": tree[name] for name in tree}})
+    cluster = make_cluster(1, capacity="8Mi", block_size="64Ki")
+    cluster.add_backing("/b", tmp_path, write_back=True)
+    fs = cluster.connect()
+
+    def rename():
+        fs.rename("/b/old", "/out")
+        return fs.usage("/out")
+
+    with ThreadPoolExecutor() as thread:
+        renamed = thread.submit(rename)
+        while not renamed.done():
+            with contextlib.suppress(FileNotFoundError):
+                fs.free("/b/old")
+            assert fs.get("/b/other") == bytes(16 * MIB)
+    assert renamed.result().resident == 40 * 100 * KIB
+    assert stored(fs, "/out") == tree

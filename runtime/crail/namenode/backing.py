@@ -147,7 +147,7 @@ class BackingService:
                 self._end_session(other, "has been replaced by one with another URL")
             work, backing.listed_to, backing.listed_at = None, "", -math.inf
         work = self.works[backing.id] = work or Work(state, backing)
-        server = Server(state.new_id(), backing.id, name, options, state.clock.uptime)
+        server = Server(state.new_id(), backing.id, name, state.clock.uptime)
         self._sessions[server.session] = server
         work.servers.append(server)
         work.listing.retry_now()

@@ -27,7 +27,7 @@ class Directory:
         self.state.take_lead(0)
         options = BackingOptions("s3://b", write_back)
         self.work = Work(self.state, attaching.attach(self.state, "/b", options, 0))
-        self.server = Server(1, self.work.backing.id, "", options, 0)
+        self.server = Server(1, self.work.backing.id, "", 0)
 
     def list_in_steps(self, bucket, page_size):
         self.state.clock.uptime += 100

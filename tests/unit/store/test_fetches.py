@@ -51,7 +51,7 @@ class Store(Directory):
 def test_random_histories(seed):
     chance, sizes = random.Random(seed), {"a": 1, "b": BLOCK, "c": 3 * MIB + 7}
     store = Store(sizes, 16 * MIB)
-    servers = {Server(n, 0, "", store.server.options, 0): [] for n in range(2)}
+    servers = {Server(n, 0, "", 0): [] for n in range(2)}
     for _ in range(200):
         file = store.file(chance.choice("abccc"))
         server, jobs = chance.choice([*servers.items()])

@@ -240,7 +240,7 @@ class World:
     # Servers
 
     def connect(self):
-        self.server = Server(self.state.new_id(), self.backing.id, "s", OPTIONS, 0)
+        self.server = Server(self.state.new_id(), self.backing.id, "s", 0)
         self.work.servers.append(self.server)
 
     def kill(self):
@@ -442,7 +442,7 @@ def test_a_tree_is_moved_only_if_its_keys_fit_the_memory_but_can_always_be_remov
     state.take_lead(0)
     work = Work(state, backing := attaching.attach(state, "/b", OPTIONS, 0))
     tracking.note_trees(state, 10)
-    work.listing.take(Server(1, backing.id, "s", OPTIONS, 0))
+    work.listing.take(Server(1, backing.id, "s", 0))
     page = tuple((f"all/{n // 100:02}/{n:04}", 1, "e" * 32, 0.0) for n in range(1200))
     while not work.listing.merge_page(0, page, (), True, 0):
         pass

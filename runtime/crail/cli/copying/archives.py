@@ -264,9 +264,7 @@ def _check_index(file: IO[bytes], members: list[zipfile.ZipInfo]) -> None:
     count = zipfile._EndRecData(file)[zipfile._ECD_ENTRIES_TOTAL]  # type: ignore[attr-defined]
     # Writers without the Zip64 format let the count wrap around, or stop at its greatest value.
     is_counted = count in (len(members), len(members) & 0xFFFF, min(len(members), 0xFFFF))
-    if not is_counted or any(
-        member.CRC and member.is_dir() for member in members
-    ):
+    if not is_counted or any(member.CRC and member.is_dir() for member in members):
         raise zipfile.BadZipFile("its index is damaged; `zip -FF` may be able to repair it")
 
 

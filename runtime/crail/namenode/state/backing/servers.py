@@ -3,8 +3,6 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from crail.wire.backing import BackingOptions
-
 # What to call when something that a parked call waits for has happened.
 Waiters = set[Callable[[], None]]
 
@@ -19,7 +17,6 @@ class Server:
     session: int
     backing: int
     name: str
-    options: BackingOptions
     heard_at: float
     # The number of its next `take_jobs`.
     sequence: int = 0
