@@ -47,7 +47,8 @@ STORED = {
     33: "inode draft start",
     34: "draft",
     35: "inode start is_damaged",
-    60: "id backing key since size version is_removed heir moved_to upload attempt conflict",
+    60: "id backing key since size version is_removed heir moved_to upload attempt conflict"
+    " carried carried_earlier",
     61: "backing key",
     62: "id inode at old new",
     63: "id",

@@ -10,10 +10,20 @@ import pytest
 
 from crail import h5
 from crail.datanode.arena import Arena
+from crail.namenode.log.entries import KINDS
 from crail.namenode.log.files import FORMAT, LogReader
+from crail.namenode.log.journal import Journal
+from crail.namenode.log.replay import replay
+from crail.namenode.replication.identity import MemberFile
+from crail.namenode.state.core import StoreSettings
+from crail.wire.leadership import Record
 from tests.cluster import Member
-from tests.compat.sample import GRID, PARTICLE, SAMPLES, pattern
+from tests.compat import additions
+from tests.compat.sample import GRID, PARTICLE, SAMPLES, kinds_in, pattern
+from tests.unit.store.invariants import check_invariants
 from tests.waiting import until
+
+NEWEST = "format-2"
 
 
 def unpack(name, directory):
@@ -58,6 +68,26 @@ def test_a_stored_cluster_opens(make_cluster, tmp_path, name):
             f["added"] = 1
         with h5.File(f"{top}/run.h5", version="first", client=fs) as f:
             assert (f["grid"][()] == GRID).all()
+    if name != "format-1":
+        assert cluster.status().missing == 2
+        for top in "/added-in-snapshot", "/added-in-journal":
+            additions.check(cluster, fs, top)
+
+
+def test_the_newest_sample_holds_every_kind_of_record_and_accounts_for_every_page(tmp_path):
+    unpack(NEWEST, tmp_path)
+    assert kinds_in(tmp_path / "namenode") == set(KINDS.values())
+    with contextlib.closing(Journal(tmp_path / "namenode")) as journal:
+        state = replay(journal, StoreSettings())
+    state.take_lead(0)
+    check_invariants(state)
+
+
+def test_an_arbiters_record_and_a_members_file_are_read(tmp_path):
+    unpack("format-2", tmp_path)
+    record = Record.from_json((tmp_path / "arbiter").read_text())
+    memory = MemberFile(tmp_path / "namenode").memory
+    assert (memory.record, record.in_sync, record.epoch) == (record, (memory.id,), 3)
 
 
 def test_the_first_releases_journal_gains_a_standby_that_can_take_its_place(make_cluster, tmp_path):
