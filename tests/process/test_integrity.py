@@ -2,12 +2,17 @@
 
 import errno
 import json
+import os
 import random
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 
 from tests.data import KIB, MIB, noise, raises_errno
 from tests.faults.proxy import Proxy
+from tests.manual import examples
 from tests.rot import byte_at, flip, place_of
 from tests.waiting import until
 
@@ -113,7 +118,11 @@ def test_a_damaged_last_copy_is_remembered_and_a_drain_keeps_it(make_cluster):
         fs.get("/f")
     until(lambda: cluster.status().missing == 1)
     cluster.namenode.restart()
-    assert cluster.status().missing == 1
+    path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+    environment = os.environ | cluster.environment | {"PATH": path}
+    command = ["sh", "-ec", examples("failures.md", "sh")[0]]
+    shown = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert (shown.returncode, "/f: damaged" in shown.stdout) == (1, True)
     cluster.add_datanode()
     drain = cluster.cli("drain", "--timeout", 1, leaving.id)
     assert (drain.returncode, "crail fsck" in drain.stderr) == (1, True)
