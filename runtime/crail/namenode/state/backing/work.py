@@ -3,6 +3,7 @@
 import errno
 import itertools
 from collections.abc import Iterator
+from typing import Literal
 
 from crail.namenode.state import tracking
 from crail.namenode.state.backed import Backing
@@ -103,13 +104,13 @@ class Work:
 
     def status(self, now: float) -> BackingStatus:
         backing, refusals, keys = self.backing, self.listing.refusals, self.writes.keys
-        oldest, progress = keys.oldest(), "ready" if backing.is_listed else "listing"
+        oldest = keys.oldest()
         return BackingStatus(
             path=backing.path,
             url=backing.url,
             write_back=backing.write_back,
             owner=backing.owner,
-            state="detaching" if backing.is_detaching else progress,
+            state=self._phase(),
             servers=tuple(sorted(server.name for server in self.servers)),
             error=self._error(),
             files=backing.files,
@@ -131,6 +132,11 @@ class Work:
             conflict_keys=keys.first_conflicts(),
             incomplete=len(keys.inherited),
         )
+
+    def _phase(self) -> Literal["listing", "ready", "detaching"]:
+        if self.backing.is_detaching:
+            return "detaching"
+        return "ready" if self.backing.is_listed else "listing"
 
     def _fit_servers(self) -> list[Server]:
         """One that has wrong keys, or is cut off from the bucket, leaves the jobs to the others."""
