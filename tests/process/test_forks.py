@@ -11,8 +11,8 @@ import pytest
 from crail.net import forks
 from crail.rpc.client import result_of
 from crail.wire import calls
-from crail.wire.caching import cached_attribute
 from crail.wire.framing import encode_result
+from crail.wire.lazy import cached_attribute
 from tests.data import MIB, noise
 from tests.holdings import connections_to
 from tests.stepping import succeeds_in_child

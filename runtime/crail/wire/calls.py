@@ -9,8 +9,8 @@ from typing import Any, Generic, ParamSpec, TypeVar
 
 import pydantic
 
-from crail.wire.caching import cached_attribute
 from crail.wire.errors import ProtocolError, describe
+from crail.wire.lazy import cached_attribute
 
 P = ParamSpec("P")
 R = TypeVar("R")

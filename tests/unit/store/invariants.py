@@ -56,11 +56,12 @@ def check_invariants(state):
 
 def check_pages(state):
     """Every page is in exactly one place: none is owned twice, and none has leaked."""
-    copies = [
-        copy
-        for block in map(unpack_block, [*state.names.blocks(), *state.pool.leased_blocks()])
-        for copy in block.copies
-    ]
+    names = state.names
+    files = [node for node in names.nodes.values() if isinstance(node, File)]
+    files += [version.file for version in names.kept.versions.values()]
+    lists = [each.blocks for each in [*files, *names.drafts.values()]]
+    lists += [lease.blocks.values() for lease in state.pool.leases.values()]
+    copies = [copy for blocks in lists for packed in blocks for copy in unpack_block(packed).copies]
     assert len({copy.generation for copy in copies}) == len(copies)
     for number, member in state.pool.members.items():
         owned = pages_of(run for copy in copies if copy.member == number for run in copy.runs)

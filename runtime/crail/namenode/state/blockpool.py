@@ -147,10 +147,6 @@ class BlockPool:
         if (member := self.members.pop(number)).draining:
             self._drain_remembered(member.registration.id)
 
-    def leased_blocks(self) -> Iterator[bytes]:
-        for lease in self.leases.values():
-            yield from lease.blocks.values()
-
     def peers_of(self, packed: Iterable[bytes]) -> tuple[Peer, ...]:
         """The members that hold copies of these blocks."""
         numbers = {copy[0] for block in packed for copy in decode(block)[3]}

@@ -102,16 +102,6 @@ class Namespace(Tree):
                 self.attrs.replace(directory.inode, b"")
             most -= 1 + (backlog.work(most) if backlog.blocks else 0)
 
-    def blocks(self) -> Iterator[bytes]:
-        for draft in self.drafts.values():
-            yield from draft.blocks
-        for version in self.kept.versions.values():
-            yield from version.file.blocks
-        for shard in self.nodes.shards.values():
-            for node in shard.values():
-                if isinstance(node, File):
-                    yield from node.blocks
-
     def snapshot(self) -> Iterator[Change]:
         """Changes that rebuild the tree as it is now, whatever happens while they are read."""
         self.settle()

@@ -22,8 +22,8 @@ from crail.hdf5.api.values.conversion import (
 )
 from crail.hdf5.container.cache import BoundedCache
 from crail.hdf5.iod import types
-from crail.wire.caching import cached_attribute
 from crail.wire.framing import encode
+from crail.wire.lazy import cached_attribute
 
 _by_dtype: "BoundedCache[str | bytes, Codec]" = BoundedCache(1024)
 
