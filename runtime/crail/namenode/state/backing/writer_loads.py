@@ -43,20 +43,19 @@ class WriterLoads:
         load = self._by_key.get(key)
         if load is None and len(self._by_key) >= limits.LOADS:
             raise path_error(errno.EAGAIN, path, f"{limits.LOADS} files are being fetched")
-        if load is None or (load.is_over and not load.error and backing.loading[key]):
+        if load is None or (load.is_over and backing.loading[key]):
             load = self._by_key[key] = Load(state, [path], lambda _: self._fetches, partial=False)
             backing.loading[key] = False
         load.asked_at = state.clock.uptime
         if not load.is_over:
             load.step()
-        if load.error:
-            self._end(key)
-            raise self._refusal(path, load, *load.error)
         if not load.is_over or backing.loading[key]:
             is_moving = load.asked_at - load.moved_at < _MOVING_SECONDS
             cause = f"it must be fetched before it is changed or renamed: {backing.delay}"
             raise path_error(errno.EINPROGRESS if is_moving else errno.EAGAIN, path, cause)
         self._end(key)
+        if load.error:
+            raise self._refusal(path, load, *load.error)
 
     def _refusal(self, path: str, load: Load, code: int, cause: str) -> OSError:
         if code != errno.ENOSPC:
