@@ -44,8 +44,8 @@ def preferences(pod):
 class Store:
     """The cluster `demo`. Its servers run beside the lab, and the NameNode's pod leads to them."""
 
-    def __init__(self, kube, hosts, **spec):
-        self._kube, self._hosts, self._spec = kube, hosts, spec
+    def __init__(self, kube, hosts):
+        self._kube, self._hosts = kube, hosts
         self._directory = kube.lab / f"store-{kube.namespace}"
         self._directory.mkdir()
         self._group = ProcessGroup(self._directory)
@@ -68,7 +68,7 @@ class Store:
 
     def _start(self):
         kube, pod = self._kube, "pod/demo-namenode-0"
-        kube.apply(namenode(**self._spec))
+        kube.apply(namenode())
         until(lambda: dig(kube.get(pod), "spec", "nodeName"), 120, "the NameNode's pod", POLL)
         token = secret_text(kube.get("secret/demo-client"), "CRAIL_TOKEN")
         self._environment = {"CRAIL_URL": f"crail://{HUB}:9060", "CRAIL_TOKEN": token}

@@ -17,10 +17,6 @@
 - apiGroups: [crail.dev]
   resources: [namenodes/status, datanodes/status, objectservers/status, backings/status]
   verbs: [patch]
-# To drop the defaults of 0.1.0. The policy in user-rights.yaml allows it no other change.
-- apiGroups: [crail.dev]
-  resources: [namenodes]
-  verbs: [patch]
 - apiGroups: [""]
   resources: [pods, persistentvolumeclaims]
   verbs: [create, patch, delete]

@@ -80,13 +80,6 @@ spec:
           ? [] : ['placement.tolerations'])
   validations:
     - expression: >-
-        request.userInfo.username
-          != 'system:serviceaccount:{{ .Release.Namespace }}:{{ include "crail.name" . }}'
-        || (variables.changed.all(field, field == 'sync' && variables.spec.sync == 'always')
-          && variables.old.all(field, field == 'replication' || field in variables.spec))
-      message: the operator may only put sync and replication back to their defaults
-      reason: Forbidden
-    - expression: >-
         size(variables.podFields) == 0
         || authorizer.group('').resource('pods').namespace(request.namespace)
           .check('create').allowed()

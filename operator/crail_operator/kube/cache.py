@@ -162,7 +162,5 @@ class InformerCache:
 
     def _entry(self, manifest: Manifest) -> _Entry:
         metadata, keep = manifest["metadata"], self._watched.get(Kind[manifest["kind"]])
-        # They take much room, and only a NameNode's are read: see plan/old_defaults.py.
-        if manifest["kind"] != Kind.NameNode.name:
-            metadata.pop("managedFields", None)
+        metadata.pop("managedFields", None)
         return _Entry(int(metadata["resourceVersion"]), metadata["uid"], keep and keep(manifest))

@@ -14,7 +14,6 @@ _PAGE = 500
 _TIMEOUT = (5, 30)  # To connect, and to read.
 # Without this, the API server would silently drop a field that it does not know, such as a misspelt
 # one of a podTemplate, or one of a status whose CRD is out of date.
-_JSON_PATCH = "application/json-patch+json"
 _STRICT = ("fieldValidation", "Strict")
 
 
@@ -68,7 +67,7 @@ class Kube:
     def replace(self, manifest: Manifest) -> Manifest:
         return self._call("put", Ref.to(manifest), manifest)
 
-    # These four name their target's uid, so they never touch a newer object of the same name.
+    # These three name their target's uid, so they never touch a newer object of the same name.
 
     def patch(self, target: Manifest, changes: Manifest) -> Manifest:
         metadata = changes.get("metadata", {}) | {"uid": target["metadata"]["uid"]}
@@ -79,21 +78,12 @@ class Kube:
             content_type="application/strategic-merge-patch+json",
         )
 
-    def set_spec(self, target: Manifest, spec: Manifest) -> Manifest:
-        """Fails if someone else has changed the spec meanwhile."""
-        steps = [
-            {"op": "test", "path": f"/metadata/{field}", "value": target["metadata"][field]}
-            for field in ("uid", "generation")
-        ]
-        steps.append({"op": "replace", "path": "/spec", "value": spec})
-        return self._call("patch", Ref.to(target), steps, content_type=_JSON_PATCH)
-
     def set_status(self, target: Manifest, status: Manifest) -> Manifest:
         steps = [
             {"op": "test", "path": "/metadata/uid", "value": target["metadata"]["uid"]},
             {"op": "add", "path": "/status", "value": status},
         ]
-        options = {"content_type": _JSON_PATCH, "query_params": [_STRICT]}
+        options = {"content_type": "application/json-patch+json", "query_params": [_STRICT]}
         try:
             return self._call("patch", Ref.to(target), steps, "status", **options)
         except KubeError as error:

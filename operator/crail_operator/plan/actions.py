@@ -32,11 +32,6 @@ class SetStatus(NamedTuple):
     status: Manifest
 
 
-class SetSpec(NamedTuple):
-    target: Manifest
-    spec: Manifest
-
-
 class SetDraining(NamedTuple):
     """A call to the NameNode that starts or cancels the drain of a DataNode."""
 
@@ -82,7 +77,7 @@ class Notify(NamedTuple):
     warning: bool = False
 
 
-Write = Create | Patch | Adopt | Delete | SetStatus | SetSpec
+Write = Create | Patch | Adopt | Delete | SetStatus
 """The actions that change an object which the next round will read."""
 
 Action = Write | SetDraining | ExpectRestart | ForgetNameNode | Detach | DryRun | Notify

@@ -25,7 +25,6 @@ from crail_operator.plan.detaching import detach_directories
 from crail_operator.plan.images import update_images
 from crail_operator.plan.messages import one_line
 from crail_operator.plan.observed import Observed
-from crail_operator.plan.old_defaults import drop_old_defaults
 from crail_operator.plan.ownership import adopt_members, disown_retained, set_aside_former_members
 from crail_operator.plan.placeholders import keep_placeholders
 from crail_operator.plan.placement import grow_claims, place_members
@@ -53,7 +52,6 @@ MEMBER_PASSES: tuple[Callable[[ResourcePlan], None], ...] = (
     keep_placeholders,
     refresh_token_files,
     detach_directories,
-    drop_old_defaults,
     grow_claims,  # Last, since a class may forbid it, and a failed action stops those after it.
 )
 

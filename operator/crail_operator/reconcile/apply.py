@@ -20,7 +20,6 @@ from crail_operator.plan.actions import (
     Notify,
     Patch,
     SetDraining,
-    SetSpec,
     SetStatus,
     Write,
 )
@@ -118,8 +117,6 @@ class Applier:
                 self._cache.store(self._kube.patch(target, owned))
             case SetStatus(target, status):
                 self._cache.store(self._kube.set_status(target, status))
-            case SetSpec(target, spec):
-                self._cache.store(self._kube.set_spec(target, spec))
             case Delete(target, force):
                 self._kube.delete(target, force)
                 self._cache.refresh(Ref.to(target))

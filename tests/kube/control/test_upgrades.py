@@ -3,15 +3,10 @@
 import json
 import signal
 
-import pytest
-
-from crail_operator.api.names import Kind
-from crail_operator.api.objects import condition, is_deleting
-from crail_operator.plan.old_defaults import unchosen_defaults
+from crail_operator.api.objects import condition
 from tests.kube.control.waits import rounds_pass, scheduled
-from tests.lab.kube import IMAGE, POLL, ROOT, SYSTEM, CommandError, Operator
+from tests.lab.kube import IMAGE, POLL, ROOT, Operator
 from tests.lab.objects import datanode, namenode, node
-from tests.lab.workloads import Store
 from tests.waiting import until
 
 BROKEN, MENDED = "crail-operator:broken", "crail-operator:mended"
@@ -78,64 +73,3 @@ def test_a_crd_that_was_not_upgraded_is_named(kube, operator):
     finally:
         kube.kubectl("apply", "-f", ROOT / "crds/namenodes.yaml")
     kube.await_reason("namenode/demo", "Unplaced")
-
-
-@pytest.fixture
-def old_defaults(kube):
-    """The API server fills in the defaults of 0.1.0, until this is called."""
-
-    def fills_in(sync):
-        probe = namenode("probe")
-        made = kube.apply(probe, verb=("create", "--dry-run=server", "-o=json"))
-        return json.loads(made)["spec"]["sync"] == sync
-
-    def end():
-        kube.kubectl("apply", "-f", ROOT / "crds/namenodes.yaml")
-        until(lambda: fills_in("always"), what="today's defaults", interval=POLL)
-
-    fields = "/spec/versions/0/schema/openAPIV3Schema/properties/spec/properties"
-    steps = [
-        {"op": "add", "path": f"{fields}/{field}/default", "value": value}
-        for field, value in (("sync", "interval"), ("replication", 1))
-    ]
-    kube.kubectl("patch", "crd/namenodes.crail.dev", "--type=json", "-p", json.dumps(steps))
-    until(lambda: fills_in("interval"), what="the old defaults", interval=POLL)
-    yield end
-    end()
-
-
-def test_an_old_default_is_told_from_a_choice(kube, old_defaults):
-    def bare(name, **spec):
-        return Kind.NameNode.manifest({"name": name}, spec=spec)
-
-    kube.apply(bare("applied"), bare("chosen", sync="interval"), bare("patched", replication=2))
-    kube.patch("namenode/patched", {"spec": {"replication": 1}})
-    kube.apply(bare("server-side", replication=1), verb=("apply", "--server-side"))
-    kube.apply(bare("created"), verb=("create",))
-    found = kube.items("namenodes", "--show-managed-fields")
-    assert {name: unchosen_defaults(each) for name, each in found.items()} == {
-        "applied": ["sync", "replication"],
-        "chosen": ["replication"],
-        "patched": ["sync"],
-        "server-side": ["sync"],
-        "created": [],
-    }
-
-
-def test_the_operator_drops_old_defaults_and_may_change_nothing_else(kube, operator, old_defaults):
-    volume = {"capacity": {"storage": "2Gi"}, "accessModes": ["ReadWriteOnce"]}
-    volume |= {"storageClassName": "old", "hostPath": {"path": "/unused"}}
-    kube.apply(node("n1"), Kind.PersistentVolume.manifest({"name": "old"}, spec=volume))
-    with Store(kube, [], storage={"storageClassName": "old"}, replication=None, paused=True):
-        old_defaults()
-        assert kube.get("namenode/demo")["spec"]["replication"] == 1
-        kube.patch("namenode/demo", {"spec": {"paused": False}})
-        until(lambda: is_deleting(kube.get("pod/demo-namenode-0")), 60, "a new pod", POLL)
-    spec = kube.get("namenode/demo")["spec"]
-    assert (spec["sync"], spec.get("replication")) == ("always", None)
-    assert len(kube.events("NewDefaults")) == 1
-
-    account = f"--as=system:serviceaccount:{SYSTEM}:crail-operator"
-    for change in ({"sync": "interval"}, {"tls": False}, {"resources": None}):
-        with pytest.raises(CommandError, match="the operator may only"):
-            kube.patch("namenode/demo", {"spec": change}, account)

@@ -7,12 +7,11 @@ from crail_operator.api import names
 from crail_operator.api.names import Kind
 from crail_operator.api.objects import Ref, condition, format_time
 from crail_operator.api.resource import Resource
-from crail_operator.plan.actions import Blocker, Delete, Patch, SetSpec, SetStatus
+from crail_operator.plan.actions import Delete, Patch, SetStatus
 from crail_operator.plan.installed import installed_by
 from crail_operator.plan.members import Member
 from crail_operator.plan.roles import ROLES
 from crail_operator.plan.round import plan
-from crail_operator.plan.status import make_condition
 from tests.lab.objects import VF, datanode, namenode, node, objectserver, stored
 from tests.unit.operator.views import NOW, SETTINGS, observed
 
@@ -162,26 +161,3 @@ def test_a_member_may_be_pinned_to_another_name_for_its_namenodes_version():
     resources = namenode(image=OLD), datanode(image="mirror/crail:0.1.0")
     pods = pod(namenode(), 0, OLD), pod(datanode(), 0, OLD)
     assert outcome(REFUSES_OPERATOR, *pods, resources=resources)[0] == ["datanode-0"]
-
-
-@pytest.mark.parametrize(
-    ("spec", "upgraded", "answer", "dropped"),
-    [
-        ({}, True, ANSWERS, True),
-        ({}, False, ANSWERS, False),
-        ({}, True, REFUSES_OPERATOR, False),
-        ({"paused": True}, True, ANSWERS, False),
-        ({"storage": {"ephemeral": True}}, True, ANSWERS, False),
-    ],
-)
-def test_old_defaults_go_once_the_pod_can_be_replaced(spec, upgraded, answer, dropped):
-    metadata = {"name": "demo", "managedFields": [{"manager": "kubectl", "fieldsV1": {}}]}
-    done = make_condition(stored(namenode()), "Upgraded", upgraded, Blocker("Any", ""), NOW)
-    manifest = Kind.NameNode.manifest(
-        metadata,
-        spec=RELEASED_DEFAULTS | {"blockSize": "4Mi"} | spec,
-        status=ITS_TURN | {"conditions": [done]},
-    )
-    stores = {Ref(Kind.NameNode, "default", "demo"): answer}
-    actions = plan(observed([manifest], [node("n0")], stores=stores))[0].actions
-    assert [a.spec for a in actions if isinstance(a, SetSpec)] == [{"blockSize": "4Mi"}] * dropped
