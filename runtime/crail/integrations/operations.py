@@ -26,7 +26,8 @@ class FileSystemOperations(ReadOperations):
         files, ttl = {self._path(path): value for path, value in values.items()}, policy["ttl"]
         if ttl and (in_zarr := await move_ttl_to_stores(self._client, files, ttl)):
             parts = {path: files.pop(path) for path in in_zarr}
-            await self._client.put_many(parts, **policy | {"ttl": None})
+            without_ttl: dict[str, Any] = policy | {"ttl": None}
+            await self._client.put_many(parts, **without_ttl)
         await self._client.put_many(files, **policy)
 
     async def mkdir(self, /, path: str, create_parents: bool = True, **options: Any) -> None:
