@@ -74,7 +74,11 @@ class Arguments:
             is_fed = name in FEEDS.values()
             known = self.learned[name if is_fed else None][-4:]
             usual = [1 << 24] if name == "capacity" else (known if is_fed else known + NUMBERS)
-            return rng.choice(ODD_NUMBERS if is_odd or not usual else usual)
+            numbers = ODD_NUMBERS if is_odd or not usual else usual
+            # Replies depend on timing. Unlike `choice`, this draws alike however many there are.
+            return numbers[int(rng.random() * len(numbers))]
+        if shape is float and name == "ttl":
+            return 1000.0  # A short one on the root would rightly remove every file.
         return rng.choice({float: FLOATS, bool: [False, True], types.NoneType: [None]}[shape])
 
 
