@@ -11,7 +11,7 @@ import pytest
 from crail.net import sockets
 from crail.rpc.channel import SocketChannel, shake_hands
 from crail.wire import limits
-from crail.wire.framing import decode_reply, encode
+from crail.wire.framing import TAG_BYTES, TAGGED, decode_reply, encode
 from tests.cluster import Cluster
 from tests.data import raises_errno
 
@@ -41,12 +41,13 @@ def admitted(cluster, address):
 
 
 def ask_all(channel, requests):
-    """Returns the results. The requests go some hundreds at a time, which is far quicker."""
+    """Returns the results. Tagged requests go some hundreds at a time, and share their syncs."""
     results = []
     for start in range(0, len(requests), 500):
-        for request in (some := requests[start : start + 500]):
-            channel.send(encode(request))
-        results += [decode_reply(channel.receive()) for _ in some]
+        for tag, request in enumerate(some := requests[start : start + 500]):
+            channel.send(bytes([TAGGED]) + tag.to_bytes(4) + encode(request))
+        replies = sorted(bytes(channel.receive()) for _ in some)
+        results += [decode_reply(reply[TAG_BYTES:]) for reply in replies]
     return results
 
 
@@ -150,7 +151,7 @@ def channel(capped):
 
 def test_evictable_directories_are_counted(capped, channel):
     paths = [f"/caches/{n}" for n in range(limits.EVICTABLE_DIRECTORIES)]
-    ask_all(channel, [("set_evictable", (p, None, True), 20, n) for n, p in enumerate(paths)])
+    ask_all(channel, [("set_evictable", (p, None, True), 100 + n, 1) for n, p in enumerate(paths)])
     fs = capped.connect()
     with raises_errno(errno.ENOSPC, "1024 directories are evictable"):
         fs.mkdir("/caches/more", evictable=True)
@@ -164,7 +165,7 @@ def test_backed_directories_and_their_pins_are_counted(capped, channel):
     fs.put_many(dict.fromkeys(names, b""))
     attach = [("attach", (f"/backed/{n}", options, "", 0)) for n in range(257)]
     ask_all(channel, attach[:1])
-    pin = [("pin", (name,), 21, n) for n, name in enumerate(names)]
+    pin = [("pin", (name,), 10_000 + n, 1) for n, name in enumerate(names)]
     ask_all(channel, pin[:-1])
     with raises_errno(errno.ENOSPC, "16384 pins"):
         ask_all(channel, pin[-1:])
