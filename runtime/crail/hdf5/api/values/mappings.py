@@ -23,7 +23,8 @@ from crail.wire.errors import ProtocolError, describe
 from crail.wire.fields import Count, Many
 from crail.wire.framing import decode, encode
 
-_Positive = Annotated[Count, Field(gt=0)]
+# Not built on `Count`: pydantic 2.9 to 2.11 would take its second `Field` for a default.
+_Positive = Annotated[int, Field(gt=0, lt=1 << 63)]
 
 
 class Slab(NamedTuple):
