@@ -13,7 +13,7 @@ ROOT = Path(__file__).parents[3]
 COUNTED_WITH, CASES, PASSING = "3.16", 428, 399
 REMEDY = (
     f"this is h5py {h5py.__version__}, and the cases were counted with {COUNTED_WITH}. If h5py has "
-    "changed, support what is new or add it to LEFT_OUT; update the counts here and in docs/hdf5.md"
+    "changed, support what is new or add it to LEFT_OUT; update the counts here and in docs/h5py.md"
 )
 MODULES = "group", "dataset", "attrs", "datatype", "slicing"
 LEFT_OUT = {

@@ -15,6 +15,7 @@ from crail import h5
 from crail.hdf5.transfer import importing
 from crail.hdf5.transfer.exporting import export_file
 from crail.hdf5.transfer.transfers import Progress
+from tests.manual import examples
 from tests.process.hdf5 import samples
 from tests.process.hdf5.h5same import compare
 from tests.waiting import until
@@ -166,6 +167,17 @@ def test_a_refusal_names_the_object_and_leaves_nothing(fs, path, tmp_path, write
     with pytest.raises((OSError, NotImplementedError), match=f"in.h5: object '/deep/bad'.*{cause}"):
         importing.import_file(fs, source, f"{path}/in/new/folders", Progress())
     assert fs.listdir(os.path.dirname(path)) == []
+
+
+def test_the_manuals_commands_bring_a_file_back(hdf5_cluster, fs, tmp_path):
+    source = sample(tmp_path, lambda f: f.update({"g/x": [1.5]})).rename(tmp_path / "run.h5")
+    (commands,) = examples("hdf5.md", "sh")
+    search_path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+    environment = os.environ | hdf5_cluster.environment | {"PATH": search_path}
+    shown = subprocess.check_output(["sh", "-ec", commands], cwd=tmp_path, env=environment)
+    assert b"/g/x (1,) float64" in shown
+    assert compare(source, tmp_path / "copy.h5") == []
+    fs.remove("/sim", recursive=True)
 
 
 def test_the_commands(hdf5_cluster, path, opened, tmp_path):
