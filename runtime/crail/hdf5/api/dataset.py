@@ -130,7 +130,7 @@ class Dataset(Object):
         return dimensions.is_scale(self)
 
     def make_scale(self, name: str | bytes = "") -> None:
-        self._session.apply(*dimensions.making_scale(self, name))
+        self._session.apply_all(dimensions.making_scale(self, name))
 
     @property
     def regionref(self) -> "RegionProxy":

@@ -47,7 +47,7 @@ class Dimension:
                 making = [] if is_scale(scale) else making_scale(scale, "")
                 scales[self._axis].append(scale.ref)
                 users = [*_attached_to(scale), (dataset.ref, self._axis)]
-                dataset.id.session.apply(*making, *self._storing(scales, scale, users))
+                dataset.id.session.apply_all([*making, *self._storing(scales, scale, users)])
 
     def detach_scale(self, scale: Object) -> None:
         with self._dataset.id.session.lock:
@@ -57,7 +57,7 @@ class Dimension:
             scales[self._axis].remove(scale.ref)
             own = self._dataset.ref, self._axis
             users = [user for user in _attached_to(scale) if user != own]
-            self._dataset.id.session.apply(*self._storing(scales, scale, users))
+            self._dataset.id.session.apply_all(self._storing(scales, scale, users))
 
     def values(self) -> list[Any]:
         file = self._dataset.file

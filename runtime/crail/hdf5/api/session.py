@@ -10,7 +10,7 @@ import os
 import secrets
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple, TypeVar
 
 from crail.client.blocking.client import Client
@@ -147,7 +147,12 @@ class ContainerSession(ClosedInTheEnd):
         with self.lock:
             return self.writable_workspace().atomically(make, part_of)
 
-    def apply(self, *operations: ops.Operation) -> None:
+    def apply(self, operation: ops.Operation) -> None:
+        """One operation is whole by itself, and needs no savepoint."""
+        with self.lock:
+            self.writable_workspace().apply(operation)
+
+    def apply_all(self, operations: Iterable[ops.Operation]) -> None:
         def make() -> None:
             for operation in operations:
                 self.workspace.apply(operation)

@@ -6,7 +6,7 @@ import numpy as np
 
 from crail.hdf5.api.arrays.spec import ArraySpec
 from crail.hdf5.api.values.cells import Cells
-from crail.hdf5.iod.regions import Mask, Region, bounds
+from crail.hdf5.iod.regions import Mask, Region, Shape
 from crail.hdf5.iod.selections import Selection
 
 # A dataset's id, and the key of one of its tiles.
@@ -21,7 +21,8 @@ class TileBuffer:
         self.tile = tile
         self.values = np.empty(tile.shape, array.codec.cell)
         self.written = np.zeros(tile.shape, bool)
-        self.box = first
+        # The corners of the box that holds all that was written.
+        self.start, self.stop = first.start, first.stop
         self.nbytes = self.values.nbytes
 
     def read(self, selection: Selection, target: Cells) -> None:
@@ -31,7 +32,8 @@ class TileBuffer:
 
 class _Overwritten(NamedTuple):
     buffer: TileBuffer
-    box: Region
+    start: Shape
+    stop: Shape
     at: tuple[Any, ...]
     values: Cells
     written: Mask
@@ -54,8 +56,9 @@ class TileBuffers:
         at, present = part.relative_to(buffer.tile.start), self.by_slot.get(slot)
         if self._saved is not None and self._saved.setdefault(slot, present) is buffer:
             old = buffer.values[at].copy(), buffer.written[at].copy()
-            self._overwritten.append(_Overwritten(buffer, buffer.box, at, *old))
-        buffer.box = bounds([buffer.box, box])
+            self._overwritten.append(_Overwritten(buffer, buffer.start, buffer.stop, at, *old))
+        buffer.start = tuple(map(min, buffer.start, box.start))
+        buffer.stop = tuple(map(max, buffer.stop, box.stop))
         buffer.values[at] = values
         buffer.written[at] = True
         if present is None:
@@ -78,8 +81,9 @@ class TileBuffers:
         self._saved, self._overwritten = None, []
 
     def undo(self) -> None:
-        for buffer, box, at, values, written in reversed(self._overwritten):
-            buffer.box, buffer.values[at], buffer.written[at] = box, values, written
+        for buffer, start, stop, at, values, written in reversed(self._overwritten):
+            buffer.start, buffer.stop = start, stop
+            buffer.values[at], buffer.written[at] = values, written
         for slot, saved in (self._saved or {}).items():
             if saved:
                 self.by_slot[slot] = saved

@@ -178,7 +178,6 @@ class Workspace:
         """Flushes the buffers and calls `commit`, with no change in between."""
 
         def both() -> None:
-            self._release_savepoint()
             self._flush_buffers(None)
             commit()
 
@@ -201,6 +200,9 @@ class Workspace:
             cause = "was flushed, rolled back or closed in the middle of this call"
             raise RuntimeError(f"{self._guard.path} {cause}, which has changed nothing")
         self.mend()
+        if self._savepoint and not self._guard.calling_thread:
+            # This step is no part of that change, and must not be undone with it.
+            self._release_savepoint()
         self._guard.run(change, *arguments)
 
     def _release_savepoint(self) -> None:
@@ -239,10 +241,10 @@ class Workspace:
         for at, part in selection.by_tile(array.layout.tile) if values.size else ():
             box = part.bounds()
             key = tile_key(box.start, array.layout.tile)
-            tile = tile_at(key, array.layout.tile)
             own = values[(*at, ...)]
             nbytes = cells.size_in_bytes(own)
             buffer = self._buffers.by_slot.get((array.id, key))
+            tile = buffer.tile if buffer else tile_at(key, array.layout.tile)
             if (isinstance(part, Hyperslab) and part.counts == box.shape) and (
                 box == tile.common_box(whole) or (not buffer and nbytes >= _MIN_FRAGMENT_BYTES)
             ):
@@ -308,8 +310,9 @@ class Workspace:
     def _flush_buffer(self, slot: Slot) -> None:
         buffer = self._buffers.by_slot[slot]
         if self.pending.find(buffer.array.id):
-            index: tuple[Any, ...] = (*buffer.box.within(buffer.tile), ...)
-            region = Region.masked(buffer.box.start, buffer.written[index])
+            box = Region.between(buffer.start, buffer.stop)
+            index: tuple[Any, ...] = (*box.within(buffer.tile), ...)
+            region = Region.masked(box.start, buffer.written[index])
             values = buffer.values[index]
             self._put(
                 buffer.array, region, values[buffer.written[index]] if region.mask else values
