@@ -49,6 +49,18 @@ def test_a_full_store_fails_the_write_and_keeps_the_container(make_hdf5_cluster)
         assert list(f) == ["fits", "small"]
 
 
+def test_a_write_that_fills_the_store_is_undone_and_keeps_the_pending_values(make_hdf5_cluster):
+    opened = functools.partial(
+        h5.File, "/f.h5", client=make_hdf5_cluster(capacity="32Mi").connect()
+    )
+    with opened("w") as f:
+        rows = f.create_dataset("rows", (64, 1 << 20), "u1")
+        rows[:28] = 1
+        with pytest.raises(OSError, match=r"\[Errno 28\]"):
+            rows[:] = 2
+    assert opened()["rows"][:, -1].tolist() == [1] * 28 + [0] * 36
+
+
 def test_named_and_open_versions_stay_until_they_are_let_go(fs, path, opened):
     with opened("w") as f:
         data = f.create_dataset("x", data=np.full(1 << 17, 1))

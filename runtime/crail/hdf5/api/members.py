@@ -10,7 +10,7 @@ class GroupKeys(KeysView[Any]):
         self._group = group
 
     def __reversed__(self) -> Iterator[Any]:
-        return reversed(list(self._group))
+        return iter(list(self._group)[::-1])
 
     def __repr__(self) -> str:
         return f"<KeysViewHDF5 {list(self)}>"

@@ -139,7 +139,7 @@ class ContainerSession(ClosedInTheEnd):
             self._guard.run(lambda: self._commits.resolve_doubt(self._start_from))
         if len(self._files.uncommitted) >= self._prune_at:
             self.workspace.mend()
-            self._guard.run(self._prune)
+            self._guard.run(lambda: self._prune(is_between_calls=True))
         return self.workspace
 
     def change(self, make: Callable[[], T], part_of: Change | None = None) -> T:
@@ -292,13 +292,18 @@ class ContainerSession(ClosedInTheEnd):
             external._roll_back(error)
         self._commits.abandon(error, self._start_from)
 
-    def _prune(self) -> None:
-        """Removes the data files of values that this same transaction has since replaced."""
-        self._files.remove_uncommitted(self._workspace.files_in_use(self.handles))
+    def _prune(self, is_between_calls: bool = False) -> None:
+        """Removes the data files of values that this transaction has since replaced or undone."""
+        in_use = self._workspace.files_in_use(self.handles)
+        if is_between_calls:
+            self._files.drop_unstored(in_use)
+        self._files.remove_uncommitted(in_use)
         self._prune_at = 2 * len(self._files.uncommitted) + _FILES_BEFORE_PRUNING
 
     def _make_room(self) -> None:
         self._prune()
+        # If the call fails after all, the next one must drop the files that it leaves in memory.
+        self._prune_at = 0
         self._servers.call(self.path, calls.collect, self.path)
 
     def _check_between_transactions(self, what: str) -> None:

@@ -161,6 +161,16 @@ class DataFiles:
         self.uncommitted -= unwanted
         self._directory.remove(DATA, unwanted)
 
+    def drop_unstored(self, keep: Collection[str]) -> None:
+        """Forgets the other files in memory, so that a commit needs no room for them."""
+        unwanted = [buffered for buffered in self._unstored if buffered.name not in keep]
+        self._wait_for(unwanted)
+        for buffered in unwanted:
+            if buffered.is_full:
+                self.uncommitted.add(buffered.name)  # Its upload may have stored it.
+            buffered.is_full = True  # No fragment may join it any more.
+            self._unstored.remove(buffered)
+
     def mark_committed(self) -> None:
         """Leaves the stored files to the version that was just committed, and drops the others.
 
