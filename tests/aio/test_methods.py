@@ -229,22 +229,3 @@ async def test_a_client_that_is_dropped_closes_its_connections(cluster, home, an
         await asyncio.to_thread(until, lambda: not sockets() - before)
     finally:
         gc.enable()
-
-
-@pytest.mark.parametrize(("mode", "kind"), [("wb", str.encode), ("w", str)])
-async def test_a_close_in_finally_publishes_only_a_whole_file(fs, home, mode, kind):
-    async def write(text):
-        file = await fs.open(f"{home}/f", mode)
-        try:
-            await file.write(kind(text))
-            int(text)
-        finally:
-            await file.close()
-
-    await write("1")
-    with (
-        pytest.warns(RuntimeWarning, match="not published"),
-        pytest.raises(ValueError, match="half"),
-    ):
-        await write("half")
-    assert await fs.get(f"{home}/f") == b"1"

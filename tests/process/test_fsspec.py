@@ -464,10 +464,6 @@ def test_pandas(fs, frame):
     with pytest.raises(KeyError):
         broken.to_csv("crail:///t.csv.gz", chunksize=1000)
     assert pandas.read_csv("crail:///t.csv.gz").equals(frame)
-    # pandas closes this one in a `finally` clause.
-    with pytest.warns(RuntimeWarning, match="not published"), pytest.raises(TypeError):
-        frame.to_parquet("crail:///t.parquet", storage_options={"timeout": 9}, no_such_option=1)
-    assert pandas.read_parquet("crail:///t.parquet").equals(frame)
 
 
 @pytest.mark.parametrize("on_a_stack", [False, True])

@@ -5,7 +5,6 @@ import codecs
 import contextlib
 import gzip
 import io
-import sys
 import tarfile
 import zipfile
 from contextlib import AsyncExitStack, ExitStack, closing
@@ -16,7 +15,7 @@ from crail.client.blocking.closing import PublishedOnClose
 
 
 class RecordingFile(PublishedOnClose):
-    name, outcome = "/f", None
+    outcome = None
 
     def write(self, data):
         return len(data)
@@ -194,18 +193,6 @@ async def async_generator_around_with(file, body):
         body()
 
 
-def as_a_callback(file, body):
-    with ExitStack() as stack:
-        stack.callback(file.close)
-        body()
-
-
-async def as_an_async_callback(file, body):
-    async with AsyncExitStack() as stack:
-        stack.push_async_callback(AsyncOwner(file).aclose)
-        body()
-
-
 def opened_in_the_handler(file, body):
     try:
         fail()
@@ -223,8 +210,6 @@ def opened_in_the_handler(file, body):
         aclosing,
         async_manager_on_a_stack,
         async_generator_around_with,
-        as_a_callback,
-        as_an_async_callback,
         opened_in_the_handler,
     ],
 )
@@ -234,30 +219,19 @@ def test_the_end_of_other_blocks_decides_too(block):
         assert file.outcome == outcome
 
 
-def in_finally(file, body):
+def in_except(file):
+    try:
+        fail()
+    except KeyError:
+        file.close()
+
+
+def in_finally(file):
     with contextlib.nullcontext():
         try:
-            body()
+            fail()
         finally:
             file.close()
-
-
-def by_a_library_that_closes_in_a_loop(file, body):
-    try:
-        body()
-    finally:
-        for owner in [Owner(file)]:
-            if owner is not None:
-                owner.__exit__()
-
-
-def before_raising_another_error(file, body):
-    try:
-        body()
-    except KeyError as error:
-        file.close()
-        raise KeyError from error
-    file.close()
 
 
 def closing_generator(file):
@@ -267,106 +241,38 @@ def closing_generator(file):
         file.close()
 
 
-def in_a_generator_context_manager(file, body):
-    plain_with(contextlib.contextmanager(closing_generator)(file), body)
+def in_a_generator_context_manager(file):
+    plain_with(contextlib.contextmanager(closing_generator)(file), fail)
 
 
-def in_a_generator_context_manager_on_a_stack(file, body):
-    exit_stack(contextlib.contextmanager(closing_generator)(file), body)
-
-
-def by_closing_a_stack_in_finally(file, body):
-    stack = ExitStack()
-    stack.enter_context(closing(file))
-    try:
-        body()
-    finally:
-        stack.close()
-
-
-async def in_an_async_generator_context_manager(file, body):
-    @contextlib.asynccontextmanager
-    async def opened():
-        try:
-            yield
-        finally:
-            await AsyncOwner(file).aclose()
-
-    async with opened():
-        body()
-
-
-async def in_a_task_that_the_failing_loop_cancels(file, body):
-    async def work():
-        try:
-            await may_end.wait()
-        finally:
-            file.close()
-
-    may_end, task = asyncio.Event(), asyncio.create_task(work())
-    await asyncio.sleep(0)
-    body()
-    may_end.set()
-    await task
-
-
-BARE_OR_TEXT = pytest.mark.parametrize("wrap", [lambda file: file, io.TextIOWrapper])
-
-
-@BARE_OR_TEXT
-@pytest.mark.parametrize(
-    "close",
-    [
-        in_finally,
-        by_a_library_that_closes_in_a_loop,
-        before_raising_another_error,
-        in_a_generator_context_manager,
-        in_a_generator_context_manager_on_a_stack,
-        by_closing_a_stack_in_finally,
-        in_an_async_generator_context_manager,
-        in_a_task_that_the_failing_loop_cancels,
-    ],
-)
-def test_a_close_on_the_way_out_of_an_exception_discards_and_says_so(close, wrap):
-    run(close, wrap(whole := RecordingFile()), succeed)
-    with pytest.warns(RuntimeWarning, match="/f was not published"):
-        run(close, wrap(partial := RecordingFile()), fail)
-    assert (whole.outcome, partial.outcome) == ("published", "discarded")
-
-
-def in_except(file):
-    try:
-        fail()
-    except KeyError:
-        file.close()
-    fail()
-
-
-def in_a_clause_that_may_raise_again(file):
-    try:
-        fail()
-    except KeyError as error:
-        file.close()
-        if error.args:
-            raise
-
-
-def by_a_block_of_its_own_in_finally(file):
-    try:
-        fail()
-    finally:
-        with getattr(file, "buffer", file):
-            pass
-
-
-def at_a_clean_exit(file):
-    with contextlib.suppress(SystemExit):
-        in_finally(file, sys.exit)
+def in_a_generator_context_manager_on_a_stack(file):
+    exit_stack(contextlib.contextmanager(closing_generator)(file), fail)
 
 
 def in_a_generator_that_is_closed(file):
     next(generator := closing_generator(file))
     plain_with(closing(generator), fail)
+
+
+def as_a_callback(file):
+    with ExitStack() as stack:
+        stack.callback(file.close)
+        fail()
+
+
+def in_a_pushed_function(file):
+    with ExitStack() as stack:
+        stack.push(lambda *_: file.close())
+        fail()
+
+
+def by_closing_a_stack_in_finally(file):
+    stack = ExitStack()
+    stack.enter_context(closing(file))
+    try:
+        fail()
+    finally:
+        stack.close()
 
 
 def after_the_stack_has_suppressed_the_error(file):
@@ -376,11 +282,29 @@ def after_the_stack_has_suppressed_the_error(file):
         fail()
 
 
-async def in_a_task_that_catches_its_cancellation(file):
+async def as_an_async_callback(file):
+    async with AsyncExitStack() as stack:
+        stack.push_async_callback(AsyncOwner(file).aclose)
+        fail()
+
+
+async def in_an_async_generator_context_manager(file):
+    @contextlib.asynccontextmanager
+    async def opened():
+        try:
+            yield
+        finally:
+            await AsyncOwner(file).aclose()
+
+    async with opened():
+        fail()
+
+
+async def in_a_task_that_the_failing_loop_cancels(file):
     async def work():
         try:
             await asyncio.Event().wait()
-        except asyncio.CancelledError:
+        finally:
             file.close()
 
     task = asyncio.create_task(work())
@@ -389,30 +313,26 @@ async def in_a_task_that_catches_its_cancellation(file):
     fail()
 
 
-@BARE_OR_TEXT
+@pytest.mark.parametrize("wrap", [lambda file: file, io.TextIOWrapper], ids=["bare", "text"])
 @pytest.mark.parametrize(
     "close",
     [
         in_except,
-        in_a_clause_that_may_raise_again,
-        by_a_block_of_its_own_in_finally,
-        at_a_clean_exit,
+        in_finally,
+        in_a_generator_context_manager,
+        in_a_generator_context_manager_on_a_stack,
         in_a_generator_that_is_closed,
+        as_a_callback,
+        in_a_pushed_function,
+        by_closing_a_stack_in_finally,
         after_the_stack_has_suppressed_the_error,
-        in_a_task_that_catches_its_cancellation,
+        as_an_async_callback,
+        in_an_async_generator_context_manager,
+        in_a_task_that_the_failing_loop_cancels,
     ],
 )
 def test_a_close_that_the_program_meant_publishes(close, wrap):
     run(close, wrap(file := RecordingFile()))
-    assert file.outcome == "published"
-
-
-def test_a_clause_may_write_a_report_of_its_own():
-    with contextlib.suppress(KeyError):
-        try:
-            fail()
-        finally:
-            (file := RecordingFile()).close()
     assert file.outcome == "published"
 
 

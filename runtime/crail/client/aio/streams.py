@@ -62,10 +62,7 @@ class AsyncFile(Generic[AnyStr]):
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        await (self._finish() if kind is None else self._abandon(error))
-
-    async def _finish(self) -> None:
-        await self.close()
+        await (self.close() if kind is None else self._abandon(error))
 
     async def _abandon(self, cause: BaseException | None) -> None:
         await self.close()

@@ -68,11 +68,6 @@ class TextFile(PiecedFile[str]):
             self.closed = True
             await self._file.close()
 
-    async def _finish(self) -> None:
-        async with self._lock:
-            self.closed = True
-            await self._file._finish()
-
     async def _abandon(self, cause: BaseException | None) -> None:
         self.closed = True
         await self._file._abandon(cause)

@@ -2,19 +2,17 @@
 
 import operator
 import os
-import sys
 import warnings
 
 from crail.client.aio.streams import AsyncFile
 from crail.client.core.arguments import OpenMode, seek_target
 from crail.client.core.buffers import Buffer, readable_bytes, writable_bytes
 from crail.client.core.cursor import SMALLEST_FILL
-from crail.client.core.unwinding import FailureWatch
 from crail.client.core.writable import WritableFile
 
 
 class Writer(AsyncFile[bytes]):
-    """It is discarded if it is closed on the way out of an exception, or dropped unclosed.
+    """Leaving `async with` by an exception, or dropping it unclosed, discards what was written.
 
     After a write that has failed or been cancelled half way, it cannot be published.
     """
@@ -25,7 +23,6 @@ class Writer(AsyncFile[bytes]):
         self._is_readable = mode.updating
         self._file = file
         self._pid = os.getpid()
-        self._watch = FailureWatch()
 
     async def tell(self) -> int:
         return self._file.position
@@ -82,20 +79,14 @@ class Writer(AsyncFile[bytes]):
             return bytes(line)
 
     async def close(self) -> None:
-        if not self.closed and self._watch.has_failed(self.name):
-            await self._abandon(sys.exception())
-        else:
-            await self._finish()
+        async with self._lock:
+            if self._end():
+                await self._file.publish()
 
     def __del__(self) -> None:
         if not self.closed and self._pid == os.getpid():
             message = f"{self.name} was never closed, so it was not published"
             warnings.warn(message, RuntimeWarning, stacklevel=2)
-
-    async def _finish(self) -> None:
-        async with self._lock:
-            if self._end():
-                await self._file.publish()
 
     async def _abandon(self, cause: BaseException | None) -> None:
         if self._end():

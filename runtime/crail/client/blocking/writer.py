@@ -18,7 +18,7 @@ from crail.net.interrupts import reentered
 
 
 class Writer(PublishedOnClose):
-    """It is discarded if it is closed on the way out of an exception, or dropped unclosed."""
+    """Leaving `with` by an exception, or dropping it unclosed, discards what was written."""
 
     # This is what `__del__` finds if `__init__` is interrupted.
     _has_ended = True
