@@ -175,6 +175,7 @@ def parameters(label, function, public=None):
             continue
         place = "keyword" if kind is parameter.KEYWORD_ONLY else position
         default = "" if parameter.default is parameter.empty else f"={parameter.default!r}"
+        default = re.sub(r" at 0x\w+", "", default)
         spelling = "_" if kind is parameter.POSITIONAL_ONLY else name
         yield f"python {label}({place}: {spelling}{default})"
 
