@@ -17,6 +17,7 @@ from crail_operator.plan.members import Member
 from crail_operator.plan.replacement import UNCHECKED, obstacle_to_replacing
 from crail_operator.plan.resource_plan import ResourcePlan
 from crail_operator.plan.room import describe_lack, shortfall
+from crail_operator.plan.spreading import reason_to_spread
 
 _EVICTION_TIMEOUT = 15  # kubectl drain retries an eviction every 5 s.
 
@@ -90,7 +91,7 @@ def _removal_of(plan: ResourcePlan, member: Member) -> Removal | None:
         return Removal(member, Cause.NODE, why)
     if member.ordinal >= plan.resource.replicas:
         return Removal(member, Cause.SURPLUS, f"replicas is {plan.resource.replicas}")
-    if why := plan.role.reason_to_replace(member):
+    if why := plan.role.reason_to_replace(member) or reason_to_spread(plan, member):
         return Removal(member, Cause.CHANGE, why)
     return None
 

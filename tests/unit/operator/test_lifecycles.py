@@ -95,3 +95,31 @@ def test_no_history_costs_a_block_or_waits_for_ever(seed):
     assert len(world.all(Kind.Pod)) == 2, "an extra member or a placeholder is left"
     assert len(world.all(CLAIM)) == 1 + is_disk
     assert {annotation(pod, names.IMAGE) for pod in world.members()} == {world.settings.image}
+
+
+@pytest.mark.parametrize(
+    ("replication", "spec", "stored", "hosts"),
+    [
+        (None, {}, 20, 2),
+        (2, {"replicas": 3}, 20, 2),
+        (1, {}, 20, 1),
+        (None, {}, 100, 1),  # The other member lacks the room for a drain.
+        (None, {"placement": {"strategy": "Pack"}}, 20, 1),
+        (None, {"placement": {"nodeSelector": {"kubernetes.io/hostname": "n0"}}}, 20, 1),
+    ],
+)
+def test_datanodes_that_share_one_node_move_apart_when_another_comes(
+    replication, spec, stored, hosts
+):
+    world = Simulation(0)
+    world.create(node("n0"))
+    world.create(namenode(storage={}, replication=replication))
+    world.create(datanode(**{"replicas": 2} | spec))
+    settle(world)
+    world.store(stored * MIB)
+
+    world.create(node("n1"))
+    settle(world)
+    arenas = [arena for arena in world.arenas.values() if arena.online]
+    assert len({arena.host for arena in arenas}) == hosts
+    assert sum(arena.used for arena in arenas) == stored * MIB
