@@ -78,23 +78,6 @@ def test_peers_that_disagree_all_get_a_conflict(opened, together, work):
     assert opened().version == 1
 
 
-@pytest.mark.parametrize("has_outsider", [False, True])
-def test_peers_may_read_what_each_other_writes_but_not_what_an_outsider_does(
-    opened, together, has_outsider
-):
-    def work(f, rank):
-        f["grid"][rank] = f["grid"][:].sum()
-        if rank:
-            with opened("a") as outsider:
-                outsider["grid" if has_outsider else "unread"][2] = 9
-
-    with opened("w") as f:
-        f["grid"] = f["unread"] = [1, 2, 3]
-    outcomes = {type(error) for error in together(work, range(2), 2)}
-    assert outcomes == {h5.ConflictError if has_outsider else type(None)}
-    assert opened()["grid"][:].tolist() == ([1, 2, 9] if has_outsider else [6, 6, 3])
-
-
 def test_a_peer_that_raises_aborts_it_and_the_next_attempt_is_clean(opened, together):
     def fail(f, rank):
         f[f"first{rank}"] = 1 / rank

@@ -1,4 +1,3 @@
-import contextlib
 import errno
 import gc
 import os
@@ -9,7 +8,6 @@ import numpy as np
 import pytest
 
 from crail import h5
-from crail.hdf5.iod import reads
 
 
 @pytest.fixture
@@ -121,62 +119,6 @@ def test_writers_that_keep_apart_both_succeed(fs, path, seeded, case, order):
         second(late)
     with seeded() as f:
         assert contents(f) == expected
-
-
-def read(index):
-    return lambda f: f["g/grid"][index]
-
-
-def swap(f):
-    f.move("g", "old")
-    f.move("other", "g")
-
-
-STALE_READS = {
-    "an element": (read((1, 1)), write(1)),
-    "points": (read(np.eye(8, dtype=bool)), write((3, 3))),
-    "more elements than are listed": (lambda f: [f["g/grid"][n] for n in range(8)], write(0)),
-    "all rows": (read(...), resize(9)),
-    "a length": (lambda f: len(f["g/grid"]), resize(9)),
-    "an attribute": (lambda f: f.attrs["count"], count),
-    "an absent attribute": (lambda f: "a" in f.attrs, lambda f: f.attrs.create("a", 1)),
-    "an absent name": (lambda f: "x" in f, create("x")),
-    "a listing": (lambda f: list(f["other"]), create("other/x")),
-    "a count": (lambda f: len(f["other"]), create("other/x")),
-    "a path": (read(0), swap),
-    "a deleted dataset": (read(0), delete("g")),
-    "the original of a copy": (lambda f: f.copy("g/grid", "copy"), write(0)),
-}
-CURRENT_READS = {
-    "another row": (read(0), write(1)),
-    "interleaved elements": (read(np.s_[::2]), write(np.s_[1::2])),
-    "other points": (read(np.eye(8, dtype=bool)), write((3, 4))),
-    "another name": (lambda f: "x" in f, create("y")),
-    **HARMONIES,
-    "a write beside a resize": (write(7), resize(20)),
-}
-
-
-@pytest.mark.parametrize("case", STALE_READS | CURRENT_READS)
-def test_a_transaction_commits_only_if_what_it_read_still_holds(seeded, monkeypatch, case):
-    monkeypatch.setattr(reads, "_MAX_REGIONS", 4)
-    look, change = (STALE_READS | CURRENT_READS)[case]
-    with seeded("a") as f, seeded("a") as other:
-        with contextlib.suppress(h5.ConflictError), f.transaction():
-            look(f)
-            f["result"] = 1
-            change(other)
-            other.flush()
-        assert ("result" in f) == (case in CURRENT_READS)
-
-
-def test_reads_outside_a_transaction_never_conflict(seeded):
-    with seeded("a") as f, seeded("a") as other:
-        with f.transaction():
-            row = f["g/grid"][0]
-        f["result"] = row + f["g/grid"][0]
-        write(0)(other)
-    assert "result" in seeded()
 
 
 def test_a_conflict_names_the_dataset_and_the_place(seeded):

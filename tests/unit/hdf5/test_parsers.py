@@ -49,8 +49,6 @@ OPERATIONS = [
     ops.AddLink(ROOT, b"x", LinkRecord("hard", ID)),
     ops.SetAttribute(ID, b"a", Attribute(types.pack(BYTE), None, (2,), b"ab")),
     ops.Write(ID, FRAGMENT),
-    ops.Read(ROOT, "member", b"y"),
-    ops.Read(ID, "values", None, FRAGMENT.region),
     ops.Compact(ID, FRAGMENT, 0),
     ops.Resize(ID, (3,)),
     ops.RemoveAttribute(ID, b"a"),

@@ -56,7 +56,6 @@ class AttributeManager(MutableMapping[Any, Any]):
 
     def __len__(self) -> int:
         with self._session.lock:
-            self._session.workspace.note_read(self._oid, "attribute")
             return self._session.workspace.pending.header(self._oid).attributes
 
     def __iter__(self) -> Iterator[Any]:

@@ -291,9 +291,7 @@ class Dataset(Object):
     def _write(self, index: tuple[Any, ...], values: NDArray[Any]) -> None:
         codec = self._virtual.codec_for_writing(values.dtype) if self._virtual else self._codec
         with self._session.lock:
-            # `self.shape` would count as a read, and make the write conflict with any resize.
-            shape = None if self._virtual else self._session.workspace.pending.shape(self._oid)
-            selection = self._select(index, shape)
+            selection = self._select(index)
             if lacks_fields(values.dtype, codec.dtype):
                 # Each record keeps its own other fields, so broadcast before converting.
                 shape = codec.shape_of(values)

@@ -154,7 +154,6 @@ class File(Group):
     ) -> contextlib.AbstractContextManager[None]:
         """Commits the changes made inside it as one version, or none of them.
 
-        It raises ConflictError if another writer has changed what it wrote or what it read.
         With `peers`, that many writers enter it by the same name, each with its own `rank`, and
         leaving it waits for all of them, for up to `timeout` seconds from the first entry.
         """

@@ -176,7 +176,6 @@ class Group(Object, MutableMapping[Any, Any]):
 
     def __len__(self) -> int:
         with self._session.lock:
-            self._session.workspace.note_read(self._oid, "member")
             return self._session.workspace.pending.header(self._oid).members
 
     def __iter__(self) -> Iterator[Any]:

@@ -82,7 +82,6 @@ class ObjectID:
         with self.session.lock:
             if self.virtual:
                 return self.virtual.shape()
-            self.session.workspace.note_read(self.oid, "shape")
             return self.session.workspace.pending.shape(self.oid)
 
     @property

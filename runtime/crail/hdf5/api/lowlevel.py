@@ -142,7 +142,7 @@ class GroupID(ObjectID):
 
     def get_num_objs(self) -> int:
         with self.session.lock:
-            return len(open_object(self.session, self.oid))
+            return self.session.workspace.pending.header(self.oid).members
 
 
 class LinkInfo(NamedTuple):

@@ -210,12 +210,9 @@ class ContainerSession(ClosedInTheEnd):
                 has_begun, self._in_transaction = True, threading.current_thread()
             if shared and (salt := self._commits.join(shared, self._start_from)) is not None:
                 self.new_ids, self._workspace.digests = NewIds(salt), True
-            with self._commit_lock:
-                self.workspace.track_reads(True)
             yield
             with self._commit_lock:
                 self.workspace.finish(lambda: self._commit(shared=shared))
-                self.workspace.track_reads(False)
             self._in_transaction = None
         except BaseException as error:
             if has_begun:
@@ -252,7 +249,7 @@ class ContainerSession(ClosedInTheEnd):
     def _commit(self, replace: bool = False, shared: JoinRequest | None = None) -> None:
         if self._workspace.operations or replace or shared:
             self._check_process()
-            operations = ops.pack(self._workspace.batch())
+            operations = ops.pack(self._workspace.operations)
             self._commits.commit(operations, replace, shared, self._start_from)
 
     def _move_to_newest(self) -> None:

@@ -3,8 +3,7 @@
 Writers take no locks, so the version that a writer read may be out of date when it commits. No log
 of past commits is needed to find conflicts. Links and attributes are compared between the version
 that the writer read and the newest one. Values are too large to compare, so each tile lists its
-recent writes and each dataspace its recent shrinks, until every open writer has seen them. What a
-transaction has read is checked in the same ways, but not against the changes of its own peers.
+recent writes and each dataspace its recent shrinks, until every open writer has seen them.
 """
 
 import bisect
@@ -12,7 +11,7 @@ import functools
 import itertools
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import xxhash
@@ -51,17 +50,15 @@ def replay(
     batches: Sequence[WriterBatch],
     open_versions: Sequence[int],
     most_shared: float = math.inf,
-) -> int:
-    """Applies one transaction to `pending` and counts its changes, or raises ConflictError.
+) -> None:
+    """Applies one transaction to `pending`, or raises ConflictError.
 
     A shared transaction has a batch for each peer, in the order of their ranks. `open_versions` are
     the versions that other writers are still reading.
     """
     applied: Counter[bytes] = Counter()
-    newest, count = VersionView(pending.source), 0
     for rank, batch in enumerate(batches):
-        writer = _BatchReplay(pending, batch)
-        operations: Iterable[ops.Operation] = writer.changes()
+        writer, operations = _BatchReplay(pending, batch), batch.operations
         is_new: Callable[[ops.Operation], bool] | None = None
         if len(batches) > 1:
             is_new = functools.partial(writer.is_new, applied, most_shared)
@@ -71,7 +68,7 @@ def replay(
             # are counted, since a write may overlap a shared one only if it comes later.
             wanted = bytes(
                 (not is_new or is_new(operation)) and writer.should_apply(operation)
-                for operation in writer.changes(check_reads_in=newest)
+                for operation in operations
             )
             operations = itertools.compress(operations, wanted)
         elif is_new:
@@ -79,9 +76,7 @@ def replay(
         for operation in operations:
             writer.apply(operation, record_writes=len(batches) > 1 or bool(open_versions))
         pending.drop_unlinked()
-        count += writer.count
     _trim_history(pending, sorted(open_versions))
-    return count
 
 
 class _BatchReplay:
@@ -90,8 +85,6 @@ class _BatchReplay:
     def __init__(self, pending: PendingVersion, batch: WriterBatch) -> None:
         self._pending = pending
         self._base, self._base_number = batch.base, batch.number
-        self._operations = batch.operations
-        self.count = 0
         # The writes and resizes of this batch that an earlier peer has already applied. They are
         # counted by dataset and by region or shape, and are not conflicts.
         self._shared: Counter[tuple[bytes, object]] = Counter()
@@ -99,16 +92,6 @@ class _BatchReplay:
         # Implicit groups that another writer created first, and that this one uses as they are.
         self._adopted: set[bytes] = set()
         self._seen: Counter[bytes] = Counter()
-
-    def changes(self, check_reads_in: VersionView | None = None) -> Iterator[ops.Operation]:
-        """Yields the operations other than reads, and counts them."""
-        self.count = 0
-        for operation in self._operations:
-            if not isinstance(operation, ops.Read):
-                self.count += 1
-                yield operation
-            elif check_reads_in and self._base_number != self._pending.version - 1:
-                self._check_read(operation, check_reads_in)
 
     def is_new(self, applied: Counter[bytes], most: float, operation: ops.Operation) -> bool:
         """Counts an operation. Returns False if an earlier peer has applied an identical one."""
@@ -165,33 +148,6 @@ class _BatchReplay:
             recent_writes = (*tile.recent_writes, (pending.version, operation.fragment.region))
             pending.put(TILES, operation.id, key, Tile(tile.fragments, recent_writes))
 
-    def _check_read(self, read: ops.Read, newest: VersionView) -> None:
-        id, subject, name, region = read
-        before, now = self._base.find(id), newest.find(id)
-        if before and (now is None or now.created != before.created):
-            raise self._conflict(id, "was read, and then deleted")
-        if now is None:
-            return
-        if subject == "shape":
-            has_changed = _resized_in(self._base, id) != _resized_in(newest, id)
-        elif subject == "values":
-            has_changed = any(
-                version > self._base_number and (region is None or region.overlaps(written))
-                for tile in _tiles_of(newest, id, region)
-                for version, written in tile.recent_writes
-            )
-        else:
-            table: Table[Any] = LINKS if subject == "member" else ATTRIBUTES
-            if name is None:
-                has_changed = _differ(self._base, newest, table, id)
-            else:
-                has_changed = self._base.get(table, id, name) != newest.get(table, id, name)
-        if has_changed:
-            what: str = subject
-            if subject in ("member", "attribute"):
-                what = f"{subject}s" if name is None else f"{subject} {quoted(name)}"
-            raise self._conflict(id, f"had its {what}, which this transaction read, changed")
-
     def _check_alive(self, id: bytes) -> None:
         """Raises if an object that this writer read has been deleted, or deleted and made again."""
         if read := self._base.find(id):
@@ -214,8 +170,12 @@ class _BatchReplay:
             newest = self._pending.find(id)
             if newest is None or newest.links != self._base.header(id).links:
                 raise self._conflict(id, "was linked or unlinked")
-            if any(_differ(self._base, self._pending, table, id) for table in CONTENTS):
-                raise self._conflict(id, "was changed")
+            for table in CONTENTS:
+                rows = itertools.zip_longest(
+                    self._base.scan(table, id), self._pending.scan(table, id)
+                )
+                if any(read != newest for read, newest in rows):
+                    raise self._conflict(id, "was changed")
 
     def _check_resize(self, operation: ops.Resize) -> None:
         id, shape = operation
@@ -265,26 +225,6 @@ class _BatchReplay:
             if path := view.path_of(id, _LINKS_SEARCHED_FOR_A_PATH):
                 return quoted(path)
         return "an object"
-
-
-def _differ(one: VersionView, other: VersionView, table: Table[Any], id: bytes) -> bool:
-    return any(a != b for a, b in itertools.zip_longest(one.scan(table, id), other.scan(table, id)))
-
-
-def _resized_in(view: VersionView, id: bytes) -> int | None:
-    space = view.get(SPACES, id)
-    return None if space is None else space.version
-
-
-def _tiles_of(view: VersionView, id: bytes, region: Region | None) -> Iterator[Tile]:
-    """Yields the tile in which a region lies, or all of a dataset's tiles."""
-    if region is None:
-        yield from (tile for _, tile in view.scan(TILES, id))
-        return
-    layout = view.header(id).properties.layout
-    if layout is None or not region.is_within_a_tile(layout.tile):
-        raise ValueError("a region that was read must lie within one tile")
-    yield view.get(TILES, id, tile_key(region.start, layout.tile)) or Tile()
 
 
 def _identity(operation: ops.Operation) -> object:

@@ -5,10 +5,10 @@ class. So the classes' names and the order of their fields are part of the store
 """
 
 from collections.abc import Iterable
-from typing import Literal, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from crail.hdf5.iod.records import Attribute, Fragment, Id, LinkRecord, Name, Properties, Tracking
-from crail.hdf5.iod.regions import Region, Shape
+from crail.hdf5.iod.regions import Shape
 from crail.wire.fields import Count
 from crail.wire.framing import encode
 
@@ -81,21 +81,6 @@ class SetUpRoot(NamedTuple):
     user_block: bytes
 
 
-Subject: TypeAlias = Literal["member", "attribute", "shape", "values"]
-
-
-class Read(NamedTuple):
-    """Changes nothing, but conflicts if another writer has changed what was read.
-
-    Without a `name` it is of all the members or attributes, and without a `region` of all values.
-    """
-
-    id: Id
-    subject: Subject
-    name: bytes | None = None
-    region: Region | None = None
-
-
 Operation: TypeAlias = (
     Create
     | AddLink
@@ -106,7 +91,6 @@ Operation: TypeAlias = (
     | Write
     | Compact
     | SetUpRoot
-    | Read
 )
 
 

@@ -271,7 +271,10 @@ class PendingVersion(VersionView):
     def _key_for(self, id: bytes, fragment: Fragment) -> bytes:
         """Checks that a fragment is well formed, and returns the key of its tile."""
         tile, region = self.layout(id).tile, fragment.region
-        if not region.is_within_a_tile(tile):
+        if not len(region.start) == len(region.shape) == len(tile) or not all(
+            0 < size <= side - start % side
+            for start, size, side in zip(region.start, region.shape, tile, strict=True)
+        ):
             raise ValueError("a fragment must lie within one tile")
         count = int(region.bits().sum()) if region.mask else math.prod(region.shape)
         kind = types.unpack(self.header(id).properties.type)

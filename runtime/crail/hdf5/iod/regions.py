@@ -91,12 +91,6 @@ class Region(NamedTuple):
             if stop[axis] > limit
         ]
 
-    def is_within_a_tile(self, tile: Shape) -> bool:
-        return len(self.start) == len(self.shape) == len(tile) and all(
-            0 < size <= side - start % side
-            for start, size, side in zip(self.start, self.shape, tile, strict=True)
-        )
-
     def fits(self, shape: Shape) -> bool:
         return not any(self.overlaps(box) for box in self.beyond(shape))
 

@@ -74,11 +74,9 @@ def _next_version(
     if len(batches) > 1:
         directory.memory.reserve(count * BYTES_PER_SHARED_OPERATION)
     pending = NextVersion(directory, nodes, target.root, number)
-    changes = replay(pending, batches, list(others), directory.memory.shared_operations)
-    if not (changes or replacing):
-        return head
+    replay(pending, batches, list(others), directory.memory.shared_operations)
     version = Version(number, pending.finish(), target.epoch, time.time())
-    return head.with_version(version, changes, label)
+    return head.with_version(version, count, label)
 
 
 def _open_batch(directory: ServedDirectory, batch: bytes | DataExtent) -> PackedBatch:

@@ -50,8 +50,6 @@ class ChunkGrid:
         """Returns the offsets of the chunks that exist, in row-major order."""
         workspace, id = self._workspace, self._array.id
         workspace.flush_buffers(id)
-        workspace.note_read(id, "shape")
-        workspace.note_read(id, "values")
         known = _listings.get(workspace)
         if known is None or known[:2] != (id, len(workspace.operations)):
             if self._is_early:
@@ -69,10 +67,7 @@ class ChunkGrid:
         workspace.flush_buffers(id)
         keys = (tile_key(start, side) for start in _starts(box, side))
         tiles = ((key, workspace.pending.get(TILES, id, key) or Tile()) for key in keys)
-        if self._written_in(tiles, box):
-            return True
-        workspace.note_read(id, "values")
-        return False
+        return bool(self._written_in(tiles, box))
 
     def measure(self, offset: Shape) -> tuple[int, int]:
         """Returns a chunk's filter mask and size. With filters, that takes encoding it."""

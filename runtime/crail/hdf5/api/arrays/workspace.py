@@ -29,7 +29,6 @@ from crail.hdf5.container.data import DataFiles
 from crail.hdf5.container.threads import Task
 from crail.hdf5.iod import operations as ops
 from crail.hdf5.iod.pending import PendingVersion
-from crail.hdf5.iod.reads import ReadSet, TrackedVersion
 from crail.hdf5.iod.records import TILES, DataExtent, Fragment, Tile
 from crail.hdf5.iod.regions import Mask, Region, bounds, tile_at, tile_key, union, whole_cells
 from crail.hdf5.iod.selections import Hyperslab, Selection
@@ -64,7 +63,6 @@ class Workspace:
         self.operations: list[ops.Operation] = []
         # Set in a shared transaction, where digests show which writes of two peers are identical.
         self.digests = False
-        self._reads: ReadSet | None = None
         self._fragments = FragmentStore(files)
         self._buffers = TileBuffers()
         # The latest change, and how many operations came before it.
@@ -104,21 +102,6 @@ class Workspace:
         if self._is_torn:
             self.pending, self._is_torn = self._replayed(self.operations), False
 
-    def track_reads(self, is_on: bool) -> None:
-        if is_on or self._reads:
-            self._is_torn = True  # The pending version must be made anew, of the other class.
-            self._reads = ReadSet() if is_on else None
-
-    def note_read(self, id: bytes, subject: ops.Subject) -> None:
-        """For the reads that neither `read` nor the pending version sees."""
-        if self._reads:
-            self._reads.note(id, subject)
-
-    def batch(self) -> list[ops.Operation]:
-        """Returns what a commit sends."""
-        reads = self._reads.operations(self.operations) if self._reads else []
-        return reads + self.operations
-
     def files_in_use(self, open_objects: Container[bytes]) -> set[str]:
         """Returns the data files that the changes refer to, or would again after an undo."""
         versions = [self.pending]
@@ -138,8 +121,6 @@ class Workspace:
 
     def read(self, array: ArraySpec, selection: Selection, into: Cells | None = None) -> Cells:
         """Returns the selected cells, shaped as the selection's `counts`, in `into` if given."""
-        if self._reads:
-            self._reads.note_values(array.id, array.layout.tile, selection)
         result = np.empty(selection.counts, array.codec.cell) if into is None else into
         # Much of a large read's time goes to page faults in the new array. Threads share that cost.
         threads = 0 if result.dtype.hasobject else result.nbytes // _BYTES_PER_THREAD
@@ -186,8 +167,6 @@ class Workspace:
     def tiles(self, array: ArraySpec) -> Iterator[tuple[Region, Tile]]:
         """Yields each tile that holds values, with the box in which those lie."""
         self.flush_buffers(array.id)
-        self.note_read(array.id, "shape")
-        self.note_read(array.id, "values")
         whole = self._whole(array)
         for _, tile in self.pending.scan(TILES, array.id):
             if regions := _written(tile.fragments):
@@ -217,8 +196,7 @@ class Workspace:
         self._release_savepoint()
 
     def _replayed(self, operations: Sequence[ops.Operation]) -> PendingVersion:
-        base = self.pending.source, self.pending.version
-        pending = TrackedVersion(*base, self._reads) if self._reads else PendingVersion(*base)
+        pending = PendingVersion(self.pending.source, self.pending.version)
         for operation in operations:
             pending.apply(operation)
         return pending

@@ -42,7 +42,6 @@ class _StoredArray(NamedTuple):
 
     def shape(self) -> Shape | None:
         with self.session.lock:
-            self.session.workspace.note_read(self.array.id, "shape")
             return self.session.workspace.pending.shape(self.array.id)
 
     def read(self, selection: Selection, codec: Codec, into: Cells | None = None) -> Cells:
