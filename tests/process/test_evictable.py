@@ -6,7 +6,9 @@ import os
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import zarr
 
+from crail import h5
 from crail.client.internal import Reader, hold_version, session_of
 from tests.data import raises_errno
 from tests.waiting import until
@@ -157,3 +159,26 @@ def test_a_holder_that_died_before_a_restart_gives_way_to_a_full_cache(make_clus
     cluster.namenode.start()
     fs.put("/checkpoint", bytes(32 * BLOCK))
     assert not fs.exists(version.path)
+
+
+def test_a_zarr_store_or_container_needs_a_subdirectory_of_a_cache(make_cluster):
+    cluster, fs = cache_of(make_cluster)
+    cluster.add_objectserver()
+    token = {"token": cluster.environment["CRAIL_TOKEN"]}
+
+    def make_array(path, **more):
+        zarr.create_array(fs.url + path, shape=(4,), dtype="u1", storage_options=token, **more)
+
+    fs.put("/draft", b"{}")
+    for make in (
+        lambda: h5.File("/kv", "w", client=fs),
+        lambda: make_array("/kv"),
+        lambda: make_array("/kv", zarr_format=2),
+        lambda: fs.put("/kv/zarr.json", bytes(BLOCK)),
+        lambda: fs.rename("/draft", "/kv/.zgroup"),
+    ):
+        with raises_errno(errno.EINVAL, "put it in a subdirectory"):
+            make()
+    make_array("/kv/array")
+    fs.put("/kv/head", b"an ordinary entry")
+    assert fs.exists("/kv/array/zarr.json")

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 
 from crail.namenode.state import changes as c
 from crail.namenode.state import residency
-from crail.namenode.state.containers import is_container
+from crail.namenode.state.containers import is_container, is_marker
 from crail.namenode.state.core import State
 from crail.namenode.state.nodes import Directory, File, Node
 from crail.namenode.state.placement import DISPOSABLE
@@ -124,6 +124,13 @@ def require_may_be_evictable(state: State, path: str) -> None:
     if len(evictable) >= limits.EVICTABLE_DIRECTORIES and way[-1].inode not in evictable:
         cause = f"{limits.EVICTABLE_DIRECTORIES} directories are evictable, which is the most"
         raise path_error(errno.ENOSPC, path, f"{cause}; put caches together in one")
+
+
+def require_no_marker(state: State, path: str, parent: int, name: str, first_bytes: bytes) -> None:
+    """For a file that is to appear in `parent`. zarr would read evicted chunks as fill values."""
+    if parent in state.caches.evictable and is_marker(name, first_bytes):
+        cause = "eviction would take an HDF5 container or zarr store apart"
+        raise path_error(errno.EINVAL, path, f"{cause}; put it in a subdirectory of the cache")
 
 
 def require_none_beneath(state: State, node: Node, new: str) -> None:

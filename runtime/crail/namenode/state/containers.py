@@ -12,6 +12,11 @@ def is_container(directory: Directory) -> bool:
     return _is_hdf5(directory) or any(directory.entries.get(it) is not None for it in ZARR_MARKERS)
 
 
+def is_marker(name: str, first_bytes: bytes) -> bool:
+    """Whether such a file would make its directory one."""
+    return name in ZARR_MARKERS or (name == HEAD and first_bytes.startswith(MAGIC))
+
+
 def _is_hdf5(directory: Directory) -> bool:
     head = directory.entries.get(HEAD)
     if not isinstance(head, File):

@@ -136,6 +136,8 @@ def _put_plainly(state: State, path: str, value: bytes, asked: Policy | None, no
         return 0
     if type(old := directory.entries.get(name)) is Directory:
         return 0
+    if state.caches.evictable:
+        caching.require_no_marker(state, path, directory.inode, name, value)
     policy = _resolve(asked, (old or directory).policy, False, state.settings.replication)
     id = state.new_id()
     fields = id, directory.inode, name, now, policy, id, len(value), value, (), 0, None
@@ -198,6 +200,8 @@ def write(
             tracking.dropping(state, path, old, now)
     policy = policy_for(state, target, policy, append)
     parent, name = (old.parent, old.name) if old else make_parents(state, target, now)
+    if state.caches.evictable:
+        caching.require_no_marker(state, path, parent, name, head)
     id = state.new_id()
     if kept:
         state.record(c.Appended(kept.inode, id, now, policy, size, head, tuple(packed), lease))
@@ -268,6 +272,8 @@ def rename(state: State, old: str, new: str, replace: bool, now: float) -> None:
     if is_tracked:
         admission.require_whole(state, old, node)
     parent, name = (found.parent, found.name) if found else make_parents(state, target, now)
+    if isinstance(node, File):
+        caching.require_no_marker(state, new, parent, name, node.head)
     if is_tracked:
         tracking.moving(state, old, new, node, found, now)
     state.record(c.Moved(node.inode, parent, name, now))
