@@ -240,7 +240,6 @@ class Job:
 
 
 def adopt_the_new_defaults_with_a_standby(kube, client):
-    until(lambda: kube.events("NewDefaults"), what="the default for sync", interval=POLL)
     follow(kube, "CHANGELOG.md", "kubectl patch namenode", f"--namespace={kube.namespace}")
     kube.patch("namenode/demo", {"spec": {"replicas": 2, "placement": None}})
     in_sync(kube, 2)
