@@ -82,7 +82,7 @@ class Cluster(NamedTuple):
     kube: Kubernetes
     resources: list
     old_client: Client
-    uids: set  # Of the pods that held data, before the upgrade.
+    uids: set  # Of the members' pods, before the upgrade.
 
 
 def manifests(hosts):
@@ -102,12 +102,6 @@ def manifests(hosts):
 
 def images(kube):
     return {pod["spec"]["containers"][0]["image"] for pod in members(kube).values()}
-
-
-def pods_without_claims(kube):
-    """What these hold would go with them."""
-    pods = members(kube).items()
-    return {name: pod for name, pod in pods if "claimName" not in str(pod["spec"])}
 
 
 def documented(page, start):
@@ -135,7 +129,7 @@ def upgraded(lab, hosts, release_tree):
             client.run(WRITE_HDF5)
         assert all(member["used"] for member in client.status()["datanodes"])
         assert images(kube) == {release.IMAGE}
-        return Cluster(kube, resources, client, uids(pods_without_claims(kube)))
+        return Cluster(kube, resources, client, uids(members(kube)))
 
     with contextlib.ExitStack() as stack:
         # Other tests need today's CRDs and operator, whatever fails here.
@@ -165,7 +159,7 @@ def assert_upgraded_in_place(cluster, host, **client_options):
     # Until the new operator's first round, the conditions still say Ready from before.
     until(lambda: images(kube) == {IMAGE}, 180, "every member's new image", POLL)
     all_ready(kube, *cluster.resources)
-    assert uids(pods_without_claims(kube)) == cluster.uids
+    assert uids(members(kube)) == cluster.uids
     with pytest.raises(CommandError, match="protocol"):
         cluster.old_client.verify()
     cluster.old_client.delete()
