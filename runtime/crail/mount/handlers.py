@@ -14,13 +14,13 @@ from crail.mount import libfuse, permissions
 from crail.mount.filesystem import FileSystem
 from crail.mount.libfuse import Caller, reply_error
 from crail.mount.listing import Listing
+from crail.mount.mapped_writes import MappedWrites
 from crail.mount.metadata import RESERVED, Metadata
 from crail.mount.nodes import Node
 from crail.mount.permissions import CHANGE_NAMES
 from crail.mount.replies import Replies
 from crail.mount.workers import MOST_THREADS
 from crail.mount.write_behind import WriteBehind
-from crail.mount.writeback import MappedWrites
 from crail.wire import limits
 from crail.wire.arena import PAGE
 from crail.wire.errors import describe
