@@ -77,6 +77,10 @@ def test_files_are_fetched_whole_before_a_change_is_published(place, fs):
 
 @pytest.mark.parametrize(("changes", "blocks"), [(2, 22), (262, 290)], ids=["once", "in pages"])
 def test_a_file_is_evicted_between_its_change_and_its_close(place, fs, changes, blocks):
+    def is_freed():
+        fs.free(place / key)
+        return fs.usage(place / key).resident == 0
+
     expected, key = bytearray(noise(64 * KIB) * blocks), f"evicted/{blocks}"
     place.given({key: bytes(expected)})
     with fs.open(place / key, "r+b") as file:
@@ -85,8 +89,7 @@ def test_a_file_is_evicted_between_its_change_and_its_close(place, fs, changes, 
             file.write(b"!")
             expected[offset] = ord("!")
         file.flush()
-        fs.free(place / key)
-        assert fs.usage(place / key).resident == 0
+        until(is_freed, what="the last blocks that were fetched ahead")
     assert fs.usage(place / key).resident == len(expected)
     fs.persist(place / key)
     assert place.bucket.get(key) == expected

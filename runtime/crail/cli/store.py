@@ -50,7 +50,7 @@ def locate(argument: str) -> tuple["crail.Client", str]:
     """Returns the client and the normalized path for a bare path or a crail:// URL."""
     url, path = split_url(argument)
     if not is_url(argument) and URL_START.match(argument):
-        raise ValueError(f"{argument!r} is not in the store; to copy it, use `crail cp`")
+        raise ValueError(f"{argument!r} is a URL that is not in the store; use `crail cp`")
     path = normalize(path)
     return client(url), path
 
