@@ -31,6 +31,7 @@ NODE = f"{GROUP}/node"  # The node that a pod is pinned to.
 DIGEST = f"{GROUP}/digest"  # A hash of everything in a pod that only a new pod can change.
 SPEC = f"{GROUP}/spec"  # The spec that a pod was made from.
 EXTRA = f"{GROUP}/extra"  # Marks a member that was started to make room for a drain.
+STAYS = f"{GROUP}/stays"  # On a pod whose drain for the sake of spreading found no room.
 AVOIDS = f"{GROUP}/avoids"  # The hostnames that a placeholder keeps away from.
 IMAGE = f"{GROUP}/image"  # The image that we set. An admission webhook may rewrite the pod's own.
 RESTARTING = f"{GROUP}/restarting"  # The id of the container that a new image replaces, and a time.

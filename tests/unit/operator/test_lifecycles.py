@@ -123,3 +123,43 @@ def test_datanodes_that_share_one_node_move_apart_when_another_comes(
     arenas = [arena for arena in world.arenas.values() if arena.online]
     assert len({arena.host for arena in arenas}) == hosts
     assert sum(arena.used for arena in arenas) == stored * MIB
+
+
+class TwoCopiesAskedFor(Simulation):
+    """Its files need two members, which the cluster's own `replication` does not show."""
+
+    def tick(self, chance=1):
+        # A member that starts takes no blocks until the operator has had a round.
+        self.staying = sum(arena.online and not arena.draining for arena in self.arenas.values())
+        super().tick(chance)
+
+    def store(self, size):
+        return super().store(size) if self.staying >= 2 else size
+
+
+class DamagedLastCopy(Simulation):
+    """No drain ends, though none lacks room."""
+
+    def status(self):
+        return super().status()._replace(missing=1)
+
+    def tick(self, chance=1):
+        before = {id: arena.used for id, arena in self.arenas.items()}
+        super().tick(chance)
+        for id, used in before.items():
+            self.arenas[id].used = used
+
+
+@pytest.mark.parametrize("kind", [TwoCopiesAskedFor, DamagedLastCopy])
+def test_a_move_apart_that_cannot_finish_is_given_up(kind):
+    world = kind(0)
+    world.create(node("n0"))
+    world.create(namenode(storage={}, replication=None))
+    world.create(datanode(replicas=2))
+    settle(world)
+    for arena in world.arenas.values():
+        arena.used = 10 * MIB
+
+    world.create(node("n1"))
+    settle(world)
+    assert [(arena.host, arena.draining) for arena in world.arenas.values()] == [("n0", False)] * 2
