@@ -89,7 +89,7 @@ def compare(
 
 
 def crowd(cluster: Cluster, path: str, data: bytes) -> Row:
-    """Each reader is a process."""
+    """How often each byte is fetched when many processes read one cold object at once."""
 
     def read() -> None:
         with cluster.connect().open(path) as file:

@@ -52,7 +52,7 @@ def speed() -> Iterator[Figure]:
 
 
 def journal_of(files: int) -> Path:
-    """It takes minutes to make, so it is kept for the next run."""
+    """It takes minutes to make, so it is kept. Delete it when the journal's records change."""
     kept = CACHE / f"journal-of-{files}"
     if not kept.exists():
         directory = Path(tempfile.mkdtemp(dir=CACHE))
@@ -65,7 +65,7 @@ def journal_of(files: int) -> Path:
 
 
 def longest_wait(cluster: ReplicatedCluster, leader: Member, fault: signal.Signals) -> float:
-    """That of a client which writes blocks, and so needs the DataNode to follow too."""
+    """The slowest `put` around a fault. It writes a block, so the DataNode must follow too."""
     fs, block, done = cluster.connect(), os.urandom(64 << 10), threading.Event()
     waits: list[float] = []
 

@@ -36,7 +36,7 @@ from crail.wire.records import AllocationRequest, Contact, Policy
 from tests.cluster import Cluster
 from tests.waiting import until
 
-WANT = AllocationRequest(20_000, 0, False, None, ())
+REQUEST = AllocationRequest(20_000, 0, False, None, ())
 
 STREAM = """
 import crail, resource, sys
@@ -74,7 +74,7 @@ def write_journal(directory: Path, files: int) -> None:
         enrol(state, 1)
         lease = writers.open_lease(state)
         for number in range(files):
-            writers.allocate(state, lease, name(number), None, WANT)
+            writers.allocate(state, lease, name(number), None, REQUEST)
             written = ((next(iter(state.pool.leases[lease].blocks)), random.getrandbits(64)),)
             writers.publish(state, lease, name(number), written, None, None, time.time())
             writer.write()
@@ -157,7 +157,7 @@ def many_clients() -> Iterator[Figure]:
 def many_members() -> Iterator[Figure]:
     def allocations(members: int) -> Trial:
         def allocate(_: object) -> None:
-            writers.allocate(state, lease, "/f", Policy(replication=2), WANT)
+            writers.allocate(state, lease, "/f", Policy(replication=2), REQUEST)
             state.unwritten.clear()
 
         state = State(StoreSettings())

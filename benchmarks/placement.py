@@ -58,35 +58,35 @@ def planning():
         print(f"  {shape:30} {large:6.2f} s against {small:.3f} s: {large / small:.1f}x")
 
 
-def converging(nodes=200, members=200, strangers=2000):
+def converging(nodes=200, members=200, other_pods=2000):
     if reason := why_no_lab(nodes=0):
         return print(f"Not run against an API server: {reason}")
     rng = random.Random(0)
     with running_lab(nodes=0) as kube:
         kube.install("replicas=0")
-        kube.apply(*machines(nodes, rng), *load(strangers, nodes, rng), verb=["create"])
+        kube.apply(*machines(nodes, rng), *load(other_pods, nodes, rng), verb=["create"])
         until(lambda: not any(n["spec"].get("taints") for n in kube.items("nodes").values()), 180)
 
-        def ledgers():
+        def assignments():
             return [
                 dig(found, "status", "assignments") for found in kube.items("crailnodes").values()
             ]
 
         def converged():
-            if sum(len(entries or ()) for entries in ledgers()) <= members:
+            if sum(len(entries or ()) for entries in assignments()) <= members:
                 return False
             return sum("nodeName" in found["spec"] for found in kube.pods().values()) == members
 
         began = time.monotonic()
         with Operator(kube, "benchmark") as operator:
-            until(lambda: sum(e is not None for e in ledgers()) == nodes, 300, interval=1)
+            until(lambda: sum(e is not None for e in assignments()) == nodes, 300, interval=1)
             started = time.monotonic()
             kube.apply(namenode(), datanode(replicas=members, capacity="4Gi"))
             until(converged, 300, interval=1)
             done = time.monotonic()
             status = Path(f"/proc/{operator.process.pid}/status").read_text()
     peak = int(re.search(r"VmHWM:\s+(\d+)", status)[1]) // 1024
-    print(f"Against a real API server with {nodes} Nodes and {strangers} other pods")
+    print(f"Against a real API server with {nodes} Nodes and {other_pods} other pods")
     print(f"  from start to every CrailNode   {started - began:5.1f} s")
     print(f"  {members} members placed and bound    {done - started:5.1f} s")
     return print(f"  peak memory                     {peak:5} MiB (at most 300)")

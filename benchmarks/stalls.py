@@ -58,6 +58,7 @@ def figures(cluster: Cluster, tasks: dict[str, Callable[[], object]]) -> Iterato
 
 
 def compact(cluster: Cluster, fs: crail.Client) -> None:
+    """Fills the journal until the NameNode has made a new snapshot."""
     snapshots = set(cluster.namenode.directory.glob("snapshot-????????"))
     while set(cluster.namenode.directory.glob("snapshot-????????")) <= snapshots:
         fs.put_many(dict.fromkeys([f"/churn/{n}" for n in range(16)], bytes(16_000)))
@@ -66,6 +67,8 @@ def compact(cluster: Cluster, fs: crail.Client) -> None:
 
 @contextlib.contextmanager
 def as_member(ask: Ask) -> Iterator[None]:
+    """Joins as a DataNode of 1 TiB that stores nothing, so that blocks can be granted."""
+
     def beat() -> None:
         for sequence in itertools.count():
             ask(cluster_calls.heartbeat, session, sequence, False, True)
@@ -88,8 +91,8 @@ def many_blocks(count: int) -> Iterator[Figure]:
         lease = ask(calls.open_lease, 0)[0]
         keys.clear()
         while (missing := blocks - len(keys)) > 0:
-            want = AllocationRequest(PAGE, min(missing, 256) - 1, False, None, ())
-            granted = ask(calls.allocate, lease, "/f", None, want).page.blocks
+            request = AllocationRequest(PAGE, min(missing, 256) - 1, False, None, ())
+            granted = ask(calls.allocate, lease, "/f", None, request).page.blocks
             keys.extend(unpack_block(packed).key for packed in granted)
 
     def publish(stride: int, condition: Condition) -> None:

@@ -61,9 +61,9 @@ def gates(pods=500, nodes=200, holders=8):
 
 def _are_settled(kube, count):
     """Whether every Node has lost its first taint, and has its CrailNode."""
-    ledgers = sum("status" in each for each in kube.items("crailnodes").values())
+    accounted = sum("status" in each for each in kube.items("crailnodes").values())
     tainted = any(dig(each, "spec", "taints") for each in kube.items("nodes").values())
-    return ledgers == count and not tainted
+    return accounted == count and not tainted
 
 
 def _bound_pods(kube):

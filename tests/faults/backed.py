@@ -130,7 +130,7 @@ class BackedStorm(FailoverStorm):
             is_written = worker.Worker(name, 0, fs, log).call("write", path, write, label=label)
         return label if is_written else None
 
-    # Faults. Each has dice of its own, since it runs in a thread.
+    # Faults. Each runs in a thread, and so has a random generator of its own.
 
     def strike(self, fault):
         if fault not in self.side_faults:
@@ -196,7 +196,7 @@ class BackedStorm(FailoverStorm):
         self.bucket_proxy.closed_off = False
 
     def kill_mount(self, dice):
-        # It gives up if it finds no leader as it starts, and its keeper would then try again.
+        # It exits with 1 if it finds no leader as it starts, which is no crash.
         assert self.mount.poll() in (None, 1), "the mount has crashed"
         self.mount.kill()
         self.mount.wait(60)
@@ -258,7 +258,7 @@ class BackedStorm(FailoverStorm):
                 yield f"at the end {path} is {found}, but should be {wanted.get(path)}"
 
     def empty_store(self, fs):
-        """The bucket must outlast that."""
+        """Detaches the directory first, and checks that emptying the store changes no object."""
 
         def listing():
             return self.s3.list_objects_v2(Bucket=BUCKET)["Contents"]

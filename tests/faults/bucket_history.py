@@ -1,4 +1,4 @@
-"""Finds what promise 11 forbids in the versions that a bucket has kept of each object."""
+"""Checks the versions that a bucket has kept against promise 11 of docs/failures.md."""
 
 import math
 from collections import defaultdict

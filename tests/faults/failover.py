@@ -37,7 +37,7 @@ class FailoverStorm(Storm):
     def __init__(self, seed, namenodes, **options):
         super().__init__(seed, ("tcp",), len(self.clients), **options)
         self.namenode_count = namenodes
-        # Around the end of a promise, of a leader's patience, and of a standby's.
+        # Seconds that faults last: around PROMISE and the two silences of replication/timing.py.
         self.lengths = itertools.cycle([5, 0.05, 1.5, 3.5, 0.3, 4.1, 0.05, 0.3])
         self.faults = [
             *(self.kill_leader, self.stop_leader, self.hand_over, self.wipe_leader),
@@ -112,7 +112,7 @@ class FailoverStorm(Storm):
         return self.dice.choice([each for each in self.cluster.namenodes if each is not leader])
 
     def outlast(self):
-        """Lets the loss of one NameNode last. Mostly, the rest must serve without it."""
+        """Waits while one NameNode is lost: usually until the others have served without it."""
         if self.is_whole and self.dice.random() < 0.7:
             self.wait_for_progress()
         else:
@@ -253,7 +253,7 @@ class FailoverStorm(Storm):
 
 
 def hurry(workers, steps):
-    """Each takes this many steps without a pause. Those that it still owes are counted in."""
+    """Has each worker take this many steps without a pause, counting any that it still owes."""
     for process in workers:
         assert process.poll() is None, "a worker has exited"
         owed = int.from_bytes(fcntl.ioctl(process.stdin, termios.FIONREAD, bytes(4)), sys.byteorder)

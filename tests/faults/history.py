@@ -1,4 +1,4 @@
-"""Reads the workers' logs, and finds what the promises forbid in them."""
+"""Reads the workers' logs, and finds in them what the promises of docs/failures.md forbid."""
 
 import bisect
 import itertools

@@ -1,4 +1,4 @@
-"""A TCP proxy on loopback that cuts connections, holds their bytes, and loses replies."""
+"""A TCP proxy that cuts connections, holds or garbles their bytes, and loses replies."""
 
 import asyncio
 import contextlib
@@ -12,7 +12,7 @@ class _Pair:
         self.writers = []
         self.flowing = asyncio.Event()
         self.flowing.set()
-        # Replies before this many belong to the handshake.
+        # How many have passed. The first two belong to the handshake, and are never lost.
         self.replies = 0
 
     def cut(self):

@@ -92,7 +92,7 @@ class Storm:
         fault()
 
     def end_faults(self):
-        """Here each is over when `strike` returns."""
+        """Waits for faults that run in the background. This storm has none."""
 
     def set_up(self, stack):
         times = {"lease_time": 1 * self.pace, "dead_time": 1.5 * self.pace}
@@ -147,10 +147,10 @@ class Storm:
         until(has_got_on, 120 * self.pace, "the workers to get on", interval=0.03)
 
     def hurry_writers(self):
-        """These hardly pause anyway."""
+        """Has the writers skip their pauses. Those of this storm hardly pause anyway."""
 
     def linger(self):
-        """How long a fault lasts. The longest outlast leases, sessions and a try's time-out."""
+        """Lets a fault last. The longest waits outlast leases, sessions and a try's time-out."""
         time.sleep(self.pace * next(self.lengths))
 
     def kill_namenode(self):
@@ -239,11 +239,11 @@ class Storm:
         self.dice.choice([self.front, self.front, *self.proxies]).replies_to_lose += 4
 
     def check(self, faults):
-        cluster, backoff = self.cluster, 120 * self.pace
+        cluster, timeout = self.cluster, 120 * self.pace
         for proxy in self.proxies:
             proxy.replies_to_lose = 0
         cluster.wait_until_live()
-        fs = cluster.connect(transport="tcp", timeout=backoff)
+        fs = cluster.connect(transport="tcp", timeout=timeout)
         with (cluster.directory / "last.history").open("wb", buffering=0) as log:
             last = worker.Worker("last", 0, fs, log)
             for key in self.keys:
@@ -253,10 +253,10 @@ class Storm:
         logs = cluster.directory.glob("*.log")
         found += [f"a traceback in {log.name}" for log in logs if "Traceback" in log.read_text()]
         if not found:
-            until(lambda: cluster.status().under_replicated == 0, backoff, "every copy")
+            until(lambda: cluster.status().under_replicated == 0, timeout, "every copy")
             found += [str(f) for f in fsck.check(fs, verify=True) if f.state == "damaged"]
             self.empty_store(fs)
-            self.refill(fs, backoff)
+            self.refill(fs, timeout)
         else:
             cluster.print_logs()
         return Report(faults, Counter(call.outcome for call in calls), found)
