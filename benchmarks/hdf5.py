@@ -33,6 +33,7 @@ import numpy as np
 import yaml
 
 import crail
+from benchmarks.peers import CACHE
 from crail import h5
 
 Opener = Callable[[str, str], Any]
@@ -47,8 +48,7 @@ HSDS_NODES, HSDS_FIRST_PORT = 2, 6101
 
 def install_hsds() -> Path:
     """HSDS pins many packages, so it gets an environment of its own."""
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    home = cache / "crail-bench" / f"hsds-{sys.implementation.cache_tag}"
+    home = CACHE / f"hsds-{sys.implementation.cache_tag}"
     if not (home / "installed").exists():
         subprocess.run([sys.executable, "-m", "venv", "--clear", home], check=True)
         subprocess.run([home / "bin" / "pip", "install", "--quiet", *HSDS_PACKAGES], check=True)

@@ -129,6 +129,7 @@ def ours(fs: crail.Client) -> SimpleNamespace:
 
 def on_disk(stack: contextlib.ExitStack) -> str:
     """A directory for a journal, which lies on a disk as it would on a volume."""
+    peers.CACHE.mkdir(parents=True, exist_ok=True)
     return stack.enter_context(tempfile.TemporaryDirectory(dir=peers.CACHE))
 
 

@@ -103,10 +103,8 @@ def main() -> None:
     with two_hosts() as (server, client), client.entered(), contextlib.ExitStack() as stack:
         for row in rows(stack, server):
             interleave([row.ours, row.peer], rounds)
-            ratio = row.ours.speed_against(row.peer)
-            target = f"{row.target}{', missed' * (ratio < row.target)}"
             figures = row.figure(row.ours), row.peer_name, row.figure(row.peer)
-            table.append([row.task, *figures, f"{ratio:.2f}", target])
+            table.append([row.task, *figures, *row.outcome()])
     print_table(table)
 
 

@@ -1,18 +1,12 @@
 """Two hosts, made of network namespaces, with a link between them and no way to anywhere else."""
 
 import contextlib
-import ctypes
 import os
 import subprocess
 
-_CLONE_NEWNET = 0x40000000
+from tests.namespaces import enter_network, new_network
+
 _MINE = "/proc/thread-self/ns/net"
-_libc = ctypes.CDLL(None, use_errno=True)
-
-
-def _check(result):
-    if result:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
 
 
 def _ip(*arguments):
@@ -25,21 +19,21 @@ def _coming_back():
         try:
             yield
         finally:
-            _check(_libc.setns(before.fileno(), _CLONE_NEWNET))
+            enter_network(before.fileno())
 
 
 class Host:
     def __init__(self, ip):
         self.ip = ip
         with _coming_back():
-            _check(_libc.unshare(_CLONE_NEWNET))
+            new_network()
             self.descriptor = os.open(_MINE, os.O_RDONLY)
 
     @contextlib.contextmanager
     def entered(self):
         """This thread is on the host, and so are the sockets, threads and processes it makes."""
         with _coming_back():
-            _check(_libc.setns(self.descriptor, _CLONE_NEWNET))
+            enter_network(self.descriptor)
             yield self
 
 

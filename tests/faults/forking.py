@@ -15,7 +15,7 @@ import threading
 import warnings
 
 from crail.local.processes import ProcessGroup, Server
-from tests.faults import namespaces
+from tests import namespaces
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["tests.faults.preloaded"])

@@ -9,7 +9,7 @@ import shutil
 import subprocess
 from pathlib import Path
 
-from tests.faults import namespaces
+from tests import namespaces
 from tests.lab.rigs import unavailable
 
 AVAILABLE = not os.geteuid() and shutil.which("ip")

@@ -3,7 +3,7 @@
 import contextlib
 
 from crail_operator.api.names import Kind
-from tests.faults import namespaces
+from tests import namespaces
 from tests.faults.proxy import Proxy
 from tests.lab.kube import HUB
 from tests.lab.minio import PACKAGE, Minio
