@@ -53,6 +53,11 @@ def is_copy_on_write(descriptor: int) -> bool:
     return ctypes.CDLL(None).fstatfs(descriptor, status) == 0 and status[0] in _COPY_ON_WRITE
 
 
+def sync_file_system(descriptor: int) -> None:
+    if ctypes.CDLL(None, use_errno=True).syncfs(descriptor):
+        raise OSError(code := ctypes.get_errno(), os.strerror(code))
+
+
 def sync_directory(directory: Path) -> None:
     """Makes the names in a directory outlast a power cut. Syncing a file does not do that."""
     descriptor = os.open(directory, os.O_RDONLY)

@@ -69,8 +69,10 @@ class Compactor:
         """Returns True as soon as `has_room` does, or False if the disk is full."""
         async with self._lock:
             while not self.has_room(size, use_reserve):
-                needed = self._needed(size, use_reserve)
-                if not await asyncio.to_thread(self._journal.allocate, *needed):
+                needed, was_compacting = self._needed(size, use_reserve), self.is_under_way
+                is_allocated = await asyncio.to_thread(self._journal.allocate, *needed)
+                # A compaction that has ended meanwhile may have freed what was lacking.
+                if not is_allocated and (self.is_under_way or not was_compacting):
                     return False
         return True
 

@@ -20,7 +20,7 @@ from crail.namenode.log import files
 from crail.namenode.log.files import END, LogWriter
 from crail.namenode.log.recovery import Recovery, StoredEntry
 from crail.namenode.log.watermark import Watermark, WatermarkFile
-from crail.net.host import boot_id, is_copy_on_write, lock_directory
+from crail.net.host import boot_id, is_copy_on_write, lock_directory, sync_file_system
 
 _MOST_GROWTH = 4 << 20
 _COMPACT_FROM = 32 << 20
@@ -166,6 +166,9 @@ class Journal:
         snapshot.close()
         self._closed_size, self._has_older_format = snapshot.end, False
         files.drop_before(self.directory, self._number)
+        if not self._holds_space:
+            # Btrfs counts the old files' space as free only after its next commit.
+            sync_file_system(self._lock)
 
     def close(self) -> None:
         """The space that is held stays so, or the disk might be full at the next start."""
