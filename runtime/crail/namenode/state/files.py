@@ -29,7 +29,8 @@ _DEEP = 12
 _SMALL_VALUES_SHARE = 4
 # A directory and a name that break no rule for paths, are not deep, and are quick to check.
 _PLAIN_NAME = rf"[ -.0-~]{{1,{limits.NAME_BYTES}}}+"
-_PLAIN_PATH = re.compile(rf"((?:/{_PLAIN_NAME}(?=/)){{0,{_DEEP - 1}}}+)/(?!\.\.?$)({_PLAIN_NAME})")
+# The group is not possessive, since Python before 3.11.5 matches such groups wrongly.
+_PLAIN_PATH = re.compile(rf"((?:/{_PLAIN_NAME}(?=/)){{0,{_DEEP - 1}}})/(?!\.\.?$)({_PLAIN_NAME})")
 
 
 class Target(NamedTuple):
