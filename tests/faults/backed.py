@@ -13,6 +13,7 @@ import time
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 
+from crail.cli.failures import ExitCode
 from tests.cluster import flags
 from tests.faults import bucket_history, bucket_worker, contents, mount_worker, worker
 from tests.faults.bucket_history import Version
@@ -197,7 +198,7 @@ class BackedStorm(FailoverStorm):
 
     def kill_mount(self, dice):
         # It exits with 1 if it finds no leader as it starts, which is no crash.
-        assert self.mount.poll() in (None, 1), "the mount has crashed"
+        assert self.mount.poll() in (None, ExitCode.UNREACHABLE), "the mount has crashed"
         self.mount.kill()
         self.mount.wait(60)
         self.start_mount()
