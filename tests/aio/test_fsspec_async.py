@@ -89,6 +89,17 @@ async def test_trees_are_copied_in_across_and_out(fs, home, tmp_path):
     assert (tmp_path / "out/sub/f").read_bytes() == data
 
 
+async def test_copies_take_their_arguments_in_fsspecs_order(fs, home, tmp_path):
+    await fs._pipe({f"{home}/in/{name}": b"." for name in ("a", "b", "too/deep")})
+    progress = fsspec.Callback()
+    await fs._get(f"{home}/in", str(tmp_path / "out"), True, progress, 1)
+    assert progress.value == 2
+    await fs._put(str(tmp_path / "out"), f"{home}/back", True, progress, None, 1)
+    await fs._copy(f"{home}/in", f"{home}/across", True, "raise", 1)
+    for copy in f"{home}/back", f"{home}/across":
+        assert await fs._find(copy) == [f"{copy}/a", f"{copy}/b"]
+
+
 async def test_open_async_takes_options_and_publishes_whole(fs, plain, home):
     async with await fs.open_async(f"{home}/f", "wb", replication=2) as file:
         await file.write(noise(MIB))

@@ -39,11 +39,11 @@ async def _together(steps: Iterable[Awaitable[Any]]) -> list[Any]:
 
 
 async def _operands(
-    source_fs: Any, source: Any, target_fs: Any, target: Any, recursive: bool, options: Any
+    source_fs: Any, source: Any, target_fs: Any, target: Any, recursive: bool, maxdepth: int | None
 ) -> tuple[Any, Any]:
     if not looks_like_pattern(source):
         return source, target
-    arguments = source_fs, source, target_fs, target, recursive, options.get("maxdepth")
+    arguments = source_fs, source, target_fs, target, recursive, maxdepth
     return await asyncio.to_thread(copy_operands, *arguments)
 
 
@@ -92,17 +92,43 @@ class AsyncMethods(AsyncFileSystem):  # type: ignore[misc]
         pattern = await self._awaited_operations.glob_pattern(path)
         return with_host(self._parse(path), await super()._glob(pattern, maxdepth, **options))
 
-    async def _get(self, rpath: Any, lpath: Any, recursive: bool = False, **options: Any) -> Any:
-        operands = await _operands(self, rpath, LocalFileSystem(), lpath, recursive, options)
-        return await super()._get(*operands, recursive, **options)
+    async def _get(
+        self,
+        rpath: Any,
+        lpath: Any,
+        recursive: bool = False,
+        callback: Any = DEFAULT_CALLBACK,
+        maxdepth: int | None = None,
+        **options: Any,
+    ) -> Any:
+        operands = await _operands(self, rpath, LocalFileSystem(), lpath, recursive, maxdepth)
+        return await super()._get(*operands, recursive, callback, maxdepth, **options)
 
-    async def _put(self, lpath: Any, rpath: Any, recursive: bool = False, **options: Any) -> Any:
-        operands = await _operands(LocalFileSystem(), lpath, self, rpath, recursive, options)
-        return await super()._put(*operands, recursive, **options)
+    async def _put(
+        self,
+        lpath: Any,
+        rpath: Any,
+        recursive: bool = False,
+        callback: Any = DEFAULT_CALLBACK,
+        batch_size: int | None = None,
+        maxdepth: int | None = None,
+        **options: Any,
+    ) -> Any:
+        operands = await _operands(LocalFileSystem(), lpath, self, rpath, recursive, maxdepth)
+        return await super()._put(*operands, recursive, callback, batch_size, maxdepth, **options)
 
-    async def _copy(self, path1: Any, path2: Any, recursive: bool = False, **options: Any) -> Any:
-        operands = await _operands(self, path1, self, path2, recursive, options)
-        return await super()._copy(*operands, recursive, **options)
+    async def _copy(
+        self,
+        path1: Any,
+        path2: Any,
+        recursive: bool = False,
+        on_error: str | None = None,
+        maxdepth: int | None = None,
+        batch_size: int | None = None,
+        **options: Any,
+    ) -> Any:
+        operands = await _operands(self, path1, self, path2, recursive, maxdepth)
+        return await super()._copy(*operands, recursive, on_error, maxdepth, batch_size, **options)
 
     async def _pipe_file(
         self, path: str, value: Buffer, mode: str = "overwrite", **options: Any

@@ -14,7 +14,7 @@ from crail.namenode.state import changes as c
 from crail.namenode.state import eviction, lookups, pins, tracking, writers
 from crail.namenode.state.backing import attaching, demands
 from crail.namenode.state.backing.fetches import Fetch
-from crail.namenode.state.backing.loads import Load
+from crail.namenode.state.backing.loads import LOADS_PER_STEP, Load
 from crail.namenode.state.backing.servers import Server, Waiters, wake
 from crail.namenode.state.backing.work import Work
 from crail.namenode.state.core import State
@@ -29,9 +29,6 @@ log = logging.getLogger(__name__)
 
 # How long a call is parked. A busy server reports its progress with each call.
 _PARKED_SECONDS, _IDLE_SERVER_SECONDS = 0.25, 0.5
-# A load that nobody asks about for this long is given up.
-_ABANDONED_SECONDS = 5.0
-_LOADS_PER_STEP = 4
 
 
 class BackingService:
@@ -48,7 +45,7 @@ class BackingService:
         for server in list(self._sessions.values()):
             if uptime - server.heard_at > longest_silence:
                 self._end_session(server, "has fallen silent")
-        self._step_loads(_LOADS_PER_STEP)
+        self._step_loads(LOADS_PER_STEP)
         tracking.note_trees(state, tracking.WORK_IN_UPKEEP)
         for id, work in list(self.works.items()):
             work.step()
@@ -58,12 +55,9 @@ class BackingService:
 
     def _step_loads(self, most: int) -> None:
         for id in list(itertools.islice(self._loads, most)):
-            # Each one goes last, so that all get their turn.
-            if (
-                self._state.clock.uptime - (load := self._loads.pop(id)).asked_at
-                < _ABANDONED_SECONDS
-            ):
-                self._loads[id] = load
+            load = self._loads.pop(id)
+            if not load.is_abandoned:
+                self._loads[id] = load  # It goes last, so that all get their turn.
                 load.step()
 
     def statuses(self) -> tuple[BackingStatus, ...]:

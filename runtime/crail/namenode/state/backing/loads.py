@@ -21,6 +21,9 @@ _MOST_FETCHES = 512
 _PRELOAD_SHARE = 0.8
 # Objects that come or change after this many rounds are left out, or a load might never end.
 _FOLLOWING_ROUNDS = 3
+# A load that nobody asks about for this long is given up.
+_ABANDONED_SECONDS = 5.0
+LOADS_PER_STEP = 4
 
 
 class Load:
@@ -43,6 +46,10 @@ class Load:
         self._partial = partial
         self._under_way: list[tuple[Fetches, Fetch]] = []
         self._steps = self._run()
+
+    @property
+    def is_abandoned(self) -> bool:
+        return self._state.clock.uptime - self.asked_at > _ABANDONED_SECONDS
 
     def step(self) -> bool:
         """Does a few milliseconds of work, and says whether more could be done at once."""

@@ -9,7 +9,7 @@ import errno
 from crail.namenode.state import eviction
 from crail.namenode.state.backed import Backing
 from crail.namenode.state.backing.fetches import Fetches, capacity
-from crail.namenode.state.backing.loads import Load
+from crail.namenode.state.backing.loads import LOADS_PER_STEP, Load
 from crail.namenode.state.core import State
 from crail.wire import limits
 from crail.wire.arena import pages_for
@@ -17,8 +17,6 @@ from crail.wire.errors import path_error
 from crail.wire.quantities import format_size
 
 _MOVING_SECONDS = 1.0
-_ABANDONED_SECONDS = 5.0
-_LOADS_PER_STEP = 4
 
 
 class WriterLoads:
@@ -32,10 +30,9 @@ class WriterLoads:
 
     def step(self) -> None:
         """Does a few milliseconds of upkeep."""
-        oldest = self._state.clock.uptime - _ABANDONED_SECONDS
-        for key in [key for key, load in self._by_key.items() if load.asked_at < oldest]:
+        for key in [key for key, load in self._by_key.items() if load.is_abandoned]:
             self._end(key)
-        for load in [load for load in self._by_key.values() if not load.is_over][:_LOADS_PER_STEP]:
+        for load in [load for load in self._by_key.values() if not load.is_over][:LOADS_PER_STEP]:
             load.step()
 
     def _require_fetched(self, path: str) -> None:
