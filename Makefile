@@ -51,7 +51,7 @@ lint: .venv/dev
 soak: .venv/dev  ## 5,000 faults against pairs and triples, with a mount and write-back
 	$(BIN)/python -m tests.faults.soak
 
-bench: .venv/dev  ## Every benchmark, or those named in ONLY
+bench: .venv/dev  ## Every benchmark, or those named in ONLY; CHART names a file for the chart
 	$(BIN)/python -m benchmarks $(ONLY)
 
 crds: .venv/dev  ## Rewrite what is generated from the operator's models

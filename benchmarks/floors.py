@@ -4,7 +4,7 @@ import contextlib
 import multiprocessing
 import socket
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from crail.net.mapping import Mapping, prefer_huge_pages
 from crail.wire.blocks import checksum
@@ -65,12 +65,19 @@ def bare_socket(mapping: memoryview) -> Iterator[BareSocket]:
 
 def _serve(listener: socket.socket, mapping: memoryview) -> None:
     connection, _ = listener.accept()
+    answer(connection, mapping, lambda chunk: connection.recv_into(chunk, 0, socket.MSG_WAITALL))
+
+
+def answer(
+    connection: socket.socket, mapping: memoryview, fill: Callable[[memoryview], object]
+) -> None:
+    """Sends the whole mapping for each "r" that comes, and receives into it for each "w"."""
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     while request := connection.recv(1):
         for start in range(0, len(mapping), CHUNK):
             if request == b"r":
                 connection.sendall(mapping[start : start + CHUNK])
             else:
-                connection.recv_into(mapping[start : start + CHUNK], 0, socket.MSG_WAITALL)
+                fill(mapping[start : start + CHUNK])
         if request == b"w":
             connection.sendall(b".")

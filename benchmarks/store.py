@@ -255,7 +255,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--only", default="", help="rows whose task holds this text")
-    parser.add_argument("--chart")
+    parser.add_argument("--chart", default=os.environ.get("CHART"))
     options = parser.parse_args()
     peers.install_and_isolate()
     rows = []

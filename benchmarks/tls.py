@@ -28,15 +28,7 @@ def _fill(connection: ssl.SSLSocket, buffer: memoryview) -> None:
 
 def _serve(listener: socket.socket, mapping: memoryview) -> None:
     connection = self_signed()[0].wrap_socket(listener.accept()[0], server_side=True)
-    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    while request := connection.recv(1):
-        for start in range(0, BULK, MIB):
-            if request == b"r":
-                connection.sendall(mapping[start : start + MIB])
-            else:
-                _fill(connection, mapping[start : start + MIB])
-        if request == b"w":
-            connection.sendall(b".")
+    floors.answer(connection, mapping, lambda chunk: _fill(connection, chunk))
 
 
 @contextlib.contextmanager
