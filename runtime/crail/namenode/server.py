@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import gc
 import logging
 from collections.abc import Coroutine, Iterator
 from dataclasses import dataclass
@@ -11,6 +10,7 @@ from typing import Any
 
 from prometheus_client.core import Metric
 
+from crail.namenode import garbage
 from crail.namenode.cluster import ClusterService, LoneNameNode, NameNodes
 from crail.namenode.gate import CommitGate
 from crail.namenode.log.journal import Journal
@@ -96,8 +96,7 @@ async def serve(options: Options, process: ServerProcess) -> None:
         Journal(options.directory, options.cluster_id, may_be_empty)
     ) as journal:
         process.unready_because = "replaying the journal"
-        # A full collection would walk every file's node, and stall all clients meanwhile.
-        gc.set_threshold(5000, 5, 1 << 30)
+        garbage.stop_full_collections()
         if options.arbiter is None:
             await _serve_alone(options, journal, process)
         else:

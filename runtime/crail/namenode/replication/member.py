@@ -8,6 +8,7 @@ from collections.abc import Callable, Coroutine
 from dataclasses import dataclass
 from typing import Any
 
+from crail.namenode.garbage import free_old_state
 from crail.namenode.log.journal import Journal
 from crail.namenode.replication import timing
 from crail.namenode.replication.arbiter import Arbiter
@@ -17,7 +18,7 @@ from crail.namenode.replication.identity import MemberFile, new_id
 from crail.namenode.replication.polling import ArbiterPoller, Signal
 from crail.namenode.replication.protocol import Failover, Memory, Role
 from crail.namenode.replication.reasons import unready_reason
-from crail.namenode.replication.replica import Replica, free_old_state
+from crail.namenode.replication.replica import Replica
 from crail.namenode.replication.shipping import Shipper
 from crail.namenode.state.core import StoreSettings
 from crail.net.awaited import in_thread

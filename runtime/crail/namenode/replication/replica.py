@@ -2,10 +2,10 @@
 
 import asyncio
 import concurrent.futures
-import gc
 import time
 from collections.abc import Sequence
 
+from crail.namenode.garbage import free_old_state, keep_collecting
 from crail.namenode.log.compaction import Compactor
 from crail.namenode.log.entries import Entry, unpack_entry
 from crail.namenode.log.files import LogWriter
@@ -57,7 +57,7 @@ class Replica:
             self._threads = concurrent.futures.ThreadPoolExecutor()
             asyncio.get_running_loop().set_default_executor(self._threads)
             syncing = self.writer.keep_syncing(), self.writer.keep_watermark_synced()
-            upkeep = *syncing, self.compactor.keep_compacting()
+            upkeep = *syncing, self.compactor.keep_compacting(), keep_collecting(self.state)
             self._tasks = [self._process.task(work) for work in upkeep]
 
     async def take_lead(self, cluster: str, epoch: int | None = None) -> None:
@@ -145,9 +145,3 @@ class Replica:
             threads, self._threads = self._threads, concurrent.futures.ThreadPoolExecutor()
             asyncio.get_running_loop().set_default_executor(self._threads)
             await asyncio.to_thread(threads.shutdown)
-
-
-def free_old_state() -> None:
-    """A state has cycles, and a NameNode otherwise never looks for garbage among old objects."""
-    gc.unfreeze()
-    gc.collect()
