@@ -197,7 +197,7 @@ class BackedStorm(FailoverStorm):
         self.bucket_proxy.closed_off = False
 
     def kill_mount(self, dice):
-        # It exits with 1 if it finds no leader as it starts, which is no crash.
+        # It exits if it finds no leader as it starts, which is no crash.
         assert self.mount.poll() in (None, ExitCode.UNREACHABLE), "the mount has crashed"
         self.mount.kill()
         self.mount.wait(60)
